@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 _INSTALLED = ("site-packages", "dist-packages")
-_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_OURS = os.path.abspath(sys.modules[__name__.partition(".")[0]].__path__[0]) + os.sep
 _STANDARD = (sysconfig.get_paths()["stdlib"] + os.sep, os.path.dirname(os.__file__) + os.sep)
 
 _namespace_of: Any = vars(ModuleType)["__dict__"].__get__
