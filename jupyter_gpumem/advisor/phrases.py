@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jupyter_gpumem.advisor.cases import MOST_OF_A_CASE, Case
+from jupyter_gpumem.advisor.analyses.graph_cases import MOST_OF_A_CASE, Case
 from jupyter_gpumem.model.evidence import Snapshot, main_device
 from jupyter_gpumem.model.holdings import Holding, common_path
 from jupyter_gpumem.model.sizes import format_size, on_device

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from jupyter_gpumem.advisor.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.growth import sharers
+from jupyter_gpumem.model.holdings import Holding
+from jupyter_gpumem.model.paths import is_within, path_text
 from jupyter_gpumem.model.report import Finding
 
 
@@ -23,3 +26,13 @@ class Rule:
     check: Callable[[Evidence], Iterable[Claim]]
     order: int = 50  # the more specific cause goes first
     while_running: bool = True  # whether it also judges the looks taken during a cell
+
+
+def recalled(evidence: Evidence, code: str, unchanged: Iterable[Holding]) -> Iterator[Claim]:
+    """The rule's earlier findings about variables that have not changed."""
+    snapshot = evidence.snapshot
+    roots = {it.root for it in unchanged}
+    for finding in (it for it in evidence.earlier if it.rule == code and not snapshot.running):
+        if root := next((it for it in roots if is_within(finding.holder or "", path_text(it, ()))), None):
+            own = {at for at, it in enumerate(snapshot.holdings) if it.root == root}
+            yield Claim(finding, sharers(part for part in snapshot.parts if not part.holders.isdisjoint(own)))

@@ -48,3 +48,7 @@ class Step(NamedTuple):
 
 def path_text(root: Root, steps: Iterable[Step]) -> str:
     return (f"{root.module}." if root.module else "") + root.name + "".join(map(str, steps))
+
+
+def is_within(path: str, outer: str) -> bool:
+    return path == outer or path.startswith((f"{outer}.", f"{outer}["))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from jupyter_gpumem.advisor.advise import advise
-from jupyter_gpumem.advisor.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.rules import all_rules
 from jupyter_gpumem.model.evidence import CopiedList, Snapshot
 from jupyter_gpumem.model.findings import merge

@@ -6,12 +6,12 @@ import linecache
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from jupyter_gpumem.advisor.code.parsing import split_lines
+from jupyter_gpumem.advisor.source.parsing import split_lines
 from jupyter_gpumem.model.evidence import Code, Frame
 from jupyter_gpumem.probes.user_code import is_user_file, user_modules
 
 if TYPE_CHECKING:
-    from jupyter_gpumem.advisor.code.program import Program
+    from jupyter_gpumem.advisor.flow.program import Program
 
 _LARGEST_FILE_LINES = 5000
 
@@ -31,8 +31,8 @@ class Sources:
         self._matches, self._program = {}, None
 
     def program(self, model_names: frozenset[str]) -> Program:
-        from jupyter_gpumem.advisor.code.interpreter import analyse
-        from jupyter_gpumem.advisor.code.program import Program
+        from jupyter_gpumem.advisor.flow.interpreter import analyse
+        from jupyter_gpumem.advisor.flow.program import Program
 
         if self._program is None or not model_names <= self._program[0]:
             self._program = (model_names, Program(analyse(self.cells, self._module, model_names)))

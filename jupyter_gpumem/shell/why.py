@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING
 
 from IPython.core.error import UsageError
 
-from jupyter_gpumem.advisor.growth import is_within
 from jupyter_gpumem.advisor.phrases import named
 from jupyter_gpumem.model.evidence import Snapshot, main_device, total
 from jupyter_gpumem.model.holdings import Departure, Part
-from jupyter_gpumem.model.paths import Root, path_text
+from jupyter_gpumem.model.paths import Root, is_within, path_text
 from jupyter_gpumem.model.report import Report
 from jupyter_gpumem.model.sizes import MIB, format_size, on_device
 from jupyter_gpumem.probes.paths import routes

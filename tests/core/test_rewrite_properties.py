@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jupyter_gpumem.advisor.advise import advise
-from jupyter_gpumem.advisor.code.parsing import parse
-from jupyter_gpumem.advisor.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.model.evidence import Code, Snapshot
 from jupyter_gpumem.model.holdings import GraphFacts, Holding, Part
 from jupyter_gpumem.model.paths import Root

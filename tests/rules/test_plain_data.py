@@ -11,7 +11,7 @@ from tests.rules.common import SETUP, TRAIN, only_finding, play_late, run_fix
 @contextmanager
 def source_unreadable(notebook):
     """Reading the program then fails, which `play` notices as a problem in the report."""
-    notebook.run("from jupyter_gpumem.advisor.code.interpreter import Interpreter as _I", silent=True)
+    notebook.run("from jupyter_gpumem.advisor.flow.interpreter import Interpreter as _I", silent=True)
     notebook.run("_run, _I.run = _I.run, None", silent=True)
     try:
         yield

@@ -9,10 +9,11 @@ import ast
 import copy
 from collections.abc import Collection, Mapping
 
-from jupyter_gpumem.advisor.code.parsing import parse
-from jupyter_gpumem.advisor.code.rewrite import CannotRewrite, Rewrite
-from jupyter_gpumem.advisor.code.values import Place, last_name
 from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.flow.values import Place
+from jupyter_gpumem.advisor.source.parsing import parse
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
+from jupyter_gpumem.advisor.source.syntax import last_name
 
 _ONLY_READS = ("zip", "enumerate", "len", "map", "map_structure", "clip_by_global_norm", "apply")
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass
 
-from jupyter_gpumem.advisor.code.program import Keep
-from jupyter_gpumem.advisor.code.rewrite import CannotRewrite, Rewrite
-from jupyter_gpumem.advisor.code.values import Backward, freeze, last_name, upstream
 from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.flow.program import Keep
+from jupyter_gpumem.advisor.flow.values import Backward, freeze, upstream
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
+from jupyter_gpumem.advisor.source.syntax import last_name
 
 Factor = tuple[str, ast.expr]  # "*" or "/", and a number
 Form = tuple[bool, tuple[Factor, ...]]  # whether the terms have been added up yet, and what scales them

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ast
 
-from jupyter_gpumem.advisor.cases import Member
-from jupyter_gpumem.advisor.code.rewrite import CannotRewrite, Rewrite
-from jupyter_gpumem.advisor.code.values import Place, Turn, Value, upstream
+from jupyter_gpumem.advisor.analyses.graph_cases import Member
 from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.flow.values import Place, Turn, Value, upstream
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
 
 _REENTRANT = "use_reentrant=False"  # the reentrant form gives no gradients when the inputs are token ids
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ast
 
-from jupyter_gpumem.advisor.cases import Member
-from jupyter_gpumem.advisor.code.program import Keep, Program, repeated_stores
-from jupyter_gpumem.advisor.code.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.code.values import Place, Value, freeze, upstream
+from jupyter_gpumem.advisor.analyses.graph_cases import Member
 from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.flow.program import Keep, Program, repeated_stores
+from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, upstream
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.sizes import MIB
 
 _SIMPLE = (ast.Name, ast.Attribute, ast.Subscript)

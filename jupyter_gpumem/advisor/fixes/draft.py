@@ -6,10 +6,10 @@ import ast
 import difflib
 from collections.abc import Collection, Iterable
 
-from jupyter_gpumem.advisor.code.parsing import split_lines
-from jupyter_gpumem.advisor.code.program import Program
-from jupyter_gpumem.advisor.code.rewrite import CannotRewrite, Rewrite
-from jupyter_gpumem.advisor.code.values import Place, Value
+from jupyter_gpumem.advisor.flow.program import Program
+from jupyter_gpumem.advisor.flow.values import Place, Value
+from jupyter_gpumem.advisor.source.parsing import split_lines
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
 from jupyter_gpumem.model.evidence import Code, Snapshot
 from jupyter_gpumem.model.report import Edit, Fix
 

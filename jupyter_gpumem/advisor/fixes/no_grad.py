@@ -6,11 +6,12 @@ import ast
 from collections.abc import Iterator
 from contextlib import suppress
 
-from jupyter_gpumem.advisor.cases import Member
-from jupyter_gpumem.advisor.code.program import Program
-from jupyter_gpumem.advisor.code.rewrite import CannotRewrite, Rewrite
-from jupyter_gpumem.advisor.code.values import Place, has_yield, last_name
+from jupyter_gpumem.advisor.analyses.graph_cases import Member
 from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.flow.program import Program
+from jupyter_gpumem.advisor.flow.values import Place
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
+from jupyter_gpumem.advisor.source.syntax import has_yield, last_name
 
 Region = tuple[Place, list[ast.stmt]]
 

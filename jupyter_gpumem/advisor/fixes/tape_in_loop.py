@@ -6,10 +6,11 @@ import ast
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from jupyter_gpumem.advisor.code.parsing import parse, split_lines
-from jupyter_gpumem.advisor.code.rewrite import CannotRewrite, Rewrite
-from jupyter_gpumem.advisor.code.values import Place, freeze, last_name
 from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.flow.values import Place, freeze
+from jupyter_gpumem.advisor.source.parsing import parse, split_lines
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
+from jupyter_gpumem.advisor.source.syntax import last_name
 from jupyter_gpumem.model.evidence import Code
 
 _LISTS_OF_WEIGHTS = ("trainable_variables", "trainable_weights", "variables", "weights")

@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 from dataclasses import dataclass, replace
 
-from jupyter_gpumem.advisor.code.program import Program
-from jupyter_gpumem.advisor.code.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.code.values import Backward, Place, Scope, Turn, Value, last_name
 from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.flow.program import Program
+from jupyter_gpumem.advisor.flow.values import Backward, Place, Scope, Turn, Value
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.syntax import last_name
 from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.paths import Step

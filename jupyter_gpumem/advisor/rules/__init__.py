@@ -1,4 +1,4 @@
-"""The rules, one in each module."""
+"""The rules. Each is one module, or one folder with what only that rule needs."""
 
 from __future__ import annotations
 

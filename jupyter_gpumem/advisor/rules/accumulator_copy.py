@@ -40,14 +40,15 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from jupyter_gpumem.advisor.code.program import Program, locate
-from jupyter_gpumem.advisor.code.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.code.values import Value, freeze, last_name, upstream
-from jupyter_gpumem.advisor.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.add_in_place import add_in_place, mentions, rebuilds
 from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.flow.program import Program, locate
+from jupyter_gpumem.advisor.flow.values import Value, freeze, upstream
 from jupyter_gpumem.advisor.phrases import named
 from jupyter_gpumem.advisor.rule import Claim, Rule
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.syntax import last_name
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.report import Finding, Fix
 from jupyter_gpumem.model.sizes import format_size, on_device

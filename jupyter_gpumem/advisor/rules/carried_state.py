@@ -44,14 +44,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from jupyter_gpumem.advisor.cases import Case
-from jupyter_gpumem.advisor.code.program import Program, locate
-from jupyter_gpumem.advisor.code.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.code.values import Backward, Place, Turn, Value, last_name, upstream
-from jupyter_gpumem.advisor.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.graph_cases import Case
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.truncate import Carried, Cut, detach_at_edge, retains_graph
+from jupyter_gpumem.advisor.flow.program import Program, locate
+from jupyter_gpumem.advisor.flow.values import Backward, Place, Turn, Value, upstream
 from jupyter_gpumem.advisor.rule import Claim, Rule
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.syntax import last_name
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.report import Finding, Fix
 from jupyter_gpumem.model.sizes import format_size, on_device

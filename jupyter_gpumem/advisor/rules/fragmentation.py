@@ -36,7 +36,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from jupyter_gpumem.advisor.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.rule import Claim, Rule
 from jupyter_gpumem.model.report import Finding, Fix
 from jupyter_gpumem.model.sizes import format_size, on_device

@@ -41,24 +41,24 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from jupyter_gpumem.advisor.code import vocabulary
-from jupyter_gpumem.advisor.code.parsing import parse
-from jupyter_gpumem.advisor.code.program import Program, locate
-from jupyter_gpumem.advisor.code.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.code.values import Call, Function, Place, Value, last_name
-from jupyter_gpumem.advisor.evidence import Evidence
-from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.growth import (
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.growth import (
     Suspect,
     amounts_of,
     is_table_of_hooks,
     is_written,
-    recalled,
     repeated_fill,
     sharers,
     suspects,
 )
-from jupyter_gpumem.advisor.rule import Claim, Rule
+from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.flow import vocabulary
+from jupyter_gpumem.advisor.flow.program import Program, locate
+from jupyter_gpumem.advisor.flow.values import Call, Function, Place, Value
+from jupyter_gpumem.advisor.rule import Claim, Rule, recalled
+from jupyter_gpumem.advisor.source.parsing import parse
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.syntax import last_name
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.holdings import Holding, common_path
 from jupyter_gpumem.model.report import Finding, Fix

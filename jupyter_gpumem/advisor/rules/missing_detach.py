@@ -38,14 +38,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from jupyter_gpumem.advisor.cases import Case
-from jupyter_gpumem.advisor.code.program import locate
-from jupyter_gpumem.advisor.code.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.graph_cases import Case
 from jupyter_gpumem.advisor.fixes.detach import Detacher, first_keeps
 from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.phrases import holds_graph
 from jupyter_gpumem.advisor.rule import Claim, Rule
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.report import Finding, Fix
 

@@ -28,7 +28,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from jupyter_gpumem.advisor.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.rule import Claim, Rule
 from jupyter_gpumem.model.report import Finding, Fix
 from jupyter_gpumem.model.sizes import GIB, format_size

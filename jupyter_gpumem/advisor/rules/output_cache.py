@@ -35,7 +35,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from jupyter_gpumem.advisor.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.draft import FREE
 from jupyter_gpumem.advisor.phrases import listed
 from jupyter_gpumem.advisor.rule import Claim, Rule

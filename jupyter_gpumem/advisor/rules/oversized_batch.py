@@ -48,7 +48,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
-from jupyter_gpumem.advisor.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.draft import FREE
 from jupyter_gpumem.advisor.rule import Claim, Rule
 from jupyter_gpumem.model.evidence import Forward, Snapshot

@@ -34,9 +34,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from jupyter_gpumem.advisor.code.program import location_of
-from jupyter_gpumem.advisor.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.draft import FREE
+from jupyter_gpumem.advisor.flow.program import location_of
 from jupyter_gpumem.advisor.phrases import listed, named
 from jupyter_gpumem.advisor.rule import Claim, Rule
 from jupyter_gpumem.model.evidence import Snapshot, main_device, total

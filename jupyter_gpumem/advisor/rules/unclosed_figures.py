@@ -44,13 +44,14 @@ import ast
 from collections.abc import Iterator
 from dataclasses import replace
 
-from jupyter_gpumem.advisor.code.program import is_running, locate
-from jupyter_gpumem.advisor.code.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.code.values import Call, Place, last_name
-from jupyter_gpumem.advisor.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.growth import changed_roots
 from jupyter_gpumem.advisor.fixes.draft import FREE, Draft
-from jupyter_gpumem.advisor.growth import changed_roots, recalled
-from jupyter_gpumem.advisor.rule import Claim, Rule
+from jupyter_gpumem.advisor.flow.program import is_running, locate
+from jupyter_gpumem.advisor.flow.values import Call, Place
+from jupyter_gpumem.advisor.rule import Claim, Rule, recalled
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.syntax import last_name
 from jupyter_gpumem.model.paths import FIGURES
 from jupyter_gpumem.model.report import RAM, Finding, Fix
 from jupyter_gpumem.model.sizes import format_size

@@ -38,13 +38,14 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from jupyter_gpumem.advisor.code.program import locate
-from jupyter_gpumem.advisor.code.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.code.values import Place, Value, last_name, upstream
-from jupyter_gpumem.advisor.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.growth import changed_roots, item_stores, repeated_fill
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.growth import changed_roots, item_stores, recalled, repeated_fill
-from jupyter_gpumem.advisor.rule import Claim, Rule
+from jupyter_gpumem.advisor.flow.program import locate
+from jupyter_gpumem.advisor.flow.values import Place, Value, upstream
+from jupyter_gpumem.advisor.rule import Claim, Rule, recalled
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.syntax import last_name
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.holdings import Holding, common_path
 from jupyter_gpumem.model.report import Finding, Fix, Location

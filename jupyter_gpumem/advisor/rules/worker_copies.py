@@ -40,8 +40,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from jupyter_gpumem.advisor.code.program import location_of
-from jupyter_gpumem.advisor.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.flow.program import location_of
 from jupyter_gpumem.advisor.rule import Claim, Rule
 from jupyter_gpumem.model.evidence import CopiedList
 from jupyter_gpumem.model.report import Finding, Fix

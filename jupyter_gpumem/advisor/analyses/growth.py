@@ -5,16 +5,15 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from jupyter_gpumem.advisor.code.program import is_running
-from jupyter_gpumem.advisor.code.values import Value
-from jupyter_gpumem.advisor.evidence import Evidence
-from jupyter_gpumem.advisor.rule import Claim
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.flow.program import is_running
+from jupyter_gpumem.advisor.flow.values import Value
 from jupyter_gpumem.model.evidence import total
 from jupyter_gpumem.model.holdings import Holding, Part
-from jupyter_gpumem.model.paths import HOOK_TABLES, Root, path_text
+from jupyter_gpumem.model.paths import HOOK_TABLES, Root
 
 COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)
 
@@ -86,20 +85,6 @@ def changed_roots(evidence: Evidence, roots: Collection[Root]) -> set[Root]:
         return is_sure or root.name in words or root.kind != "global" or 2 * rise >= now[root] - before[root] > 0
 
     return set(filter(is_changed, roots))
-
-
-def recalled(evidence: Evidence, code: str, unchanged: Iterable[Holding]) -> Iterator[Claim]:
-    """The rule's earlier findings about variables that have not changed."""
-    snapshot = evidence.snapshot
-    roots = {it.root for it in unchanged}
-    for finding in (it for it in evidence.earlier if it.rule == code and not snapshot.running):
-        if root := next((it for it in roots if is_within(finding.holder or "", path_text(it, ()))), None):
-            own = {at for at, it in enumerate(snapshot.holdings) if it.root == root}
-            yield Claim(finding, sharers(part for part in snapshot.parts if not part.holders.isdisjoint(own)))
-
-
-def is_within(path: str, outer: str) -> bool:
-    return path == outer or path.startswith((f"{outer}.", f"{outer}["))
 
 
 def sharers(parts: Iterable[Part]) -> frozenset[int]:

@@ -10,12 +10,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from jupyter_gpumem.advisor.code import vocabulary
-from jupyter_gpumem.advisor.code.calls import Calls
-from jupyter_gpumem.advisor.code.expressions import constant, truth
-from jupyter_gpumem.advisor.code.machine import Record
-from jupyter_gpumem.advisor.code.parsing import parse
-from jupyter_gpumem.advisor.code.values import Backward, Class, Function, Place, Scope, Value, freeze, last_name
+from jupyter_gpumem.advisor.flow import vocabulary
+from jupyter_gpumem.advisor.flow.calls import Calls
+from jupyter_gpumem.advisor.flow.expressions import constant, truth
+from jupyter_gpumem.advisor.flow.machine import Record
+from jupyter_gpumem.advisor.flow.values import Backward, Class, Function, Place, Scope, Value, freeze
+from jupyter_gpumem.advisor.source.parsing import parse
+from jupyter_gpumem.advisor.source.syntax import last_name
 from jupyter_gpumem.model.evidence import Code
 
 FindFile = Callable[[str], Code | None]  # the source of a module, if it is one of the user's

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from jupyter_gpumem.advisor.code import vocabulary
-from jupyter_gpumem.advisor.code.machine import Record
-from jupyter_gpumem.advisor.code.parsing import split_lines
-from jupyter_gpumem.advisor.code.values import Backward, Place, Scope, Turn, Value, either, freeze, upstream
+from jupyter_gpumem.advisor.flow import vocabulary
+from jupyter_gpumem.advisor.flow.machine import Record
+from jupyter_gpumem.advisor.flow.values import Backward, Place, Scope, Turn, Value, either, freeze, upstream
+from jupyter_gpumem.advisor.source.parsing import split_lines
 from jupyter_gpumem.model.evidence import Code, Frame
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.paths import Step

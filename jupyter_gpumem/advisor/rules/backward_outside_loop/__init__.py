@@ -53,16 +53,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
-from jupyter_gpumem.advisor.cases import Case
-from jupyter_gpumem.advisor.code.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.code.values import Backward, Turn
-from jupyter_gpumem.advisor.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.graph_cases import Case
 from jupyter_gpumem.advisor.fixes.backward_in_loop import move_backward_into_loop
 from jupyter_gpumem.advisor.fixes.checkpoint import checkpoint_each_item
 from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.flow.values import Backward, Turn
 from jupyter_gpumem.advisor.phrases import holds_graph
 from jupyter_gpumem.advisor.rule import Claim, Rule
-from jupyter_gpumem.advisor.tapes import tapes_around_loops
+from jupyter_gpumem.advisor.rules.backward_outside_loop.tapes import tapes_around_loops
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.report import RAM, Finding, Fix
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jupyter_gpumem.advisor.code.values import (
+from jupyter_gpumem.advisor.flow.values import (
     Backward,
     Call,
     Class,

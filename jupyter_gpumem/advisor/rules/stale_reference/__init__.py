@@ -42,15 +42,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from jupyter_gpumem.advisor.code.program import locate
-from jupyter_gpumem.advisor.code.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.code.values import Place, Value, freeze, last_name, upstream
-from jupyter_gpumem.advisor.drops import Stale, stale_memory
-from jupyter_gpumem.advisor.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.growth import changed_roots, is_written, sharers
 from jupyter_gpumem.advisor.fixes.draft import FREE, Draft
-from jupyter_gpumem.advisor.growth import changed_roots, is_written, recalled, sharers
+from jupyter_gpumem.advisor.flow.program import locate
+from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, upstream
 from jupyter_gpumem.advisor.phrases import listed, named
-from jupyter_gpumem.advisor.rule import Claim, Rule
+from jupyter_gpumem.advisor.rule import Claim, Rule, recalled
+from jupyter_gpumem.advisor.rules.stale_reference.drops import Stale, stale_memory
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.syntax import last_name
 from jupyter_gpumem.model.evidence import main_device, total
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.paths import Root, path_text

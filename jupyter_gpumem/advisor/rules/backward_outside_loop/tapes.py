@@ -6,14 +6,15 @@ import ast
 from collections.abc import Iterator
 from contextlib import suppress
 
-from jupyter_gpumem.advisor.code.program import Keep, Program, locate, nearest_keeps
-from jupyter_gpumem.advisor.code.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.code.values import Place, Turn, Value, last_name, upstream
-from jupyter_gpumem.advisor.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.tape_in_loop import move_tape_into_loop
+from jupyter_gpumem.advisor.flow.program import Keep, Program, locate, nearest_keeps
+from jupyter_gpumem.advisor.flow.values import Place, Turn, Value, upstream
 from jupyter_gpumem.advisor.phrases import named
 from jupyter_gpumem.advisor.rule import Claim
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.syntax import last_name
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.report import Finding, Fix

@@ -8,9 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jupyter_gpumem.advisor.code import vocabulary
-from jupyter_gpumem.advisor.code.machine import Machine
-from jupyter_gpumem.advisor.code.values import Function, FunctionNode, Value, either, has_yield, last_name
+from jupyter_gpumem.advisor.flow import vocabulary
+from jupyter_gpumem.advisor.flow.machine import Machine
+from jupyter_gpumem.advisor.flow.values import Function, Value, either
+from jupyter_gpumem.advisor.source.syntax import FunctionNode, has_yield, last_name
 from jupyter_gpumem.model.paths import Step
 
 Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp

@@ -10,10 +10,11 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from jupyter_gpumem.advisor.code.program import Program
-from jupyter_gpumem.advisor.code.values import Place, Value, freeze, last_name, upstream
-from jupyter_gpumem.advisor.evidence import Evidence
-from jupyter_gpumem.advisor.growth import is_written, item_stores, sharers
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.growth import is_written, item_stores, sharers
+from jupyter_gpumem.advisor.flow.program import Program
+from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, upstream
+from jupyter_gpumem.advisor.source.syntax import last_name
 from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.holdings import Holding, Part
 from jupyter_gpumem.model.paths import Root

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from jupyter_gpumem.advisor.source.syntax import FunctionNode
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.paths import Step
 
@@ -24,7 +25,6 @@ Op = Literal[
     "either",  # one of its inputs
     "contents",  # a container with what it held at one moment
 ]
-FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 @dataclass(eq=False, slots=True)
@@ -207,16 +207,3 @@ def upstream(starts: Iterable[Value], enter: Callable[[Value], bool] = lambda va
                 if enter(earlier):
                     found.append(earlier)
     return found
-
-
-def has_yield(node: ast.AST) -> bool:
-    if isinstance(node, FunctionNode):
-        return False
-    return isinstance(node, (ast.Yield, ast.YieldFrom)) or any(map(has_yield, ast.iter_child_nodes(node)))
-
-
-def last_name(node: ast.expr) -> str:
-    """`no_grad` for `torch.no_grad()`."""
-    if isinstance(node, ast.Call):
-        return last_name(node.func)
-    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""

@@ -48,17 +48,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from jupyter_gpumem.advisor.evidence import Evidence
-from jupyter_gpumem.advisor.growth import (
-    Suspect,
-    amounts_of,
-    is_written,
-    recalled,
-    sharers,
-    suspects,
-)
-from jupyter_gpumem.advisor.growth_causes import Cause, cause_of, cycle_in_flight
-from jupyter_gpumem.advisor.rule import Claim, Rule
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.growth import Suspect, amounts_of, is_written, sharers, suspects
+from jupyter_gpumem.advisor.rule import Claim, Rule, recalled
+from jupyter_gpumem.advisor.rules.growing_container.causes import Cause, cause_of, cycle_in_flight
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.holdings import Holding, common_path
 from jupyter_gpumem.model.report import RAM, Finding, Fix, Severity

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
 
-from jupyter_gpumem.advisor.cases import Case, graph_cases
-from jupyter_gpumem.advisor.code.program import Program, location_of
+from jupyter_gpumem.advisor.analyses.graph_cases import Case, graph_cases
+from jupyter_gpumem.advisor.flow.program import Program, location_of
 from jupyter_gpumem.model.evidence import Code, Snapshot
 from jupyter_gpumem.model.paths import Root
 from jupyter_gpumem.model.report import RAM, Cell, Finding, Location, Usage

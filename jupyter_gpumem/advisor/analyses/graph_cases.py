@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from jupyter_gpumem.advisor.code.program import Keep, Program, Trace, locate
-from jupyter_gpumem.advisor.code.values import Backward, Place, Turn, Value
+from jupyter_gpumem.advisor.flow.program import Keep, Program, Trace, locate
+from jupyter_gpumem.advisor.flow.values import Backward, Place, Turn, Value
 from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.holdings import GraphFacts, Holding, common_path
 from jupyter_gpumem.model.report import Location

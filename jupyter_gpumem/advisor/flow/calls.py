@@ -7,21 +7,10 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
-from jupyter_gpumem.advisor.code import vocabulary
-from jupyter_gpumem.advisor.code.expressions import Expressions, Keywords, constant, constant_key, truth
-from jupyter_gpumem.advisor.code.values import (
-    Backward,
-    Call,
-    Class,
-    Function,
-    Op,
-    Place,
-    Scope,
-    Value,
-    either,
-    freeze,
-    last_name,
-)
+from jupyter_gpumem.advisor.flow import vocabulary
+from jupyter_gpumem.advisor.flow.expressions import Expressions, Keywords, constant, constant_key, truth
+from jupyter_gpumem.advisor.flow.values import Backward, Call, Class, Function, Op, Place, Scope, Value, either, freeze
+from jupyter_gpumem.advisor.source.syntax import last_name
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.paths import Step
 

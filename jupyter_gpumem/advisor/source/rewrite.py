@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container
 from itertools import count
 
-from jupyter_gpumem.advisor.code.parsing import Parsed, parse, split_lines
+from jupyter_gpumem.advisor.source.parsing import Parsed, parse, split_lines
 from jupyter_gpumem.model.evidence import Code
 
 Position = tuple[int, int]  # a line from 1, and an index into it

@@ -6,13 +6,14 @@ import ast
 from contextlib import suppress
 from dataclasses import dataclass
 
-from jupyter_gpumem.advisor.code import vocabulary
-from jupyter_gpumem.advisor.code.program import is_running, locate, location_of
-from jupyter_gpumem.advisor.code.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.code.values import Call, Function, Value, freeze, last_name, upstream
-from jupyter_gpumem.advisor.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.growth import COMPREHENSIONS, repeated_fill, statement_text
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.growth import COMPREHENSIONS, repeated_fill, statement_text
+from jupyter_gpumem.advisor.flow import vocabulary
+from jupyter_gpumem.advisor.flow.program import is_running, locate, location_of
+from jupyter_gpumem.advisor.flow.values import Call, Function, Value, freeze, upstream
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.syntax import last_name
 from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.report import RAM, Fix, Location

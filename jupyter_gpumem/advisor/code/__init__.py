@@ -1,1 +1,0 @@
-"""Reads and rewrites the source of the notebook. Nothing here runs it."""

@@ -1,0 +1,1 @@
+"""The abstract interpreter: which value flows where, read from the source alone."""

@@ -1,0 +1,1 @@
+"""Parses and rewrites the notebook's source. Nothing here runs it."""
