@@ -11,10 +11,10 @@ from pathlib import Path
 from jupyter_gpumem.cli import session
 from jupyter_gpumem.cli.errors import CannotRun
 from jupyter_gpumem.cli.reading import Notebook
+from jupyter_gpumem.model.findings import new_findings
 from jupyter_gpumem.model.report import Cell, Finding, Report
 from jupyter_gpumem.model.sizes import device_label, format_change, format_size
 from jupyter_gpumem.render import text, wording
-from jupyter_gpumem.render.chart import new_findings
 from jupyter_gpumem.render.crash import crash_text
 from jupyter_gpumem.render.export import history_page, write_whole
 from jupyter_gpumem.render.labels import clip, first_line

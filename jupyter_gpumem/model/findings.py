@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from jupyter_gpumem.model.report import Finding
+from jupyter_gpumem.model.report import Finding, Report
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
@@ -29,3 +29,13 @@ def same_cause(one: Finding, other: Finding) -> bool:
         return False
     edits = [[(fix.edits, fix.diff) for fix in it.fixes[:1] if fix.edits or fix.diff] for it in (one, other)]
     return one.holder == other.holder or (bool(edits[0]) and edits[0] == edits[1])
+
+
+def new_findings(reports: Sequence[Report]) -> list[list[Finding]]:
+    """For each cell, the findings that arose in it. A report also lists those that still stand from before."""
+    arisen, standing = [], set()
+    for report in reports:
+        keyed = {(one.rule, one.holder, one.location): one for one in report.findings}
+        arisen.append([finding for key, finding in keyed.items() if key not in standing])
+        standing = {key for key, finding in keyed.items() if finding.standing}
+    return arisen

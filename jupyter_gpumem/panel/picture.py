@@ -8,8 +8,8 @@ from __future__ import annotations
 from html import escape
 
 from jupyter_gpumem.panel.frame import Json
+from jupyter_gpumem.render.charts.svg import BLUE, GREY, ORANGE, svg_image
 from jupyter_gpumem.render.html import inline, page
-from jupyter_gpumem.render.svg import BLUE, GREY, ORANGE, svg_image
 
 
 def picture_html(shown: Json, css_class: str) -> str:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from jupyter_gpumem.planner.errors import TraceError
-from jupyter_gpumem.planner.timeline import Step, extrapolate
-from jupyter_gpumem.planner.tracer import Tracer, Variant
+from jupyter_gpumem.planner.tracing.errors import TraceError
+from jupyter_gpumem.planner.tracing.timeline import Step, extrapolate
+from jupyter_gpumem.planner.tracing.tracer import Tracer, Variant
 
 MOST = 2**24
 _SMALL = (2, 4)  # a batch of 1 is no guide: it needs fewer copies, and batch norm refuses it

@@ -16,7 +16,7 @@ from jupyter_gpumem.model.sizes import parse_size
 from jupyter_gpumem.planner.batches import MOST, Batches
 from jupyter_gpumem.planner.budget import find_budget, fits
 from jupyter_gpumem.planner.result import Estimate
-from jupyter_gpumem.planner.tracer import Tracer
+from jupyter_gpumem.planner.tracing.tracer import Tracer
 from jupyter_gpumem.planner.ways import ways_out
 
 _BATCH_NAMES = ("batch", "batch_size")

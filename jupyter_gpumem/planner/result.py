@@ -6,7 +6,8 @@ from typing import Any
 
 from jupyter_gpumem.model.estimate import Prediction
 from jupyter_gpumem.probes.host import is_colab
-from jupyter_gpumem.render import estimate, estimate_chart
+from jupyter_gpumem.render import estimate
+from jupyter_gpumem.render.charts import estimate as estimate_chart
 
 
 class Estimate(Prediction):

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from jupyter_gpumem.model.estimate import Way
 from jupyter_gpumem.planner.batches import Batches, last_true
-from jupyter_gpumem.planner.timeline import Step
-from jupyter_gpumem.planner.tracer import Variant
+from jupyter_gpumem.planner.tracing.timeline import Step
+from jupyter_gpumem.planner.tracing.tracer import Variant
 
 _LENGTHS = ("length", "seq_len", "seq_length", "sequence_length", "max_length", "max_len", "block_size", "tokens")
 

@@ -16,17 +16,18 @@ from jupyter_gpumem.model.sizes import MIB
 from jupyter_gpumem.probes.devices import Devices
 from jupyter_gpumem.probes.failures import status_of
 from jupyter_gpumem.probes.torch_access import loaded_torch
-from jupyter_gpumem.recording import summary
-from jupyter_gpumem.recording.ballast import Ballast
-from jupyter_gpumem.recording.children import ChildWatch
-from jupyter_gpumem.recording.guard import Guard
-from jupyter_gpumem.recording.lookout import Lookout
+from jupyter_gpumem.recording.cell_report import cell_report
+from jupyter_gpumem.recording.live.children import ChildWatch
+from jupyter_gpumem.recording.live.guard import Guard
+from jupyter_gpumem.recording.live.monitor import Lookout
+from jupyter_gpumem.recording.live.pacing import Pacer
+from jupyter_gpumem.recording.live.run import Run, larger
 from jupyter_gpumem.recording.options import Options
-from jupyter_gpumem.recording.pacing import Pacer
-from jupyter_gpumem.recording.run import Run, larger
+from jupyter_gpumem.recording.reserve import Ballast
+from jupyter_gpumem.recording.snapshots import summary
+from jupyter_gpumem.recording.snapshots.roots import Stack, Workspace
 from jupyter_gpumem.recording.span import Span
 from jupyter_gpumem.recording.state import State
-from jupyter_gpumem.recording.workspace import Stack, Workspace
 
 if TYPE_CHECKING:
     from jupyter_gpumem.recording.examiner import Examiner
@@ -223,7 +224,7 @@ class Recorder:
             run.findings = merge(run.findings, self._examiner.of_workers(copied, run, cell, memory))
         findings = [it for it in merge(self._state.findings, run.findings) if not self.options.ignores(it)]
         problems, self._new_problems = tuple(self._new_problems), []
-        return summary.report(run, self._state, cell, memory, findings, problems, explain, children)
+        return cell_report(run, self._state, cell, memory, findings, problems, explain, children)
 
     def _memory(self, span: Span, fresh: bool = False) -> dict[str, Usage]:
         return {

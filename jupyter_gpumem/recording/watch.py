@@ -14,8 +14,8 @@ from jupyter_gpumem.probes.frames import running_stack
 from jupyter_gpumem.probes.user_code import is_ours, is_user_file
 from jupyter_gpumem.recording.options import Options
 from jupyter_gpumem.recording.recorder import Recorder
+from jupyter_gpumem.recording.snapshots.roots import Stack, Workspace
 from jupyter_gpumem.recording.sources import Sources
-from jupyter_gpumem.recording.workspace import Stack, Workspace
 
 _WORKER_ENTRIES = ("_bootstrap", "_run_as_rank")
 

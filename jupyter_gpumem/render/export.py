@@ -11,8 +11,10 @@ from dataclasses import replace
 from html import escape
 from pathlib import Path
 
+from jupyter_gpumem.model.findings import new_findings
 from jupyter_gpumem.model.report import Finding, Report
-from jupyter_gpumem.render.chart import history_drawing, history_figure, history_table, new_findings
+from jupyter_gpumem.render.charts.history import history_drawing, history_figure
+from jupyter_gpumem.render.history import history_table
 from jupyter_gpumem.render.html import report_html, table_html
 from jupyter_gpumem.render.labels import cell_label
 

@@ -22,7 +22,7 @@ from jupyter_gpumem.probes.failures import status_of
 from jupyter_gpumem.probes.frames import locals_of
 from jupyter_gpumem.probes.torch_access import loaded_torch
 from jupyter_gpumem.recording.recorder import Recorder
-from jupyter_gpumem.recording.workspace import Workspace
+from jupyter_gpumem.recording.snapshots.roots import Workspace
 from jupyter_gpumem.shell import cell_magic, pins
 from jupyter_gpumem.shell.completion import add_completion
 from jupyter_gpumem.shell.crash_record import CrashRecord

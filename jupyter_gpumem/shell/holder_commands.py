@@ -8,7 +8,7 @@ from IPython.core.error import UsageError
 
 from jupyter_gpumem.model.report import Report
 from jupyter_gpumem.model.sizes import format_size
-from jupyter_gpumem.recording import summary
+from jupyter_gpumem.recording.snapshots import summary
 from jupyter_gpumem.render import wording
 from jupyter_gpumem.render.comparison import comparison
 from jupyter_gpumem.shell.command import Command, whole_number

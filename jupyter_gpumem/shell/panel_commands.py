@@ -10,9 +10,11 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from jupyter_gpumem.panel import colab
-from jupyter_gpumem.render import chart, html, text
-from jupyter_gpumem.render.chart_output import chart_bundle
+from jupyter_gpumem.render import html, text
+from jupyter_gpumem.render.charts import history as chart
+from jupyter_gpumem.render.charts.bundle import chart_bundle
 from jupyter_gpumem.render.export import history_page, write_whole
+from jupyter_gpumem.render.history import history_table
 from jupyter_gpumem.shell.command import Command, no_arguments, unknown
 from jupyter_gpumem.shell.show import show
 
@@ -74,7 +76,7 @@ def _history(extension: Extension, words: list[str]) -> None:
         figure, drawing = chart.history_figure(reports), chart.history_drawing(reports)
         words_only = "A chart of each cell's change and peak"
         display(chart_bundle(figure, drawing, words_only, extension.panels.on_colab), raw=True)
-    table = chart.history_table(reports)
+    table = history_table(reports)
     show(text.table_text(table), html.page(html.table_html(table)))
 
 

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from jupyter_gpumem.model.paths import Root
-from jupyter_gpumem.recording.workspace import Roots
+from jupyter_gpumem.recording.snapshots.roots import Roots
 
 _UNDERSCORES = ("_", "__", "___")
 _NUMBERED = re.compile(r"_\d+")

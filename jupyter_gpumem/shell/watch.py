@@ -14,8 +14,8 @@ from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.sizes import parse_size
 from jupyter_gpumem.probes.user_code import is_user_file
 from jupyter_gpumem.recording.options import Options
+from jupyter_gpumem.recording.snapshots.roots import Workspace
 from jupyter_gpumem.recording.watch import Watch
-from jupyter_gpumem.recording.workspace import Workspace
 from jupyter_gpumem.shell import pins
 
 

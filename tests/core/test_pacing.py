@@ -4,7 +4,7 @@ import pytest
 
 from jupyter_gpumem.probes.reading import Reading
 from jupyter_gpumem.recording import span as span_module
-from jupyter_gpumem.recording.pacing import Pacer
+from jupyter_gpumem.recording.live.pacing import Pacer
 from jupyter_gpumem.recording.span import Span
 from tests.kernel import MIB
 

@@ -8,8 +8,9 @@ from xml.etree import ElementTree
 import pytest
 
 from jupyter_gpumem.model.report import Cell, Edit, Finding, Fix, Location, Report, Usage
-from jupyter_gpumem.render.chart import history_drawing, history_figure, history_table
+from jupyter_gpumem.render.charts.history import history_drawing, history_figure
 from jupyter_gpumem.render.export import history_page, write_whole
+from jupyter_gpumem.render.history import history_table
 from tests.kernel import MIB
 
 CODE = "kept.append(net(x, token='hunter2'))"

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from jupyter_gpumem import estimate, largest_batch
-from jupyter_gpumem.planner.errors import TraceError
+from jupyter_gpumem.planner.tracing.errors import TraceError
 from tests.kernel import GIB, MIB
 
 

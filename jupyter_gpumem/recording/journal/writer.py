@@ -13,8 +13,8 @@ from jupyter_gpumem.model.sizes import MIB
 from jupyter_gpumem.recording.journal import records
 from jupyter_gpumem.recording.journal.file import JournalFile
 from jupyter_gpumem.recording.journal.records import Counters, Seen
+from jupyter_gpumem.recording.live.run import Run
 from jupyter_gpumem.recording.recorder import Event, Recorder
-from jupyter_gpumem.recording.run import Run
 
 # The counters are written whenever one has risen by this share, and otherwise at this interval.
 _RISE = 0.01

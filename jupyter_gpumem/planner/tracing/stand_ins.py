@@ -19,7 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._mode_utils import no_dispatch
 
-from jupyter_gpumem.planner.tracker import Tracker, map_tensors, storage_key
+from jupyter_gpumem.planner.tracing.tracker import Tracker, map_tensors, storage_key
 
 Call = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 

@@ -1,4 +1,4 @@
-"""The history of all cells as a plotly chart, as a static drawing of it, and as a table."""
+"""The history of all cells as a plotly chart, and as a static drawing of it."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
+from jupyter_gpumem.model.findings import new_findings
 from jupyter_gpumem.model.report import RAM, Finding, Report, Usage
 from jupyter_gpumem.model.sizes import GIB, MIB, device_label, format_change, format_size
-from jupyter_gpumem.render.labels import cell_label, clip, first_line
-from jupyter_gpumem.render.svg import BLUE, GREY, ORANGE, svg_image
-from jupyter_gpumem.render.wording import Table
+from jupyter_gpumem.render.charts.svg import BLUE, GREY, ORANGE, svg_image
+from jupyter_gpumem.render.history import devices_of
+from jupyter_gpumem.render.labels import cell_label, clip
 
 _GRID = "rgba(128,128,128,0.25)"
 _HOVER_LINES, _HOVER_CHARS = 12, 80
@@ -113,39 +114,6 @@ def history_drawing(reports: Sequence[Report]) -> str:
         middle = left + step * (at + 0.5)
         shapes.append(f'<text x="{middle:.1f}" y="{bottom}" text-anchor="middle">{cell_label(reports[at].cell)}</text>')
     return svg_image("".join(shapes), left + width + 16, bottom + 6, "The change and the peak of memory in each cell")
-
-
-def history_table(reports: Sequence[Report]) -> Table:
-    devices = devices_of(reports)
-    figures = [f"{device_label(device)} {what}" for device in devices for what in ("change", "peak")]
-    has_code = any(report.cell.source for report in reports)
-    rows = []
-    for report, findings in zip(reports, new_findings(reports), strict=True):
-        usages = [report.memory.get(device) for device in devices]
-        pairs = [(format_change(usage.change), format_size(usage.peak)) if usage else ("", "") for usage in usages]
-        notes = [f"{one.rule} (`{one.holder}`)" if one.holder else one.rule for one in findings]
-        if report.cell.status != "ok":
-            notes.append("out of memory" if report.cell.status == "oom" else report.cell.status)
-        code = clip(first_line(report.cell), 50).replace("`", "'")
-        row = (cell_label(report.cell), *(text for pair in pairs for text in pair), ", ".join(notes))
-        rows.append(row + (code and f"`{code}`",) * has_code)
-    return Table(("Cell", *figures, "Findings") + ("Code",) * has_code, rows, tuple(range(1, len(figures) + 1)))
-
-
-def devices_of(reports: Sequence[Report]) -> list[str]:
-    """The devices that were ever used, and then RAM."""
-    used = {device for report in reports for device, usage in report.memory.items() if usage.peak}
-    return [*sorted(used - {RAM}), RAM]
-
-
-def new_findings(reports: Sequence[Report]) -> list[list[Finding]]:
-    """For each cell, the findings that arose in it. A report also lists those that still stand from before."""
-    arisen, standing = [], set()
-    for report in reports:
-        keyed = {(one.rule, one.holder, one.location): one for one in report.findings}
-        arisen.append([finding for key, finding in keyed.items() if key not in standing])
-        standing = {key for key, finding in keyed.items() if finding.standing}
-    return arisen
 
 
 def _row_of(finding: Finding, devices: list[str]) -> str:

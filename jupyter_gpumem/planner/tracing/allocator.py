@@ -10,7 +10,7 @@ from bisect import bisect_left, insort
 from collections.abc import Sequence
 
 from jupyter_gpumem.model.sizes import MIB
-from jupyter_gpumem.planner.timeline import Block, Step, events
+from jupyter_gpumem.planner.tracing.timeline import Block, Step, events
 
 _GRAIN, _SMALL, _MEDIUM = 512, MIB, 10 * MIB
 _SMALL_SEGMENT, _MEDIUM_SEGMENT, _LARGE_GRAIN = 2 * MIB, 20 * MIB, 2 * MIB

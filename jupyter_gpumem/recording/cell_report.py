@@ -1,36 +1,16 @@
-"""Turns snapshots into the figures of a report."""
+"""Puts a cell's counters, snapshots and findings together as its report."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING
 
-from jupyter_gpumem.model.evidence import Failure, Snapshot, main_device
-from jupyter_gpumem.model.paths import Root, path_text
-from jupyter_gpumem.model.report import (
-    RAM,
-    Breakdown,
-    Cell,
-    Children,
-    Finding,
-    GraphSize,
-    Holder,
-    OutOfMemory,
-    Report,
-    Usage,
-)
+from jupyter_gpumem.model.evidence import Failure, Snapshot
+from jupyter_gpumem.model.report import RAM, Cell, Children, Finding, GraphSize, OutOfMemory, Report, Usage
 from jupyter_gpumem.model.sizes import MIB
-from jupyter_gpumem.recording.run import Run, larger
+from jupyter_gpumem.recording.live.run import Run, larger
+from jupyter_gpumem.recording.snapshots.summary import breakdown, unexplained
 from jupyter_gpumem.recording.state import State
 
-if TYPE_CHECKING:
-    from jupyter_gpumem.model.holdings import Holding
-
-MOST_HOLDERS = 12
-
-_SMALLEST_BYTES = MIB // 4
 _CAUSES = {
     "backward-outside-loop": "step",
     "fragmentation": "fragmentation",
@@ -39,7 +19,7 @@ _CAUSES = {
 }
 
 
-def report(
+def cell_report(
     run: Run,
     state: State,
     cell: Cell,
@@ -79,49 +59,6 @@ def _near_peak(device: str, usage: Usage, run: Run, last: Snapshot | None) -> Sn
     if best is None or usage.peak is None or usage.peak - best.levels[device] > max(8 * MIB, (usage.rise or 0) // 2):
         return None
     return best
-
-
-def holders(snapshot: Snapshot) -> list[Holder]:
-    """Largest first. Each byte counts for one holder, and a variable's small parts count for the variable."""
-    by_root: defaultdict[Root, list[Holding]] = defaultdict(list)
-    for holding in snapshot.holdings:
-        by_root[holding.root].append(holding)
-    found = []
-    for root, holdings in by_root.items():
-        least = max(MIB, sum(it.owned_bytes for it in holdings) // 10)
-        apart = [it for it in holdings if it.steps and it.owned_bytes >= least]
-        rest = [it for it in holdings if not it.steps or it.owned_bytes < least]
-        found += [_holder(it.path, it.kind, [it], snapshot) for it in apart]
-        if rest:
-            found.append(
-                _holder(path_text(root, ()), next((it.kind for it in rest if not it.steps), ""), rest, snapshot)
-            )
-    return sorted((it for it in found if it.bytes >= _SMALLEST_BYTES), key=lambda it: -it.bytes)
-
-
-def _holder(path: str, kind: str, holdings: list[Holding], snapshot: Snapshot) -> Holder:
-    amounts: Counter[str] = Counter()
-    for holding in holdings:
-        amounts.update(holding.owned)
-    is_known = snapshot.saved_bytes is not None or not any(it.graph for it in holdings)
-    graph_bytes = sum(it.owned_graph_bytes for it in holdings) if is_known else None
-    root = holdings[0].root
-    kind = "" if root.kind == "temporary" or (root.kind == "traceback" and not root.function) else kind
-    return Holder(path, sum(amounts.values()), main_device(amounts), graph_bytes, kind, root.function)
-
-
-def breakdown(snapshot: Snapshot, device: str, total: int | None) -> Breakdown:
-    """With the rest of `total` as `other`."""
-    parts = snapshot.breakdown.get(device, Breakdown())
-    known = parts.parameters + parts.gradients + parts.optimizer + (parts.activations or 0)
-    return replace(parts, other=None if total is None else max(0, total - known))
-
-
-def unexplained(snapshot: Snapshot, memory: Mapping[str, Usage]) -> dict[str, int | None]:
-    reached = snapshot.reached
-    return {
-        device: None if it.after is None else max(0, it.after - reached.get(device, 0)) for device, it in memory.items()
-    }
 
 
 def out_of_memory(failure: Failure | None, findings: Sequence[Finding]) -> OutOfMemory:

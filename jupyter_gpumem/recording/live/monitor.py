@@ -12,11 +12,11 @@ from jupyter_gpumem.model.report import RAM
 from jupyter_gpumem.probes.devices import Devices
 from jupyter_gpumem.probes.frames import running_stack
 from jupyter_gpumem.probes.limits import reachable_ram
-from jupyter_gpumem.recording.interrupter import Interrupter, is_good_moment
+from jupyter_gpumem.recording.live.interrupter import Interrupter, is_good_moment
+from jupyter_gpumem.recording.live.run import Run
+from jupyter_gpumem.recording.live.sampler import SHORTEST_WAIT_S, Sampler
 from jupyter_gpumem.recording.options import Options
-from jupyter_gpumem.recording.run import Run
-from jupyter_gpumem.recording.sampler import SHORTEST_WAIT_S, Sampler
-from jupyter_gpumem.recording.workspace import Stack, Workspace
+from jupyter_gpumem.recording.snapshots.roots import Stack, Workspace
 
 
 class Lookout:

@@ -26,8 +26,8 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jupyter_gpumem.model.sizes import MIB
-from jupyter_gpumem.planner.errors import NO_GPU, TraceError
-from jupyter_gpumem.planner.timeline import Block, Role
+from jupyter_gpumem.planner.tracing.errors import NO_GPU, TraceError
+from jupyter_gpumem.planner.tracing.timeline import Block, Role
 
 aten = torch.ops.aten
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.sizes import MIB
-from jupyter_gpumem.recording.sampler import SHORTEST_WAIT_S
+from jupyter_gpumem.recording.live.sampler import SHORTEST_WAIT_S
 from jupyter_gpumem.recording.span import Span
 
 _GROWTH_BETWEEN_LOOKS = 0.2  # of the graph that the last look saw

@@ -10,9 +10,9 @@ from functools import cached_property
 from jupyter_gpumem.model.evidence import Code, Snapshot
 from jupyter_gpumem.model.findings import merge, ranked
 from jupyter_gpumem.model.report import Alert, Cell, Finding, Status
-from jupyter_gpumem.recording.alert import Trend
-from jupyter_gpumem.recording.guard import Guard
-from jupyter_gpumem.recording.pacing import Pacer
+from jupyter_gpumem.recording.live.early_warning import Trend
+from jupyter_gpumem.recording.live.guard import Guard
+from jupyter_gpumem.recording.live.pacing import Pacer
 from jupyter_gpumem.recording.span import Span
 
 

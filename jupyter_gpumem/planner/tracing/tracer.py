@@ -16,11 +16,11 @@ import torch
 from torch._subclasses import fake_tensor
 
 from jupyter_gpumem.model.sizes import KIB, MIB
-from jupyter_gpumem.planner.as_cuda import AsCuda, autocast_redirected
-from jupyter_gpumem.planner.errors import NO_GPU, TraceError
-from jupyter_gpumem.planner.stand_ins import StandIns, random_state_kept
-from jupyter_gpumem.planner.timeline import NEVER, Block, Step
-from jupyter_gpumem.planner.tracker import Tracker, storage_key, tensors_in
+from jupyter_gpumem.planner.tracing.as_cuda import AsCuda, autocast_redirected
+from jupyter_gpumem.planner.tracing.errors import NO_GPU, TraceError
+from jupyter_gpumem.planner.tracing.stand_ins import StandIns, random_state_kept
+from jupyter_gpumem.planner.tracing.timeline import NEVER, Block, Step
+from jupyter_gpumem.planner.tracing.tracker import Tracker, storage_key, tensors_in
 
 Variant = Callable[[], AbstractContextManager[object]]
 

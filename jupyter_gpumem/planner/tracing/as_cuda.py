@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from jupyter_gpumem.planner.tracker import Tracker, map_tensors
+from jupyter_gpumem.planner.tracing.tracker import Tracker, map_tensors
 
 _CPU = torch.device("cpu")
 _HALF = (torch.float16, torch.bfloat16)

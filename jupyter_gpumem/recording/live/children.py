@@ -22,7 +22,7 @@ from jupyter_gpumem.model.evidence import CopiedList, Frame
 from jupyter_gpumem.model.report import Children
 from jupyter_gpumem.probes.children import copied_bytes, has_children, own_bytes_of_children
 from jupyter_gpumem.probes.frames import locals_of, running_stack
-from jupyter_gpumem.recording.workspace import Workspace
+from jupyter_gpumem.recording.snapshots.roots import Workspace
 
 if TYPE_CHECKING:
     from jupyter_gpumem.probes.datasets import LongList

@@ -6,8 +6,8 @@ from typing import Any
 
 from jupyter_gpumem.model.estimate import Prediction
 from jupyter_gpumem.model.sizes import GIB, MIB, format_size
-from jupyter_gpumem.render.chart_output import chart_bundle
-from jupyter_gpumem.render.svg import BLUE, GREY, ORANGE, svg_image
+from jupyter_gpumem.render.charts.bundle import chart_bundle
+from jupyter_gpumem.render.charts.svg import BLUE, GREY, ORANGE, svg_image
 
 _GRID, _LIMIT = "rgba(128,128,128,.25)", "#e53935"
 _WIDTH, _HEIGHT = 640, 280

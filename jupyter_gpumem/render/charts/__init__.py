@@ -1,0 +1,1 @@
+"""Charts, each as a plotly figure and as a static drawing."""
