@@ -1,8 +1,8 @@
 """The CPU time that the extension takes, as a share of the cell's own: python -m benchmarks.share
 
 Two kernels run the same loop at speeds that differ by more than this cost. So each cell is held against itself: all
-that its process spent outside the cell's code, and in looks, less what a bare kernel spends outside it. That leaves out
-indirect costs, such as a colder cache after each sample.
+that its process spent outside the cell's code, and in scans during it, less what a bare kernel spends outside it.
+That leaves out indirect costs, such as a colder cache after each sample.
 """
 
 from statistics import median
@@ -11,15 +11,15 @@ from benchmarks.peers import LOOPS, SETUP, STEPS
 from tests.kernel import Kernel
 
 ROUNDS = 5
-CLOCKS = "from time import process_time, thread_time\nlooks = []"
-TIME_THE_LOOKS = """
-def time_the_looks(lookout=__import__("jupyter_gpumem")._recorder()._lookout):
-    def timed(*arguments, look=lookout._look):
+CLOCKS = "from time import process_time, thread_time\nscans = []"
+TIME_THE_SCANS = """
+def time_the_scans(monitor=__import__("jupyter_gpumem")._recorder()._monitor):
+    def timed(*arguments, scan=monitor._scan):
         started = thread_time()
-        look(*arguments)
-        looks.append(thread_time() - started)
-    lookout._look = timed
-time_the_looks()
+        scan(*arguments)
+        scans.append(thread_time() - started)
+    monitor._scan = timed
+time_the_scans()
 """
 
 
@@ -27,9 +27,9 @@ def split_seconds(kernel, code, magic):
     """The median CPU time of the cell's own code, and of everything else."""
     own, rest = [], []
     for _ in range(ROUNDS + 1):
-        before = kernel.value("looks.clear() or process_time()")
+        before = kernel.value("scans.clear() or process_time()")
         kernel.ok(f"{magic}started = thread_time()\n{code}\nseconds = thread_time() - started")
-        after, seconds = kernel.value("[process_time(), seconds - sum(looks)]")
+        after, seconds = kernel.value("[process_time(), seconds - sum(scans)]")
         own.append(seconds)
         rest.append(after - before - seconds)
     return median(own[1:]), median(rest[1:])
@@ -41,7 +41,7 @@ def main():
         for kernel in (bare, loaded):
             kernel.ok(f"import torch, transformers\nbert = transformers.BertModel(transformers.BertConfig()){SETUP}")
             kernel.ok(CLOCKS)
-        loaded.ok(TIME_THE_LOOKS)
+        loaded.ok(TIME_THE_SCANS)
         for name, loop in LOOPS.items():
             code = loop.format(steps=2 * STEPS[name])
             seconds, usual = split_seconds(bare, code, "")

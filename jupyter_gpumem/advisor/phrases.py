@@ -25,7 +25,7 @@ def holds_graph(case: Case, snapshot: Snapshot) -> str:
     else:
         subjects = [named(lead, case.holder), *_other_holders(case, snapshot)]
     subject, verb = listed(subjects), "held" if snapshot.running else "hold" if subjects[1:] else "holds"
-    # Nodes are sized by an average, and a look during the cell need not have caught the most.
+    # Nodes are sized by an average, and a scan during the cell need not have caught the most.
     is_estimate = snapshot.saved_bytes is None or 2 * (snapshot.saved_bytes or 0) < case.bytes
     hedge = "about " if is_estimate else "at least " if snapshot.running or snapshot.truncated else ""
     return f"{subject} {verb} {hedge}{format_size(case.bytes)} of autograd graph {on_device(main_device(case.amounts))}"

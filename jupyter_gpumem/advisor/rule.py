@@ -25,7 +25,7 @@ class Rule:
     code: str
     check: Callable[[Evidence], Iterable[Claim]]
     order: int = 50  # the more specific cause goes first
-    while_running: bool = True  # whether it also judges the looks taken during a cell
+    while_running: bool = True  # whether it also judges the scans taken during a cell
 
 
 def recalled(evidence: Evidence, code: str, unchanged: Iterable[Holding]) -> Iterator[Claim]:

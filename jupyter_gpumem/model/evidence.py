@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from jupyter_gpumem.model.report import RAM, Activation, Breakdown
 
 if TYPE_CHECKING:  # `%load_ext` does without these
-    from jupyter_gpumem.model.holdings import Departure, Holding, Part
+    from jupyter_gpumem.model.holdings import DeletedVariable, Holding, Part
 
 Amounts = Mapping[str, int]  # bytes by device
 
@@ -91,7 +91,7 @@ class Snapshot:
     largest_saved_bytes: int = 0
     optimized_bytes: int = 0  # of the weights that an optimizer has
     hooks: Mapping[str, int] = field(default_factory=dict)  # by function name, the most copies on one module
-    departures: tuple[Departure, ...] = ()
+    deleted: tuple[DeletedVariable, ...] = ()
     reached: Amounts = field(default_factory=dict)  # all that the parts add up to
     unread: tuple[Part, ...] = ()  # graph nodes whose saved tensors cannot be read, by the size of their outputs
     copied: tuple[CopiedList, ...] = ()

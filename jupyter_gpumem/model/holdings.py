@@ -81,7 +81,7 @@ class Part:
 
 
 @dataclass(frozen=True, slots=True)
-class Departure:
+class DeletedVariable:
     """A variable that was deleted or bound to something else."""
 
     name: str

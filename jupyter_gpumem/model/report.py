@@ -143,7 +143,7 @@ class Edit:
 
 @dataclass(frozen=True, slots=True)
 class Fix:
-    """One way to end a finding, in words and, where that is safe, as code."""
+    """One way to end a finding, as code where that is safe. One with no code is a suggestion."""
 
     title: str
     keeps_results: bool | None = None
@@ -220,8 +220,8 @@ class Report:
 
 
 @dataclass(frozen=True, slots=True)
-class Alert:
-    """An early warning: the running cell is growing towards a limit."""
+class EarlyWarning:
+    """The running cell is growing towards a limit."""
 
     device: str
     holder: str
@@ -233,7 +233,7 @@ class Alert:
 
 @dataclass(frozen=True, slots=True)
 class Live:
-    """The present state, for a panel. While a cell runs, `after` is now and the rest is from the latest look."""
+    """The present state, for a panel. While a cell runs, `after` is now and the rest is from the latest scan."""
 
     running: Cell | None
     memory: Mapping[str, Usage]
@@ -241,4 +241,4 @@ class Live:
     holders: tuple[Holder, ...] = ()
     findings: tuple[Finding, ...] = ()
     truncated: bool = False
-    alert: Alert | None = None
+    early_warning: EarlyWarning | None = None

@@ -89,7 +89,8 @@ class Feed:
         return stop
 
     def _on_event(self, event: str) -> None:
-        # A look arrives inside a signal handler, where no lock is safe. The next tick finds its results anyway.
+        # A scan of the running cell arrives inside a signal handler, where no lock is safe.
+        # The next tick finds its results anyway.
         if event == "start":
             self._busy.set()
         elif event == "finish":

@@ -12,7 +12,7 @@ from jupyter_gpumem.model.report import RAM, Cell, Edit, Finding, Fix, GraphSize
 from jupyter_gpumem.model.sizes import MIB, device_label, format_change, format_size, on_device
 from jupyter_gpumem.render.diff import changes_of
 from jupyter_gpumem.render.labels import cell_label, clip, first_line
-from jupyter_gpumem.render.wording import alert_sentence, keeps_results, next_steps, where
+from jupyter_gpumem.render.wording import early_warning_sentence, keeps_results, next_steps, where
 
 Json = dict[str, Any]
 
@@ -36,7 +36,7 @@ def now(live: Live, last: Cell | None, curve_of: Callable[[str], Json | None]) -
     return {
         "running": live.running is not None,
         "status": status,
-        "alert": alert_sentence(live.alert) if live.alert else None,
+        "alert": early_warning_sentence(live.early_warning) if live.early_warning else None,
         "meters": [{**_meter(device, live.memory[device]), "curve": curve_of(device)} for device in devices],
         "graph": _graph(live.graph),
     }

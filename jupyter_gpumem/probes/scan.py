@@ -1,4 +1,4 @@
-"""One bounded look at what holds memory: walks the roots, then the graphs behind them."""
+"""One scan of what holds memory, within a time budget: walks the roots, then the graphs behind them."""
 
 from __future__ import annotations
 

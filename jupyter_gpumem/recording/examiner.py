@@ -16,7 +16,7 @@ from jupyter_gpumem.model.findings import merge
 from jupyter_gpumem.model.report import Cell, Finding, Usage
 from jupyter_gpumem.recording.live.run import Run
 from jupyter_gpumem.recording.options import Options
-from jupyter_gpumem.recording.snapshots.deleted_variables import with_departures
+from jupyter_gpumem.recording.snapshots.deleted_variables import with_deleted_variables
 from jupyter_gpumem.recording.snapshots.roots import Stack, Workspace
 from jupyter_gpumem.recording.snapshots.unread_nodes import with_estimates
 from jupyter_gpumem.recording.state import State
@@ -29,7 +29,7 @@ class Examiner:
     def __init__(self, workspace: Workspace, options: Options, on_problem: Callable[[str, Exception], None]) -> None:
         self._workspace, self._options, self._on_problem = workspace, options, on_problem
         self._tapes = Tapes()
-        all_rules()  # so that importing them does not count against a look's budget
+        all_rules()  # so that importing them does not count against a scan's budget
 
     def during(self, run: Run, state: State, memory: Mapping[str, Usage], stack: Stack) -> Examination:
         levels = run.span.levels
@@ -49,7 +49,7 @@ class Examiner:
         namespace = self._workspace.namespace
         found = self._workspace.snapshot(budget_s=budget_s, thorough=run.inspected, first=run.names, error=error)
         snapshot = self._completed(replace(found, levels=run.span.levels), run, state)
-        snapshot = with_departures(snapshot, state.snapshot, namespace, run.names)
+        snapshot = with_deleted_variables(snapshot, state.snapshot, namespace, run.names)
         findings = self._advise(snapshot, run, state, cell, memory)
         if snapshot.truncated and state.snapshot:  # it may not have got as far as what an earlier scan found
             roots = {it.path: it.root.name for it in state.snapshot.holdings}

@@ -19,11 +19,11 @@ from jupyter_gpumem.probes.torch_access import loaded_torch
 from jupyter_gpumem.recording.cell_report import cell_report
 from jupyter_gpumem.recording.live.children import ChildWatch
 from jupyter_gpumem.recording.live.guard import Guard
-from jupyter_gpumem.recording.live.monitor import Lookout
+from jupyter_gpumem.recording.live.monitor import Monitor
 from jupyter_gpumem.recording.live.pacing import Pacer
 from jupyter_gpumem.recording.live.run import Run, larger
 from jupyter_gpumem.recording.options import Options
-from jupyter_gpumem.recording.reserve import Ballast
+from jupyter_gpumem.recording.reserve import Reserve
 from jupyter_gpumem.recording.snapshots import summary
 from jupyter_gpumem.recording.snapshots.roots import Stack, Workspace
 from jupyter_gpumem.recording.span import Span
@@ -32,7 +32,7 @@ from jupyter_gpumem.recording.state import State
 if TYPE_CHECKING:
     from jupyter_gpumem.recording.examiner import Examiner
 
-Event = Literal["start", "look", "finish"]
+Event = Literal["start", "scan", "finish"]
 
 _FULL_BUDGET_S = 2.2
 _QUICK_BUDGET_S = 0.04
@@ -49,14 +49,14 @@ class Recorder:
         self._new_problems: list[str] = []
         self._listeners: list[Callable[[Event], None]] = []
         self._error_is_news = True
-        self._ballast = Ballast()
-        self._lookout = Lookout(self.devices, workspace, options, self._look, self.contained)
+        self._reserve = Reserve()
+        self._monitor = Monitor(self.devices, workspace, options, self._scan_running, self.contained)
         self._children = ChildWatch(workspace, self.contained)
-        self._lookout.listeners.append(self._children.tick)
+        self._monitor.listeners.append(self._children.tick)
 
     @property
     def snapshot(self) -> Snapshot | None:
-        """The last one taken outside a look."""
+        """The last one taken at the end of a cell, or for a command."""
         return self._state.snapshot
 
     @cached_property
@@ -67,13 +67,13 @@ class Recorder:
 
     def close(self) -> None:
         self.run = None
-        self._lookout.close()
+        self._monitor.close()
         self._children.close()
-        self._ballast.release()
+        self._reserve.release()
         self.devices.close()
 
     def subscribe(self, listener: Callable[[Event], None]) -> Callable[[], None]:
-        """Events come on the cell's thread. "look" comes in the middle of the user's code. Returns the undo."""
+        """Events come on the cell's thread. "scan" comes in the middle of the user's code. Returns the undo."""
         self._listeners = [*self._listeners, listener]
 
         def unsubscribe() -> None:
@@ -83,14 +83,14 @@ class Recorder:
 
     def on_sample(self, listener: Callable[[], None]) -> None:
         """It is called on the sampler's thread, after each reading."""
-        self._lookout.listeners.append(listener)
+        self._monitor.listeners.append(listener)
 
     def start(self, code: Code, thorough: bool = False) -> None:
         self.workspace.sources.add(code)
-        self._ballast.take()
+        self._reserve.take()
         self.run = self._new_run(code, thorough)
         self._children.start()
-        self._lookout.start(self.run)
+        self._monitor.start(self.run)
         self._tell("start")
 
     def finish(self, error: BaseException | None = None) -> Report | None:
@@ -98,12 +98,12 @@ class Recorder:
         run, self.run = self.run, None
         if run is None:
             return None
-        self._lookout.stop()
+        self._monitor.stop()
         status = status_of(error)
         if status == "interrupted" and run.guard.has_stopped:
             status = "oom"
         if status == "oom":
-            self._ballast.release()
+            self._reserve.release()
         # An exact reading walks malloc's free lists, which a trivial cell beside a fragmented heap should not pay for.
         run.span.add(self.devices.read(exact=run.thorough or run.span.seconds > 0.005 or self._mentions_holder(run)))
         cell, memory = run.cell(status), self._memory(run.span, run.thorough or status == "oom")
@@ -123,7 +123,7 @@ class Recorder:
         run.thorough = run.inspected = True
         errors = self.workspace.errors() if self._error_is_news else []
         error = errors[0] if errors and status_of(errors[0]) == "oom" else None
-        with self._lookout.paused():
+        with self._monitor.paused():
             self._scan(run, cell, memory, _FULL_BUDGET_S, error)
         return self._report(run, cell, memory, explain=error is not None)
 
@@ -132,18 +132,18 @@ class Recorder:
         run, readings = self.run, self.devices.read(exact=False)
         span = run.span if run else Span(readings)
         span.add(readings)
-        look = run.latest if run else None
-        seen = look or self.snapshot or Snapshot()
+        during = run.latest if run else None
+        seen = during or self.snapshot or Snapshot()
         peak_saved = larger(seen.saved_bytes, run.peak_saved_bytes) if run else seen.saved_bytes
         latest = self.reports[-1].findings if self.reports and not run else self._state.findings
         return Live(
             running=run.cell() if run else None,
             memory=self._memory(span),
             graph=GraphSize(seen.nodes, seen.saved_bytes, peak_saved),
-            holders=tuple(summary.holders(look)[: summary.MOST_HOLDERS]) if look else self._state.holders,
+            holders=tuple(summary.holders(during)[: summary.MOST_HOLDERS]) if during else self._state.holders,
             findings=tuple(merge(run.findings if run else (), latest)),
             truncated=seen.truncated,
-            alert=run.alert if run else None,
+            early_warning=run.early_warning if run else None,
         )
 
     def memory(self, run: Run) -> dict[str, Usage]:
@@ -170,16 +170,16 @@ class Recorder:
             code, thorough, span, Pacer(span, self.options.warn_above, thorough), _graph_clock(), Guard(rss or 0)
         )
 
-    def _look(self, run: Run, stack: Stack) -> None:
+    def _scan_running(self, run: Run, stack: Stack) -> None:
         examiner, memory = self._examiner, self._memory(run.span)
         started = time.thread_time()
         snapshot, findings = examiner.during(run, self._state, memory, stack)
-        run.add_look(snapshot, findings)
-        run.alert = run.trend.add(run.span.seconds, snapshot, findings, memory)
+        run.add_scan(snapshot, findings)
+        run.early_warning = run.trend.add(run.span.seconds, snapshot, findings, memory)
         room = min(((it.limit or sys.maxsize) - (it.metered or 0) for it in memory.values()), default=sys.maxsize)
         has_warned = any(it.severity == "warning" for it in run.findings)
-        run.pacer.looked(time.thread_time() - started, snapshot, has_warned, room)
-        self._tell("look")
+        run.pacer.scanned(time.thread_time() - started, snapshot, has_warned, room)
+        self._tell("scan")
 
     def _budget(self, run: Run, cell: Cell) -> float:
         """The CPU seconds that a scan at the cell's end has earned. 0 if nothing happened that it could show."""

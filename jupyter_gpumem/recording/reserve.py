@@ -11,7 +11,7 @@ from jupyter_gpumem.probes.headroom import has_room
 _BYTES = 24 * MIB
 
 
-class Ballast:
+class Reserve:
     """It is never touched, so it takes no RAM. It counts only against limits on address space."""
 
     def __init__(self) -> None:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from jupyter_gpumem.model.report import (
     RAM,
     Activation,
-    Alert,
     Breakdown,
     Children,
+    EarlyWarning,
     Fix,
     Holder,
     Location,
@@ -110,14 +110,14 @@ def post_mortem(report: Report) -> str:
     return " ".join([*sentences, "Run `%gpumem free` before you try again: the error keeps its variables alive."])
 
 
-def alert_sentence(alert: Alert) -> str:
-    seconds = max(1, round(alert.seconds_left))
+def early_warning_sentence(warning: EarlyWarning) -> str:
+    seconds = max(1, round(warning.seconds_left))
     left = (
         f"{seconds} s" if seconds < 90 else f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
     )
-    rate, limit = format_size(alert.bytes_per_second), format_size(alert.limit)
+    rate, limit = format_size(warning.bytes_per_second), format_size(warning.limit)
     return (
-        f"{device_label(alert.device)} is filling up: `{alert.holder}` grows by about {rate} a second. "
+        f"{device_label(warning.device)} is filling up: `{warning.holder}` grows by about {rate} a second. "
         f"At this rate the limit of {limit} is reached in about {left}."
     )
 

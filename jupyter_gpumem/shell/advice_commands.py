@@ -63,7 +63,7 @@ def _new_cell(fix: Fix) -> tuple[str | None, str]:
         return None, "The code to change is in a file, which has been left as it is."
     if fix.run:
         return fix.run, "The code to run is in a new cell below. Nothing has been run."
-    return None, "No safe rewrite is known for this code, so the fix is in words."
+    return None, "No safe rewrite is known for this code, so the fix is only a suggestion."
 
 
 def explain(extension: Extension, arguments: list[str]) -> None:

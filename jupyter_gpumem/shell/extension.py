@@ -163,8 +163,8 @@ class Extension:
             self.notices.after_cell(report, asked=self._arguments is not None)
 
     def _on_event(self, event: str) -> None:
-        if event == "look" and self.recorder.run and self.recorder.run.alert:
-            self.notices.warn_early(self.recorder.run.alert)
+        if event == "scan" and self.recorder.run and self.recorder.run.early_warning:
+            self.notices.warn_early(self.recorder.run.early_warning)
 
 
 def _running_cell_frame() -> FrameType | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from uuid import uuid4
 
-from jupyter_gpumem.model.report import Alert, Finding, Report
+from jupyter_gpumem.model.report import EarlyWarning, Finding, Report
 
 
 class Notices:
@@ -17,12 +17,14 @@ class Notices:
         self._shown = {key: stood for key, stood in self._shown.items() if not stood}
         self._shown.update({_key(it): it.standing for it in report.findings if it.severity == "warning"})
 
-    def warn_early(self, alert: Alert) -> None:
-        from jupyter_gpumem.render.wording import alert_sentence
+    def warn_early(self, warning: EarlyWarning) -> None:
+        from jupyter_gpumem.render.wording import early_warning_sentence
         from jupyter_gpumem.shell.show import show_findings
 
         is_update, self._early = self._early is not None, self._early or uuid4().hex
-        show_findings([alert.finding] if alert.finding else [], alert_sentence(alert), self._early, is_update)
+        show_findings(
+            [warning.finding] if warning.finding else [], early_warning_sentence(warning), self._early, is_update
+        )
 
     def after_cell(self, report: Report, asked: bool = False, now: bool = False) -> None:
         news = [it for it in report.findings if it.severity == "warning" and _key(it) not in self._shown]

@@ -11,7 +11,7 @@ from IPython.core.error import UsageError
 
 from jupyter_gpumem.advisor.phrases import named
 from jupyter_gpumem.model.evidence import Snapshot, main_device, total
-from jupyter_gpumem.model.holdings import Departure, Part
+from jupyter_gpumem.model.holdings import DeletedVariable, Part
 from jupyter_gpumem.model.paths import Root, is_within, path_text
 from jupyter_gpumem.model.report import Report
 from jupyter_gpumem.model.sizes import MIB, format_size, on_device
@@ -40,12 +40,12 @@ def why(extension: Extension, arguments: list[str]) -> None:
     report = recorder.inspect()
     snapshot, namespace = recorder.snapshot or Snapshot(), recorder.workspace.namespace
     own = {at for at, it in enumerate(snapshot.holdings) if is_within(_unquoted(it.path), _unquoted(name))}
-    departure = next((it for it in snapshot.departures if it.name == name), None)
+    variable = next((it for it in snapshot.deleted if it.name == name), None)
     parts: list[str | Table] = []
     if own:
         parts += _of_variable(name, own, snapshot, namespace)
-    if departure and (departure.kept or departure.is_deleted):
-        parts += _of_departure(departure, snapshot, namespace)
+    if variable and (variable.kept or variable.is_deleted):
+        parts += _of_deleted(variable, snapshot, namespace)
     elif not own:
         parts += _of_other_name(name, report, snapshot, namespace, [it.text for it in recorder.workspace.sources.cells])
     parts += unexplained_lines(report)
@@ -56,7 +56,7 @@ def names(extension: Extension) -> list[str]:
     """Those that there is something to say about, without a new scan."""
     snapshot = extension.recorder.snapshot or Snapshot()
     variables = (it.root.name for it in snapshot.holdings if it.root.kind == "global")
-    return sorted({*variables, *(it.name for it in snapshot.departures), *extension.shell.run_line_magic("who_ls", "")})
+    return sorted({*variables, *(it.name for it in snapshot.deleted), *extension.shell.run_line_magic("who_ls", "")})
 
 
 def _unquoted(path: str) -> str:
@@ -80,17 +80,17 @@ def _of_variable(name: str, own: set[int], snapshot: Snapshot, namespace: Mappin
     return [lead, f"Deleting it gives back {freed}. These paths lead to the rest:", _paths(shared, snapshot, namespace)]
 
 
-def _of_departure(departure: Departure, snapshot: Snapshot, namespace: Mapping[str, object]) -> list[str | Table]:
-    blocks = {**departure.kept, **departure.likely}
+def _of_deleted(variable: DeletedVariable, snapshot: Snapshot, namespace: Mapping[str, object]) -> list[str | Table]:
+    blocks = {**variable.kept, **variable.likely}
     shared = ((part, {at: size for at, size in part.blocks.items() if at in blocks}) for part in snapshot.parts)
     parts = [replace(part, bytes=sum(its.values()), blocks=its) for part, its in shared if its]
-    fate = "deleted" if departure.is_deleted else "replaced"
-    lead = f"`{departure.name}` reached {format_size(departure.bytes)} before it was {fate}."
+    fate = "deleted" if variable.is_deleted else "replaced"
+    lead = f"`{variable.name}` reached {format_size(variable.bytes)} before it was {fate}."
     if not parts:
         return [lead, "No path leads to that memory now. It is free, unless it is part of the unexplained rest."]
     found: list[str | Table] = [f"{lead} These paths still hold {_amount(parts)}:", _paths(parts, snapshot, namespace)]
-    if sum(departure.likely.values()) >= MIB:
-        size = format_size(sum(departure.likely.values()))
+    if sum(variable.likely.values()) >= MIB:
+        size = format_size(sum(variable.likely.values()))
         found.append(f"Of that, {size} is matched only by address and size. It may be new data in the same place.")
     return found
 
@@ -110,7 +110,7 @@ def _of_other_name(
             parts = [it for it in snapshot.parts if not it.holders.isdisjoint(own)]
             return [f"{finding.message}.", _paths(parts, snapshot, namespace)]
     if not any("del" in it and name in it.replace(",", " ").split() for it in cells[:-1]):
-        known = [*(it.name for it in snapshot.departures), *(it for it in namespace if not it.startswith("_"))]
+        known = [*(it.name for it in snapshot.deleted), *(it for it in namespace if not it.startswith("_"))]
         raise UsageError(f"%gpumem why: {unknown('variable', name, known)}")
     return [f"`{name}` was deleted before a scan had seen much in it. `%gpumem top` lists all that holds memory now."]
 

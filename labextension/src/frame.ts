@@ -35,7 +35,7 @@ export interface Curve {
   cells: { label: string; start: number; end: number; peak: number | null }[];
 }
 
-/** The part that changes when the recorder takes a look or a cell ends. */
+/** The part that changes when the recorder scans memory or a cell ends. */
 export interface Details {
   findings: Finding[];
   more_findings: number;

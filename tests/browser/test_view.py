@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from jupyter_gpumem.model.report import Alert, Cell, Edit, Finding, Fix, Holder, Live, Location, Report, Usage
+from jupyter_gpumem.model.report import Cell, EarlyWarning, Edit, Finding, Fix, Holder, Live, Location, Report, Usage
 from jupyter_gpumem.panel import frame
 from jupyter_gpumem.panel.curve import Trail
 from jupyter_gpumem.panel.scripts import script
@@ -21,8 +21,8 @@ def test_a_crowded_frame_fits_250_pixels_and_markup_stays_text(page):
     fix = Fix(MARKUP, reason=MARKUP, edits=(Edit(1, " " * 80 + MARKUP, "old"),), run=MARKUP)
     finding = Finding("rule", "warning", f"`{MARKUP}`", MARKUP, location=Location(None, 1, MARKUP), fixes=(fix,))
     holder = Holder(MARKUP, GIB, kind=MARKUP, function=MARKUP)
-    alert = Alert("ram", MARKUP, GIB, 5.0, 8 * GIB)
-    live = Live(Cell(2, seconds=4000), memory, holders=(holder,), findings=(finding,), alert=alert)
+    warning = EarlyWarning("ram", MARKUP, GIB, 5.0, 8 * GIB)
+    live = Live(Cell(2, seconds=4000), memory, holders=(holder,), findings=(finding,), early_warning=warning)
     reports = [Report(Cell(1, source=MARKUP), memory)]
     state = {
         "_esm": script("widget"),

@@ -110,7 +110,7 @@ def test_fix_offers_a_command_or_words_where_there_is_no_edit(notebook):
     )
     assert notebook.ok("%gpumem fix 1").payload[0]["text"] == "%gpumem free"
     reply = notebook.ok("%gpumem fix 2")
-    assert reply.payload == [] and "in words" in reply.shown and "Reduce each item" in reply.shown
+    assert reply.payload == [] and "suggestion" in reply.shown and "Reduce each item" in reply.shown
 
 
 def test_free_drops_every_pin_and_no_variable(notebook):

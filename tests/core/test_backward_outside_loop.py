@@ -154,7 +154,7 @@ def test_peak_is_named_and_fixed(notebook, name):
     assert notebook.report()["graph"]["peak_saved_bytes"] < played.report["graph"]["peak_saved_bytes"] / 2
 
 
-def test_a_look_after_the_loop_does_not_rename_the_holder(notebook):
+def test_a_scan_after_the_loop_does_not_rename_the_holder(notebook):
     cell = """
         def pool(chunks):
             parts = []

@@ -26,7 +26,7 @@ class Evidence:
     memory: Mapping[str, Usage] = field(default_factory=dict)
     previous: Snapshot | None = None  # the last one before this cell
     findings: list[Finding] = field(default_factory=list)  # of the rules that have had their turn
-    seen_earlier: Sequence[Finding] = ()  # by looks during the cell
+    seen_earlier: Sequence[Finding] = ()  # by scans during the cell
     cells: Sequence[Code] = ()  # all that have run, oldest first
     earlier: Sequence[Finding] = ()  # those that stood at `previous`
     is_asked: bool = False  # the user wants the present state, whichever cell brought it about

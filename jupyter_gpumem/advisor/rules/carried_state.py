@@ -34,7 +34,8 @@ loop itself optimises with `torch.autograd.grad(loss, x)`: no gradient ever went
 ## False alarms
 
 State that is passed on within one step, with one backward pass at its end, is not reported. Nor is state that the loop
-detaches every few steps. If the optimizer steps only after the whole loop, the history may be meant, and it is a note.
+detaches every few steps. If the optimizer steps only after the whole loop, the history may be intended, so the finding
+is a note.
 """
 
 from __future__ import annotations
@@ -183,11 +184,11 @@ def _claim(edge: Edge, cases: list[Case], evidence: Evidence) -> Claim:
     holder = lead.holding.path if lead.holding.root.kind != "temporary" else state.name
     steps = [it.place for it in evidence.program.record.calls if last_name(it.node) == "step"]
     in_loop = [it for it in steps if edge.turn is None or it.is_in(edge.turn.loop)]
-    is_meant = not in_loop and any(it.top.code is edge.backward.place.top.code for it in steps)
+    is_intended = not in_loop and any(it.top.code is edge.backward.place.top.code for it in steps)
     verb = "held at least" if snapshot.running else "holds"
     finding = Finding(
         CODE,
-        "note" if is_meant else "warning",
+        "note" if is_intended else "warning",
         f"`{holder}` {verb} {format_size(size)} of autograd graph {on_device(device)}, from every step so far",
         f"`{state.name}` goes into the next {'step' if edge.turn else 'run'} with its graph, so none is ever freed.",
         size,

@@ -167,9 +167,9 @@ def _claim(hook: Hook, group: list[Suspect], evidence: Evidence) -> Claim | None
     holders = sharers(part for it in group for part in it.parts)
     if sum(amounts.values()) < evidence.warn_above:
         return None
-    is_meant = hook.copies == 1 and _is_meant(hook, lead, evidence)
+    is_intended = hook.copies == 1 and _is_intended(hook, lead, evidence)
     for case in (it for it in evidence.graph_cases if group[0].index in it.holders):
-        if is_meant:  # the data is wanted, and the graph behind it is another rule's matter
+        if is_intended:  # the data is wanted, and the graph behind it is another rule's matter
             return None
         holders |= case.holders
         amounts = {it: amounts.get(it, 0) + case.amounts.get(it, 0) for it in {*amounts, *case.amounts}}
@@ -179,7 +179,7 @@ def _claim(hook: Hook, group: list[Suspect], evidence: Evidence) -> Claim | None
     why = "A hook runs on every pass until its handle is removed"
     finding = Finding(
         CODE,
-        "note" if is_meant else "warning",
+        "note" if is_intended else "warning",
         f"A hook {state}, and `{path}` holds {format_size(size)} {on_device(device)}",
         f"{why}, and registering it again adds a copy." if hook.copies > 1 else f"{why}, and stores more each time.",
         size,
@@ -205,7 +205,7 @@ def _passes_since(hook: Hook, program: Program) -> list[Place]:
     return [it for position, it in sorted(by_position, key=lambda pair: pair[0]) if position >= start]
 
 
-def _is_meant(hook: Hook, holding: Holding, evidence: Evidence) -> bool:
+def _is_intended(hook: Hook, holding: Holding, evidence: Evidence) -> bool:
     program = evidence.program
     passes = _passes_since(hook, program)
     drivers = (it for it in program.record.calls if it.name in (".fit", ".train") and it.receiver)

@@ -51,7 +51,7 @@ from jupyter_gpumem.model.report import Finding, Fix
 
 CODE = "missing-detach"
 
-_IN_WORDS = "Store only the tensors that you need, each as `.detach()` or `.item()`"
+_SUGGESTION = "Store only the tensors that you need, each as `.detach()` or `.item()`"
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
@@ -69,7 +69,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
             main_device(case.amounts),
             case.holder,
             locate(keep.place, keep.node) if keep else None,
-            fixes=(_fix(case, evidence) if keep else Fix(_IN_WORDS, None, _condition(case)),),
+            fixes=(_fix(case, evidence) if keep else Fix(_SUGGESTION, None, _condition(case)),),
         )
         yield Claim(finding, case.holders)
 
@@ -84,7 +84,7 @@ def _fix(case: Case, evidence: Evidence) -> Fix:
                 detacher.cut(member)
         return draft.fix("Store the value without its graph, with `.detach()`", True, reason, case.holders)
     except CannotRewrite:
-        return Fix(_IN_WORDS, True, reason)
+        return Fix(_SUGGESTION, True, reason)
 
 
 def _condition(case: Case) -> str:

@@ -30,7 +30,7 @@ class Header:
 
 @dataclass(eq=False, repr=False)
 class Seen:
-    """What the latest scan or look found."""
+    """What the latest scan found."""
 
     graph: GraphSize = field(default_factory=GraphSize)
     holders: tuple[Holder, ...] = ()
@@ -92,7 +92,7 @@ def seen_body(found: Seen, source: str = "") -> bytes:
         findings=tuple(_for_the_next_kernel(it, code) for it in found.findings),
     )
     if len(body := _encode(to_plain(found))) > MOST_RECORD_BYTES:
-        found = replace(found, findings=tuple(map(_in_words, found.findings[:3])))
+        found = replace(found, findings=tuple(map(_as_suggestion, found.findings[:3])))
         body = _encode(to_plain(found))
     return (body if len(body) <= MOST_RECORD_BYTES else _encode({"truncated": True})).encode()
 
@@ -114,17 +114,17 @@ def parse(data: bytes) -> Contents:
     number = max(records["running"], default=0)
     if number <= max(records["finished"], default=0):
         return Contents(process, done, None, damaged)
-    last, looks = records["counters"].get(number, [Counters()])[-1], records["seen"].get(number, [Seen()])
+    last, scans = records["counters"].get(number, [Counters()])[-1], records["seen"].get(number, [Seen()])
     report = Report(
         replace(records["running"][number][-1], status="killed", seconds=last.seconds),
         last.memory,
-        looks[-1].graph,
-        holders=looks[-1].holders,
-        truncated=looks[-1].truncated,
-        findings=looks[-1].findings,
+        scans[-1].graph,
+        holders=scans[-1].holders,
+        truncated=scans[-1].truncated,
+        findings=scans[-1].findings,
         problems=("Part of the crash record was damaged, so these may not be the last figures.",) * damaged,
     )
-    return Contents(process, done, Crash(report, done, looks[0].holders, last.available_bytes), damaged)
+    return Contents(process, done, Crash(report, done, scans[0].holders, last.available_bytes), damaged)
 
 
 def _header(line: bytes) -> Header:
@@ -193,6 +193,6 @@ def _for_the_next_kernel(finding: Finding, code: str) -> Finding:
     )
 
 
-def _in_words(finding: Finding) -> Finding:
+def _as_suggestion(finding: Finding) -> Finding:
     location = finding.location and replace(finding.location, text=(finding.location.text or "")[:200])
     return replace(finding, location=location, fixes=tuple(replace(it, edits=(), diff=None) for it in finding.fixes))

@@ -37,7 +37,7 @@ class Writer:
         self._due_s = 0.0
 
     def on_event(self, event: Event) -> None:
-        self._guarded({"start": self._begin, "look": self._looked, "finish": self._finish}.get(event))
+        self._guarded({"start": self._begin, "scan": self._scanned, "finish": self._finish}.get(event))
 
     def on_sample(self) -> None:
         """On the sampler's thread, which goes on while the cell's thread is inside a long call."""
@@ -78,7 +78,7 @@ class Writer:
         file.begin(line + records.seen(self._number, self._standing[1]))
         self._run, self._due_s = run, 0.0
 
-    def _looked(self, file: JournalFile) -> None:
+    def _scanned(self, file: JournalFile) -> None:
         if (run := self._run) is not None:
             live = self._recorder.live()
             body = records.seen_body(Seen(live.graph, live.holders, live.findings, live.truncated), run.code.text)

@@ -1,4 +1,4 @@
-"""Decides when a running cell is heading for the limit, from the looks that were taken."""
+"""Decides when a running cell is heading for the limit, from the scans taken so far."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jupyter_gpumem.model.evidence import Snapshot
-from jupyter_gpumem.model.report import Alert, Finding, Usage
+from jupyter_gpumem.model.report import EarlyWarning, Finding, Usage
 
 # Of the room that the cell began with, how much growth must have used. Without a known fault it may well level off.
 _SHARE_WITH_A_FAULT = 0.1
 _SHARE_WITHOUT = 0.4
-_LEAST_LOOKS = 3
+_LEAST_SCANS = 3
 
 
 class _Point(NamedTuple):
@@ -26,25 +26,25 @@ class Trend:
         self._points: deque[_Point] = deque(maxlen=5)
 
     def add(
-        self, seconds: float, look: Snapshot, findings: Sequence[Finding], memory: Mapping[str, Usage]
-    ) -> Alert | None:
+        self, seconds: float, snapshot: Snapshot, findings: Sequence[Finding], memory: Mapping[str, Usage]
+    ) -> EarlyWarning | None:
         # Loading a model and one long forward pass grow steadily too, and then stop.
         sizes = {
             (holding.path, device): size
-            for holding in look.holdings
+            for holding in snapshot.holdings
             if not holding.weight_bytes and holding.root.kind != "temporary"
             for device, size in holding.owned.items()
         }
         sizes |= {(it.holder, it.device): it.bytes for it in findings if it.holder and it.bytes}
-        self._points.append(_Point(seconds, look.levels, sizes))
-        alerts = filter(None, (self._alert(device, usage, findings) for device, usage in memory.items()))
-        return min(alerts, key=lambda it: it.seconds_left, default=None)
+        self._points.append(_Point(seconds, snapshot.levels, sizes))
+        warnings = filter(None, (self._warning(device, usage, findings) for device, usage in memory.items()))
+        return min(warnings, key=lambda it: it.seconds_left, default=None)
 
-    def _alert(self, device: str, usage: Usage, findings: Sequence[Finding]) -> Alert | None:
+    def _warning(self, device: str, usage: Usage, findings: Sequence[Finding]) -> EarlyWarning | None:
         points = [it for it in self._points if device in it.levels]
-        if len(points) < _LEAST_LOOKS or not usage.limit or usage.metered is None or usage.change is None:
+        if len(points) < _LEAST_SCANS or not usage.limit or usage.metered is None or usage.change is None:
             return None
-        first, before, last = points[-_LEAST_LOOKS], points[-2], points[-1]
+        first, before, last = points[-_LEAST_SCANS], points[-2], points[-1]
         growth = last.levels[device] - first.levels[device]
         grown = {
             path: size - first.sizes.get((path, on), size) for (path, on), size in last.sizes.items() if on == device
@@ -61,4 +61,4 @@ class Trend:
         share = _SHARE_WITH_A_FAULT if fault and fault.severity == "warning" else _SHARE_WITHOUT
         if is_slowing or usage.change < share * (left + usage.change):
             return None
-        return Alert(device, holder, round(rate), left / rate, usage.limit, fault)
+        return EarlyWarning(device, holder, round(rate), left / rate, usage.limit, fault)

@@ -1,6 +1,6 @@
 """Runs a function on the main thread, between two steps of the user's code.
 
-A look from the sampler's own thread could race with backward. `interrupt_main` only sets Python's flag for a signal:
+A scan from the sampler's own thread could race with backward. `interrupt_main` only sets Python's flag for a signal:
 no real signal is sent, so no system call is cut short.
 """
 

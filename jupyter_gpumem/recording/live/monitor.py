@@ -1,4 +1,4 @@
-"""Watches the running cell: samples the counters, and has the cell's own thread look around or stop."""
+"""Watches the running cell: samples the counters, and has the cell's own thread scan memory or stop."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ from jupyter_gpumem.recording.options import Options
 from jupyter_gpumem.recording.snapshots.roots import Stack, Workspace
 
 
-class Lookout:
+class Monitor:
     def __init__(
         self,
         devices: Devices,
         workspace: Workspace,
         options: Options,
-        look: Callable[[Run, Stack], None],
+        scan: Callable[[Run, Stack], None],
         contained: Callable[[str], AbstractContextManager[None]],
     ) -> None:
         self._devices, self._workspace, self._options = devices, workspace, options
-        self._look, self._contained = look, contained
+        self._scan, self._contained = scan, contained
         self.listeners: list[Callable[[], None]] = []
         self._run: Run | None = None
         self._may_interrupt = False
@@ -74,14 +74,14 @@ class Lookout:
         run, error = self._run, None
         if run is None or not self._may_interrupt:
             return
-        with self.paused(), self._contained("Looking during the cell"), suppress(MemoryError):
+        with self.paused(), self._contained("The scan during the cell"), suppress(MemoryError):
             stack = self._workspace.from_users_code(running_stack(frame))
             if stack and is_good_moment(stack):
                 error = run.guard.stop(stack)
                 if error is None and sys.gettrace() is None:  # a debugger would step into us
                     run.span.add(self._devices.read(exact=False))
                     if run.pacer.is_due():
-                        self._look(run, stack)
+                        self._scan(run, stack)
         if error is not None:
             try:
                 raise error

@@ -1,4 +1,4 @@
-"""When a running cell has earned a sample or a look. Both follow growth, and take a small share of its time."""
+"""When a running cell has earned a sample or a scan. Both follow growth, and take a small share of its time."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from jupyter_gpumem.model.sizes import MIB
 from jupyter_gpumem.recording.live.sampler import SHORTEST_WAIT_S
 from jupyter_gpumem.recording.span import Span
 
-_GROWTH_BETWEEN_LOOKS = 0.2  # of the graph that the last look saw
+_GROWTH_BETWEEN_SCANS = 0.2  # of the graph that the last scan saw
 _FIRST_REPEAT_S = 4.0
 _LARGE_GROWTH_BYTES = 128 * MIB
 _CLIMB_S = 0.05  # for so long after a new high, another is likely
@@ -20,14 +20,14 @@ class Pacer:
         self._first_bytes = max(MIB, warn_above * 9 // 8)
         self._allowance_s, self._share = (0.2, 0.06) if thorough else (0.05, 0.01)
         self._spent_s = 0.0
-        self._rises: dict[str, int] = {}  # at the highest look so far
+        self._rises: dict[str, int] = {}  # at the highest scan so far
         self._step_bytes = 0
         self._suspects = False  # passes are piling up, and it is too early to say whether that is a fault
         self._repeat_at_s = _FIRST_REPEAT_S
 
     @property
     def budget_s(self) -> float:
-        """For one look."""
+        """For one scan."""
         return min(1.0, self._allowance_s + self._share * self._span.seconds)
 
     @property
@@ -54,20 +54,20 @@ class Pacer:
                 return True
             if (has_budget or self._suspects) and rise >= max(highest + self._step_bytes, highest * 21 // 20):
                 return True
-            # A second loop may stay below the mark of the first, so look again each time the cell's age doubles.
+            # A second loop may stay below the mark of the first, so scan again each time the cell's age doubles.
             if has_budget and seconds >= self._repeat_at_s:
                 return True
         return False
 
-    def looked(self, cost_s: float, look: Snapshot, has_warned: bool, room_bytes: int) -> None:
-        piles_up = any(it.graph and it.graph.passes != 1 for it in look.holdings)
+    def scanned(self, cost_s: float, snapshot: Snapshot, has_warned: bool, room_bytes: int) -> None:
+        piles_up = any(it.graph and it.graph.passes != 1 for it in snapshot.holdings)
         self._suspects = piles_up and not has_warned
-        # One slow look, such as the one that reads the source, must not use up the budget of all the rest.
+        # One slow scan, such as the one that reads the source, must not use up the budget of all the rest.
         self._spent_s += min(cost_s, self.budget_s / 2)
         self._repeat_at_s = max(_FIRST_REPEAT_S, 2 * self._span.seconds)
-        # One pass that grows is less news than several that pile up, so it may double before the next look.
-        growth = _GROWTH_BETWEEN_LOOKS if piles_up or self._thorough else 1.0
-        step = round(growth * sum(it.bytes for it in look.parts if it.is_graph))
+        # One pass that grows is less alarming than several that pile up, so it may double before the next scan.
+        growth = _GROWTH_BETWEEN_SCANS if piles_up or self._thorough else 1.0
+        step = round(growth * sum(it.bytes for it in snapshot.parts if it.is_graph))
         self._step_bytes = max(self._first_bytes // 3, min(step, room_bytes // 10))
         for device in self._span.latest:
             self._rises[device] = max(self._rises.get(device, 0), self.rise(device))

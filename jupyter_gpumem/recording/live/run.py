@@ -9,7 +9,7 @@ from functools import cached_property
 
 from jupyter_gpumem.model.evidence import Code, Snapshot
 from jupyter_gpumem.model.findings import merge, ranked
-from jupyter_gpumem.model.report import Alert, Cell, Finding, Status
+from jupyter_gpumem.model.report import Cell, EarlyWarning, Finding, Status
 from jupyter_gpumem.recording.live.early_warning import Trend
 from jupyter_gpumem.recording.live.guard import Guard
 from jupyter_gpumem.recording.live.pacing import Pacer
@@ -26,12 +26,12 @@ class Run:
     guard: Guard
     trend: Trend = field(default_factory=Trend)
     inspected: bool = False  # a command in it asked for the present state
-    alert: Alert | None = None
+    early_warning: EarlyWarning | None = None
     started: float = field(default_factory=time.time)
-    latest: Snapshot | None = None  # look
-    highest: dict[str, Snapshot] = field(default_factory=dict)  # the look at which each device was fullest
+    latest: Snapshot | None = None  # of the scans during the cell
+    highest: dict[str, Snapshot] = field(default_factory=dict)  # the scan at which each device was fullest
     peak_saved_bytes: int | None = 0
-    findings: list[Finding] = field(default_factory=list)  # of the looks, each as it was at its largest
+    findings: list[Finding] = field(default_factory=list)  # of those scans, each as it was at its largest
 
     @cached_property
     def names(self) -> frozenset[str]:
@@ -41,7 +41,7 @@ class Run:
         code = self.code
         return Cell(code.execution_count, status, self.span.seconds, self.started, code.cell_id, code.text)
 
-    def add_look(self, snapshot: Snapshot, findings: list[Finding]) -> None:
+    def add_scan(self, snapshot: Snapshot, findings: list[Finding]) -> None:
         self.latest = snapshot
         for device, level in snapshot.levels.items():
             if device not in self.highest or level > self.highest[device].levels[device]:
@@ -51,7 +51,7 @@ class Run:
 
 
 def _is_seen_from_afar(finding: Finding) -> tuple[bool, bool]:
-    """A look just after a loop sees its graph through `loss`. One inside names the variable that the line fills."""
+    """A scan just after a loop sees its graph through `loss`. One inside names the variable that the line fills."""
     name = re.findall(r"\w+", finding.holder or "")[-1:]
     line = finding.location.text if finding.location else None
     return finding.severity != "warning", not name or name[0] not in re.findall(r"\w+", line or "")

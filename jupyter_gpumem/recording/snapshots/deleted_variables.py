@@ -7,22 +7,22 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from jupyter_gpumem.model.evidence import Snapshot
-from jupyter_gpumem.model.holdings import Blocks, Departure, Holding, Part
+from jupyter_gpumem.model.holdings import Blocks, DeletedVariable, Holding, Part
 from jupyter_gpumem.model.paths import Root
 from jupyter_gpumem.model.sizes import MIB
 
-_MOST_DEPARTURES = 32
+_MOST_REMEMBERED = 32
 
 
-def with_departures(
+def with_deleted_variables(
     now: Snapshot, before: Snapshot | None, namespace: Mapping[str, object], mentioned: Collection[str]
 ) -> Snapshot:
     """`mentioned` are the words of the cell that ran in between."""
     if before is None:
         return now
-    departures = {it.name: it for it in before.departures if not (it.is_deleted and it.name in namespace)}
-    departures.update({it.name: it for it in _new_departures(before, namespace, mentioned)})
-    if not departures:
+    deleted = {it.name: it for it in before.deleted if not (it.is_deleted and it.name in namespace)}
+    deleted.update({it.name: it for it in _newly_deleted(before, namespace, mentioned)})
+    if not deleted:
         return now
     old_parts, new_parts = ({at: part for part in it.parts for at in part.blocks} for it in (before, now))
     graphs = {_key(it) for it in before.holdings if it.graph and it.root.name not in mentioned}
@@ -40,23 +40,25 @@ def with_departures(
             ) and all(_key(it) in witnesses for it in holders if it.is_model)
         return old is not None and continuity[id(old), id(new)]
 
-    def followed(departure: Departure) -> Departure:
-        own = {at for at, it in enumerate(now.holdings) if it.root == Root(departure.name)}
+    def followed(variable: DeletedVariable) -> DeletedVariable:
+        own = {at for at, it in enumerate(now.holdings) if it.root == Root(variable.name)}
         alive: Blocks = {
             at: size
-            for at, size in (*departure.kept.items(), *departure.likely.items())
+            for at, size in (*variable.kept.items(), *variable.likely.items())
             if at in new_parts and new_parts[at].blocks[at] == size and own.isdisjoint(new_parts[at].holders)
         }
         kept = {
-            at: alive[at] for at in alive if at in departure.kept and is_continuous(old_parts.get(at), new_parts[at])
+            at: alive[at] for at in alive if at in variable.kept and is_continuous(old_parts.get(at), new_parts[at])
         }
-        return replace(departure, kept=kept, likely={at: size for at, size in alive.items() if at not in kept})
+        return replace(variable, kept=kept, likely={at: size for at, size in alive.items() if at not in kept})
 
-    found = [it for it in map(followed, departures.values()) if it.is_deleted or it.kept]
-    return replace(now, departures=tuple(found[-_MOST_DEPARTURES:]))
+    found = [it for it in map(followed, deleted.values()) if it.is_deleted or it.kept]
+    return replace(now, deleted=tuple(found[-_MOST_REMEMBERED:]))
 
 
-def _new_departures(before: Snapshot, namespace: Mapping[str, object], mentioned: Collection[str]) -> list[Departure]:
+def _newly_deleted(
+    before: Snapshot, namespace: Mapping[str, object], mentioned: Collection[str]
+) -> list[DeletedVariable]:
     variables = {it.root.name: it for it in before.holdings if it.root.kind == "global" and not it.steps}
 
     def is_gone(name: str) -> bool:
@@ -72,7 +74,7 @@ def _new_departures(before: Snapshot, namespace: Mapping[str, object], mentioned
         for name in {gone[at] for at in part.holders if at in gone}:
             parts[name].append(part)
     return [
-        Departure(
+        DeletedVariable(
             name,
             name not in namespace,
             name in variables and variables[name].is_model,

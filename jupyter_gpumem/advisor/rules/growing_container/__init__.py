@@ -32,8 +32,8 @@ endless = (batch for _ in itertools.count() for batch in loader)
 
 ## When results change
 
-Only you know which part of the data you need, so most of these fixes are given in words. A loader that shuffles gives a
-new order on each pass, where `cycle` repeats the first.
+Only you know which part of the data you need, so most of these fixes are suggestions, with no edit. A loader that
+shuffles gives a new order on each pass, where `cycle` repeats the first.
 
 ## False alarms
 
@@ -133,7 +133,7 @@ def _finding(cause: Cause, holdings: list[Holding], amounts: dict[str, int], evi
         device,
         path or None,
         cause.location,
-        fixes=(*cause.fixes, *_in_words(device)) if cause.is_plain else cause.fixes,
+        fixes=(*cause.fixes, *_suggestions(device)) if cause.is_plain else cause.fixes,
     )
 
 
@@ -146,10 +146,10 @@ def _severity(cause: Cause, holding: Holding, size: int, device: str, evidence: 
         # It did so either by its growth in this cell, or over many runs.
         if 3 * (size - before) >= needed or (before and 2 * size >= (usage.peak or 0)):
             return "warning"
-    return "warning" if cause.is_unmeant else "note"
+    return "warning" if cause.is_unintended else "note"
 
 
-def _in_words(device: str) -> Iterator[Fix]:
+def _suggestions(device: str) -> Iterator[Fix]:
     yield Fix("Reduce each item to what you need before you store it, such as its `argmax`, its mean or a metric")
     if device != RAM:
         yield Fix("Move each item off the GPU as you store it, with `.cpu()`", True, "the numbers stay the same")

@@ -34,7 +34,7 @@ class Cause:
     rhythm: str = _EACH_STEP
     fixes: tuple[Fix, ...] = ()
     is_plain: bool = True  # the user's own container, to which the general advice applies
-    is_unmeant: bool = False
+    is_unintended: bool = False
     target: ast.expr | None = None  # the variable that a list under construction is for
 
 
@@ -44,7 +44,7 @@ def cause_of(holding: Holding, evidence: Evidence) -> Cause | None:
         return _cache(holding, evidence)
     starts = evidence.program.candidates(holding, evidence.snapshot.stack)
     if holding.length is None and (call := _cycle_behind(holding, starts, evidence)):
-        return None if _is_of_list(call) else _cycle(call, evidence, is_unmeant=holding.kind == "cycle")
+        return None if _is_of_list(call) else _cycle(call, evidence, is_unintended=holding.kind == "cycle")
     if any(_is_bounded(it, evidence) for start in starts[:1] for it in start.objects):
         return None
     if stores := repeated_fill(evidence, holding):
@@ -66,7 +66,7 @@ def _filled(holding: Holding, stores: list[Value], evidence: Evidence) -> Cause 
     if holding.length is None and holding.kind != "function" and not (is_added and holding.arrays != 1):
         return None
     if isinstance(node, COMPREHENSIONS):
-        # One expression that loads or makes data is plainly meant, and is worth a word only when memory is short.
+        # One expression that loads or makes data is plainly intended, and is worth a word only when memory is short.
         if not _is_short_of_memory(evidence) and not any(it.op == "forward" for it in upstream(stores, lambda _: True)):
             return None
         made_by = {last_name(it.node) for it in stores[0].objects if isinstance(it.node, ast.Call)}
@@ -203,7 +203,7 @@ def cycle_in_flight(evidence: Evidence) -> tuple[Cause, int] | None:
         return None
     for call in _cycles(evidence):
         if isinstance(call.place.stmt, ast.For) and is_running(call.place, snapshot.stack) and _is_of_loader(call):
-            return _cycle(call, evidence, is_unmeant=False), size
+            return _cycle(call, evidence, is_unintended=False), size
     return None
 
 
@@ -224,7 +224,7 @@ def _is_of_loader(call: Call) -> bool:
     return bool(makers) and all(isinstance(it, ast.Call) and last_name(it) == "DataLoader" for it in makers)
 
 
-def _cycle(call: Call, evidence: Evidence, is_unmeant: bool) -> Cause:
+def _cycle(call: Call, evidence: Evidence, is_unintended: bool) -> Cause:
     title = "Go through the data again on each pass, in place of `cycle`"
     reason = "a loader that shuffles or augments gives new batches on each pass, where `cycle` repeats the first"
     fix = Fix(f"{title}: `(item for _ in itertools.count() for item in loader)`", None, reason)
@@ -238,4 +238,4 @@ def _cycle(call: Call, evidence: Evidence, is_unmeant: bool) -> Cause:
             rewrite.replace(rewrite.start(call.node), rewrite.end(call.node), endless)
             fix = draft.fix(title, None, reason)
     why = "`itertools.cycle` keeps a copy of every item, so as to repeat them later."
-    return Cause(locate(call.place, call.node), why, fixes=(fix,), is_plain=False, is_unmeant=is_unmeant)
+    return Cause(locate(call.place, call.node), why, fixes=(fix,), is_plain=False, is_unintended=is_unintended)

@@ -31,8 +31,8 @@ Code that still needs the deleted holder fails with a `NameError`. No number cha
 
 ## False alarms
 
-You may have meant to hand the object on, to a data set for example. So this is a note, unless the memory is the weights
-of a model that no longer exists.
+You may have handed the object on intentionally, to a data set for example. So this is a note, unless the memory is the
+weights of a model that no longer exists.
 """
 
 from __future__ import annotations
@@ -86,8 +86,8 @@ def check(evidence: Evidence) -> Iterator[Claim]:
 def _left_behind(evidence: Evidence) -> set[Root]:
     """The holders of memory that has lost a name since the last scan. They are no larger for that."""
     snapshot, previous = evidence.snapshot, evidence.previous
-    known = {(it.name, it.is_deleted, len(it.kept)) for it in previous.departures} if previous else set()
-    fresh = {at for it in snapshot.departures if (it.name, it.is_deleted, len(it.kept)) not in known for at in it.kept}
+    known = {(it.name, it.is_deleted, len(it.kept)) for it in previous.deleted} if previous else set()
+    fresh = {at for it in snapshot.deleted if (it.name, it.is_deleted, len(it.kept)) not in known for at in it.kept}
     parts = (it for it in snapshot.parts if fresh and not fresh.isdisjoint(it.blocks))
     return {snapshot.holdings[at].root for at in sharers(parts)}
 

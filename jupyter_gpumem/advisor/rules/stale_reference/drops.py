@@ -74,26 +74,24 @@ def stale_memory(evidence: Evidence, roots: Collection[Root]) -> list[Stale]:
 
 def _by_address(evidence: Evidence, roots: Collection[Root]) -> Iterator[tuple[Drop, list[Part]]]:
     snapshot = evidence.snapshot
-    if sum(sum(it.kept.values()) for it in snapshot.departures) < evidence.warn_above:
+    if sum(sum(it.kept.values()) for it in snapshot.deleted) < evidence.warn_above:
         return
-    for departure in snapshot.departures:
-        kept = (
-            (part, sum(size for at, size in part.blocks.items() if at in departure.kept)) for part in snapshot.parts
-        )
+    for variable in snapshot.deleted:
+        kept = ((part, sum(size for at, size in part.blocks.items() if at in variable.kept)) for part in snapshot.parts)
         parts = [part if 10 * size > 9 * part.bytes else replace(part, bytes=size) for part, size in kept if size]
         holdings = [it for at in sharers(parts) if not (it := snapshot.holdings[at]).root.is_pin]
         if not any(it.root in roots for it in holdings):
             continue
         program = evidence.program
-        drops = [it for it in _drops(program) if it.name == departure.name]
+        drops = [it for it in _drops(program) if it.name == variable.name]
         # A name that was only a view or an alias of the holder's own data leaves nothing stale behind.
         origins = {it.origin or it for drop in drops[:1] if drop.old for it in _behind(drop.old)}
         if any(start in origins for it in holdings for start in _starts(it, program)):
             continue
         handed_on = (drop for drop in drops if any(_is_made_from(it, drop, program) for it in holdings))
-        drop = next((it for it in drops[:1] if it.is_deleted or departure.was_model), None) or next(handed_on, None)
+        drop = next((it for it in drops[:1] if it.is_deleted or variable.was_model), None) or next(handed_on, None)
         if drop is not None:
-            yield replace(drop, was_model=drop.was_model or departure.was_model), parts
+            yield replace(drop, was_model=drop.was_model or variable.was_model), parts
 
 
 def _by_source(evidence: Evidence, roots: Collection[Root]) -> Iterator[tuple[Drop, list[Part]]]:
