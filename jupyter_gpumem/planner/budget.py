@@ -10,7 +10,7 @@ from jupyter_gpumem.model.sizes import MIB, format_size
 from jupyter_gpumem.planner.tracing.allocator import runs_within
 from jupyter_gpumem.planner.tracing.timeline import Step
 from jupyter_gpumem.planner.tracing.tracer import Tracer
-from jupyter_gpumem.probes.limits import ram_limit
+from jupyter_gpumem.probes.counters.limits import ram_limit
 
 CARD_OVERHEAD_BYTES = 600 * MIB  # the driver's reserve and the CUDA context; real ones vary with the card
 _SPARE = 0.02  # for scratch inside kernels, which no trace sees

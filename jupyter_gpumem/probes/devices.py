@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Protocol
 
 from jupyter_gpumem.model.report import RAM, Usage
-from jupyter_gpumem.probes.cuda import TorchCuda
-from jupyter_gpumem.probes.limits import ram_limit
-from jupyter_gpumem.probes.mps import TorchMps
-from jupyter_gpumem.probes.nvml import Nvml
-from jupyter_gpumem.probes.ram import Ram
-from jupyter_gpumem.probes.reading import Reading
-from jupyter_gpumem.probes.tensorflow_devices import TensorFlowGpus
+from jupyter_gpumem.probes.counters.limits import ram_limit
+from jupyter_gpumem.probes.counters.nvml import Nvml
+from jupyter_gpumem.probes.counters.ram import Ram
+from jupyter_gpumem.probes.counters.reading import Reading
+from jupyter_gpumem.probes.frameworks.tensorflow.counters import TensorFlowGpus
+from jupyter_gpumem.probes.frameworks.torch.cuda import TorchCuda
+from jupyter_gpumem.probes.frameworks.torch.mps import TorchMps
 
 
 class Backend(Protocol):

@@ -10,7 +10,7 @@ from itertools import chain, compress
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
-from jupyter_gpumem.probes.torch_access import Torch
+from jupyter_gpumem.probes.frameworks.torch.access import Torch
 
 _READS_OWN_LOCALS = {"locals", "vars"}
 _SNAPSHOT_REFERENCES = 3  # the frame, our variable and getrefcount's argument

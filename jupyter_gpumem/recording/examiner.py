@@ -14,13 +14,13 @@ from jupyter_gpumem.advisor.rules import all_rules
 from jupyter_gpumem.model.evidence import CopiedList, Snapshot
 from jupyter_gpumem.model.findings import merge
 from jupyter_gpumem.model.report import Cell, Finding, Usage
+from jupyter_gpumem.probes.frameworks.tensorflow.tapes import Tapes
 from jupyter_gpumem.recording.live.run import Run
 from jupyter_gpumem.recording.options import Options
 from jupyter_gpumem.recording.snapshots.deleted_variables import with_deleted_variables
 from jupyter_gpumem.recording.snapshots.roots import Stack, Workspace
 from jupyter_gpumem.recording.snapshots.unread_nodes import with_estimates
 from jupyter_gpumem.recording.state import State
-from jupyter_gpumem.recording.tapes import Tapes
 
 Examination = tuple[Snapshot, list[Finding]]
 

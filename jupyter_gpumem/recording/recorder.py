@@ -15,7 +15,7 @@ from jupyter_gpumem.model.report import RAM, Cell, Finding, GraphSize, Live, Rep
 from jupyter_gpumem.model.sizes import MIB
 from jupyter_gpumem.probes.devices import Devices
 from jupyter_gpumem.probes.failures import status_of
-from jupyter_gpumem.probes.torch_access import loaded_torch
+from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
 from jupyter_gpumem.recording.cell_report import cell_report
 from jupyter_gpumem.recording.live.children import ChildWatch
 from jupyter_gpumem.recording.live.guard import Guard

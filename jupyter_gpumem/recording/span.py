@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from jupyter_gpumem.model.report import RAM, Usage
 from jupyter_gpumem.model.sizes import MIB
-from jupyter_gpumem.probes.reading import Reading
+from jupyter_gpumem.probes.counters.reading import Reading
 
 Readings = Mapping[str, Reading]
 

@@ -20,7 +20,7 @@ from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.panel.panels import Panels
 from jupyter_gpumem.probes.failures import status_of
 from jupyter_gpumem.probes.frames import locals_of
-from jupyter_gpumem.probes.torch_access import loaded_torch
+from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
 from jupyter_gpumem.recording.recorder import Recorder
 from jupyter_gpumem.recording.snapshots.roots import Workspace
 from jupyter_gpumem.shell import cell_magic, pins

@@ -15,7 +15,7 @@ from jupyter_gpumem.model.holdings import DeletedVariable, Part
 from jupyter_gpumem.model.paths import Root, is_within, path_text
 from jupyter_gpumem.model.report import Report
 from jupyter_gpumem.model.sizes import MIB, format_size, on_device
-from jupyter_gpumem.probes.paths import routes
+from jupyter_gpumem.probes.scan.paths import routes
 from jupyter_gpumem.render.wording import Table, unexplained_lines
 from jupyter_gpumem.shell.command import Command, unknown
 from jupyter_gpumem.shell.show import show_parts

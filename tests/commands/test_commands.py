@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from jupyter_gpumem.probes.paths import routes
+from jupyter_gpumem.probes.scan.paths import routes
 from tests.kernel import MIB
 
 SETUP = '%config GpuMem.warn_above = "8MiB"\nimport numpy as np\nimport torch\nfrom torch import nn'

@@ -36,7 +36,7 @@ def test_a_scan_that_runs_out_of_budget_says_so_and_still_sees_the_neighbours():
     import torch
 
     from jupyter_gpumem.model.paths import Root
-    from jupyter_gpumem.probes.scan import scan
+    from jupyter_gpumem.probes.scan.scanner import scan
 
     many, one = list(torch.ones(20_000, 1)), torch.ones(2**20)
     snapshot = scan([(Root("many"), many), (Root("one"), one)], budget_s=0)

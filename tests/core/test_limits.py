@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from jupyter_gpumem.model.sizes import GIB, MIB
-from jupyter_gpumem.probes.limits import cgroup_limits, environment_limits, ram_limit
+from jupyter_gpumem.probes.counters.limits import cgroup_limits, environment_limits, ram_limit
 from tests.kernel import Kernel
 
 V1, V2 = "sys/fs/cgroup/memory", "sys/fs/cgroup"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jupyter_gpumem.probes.reading import Reading
+from jupyter_gpumem.probes.counters.reading import Reading
 from jupyter_gpumem.recording import span as span_module
 from jupyter_gpumem.recording.live.pacing import Pacer
 from jupyter_gpumem.recording.span import Span

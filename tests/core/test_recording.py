@@ -118,7 +118,7 @@ def test_breakdown_counts_tied_weights_once(notebook):
 
 
 def test_a_fault_of_ours_costs_one_line_and_never_the_cell(notebook):
-    notebook.ok("import jupyter_gpumem.probes.scan as _w\n_scan = _w.scan")
+    notebook.ok("import jupyter_gpumem.probes.scan.scanner as _w\n_scan = _w.scan")
     try:
         reply = notebook.ok("_w.scan = None\ndata = b'x' * 2**26\n7")
         report = notebook.report()

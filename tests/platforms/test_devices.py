@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from jupyter_gpumem.model.report import Cell, Report
-from jupyter_gpumem.probes import amdgpu, torch_access
+from jupyter_gpumem.probes.counters import amdgpu
 from jupyter_gpumem.probes.devices import Devices
+from jupyter_gpumem.probes.frameworks.torch import access as torch_access
 from jupyter_gpumem.recording.span import Span
 from tests.kernel import GIB, MIB
 
@@ -113,7 +114,7 @@ def mps(monkeypatch):
         fake = lambda name=name, figure=figure: calls.append(name) or figure  # noqa: E731
         monkeypatch.setattr(torch._C, f"_mps_{name}", fake, raising=False)
     machine = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(total=32 * GIB))
-    monkeypatch.setattr("jupyter_gpumem.probes.mps.psutil", machine)
+    monkeypatch.setattr("jupyter_gpumem.probes.frameworks.torch.mps.psutil", machine)
     monkeypatch.delenv("PYTORCH_MPS_HIGH_WATERMARK_RATIO", raising=False)
     return calls
 

@@ -75,7 +75,7 @@ def test_a_leak_behind_hooks_is_sized_by_the_counters(notebook):
 
 
 def test_where_the_layout_is_unknown_the_rules_work_from_the_counters(notebook):
-    slots = "__import__('jupyter_gpumem.probes.torch_access', fromlist='_').loaded_torch()._old_slots"
+    slots = "__import__('jupyter_gpumem.probes.frameworks.torch.access', fromlist='_').loaded_torch()._old_slots"
     notebook.play(SETUP)
     notebook.run(f"vars({slots}).update(_tried=True, _no_tensor=None)", silent=True)
     try:

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from jupyter_gpumem.probes import other_systems
+from jupyter_gpumem.probes.counters import other_systems
 from jupyter_gpumem.probes.devices import Devices
 from jupyter_gpumem.recording.span import Span
 from tests.kernel import GIB, MIB

@@ -63,7 +63,7 @@ def test_the_runtime_is_not_started_and_a_card_is_read_once_it_is():
         # The card is absent, so its three answers are supplied.
         kernel.ok(f"""
             from tensorflow.python.eager import context
-            from jupyter_gpumem.probes.nvml import Card, Nvml
+            from jupyter_gpumem.probes.counters.nvml import Card, Nvml
             tf.ones(1)
             eager, gpu = context.context(), context.PhysicalDevice("/physical_device:GPU:0", "GPU")
             eager._physical_devices.append(gpu); eager._visible_device_list.append(gpu)

@@ -20,12 +20,12 @@ from typing import TYPE_CHECKING, Any
 
 from jupyter_gpumem.model.evidence import CopiedList, Frame
 from jupyter_gpumem.model.report import Children
-from jupyter_gpumem.probes.children import copied_bytes, has_children, own_bytes_of_children
+from jupyter_gpumem.probes.counters.children import copied_bytes, has_children, own_bytes_of_children
 from jupyter_gpumem.probes.frames import locals_of, running_stack
 from jupyter_gpumem.recording.snapshots.roots import Workspace
 
 if TYPE_CHECKING:
-    from jupyter_gpumem.probes.datasets import LongList
+    from jupyter_gpumem.probes.frameworks.torch.datasets import LongList
 
 _INTERVAL_S = 0.2
 _TIME_SHARE = 0.01
@@ -121,7 +121,7 @@ class ChildWatch:
         if os.getpid() != self._pid:  # a copy of the parent's watch, in a child
             return
         with self._contained(_WHAT):
-            from jupyter_gpumem.probes.datasets import long_lists  # it brings in much of the scan
+            from jupyter_gpumem.probes.frameworks.torch.datasets import long_lists  # it brings in much of the scan
 
             variables, stack = locals_of(loader), self._workspace.from_users_code(running_stack(loader))
             process = variables.get("w")

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
-from jupyter_gpumem.probes.torch_access import loaded_torch
+from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
 from jupyter_gpumem.probes.user_code import is_ours
 
 # Under these, objects may be half built, or tensors not what they seem.

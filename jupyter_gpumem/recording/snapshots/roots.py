@@ -42,10 +42,10 @@ class Workspace:
         error: BaseException | None = None,
     ) -> Snapshot:
         """Scan everything, beginning with the frames and the names in `first`."""
-        from jupyter_gpumem.probes.figures import open_figures
-        from jupyter_gpumem.probes.forward import forward_in
-        from jupyter_gpumem.probes.scan import scan
-        from jupyter_gpumem.probes.tensorflow_forward import keras_forward_in
+        from jupyter_gpumem.probes.frameworks.matplotlib import open_figures
+        from jupyter_gpumem.probes.frameworks.tensorflow.forward import keras_forward_in
+        from jupyter_gpumem.probes.frameworks.torch.forward import forward_in
+        from jupyter_gpumem.probes.scan.scanner import scan
 
         errors = self.errors() if error is None else [error, *self.errors()]
         failed = [entry for link in chain(errors[0]) for entry in failed_stack(traceback_of(link))] if errors else []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from jupyter_gpumem.probes.nvml import Card
+from jupyter_gpumem.probes.counters.nvml import Card
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from jupyter_gpumem.probes.reading import Reading
+from jupyter_gpumem.probes.counters.reading import Reading
 
 # `rusage_info_v4` of <sys/resource.h>, as 64-bit words. The first two are a UUID.
 _RUSAGE_VERSION, _RUSAGE_WORDS = 4, 37

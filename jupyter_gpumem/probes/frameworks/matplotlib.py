@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from jupyter_gpumem.probes.kinds import Kinds, Opaque, variables_of
+from jupyter_gpumem.probes.scan.kinds import Kinds, Opaque, variables_of
 from jupyter_gpumem.probes.user_code import module_variables
 
 _AXES_BYTES = 2**18  # a figure with one empty Axes, measured with tracemalloc

@@ -14,9 +14,9 @@ from typing import Any, ClassVar
 import psutil
 
 from jupyter_gpumem.model.sizes import MIB
-from jupyter_gpumem.probes.other_systems import READERS
-from jupyter_gpumem.probes.reading import Reading
-from jupyter_gpumem.probes.tensorflow_devices import TensorFlowPool
+from jupyter_gpumem.probes.counters.other_systems import READERS
+from jupyter_gpumem.probes.counters.reading import Reading
+from jupyter_gpumem.probes.frameworks.tensorflow.counters import TensorFlowPool
 
 _STATUS = re.compile(rb"VmHWM:\s*(\d+).*?VmRSS:\s*(\d+).*?RssAnon:\s*(\d+)", re.DOTALL)
 _STATUS_BYTES = 8192

@@ -10,9 +10,9 @@ import time
 from typing import Any, Literal
 
 from jupyter_gpumem.model.report import Usage
-from jupyter_gpumem.probes.amdgpu import amd_card
-from jupyter_gpumem.probes.nvml import Card, Nvml
-from jupyter_gpumem.probes.reading import Reading
+from jupyter_gpumem.probes.counters.amdgpu import amd_card
+from jupyter_gpumem.probes.counters.nvml import Card, Nvml
+from jupyter_gpumem.probes.counters.reading import Reading
 
 _CARD_MAX_AGE_S = 0.25  # NVML can take milliseconds, which a run of trivial cells should not pay each time
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from jupyter_gpumem.model.evidence import Forward
 from jupyter_gpumem.probes.frames import locals_of
-from jupyter_gpumem.probes.kinds import Form, Kinds, variables_of
-from jupyter_gpumem.probes.torch_access import Torch, loaded_torch
-from jupyter_gpumem.probes.walk import table
+from jupyter_gpumem.probes.frameworks.torch.access import Torch, loaded_torch
+from jupyter_gpumem.probes.scan.kinds import Form, Kinds, variables_of
+from jupyter_gpumem.probes.scan.walk import table
 
 _ENTRIES = ("_call_impl", "forward")
 

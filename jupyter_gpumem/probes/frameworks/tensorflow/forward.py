@@ -10,8 +10,8 @@ from typing import Any
 
 from jupyter_gpumem.model.evidence import Forward
 from jupyter_gpumem.probes.frames import locals_of
-from jupyter_gpumem.probes.kinds import Form, Kinds, variables_of
-from jupyter_gpumem.probes.tensorflow_objects import Buffer, Piece, is_loaded, tensor_buffer, variable_buffer
+from jupyter_gpumem.probes.frameworks.tensorflow.objects import Buffer, Piece, is_loaded, tensor_buffer, variable_buffer
+from jupyter_gpumem.probes.scan.kinds import Form, Kinds, variables_of
 
 _MOST_IDS = 2**22
 _WEIGHT_LISTS = {"_trainable_variables": True, "_non_trainable_variables": False}

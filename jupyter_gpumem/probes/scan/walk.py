@@ -18,13 +18,14 @@ from typing import Any, NamedTuple
 from jupyter_gpumem.model.holdings import ItemKind
 from jupyter_gpumem.model.paths import HOOK_TABLES, Root, Step
 from jupyter_gpumem.model.report import RAM
-from jupyter_gpumem.probes import plain_data, tensorflow_objects
 from jupyter_gpumem.probes.frames import is_running, locals_of
-from jupyter_gpumem.probes.hooks import count_hooks
-from jupyter_gpumem.probes.kinds import Form, Kind, Kinds, class_variables, variables_of
-from jupyter_gpumem.probes.ledger import Ledger, ModelState, Role, Tally
-from jupyter_gpumem.probes.tensorflow_objects import Piece
-from jupyter_gpumem.probes.torch_access import Torch
+from jupyter_gpumem.probes.frameworks.tensorflow import objects as tensorflow_objects
+from jupyter_gpumem.probes.frameworks.tensorflow.objects import Piece
+from jupyter_gpumem.probes.frameworks.torch.access import Torch
+from jupyter_gpumem.probes.frameworks.torch.hooks import count_hooks
+from jupyter_gpumem.probes.scan import plain_data
+from jupyter_gpumem.probes.scan.kinds import Form, Kind, Kinds, class_variables, variables_of
+from jupyter_gpumem.probes.scan.ledger import Ledger, ModelState, Role, Tally
 
 _TURN = 1500  # objects that one root visits before the next has its turn
 _FEW = 8  # a container this small is a record with named parts, and not a collection

@@ -16,8 +16,8 @@ import psutil
 
 from jupyter_gpumem.model.report import Usage
 from jupyter_gpumem.model.sizes import format_size
-from jupyter_gpumem.probes.reading import Reading
-from jupyter_gpumem.probes.torch_access import met_devices
+from jupyter_gpumem.probes.counters.reading import Reading
+from jupyter_gpumem.probes.frameworks.torch.access import met_devices
 
 _RATIO_SETTING = "PYTORCH_MPS_HIGH_WATERMARK_RATIO"
 _DEFAULT_RATIO = 1.7  # of Metal's recommended size; torch raises its out-of-memory error above that

@@ -5,8 +5,8 @@ from __future__ import annotations
 from bisect import bisect_right
 from typing import NamedTuple
 
-from jupyter_gpumem.probes.graph import NODE_BYTES, Graphs
-from jupyter_gpumem.probes.ledger import Ledger
+from jupyter_gpumem.probes.frameworks.torch.graph import NODE_BYTES, Graphs
+from jupyter_gpumem.probes.scan.ledger import Ledger
 
 
 class Passes(NamedTuple):

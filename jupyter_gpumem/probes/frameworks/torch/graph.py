@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jupyter_gpumem.probes.kinds import Form, Kinds
-from jupyter_gpumem.probes.ledger import Ledger, Role
-from jupyter_gpumem.probes.old_torch import UNREAD
-from jupyter_gpumem.probes.torch_access import Torch
+from jupyter_gpumem.probes.frameworks.torch.access import Torch
+from jupyter_gpumem.probes.frameworks.torch.old_versions import UNREAD
+from jupyter_gpumem.probes.scan.kinds import Form, Kinds
+from jupyter_gpumem.probes.scan.ledger import Ledger, Role
 
 NODE_BYTES = 576  # the smallest kind of node, measured as RSS per node on a chain of additions
 

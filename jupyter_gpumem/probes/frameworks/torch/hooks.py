@@ -7,7 +7,7 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from jupyter_gpumem.probes.kinds import Kinds, class_variables, variables_of
+from jupyter_gpumem.probes.scan.kinds import Kinds, class_variables, variables_of
 
 _MOST_WRAPPERS = 4
 

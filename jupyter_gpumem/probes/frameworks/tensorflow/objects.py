@@ -14,7 +14,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from jupyter_gpumem.model.report import RAM
-from jupyter_gpumem.probes.ledger import Ledger, ModelState, Role, Tally
+from jupyter_gpumem.probes.scan.ledger import Ledger, ModelState, Role, Tally
 
 
 class Piece(Enum):

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from jupyter_gpumem.probes.tensorflow_objects import Piece, pieces
-from jupyter_gpumem.probes.torch_access import Torch
+from jupyter_gpumem.probes.frameworks.tensorflow.objects import Piece, pieces
+from jupyter_gpumem.probes.frameworks.torch.access import Torch
 from jupyter_gpumem.probes.user_code import user_modules
 
 # Their objects lead to the whole process, and hold nothing of the user's that has no better path.

@@ -12,7 +12,7 @@ from types import CodeType
 from typing import Any
 
 from jupyter_gpumem.model.report import RAM
-from jupyter_gpumem.probes.old_torch import OldSlots
+from jupyter_gpumem.probes.frameworks.torch.old_versions import OldSlots
 
 _SPARSE_PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from jupyter_gpumem.model.paths import Root, Step
 from jupyter_gpumem.probes.collector import collector_paused
-from jupyter_gpumem.probes.kinds import Form, Kinds, variables_of
-from jupyter_gpumem.probes.scan import scan
-from jupyter_gpumem.probes.torch_access import loaded_torch
+from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
+from jupyter_gpumem.probes.scan.kinds import Form, Kinds, variables_of
+from jupyter_gpumem.probes.scan.scanner import scan
 
 _LONGEST_PATH = 6
 _MOST_ITEMS = 8  # a longer container is named as a whole

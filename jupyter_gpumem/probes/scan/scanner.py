@@ -9,15 +9,15 @@ from contextlib import nullcontext
 
 from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.paths import Root
-from jupyter_gpumem.probes.attribution import Attribution
 from jupyter_gpumem.probes.collector import collector_paused
 from jupyter_gpumem.probes.frames import recent_tensors
-from jupyter_gpumem.probes.graph import Graphs
-from jupyter_gpumem.probes.kinds import Form, Kinds
-from jupyter_gpumem.probes.ledger import Ledger
-from jupyter_gpumem.probes.tensorflow_objects import mark_gradients
-from jupyter_gpumem.probes.torch_access import loaded_torch
-from jupyter_gpumem.probes.walk import Walk
+from jupyter_gpumem.probes.frameworks.tensorflow.objects import mark_gradients
+from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
+from jupyter_gpumem.probes.frameworks.torch.graph import Graphs
+from jupyter_gpumem.probes.scan.attribution import Attribution
+from jupyter_gpumem.probes.scan.kinds import Form, Kinds
+from jupyter_gpumem.probes.scan.ledger import Ledger
+from jupyter_gpumem.probes.scan.walk import Walk
 
 TEMPORARIES = Root("(values in flight)", "temporary")
 

@@ -11,8 +11,8 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 from jupyter_gpumem.model.paths import Step
-from jupyter_gpumem.probes import plain_data
-from jupyter_gpumem.probes.kinds import Form, Kind, Kinds, class_variables, variables_of
+from jupyter_gpumem.probes.scan import plain_data
+from jupyter_gpumem.probes.scan.kinds import Form, Kind, Kinds, class_variables, variables_of
 
 _SHORTEST = 1000  # items
 _MOST_LISTS = 3

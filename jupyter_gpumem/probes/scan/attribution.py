@@ -14,9 +14,9 @@ from typing import Any
 from jupyter_gpumem.model.evidence import Snapshot, total
 from jupyter_gpumem.model.holdings import GraphFacts, Holding, Part
 from jupyter_gpumem.model.report import RAM, Activation, Breakdown
-from jupyter_gpumem.probes.graph import NODE_BYTES, Graphs
-from jupyter_gpumem.probes.ledger import Ledger, Role, Tally
-from jupyter_gpumem.probes.passes import count_passes
+from jupyter_gpumem.probes.frameworks.torch.graph import NODE_BYTES, Graphs
+from jupyter_gpumem.probes.scan.ledger import Ledger, Role, Tally
+from jupyter_gpumem.probes.scan.passes import count_passes
 
 _SMALLEST_HOLDING_BYTES = 2**14
 _ALWAYS_STUDIED = 3  # the largest graphs have their passes counted even when the time is up

@@ -15,8 +15,8 @@ from typing import Any
 
 from jupyter_gpumem.model.report import Usage
 from jupyter_gpumem.model.sizes import MIB, format_size
-from jupyter_gpumem.probes.nvml import Nvml
-from jupyter_gpumem.probes.reading import Reading
+from jupyter_gpumem.probes.counters.nvml import Nvml
+from jupyter_gpumem.probes.counters.reading import Reading
 
 
 def _started_context() -> Any:

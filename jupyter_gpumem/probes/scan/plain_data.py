@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
-from jupyter_gpumem.probes.kinds import Form, Kind, Kinds
+from jupyter_gpumem.probes.scan.kinds import Form, Kind, Kinds
 
 _SAMPLE = 32
 _MOST_OBJECTS = 6000  # in one sample; data that is more tangled than this gets a real walk

@@ -11,7 +11,7 @@ from dataclasses import replace
 from jupyter_gpumem.model.evidence import Snapshot, main_device, total
 from jupyter_gpumem.model.holdings import Holding, Part
 from jupyter_gpumem.model.report import RAM, Breakdown
-from jupyter_gpumem.probes import tensorflow_objects
+from jupyter_gpumem.probes.frameworks.tensorflow import objects as tensorflow_objects
 
 
 class Tapes:
@@ -38,7 +38,7 @@ class Tapes:
         device = main_device({name: it.parameters for name, it in snapshot.breakdown.items() if name != RAM})
         size = ((levels + self._reached) - (self._levels + reached))[device]
         if not tapes:
-            from jupyter_gpumem.probes.scan import TEMPORARIES
+            from jupyter_gpumem.probes.scan.scanner import TEMPORARIES
 
             in_flight = Holding(TEMPORARIES, (), "", 0, None, {device: size})
             part = Part(frozenset([len(snapshot.holdings)]), device, size, is_graph=False)

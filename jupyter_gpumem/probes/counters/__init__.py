@@ -1,0 +1,1 @@
+"""What the system and the drivers count: RAM, its limits, whole cards and child processes."""

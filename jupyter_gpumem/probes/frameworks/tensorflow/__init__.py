@@ -1,0 +1,1 @@
+"""TensorFlow and Keras: their allocators' counters, their objects and their tapes."""

@@ -1,0 +1,1 @@
+"""torch: its allocators' counters, its objects and its autograd graphs."""
