@@ -34,6 +34,7 @@ class Root:
 
 
 FIGURES = Root("plt.get_fignums()", "library")
+TEMPORARIES = Root("(values in flight)", "temporary")
 
 
 class Step(NamedTuple):

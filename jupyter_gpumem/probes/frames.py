@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dis
-import gc
 import inspect
 import sys
-from itertools import chain, compress
+from collections.abc import Sequence
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
-from jupyter_gpumem.probes.frameworks.torch.access import Torch
+Stack = Sequence[tuple[FrameType, int]]  # each frame with its line, outermost first
 
 _READS_OWN_LOCALS = {"locals", "vars"}
 _SNAPSHOT_REFERENCES = 3  # the frame, our variable and getrefcount's argument
@@ -71,17 +70,3 @@ def failed_stack(traceback: TracebackType | None) -> list[tuple[FrameType, int]]
         stack.append((traceback.tb_frame, traceback.tb_lineno or 0))
         traceback = traceback.tb_next
     return stack
-
-
-def recent_tensors(torch: Torch) -> list[Any]:
-    """Plain tensors among the garbage collector's young objects.
-
-    The list that a comprehension is building has no name, and neither has an operand in flight, but both are young.
-    """
-    wanted = frozenset(map(id, torch.tensor_type.__subclasses__()))
-    # One chain of C calls, so that no other thread runs while we hold objects that it may still be building.
-    # The list is itself young, so it is emptied: in a cycle it would keep the user's objects until the next collection.
-    young: list[Any] = []
-    fill, empty = map(young.extend, map(gc.get_objects, (0, 1))), map(list.clear, [young])
-    tensors = compress(young, map(wanted.__contains__, map(id, map(type, young))))
-    return list(chain(filter(None, fill), tensors, filter(None, empty)))

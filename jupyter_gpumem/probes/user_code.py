@@ -35,6 +35,12 @@ def module_variables(module: object) -> dict[str, Any]:
     return _namespace_of(module) if issubclass(type(module), ModuleType) else {}
 
 
+def is_imported(name: str) -> bool:
+    """Whether the module's import has run to its end."""
+    variables = module_variables(sys.modules.get(name))
+    return bool(variables) and not getattr(variables.get("__spec__"), "_initializing", False)
+
+
 def user_modules() -> dict[str, str]:
     """The file of each imported module that is the user's own, by module name."""
     global _modules

@@ -14,11 +14,11 @@ from jupyter_gpumem.advisor.rules import all_rules
 from jupyter_gpumem.model.evidence import CopiedList, Snapshot
 from jupyter_gpumem.model.findings import merge
 from jupyter_gpumem.model.report import Cell, Finding, Usage
-from jupyter_gpumem.probes.frameworks.tensorflow.tapes import Tapes
+from jupyter_gpumem.probes.frames import Stack
 from jupyter_gpumem.recording.live.run import Run
 from jupyter_gpumem.recording.options import Options
 from jupyter_gpumem.recording.snapshots.deleted_variables import with_deleted_variables
-from jupyter_gpumem.recording.snapshots.roots import Stack, Workspace
+from jupyter_gpumem.recording.snapshots.roots import Workspace
 from jupyter_gpumem.recording.snapshots.unread_nodes import with_estimates
 from jupyter_gpumem.recording.state import State
 
@@ -28,7 +28,6 @@ Examination = tuple[Snapshot, list[Finding]]
 class Examiner:
     def __init__(self, workspace: Workspace, options: Options, on_problem: Callable[[str, Exception], None]) -> None:
         self._workspace, self._options, self._on_problem = workspace, options, on_problem
-        self._tapes = Tapes()
         all_rules()  # so that importing them does not count against a scan's budget
 
     def during(self, run: Run, state: State, memory: Mapping[str, Usage], stack: Stack) -> Examination:
@@ -64,7 +63,9 @@ class Examiner:
 
     def _completed(self, snapshot: Snapshot, run: Run, state: State) -> Snapshot:
         """With the sizes that only the counters' growth can give."""
-        return with_estimates(self._tapes.sized(snapshot), state.snapshot, run.span)
+        for reader in self._workspace.readers.loaded():
+            snapshot = reader.with_hidden_memory(snapshot)
+        return with_estimates(snapshot, state.snapshot, run.span)
 
     def _advise(
         self, snapshot: Snapshot, run: Run, state: State, cell: Cell, memory: Mapping[str, Usage]

@@ -15,6 +15,7 @@ from jupyter_gpumem.model.report import RAM, Cell, Finding, GraphSize, Live, Rep
 from jupyter_gpumem.model.sizes import MIB
 from jupyter_gpumem.probes.devices import Devices
 from jupyter_gpumem.probes.failures import status_of
+from jupyter_gpumem.probes.frames import Stack
 from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
 from jupyter_gpumem.recording.cell_report import cell_report
 from jupyter_gpumem.recording.live.children import ChildWatch
@@ -25,7 +26,7 @@ from jupyter_gpumem.recording.live.run import Run, larger
 from jupyter_gpumem.recording.options import Options
 from jupyter_gpumem.recording.reserve import Reserve
 from jupyter_gpumem.recording.snapshots import summary
-from jupyter_gpumem.recording.snapshots.roots import Stack, Workspace
+from jupyter_gpumem.recording.snapshots.roots import Workspace
 from jupyter_gpumem.recording.span import Span
 from jupyter_gpumem.recording.state import State
 

@@ -10,11 +10,11 @@ from types import FrameType, TracebackType
 
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.report import Finding, Report
-from jupyter_gpumem.probes.frames import running_stack
+from jupyter_gpumem.probes.frames import Stack, running_stack
 from jupyter_gpumem.probes.user_code import is_ours, is_user_file
 from jupyter_gpumem.recording.options import Options
 from jupyter_gpumem.recording.recorder import Recorder
-from jupyter_gpumem.recording.snapshots.roots import Stack, Workspace
+from jupyter_gpumem.recording.snapshots.roots import Workspace
 from jupyter_gpumem.recording.sources import Sources
 
 _WORKER_ENTRIES = ("_bootstrap", "_run_as_rank")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,7 @@ from jupyter_gpumem.model.paths import Root, is_within, path_text
 from jupyter_gpumem.model.report import Report
 from jupyter_gpumem.model.sizes import MIB, format_size, on_device
 from jupyter_gpumem.probes.scan.paths import routes
+from jupyter_gpumem.recording.snapshots.roots import Workspace
 from jupyter_gpumem.render.wording import Table, unexplained_lines
 from jupyter_gpumem.shell.command import Command, unknown
 from jupyter_gpumem.shell.show import show_parts
@@ -38,16 +39,16 @@ def why(extension: Extension, arguments: list[str]) -> None:
         raise UsageError("%gpumem why takes one name, as in `%gpumem why model`.")
     recorder, name = extension.recorder, arguments[0]
     report = recorder.inspect()
-    snapshot, namespace = recorder.snapshot or Snapshot(), recorder.workspace.namespace
+    snapshot, workspace = recorder.snapshot or Snapshot(), recorder.workspace
     own = {at for at, it in enumerate(snapshot.holdings) if is_within(_unquoted(it.path), _unquoted(name))}
     variable = next((it for it in snapshot.deleted if it.name == name), None)
     parts: list[str | Table] = []
     if own:
-        parts += _of_variable(name, own, snapshot, namespace)
+        parts += _of_variable(name, own, snapshot, workspace)
     if variable and (variable.kept or variable.is_deleted):
-        parts += _of_deleted(variable, snapshot, namespace)
+        parts += _of_deleted(variable, snapshot, workspace)
     elif not own:
-        parts += _of_other_name(name, report, snapshot, namespace, [it.text for it in recorder.workspace.sources.cells])
+        parts += _of_other_name(name, report, snapshot, workspace)
     parts += unexplained_lines(report)
     show_parts(*parts, *["The scan reached its time budget, so there may be more paths."] * snapshot.truncated)
 
@@ -69,7 +70,7 @@ def _amount(parts: Collection[Part]) -> str:
     return " and ".join(f"{format_size(size)} {on_device(it)}" for it, size in amounts.items()) or "nothing"
 
 
-def _of_variable(name: str, own: set[int], snapshot: Snapshot, namespace: Mapping[str, object]) -> list[str | Table]:
+def _of_variable(name: str, own: set[int], snapshot: Snapshot, workspace: Workspace) -> list[str | Table]:
     parts = [it for it in snapshot.parts if not it.holders.isdisjoint(own)]
     graph = [it for it in parts if it.is_graph]
     lead = f"`{name}` keeps {_amount(parts)} alive" + (f", with {_amount(graph)} of autograd graph." if graph else ".")
@@ -77,10 +78,10 @@ def _of_variable(name: str, own: set[int], snapshot: Snapshot, namespace: Mappin
     if not shared:
         return [lead, "No other path leads there, so deleting it gives all of that back."]
     freed = _amount([it for it in parts if it.holders <= own])
-    return [lead, f"Deleting it gives back {freed}. These paths lead to the rest:", _paths(shared, snapshot, namespace)]
+    return [lead, f"Deleting it gives back {freed}. These paths lead to the rest:", _paths(shared, snapshot, workspace)]
 
 
-def _of_deleted(variable: DeletedVariable, snapshot: Snapshot, namespace: Mapping[str, object]) -> list[str | Table]:
+def _of_deleted(variable: DeletedVariable, snapshot: Snapshot, workspace: Workspace) -> list[str | Table]:
     blocks = {**variable.kept, **variable.likely}
     shared = ((part, {at: size for at, size in part.blocks.items() if at in blocks}) for part in snapshot.parts)
     parts = [replace(part, bytes=sum(its.values()), blocks=its) for part, its in shared if its]
@@ -88,34 +89,33 @@ def _of_deleted(variable: DeletedVariable, snapshot: Snapshot, namespace: Mappin
     lead = f"`{variable.name}` reached {format_size(variable.bytes)} before it was {fate}."
     if not parts:
         return [lead, "No path leads to that memory now. It is free, unless it is part of the unexplained rest."]
-    found: list[str | Table] = [f"{lead} These paths still hold {_amount(parts)}:", _paths(parts, snapshot, namespace)]
+    found: list[str | Table] = [f"{lead} These paths still hold {_amount(parts)}:", _paths(parts, snapshot, workspace)]
     if sum(variable.likely.values()) >= MIB:
         size = format_size(sum(variable.likely.values()))
         found.append(f"Of that, {size} is matched only by address and size. It may be new data in the same place.")
     return found
 
 
-def _of_other_name(
-    name: str, report: Report, snapshot: Snapshot, namespace: Mapping[str, object], cells: list[str]
-) -> list[str | Table]:
+def _of_other_name(name: str, report: Report, snapshot: Snapshot, workspace: Workspace) -> list[str | Table]:
+    namespace, cells = workspace.namespace, [it.text for it in workspace.sources.cells]
     if name in namespace:
         return [f"`{name}` keeps nothing large alive."]
     if inner := next((it for it in snapshot.holdings[::-1] if is_within(_unquoted(name), _unquoted(it.path))), None):
         own = {at for at, it in enumerate(snapshot.holdings) if it is inner}
-        return [f"`{name}` is counted as part of `{inner.path}`.", *_of_variable(inner.path, own, snapshot, namespace)]
+        return [f"`{name}` is counted as part of `{inner.path}`.", *_of_variable(inner.path, own, snapshot, workspace)]
     # It went before any scan had seen it, so only the source can tell.
     for finding in report.findings:
         if finding.holder and f"`{name}`" in finding.message.partition(", but ")[0]:
             own = {at for at, it in enumerate(snapshot.holdings) if is_within(it.path, finding.holder)}
             parts = [it for it in snapshot.parts if not it.holders.isdisjoint(own)]
-            return [f"{finding.message}.", _paths(parts, snapshot, namespace)]
+            return [f"{finding.message}.", _paths(parts, snapshot, workspace)]
     if not any("del" in it and name in it.replace(",", " ").split() for it in cells[:-1]):
         known = [*(it.name for it in snapshot.deleted), *(it for it in namespace if not it.startswith("_"))]
         raise UsageError(f"%gpumem why: {unknown('variable', name, known)}")
     return [f"`{name}` was deleted before a scan had seen much in it. `%gpumem top` lists all that holds memory now."]
 
 
-def _paths(parts: list[Part], snapshot: Snapshot, namespace: Mapping[str, object]) -> Table:
+def _paths(parts: list[Part], snapshot: Snapshot, workspace: Workspace) -> Table:
     reach: Counter[int] = Counter()
     for part in parts:
         reach.update(dict.fromkeys(part.holders, part.bytes))
@@ -127,7 +127,9 @@ def _paths(parts: list[Part], snapshot: Snapshot, namespace: Mapping[str, object
         holding = snapshot.holdings[at]
         root = holding.root
         if root not in traced and root.kind == "global" and not holding.graph and len(traced) < _MOST_TRACED:
-            found, truncated = routes(namespace.get(root.name), addresses, _BUDGET_S)
+            found, truncated = routes(
+                workspace.namespace.get(root.name), addresses, workspace.readers.loaded(), _BUDGET_S
+            )
             ran_out |= truncated
             rows += [(f"`{path_text(root, steps)}`", format_size(its), "") for steps, its in found]
             traced[root] = bool(found)

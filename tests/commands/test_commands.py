@@ -64,9 +64,9 @@ def test_a_slow_garbage_collection_does_not_shorten_a_path(notebook):
 def test_paths_say_when_their_time_ran_out():
     block = bytes(MIB)
     holder = {"outer": {"inner": block}}
-    found, truncated = routes(holder, {id(block)}, budget_s=60)
+    found, truncated = routes(holder, {id(block)}, [], budget_s=60)
     assert [[step.key for step in steps] for steps, _ in found] == [["outer", "inner"]] and not truncated
-    assert routes(holder, {id(block)}, budget_s=0).truncated
+    assert routes(holder, {id(block)}, [], budget_s=0).truncated
 
 
 def test_why_says_what_deleting_a_variable_gives_back(notebook):

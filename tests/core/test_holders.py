@@ -36,9 +36,10 @@ def test_a_scan_that_runs_out_of_budget_says_so_and_still_sees_the_neighbours():
     import torch
 
     from jupyter_gpumem.model.paths import Root
+    from jupyter_gpumem.probes.frameworks import Readers
     from jupyter_gpumem.probes.scan.scanner import scan
 
     many, one = list(torch.ones(20_000, 1)), torch.ones(2**20)
-    snapshot = scan([(Root("many"), many), (Root("one"), one)], budget_s=0)
+    snapshot = scan([(Root("many"), many), (Root("one"), one)], Readers().loaded(), budget_s=0)
     assert snapshot.truncated
     assert [it.owned_bytes for it in snapshot.holdings if it.path == "one"] == [4 * MIB]

@@ -16,7 +16,6 @@ import psutil
 from jupyter_gpumem.model.sizes import MIB
 from jupyter_gpumem.probes.counters.other_systems import READERS
 from jupyter_gpumem.probes.counters.reading import Reading
-from jupyter_gpumem.probes.frameworks.tensorflow.counters import TensorFlowPool
 
 _STATUS = re.compile(rb"VmHWM:\s*(\d+).*?VmRSS:\s*(\d+).*?RssAnon:\s*(\d+)", re.DOTALL)
 _STATUS_BYTES = 8192
@@ -46,15 +45,14 @@ class Ram:
         self._mallinfo2 = _glibc_function("mallinfo2", _Mallinfo2)
         self._sbrk = _glibc_function("sbrk", ctypes.c_size_t)
         self._mincore = _glibc_function("mincore", ctypes.c_int)
-        self._pool = TensorFlowPool()
         self._other_system = READERS.get(sys.platform)
         self._heap = (0, 0)
         self._heap_due = 0.0
         self._heap_rss = 0
         self._trimmed_bytes = 0
 
-    def read(self, exact: bool = True) -> Reading:
-        """Bytes in use are RSS less the freed blocks that malloc and TensorFlow keep resident.
+    def read(self, exact: bool = True, cached_bytes: int = 0) -> Reading:
+        """Bytes in use are RSS less the freed blocks that malloc keeps resident, and less a framework's `cached_bytes`.
 
         Counting those takes long on a fragmented heap. Unless `exact`, a recent count is used again, and RSS that
         came since is taken to be in use.
@@ -62,7 +60,7 @@ class Ram:
         if self._other_system and (reading := self._other_system()):
             return reading
         rss, high_water, anonymous = _resident()
-        used = max(0, rss - self._pool.idle_bytes())
+        used = max(0, rss - cached_bytes)
         if self._mallinfo2 is None:
             return Reading(used, rss, high_water)
         if exact or rss < self._heap_rss or time.monotonic() >= self._heap_due:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from typing import NamedTuple
+
+from jupyter_gpumem.model.report import Usage
 
 
 class Reading(NamedTuple):
@@ -10,3 +13,24 @@ class Reading(NamedTuple):
     footprint: int | None = None  # with what the allocator keeps in reserve: RSS, or reserved bytes
     high_water: int | None = None  # the system's own peak counter, which we only read
     ever_allocated: int | None = None
+
+
+class Backend(ABC):
+    """The counters of one framework's devices. A backend imports no framework and starts no runtime."""
+
+    name: str
+
+    @abstractmethod
+    def read(self) -> dict[str, Reading]:
+        """By device. Empty until the user's code has started the runtime. Called often, and from any thread."""
+
+    @abstractmethod
+    def describe(self, device: str, reading: Reading, fresh: bool) -> Usage:
+        """The limit and the other figures that do not come from readings over time."""
+
+    @abstractmethod
+    def empty_cache(self) -> None: ...
+
+    def cached_ram_bytes(self) -> int:
+        """Freed RAM that the framework's own allocator keeps, and that malloc therefore takes to be in use."""
+        return 0

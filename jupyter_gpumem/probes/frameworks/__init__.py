@@ -1,1 +1,45 @@
-"""x"""
+"""All that is particular to one library, in a module or a folder with that library's import name.
+
+A module defines `READER`, the class with which a scan reads the library's objects. A folder has that in `reader.py`,
+and its devices' counters in `counters.py`. Both are found by being there, and neither imports the library.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from jupyter_gpumem.probes.counters.nvml import Nvml
+from jupyter_gpumem.probes.counters.reading import Backend
+from jupyter_gpumem.probes.user_code import is_imported
+
+if TYPE_CHECKING:  # `%load_ext` does without the scan
+    from jupyter_gpumem.probes.scan.reader import Reader
+
+
+def all_backends(nvml: Nvml) -> list[Backend]:
+    counters = (import_module(f"{__name__}.{it.name}.counters") for it in _libraries() if it.ispkg)
+    return [backend for module in counters for backend in module.backends(nvml)]
+
+
+class Readers:
+    """The readers of one recording. A reader may remember figures from one snapshot to the next."""
+
+    def __init__(self) -> None:
+        self._made: dict[str, Reader] = {}
+
+    def loaded(self) -> list[Reader]:
+        """One for each library that the user has imported."""
+        libraries = [it for it in _libraries() if is_imported(it.name)]
+        for library in libraries:
+            if library.name not in self._made:
+                module = import_module(f"{__name__}.{library.name}" + ".reader" * library.ispkg)
+                self._made[library.name] = module.READER()
+        return [self._made[it.name] for it in libraries]
+
+
+@cache
+def _libraries() -> tuple[pkgutil.ModuleInfo, ...]:
+    return tuple(pkgutil.iter_modules(__path__))

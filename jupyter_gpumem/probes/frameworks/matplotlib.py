@@ -5,7 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from jupyter_gpumem.model.paths import FIGURES, Root
 from jupyter_gpumem.probes.scan.kinds import Kinds, Opaque, variables_of
+from jupyter_gpumem.probes.scan.reader import Reader
 from jupyter_gpumem.probes.user_code import module_variables
 
 _AXES_BYTES = 2**18  # a figure with one empty Axes, measured with tracemalloc
@@ -14,7 +16,12 @@ _MOST_ARTISTS = 32  # read in each Axes
 _DATA = ("_A", "_xorig", "_yorig", "_xy", "_offsets", "_imcache")
 
 
-def open_figures() -> list[list[object]]:
+class MatplotlibReader(Reader):
+    def roots(self) -> list[tuple[Root, object]]:
+        return [(FIGURES, _open_figures())]
+
+
+def _open_figures() -> list[list[object]]:
     """For each figure, its canvas and the data of its plots.
 
     Private attributes are read because the public getters may be a subclass's. One that is absent counts as empty.
@@ -22,7 +29,7 @@ def open_figures() -> list[list[object]]:
     registry = module_variables(sys.modules.get("matplotlib._pylab_helpers")).get("Gcf")
     if registry is None or not registry.figs:
         return []
-    kinds = Kinds(None)
+    kinds = Kinds()
 
     def variables(value: object) -> dict[str, Any]:
         return variables_of(value, kinds.of(value))
@@ -37,3 +44,6 @@ def open_figures() -> list[list[object]]:
         data = [it[name] for it in artists for name in _DATA if it.get(name) is not None]
         found.append([Opaque(id(manager), pixels * _PIXEL_BYTES + max(1, len(panels)) * _AXES_BYTES), *data])
     return found
+
+
+READER = MatplotlibReader

@@ -14,7 +14,7 @@ from typing import Any
 from jupyter_gpumem.model.evidence import Snapshot, total
 from jupyter_gpumem.model.holdings import GraphFacts, Holding, Part
 from jupyter_gpumem.model.report import RAM, Activation, Breakdown
-from jupyter_gpumem.probes.frameworks.torch.graph import NODE_BYTES, Graphs
+from jupyter_gpumem.probes.scan.graphs import NODE_BYTES, Graphs
 from jupyter_gpumem.probes.scan.ledger import Ledger, Role, Tally
 from jupyter_gpumem.probes.scan.passes import count_passes
 
@@ -22,7 +22,6 @@ _SMALLEST_HOLDING_BYTES = 2**14
 _ALWAYS_STUDIED = 3  # the largest graphs have their passes counted even when the time is up
 _MOST_STUDIED = 32
 _MOST_OPERATIONS = 8
-_LAYER_NODES = ("AddmmBackward0", "MmBackward0", "ConvolutionBackward0", "LinearBackward0")
 
 
 class Attribution:
@@ -63,8 +62,8 @@ class Attribution:
         saved = sum(self._ledger.blocks[address][0] for address in self._graphs.saver) if self._graphs else 0
         known = saved_is_known or not nodes
         progress = self._progress(self._graphs) if self._graphs else {}
-        if self._ledger.taped_layers:  # the last of them may still be running
-            progress["layers_done"] = self._ledger.taped_layers - 1
+        if self._ledger.layers_done is not None:
+            progress["layers_done"] = self._ledger.layers_done
         return Snapshot(
             holdings=tuple(self._holding(at, tally, facts.get(at)) for at, tally in enumerate(self._tallies)),
             parts=parts,
@@ -84,12 +83,11 @@ class Attribution:
 
     def _progress(self, graphs: Graphs) -> dict[str, Any]:
         """How far the step in the live graphs has come, and what it began with."""
-        first = min(graphs.saver.values(), key=lambda it: graphs.nodes[it[0]]._sequence_nr(), default=None)
-        kinds = Counter(type(node).__name__ for at, node in enumerate(graphs.nodes) if at not in graphs.spent)
+        first = min(graphs.saver.values(), key=lambda it: graphs.age(it[0]), default=None)
         sizes = (self._ledger.blocks[address][0] for address in graphs.saver if address not in self._data)
         return {
             "first_input": first[1] if first else None,
-            "layers_done": sum(kinds[name] for name in _LAYER_NODES),
+            "layers_done": sum(graphs.is_layer(at) for at in range(len(graphs.nodes)) if at not in graphs.spent),
             "largest_saved_bytes": max(sizes, default=0),
         }
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 import types
 import weakref
 from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
-from jupyter_gpumem.probes.frameworks.tensorflow.objects import Piece, pieces
-from jupyter_gpumem.probes.frameworks.torch.access import Torch
 from jupyter_gpumem.probes.user_code import user_modules
 
 # Their objects lead to the whole process, and hold nothing of the user's that has no better path.
@@ -19,6 +17,8 @@ _MACHINERY = {"IPython", "asyncio", "comm", "ipykernel", "jupyter_client", "jupy
 _MACHINERY |= {"_pytest", "importlib", "_frozen_importlib", "_frozen_importlib_external", "tornado"}
 _NEVER_ENTERED = (types.ModuleType, types.CodeType, weakref.ref, *weakref.ProxyTypes, types.GetSetDescriptorType)
 _ATOMS = (str, bytes, bytearray, int, float, complex, bool, types.NoneType)
+
+Storage = tuple[int, int, str]  # the address, size and device of a block of memory
 
 _mro = type.__dict__["__mro__"].__get__
 _name = type.__dict__["__name__"].__get__
@@ -29,21 +29,27 @@ class_variables = type.__dict__["__dict__"].__get__
 class Form(Enum):
     SKIP = auto()
     ATOM = auto()
-    TENSOR = auto()
-    STORAGE = auto()
-    ARRAY = auto()
-    MODEL = auto()
-    OPTIMIZER = auto()
     MAPPING = auto()
     COLLECTION = auto()
     FUNCTION = auto()
     CLASS = auto()
     OBJECT = auto()
-    TENSORFLOW = auto()
     OPAQUE = auto()
+    # The rest are given by a library's reader.
+    TENSOR = auto()  # data that may have an autograd graph behind it
+    ARRAY = auto()  # data that cannot
+    MODEL = auto()
+    OPTIMIZER = auto()
+    LIBRARY = auto()  # any other object that the reader enters itself
 
 
-_FORM_OF_PIECE = {Piece.LAYER: Form.MODEL, Piece.OPTIMIZER: Form.OPTIMIZER, Piece.MACHINERY: Form.SKIP}
+class LibraryType(NamedTuple):
+    """A type of some library, with its subclasses, and how a walk reads it."""
+
+    base: type
+    form: Form
+    read: Callable[..., None] | None = None  # gets the Walk, the object, its Kind and its Position
+    storages: Callable[[Any], list[Storage]] | None = None  # for data that another library's arrays can view
 
 
 @dataclass(slots=True)
@@ -60,28 +66,23 @@ class Kind:
     name: str
     is_users: bool = False
     size: int = 0
-    base: Any = None  # the built-in container that it is or extends
+    base: Any = None  # the built-in container or the library's type that it is or extends
     get_variables: Any = None  # reads an instance's __dict__
     slots: tuple[tuple[str, Any], ...] = ()
-    piece: Piece | None = None  # for TensorFlow's and Keras's types
+    library: LibraryType | None = None
 
 
 class Kinds:
     """Lives for one scan, and is keyed by id: hashing a class would run its metaclass's code."""
 
-    def __init__(self, torch: Torch | None) -> None:
+    def __init__(self, library_types: Iterable[LibraryType] = ()) -> None:
         self.known: dict[int, Kind] = {}
         self._user_modules = {"__main__", *user_modules()}
-        self.array_type: Any = getattr(sys.modules.get("numpy"), "ndarray", None)
         forms: list[tuple[Any, Form]] = [(base, Form.SKIP) for base in _NEVER_ENTERED]
         forms += [(base, Form.COLLECTION) for base in (list, tuple, deque, set, frozenset)]
         forms += [(dict, Form.MAPPING), (types.FunctionType, Form.FUNCTION), (type, Form.CLASS)]
-        forms += [(self.array_type, Form.ARRAY)] if self.array_type else []
-        if torch:
-            forms += [(torch.tensor_type, Form.TENSOR), (torch.storage_type, Form.STORAGE)]
-            forms += [(torch.module_type, Form.MODEL), (torch.optimizer_type, Form.OPTIMIZER)]
-        self._pieces = {id(base): piece for base, piece in pieces()}
-        self._forms = {key: _FORM_OF_PIECE.get(piece, Form.TENSORFLOW) for key, piece in self._pieces.items()}
+        self._library_types = {id(it.base): it for it in library_types}
+        self._forms = {key: it.form for key, it in self._library_types.items()}
         self._forms.update({id(base): form for base, form in forms})
         self.known.update({id(atom): Kind(Form.ATOM, atom.__name__) for atom in _ATOMS})
         self.known[id(Opaque)] = Kind(Form.OPAQUE, "")
@@ -101,7 +102,7 @@ class Kinds:
             return Kind(Form.SKIP, _name(cls))
         base = next((base for base in bases if id(base) in self._forms), None)
         kind = Kind(self._forms.get(id(base), Form.OBJECT), _name(cls), self.is_users(cls), _basic_size(cls), base)
-        kind.piece, slots = self._pieces.get(id(base)), []
+        kind.library, slots = self._library_types.get(id(base)), []
         for ancestor in bases:
             variables = class_variables(ancestor)
             descriptor = variables.get("__dict__")
@@ -131,6 +132,14 @@ def variables_of(value: object, kind: Kind) -> dict[Any, Any]:
             except AttributeError:  # the slot is empty
                 continue
     return found
+
+
+def table(variables: dict[Any, Any], name: str) -> dict[Any, Any]:
+    """The dict that an attribute holds. Empty if it holds anything else."""
+    found = variables.get(name)
+    if type(found) is dict:
+        return found
+    return dict(dict.items(found)) if issubclass(type(found), dict) else {}  # type: ignore[arg-type]
 
 
 def _module_of(cls: type) -> str:

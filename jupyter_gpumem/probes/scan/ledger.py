@@ -8,6 +8,7 @@ from typing import Any
 
 from jupyter_gpumem.model.holdings import ItemKind
 from jupyter_gpumem.model.paths import Root, Step
+from jupyter_gpumem.probes.scan.kinds import Form, Kind, Storage
 
 
 class Role(IntEnum):
@@ -57,8 +58,8 @@ class Ledger:
     blocks: dict[int, tuple[int, str]] = field(default_factory=dict)  # size and device
     roles: dict[int, Role] = field(default_factory=dict)
     models: dict[int, list[ModelState]] = field(default_factory=dict)  # by the address of each weight
-    shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)  # of TensorFlow's blocks
-    taped_layers: int = 0  # weight matrices that a GradientTape has seen used
+    shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)  # of blocks whose role only their shape can tell
+    layers_done: int | None = None  # of the step under way, where that has no graph to count them in
     optimized: set[int] = field(default_factory=set)
     model_names: set[str] = field(default_factory=set)
     optimizers: set[str] = field(default_factory=set)
@@ -72,3 +73,18 @@ class Ledger:
             self.blocks[address] = (size, device)
         if role < self.roles.get(address, Role.OTHER):
             self.roles[address] = role
+
+    def hold(self, tally: Tally, storage: Storage, role: Role, viewed: int | None = None, view: str = "tensor") -> None:
+        """Enter a block that `tally` reaches. A `view` of it sees only `viewed` bytes."""
+        address, size, device = storage
+        viewed = size if viewed is None else viewed
+        self.add(address, size, device, role)
+        if 2 * viewed < size and view not in tally.view_kinds:
+            tally.view_kinds |= {view}
+        tally.blocks[address] = tally.blocks.get(address, 0) + viewed
+
+    def open_tally(self, root: Root, steps: tuple[Step, ...], value: object, kind: Kind) -> Tally:
+        length = kind.base.__len__(value) if kind.form in (Form.COLLECTION, Form.MAPPING) else None
+        tally = Tally(root, steps, kind.name, id(value), length, kind.form is Form.MODEL, kind.form is Form.OPTIMIZER)
+        self.tallies.append(tally)
+        return tally

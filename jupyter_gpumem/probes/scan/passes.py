@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from typing import NamedTuple
 
-from jupyter_gpumem.probes.frameworks.torch.graph import NODE_BYTES, Graphs
+from jupyter_gpumem.probes.scan.graphs import NODE_BYTES, Graphs
 from jupyter_gpumem.probes.scan.ledger import Ledger
 
 
@@ -27,7 +27,7 @@ def count_passes(graphs: Graphs, ledger: Ledger, order: list[int]) -> Passes:
     count = min((n for n in counts if n > 2 or 1 not in counts), default=1)
     if count == 1:
         return Passes()
-    age = {at: graphs.nodes[at]._sequence_nr() for at in order if at not in constants}
+    age = {at: graphs.age(at) for at in order if at not in constants}
     starts = min(sorted(age.get(user, 0) for user in users) for users in uses.values() if len(users) == count)
     pass_of = {at: bisect_right(starts, number) for at, number in age.items()}  # 0 is what came before the first
 
@@ -63,7 +63,7 @@ def _uses_of_weights(graphs: Graphs, order: list[int]) -> tuple[dict[int, list[i
     leaves = {at for at in order if at in graphs.leaves}
     uses = _users(graphs, order, {at for at in leaves if graphs.leaves[at].is_weight} or leaves)
     # Autocast converts a weight once and reuses the copy, which then stands for the weight.
-    casts = {users[0]: at for at, users in uses.items() if len(users) == 1 and graphs.operation(users[0]) == "ToCopy"}
+    casts = {users[0]: at for at, users in uses.items() if len(users) == 1 and graphs.is_cast(users[0])}
     if casts:
         for cast, users in _users(graphs, order, set(casts)).items():
             uses[casts[cast]] = users

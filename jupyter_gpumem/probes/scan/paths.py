@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import time
 from collections import Counter, deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from jupyter_gpumem.model.paths import Root, Step
 from jupyter_gpumem.probes.collector import collector_paused
-from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
 from jupyter_gpumem.probes.scan.kinds import Form, Kinds, variables_of
+from jupyter_gpumem.probes.scan.reader import Reader
 from jupyter_gpumem.probes.scan.scanner import scan
 
 _LONGEST_PATH = 6
@@ -23,9 +23,9 @@ class Routes(NamedTuple):
 
 
 @collector_paused()
-def routes(value: object, addresses: Collection[int], budget_s: float) -> Routes:
+def routes(value: object, addresses: Collection[int], readers: Sequence[Reader], budget_s: float) -> Routes:
     """The paths below `value`. One ends at a model, an array, or where no name goes further."""
-    deadline, kinds = time.thread_time() + budget_s, Kinds(loaded_torch())
+    deadline, kinds = time.thread_time() + budget_s, Kinds(it for reader in readers for it in reader.types())
     found, truncated = [], False
     pending: deque[tuple[tuple[Step, ...], object, int]] = deque([((), value, 0)])
     seen = {id(value)}
@@ -38,7 +38,9 @@ def routes(value: object, addresses: Collection[int], budget_s: float) -> Routes
         if parts and left_s <= 0:
             truncated = True
         elif parts:
-            snapshot = scan([(Root(str(at)), it) for at, (_, it) in enumerate(parts)], budget_s=left_s, thorough=True)
+            snapshot = scan(
+                [(Root(str(at)), it) for at, (_, it) in enumerate(parts)], readers, budget_s=left_s, thorough=True
+            )
             truncated |= snapshot.truncated
             for part in snapshot.parts:
                 if shared := sum(block for at, block in part.blocks.items() if at in addresses):

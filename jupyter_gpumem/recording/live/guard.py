@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Sequence
-from types import FrameType
 
 from jupyter_gpumem.model.errors import MemoryGuardError
 from jupyter_gpumem.model.sizes import MIB, format_size
+from jupyter_gpumem.probes.frames import Stack
 
 _LEAST_MARGIN_BYTES = 64 * MIB
 _MARGIN_SHARES = (0.03, 0.12)  # of the limit: the least and the most
@@ -42,7 +41,7 @@ class Guard:
         self._alarm = (rss, limit) if is_near and rss - self._floor >= _LEAST_GROWTH_BYTES else None
         return self._alarm is not None
 
-    def stop(self, stack: Sequence[tuple[FrameType, int]]) -> BaseException | None:
+    def stop(self, stack: Stack) -> BaseException | None:
         """The error to raise in the cell, if now is the time."""
         if self._alarm is None or _must_finish(stack):
             return None
@@ -58,7 +57,7 @@ class Guard:
         return error
 
 
-def _must_finish(stack: Sequence[tuple[FrameType, int]]) -> bool:
+def _must_finish(stack: Stack) -> bool:
     """Half an optimizer step leaves the weights inconsistent, and half a save leaves a broken file."""
     in_step = False
     for frame, _ in stack:

@@ -11,12 +11,12 @@ from types import FrameType
 from jupyter_gpumem.model.report import RAM
 from jupyter_gpumem.probes.counters.limits import reachable_ram
 from jupyter_gpumem.probes.devices import Devices
-from jupyter_gpumem.probes.frames import running_stack
+from jupyter_gpumem.probes.frames import Stack, running_stack
 from jupyter_gpumem.recording.live.interrupter import Interrupter, is_good_moment
 from jupyter_gpumem.recording.live.run import Run
 from jupyter_gpumem.recording.live.sampler import SHORTEST_WAIT_S, Sampler
 from jupyter_gpumem.recording.options import Options
-from jupyter_gpumem.recording.snapshots.roots import Stack, Workspace
+from jupyter_gpumem.recording.snapshots.roots import Workspace
 
 
 class Monitor:

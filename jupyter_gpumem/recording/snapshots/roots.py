@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile
 from types import FrameType
 from typing import Any
 
 from jupyter_gpumem.model.evidence import Frame, Snapshot
-from jupyter_gpumem.model.paths import FIGURES, Root, RootKind
+from jupyter_gpumem.model.paths import Root, RootKind
 from jupyter_gpumem.probes.failures import chain, describe_failure, traceback_of
-from jupyter_gpumem.probes.frames import failed_stack, locals_of
+from jupyter_gpumem.probes.frames import Stack, failed_stack, locals_of
+from jupyter_gpumem.probes.frameworks import Readers
 from jupyter_gpumem.probes.user_code import module_variables, user_modules
 from jupyter_gpumem.recording.sources import Sources
 
 Roots = list[tuple[Root, object]]
-Stack = Sequence[tuple[FrameType, int]]
 
 TRACEBACK = Root("sys.last_traceback", "traceback")
 
@@ -31,6 +31,7 @@ class Workspace:
     outputs: Callable[[], Roots] = list
     errors: Callable[[], list[BaseException]] = list  # that the host keeps, latest first
     sources: Sources = field(default_factory=Sources)
+    readers: Readers = field(default_factory=Readers)
 
     def snapshot(
         self,
@@ -42,11 +43,9 @@ class Workspace:
         error: BaseException | None = None,
     ) -> Snapshot:
         """Scan everything, beginning with the frames and the names in `first`."""
-        from jupyter_gpumem.probes.frameworks.matplotlib import open_figures
-        from jupyter_gpumem.probes.frameworks.tensorflow.forward import keras_forward_in
-        from jupyter_gpumem.probes.frameworks.torch.forward import forward_in
         from jupyter_gpumem.probes.scan.scanner import scan
 
+        readers = self.readers.loaded()
         errors = self.errors() if error is None else [error, *self.errors()]
         failed = [entry for link in chain(errors[0]) for entry in failed_stack(traceback_of(link))] if errors else []
         live = running or self.enclosing()
@@ -55,19 +54,18 @@ class Workspace:
             *self._locals(live, "local"),
             *sorted(self._variables(), key=lambda root: root[0].name not in first),
             *self._file_variables(),
-            (FIGURES, open_figures()),
+            *(root for reader in readers for root in reader.roots()),
             *self.outputs(),
             *self._locals([it for it in failed if it[0] not in alive], "traceback"),
             *([(TRACEBACK, errors)] if errors else []),
         ]
-        found = scan(roots, budget_s=budget_s, thorough=thorough, in_flight=bool(running))
+        found = scan(roots, readers, budget_s=budget_s, thorough=thorough, in_flight=bool(running))
         failure = describe_failure(error) if error is not None else None
+        forwards = (reader.forward(running or failed) for reader in readers) if running or failure else ()
         return replace(
             found,
             stack=self.user_stack(running or failed or live),
-            forward=(forward_in(running or failed) or keras_forward_in(running or failed))
-            if running or failure
-            else None,
+            forward=next(filter(None, forwards), None),
             failure=failure,
             running=bool(running),
         )

@@ -16,7 +16,7 @@ from typing import Any
 from jupyter_gpumem.model.report import Usage
 from jupyter_gpumem.model.sizes import MIB, format_size
 from jupyter_gpumem.probes.counters.nvml import Nvml
-from jupyter_gpumem.probes.counters.reading import Reading
+from jupyter_gpumem.probes.counters.reading import Backend, Reading
 
 
 def _started_context() -> Any:
@@ -35,30 +35,17 @@ def _card_uuid(ordinal: int) -> str:
     return "" if failed else str(uuid.UUID(bytes=raw.raw))
 
 
-class TensorFlowPool:
-    """With oneDNN, TensorFlow takes large CPU tensors from a pool that never shrinks. malloc sees all of it as used."""
-
-    def __init__(self) -> None:
-        self._peak_bytes = 0  # our own, since the user may reset TensorFlow's
-        self._exists = True
-
-    def idle_bytes(self) -> int:
-        if not self._exists or (context := _started_context()) is None:
-            return 0
-        try:
-            info = context.get_memory_info("CPU:0")
-        except ValueError:  # without oneDNN, freed tensors go straight back to malloc
-            self._exists = False
-            return 0
-        self._peak_bytes = max(self._peak_bytes, info["peak"])
-        return max(0, self._peak_bytes - int(info["current"]))
+def backends(nvml: Nvml) -> list[Backend]:
+    return [TensorFlowCounters(nvml)]
 
 
-class TensorFlowGpus:
-    name = "TensorFlow's GPU counters"
+class TensorFlowCounters(Backend):
+    name = "TensorFlow's counters"
 
     def __init__(self, nvml: Nvml) -> None:
         self._nvml = nvml
+        self._has_pool = True
+        self._pool_peak_bytes = 0  # our own, since the user may reset TensorFlow's
 
     def read(self) -> dict[str, Reading]:
         context = _started_context()
@@ -101,3 +88,15 @@ class TensorFlowGpus:
 
     def empty_cache(self) -> None:
         """TensorFlow never gives reserved memory back."""
+
+    def cached_ram_bytes(self) -> int:
+        """With oneDNN, TensorFlow takes large CPU tensors from a pool that never shrinks."""
+        if not self._has_pool or (context := _started_context()) is None:
+            return 0
+        try:
+            info = context.get_memory_info("CPU:0")
+        except ValueError:  # without oneDNN, freed tensors go straight back to malloc
+            self._has_pool = False
+            return 0
+        self._pool_peak_bytes = max(self._pool_peak_bytes, info["peak"])
+        return max(0, self._pool_peak_bytes - int(info["current"]))

@@ -4,40 +4,38 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
-from types import FrameType
+from collections.abc import Iterator
 from typing import Any
 
 from jupyter_gpumem.model.evidence import Forward
-from jupyter_gpumem.probes.frames import locals_of
-from jupyter_gpumem.probes.frameworks.tensorflow.objects import Buffer, Piece, is_loaded, tensor_buffer, variable_buffer
+from jupyter_gpumem.probes.frames import Stack, locals_of
+from jupyter_gpumem.probes.frameworks.tensorflow.objects import Buffer, is_tensor, tensor_buffer, variable_buffer
 from jupyter_gpumem.probes.scan.kinds import Form, Kinds, variables_of
 
 _MOST_IDS = 2**22
 _WEIGHT_LISTS = {"_trainable_variables": True, "_non_trainable_variables": False}
 
 
-def keras_forward_in(stack: Sequence[tuple[FrameType, int]]) -> Forward | None:
+def forward_in(stack: Stack, kinds: Kinds) -> Forward | None:
     """The outermost one. Keras cuts its own frames out of a traceback, all but the wrapper that does so."""
-    kinds = Kinds(None) if is_loaded() else None
-    for frame, _ in stack if kinds else ():
-        if frame.f_code.co_name != "error_handler" or kinds is None:
+    for frame, _ in stack:
+        if frame.f_code.co_name != "error_handler":
             continue
         variables = locals_of(frame)
         layer, *inputs = variables.get("args") or [None]
-        if getattr(variables.get("fn"), "__name__", "") == "__call__" and kinds.of(layer).piece is Piece.LAYER:
-            first = next(_inputs([*inputs, variables.get("kwargs")], kinds), None)
+        if getattr(variables.get("fn"), "__name__", "") == "__call__" and kinds.of(layer).form is Form.MODEL:
+            first = next(_inputs([*inputs, variables.get("kwargs")]), None)
             if first is not None and (found := _describe(layer, first, kinds)):
                 return found
     return None
 
 
-def _inputs(value: Any, kinds: Kinds, depth: int = 0) -> Iterator[Any]:
-    if kinds.of(value).piece is Piece.TENSOR or type(value) is kinds.array_type:
+def _inputs(value: Any, depth: int = 0) -> Iterator[Any]:
+    if is_tensor(value) or type(value) is sys.modules["numpy"].ndarray:
         yield value
     elif depth < 3 and type(value) in (dict, list, tuple):
         for inner in list(value.values() if type(value) is dict else value)[:32]:
-            yield from _inputs(inner, kinds, depth + 1)
+            yield from _inputs(inner, depth + 1)
 
 
 def _weights(layer: object, kinds: Kinds, seen: set[int]) -> Iterator[tuple[Buffer, bool, bool]]:
@@ -58,7 +56,7 @@ def _weights(layer: object, kinds: Kinds, seen: set[int]) -> Iterator[tuple[Buff
 
 def _describe(model: object, first: Any, kinds: Kinds) -> Forward | None:
     weights = list({it[0].address: it for it in _weights(model, kinds, set())}.values())
-    is_array = type(first) is kinds.array_type
+    is_array = not is_tensor(first)
     shape = first.shape if is_array else tensor_buffer(first).shape
     if not weights or not shape:
         return None

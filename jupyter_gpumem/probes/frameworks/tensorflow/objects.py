@@ -9,41 +9,16 @@ from __future__ import annotations
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterator
-from enum import Enum, auto
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from jupyter_gpumem.model.report import RAM
-from jupyter_gpumem.probes.scan.ledger import Ledger, ModelState, Role, Tally
+from jupyter_gpumem.probes.scan.kinds import Form, Kind, LibraryType, variables_of
+from jupyter_gpumem.probes.scan.ledger import Ledger, Role, Tally
+from jupyter_gpumem.probes.scan.position import Position
+from jupyter_gpumem.probes.scan.walk import Walk
 
-
-class Piece(Enum):
-    TENSOR = auto()
-    VARIABLE = auto()
-    KERAS_VARIABLE = auto()
-    SLICES = auto()
-    TAPE = auto()
-    LAYER = auto()
-    OPTIMIZER = auto()
-    MACHINERY = auto()  # large webs of objects that hold no data
-
-
-_TYPES = {
-    "tensorflow.python.framework.ops": {"EagerTensor": Piece.TENSOR}
-    | dict.fromkeys(("Graph", "Operation", "SymbolicTensor"), Piece.MACHINERY),
-    "tensorflow.python.ops.resource_variable_ops": {"BaseResourceVariable": Piece.VARIABLE},
-    "tensorflow.python.framework.indexed_slices": {"IndexedSlices": Piece.SLICES},
-    "tensorflow.python.eager.backprop": {"GradientTape": Piece.TAPE},
-    "tensorflow.python.module.module": {"Module": Piece.LAYER},  # and so the layers of Keras 2
-    "tensorflow.python.eager.context": {"Context": Piece.MACHINERY},
-    "tensorflow.python.distribute.distribute_lib": {"StrategyBase": Piece.MACHINERY},
-    "tensorflow.python.eager.polymorphic_function.polymorphic_function": {"Function": Piece.MACHINERY},
-    "keras.src.backend.tensorflow.layer": {"TFLayer": Piece.LAYER},
-    "keras.src.backend.tensorflow.optimizer": {"TFOptimizer": Piece.OPTIMIZER},
-    "keras.src.backend.common.variables": {"Variable": Piece.KERAS_VARIABLE},
-    "keras.src.backend.common.keras_tensor": {"KerasTensor": Piece.MACHINERY},
-    "tf_keras.src.optimizers.optimizer": {"_BaseOptimizer": Piece.OPTIMIZER},
-}
+_OPERATIONS = "tensorflow.python.framework.ops"
 # Of a Keras layer's sixty private attributes, these lead to all its weights.
 _LAYER_PARTS = {"_trainable_variables", "_non_trainable_variables", "_layers", "_operations", "optimizer"}
 _LAYER_PARTS |= {"_trainable_weights", "_non_trainable_weights", "_self_tracked_trackables"}
@@ -58,21 +33,33 @@ class Buffer(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Below(NamedTuple):
-    values: list[Any]
-    role: Role
-    model: ModelState | None = None
-
-
-def is_loaded() -> bool:
-    return hasattr(sys.modules.get("tensorflow"), "GradientTape")
-
-
-def pieces() -> Iterator[tuple[type, Piece]]:
-    for module, names in _TYPES.items() if is_loaded() else ():
-        for name, piece in names.items():
+def library_types() -> Iterator[LibraryType]:
+    layer, optimizer = (Form.MODEL, _layer), (Form.OPTIMIZER, _optimizer)
+    machinery = (Form.SKIP, None)  # large webs of objects that hold no data
+    by_module: dict[str, dict[str, tuple[Form, Callable[..., None] | None]]] = {
+        _OPERATIONS: {"EagerTensor": (Form.LIBRARY, _tensor)}
+        | dict.fromkeys(("Graph", "Operation", "SymbolicTensor"), machinery),
+        "tensorflow.python.ops.resource_variable_ops": {"BaseResourceVariable": (Form.LIBRARY, _variable)},
+        "tensorflow.python.framework.indexed_slices": {"IndexedSlices": (Form.LIBRARY, _slices)},
+        "tensorflow.python.eager.backprop": {"GradientTape": (Form.LIBRARY, _tape)},
+        "tensorflow.python.module.module": {"Module": layer},  # and so the layers of Keras 2
+        "tensorflow.python.eager.context": {"Context": machinery},
+        "tensorflow.python.distribute.distribute_lib": {"StrategyBase": machinery},
+        "tensorflow.python.eager.polymorphic_function.polymorphic_function": {"Function": machinery},
+        "keras.src.backend.tensorflow.layer": {"TFLayer": layer},
+        "keras.src.backend.tensorflow.optimizer": {"TFOptimizer": optimizer},
+        "keras.src.backend.common.variables": {"Variable": (Form.LIBRARY, _keras_variable)},
+        "keras.src.backend.common.keras_tensor": {"KerasTensor": machinery},
+        "tf_keras.src.optimizers.optimizer": {"_BaseOptimizer": optimizer},
+    }
+    for module, names in by_module.items():
+        for name, (form, read) in names.items():
             if found := getattr(sys.modules.get(module), name, None):
-                yield found, piece
+                yield LibraryType(found, form, read)
+
+
+def is_tensor(value: object) -> bool:
+    return type(value) is getattr(sys.modules.get(_OPERATIONS), "EagerTensor", None)
 
 
 def _device(name: str) -> str:
@@ -103,48 +90,57 @@ def variable_buffer(variables: dict[str, Any]) -> Buffer | None:
     )
 
 
-def note(
-    ledger: Ledger,
-    tally: Tally,
-    piece: Piece | None,
-    value: Any,
-    variables: dict[str, Any],
-    role: Role,
-    model: ModelState | None,
-) -> Below:
-    """Enter one object in the ledger, and say where the walk goes on."""
-    if piece is Piece.LAYER:
-        # In training, these layers give another result, or have another effect, when they run again.
-        tally.stateful |= not variables.keys().isdisjoint(("seed_generator", "_random_generator", "moving_mean"))
-        is_keras = not _LAYER_PARTS.isdisjoint(variables)
-        return Below([it for name, it in variables.items() if name in _LAYER_PARTS or not is_keras], role, model)
-    if piece is Piece.OPTIMIZER:
-        ledger.optimizers.add(type(value).__name__)
-        return Below([variables.get(name) for name in _OPTIMIZER_PARTS], Role.OPTIMIZER)
-    if piece is Piece.KERAS_VARIABLE:
-        return Below([variables.get("_value")], role, model)
-    if piece is Piece.SLICES:
-        return Below([variables.get("_values"), variables.get("_indices")], Role.GRADIENTS)
-    if piece is Piece.TAPE:
-        if (record := variables.get("_tape")) is not None:  # `gradient()` drops it, unless it is persistent
-            tally.has_tape = True
-            kernels = sum(len(it.shape) > 1 for it in record.watched_variables())
-            ledger.taped_layers = max(ledger.taped_layers, kernels)
-    elif buffer := tensor_buffer(value) if piece is Piece.TENSOR else variable_buffer(variables):
-        if piece is Piece.VARIABLE and (model is not None or variables.get("_trainable")):
-            role = Role.PARAMETERS
-            if model is not None:
-                ledger.models.setdefault(buffer.address, []).append(model)
-        ledger.add(buffer.address, buffer.bytes, buffer.device, role)
-        ledger.shapes[buffer.address] = buffer.shape
-        tally.blocks[buffer.address] = buffer.bytes
-        tally.arrays += 1
-    return Below([], role)
+def _layer(walk: Walk, layer: object, kind: Kind, position: Position) -> None:
+    variables, position = variables_of(layer, kind), position.in_model(walk.ledger)
+    # In training, these layers give another result, or have another effect, when they run again.
+    position.tally.stateful |= not variables.keys().isdisjoint(("seed_generator", "_random_generator", "moving_mean"))
+    if kind.is_users:  # what it keeps beside its weights
+        public = {name: it for name, it in variables.items() if name[:1] != "_" and type(it) not in _TRIVIAL}
+        walk.attributes(public, position)
+    is_keras = not _LAYER_PARTS.isdisjoint(variables)
+    walk.unnamed([it for name, it in variables.items() if name in _LAYER_PARTS or not is_keras], position)
 
 
-def public_parts(variables: dict[str, Any]) -> dict[str, Any]:
-    """What the user's own layer keeps beside its weights."""
-    return {name: it for name, it in variables.items() if name[:1] != "_" and type(it) not in _TRIVIAL}
+def _optimizer(walk: Walk, optimizer: object, kind: Kind, position: Position) -> None:
+    walk.ledger.optimizers.add(kind.name)
+    parts = map(variables_of(optimizer, kind).get, _OPTIMIZER_PARTS)
+    walk.unnamed(list(parts), position._replace(role=Role.OPTIMIZER, model=None))
+
+
+def _keras_variable(walk: Walk, variable: object, kind: Kind, position: Position) -> None:
+    walk.unnamed([variables_of(variable, kind).get("_value")], position)
+
+
+def _slices(walk: Walk, slices: object, kind: Kind, position: Position) -> None:
+    parts = map(variables_of(slices, kind).get, ("_values", "_indices"))
+    walk.unnamed(list(parts), position._replace(role=Role.GRADIENTS, model=None))
+
+
+def _tape(walk: Walk, tape: object, kind: Kind, position: Position) -> None:
+    if (record := variables_of(tape, kind).get("_tape")) is not None:  # `gradient()` drops it, unless it is persistent
+        position.tally.has_tape = True
+        if kernels := sum(len(it.shape) > 1 for it in record.watched_variables()):
+            walk.ledger.layers_done = max(walk.ledger.layers_done or 0, kernels - 1)  # the last may still be running
+
+
+def _tensor(walk: Walk, tensor: object, kind: Kind, position: Position) -> None:
+    _hold(walk.ledger, position.tally, tensor_buffer(tensor), position.role)
+
+
+def _variable(walk: Walk, variable: object, kind: Kind, position: Position) -> None:
+    variables = variables_of(variable, kind)
+    if buffer := variable_buffer(variables):
+        is_weight = position.model is not None or variables.get("_trainable")
+        _hold(walk.ledger, position.tally, buffer, Role.PARAMETERS if is_weight else position.role)
+        if position.model is not None:
+            walk.ledger.models.setdefault(buffer.address, []).append(position.model)
+
+
+def _hold(ledger: Ledger, tally: Tally, buffer: Buffer, role: Role) -> None:
+    ledger.add(buffer.address, buffer.bytes, buffer.device, role)
+    ledger.shapes[buffer.address] = buffer.shape
+    tally.blocks[buffer.address] = buffer.bytes
+    tally.arrays += 1
 
 
 def mark_gradients(ledger: Ledger) -> None:

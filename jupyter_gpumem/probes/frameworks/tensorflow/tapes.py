@@ -10,11 +10,13 @@ from dataclasses import replace
 
 from jupyter_gpumem.model.evidence import Snapshot, main_device, total
 from jupyter_gpumem.model.holdings import Holding, Part
+from jupyter_gpumem.model.paths import TEMPORARIES
 from jupyter_gpumem.model.report import RAM, Breakdown
-from jupyter_gpumem.probes.frameworks.tensorflow import objects as tensorflow_objects
 
 
 class Tapes:
+    """It sees snapshots only once TensorFlow is imported, so what the import takes never counts for a tape."""
+
     def __init__(self) -> None:
         self._levels: Counter[str] | None = None
         self._reached: Counter[str] = Counter()
@@ -22,8 +24,6 @@ class Tapes:
         self._input: tuple[int, ...] | None = None  # of this cell's latest forward pass
 
     def sized(self, snapshot: Snapshot) -> Snapshot:
-        if not tensorflow_objects.is_loaded():  # so that what the import takes never counts for a tape
-            return snapshot
         tapes = [at for at, it in enumerate(snapshot.holdings) if it.has_tape]
         forward = snapshot.forward if snapshot.forward and snapshot.forward.is_keras else None
         shape = forward.input_shape if forward else self._input
@@ -38,8 +38,6 @@ class Tapes:
         device = main_device({name: it.parameters for name, it in snapshot.breakdown.items() if name != RAM})
         size = ((levels + self._reached) - (self._levels + reached))[device]
         if not tapes:
-            from jupyter_gpumem.probes.scan.scanner import TEMPORARIES
-
             in_flight = Holding(TEMPORARIES, (), "", 0, None, {device: size})
             part = Part(frozenset([len(snapshot.holdings)]), device, size, is_graph=False)
             return replace(snapshot, holdings=(*snapshot.holdings, in_flight), parts=(*snapshot.parts, part))

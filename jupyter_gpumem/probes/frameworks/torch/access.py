@@ -13,6 +13,7 @@ from typing import Any
 
 from jupyter_gpumem.model.report import RAM
 from jupyter_gpumem.probes.frameworks.torch.old_versions import OldSlots
+from jupyter_gpumem.probes.user_code import is_imported
 
 _SPARSE_PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),
@@ -174,8 +175,6 @@ def met_devices() -> list[str]:
 def loaded_torch() -> Torch | None:
     """torch, if the user has finished importing it."""
     global _loaded
-    if _loaded is None:
-        torch = sys.modules.get("torch")
-        if torch is not None and not getattr(getattr(torch, "__spec__", None), "_initializing", False):
-            _loaded = Torch(torch)
+    if _loaded is None and is_imported("torch"):
+        _loaded = Torch(sys.modules["torch"])
     return _loaded

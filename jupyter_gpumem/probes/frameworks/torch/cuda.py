@@ -12,7 +12,7 @@ from typing import Any, Literal
 from jupyter_gpumem.model.report import Usage
 from jupyter_gpumem.probes.counters.amdgpu import amd_card
 from jupyter_gpumem.probes.counters.nvml import Card, Nvml
-from jupyter_gpumem.probes.counters.reading import Reading
+from jupyter_gpumem.probes.counters.reading import Backend, Reading
 
 _CARD_MAX_AGE_S = 0.25  # NVML can take milliseconds, which a run of trivial cells should not pay each time
 
@@ -27,7 +27,7 @@ def _is_rocm() -> bool:
     return bool(getattr(sys.modules.get("torch.version"), "hip", None))
 
 
-class TorchCuda:
+class TorchCuda(Backend):
     def __init__(self, nvml: Nvml, kind: Literal["cuda", "xpu"] = "cuda") -> None:
         self.name = f"torch's {kind.upper()} counters"
         self._nvml, self._kind, self._module = nvml, kind, f"torch.{kind}"

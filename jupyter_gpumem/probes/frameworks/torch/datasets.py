@@ -39,7 +39,7 @@ class LongList(NamedTuple):
 
 def long_lists(dataset: object, loader: object, names: Mapping[int, str]) -> list[LongList]:
     """The largest first. `names` has the user's variables by id."""
-    kinds, found = Kinds(None), []
+    kinds, found = Kinds(), []
     path = names.get(id(dataset)) or (f"{names[id(loader)]}.dataset" if id(loader) in names else _UNNAMED)
     pending, seen = deque([(dataset, path)]), {id(dataset)}
     while pending:

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from types import FrameType
+from collections.abc import Iterator
 from typing import Any
 
 from jupyter_gpumem.model.evidence import Forward
-from jupyter_gpumem.probes.frames import locals_of
-from jupyter_gpumem.probes.frameworks.torch.access import Torch, loaded_torch
-from jupyter_gpumem.probes.scan.kinds import Form, Kinds, variables_of
-from jupyter_gpumem.probes.scan.walk import table
+from jupyter_gpumem.probes.frames import Stack, locals_of
+from jupyter_gpumem.probes.frameworks.torch.access import Torch
+from jupyter_gpumem.probes.scan.kinds import Form, Kinds, table, variables_of
 
 _ENTRIES = ("_call_impl", "forward")
 
 
-def forward_in(stack: Sequence[tuple[FrameType, int]]) -> Forward | None:
+def forward_in(stack: Stack, torch: Torch, kinds: Kinds) -> Forward | None:
     """The outermost one whose module has weights."""
-    torch = loaded_torch()
-    if torch is None:
-        return None
-    kinds = Kinds(torch)
     with torch.no_overrides():
         for frame, _ in stack:
             if frame.f_code.co_name not in _ENTRIES:

@@ -5,46 +5,28 @@ from __future__ import annotations
 import gc
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from jupyter_gpumem.probes.frameworks.torch.access import Torch
 from jupyter_gpumem.probes.frameworks.torch.old_versions import UNREAD
+from jupyter_gpumem.probes.scan.graphs import Graphs, Leaf
 from jupyter_gpumem.probes.scan.kinds import Form, Kinds
 from jupyter_gpumem.probes.scan.ledger import Ledger, Role
 
-NODE_BYTES = 576  # the smallest kind of node, measured as RSS per node on a chain of additions
-
 _TURN = 500
 _MOST_HIDDEN = 400  # objects searched for tensors behind one hook or custom Function
+_LAYER_NODES = ("AddmmBackward0", "MmBackward0", "ConvolutionBackward0", "LinearBackward0")
 _SEARCHED = (Form.COLLECTION, Form.MAPPING, Form.OBJECT)
 
 
-class Leaf(NamedTuple):
-    address: int | None
-    is_weight: bool
-
-
-class Graphs:
-    """All graphs of one scan, as one table of nodes, so that a node that several holders reach is read once."""
-
+class TorchGraphs(Graphs):
     def __init__(self, ledger: Ledger, kinds: Kinds, torch: Torch) -> None:
+        super().__init__()
         self._ledger, self._kinds, self._torch = ledger, kinds, torch
-        self._index: dict[int, int] = {}
         self._hidden: dict[int, tuple[Any, list[Any]]] = {}
-        self.nodes: list[Any] = []  # keeps each node's Python wrapper, and so its id, alive
-        self.inputs: list[list[int]] = []
-        self.saved: dict[int, list[int]] = {}  # addresses, by node
-        self.weights: dict[int, list[int]] = {}  # the same for parameters and their gradients
-        self.saver: dict[int, tuple[int, tuple[int, ...]]] = {}  # the first node and shape, by address
-        self.leaves: dict[int, Leaf] = {}
-        self.spent: set[int] = set()
-        self.unread: dict[int, list[tuple[int, str]]] = {}  # the outputs of nodes whose saved tensors are out of sight
-
-    def index(self, node: Any) -> int | None:
-        return self._index.get(id(node))
 
     def run(self, tips: list[Any]) -> Iterator[None]:
-        """Read all nodes behind `tips`. Iterative, since real graphs are deeper than the recursion limit."""
+        """Iterative, since real graphs are deeper than the recursion limit."""
         index, nodes, inputs, visited = self._index, self.nodes, self.inputs, 0
         for tip in tips:
             if id(tip) in index:
@@ -71,24 +53,22 @@ class Graphs:
                 if visited % _TURN == 0:
                     yield
 
-    def order(self) -> list[int]:
-        """Every node before those that it was computed from."""
-        waiting = [0] * len(self.nodes)
-        for edges in self.inputs:
-            for earlier in edges:
-                waiting[earlier] += 1
-        order = [at for at, count in enumerate(waiting) if not count]
-        for at in order:
-            for earlier in self.inputs[at]:
-                waiting[earlier] -= 1
-                if not waiting[earlier]:
-                    order.append(earlier)
-        return order
-
     def operation(self, at: int) -> str:
         if at in self.leaves:
             return "Inputs with gradients"
         return re.sub(r"Backward\d*$", "", type(self.nodes[at]).__name__)
+
+    def has_node_of(self, tensor: Any) -> bool:
+        return self.index(self._torch.grad_fn(tensor)) is not None
+
+    def age(self, at: int) -> int:
+        return int(self.nodes[at]._sequence_nr())
+
+    def is_layer(self, at: int) -> bool:
+        return type(self.nodes[at]).__name__ in _LAYER_NODES
+
+    def is_cast(self, at: int) -> bool:
+        return self.operation(at) == "ToCopy"
 
     def _read(self, at: int, node: Any, is_leaf: bool) -> None:
         torch = self._torch

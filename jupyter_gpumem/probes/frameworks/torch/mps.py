@@ -16,7 +16,7 @@ import psutil
 
 from jupyter_gpumem.model.report import Usage
 from jupyter_gpumem.model.sizes import format_size
-from jupyter_gpumem.probes.counters.reading import Reading
+from jupyter_gpumem.probes.counters.reading import Backend, Reading
 from jupyter_gpumem.probes.frameworks.torch.access import met_devices
 
 _RATIO_SETTING = "PYTORCH_MPS_HIGH_WATERMARK_RATIO"
@@ -30,7 +30,7 @@ def _started_mps() -> tuple[Any, str] | None:
     return (mps, device) if mps and device and not mps._is_in_bad_fork() else None
 
 
-class TorchMps:
+class TorchMps(Backend):
     name = "torch's MPS counters"
 
     def read(self) -> dict[str, Reading]:

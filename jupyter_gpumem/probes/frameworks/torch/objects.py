@@ -1,0 +1,106 @@
+"""Reads torch's tensors, modules and optimizers for a walk."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Any
+
+from jupyter_gpumem.model.paths import HOOK_TABLES, Step
+from jupyter_gpumem.probes.frameworks.torch.access import Torch
+from jupyter_gpumem.probes.frameworks.torch.hooks import count_hooks
+from jupyter_gpumem.probes.scan.kinds import Form, Kind, LibraryType, table, variables_of
+from jupyter_gpumem.probes.scan.ledger import Role
+from jupyter_gpumem.probes.scan.position import Position
+from jupyter_gpumem.probes.scan.walk import Walk
+
+_TABLES = {id(OrderedDict), id(dict), id(set)}
+_MAY_BE_TRIVIAL = _TABLES | {id(type(None)), id(bool), id(int), id(float)}
+_OF_THE_MODEL = {"_parameters", "_buffers", "_modules"}
+
+
+class TorchObjects:
+    def __init__(self, torch: Torch) -> None:
+        self._torch = torch
+
+    def types(self) -> list[LibraryType]:
+        torch = self._torch
+        return [
+            LibraryType(torch.tensor_type, Form.TENSOR, self._tensor, torch.storages),
+            LibraryType(torch.storage_type, Form.ARRAY, self._storage),
+            LibraryType(torch.module_type, Form.MODEL, self._model),
+            LibraryType(torch.optimizer_type, Form.OPTIMIZER, self._optimizer),
+        ]
+
+    def _tensor(self, walk: Walk, tensor: Any, kind: Kind, position: Position) -> None:
+        torch, ledger, tally, role = self._torch, walk.ledger, position.tally, position.role
+        storages = torch.storages(tensor)
+        node = torch.grad_fn(tensor)
+        if issubclass(type(tensor), torch.parameter_type):
+            role = Role.PARAMETERS
+        elif node is not None:
+            role = min(role, Role.ACTIVATIONS)
+        ledger.tensors.add(id(tensor))
+        tally.arrays += 1
+        for storage in storages:
+            ledger.hold(tally, storage, role, torch.viewed_bytes(tensor))
+            if role is Role.PARAMETERS and position.model is not None:
+                ledger.models.setdefault(storage[0], []).append(position.model)
+        if node is not None:
+            tally.tips.append(node)
+            tally.scalar |= len(torch.shape(tensor)) == 0
+            tally.item = position.item or "tensor"
+        elif torch.requires_grad(tensor) and (gradient := torch.grad(tensor)) is not None:
+            for storage in torch.storages(gradient):
+                ledger.hold(tally, storage, Role.GRADIENTS)
+        if not storages and walk.is_first_visit(tensor):  # a wrapper subclass keeps its real tensors as attributes
+            walk.unnamed(list(variables_of(tensor, kind).values()), position._replace(role=role))
+
+    def _storage(self, walk: Walk, value: Any, kind: Kind, position: Position) -> None:
+        for storage in self._torch.describe_storage(value):
+            walk.ledger.hold(position.tally, storage, position.role)
+
+    def _model(self, walk: Walk, module: object, kind: Kind, position: Position) -> None:
+        variables, position = variables_of(module, kind), position.in_model(walk.ledger)
+        state = position.model
+        assert state is not None
+        training = variables.get("training") is True
+        state.training |= training
+        # A module has a dozen flags and empty tables, which are not worth a visit each.
+        others = {
+            name: it
+            for name, it in variables.items()
+            if (id(type(it)) not in _MAY_BE_TRIVIAL or (it and id(type(it)) in _TABLES)) and name not in _OF_THE_MODEL
+        }
+        for hooks in [it for it in map(others.get, HOOK_TABLES) if type(it) is OrderedDict] if others else ():
+            state.hooked = True
+            count_hooks(hooks, walk.kinds, walk.ledger.hooks)
+        for parameter in table(variables, "_parameters").values():
+            if (found := walk.kinds.of(parameter)).form is Form.TENSOR:
+                self._tensor(walk, parameter, found, position)
+        for name, buffer in table(variables, "_buffers").items():
+            if (found := walk.kinds.of(buffer)).form is not Form.TENSOR:
+                continue
+            if self._torch.grad_fn(buffer) is not None:
+                others[name], state.stateful = buffer, True
+            else:
+                self._tensor(walk, buffer, found, position)
+                state.stateful |= training and self._torch.keeps_changing(buffer)
+        if others:
+            walk.attributes(others, position)
+        if submodules := table(variables, "_modules"):
+            keyed = kind.name == "ModuleDict"
+            steps = [Step(False, int(n)) if n.isdecimal() else Step(not keyed, n) for n in submodules]
+            walk.named(list(zip(steps, submodules.values(), strict=True)), position)
+
+    def _optimizer(self, walk: Walk, optimizer: object, kind: Kind, position: Position) -> None:
+        variables = variables_of(optimizer, kind)
+        walk.ledger.optimizers.add(kind.name)
+        groups, state = variables.get("param_groups"), table(variables, "state")
+        for group in groups if type(groups) is list else ():
+            weights = group.get("params") if type(group) is dict else None
+            for weight in weights if type(weights) is list else ():
+                if (found := walk.kinds.of(weight)).form is Form.TENSOR:
+                    self._tensor(walk, weight, found, position._replace(role=Role.PARAMETERS, model=None))
+                    walk.ledger.optimized.update(address for address, _, _ in self._torch.storages(weight))
+        walk.unnamed(list(state.values()), position._replace(role=Role.OPTIMIZER))
+        walk.unnamed([it for name, it in variables.items() if name not in ("param_groups", "state")], position)

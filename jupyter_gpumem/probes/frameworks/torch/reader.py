@@ -1,0 +1,60 @@
+"""torch's answers to a scan."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain, compress
+from typing import Any
+
+from jupyter_gpumem.model.evidence import Forward
+from jupyter_gpumem.probes.frames import Stack
+from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
+from jupyter_gpumem.probes.frameworks.torch.forward import forward_in
+from jupyter_gpumem.probes.frameworks.torch.graph import TorchGraphs
+from jupyter_gpumem.probes.frameworks.torch.objects import TorchObjects
+from jupyter_gpumem.probes.scan.graphs import Graphs
+from jupyter_gpumem.probes.scan.kinds import Kinds, LibraryType
+from jupyter_gpumem.probes.scan.ledger import Ledger
+from jupyter_gpumem.probes.scan.reader import Reader
+
+
+class TorchReader(Reader):
+    def __init__(self) -> None:
+        torch = loaded_torch()
+        assert torch is not None
+        self._torch = torch
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            with self._torch.no_overrides():
+                yield
+        finally:
+            self._torch.forget()
+
+    def recent_tensors(self) -> list[Any]:
+        """Plain tensors among the garbage collector's young objects.
+
+        The list that a comprehension is building has no name, nor has an operand in flight, but both are young.
+        """
+        wanted = frozenset(map(id, self._torch.tensor_type.__subclasses__()))
+        # One chain of C calls, so that no other thread runs while we hold objects that it may still be building.
+        # The list is itself young, so it is emptied: in a cycle it would keep the user's objects until a collection.
+        young: list[Any] = []
+        fill, empty = map(young.extend, map(gc.get_objects, (0, 1))), map(list.clear, [young])
+        tensors = compress(young, map(wanted.__contains__, map(id, map(type, young))))
+        return list(chain(filter(None, fill), tensors, filter(None, empty)))
+
+    def types(self) -> list[LibraryType]:
+        return TorchObjects(self._torch).types()
+
+    def graphs(self, ledger: Ledger, kinds: Kinds) -> Graphs:
+        return TorchGraphs(ledger, kinds, self._torch)
+
+    def forward(self, stack: Stack) -> Forward | None:
+        return forward_in(stack, self._torch, Kinds(self.types()))
+
+
+READER = TorchReader
