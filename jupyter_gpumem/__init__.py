@@ -11,7 +11,7 @@ _headroom.make_room_to_load()  # first of all, since people often load us becaus
 
 from jupyter_gpumem.model.errors import MemoryGuardError
 from jupyter_gpumem.model.report import RENDERERS, Report
-from jupyter_gpumem.planner import estimate, largest_batch
+from jupyter_gpumem.shell.planning import estimate, largest_batch
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable

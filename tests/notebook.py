@@ -9,9 +9,9 @@ from tests.kernel import HONEST_RSS, Kernel
 
 START_OVER = """
 def _start_over(shell):
-    import gc, jupyter_gpumem.shell.pins
+    import gc, jupyter_gpumem.shell.ipython_compat
     shell.extension_manager.unload_extension("jupyter_gpumem")
-    jupyter_gpumem.shell.pins.drop(shell)
+    jupyter_gpumem.shell.ipython_compat.drop_outputs_and_errors(shell)
     shell.config.pop("GpuMem", None)
     shell.reset(new_session=True)
     gc.collect()

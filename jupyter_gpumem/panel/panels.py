@@ -5,8 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from jupyter_gpumem.panel.sidebar import Sidebars
-from jupyter_gpumem.probes.host import is_colab
+from jupyter_gpumem.panel.sidebar import Send, Sidebars
 
 if TYPE_CHECKING:
     from jupyter_gpumem.panel.feed import Feed
@@ -16,10 +15,11 @@ if TYPE_CHECKING:
 
 
 class Panels:
-    def __init__(self, shell: Any, recorder: Recorder) -> None:
-        self.on_colab = is_colab(shell)
+    def __init__(self, recorder: Recorder, on_colab: bool, meta: dict[str, Any], send: Send) -> None:
+        """`meta` and `send` are the kernel's ends of the line to the sidebar."""
+        self.on_colab = on_colab
         self._recorder = recorder
-        self.sidebars = Sidebars(shell, recorder, lambda: self._feed)
+        self.sidebars = Sidebars(meta, send, recorder, lambda: self._feed)
         self._outputs: dict[bool, OutputPanel] = {}
         self._server: PanelServer | None = None
 

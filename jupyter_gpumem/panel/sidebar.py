@@ -11,13 +11,15 @@ been reloaded knows no comm, but sees them all the same.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jupyter_gpumem.panel.feed import Feed
     from jupyter_gpumem.panel.frame import Json
     from jupyter_gpumem.recording.recorder import Recorder
+
+Send = Callable[[str, Mapping[str, object]], None]  # takes a comm's id and the data
 
 _SIDEBARS, _GREET, _TAG = "gpumem_sidebars", "gpumem_greet", "jupyter-gpumem"
 _MOST_BADGES = 500
@@ -28,15 +30,15 @@ _PREVIEW_AFTER_S, _PREVIEW_S, _SLOWEST_PREVIEW_S = 2.0, 0.45, 5.0
 
 
 class Sidebars:
-    def __init__(self, shell: Any, recorder: Recorder, feed: Callable[[], Feed]) -> None:
-        self._shell, self._recorder, self._feed = shell, recorder, feed
+    def __init__(self, meta: dict[str, Any], send: Send, recorder: Recorder, feed: Callable[[], Feed]) -> None:
+        self._meta, self._send_comm_message, self._recorder, self._feed = meta, send, recorder, feed
         self._unsubscribe: Callable[[], None] | None = None
         self._sent_details: Json | None = None
         self._repeat_s, self._repeat_at = _REPEAT_S, 0.0
         self._preview_at_s = _PREVIEW_AFTER_S  # of the running cell's age
 
     def connect(self) -> None:
-        self._shell.meta[_GREET] = self._greet
+        self._meta[_GREET] = self._greet
         if self._known:
             self._greet()
 
@@ -50,7 +52,7 @@ class Sidebars:
         return bool(self._known)
 
     def close(self) -> None:
-        self._shell.meta.pop(_GREET, None)
+        self._meta.pop(_GREET, None)
         if self._unsubscribe:
             self._feed().unwatch(self._on_frame)
             self._unsubscribe()
@@ -58,7 +60,7 @@ class Sidebars:
 
     @property
     def _known(self) -> dict[str, bool]:
-        known: dict[str, bool] = self._shell.meta.get(_SIDEBARS, {})
+        known: dict[str, bool] = self._meta.get(_SIDEBARS, {})
         return known
 
     def _greet(self) -> bool:
@@ -106,5 +108,4 @@ class Sidebars:
         self._send({"badges": [frame.badge(report) for report in latest.values()]})
 
     def _send(self, data: Json) -> None:
-        kernel = self._shell.kernel
-        kernel.session.send(kernel.iopub_socket, "comm_msg", {"comm_id": _TAG, "data": data})
+        self._send_comm_message(_TAG, data)

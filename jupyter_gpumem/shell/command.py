@@ -3,26 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
 from IPython.core.error import UsageError
 
-if TYPE_CHECKING:
-    from jupyter_gpumem.shell.extension import Extension
+from jupyter_gpumem.panel.panels import Panels
+from jupyter_gpumem.recording.recorder import Recorder
+from jupyter_gpumem.shell.ipython_compat import has_kernel
+from jupyter_gpumem.shell.notices import Notices
 
 
-@dataclass(frozen=True)
-class Command:
+class Context(NamedTuple):
+    """All that a subcommand may use."""
+
+    shell: Any
+    recorder: Recorder
+    panels: Panels
+    notices: Notices
+
+
+class Command(NamedTuple):
     """`run` gets the words after the name. For bad input it raises IPython's UsageError, which shows as one line."""
 
-    name: str
+    name: str  # empty for a bare `%gpumem`
     usage: str  # what follows the name, such as "FILE.html [--no-source]"
     summary: str
-    run: Callable[[Extension, list[str]], None]
+    run: Callable[[Context, list[str]], None]
     options: tuple[str, ...] = ()  # words offered by tab completion
-    complete: Callable[[Extension], Sequence[str]] | None = None  # more such words, which depend on the notebook
+    complete: Callable[[Context], Sequence[str]] | None = None  # more such words, which depend on the notebook
 
 
 def unknown(what: str, word: str, valid: Sequence[str]) -> str:
@@ -41,3 +50,14 @@ def whole_number(name: str, word: str) -> int:
 def no_arguments(name: str, arguments: Sequence[str]) -> None:
     if arguments:
         raise UsageError(f"%gpumem {name} takes no arguments, but got {arguments[0]!r}.")
+
+
+def check_options(command: Command, words: Sequence[str]) -> None:
+    for word in words:
+        if word not in command.options:
+            raise UsageError(f"%gpumem {command.name}: {unknown('option', word, command.options)}")
+
+
+def need_notebook(context: Context) -> None:
+    if not has_kernel(context.shell):
+        raise UsageError("The live panel needs a notebook. In a terminal, %gpumem shows the same figures.")

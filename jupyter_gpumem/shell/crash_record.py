@@ -10,6 +10,7 @@ from jupyter_gpumem.model.report import Report
 from jupyter_gpumem.recording.journal.folder import FOLDER_VARIABLE, Folder, default_path, notebook_key
 from jupyter_gpumem.recording.journal.writer import Writer
 from jupyter_gpumem.recording.recorder import Event, Recorder
+from jupyter_gpumem.shell.ipython_compat import starting_folder
 from jupyter_gpumem.shell.settings import GpuMem
 
 
@@ -74,8 +75,7 @@ def last_crash(shell: Any) -> Report | None:
 
 
 def _folder_of(shell: Any) -> Folder:
-    # Not the present folder: the notebook may have left that before it loads us.
-    return Folder(default_path(), notebook_key(getattr(shell, "starting_dir", None) or os.getcwd()))
+    return Folder(default_path(), notebook_key(starting_folder(shell)))
 
 
 def _tell_of(error: OSError) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import linecache
-import sys
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -16,7 +15,8 @@ from jupyter_gpumem.probes.user_code import is_user_file
 from jupyter_gpumem.recording.options import Options
 from jupyter_gpumem.recording.snapshots.roots import Workspace
 from jupyter_gpumem.recording.watch import Watch
-from jupyter_gpumem.shell import pins
+from jupyter_gpumem.shell.ipython_compat import inputs, running_shell
+from jupyter_gpumem.shell.workspace import add_earlier_cells, workspace_of
 
 
 def watch_here(warn_above: int | str | None, ram_limit: int | str | None, ignore: Iterable[str] | None) -> Watch:
@@ -46,17 +46,13 @@ def watch_for(function: object) -> Watch:
 
 
 def _surroundings() -> tuple[Workspace | None, Options]:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = running_shell()
     if shell is None:
         return None, Options()
     from jupyter_gpumem.shell import extension
 
     if (loaded := extension.current()) is not None:
         return loaded.recorder.workspace, replace(loaded.recorder.options, guard=False)  # the cell has one already
-    workspace = Workspace(
-        shell.user_ns, shell.user_ns_hidden, partial(pins.outputs, shell), partial(pins.errors, shell)
-    )
-    for count, source in enumerate(shell.history_manager.input_hist_raw if shell.history_manager else ()):
-        if count and source:
-            workspace.sources.add(Code(source, count))
+    workspace = workspace_of(shell)
+    add_earlier_cells(workspace, inputs(shell))
     return workspace, Options()

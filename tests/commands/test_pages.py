@@ -2,7 +2,7 @@ import runpy
 from pathlib import Path
 
 from jupyter_gpumem.advisor.pages import rule_pages
-from jupyter_gpumem.shell.commands import COMMANDS
+from jupyter_gpumem.shell.commands import all_commands
 from jupyter_gpumem.shell.settings import GpuMem
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -21,5 +21,5 @@ def test_each_page_says_why_how_to_fix_and_when_not_to_trust_it():
 
 def test_the_manual_has_every_command_and_setting():
     manual = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8")
-    words = [*(f"`%gpumem {it.name}" for it in COMMANDS), *(f"`{it}`" for it in GpuMem.class_own_traits(config=True))]
+    words = [*(f"`%gpumem {it}" for it in all_commands()), *(f"`{it}`" for it in GpuMem.class_own_traits(config=True))]
     assert [it for it in words if it not in manual] == []

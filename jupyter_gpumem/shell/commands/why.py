@@ -1,11 +1,10 @@
-"""`%gpumem why NAME`."""
+"""`%gpumem why`: the paths that keep a name's memory alive."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from IPython.core.error import UsageError
 
@@ -18,11 +17,8 @@ from jupyter_gpumem.model.sizes import MIB, format_size, on_device
 from jupyter_gpumem.probes.scan.paths import routes
 from jupyter_gpumem.recording.snapshots.roots import Workspace
 from jupyter_gpumem.render.wording import Table, unexplained_lines
-from jupyter_gpumem.shell.command import Command, unknown
+from jupyter_gpumem.shell.command import Command, Context, unknown
 from jupyter_gpumem.shell.show import show_parts
-
-if TYPE_CHECKING:
-    from jupyter_gpumem.shell.extension import Extension
 
 _MOST_TRACED = 8
 _MOST_ROWS = 40
@@ -34,10 +30,10 @@ _REMARKS = {
 }
 
 
-def why(extension: Extension, arguments: list[str]) -> None:
+def run(context: Context, arguments: list[str]) -> None:
     if len(arguments) != 1:
         raise UsageError("%gpumem why takes one name, as in `%gpumem why model`.")
-    recorder, name = extension.recorder, arguments[0]
+    recorder, name = context.recorder, arguments[0]
     report = recorder.inspect()
     snapshot, workspace = recorder.snapshot or Snapshot(), recorder.workspace
     own = {at for at, it in enumerate(snapshot.holdings) if is_within(_unquoted(it.path), _unquoted(name))}
@@ -53,11 +49,11 @@ def why(extension: Extension, arguments: list[str]) -> None:
     show_parts(*parts, *["The scan reached its time budget, so there may be more paths."] * snapshot.truncated)
 
 
-def names(extension: Extension) -> list[str]:
+def names(context: Context) -> list[str]:
     """Those that there is something to say about, without a new scan."""
-    snapshot = extension.recorder.snapshot or Snapshot()
+    snapshot = context.recorder.snapshot or Snapshot()
     variables = (it.root.name for it in snapshot.holdings if it.root.kind == "global")
-    return sorted({*variables, *(it.name for it in snapshot.deleted), *extension.shell.run_line_magic("who_ls", "")})
+    return sorted({*variables, *(it.name for it in snapshot.deleted), *context.shell.run_line_magic("who_ls", "")})
 
 
 def _unquoted(path: str) -> str:
@@ -141,4 +137,6 @@ def _paths(parts: list[Part], snapshot: Snapshot, workspace: Workspace) -> Table
     return Table(("Path", f"Reaches {on_device(device)}", ""), [*rows[:_MOST_ROWS], *rest], (1,))
 
 
-WHY = Command("why", "NAME", "Every path that keeps NAME's memory alive, even after `del NAME`", why, complete=names)
+COMMAND = Command(
+    "why", "NAME", "Every path that keeps NAME's memory alive, even after `del NAME`", run, complete=names
+)

@@ -1,30 +1,26 @@
-"""`%gpumem free`."""
+"""`%gpumem free`: gives back what only IPython and the allocators keep."""
 
 from __future__ import annotations
 
 import gc
-from typing import TYPE_CHECKING
 
 from jupyter_gpumem.advisor.phrases import named
 from jupyter_gpumem.model.report import RAM
 from jupyter_gpumem.model.sizes import MIB, device_label, format_size
-from jupyter_gpumem.shell import pins
-from jupyter_gpumem.shell.command import Command, no_arguments
+from jupyter_gpumem.shell import ipython_compat
+from jupyter_gpumem.shell.command import Command, Context, no_arguments
 from jupyter_gpumem.shell.show import show_lines
 
-if TYPE_CHECKING:
-    from jupyter_gpumem.shell.extension import Extension
 
-
-def free(extension: Extension, arguments: list[str]) -> None:
+def run(context: Context, arguments: list[str]) -> None:
     no_arguments("free", arguments)
-    recorder = extension.recorder
-    had_error = bool(pins.errors(extension.shell))
+    recorder = context.recorder
+    had_error = bool(ipython_compat.errors(context.shell))
     recorder.inspect()
     locals_ = recorder.snapshot.lost_with_traceback() if recorder.snapshot else []
     lost = [f"{named(it)} ({it.kind})" for it in locals_]
     before = recorder.devices.read()
-    pins.drop(extension.shell)
+    ipython_compat.drop_outputs_and_errors(context.shell)
     gc.collect()  # an exception and its frames refer to each other
     recorder.devices.empty_caches()
     lines = []
@@ -43,4 +39,4 @@ def free(extension: Extension, arguments: list[str]) -> None:
     show_lines(*lines)
 
 
-FREE = Command("free", "", "Drop what only IPython keeps alive, and empty the allocators' caches", free)
+COMMAND = Command("free", "", "Drop what only IPython keeps alive, and empty the allocators' caches", run)

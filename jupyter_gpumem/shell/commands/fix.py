@@ -1,31 +1,25 @@
-"""`%gpumem fix` and `%gpumem explain`."""
+"""`%gpumem fix`: a finding's corrected code, in a new cell."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from IPython.core.error import UsageError
-from IPython.display import display
 
-from jupyter_gpumem.advisor.pages import rule_pages
 from jupyter_gpumem.model.report import Finding, Fix
 from jupyter_gpumem.render import html, text
-from jupyter_gpumem.shell.command import Command, unknown, whole_number
+from jupyter_gpumem.shell.command import Command, Context, whole_number
 from jupyter_gpumem.shell.show import show, show_lines
-
-if TYPE_CHECKING:
-    from jupyter_gpumem.shell.extension import Extension
 
 _OUR_MAGIC = re.compile(r"\A\s*%%gpumem.*\n")
 
 
-def fix(extension: Extension, arguments: list[str]) -> None:
+def run(context: Context, arguments: list[str]) -> None:
     if len(arguments) > 1:
         raise UsageError("%gpumem fix takes at most the number of a finding, as in `%gpumem fix 2`.")
     number = whole_number("fix", arguments[0]) if arguments else 1
-    findings = _last_findings(extension) or extension.recorder.inspect().findings
+    findings = _last_findings(context) or context.recorder.inspect().findings
     if not findings:
         show_lines("There is no finding to fix.")
         return
@@ -35,15 +29,15 @@ def fix(extension: Extension, arguments: list[str]) -> None:
     finding = findings[number - 1]
     source, lead = _new_cell(finding.fixes[0] if finding.fixes else Fix(""))
     if source is not None:
-        extension.shell.set_next_input(source)
+        context.shell.set_next_input(source)
     shown = [replace(finding, why="")]
     lead = f"Finding {number} of {len(findings)}. " * (len(findings) > 1) + lead
     show(text.findings_text(shown, lead), html.findings_html(shown, lead))
 
 
-def _last_findings(extension: Extension) -> tuple[Finding, ...]:
+def _last_findings(context: Context) -> tuple[Finding, ...]:
     """Those of the last report. A peak is in only one cell's report, so look past our own commands for it."""
-    for report in reversed(extension.recorder.reports):
+    for report in reversed(context.recorder.reports):
         if report.findings or not (report.cell.source or "").lstrip().startswith("%gpumem"):
             return report.findings
     return ()
@@ -66,15 +60,4 @@ def _new_cell(fix: Fix) -> tuple[str | None, str]:
     return None, "No safe rewrite is known for this code, so the fix is only a suggestion."
 
 
-def explain(extension: Extension, arguments: list[str]) -> None:
-    pages = rule_pages()
-    if len(arguments) != 1:
-        raise UsageError(f"%gpumem explain takes one rule: {', '.join(pages)}.")
-    code = arguments[0].lower().replace("_", "-")
-    if code not in pages:
-        raise UsageError(f"%gpumem explain: {unknown('rule', arguments[0], list(pages))}")
-    display({"text/plain": pages[code], "text/markdown": pages[code]}, raw=True)
-
-
-FIX = Command("fix", "[N]", "Put the corrected code for finding N into a new cell", fix)
-EXPLAIN = Command("explain", "RULE", "The rule's page", explain, complete=lambda extension: list(rule_pages()))
+COMMAND = Command("fix", "[N]", "Put the corrected code for finding N into a new cell", run)

@@ -1,0 +1,35 @@
+"""`%gpumem diff`: what changed between two cells."""
+
+from __future__ import annotations
+
+from IPython.core.error import UsageError
+
+from jupyter_gpumem.model.report import Report
+from jupyter_gpumem.recording.snapshots import summary
+from jupyter_gpumem.render.comparison import comparison
+from jupyter_gpumem.shell.command import Command, Context, whole_number
+from jupyter_gpumem.shell.show import show_parts
+
+
+def run(context: Context, arguments: list[str]) -> None:
+    if len(arguments) != 2:
+        raise UsageError("%gpumem diff takes the numbers of two cells, as in `%gpumem diff 3 7`.")
+    first, second = (_report(context, whole_number("diff", it.strip("[]"))) for it in arguments)
+    show_parts(*comparison(first, second, summary.MOST_HOLDERS))
+
+
+def _report(context: Context, count: int) -> Report:
+    reports = context.recorder.reports
+    found = next((it for it in reversed(reports) if it.cell.execution_count == count), None)
+    if found is None:
+        counts = _counts(context)
+        known = f"The recorded cells go from {counts[0]} to {counts[-1]}." if counts else "No cell has finished yet."
+        raise UsageError(f"%gpumem diff: cell [{count}] was not recorded. {known}")
+    return found
+
+
+def _counts(context: Context) -> list[str]:
+    return [str(it.cell.execution_count) for it in context.recorder.reports if it.cell.execution_count]
+
+
+COMMAND = Command("diff", "A B", "What changed from the end of cell A to that of cell B", run, complete=_counts)

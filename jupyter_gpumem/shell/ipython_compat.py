@@ -1,0 +1,139 @@
+"""Every attribute of IPython and ipykernel that is no part of their public API.
+
+The tests run this on IPython 7.34, 8 and 9. Scripts use it too, so it imports no IPython until there is a shell.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any
+
+from jupyter_gpumem.model.paths import Root
+from jupyter_gpumem.probes.frames import locals_of
+
+_UNDERSCORES = ("_", "__", "___")
+_NUMBERED = re.compile(r"_\d+")
+_LAST_ERROR = ("last_value", "last_exc", "last_traceback", "last_type")
+
+
+def running_shell() -> Any:
+    """None outside IPython."""
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+
+
+def hidden_variables(shell: Any) -> Mapping[str, Any]:
+    """What IPython itself put into the user's namespace."""
+    return shell.user_ns_hidden  # type: ignore[no-any-return]
+
+
+def outputs(shell: Any) -> list[tuple[Root, object]]:
+    """The values in the output cache. `Out` lacks some: `_` is kept in two more places."""
+    cache = shell.history_manager.output_hist if shell.history_manager else {}
+    found = {id(value): (Root(f"Out[{count}]", "output"), value) for count, value in list(cache.items())}
+    for name in _UNDERSCORES:
+        for value in (getattr(shell.displayhook, name, None), shell.user_ns_hidden.get(name)):
+            found.setdefault(id(value), (Root(name, "output"), value))
+    return list(found.values())
+
+
+def errors(shell: Any) -> list[BaseException]:
+    """The exceptions that IPython and `sys` keep, latest first."""
+    result = shell.last_execution_result
+    found = (getattr(result, "error_in_exec", None), getattr(sys, "last_value", None), getattr(sys, "last_exc", None))
+    return list({id(it): it for it in found if issubclass(type(it), BaseException)}.values())  # type: ignore[arg-type]
+
+
+def drop_outputs_and_errors(shell: Any) -> None:
+    """`displayhook.flush()` leaves some. A name that the user has bound themselves stays."""
+    namespace, hidden = shell.user_ns, shell.user_ns_hidden
+    for name in [it for it in hidden if it in _UNDERSCORES or _NUMBERED.fullmatch(it)]:
+        value = hidden.pop(name)
+        if name in namespace and namespace[name] is value:
+            del namespace[name]
+    for name in _UNDERSCORES:
+        setattr(shell.displayhook, name, "")
+    if shell.history_manager:
+        shell.history_manager.output_hist.clear()
+    if (result := shell.last_execution_result) is not None:
+        result.result = result.error_in_exec = None
+    for name in _LAST_ERROR:
+        if hasattr(sys, name):
+            delattr(sys, name)
+    shell.InteractiveTB.tb = None
+
+
+def inputs(shell: Any) -> list[str]:
+    """The source of each cell so far, at the index of its execution count."""
+    return shell.history_manager.input_hist_raw if shell.history_manager else []
+
+
+def running_count(shell: Any) -> int:
+    """The running cell's execution count, which no event passes before its end."""
+    moved_early = sys.modules["IPython"].version_info >= (9, 8)
+    return int(shell.execution_count - moved_early)
+
+
+def is_inside_cell() -> bool:
+    """Whether this call comes from a cell's code. The events of a nested `run_cell` look like any other's."""
+    return _running_cell_frame() is not None
+
+
+def running_cell_info() -> Any:
+    """What `pre_run_cell` was given for the cell that this call comes from, before we could listen. Else None."""
+    frame = _running_cell_frame()
+    return getattr(locals_of(frame).get("result"), "info", None) if frame else None
+
+
+def _running_cell_frame() -> FrameType | None:
+    run_code = sys.modules["IPython"].InteractiveShell.run_code.__code__
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not run_code:
+        frame = frame.f_back
+    return frame
+
+
+def starting_folder(shell: Any) -> str:
+    """Not the present folder: the notebook may have left that before it loads us."""
+    return getattr(shell, "starting_dir", None) or os.getcwd()
+
+
+def remove_magic(shell: Any, name: str) -> None:
+    """IPython has no call that undoes `register_magic_function`."""
+    for table in shell.magics_manager.magics.values():
+        table.pop(name, None)
+
+
+def add_completer(shell: Any, words_for: Callable[[str], list[str]]) -> Callable[[], None]:
+    """`words_for` gets the line up to the cursor. Returns the undo."""
+    from IPython.core import completer
+
+    host = getattr(shell, "Completer", None)
+    if host is None:
+        return lambda: None
+
+    def gpumem_words(text: str) -> list[str]:
+        return words_for(host.text_until_cursor)
+
+    def gpumem_matcher(context: Any) -> dict[str, Any]:
+        words = words_for(context.text_until_cursor)
+        return {"completions": [completer.SimpleCompletion(it) for it in words], "suppress": bool(words)}
+
+    # From IPython 8.6 a matcher can silence the others, which would offer every Python name after `hook-`.
+    matcher = completer.context_matcher()(gpumem_matcher) if hasattr(completer, "context_matcher") else gpumem_words
+    host.custom_matchers.append(matcher)
+    return lambda: host.custom_matchers.remove(matcher)
+
+
+def has_kernel(shell: Any) -> bool:
+    """False in a terminal."""
+    return hasattr(shell, "kernel")
+
+
+def send_comm_message(shell: Any, comm_id: str, data: Mapping[str, object]) -> None:
+    """Without a `Comm`, which the browser would close if it has not registered its target."""
+    kernel = shell.kernel
+    kernel.session.send(kernel.iopub_socket, "comm_msg", {"comm_id": comm_id, "data": data})
