@@ -11,7 +11,7 @@ from pathlib import Path
 from jupyter_gpumem.cli import session
 from jupyter_gpumem.cli.errors import CannotRun
 from jupyter_gpumem.cli.reading import Notebook
-from jupyter_gpumem.model.findings import new_findings
+from jupyter_gpumem.model.findings import Announced
 from jupyter_gpumem.model.report import Cell, Finding, Report
 from jupyter_gpumem.model.sizes import device_label, format_change, format_size
 from jupyter_gpumem.render import text, wording
@@ -25,7 +25,8 @@ PASSED, FAILED, NOT_RUN = 0, 1, 2
 @dataclass
 class Results:
     reports: list[Report] = field(default_factory=list)
-    warnings: set[object] = field(default_factory=set)
+    announced: Announced = field(default_factory=Announced)
+    warnings: int = 0
     out_of_memory: list[str] = field(default_factory=list)
     stopped: str | None = None  # why it did not get to the end, if not for lack of memory
 
@@ -44,7 +45,7 @@ def run(
     if results.reports or not results.stopped:
         problems.append(_save(json_path, lambda: json.dumps([it.to_dict() for it in results.reports], indent=1) + "\n"))
         problems.append(_save(html_path, lambda: history_page(results.reports)))
-    count = len(results.warnings)
+    count = results.warnings
     faults = [f"{count} warning{'s' * (count > 1)}"] * bool(count)
     faults += [*results.out_of_memory, *_over_the_peak(results.reports, max_peak)]
     if faults:
@@ -92,20 +93,16 @@ def _tell(outcome: session.Outcome, results: Results) -> None:
     if (report := outcome.report) is None:
         return
     results.reports.append(report)
-    news = [it for it in new_findings(results.reports[-2:])[-1] if _cause(it) not in results.warnings]
-    results.warnings.update(_cause(it) for it in report.findings if it.severity == "warning")
+    new = results.announced.add(report)
+    results.warnings += sum(it.severity == "warning" for it in new)
     if outcome.crash:
         shown = crash_text(outcome.crash, "The kernel")
     elif report.cell.status == "oom":
         shown = str(report)
     else:
-        shown = "\n".join(filter(None, [text.findings_text([_for_a_new_run(it) for it in news]), *report.problems]))
+        shown = "\n".join(filter(None, [text.findings_text([_for_a_new_run(it) for it in new]), *report.problems]))
     if shown:
         print(f"\n{shown}\n", flush=True)
-
-
-def _cause(finding: Finding) -> object:
-    return finding.severity, finding.rule, finding.location or finding.holder
 
 
 def _for_a_new_run(finding: Finding) -> Finding:

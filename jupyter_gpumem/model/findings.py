@@ -1,4 +1,4 @@
-"""The order of findings, and when two are one."""
+"""Lists of findings: their order, their union, and which of them are new. `Finding.key` says which are the same."""
 
 from __future__ import annotations
 
@@ -14,28 +14,49 @@ def ranked(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def merge(kept: Iterable[Finding], others: Iterable[Finding]) -> list[Finding]:
-    """`kept`, and those of `others` that have another cause. A fault seen during a cell and after it is one."""
+    """`kept`, and those of `others` that add something. A fault seen during a cell and after it is listed once."""
     merged = list(kept)
     for finding in others:
-        if not any(same_cause(finding, it) for it in merged):
+        if not any(it.key == finding.key or _covers(it, finding) for it in merged):
             merged.append(finding)
     return ranked(merged)
 
 
-def same_cause(one: Finding, other: Finding) -> bool:
+def _covers(one: Finding, other: Finding) -> bool:
+    """Two findings that send the user to one line, or to one edit, need only one mention."""
     if one.location is not None and one.location == other.location:
         return True
-    if one.rule != other.rule:
-        return False
     edits = [[(fix.edits, fix.diff) for fix in it.fixes[:1] if fix.edits or fix.diff] for it in (one, other)]
-    return one.holder == other.holder or (bool(edits[0]) and edits[0] == edits[1])
+    return one.rule == other.rule and bool(edits[0]) and edits[0] == edits[1]
+
+
+class Announced:
+    """The findings that the user has been shown, so that each is shown once.
+
+    One is shown again if its memory was freed and has come back, or if what it says has changed: its severity, or the
+    code that it points at. A peak is not, however often its cell runs.
+    """
+
+    def __init__(self) -> None:
+        self._is_standing: dict[object, bool] = {}
+
+    def add(self, report: Report) -> list[Finding]:
+        """Gives the report's findings that are new."""
+        new = [it for it in report.findings if _statement(it) not in self._is_standing]
+        self._is_standing = {said: False for said, stands in self._is_standing.items() if not stands}
+        self._is_standing.update({_statement(it): it.standing for it in report.findings})
+        return new
 
 
 def new_findings(reports: Sequence[Report]) -> list[list[Finding]]:
     """For each cell, the findings that arose in it. A report also lists those that still stand from before."""
-    arisen, standing = [], set()
+    arisen: list[list[Finding]] = []
+    standing: set[object] = set()
     for report in reports:
-        keyed = {(one.rule, one.holder, one.location): one for one in report.findings}
-        arisen.append([finding for key, finding in keyed.items() if key not in standing])
-        standing = {key for key, finding in keyed.items() if finding.standing}
+        arisen.append([it for it in report.findings if _statement(it) not in standing])
+        standing = {_statement(it) for it in report.findings if it.standing}
     return arisen
+
+
+def _statement(finding: Finding) -> object:
+    return finding.key, finding.severity, finding.location and finding.location.text

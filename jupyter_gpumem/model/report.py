@@ -170,6 +170,16 @@ class Finding:
     suggested_batch: int | None = None
     fixes: tuple[Fix, ...] = ()
     standing: bool = True  # False when the memory was given back before the cell ended
+    # With `holder`, these are all of the user's names that `message` mentions.
+    function: str | None = None  # that the holder is a local of
+    other_holders: tuple[str, ...] = ()
+    deleted: tuple[str, ...] = ()  # variables that were deleted or replaced, and whose memory the holders keep
+    model: str | None = None  # the name of its class
+
+    @property
+    def key(self) -> str:
+        """What makes two findings the same one. No edit or rerun of a cell changes it, and no size does."""
+        return f"{self.rule} {self.holder or self.device}"
 
 
 @dataclass(frozen=True, slots=True)

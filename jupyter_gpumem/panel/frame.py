@@ -157,7 +157,7 @@ def _finding(finding: Finding) -> Json:
     if location and not location.file:
         place = {"cell_id": location.cell_id, "count": location.execution_count, "line": location.line}
     return {
-        "key": f"{finding.rule} {finding.holder} {finding.device} {place}",
+        "key": finding.key,
         "rule": finding.rule,
         "severity": finding.severity,
         "message": finding.message,

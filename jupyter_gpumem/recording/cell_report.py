@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from jupyter_gpumem.model.evidence import Failure, Snapshot
-from jupyter_gpumem.model.report import RAM, Cell, Children, Finding, GraphSize, OutOfMemory, Report, Usage
+from jupyter_gpumem.model.report import RAM, Cell, Children, Finding, GraphSize, Holder, OutOfMemory, Report, Usage
 from jupyter_gpumem.model.sizes import MIB
 from jupyter_gpumem.recording.live.run import Run, larger
 from jupyter_gpumem.recording.snapshots.summary import breakdown, unexplained
-from jupyter_gpumem.recording.state import State
 
 _CAUSES = {
     "backward-outside-loop": "step",
@@ -21,7 +20,8 @@ _CAUSES = {
 
 def cell_report(
     run: Run,
-    state: State,
+    last: Snapshot | None,
+    holders: tuple[Holder, ...],
     cell: Cell,
     memory: Mapping[str, Usage],
     findings: Sequence[Finding],
@@ -29,11 +29,9 @@ def cell_report(
     ran_out: bool,
     children: Children | None = None,
 ) -> Report:
-    snapshot = state.snapshot or Snapshot()
-    was_scanned = state.snapshot is not None and snapshot.nodes is not None
-    peaks = {device: _near_peak(device, usage, run, state.snapshot) for device, usage in memory.items()}
-    if any(it.severity == "warning" for it in findings):  # then a peak that came and went is no news
-        findings = [it for it in findings if it.standing or it.severity == "warning"]
+    snapshot = last or Snapshot()
+    was_scanned = last is not None and snapshot.nodes is not None
+    peaks = {device: _near_peak(device, usage, run, last) for device, usage in memory.items()}
     return Report(
         cell=cell,
         memory=memory,
@@ -42,7 +40,7 @@ def cell_report(
         breakdown_at_peak={it: breakdown(seen, it, memory[it].peak) if seen else None for it, seen in peaks.items()},
         activations=snapshot.activations,
         activations_at_peak={it: seen.activations[it] for it, seen in peaks.items() if seen and it in seen.activations},
-        holders=state.holders,
+        holders=holders,
         unexplained=unexplained(snapshot, memory) if was_scanned else {},
         truncated=snapshot.truncated,
         findings=tuple(findings),

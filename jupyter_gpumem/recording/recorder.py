@@ -6,18 +6,18 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from jupyter_gpumem.model.evidence import Code, Snapshot
+from jupyter_gpumem.model.evidence import Amounts, Code, Snapshot
 from jupyter_gpumem.model.findings import merge
-from jupyter_gpumem.model.report import RAM, Cell, Finding, GraphSize, Live, Report, Usage
+from jupyter_gpumem.model.report import RAM, Cell, GraphSize, Holder, Live, Report, Usage
 from jupyter_gpumem.model.sizes import MIB
 from jupyter_gpumem.probes.devices import Devices
 from jupyter_gpumem.probes.failures import status_of
 from jupyter_gpumem.probes.frames import Stack
 from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
 from jupyter_gpumem.recording.cell_report import cell_report
+from jupyter_gpumem.recording.diagnosis import Diagnosis
 from jupyter_gpumem.recording.live.children import ChildWatch
 from jupyter_gpumem.recording.live.guard import Guard
 from jupyter_gpumem.recording.live.monitor import Monitor
@@ -28,10 +28,6 @@ from jupyter_gpumem.recording.reserve import Reserve
 from jupyter_gpumem.recording.snapshots import summary
 from jupyter_gpumem.recording.snapshots.roots import Workspace
 from jupyter_gpumem.recording.span import Span
-from jupyter_gpumem.recording.state import State
-
-if TYPE_CHECKING:
-    from jupyter_gpumem.recording.examiner import Examiner
 
 Event = Literal["start", "scan", "finish"]
 
@@ -45,11 +41,14 @@ class Recorder:
         self.reports: list[Report] = []
         self.run: Run | None = None
         self.devices = Devices(self.note_problem)
-        self._state = State()
+        self._diagnosis = Diagnosis(workspace.sources, options, self.note_problem)
+        # These stand, as the last snapshot does, until something happens that calls for another.
+        self._holders: tuple[Holder, ...] = ()
+        self._levels: Amounts | None = None  # read after that scan, so that what it left in the heap is no change
         self._problems: dict[str, str] = {}
         self._new_problems: list[str] = []
         self._listeners: list[Callable[[Event], None]] = []
-        self._error_is_news = True
+        self._error_is_recent = True
         self._reserve = Reserve()
         self._monitor = Monitor(self.devices, workspace, options, self._scan_running, self.contained)
         self._children = ChildWatch(workspace, self.contained)
@@ -58,13 +57,7 @@ class Recorder:
     @property
     def snapshot(self) -> Snapshot | None:
         """The last one taken at the end of a cell, or for a command."""
-        return self._state.snapshot
-
-    @cached_property
-    def _examiner(self) -> Examiner:
-        from jupyter_gpumem.recording.examiner import Examiner
-
-        return Examiner(self.workspace, self.options, self.note_problem)
+        return self._diagnosis.snapshot
 
     def close(self) -> None:
         self.run = None
@@ -110,7 +103,7 @@ class Recorder:
         cell, memory = run.cell(status), self._memory(run.span, run.thorough or status == "oom")
         if budget_s := self._budget(run, cell):
             self._scan(run, cell, memory, budget_s, error)
-        self._error_is_news = status == "oom" or (self._error_is_news and run.inspected)
+        self._error_is_recent = status == "oom" or (self._error_is_recent and run.inspected)
         self.reports.append(self._report(run, cell, memory, explain=status == "oom"))
         self.workspace.sources.forget()
         self._tell("finish")
@@ -122,7 +115,7 @@ class Recorder:
         run.span.add(self.devices.read())
         cell, memory = run.cell(), self._memory(run.span, fresh=True)
         run.thorough = run.inspected = True
-        errors = self.workspace.errors() if self._error_is_news else []
+        errors = self.workspace.errors() if self._error_is_recent else []
         error = errors[0] if errors and status_of(errors[0]) == "oom" else None
         with self._monitor.paused():
             self._scan(run, cell, memory, _FULL_BUDGET_S, error)
@@ -136,13 +129,13 @@ class Recorder:
         during = run.latest if run else None
         seen = during or self.snapshot or Snapshot()
         peak_saved = larger(seen.saved_bytes, run.peak_saved_bytes) if run else seen.saved_bytes
-        latest = self.reports[-1].findings if self.reports and not run else self._state.findings
+        latest = self.reports[-1].findings if self.reports and not run else self._diagnosis.standing
         return Live(
             running=run.cell() if run else None,
             memory=self._memory(span),
             graph=GraphSize(seen.nodes, seen.saved_bytes, peak_saved),
-            holders=tuple(summary.holders(during)[: summary.MOST_HOLDERS]) if during else self._state.holders,
-            findings=tuple(merge(run.findings if run else (), latest)),
+            holders=tuple(summary.holders(during)[: summary.MOST_HOLDERS]) if during else self._holders,
+            findings=tuple(merge(self._diagnosis.passing if run else (), latest)),
             truncated=seen.truncated,
             early_warning=run.early_warning if run else None,
         )
@@ -165,6 +158,7 @@ class Recorder:
             self._new_problems.append(self._problems[what])
 
     def _new_run(self, code: Code, thorough: bool) -> Run:
+        self._diagnosis.begin_cell()
         span = Span(self.devices.read(exact=False))
         rss = span.latest[RAM].footprint if RAM in span.latest else None
         return Run(
@@ -172,20 +166,26 @@ class Recorder:
         )
 
     def _scan_running(self, run: Run, stack: Stack) -> None:
-        examiner, memory = self._examiner, self._memory(run.span)
-        started = time.thread_time()
-        snapshot, findings = examiner.during(run, self._state, memory, stack)
-        run.add_scan(snapshot, findings)
+        from jupyter_gpumem.advisor.rules import all_rules
+        from jupyter_gpumem.recording.snapshots.capture import capture
+
+        all_rules()  # so that importing them does not count against the cell's share of time for scans
+        memory, started = self._memory(run.span), time.thread_time()
+        snapshot = capture(
+            self.workspace, run.span, self.snapshot, run.names, budget_s=run.pacer.budget_s, running=stack
+        )
+        findings = self._diagnosis.during_cell(snapshot, run.cell(), memory)
+        run.add_scan(snapshot)
         run.early_warning = run.trend.add(run.span.seconds, snapshot, findings, memory)
         room = min(((it.limit or sys.maxsize) - (it.metered or 0) for it in memory.values()), default=sys.maxsize)
-        has_warned = any(it.severity == "warning" for it in run.findings)
+        has_warned = any(it.severity == "warning" for it in self._diagnosis.passing)
         run.pacer.scanned(time.thread_time() - started, snapshot, has_warned, room)
         self._tell("scan")
 
     def _budget(self, run: Run, cell: Cell) -> float:
         """The CPU seconds that a scan at the cell's end has earned. 0 if nothing happened that it could show."""
         warn_above = self.options.warn_above
-        since = self._state.levels or {device: run.span.before(device) for device in run.span.latest}
+        since = self._levels or {device: run.span.before(device) for device in run.span.latest}
         moved = max((abs(level - since.get(it, 0)) for it, level in run.span.levels.items()), default=0)
         if run.inspected and moved < MIB and cell.status == "ok":
             return 0
@@ -205,27 +205,35 @@ class Recorder:
     def _scan(
         self, run: Run, cell: Cell, memory: Mapping[str, Usage], budget_s: float, error: BaseException | None
     ) -> None:
-        snapshot = Snapshot(nodes=None, saved_bytes=None, levels=run.span.levels, truncated=True)
-        findings: list[Finding] = []
-        with self.contained("The scan"):
-            snapshot, findings = self._examiner.after(
-                run, self._state, cell, memory, min(budget_s, _FULL_BUDGET_S), error
+        try:
+            from jupyter_gpumem.recording.snapshots.capture import capture
+
+            snapshot = capture(
+                self.workspace,
+                run.span,
+                self.snapshot,
+                run.names,
+                budget_s=min(budget_s, _FULL_BUDGET_S),
+                thorough=run.inspected,
+                error=error,
             )
-        self._state = State(
-            snapshot,
-            tuple(summary.holders(snapshot)[: summary.MOST_HOLDERS]),
-            tuple(it for it in findings if it.standing),
-            {device: it.level for device, it in self.devices.read().items()},
-        )
-        run.findings = merge([it for it in findings if not it.standing], run.findings)
+            self._diagnosis.after_cell(
+                snapshot, cell, memory, run.inspected, self.workspace.namespace.keys() - run.names
+            )
+        except Exception as fault:
+            self.note_problem("The scan", fault)
+            snapshot = Snapshot(nodes=None, saved_bytes=None, levels=run.span.levels, truncated=True)
+            self._diagnosis.after_failed_scan(snapshot)
+        self._holders = tuple(summary.holders(snapshot)[: summary.MOST_HOLDERS])
+        self._levels = {device: it.level for device, it in self.devices.read().items()}
 
     def _report(self, run: Run, cell: Cell, memory: Mapping[str, Usage], explain: bool) -> Report:
         children, copied = self._children.seen(fresh=run.thorough)
         if copied:
-            run.findings = merge(run.findings, self._examiner.of_workers(copied, run, cell, memory))
-        findings = [it for it in merge(self._state.findings, run.findings) if not self.options.ignores(it)]
+            self._diagnosis.of_workers(copied, cell, memory)
         problems, self._new_problems = tuple(self._new_problems), []
-        return cell_report(run, self._state, cell, memory, findings, problems, explain, children)
+        findings = self._diagnosis.findings()
+        return cell_report(run, self.snapshot, self._holders, cell, memory, findings, problems, explain, children)
 
     def _memory(self, span: Span, fresh: bool = False) -> dict[str, Usage]:
         return {

@@ -62,11 +62,13 @@ def without_source(report: Report) -> Report:
 
 
 def _finding_without_source(finding: Finding) -> Finding:
+    holders = (finding.holder, *finding.other_holders)
+
     def names_only(sentence: str) -> str:
         """A sentence may quote a piece of the user's code."""
         return re.sub(
             r"`([^`]+)`",
-            lambda quoted: quoted[0] if quoted[1] == finding.holder or _NAME.fullmatch(quoted[1]) else "`…`",
+            lambda quoted: quoted[0] if quoted[1] in holders or _NAME.fullmatch(quoted[1]) else "`…`",
             sentence,
         )
 

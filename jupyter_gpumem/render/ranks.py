@@ -67,9 +67,9 @@ class Ranks:
     def _warnings(self) -> list[tuple[int, Finding]]:
         """Each once, for the rank on which it is largest."""
         found = [(rank, it) for rank, report in self._known.items() for it in _warnings_of(report)]
-        distinct: dict[object, tuple[int, Finding]] = {}
+        distinct: dict[str, tuple[int, Finding]] = {}
         for rank, finding in sorted(found, key=lambda it: -(it[1].bytes or 0)):
-            distinct.setdefault((finding.rule, finding.holder), (rank, finding))
+            distinct.setdefault(finding.key, (rank, finding))
         return list(distinct.values())
 
     def _table(self) -> Table:

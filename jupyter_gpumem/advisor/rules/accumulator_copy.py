@@ -45,7 +45,7 @@ from jupyter_gpumem.advisor.fixes.add_in_place import add_in_place, mentions, re
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.program import Program, locate
 from jupyter_gpumem.advisor.flow.values import Value, freeze, upstream
-from jupyter_gpumem.advisor.phrases import named
+from jupyter_gpumem.advisor.phrases import function_of, named
 from jupyter_gpumem.advisor.rule import Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import last_name
@@ -87,6 +87,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
             locate(store.place),
             fixes=(_fix(store, evidence),),
             standing=False,
+            function=function_of(holding),
         )
         yield Claim(finding, frozenset([at]))
 

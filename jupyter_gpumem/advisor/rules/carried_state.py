@@ -51,6 +51,7 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.truncate import Carried, Cut, detach_at_edge, retains_graph
 from jupyter_gpumem.advisor.flow.program import Program, locate
 from jupyter_gpumem.advisor.flow.values import Backward, Place, Turn, Value, upstream
+from jupyter_gpumem.advisor.phrases import function_of
 from jupyter_gpumem.advisor.rule import Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import last_name
@@ -196,6 +197,7 @@ def _claim(edge: Edge, cases: list[Case], evidence: Evidence) -> Claim:
         holder,
         locate(state.place, state.store.node),
         fixes=(_fix(edge, cases, evidence),),
+        function=function_of(lead.holding),
     )
     return Claim(finding, frozenset(it.index for it in members))
 

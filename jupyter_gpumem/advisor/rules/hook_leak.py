@@ -55,6 +55,7 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.program import Program, locate
 from jupyter_gpumem.advisor.flow.values import Call, Function, Place, Value
+from jupyter_gpumem.advisor.phrases import function_of
 from jupyter_gpumem.advisor.rule import Claim, Rule, recalled
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
@@ -187,6 +188,7 @@ def _claim(hook: Hook, group: list[Suspect], evidence: Evidence) -> Claim | None
         path,
         locate(hook.call.place, hook.call.node),
         fixes=tuple(_fixes(hook, lead, path, evidence)),
+        function=function_of(lead),
     )
     return Claim(finding, holders)
 

@@ -37,20 +37,21 @@ A later cell may want gradients of the stored values, as in meta-learning with `
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.graph_cases import Case
 from jupyter_gpumem.advisor.fixes.detach import Detacher, first_keeps
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.program import locate
-from jupyter_gpumem.advisor.phrases import holds_graph
+from jupyter_gpumem.advisor.phrases import graph_finding
 from jupyter_gpumem.advisor.rule import Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.model.evidence import main_device
-from jupyter_gpumem.model.report import Finding, Fix
+from jupyter_gpumem.model.report import Fix
 
 CODE = "missing-detach"
 
+_WHY = "The value is stored while still tied to its graph, so what `backward()` leaves of each step piles up."
 _SUGGESTION = "Store only the tensors that you need, each as `.detach()` or `.item()`"
 
 
@@ -60,18 +61,9 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         if lead.verdict != "beside-training" or not lead.piles_up:
             continue
         keep = first_keeps(evidence.program, lead)[0] if lead.keeps else None
-        finding = Finding(
-            CODE,
-            "warning",
-            holds_graph(case, evidence.snapshot),
-            "The value is stored while still tied to its graph, so what `backward()` leaves of each step piles up.",
-            case.bytes,
-            main_device(case.amounts),
-            case.holder,
-            locate(keep.place, keep.node) if keep else None,
-            fixes=(_fix(case, evidence) if keep else Fix(_SUGGESTION, None, _condition(case)),),
-        )
-        yield Claim(finding, case.holders)
+        fix = _fix(case, evidence) if keep else Fix(_SUGGESTION, None, _condition(case))
+        finding = graph_finding(CODE, "warning", case, evidence.snapshot, _WHY, [fix])
+        yield Claim(replace(finding, location=locate(keep.place, keep.node) if keep else None), case.holders)
 
 
 def _fix(case: Case, evidence: Evidence) -> Fix:

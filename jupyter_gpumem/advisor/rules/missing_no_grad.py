@@ -45,15 +45,16 @@ from jupyter_gpumem.advisor.analyses.graph_cases import Case
 from jupyter_gpumem.advisor.fixes.detach import Detacher
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.no_grad import switch_off_gradients
-from jupyter_gpumem.advisor.phrases import holds_graph
+from jupyter_gpumem.advisor.phrases import graph_finding
 from jupyter_gpumem.advisor.rule import Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.model.evidence import main_device
-from jupyter_gpumem.model.report import Finding, Fix
+from jupyter_gpumem.model.report import Fix
 
 CODE = "missing-no-grad"
 
 _FEW = 3
+_WHY = "Each output keeps all the intermediate results of its forward pass, for a backward pass that never runs."
+_WHY_IF_UNSURE = "It keeps the intermediate results of a forward pass, which only `backward()` needs."
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
@@ -63,20 +64,9 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         is_certain = _is_inference(case, evidence)
         if not is_certain and evidence.snapshot.running:
             continue
-        why = "Each output keeps all the intermediate results of its forward pass, for a backward pass that never runs."
-        finding = Finding(
-            CODE,
-            "warning" if is_certain else "note",
-            holds_graph(case, evidence.snapshot),
-            why
-            if is_certain
-            else "It keeps the intermediate results of a forward pass, which only `backward()` needs.",
-            case.bytes,
-            main_device(case.amounts),
-            case.holder,
-            case.location,
-            fixes=tuple(_fixes(case, evidence, is_certain)),
-        )
+        why = _WHY if is_certain else _WHY_IF_UNSURE
+        fixes = _fixes(case, evidence, is_certain)
+        finding = graph_finding(CODE, "warning" if is_certain else "note", case, evidence.snapshot, why, fixes)
         yield Claim(finding, case.holders)
 
 

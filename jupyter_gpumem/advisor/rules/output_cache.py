@@ -83,6 +83,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
             Fix("Empty the output cache", None if is_read else True, reason, run=FREE),
             Fix("Show large values with `display(value)`, which keeps nothing", True, "the output looks the same"),
         ),
+        other_holders=tuple(names[1:_MOST_NAMED]),
     )
     yield Claim(finding, frozenset(entries))
 

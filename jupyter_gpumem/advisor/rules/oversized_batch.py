@@ -157,6 +157,7 @@ def _at_peak(evidence: Evidence, step: _Step, usage: Usage, forward: Forward) ->
         location=evidence.failed_line,
         suggested_batch=batch,
         fixes=tuple(_fixes(step, batch, None)),
+        model=forward.model,
     )
     yield Claim(finding)
 

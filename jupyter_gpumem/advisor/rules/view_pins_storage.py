@@ -43,6 +43,7 @@ from jupyter_gpumem.advisor.analyses.growth import changed_roots, item_stores, r
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.flow.values import Place, Value, upstream
+from jupyter_gpumem.advisor.phrases import function_of
 from jupyter_gpumem.advisor.rule import Claim, Rule, recalled
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import last_name
@@ -136,6 +137,7 @@ def _claim(stores: list[Value], group: Group, evidence: Evidence) -> Claim:
         path,
         _where_sliced(store) if store else None,
         fixes=(_fix(stores, group, evidence),),
+        function=function_of(lead),
     )
     return Claim(finding, frozenset(at for at, _ in group))
 

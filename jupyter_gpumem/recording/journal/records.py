@@ -188,6 +188,7 @@ def _for_the_next_kernel(finding: Finding, code: str) -> Finding:
         message=_without_values(finding.message, code),
         why=_without_values(finding.why, code),
         holder=finding.holder and _without_values(finding.holder, code),
+        other_holders=tuple(_without_values(it, code) for it in finding.other_holders),
         fixes=tuple(fixes),
         standing=False,
     )

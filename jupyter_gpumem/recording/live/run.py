@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from jupyter_gpumem.model.evidence import Code, Snapshot
-from jupyter_gpumem.model.findings import merge, ranked
-from jupyter_gpumem.model.report import Cell, EarlyWarning, Finding, Status
+from jupyter_gpumem.model.report import Cell, EarlyWarning, Status
 from jupyter_gpumem.recording.live.early_warning import Trend
 from jupyter_gpumem.recording.live.guard import Guard
 from jupyter_gpumem.recording.live.pacing import Pacer
@@ -31,7 +30,6 @@ class Run:
     latest: Snapshot | None = None  # of the scans during the cell
     highest: dict[str, Snapshot] = field(default_factory=dict)  # the scan at which each device was fullest
     peak_saved_bytes: int | None = 0
-    findings: list[Finding] = field(default_factory=list)  # of those scans, each as it was at its largest
 
     @cached_property
     def names(self) -> frozenset[str]:
@@ -41,20 +39,12 @@ class Run:
         code = self.code
         return Cell(code.execution_count, status, self.span.seconds, self.started, code.cell_id, code.text)
 
-    def add_scan(self, snapshot: Snapshot, findings: list[Finding]) -> None:
+    def add_scan(self, snapshot: Snapshot) -> None:
         self.latest = snapshot
         for device, level in snapshot.levels.items():
             if device not in self.highest or level > self.highest[device].levels[device]:
                 self.highest[device] = snapshot
         self.peak_saved_bytes = larger(self.peak_saved_bytes, snapshot.saved_bytes)
-        self.findings = merge([], sorted(ranked([*findings, *self.findings]), key=_is_seen_from_afar))
-
-
-def _is_seen_from_afar(finding: Finding) -> tuple[bool, bool]:
-    """A scan just after a loop sees its graph through `loss`. One inside names the variable that the line fills."""
-    name = re.findall(r"\w+", finding.holder or "")[-1:]
-    line = finding.location.text if finding.location else None
-    return finding.severity != "warning", not name or name[0] not in re.findall(r"\w+", line or "")
 
 
 def larger(one: int | None, other: int | None) -> int | None:

@@ -33,7 +33,7 @@ class Workspace:
     sources: Sources = field(default_factory=Sources)
     readers: Readers = field(default_factory=Readers)
 
-    def snapshot(
+    def scan(
         self,
         *,
         budget_s: float,

@@ -101,7 +101,7 @@ def _of_other_name(name: str, report: Report, snapshot: Snapshot, workspace: Wor
         return [f"`{name}` is counted as part of `{inner.path}`.", *_of_variable(inner.path, own, snapshot, workspace)]
     # It went before any scan had seen it, so only the source can tell.
     for finding in report.findings:
-        if finding.holder and f"`{name}`" in finding.message.partition(", but ")[0]:
+        if finding.holder and name in finding.deleted:
             own = {at for at, it in enumerate(snapshot.holdings) if is_within(it.path, finding.holder)}
             parts = [it for it in snapshot.parts if not it.holders.isdisjoint(own)]
             return [f"{finding.message}.", _paths(parts, snapshot, workspace)]

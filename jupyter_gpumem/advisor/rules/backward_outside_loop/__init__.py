@@ -59,12 +59,12 @@ from jupyter_gpumem.advisor.fixes.backward_in_loop import move_backward_into_loo
 from jupyter_gpumem.advisor.fixes.checkpoint import checkpoint_each_item
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Backward, Turn
-from jupyter_gpumem.advisor.phrases import holds_graph
+from jupyter_gpumem.advisor.phrases import graph_finding
 from jupyter_gpumem.advisor.rule import Claim, Rule
 from jupyter_gpumem.advisor.rules.backward_outside_loop.tapes import tapes_around_loops
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.evidence import main_device
-from jupyter_gpumem.model.report import RAM, Finding, Fix
+from jupyter_gpumem.model.report import RAM, Fix, Severity
 
 CODE = "backward-outside-loop"
 
@@ -85,18 +85,12 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         fixes = tuple(_fixes(case, lead.turn, lead.backward, evidence))
         # A loss that is no sum of a few passes compares them, as one over several crops of an image does.
         is_comparison = facts.passes == _FEWEST_PASSES and fixes[-1].keeps_results is False
-        finding = Finding(
-            CODE,
-            "note" if is_comparison and not evidence.snapshot.failure else "warning",
-            f"{holds_graph(case, evidence.snapshot)}, from {facts.passes} forward passes",
-            "`backward()` comes only after all these passes, so the intermediate results of each must wait for it."
-            + " Nothing grows from one step to the next: the one with the most passes sets the peak."
-            * bool(lead.turn.place.turns),
-            case.bytes,
-            main_device(case.amounts),
-            case.holder,
-            case.location,
-            fixes=fixes,
+        severity: Severity = "note" if is_comparison and not evidence.snapshot.failure else "warning"
+        why = "`backward()` comes only after all these passes, so the intermediate results of each must wait for it."
+        if lead.turn.place.turns:
+            why += " Nothing grows from one step to the next: the one with the most passes sets the peak."
+        finding = graph_finding(
+            CODE, severity, case, evidence.snapshot, why, fixes, f", from {facts.passes} forward passes"
         )
         yield Claim(finding, case.holders)
 

@@ -11,7 +11,7 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.tape_in_loop import move_tape_into_loop
 from jupyter_gpumem.advisor.flow.program import Keep, Program, locate, nearest_keeps
 from jupyter_gpumem.advisor.flow.values import Place, Turn, Value, upstream
-from jupyter_gpumem.advisor.phrases import named
+from jupyter_gpumem.advisor.phrases import function_of, named
 from jupyter_gpumem.advisor.rule import Claim
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import last_name
@@ -41,6 +41,7 @@ def tapes_around_loops(evidence: Evidence, code: str, fewest_passes: int) -> Ite
                 holding.path,
                 locate(opened),
                 fixes=tuple(_fixes(evidence, opened, keep, turn, at)),
+                function=function_of(holding),
             )
             yield Claim(finding, frozenset([at]))
             break

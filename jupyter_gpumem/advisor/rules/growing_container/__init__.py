@@ -50,6 +50,7 @@ from dataclasses import replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.growth import Suspect, amounts_of, is_written, sharers, suspects
+from jupyter_gpumem.advisor.phrases import function_of, named
 from jupyter_gpumem.advisor.rule import Claim, Rule, recalled
 from jupyter_gpumem.advisor.rules.growing_container.causes import Cause, cause_of, cycle_in_flight
 from jupyter_gpumem.model.evidence import main_device
@@ -122,7 +123,7 @@ def _finding(cause: Cause, holdings: list[Holding], amounts: dict[str, int], evi
     lead, path, size, device = holdings[0], common_path(holdings), sum(amounts.values()), main_device(amounts)
     if lead.root.kind == "temporary":
         path = ast.unparse(cause.target) if cause.target else ""
-    subject = f"`{path}`" + (f" in `{lead.root.function}()`" if lead.root.function else "") if path else "A list"
+    subject = named(lead, path) if path else "A list"
     verb = "held at least" if evidence.snapshot.running else "holds"
     return Finding(
         CODE,
@@ -134,6 +135,7 @@ def _finding(cause: Cause, holdings: list[Holding], amounts: dict[str, int], evi
         path or None,
         cause.location,
         fixes=(*cause.fixes, *_suggestions(device)) if cause.is_plain else cause.fixes,
+        function=function_of(lead),
     )
 
 

@@ -38,6 +38,7 @@ weights of a model that no longer exists.
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -47,7 +48,7 @@ from jupyter_gpumem.advisor.analyses.growth import changed_roots, is_written, sh
 from jupyter_gpumem.advisor.fixes.draft import FREE, Draft
 from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, upstream
-from jupyter_gpumem.advisor.phrases import listed, named
+from jupyter_gpumem.advisor.phrases import function_of, listed, named
 from jupyter_gpumem.advisor.rule import Claim, Rule, recalled
 from jupyter_gpumem.advisor.rules.stale_reference.drops import Stale, stale_memory
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
@@ -94,7 +95,8 @@ def _left_behind(evidence: Evidence) -> set[Root]:
 
 def _is_mentioned(finding: Finding, source: str) -> bool:
     """Whether the cell may have changed one of the names that the finding speaks of."""
-    return any(name.partition(".")[0] in source for name in finding.message.split("`")[1::2])
+    names = (finding.holder, finding.function, *finding.other_holders, *finding.deleted)
+    return any(re.split(r"[.\[]", name)[0] in source for name in names if name)
 
 
 def _claim(stale: Stale, evidence: Evidence) -> Claim:
@@ -136,6 +138,8 @@ def _claim(stale: Stale, evidence: Evidence) -> Claim:
                 run="\n".join(commands),
             ),
         ),
+        other_holders=tuple(paths[1:_MOST_NAMED]),
+        deleted=tuple(it.name for it in stale.drops),
     )
     return Claim(finding, sharers(stale.parts))
 
@@ -244,6 +248,7 @@ def _checkpoint_finding(
         lead.path,
         locate(start.place or copied),
         fixes=(fix,),
+        function=function_of(lead),
     )
 
 

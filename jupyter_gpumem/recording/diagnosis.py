@@ -1,0 +1,90 @@
+"""The findings of a recording: those that stand, and those that came and went in the present cell.
+
+It is given snapshots and reads nothing from the process, so stored snapshots give the same findings as live ones.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Mapping
+
+from jupyter_gpumem.model.evidence import CopiedList, Snapshot
+from jupyter_gpumem.model.findings import merge, ranked
+from jupyter_gpumem.model.report import Cell, Finding, Usage
+from jupyter_gpumem.recording.options import Options
+from jupyter_gpumem.recording.sources import Sources
+
+
+class Diagnosis:
+    def __init__(self, sources: Sources, options: Options, on_problem: Callable[[str, Exception], None]) -> None:
+        self.sources, self.options, self._on_problem = sources, options, on_problem
+        self.snapshot: Snapshot | None = None  # the last one taken at the end of a cell, or for a command
+        self.standing: tuple[Finding, ...] = ()  # at that snapshot
+        self.passing: list[Finding] = []  # in the present cell, each as it was at its largest
+
+    def begin_cell(self) -> None:
+        self.passing = []
+
+    def during_cell(self, snapshot: Snapshot, cell: Cell, memory: Mapping[str, Usage]) -> list[Finding]:
+        """Gives what this one snapshot shows."""
+        findings = self._advise(snapshot, self.snapshot, self.standing, cell, memory)
+        self.passing = merge([], sorted(ranked([*findings, *self.passing]), key=_is_seen_from_afar))
+        return findings
+
+    def after_cell(
+        self, snapshot: Snapshot, cell: Cell, memory: Mapping[str, Usage], is_asked: bool, untouched: Collection[str]
+    ) -> None:
+        """`untouched` are the variables that the cell does not mention."""
+        findings = self._advise(snapshot, self.snapshot, self.standing, cell, memory, is_asked)
+        if snapshot.truncated and self.snapshot:  # it may not have got as far as what an earlier scan found
+            roots = {it.path: it.root.name for it in self.snapshot.holdings}
+            findings = merge([it for it in self.standing if roots.get(it.holder or "") in untouched], findings)
+        self.snapshot, self.standing = snapshot, tuple(it for it in findings if it.standing)
+        self.passing = merge([it for it in findings if not it.standing], self.passing)
+
+    def after_failed_scan(self, unknown: Snapshot) -> None:
+        self.snapshot, self.standing = unknown, ()
+
+    def of_workers(self, copied: tuple[CopiedList, ...], cell: Cell, memory: Mapping[str, Usage]) -> None:
+        self.passing = merge(self.passing, self._advise(Snapshot(copied=copied, running=True), None, (), cell, memory))
+
+    def findings(self) -> list[Finding]:
+        """For the cell's report. Beside a warning, a note about a peak that has passed would only distract."""
+        found = [it for it in merge(self.standing, self.passing) if not self.options.ignores(it)]
+        if any(it.severity == "warning" for it in found):
+            return [it for it in found if it.standing or it.severity == "warning"]
+        return found
+
+    def _advise(
+        self,
+        snapshot: Snapshot,
+        previous: Snapshot | None,
+        standing: tuple[Finding, ...],
+        cell: Cell,
+        memory: Mapping[str, Usage],
+        is_asked: bool = False,
+    ) -> list[Finding]:
+        # The advisor is a third of the package, which `%load_ext` does without.
+        from jupyter_gpumem.advisor.advise import advise
+        from jupyter_gpumem.advisor.analyses.evidence import Evidence
+
+        evidence = Evidence(
+            snapshot,
+            self.options.warn_above,
+            self.sources.program,
+            cell,
+            memory,
+            previous,
+            seen_earlier=self.passing,
+            cells=self.sources.cells,
+            earlier=standing,
+            is_asked=is_asked,
+        )
+        return [it for it in advise(evidence, self._on_problem) if not self.options.ignores(it)]
+
+
+def _is_seen_from_afar(finding: Finding) -> tuple[bool, bool]:
+    """A scan just after a loop sees its graph through `loss`. One inside names the variable that the line fills."""
+    name = re.findall(r"\w+", finding.holder or "")[-1:]
+    line = finding.location.text if finding.location else None
+    return finding.severity != "warning", not name or name[0] not in re.findall(r"\w+", line or "")
