@@ -10,15 +10,12 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
-from jupyter_gpumem.cli.errors import CannotRun
-from jupyter_gpumem.cli.reading import read_notebook
+from jupyter_gpumem.cli.errors import CannotRun, need_packages
 from jupyter_gpumem.model.sizes import parse_size
 
-_NEEDED = ("nbclient", "nbformat", "ipykernel")
 _EXIT_CODES = (
     "Exit status 0: no warning. 1: a warning, an out-of-memory failure, or a peak over --max-peak. "
     "2: the notebook could not be run to its end."
@@ -37,10 +34,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
     try:
+        need_packages("running a notebook", "nbclient", "nbformat", "ipykernel")
+        from jupyter_gpumem.cli.reading import read_notebook
+
         notebook = read_notebook(options.notebook)
         _check_outputs(options.notebook, [it for it in (options.json, options.html) if it])
-        if missing := [name for name in _NEEDED if find_spec(name) is None]:
-            raise CannotRun(f'running a notebook needs {", ".join(missing)}: pip install "jupyter-gpumem[cli]"')
     except CannotRun as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
     from jupyter_gpumem.cli.run import run

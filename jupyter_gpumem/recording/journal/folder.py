@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from jupyter_core.paths import jupyter_data_dir
 
 from jupyter_gpumem.model.crash import Crash
 from jupyter_gpumem.recording.journal import records
@@ -31,10 +32,6 @@ _MOST_READ_BYTES = 2**21
 def default_path() -> Path:
     if chosen := os.environ.get(FOLDER_VARIABLE):
         return Path(os.path.abspath(os.path.expanduser(chosen)))
-    try:
-        from jupyter_core.paths import jupyter_data_dir
-    except ImportError:  # IPython in a terminal needs no Jupyter
-        return Path.home() / ".local" / "share" / "jupyter" / "gpumem"
     return Path(os.path.abspath(jupyter_data_dir()), "gpumem")
 
 
