@@ -1,20 +1,34 @@
 # Every target makes the environment that it needs, in a .venv* folder, on first use.
 PYTHON ?= python3
 PIP_INSTALL = -m pip install --quiet
+PYTEST = -m pytest -n 2 --dist loadfile
+# The CPU build is a few hundred MB, against several GB. pip prefers it if one of its sources has it: add PyTorch's CPU
+# index with PIP_EXTRA_INDEX_URL.
 TORCH = torch==2.13.0
+# A real GPU where there is one, otherwise the simulated device.
+WITH_GPU = $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),,tests/simulated-gpu/with-gpu)
 
-.PHONY: demo test test-cuda lint
+.PHONY: demo test test-fast test-cuda recordings lint
 
 demo: .venv/ready
 	.venv/bin/python examples/demo.py
 
 test: .venv/ready
-	.venv/bin/python -m pytest -n 2 --dist loadfile -m "not cuda and not tensorflow"
+	.venv/bin/python $(PYTEST) -m "not cuda and not tensorflow"
 
-# On a real GPU where there is one, otherwise on the simulated device.
+test-fast: .venv/ready
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -n 2 --dist worksteal -m "not kernel and not browser"
+
+# One test at a time, since they share the card.
 test-cuda: .venv-cuda/ready
-	$(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),,tests/simulated-gpu/with-gpu) \
-		.venv-cuda/bin/python -m pytest -m cuda tests/cuda
+	$(WITH_GPU) .venv-cuda/bin/python -m pytest -m cuda
+
+# The snapshots that the advisor's tests run on without a kernel.
+recordings: .venv/ready .venv-cuda/ready .venv-tensorflow/ready
+	rm -rf tests/advisor/recordings tests/advisor/rules/recordings
+	.venv/bin/python $(PYTEST) --record -m "kernel and not cuda and not tensorflow" tests/advisor
+	$(WITH_GPU) .venv-cuda/bin/python -m pytest --record -m cuda tests/advisor
+	.venv-tensorflow/bin/python $(PYTEST) --record -m tensorflow tests/advisor/rules
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -22,14 +36,9 @@ lint: .venv/ready
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# The CPU build is a few hundred MB, against several GB. It is taken if one of pip's sources has it: add PyTorch's
-# CPU index with PIP_EXTRA_INDEX_URL.
-install-torch = $(1)/bin/python $(PIP_INSTALL) "$(TORCH)+cpu" 2>/dev/null || $(1)/bin/python $(PIP_INSTALL) "$(TORCH)"
-
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(call install-torch,.venv)
-	.venv/bin/python $(PIP_INSTALL) "$(TORCH)" --editable ".[dev]"
+	.venv/bin/python $(PIP_INSTALL) $(TORCH) --editable ".[dev]"
 	touch $@
 
 .venv-cuda/ready: pyproject.toml

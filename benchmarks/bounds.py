@@ -10,7 +10,7 @@ import tempfile
 import time
 from statistics import median
 
-from tests.kernel import MIB, Kernel
+from tests.support.kernel import MIB, Kernel
 
 MOST_REPORT_S, MOST_TIME_RATIO, MOST_HISTORY_MIB, MOST_LOAD_MS, MOST_IDLE_MS = 3.0, 15, 15, 150, 5
 

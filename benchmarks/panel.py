@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from tests.kernel import Kernel
+from tests.support.kernel import Kernel
 
 CELLS, ROUNDS, SECONDS = 200, 5, 10
 CPU = "__import__('time').process_time()"

@@ -18,7 +18,7 @@ from statistics import median, quantiles
 
 import psutil
 
-from tests.kernel import MIB, Kernel
+from tests.support.kernel import MIB, Kernel
 
 SETUP = """
 from torch import nn

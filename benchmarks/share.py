@@ -8,7 +8,7 @@ That leaves out indirect costs, such as a colder cache after each sample.
 from statistics import median
 
 from benchmarks.peers import LOOPS, SETUP, STEPS
-from tests.kernel import Kernel
+from tests.support.kernel import Kernel
 
 ROUNDS = 5
 CLOCKS = "from time import process_time, thread_time\nscans = []"

@@ -9,6 +9,5 @@ benchmark: .venv-benchmark/ready
 
 .venv-benchmark/ready: pyproject.toml make/benchmark.mk
 	$(PYTHON) -m venv .venv-benchmark
-	$(call install-torch,.venv-benchmark)
-	.venv-benchmark/bin/python $(PIP_INSTALL) "$(TORCH)" --editable . ipykernel $(PEERS)
+	.venv-benchmark/bin/python $(PIP_INSTALL) $(TORCH) --editable . ipykernel $(PEERS)
 	touch $@

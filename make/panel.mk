@@ -1,4 +1,4 @@
-.PHONY: lab bundle lint-bundle test-panel-cuda test-colab
+.PHONY: lab protocol bundle lint-bundle test-panel-cuda test-colab
 
 BUNDLES = labextension/prebuilt jupyter_gpumem/panel/static
 COLAB_PYTHON = .venv-colab/bin/python
@@ -8,6 +8,9 @@ lab: .venv/ready
 
 # An editable install copies the Lab extension, so a new bundle calls for a new install.
 .venv/ready: labextension/prebuilt/jupyter-gpumem/package.json
+
+protocol: .venv/ready
+	.venv/bin/python scripts/protocol.py
 
 # Only these two need Node. The bundles are committed.
 bundle: labextension/node_modules/.package-lock.json
@@ -23,21 +26,21 @@ labextension/node_modules/.package-lock.json: labextension/package-lock.json
 
 # JupyterLab comes from one environment, and its kernel, with two simulated GPUs, from the other.
 test-panel-cuda: .venv/ready .venv-cuda/ready
-	GPUMEM_CUDA_PYTHON=$(CURDIR)/.venv-cuda/bin/python .venv/bin/python -m pytest tests/browser/test_gpus.py
+	GPUMEM_CUDA_PYTHON=$(CURDIR)/.venv-cuda/bin/python .venv/bin/python -m pytest tests/panel/browser/test_gpus.py
 
 test-colab: .venv-colab/ready
 	$(COLAB_PYTHON) -m pip list --format=freeze > .venv-colab/installed.txt
-	@if grep -v '^#' tests/colab/pins.txt | grep -vixFf .venv-colab/installed.txt; \
+	@if grep -v '^#' tests/colab-pins.txt | grep -vixFf .venv-colab/installed.txt; \
 		then echo "Installing the project changed these pins."; exit 1; fi
-	$(COLAB_PYTHON) -m pytest -n 2 --dist loadfile -m "not cuda and not tensorflow" \
-		tests/core tests/panel tests/browser/test_widget.py tests/browser/test_colab.py
+	$(COLAB_PYTHON) $(PYTEST) -m "not cuda and not tensorflow" $(VERSION_TESTS) tests/panel \
+		--deselect tests/panel/browser/test_sidebar.py
 
 # The project goes in last and without constraints, as on Colab, so that a floor that is too high shows.
 # Only jupyterlab_widgets 1 draws ipywidgets 7.
-.venv-colab/ready: pyproject.toml tests/colab/pins.txt
+.venv-colab/ready: pyproject.toml tests/colab-pins.txt
 	rm -rf .venv-colab
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-colab --override-channels --channel conda-forge \
 		python=3.13 pytorch-cpu=2.10 pip
-	$(COLAB_PYTHON) $(PIP_INSTALL) --requirement tests/colab/pins.txt jupyterlab "jupyterlab_widgets<2" playwright
+	$(COLAB_PYTHON) $(PIP_INSTALL) --requirement tests/colab-pins.txt jupyterlab "jupyterlab_widgets<2" playwright
 	$(COLAB_PYTHON) $(PIP_INSTALL) --editable ".[test]"
 	touch $@

@@ -1,9 +1,13 @@
 .PHONY: test-oldest
 
+# These read syntax trees, frames and the insides of IPython and torch, which differ from one version to the next.
+VERSION_TESTS = tests/advisor/rules tests/advisor/source tests/advisor/test_healthy.py tests/probes/frameworks/torch \
+	tests/probes/scan tests/probes/test_failures.py tests/recording/test_recorder.py tests/recording/test_untouched.py \
+	tests/recording/live tests/shell/commands tests/shell/test_cell_magic.py tests/shell/test_dispatch.py
+
 # The oldest stack that the project supports. PyPI has only the CUDA build of this torch, which takes several GB.
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile -m "not cuda and not tensorflow" \
-		tests/core tests/platforms/test_old_torch.py
+	.venv-oldest/bin/python $(PYTEST) -m "not cuda and not tensorflow" $(VERSION_TESTS)
 
 .venv-oldest/ready: pyproject.toml make/versions.mk
 	rm -rf .venv-oldest

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from jupyter_gpumem.model.report import Cell, Live, Report, Usage
 from jupyter_gpumem.model.sizes import device_label, format_size
+from jupyter_gpumem.panel.protocol import Curve, CurveCell
 from jupyter_gpumem.render.labels import cell_label
 
 SHOWN_CELLS = 6
@@ -37,7 +37,7 @@ class Trail:
                 if len(samples) > _MOST_SAMPLES:
                     _thin(samples)
 
-    def curve(self, device: str, reports: Sequence[Report], live: Live) -> dict[str, Any] | None:
+    def curve(self, device: str, reports: Sequence[Report], live: Live) -> Curve | None:
         stretches: list[Stretch] = [(report.cell, report.memory) for report in reports[-SHOWN_CELLS:]]
         if live.running:
             stretches.append((live.running, live.memory))
@@ -51,7 +51,8 @@ class Trail:
             return round(100 - 100 * size / (highest * _HEADROOM), 1)
 
         total_s = sum(_seconds(cell) for cell, _ in known)
-        points, cells, start = [], [], 0.0
+        cells: list[CurveCell] = []
+        points, start = [], 0.0
         for (cell, usage), samples in zip(known, series, strict=True):
             width = _LEAST_WIDTH + (100 - _LEAST_WIDTH * len(known)) * _seconds(cell) / total_s
             points += [f"{start + width * min(at / _seconds(cell), 1):.1f},{height(size)}" for at, size in samples]

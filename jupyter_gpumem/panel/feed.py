@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 from jupyter_gpumem.model.report import Live, Report
 from jupyter_gpumem.panel import frame
 from jupyter_gpumem.panel.curve import Trail
-from jupyter_gpumem.panel.frame import Json
+from jupyter_gpumem.panel.protocol import Details, Frame
 
 if TYPE_CHECKING:
     from jupyter_gpumem.recording.recorder import Recorder
 
-# Gets `{"now": ..., "details": ...}`. The details are the same object for as long as they do not change.
-Watcher = Callable[[Json], None]
+# A frame's details are the same object for as long as they do not change.
+Watcher = Callable[[Frame], None]
 
 _INTERVAL_S = 0.3
 
@@ -36,7 +36,7 @@ class Feed:
         self._trail = Trail()
         self._grown: dict[object, Report] = {}  # the latest run of each cell, if that grew
         self._last: Report | None = None
-        self._details: tuple[object, Json] | None = None
+        self._details: tuple[object, Details] | None = None
 
     def watch(self, watcher: Watcher) -> None:
         """Also sends the present frame, so a watcher that is already known can use this to catch up."""

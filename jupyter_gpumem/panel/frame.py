@@ -1,4 +1,4 @@
-"""Records, worded for the view. `labextension/src/frame.ts` declares the same shapes."""
+"""Records, worded for the view."""
 
 from __future__ import annotations
 
@@ -6,15 +6,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from heapq import nlargest
 from itertools import chain, repeat
-from typing import Any
 
 from jupyter_gpumem.model.report import RAM, Cell, Edit, Finding, Fix, GraphSize, Holder, Live, Report, Usage
 from jupyter_gpumem.model.sizes import MIB, device_label, format_change, format_size, on_device
-from jupyter_gpumem.render.diff import changes_of
+from jupyter_gpumem.panel import protocol
+from jupyter_gpumem.render.diff import DiffLine, changes_of
 from jupyter_gpumem.render.labels import cell_label, clip, first_line
 from jupyter_gpumem.render.wording import early_warning_sentence, keeps_results, next_steps, where
-
-Json = dict[str, Any]
 
 _NEARLY_FULL = 0.9
 _LEAST_GROWTH_BYTES = MIB
@@ -27,7 +25,7 @@ _MOST_LINE_CHARS = 200
 _MOST_EDIT_CHARS = 100_000
 
 
-def now(live: Live, last: Cell | None, curve_of: Callable[[str], Json | None]) -> Json:
+def now(live: Live, last: Cell | None, curve_of: Callable[[str], protocol.Curve | None]) -> protocol.Now:
     if live.running:
         status = f"Running {cell_label(live.running)}, {_duration(live.running.seconds or 0)}"
     else:
@@ -37,12 +35,12 @@ def now(live: Live, last: Cell | None, curve_of: Callable[[str], Json | None]) -
         "running": live.running is not None,
         "status": status,
         "alert": early_warning_sentence(live.early_warning) if live.early_warning else None,
-        "meters": [{**_meter(device, live.memory[device]), "curve": curve_of(device)} for device in devices],
+        "meters": [_meter(device, live.memory[device], curve_of(device)) for device in devices],
         "graph": _graph(live.graph),
     }
 
 
-def details(live: Live, reports: Iterable[Report]) -> Json:
+def details(live: Live, reports: Iterable[Report]) -> protocol.Details:
     """`reports` are the candidates for the ranking of cells."""
     holders = nlargest(_MOST_RANKED, live.holders, key=lambda holder: holder.bytes)
     grown = nlargest(_MOST_RANKED, reports, key=growth)
@@ -61,11 +59,11 @@ def growth(report: Report) -> int:
     return most if most >= _LEAST_GROWTH_BYTES else 0
 
 
-def badge(report: Report) -> Json:
+def badge(cell_id: str, report: Report) -> protocol.Badge:
     every = {device: _change_and_peak(device, usage) for device, usage in report.memory.items()}
     touched = [device for device, usage in report.memory.items() if device == RAM or usage.change or usage.rise]
     return {
-        "cell_id": report.cell.id,
+        "cell_id": cell_id,
         "count": report.cell.execution_count,
         "text": "  ·  ".join(every[device] for device in sorted(touched, key=lambda device: device == RAM)),
         "title": "\n".join([f"Memory in use over cell {cell_label(report.cell)}", *every.values()]),
@@ -80,7 +78,7 @@ def _change_and_peak(device: str, usage: Usage) -> str:
     return f"{device_label(device)} {change}, peak {at_least}{format_size(usage.peak)}"
 
 
-def _meter(device: str, usage: Usage) -> Json:
+def _meter(device: str, usage: Usage, curve: protocol.Curve | None) -> protocol.Meter:
     used, limit = usage.metered, usage.limit
     share = used / limit if used is not None and limit else None
     text = format_size(used) + (f" of {format_size(limit)}" if limit else "")
@@ -100,6 +98,7 @@ def _meter(device: str, usage: Usage) -> Json:
             for name, size in parts.items()
             if size is not None
         ],
+        "curve": curve,
     }
 
 
@@ -124,7 +123,7 @@ def _graph(graph: GraphSize) -> str:
     return f"{graph.nodes:,} node{'' if graph.nodes == 1 else 's'}, {saved}"
 
 
-def _holder(holder: Holder, largest_bytes: int) -> Json:
+def _holder(holder: Holder, largest_bytes: int) -> protocol.Ranked:
     note = f"{holder.kind} {on_device(holder.device)}".strip()
     if holder.function:
         note += f", local to `{holder.function}`"
@@ -138,7 +137,7 @@ def _holder(holder: Holder, largest_bytes: int) -> Json:
     }
 
 
-def _grown_cell(report: Report, largest_bytes: int, name_devices: bool) -> Json:
+def _grown_cell(report: Report, largest_bytes: int, name_devices: bool) -> protocol.RankedCell:
     cell = report.cell
     changes = {device: usage.change or 0 for device, usage in report.memory.items()}
     grown = [device for device in sorted(changes, key=lambda one: -changes[one]) if changes[device] >= MIB]
@@ -152,8 +151,9 @@ def _grown_cell(report: Report, largest_bytes: int, name_devices: bool) -> Json:
     }
 
 
-def _finding(finding: Finding) -> Json:
-    location, place = finding.location, None
+def _finding(finding: Finding) -> protocol.Finding:
+    location = finding.location
+    place: protocol.Place | None = None
     if location and not location.file:
         place = {"cell_id": location.cell_id, "count": location.execution_count, "line": location.line}
     return {
@@ -168,7 +168,7 @@ def _finding(finding: Finding) -> Json:
     }
 
 
-def _fix(fix: Fix) -> Json:
+def _fix(fix: Fix) -> protocol.Fix:
     steps = next_steps(fix)
     if sum(len(edit.source) for edit in fix.edits) > _MOST_EDIT_CHARS:
         fix = replace(fix, title=f"{fix.title} (too long to show here: `%gpumem fix` gives the code)", edits=())
@@ -180,8 +180,8 @@ def _fix(fix: Fix) -> Json:
         for at, ((name, lines), copy) in enumerate(zip(changes_of(fix), chain(copies, repeat(None)), strict=False))
     ]
     if fix.run:
-        copy = {"label": "Copy code", "text": fix.run, "hint": "Paste it into a new cell and run that."}
-        listings.append(_listing("Run once", [(" ", line) for line in fix.run.splitlines()], copy))
+        copy = protocol.Copy(label="Copy code", text=fix.run, hint="Paste it into a new cell and run that.")
+        listings.append(_listing("Run once", [DiffLine(" ", line) for line in fix.run.splitlines()], copy))
     return {
         "title": fix.title,
         "keeps_results": f"Keeps results: {keeps_results(fix)}",
@@ -194,7 +194,7 @@ def _fix(fix: Fix) -> Json:
     }
 
 
-def _copy_of_edit(edit: Edit, steps: str, alone: bool) -> Json:
+def _copy_of_edit(edit: Edit, steps: str, alone: bool) -> protocol.Copy:
     cell = f"[{edit.execution_count}]"
     return {
         "label": "Copy fix" if alone else f"Copy fix for {cell}",
@@ -203,8 +203,10 @@ def _copy_of_edit(edit: Edit, steps: str, alone: bool) -> Json:
     }
 
 
-def _listing(caption: str, lines: Iterable[tuple[str, str]], copy: Json | None, is_edit: bool = False) -> Json:
-    shown = [{"mark": mark, "text": clip(text, _MOST_LINE_CHARS)} for mark, text in lines]
+def _listing(
+    caption: str, lines: Iterable[DiffLine], copy: protocol.Copy | None, is_edit: bool = False
+) -> protocol.Listing:
+    shown = [protocol.Line(mark=mark, text=clip(text, _MOST_LINE_CHARS)) for mark, text in lines]
     if len(shown) > _MOST_LINES:
         shown[_MOST_LINES:] = [{"mark": "…", "text": f"{len(shown) - _MOST_LINES} more lines"}]
     return {"caption": caption, "lines": shown, "copy": copy, "is_edit": is_edit}

@@ -5,14 +5,15 @@ The styles are inline and the curve is an image, since that is what survives in 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from html import escape
 
-from jupyter_gpumem.panel.frame import Json
+from jupyter_gpumem.panel.protocol import Curve, Details, Finding, Frame, Now, Ranked
 from jupyter_gpumem.render.charts.svg import BLUE, GREY, ORANGE, svg_image
 from jupyter_gpumem.render.html import inline, page
 
 
-def picture_html(shown: Json, css_class: str) -> str:
+def picture_html(shown: Frame, css_class: str) -> str:
     now, details = shown["now"], shown["details"]
     blocks = [_row("<b>Memory</b>", escape(_caption(now)))]
     for meter in now["meters"]:
@@ -31,7 +32,7 @@ def picture_html(shown: Json, css_class: str) -> str:
     return f'<div class="gpumem-picture {css_class}" style="{style}">{page(*blocks)}</div>'
 
 
-def picture_text(shown: Json) -> str:
+def picture_text(shown: Frame) -> str:
     now, details = shown["now"], shown["details"]
     lines = [f"Memory. {_caption(now)}", *(f"{meter['label']}: {meter['text']}" for meter in now["meters"])]
     lines.append(f"Autograd graph: {now['graph']}")
@@ -41,12 +42,15 @@ def picture_text(shown: Json) -> str:
     return "\n".join(lines)
 
 
-def _caption(now: Json) -> str:
+def _caption(now: Now) -> str:
     return f"{now['status']} (a picture of the live panel)"
 
 
-def _rankings(details: Json) -> list[tuple[str, list[Json]]]:
-    both = [("Largest holders", details["holders"]), ("Cells by growth", details["cells"])]
+def _rankings(details: Details) -> list[tuple[str, Sequence[Ranked]]]:
+    both: list[tuple[str, Sequence[Ranked]]] = [
+        ("Largest holders", details["holders"]),
+        ("Cells by growth", details["cells"]),
+    ]
     return [(title, ranked) for title, ranked in both if ranked]
 
 
@@ -54,7 +58,7 @@ def _row(left: str, right: str) -> str:
     return f'<div style="margin-top:2px"><span style="float:right">{right}</span>{left}</div>'
 
 
-def _finding(finding: Json) -> str:
+def _finding(finding: Finding) -> str:
     lines = [f"<b>{finding['severity'].capitalize()}</b> {escape(finding['rule'])}: {inline(finding['message'])}"]
     if finding["where"]:
         lines[0] += f" ({escape(finding['where'])})"
@@ -67,7 +71,7 @@ def _finding(finding: Json) -> str:
     return f'<div style="margin-top:8px;padding-left:8px;border-left:3px solid {ORANGE}">{body}</div>'
 
 
-def _curve(curve: Json) -> str:
+def _curve(curve: Curve) -> str:
     marks = [f'<text x="4" y="11">{escape(curve["top"])}</text>']
     for cell in curve["cells"]:
         marks.append(f'<line x1="{cell["start"]}%" x2="{cell["start"]}%" y2="64" stroke="{GREY}" opacity=".4"/>')

@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
 from jupyter_gpumem.panel.feed import Feed
-from jupyter_gpumem.panel.frame import Json
+from jupyter_gpumem.panel.protocol import Frame, PageUpdate
 from jupyter_gpumem.panel.scripts import script
 
 _LONGEST_WAIT_S = 20.0  # below the time after which proxies give up on a request
@@ -35,7 +35,7 @@ class PanelServer(ThreadingTCPServer):
         self.path = f"/gpumem-{secrets.token_urlsafe(24)}/"
         self._feed = feed
         self._news = threading.Condition()
-        self._frame: Json = {}
+        self._frame: Frame | None = None
         self._version = self._details_version = 0
         self._closed = False
         self._thread = threading.Thread(target=self.serve_forever, name="gpumem-server", daemon=True)
@@ -51,22 +51,24 @@ class PanelServer(ThreadingTCPServer):
         self._thread.join()
         self.server_close()
 
-    def frame_after(self, version: int) -> Json | None:
+    def frame_after(self, version: int) -> PageUpdate | None:
         """Waits for a newer frame, so that an idle kernel is not polled. None means that the panel has closed."""
         with self._news:
             self._news.wait_for(lambda: self._closed or self._version != version, _LONGEST_WAIT_S)
-            if self._closed:
+            if self._closed or self._frame is None:
                 return None
-            has_details = self._details_version <= version <= self._version
-            return {"version": self._version, **({"now": self._frame["now"]} if has_details else self._frame)}
+            update: PageUpdate = {"version": self._version, "now": self._frame["now"]}
+            if not self._details_version <= version <= self._version:
+                update["details"] = self._frame["details"]
+            return update
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         """A browser that goes away is no fault, and a traceback would land in the user's cell."""
 
-    def _on_frame(self, shown: Json) -> None:
+    def _on_frame(self, shown: Frame) -> None:
         with self._news:
             self._version += 1
-            if shown["details"] is not self._frame.get("details"):
+            if self._frame is None or shown["details"] is not self._frame["details"]:
                 self._details_version = self._version
             self._frame = shown
             self._news.notify_all()

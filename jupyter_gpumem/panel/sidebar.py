@@ -14,14 +14,14 @@ import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from jupyter_gpumem.panel.protocol import COMM_ID, GREET_KEY, SIDEBARS_KEY, Details, Frame, SidebarMessage
+
 if TYPE_CHECKING:
     from jupyter_gpumem.panel.feed import Feed
-    from jupyter_gpumem.panel.frame import Json
     from jupyter_gpumem.recording.recorder import Recorder
 
 Send = Callable[[str, Mapping[str, object]], None]  # takes a comm's id and the data
 
-_SIDEBARS, _GREET, _TAG = "gpumem_sidebars", "gpumem_greet", "jupyter-gpumem"
 _MOST_BADGES = 500
 # A page that reloads during a cell cannot ask for the details, so they are repeated. Less often in a long cell,
 # because the server stores every message for as long as no browser is connected.
@@ -33,12 +33,12 @@ class Sidebars:
     def __init__(self, meta: dict[str, Any], send: Send, recorder: Recorder, feed: Callable[[], Feed]) -> None:
         self._meta, self._send_comm_message, self._recorder, self._feed = meta, send, recorder, feed
         self._unsubscribe: Callable[[], None] | None = None
-        self._sent_details: Json | None = None
+        self._sent_details: Details | None = None
         self._repeat_s, self._repeat_at = _REPEAT_S, 0.0
         self._preview_at_s = _PREVIEW_AFTER_S  # of the running cell's age
 
     def connect(self) -> None:
-        self._meta[_GREET] = self._greet
+        self._meta[GREET_KEY] = self._greet
         if self._known:
             self._greet()
 
@@ -52,7 +52,7 @@ class Sidebars:
         return bool(self._known)
 
     def close(self) -> None:
-        self._meta.pop(_GREET, None)
+        self._meta.pop(GREET_KEY, None)
         if self._unsubscribe:
             self._feed().unwatch(self._on_frame)
             self._unsubscribe()
@@ -60,7 +60,7 @@ class Sidebars:
 
     @property
     def _known(self) -> dict[str, bool]:
-        known: dict[str, bool] = self._meta.get(_SIDEBARS, {})
+        known: dict[str, bool] = self._meta.get(SIDEBARS_KEY, {})
         return known
 
     def _greet(self) -> bool:
@@ -92,20 +92,20 @@ class Sidebars:
             self._preview_at_s = age_s + min(_SLOWEST_PREVIEW_S, max(_PREVIEW_S, age_s / 200))
             self._feed().send_once(self._on_frame)
 
-    def _on_frame(self, shown: Json) -> None:
+    def _on_frame(self, shown: Frame) -> None:
         if shown["details"] is self._sent_details and time.monotonic() < self._repeat_at:
             self._send({"now": shown["now"]})
             return
         self._sent_details = shown["details"]
         self._repeat_at = time.monotonic() + self._repeat_s
         self._repeat_s = min(self._repeat_s * _REPEAT_GROWTH, _LONGEST_REPEAT_S)
-        self._send(shown)
+        self._send({"now": shown["now"], "details": shown["details"]})
 
     def _send_badges(self, count: int) -> None:
         from jupyter_gpumem.panel import frame
 
         latest = {report.cell.id: report for report in self._recorder.reports[-count:] if report.cell.id}
-        self._send({"badges": [frame.badge(report) for report in latest.values()]})
+        self._send({"badges": [frame.badge(*it) for it in latest.items()]})
 
-    def _send(self, data: Json) -> None:
-        self._send_comm_message(_TAG, data)
+    def _send(self, data: SidebarMessage) -> None:
+        self._send_comm_message(COMM_ID, data)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import secrets
 import threading
+from typing import cast
 
 from anywidget import AnyWidget
 from IPython.display import display
 from traitlets import Bool, Dict, Unicode
 
 from jupyter_gpumem.panel.feed import Feed
-from jupyter_gpumem.panel.frame import Json
 from jupyter_gpumem.panel.picture import picture_html, picture_text
+from jupyter_gpumem.panel.protocol import Frame
 from jupyter_gpumem.panel.scripts import script
 
 
@@ -48,14 +49,14 @@ class OutputPanel:
         self._widget.layout.close()
         self._widget.close()
 
-    def _on_frame(self, shown: Json) -> None:
+    def _on_frame(self, shown: Frame) -> None:
         is_tick = threading.current_thread().name == Feed.THREAD
         if is_tick and not self._ticks:
             return
-        self._widget.details, self._widget.now = shown["details"], shown["now"]
+        self._widget.details, self._widget.now = dict(shown["details"]), dict(shown["now"])
         if self._displayed and not is_tick:
             display(self._picture(), raw=True, display_id=self._name, update=True)
 
     def _picture(self) -> dict[str, str]:
-        shown = {"now": self._widget.now, "details": self._widget.details}
+        shown = cast(Frame, self._widget.get_state(["now", "details"]))
         return {"text/plain": picture_text(shown), "text/html": picture_html(shown, self._name)}

@@ -1,4 +1,4 @@
-import type { Edit, Place } from "./frame";
+import type { Edit, Place } from "./protocol";
 
 /** What a host that can reach the notebook's cells offers. Each call gives null, or the reason for refusing. */
 export interface Editor {

@@ -1,17 +1,10 @@
 // The panel as an anywidget module. jupyter_gpumem/panel/widget.py is its other half.
 import { page } from "./editor";
-import type { Details, Now } from "./frame";
+import type { WidgetState } from "./protocol";
 import { draw, erase } from "./view/panel";
 
-interface State {
-  now: Now;
-  details: Details;
-  narrow: boolean;
-  picture_class: string;
-}
-
 interface Model {
-  get<Key extends keyof State>(key: Key): State[Key];
+  get<Key extends keyof WidgetState>(key: Key): WidgetState[Key];
   on(event: string, callback: () => void): void;
   off(event: string, callback: () => void): void;
 }

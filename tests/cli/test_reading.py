@@ -4,7 +4,6 @@ import sys
 import pytest
 
 from jupyter_gpumem.cli import main as command
-from jupyter_gpumem.cli.percent import split_cells
 from jupyter_gpumem.cli.reading import read_notebook
 from tests.cli.forms import CLEAN, SOURCES, edited, percent, version_3
 
@@ -18,6 +17,8 @@ FORMS = {
     "no metadata.ipynb": json.dumps({"cells": json.loads(CLEAN)["cells"]}).encode(),
     "percent.py": percent().encode(),
     "percent bom crlf.py": percent().replace("\n", "\r\n").encode("utf-8-sig"),
+    "powershell.py": percent().replace("\n", "\r\n").encode("utf-16"),
+    "broken outputs.ipynb": CLEAN.replace('"outputs": []', '"outputs": [5, null]').encode(),
     "latin.py": ("# -*- coding: latin-1 -*-\n" + percent()).encode("latin-1"),
 }
 BROKEN = {
@@ -34,6 +35,9 @@ BROKEN = {
     "sourceless.ipynb": (b'{"cells": [{"cell_type": "code"}]}', "has no 'source'"),
     "numbers.ipynb": (b'{"cells": [{"cell_type": "code", "source": 5}]}', "do not have the form"),
     "r.ipynb": (CLEAN.replace('"python"', '"R"').encode(), "'R', not Python"),
+    "windows.py": (percent().encode("cp1252"), "not UTF-8"),
+    "header.py": (b"# ---\n# jupyter:\n#   jupytext: [\n# ---\n# %%\npass", "cannot read its header"),
+    "tags.py": (b"# %% tags=[skip-execution]\npass", "double quotes"),
     "prose.py": (b"# %% [markdown]\n# Only words\n", "no code to run"),
     "table.csv": (b"a,b", "neither an .ipynb nor a .py"),
     "missing.ipynb": (None, "no such file"),
@@ -85,8 +89,51 @@ def test_without_nbclient_it_says_what_to_install(clean, capsys, monkeypatch):
     assert 'needs nbclient: pip install "jupyter-gpumem[cli]"' in refusal(capsys, clean)
 
 
-def test_a_jupytext_file_gets_its_magics_kernel_and_tags_back():
-    cells, kernel = split_cells('''\
+def read_script(folder, text):
+    (folder / "script.py").write_text(text, encoding="utf-8")
+    notebook = read_notebook(folder / "script.py")
+    return [(it.source, it.tags) for it in notebook.cells], notebook.kernel
+
+
+def test_without_jupytext_a_notebook_is_read_and_a_script_says_what_to_install(clean, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jupytext", None)
+    assert [it.source for it in read_notebook(clean).cells] == SOURCES
+    clean.with_suffix(".py").write_text("pass")
+    assert 'needs jupytext: pip install "jupyter-gpumem[cli]"' in refusal(capsys, clean.with_suffix(".py"))
+
+
+def test_a_script_with_no_cell_marks_runs_as_it_is(tmp_path):
+    text = '''\
+#!/usr/bin/env python
+
+# !rm data.csv
+# %time is what we save
+# cat and dog pictures
+
+
+def f():
+
+    return """
+# %%
+# %gpumem
+"""
+# In[1]:
+# +
+# %config GpuMem.warn_above = "1GiB"'''
+    assert read_script(tmp_path, text) == ([(text.replace("# %config", "%config"), ())], None)
+
+
+@pytest.mark.parametrize(
+    "source", ["text = 'a\u2028b\x0cc'", "def f():\n    a = 1\n    # %%%%%%%% part 2\n    # In[2]:\n    return a"]
+)
+def test_only_a_cell_mark_splits_a_cell(tmp_path, source):
+    assert read_script(tmp_path, percent(source))[0] == [(source, ())]
+
+
+def test_a_jupytext_file_gets_its_magics_kernel_and_tags_back(tmp_path):
+    cells, kernel = read_script(
+        tmp_path,
+        '''\
 # ---
 # jupyter:
 #   jupytext:
@@ -110,7 +157,8 @@ text = """
 
 # %% magic_args="-s one" language="bash"
 # echo $1
-''')
+''',
+    )
     assert kernel == "research-3.11"
     assert cells == [
         ('%%time\n%autoreload 2\n# it\'s 100% prose\ntext = """\n# %%\n# %pwd\n"""', ("raises-exception",)),
@@ -118,6 +166,8 @@ text = """
     ]
 
 
-def test_in_another_script_a_comment_stays_a_comment():
-    cells, _ = split_cells("import os\n# %%\n# !rm data.csv\n# %d is the count\n# %config GpuMem.guard = True\n")
+def test_in_another_script_a_comment_stays_a_comment(tmp_path):
+    cells, _ = read_script(
+        tmp_path, "import os\n# %%\n# !rm data.csv\n# %d is the count\n# %config GpuMem.guard = True\n"
+    )
     assert [it for it, _ in cells] == ["import os", "# !rm data.csv\n# %d is the count\n%config GpuMem.guard = True"]

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +12,9 @@ import pytest
 
 from jupyter_gpumem import Report
 from tests.cli.forms import CLEAN, edited, percent, version_3
-from tests.kernel import HONEST_RSS, MIB, QUIET
+from tests.support.kernel import HONEST_RSS, MIB, QUIET, wait_until
+
+pytestmark = pytest.mark.kernel
 
 COMMAND = [sys.executable, "-m", "jupyter_gpumem", "run"]
 
@@ -119,9 +120,12 @@ chunks = []
 while psutil.Process().memory_info().rss < 400 * 2**20:
     chunks.append(os.urandom(2**22))
     time.sleep(0.01)
-time.sleep(1)
+journal = next(pathlib.Path(os.environ["JUPYTER_GPUMEM_DIR"]).iterdir())
+while not ((crash := records.parse(journal.read_bytes()).crash) and crash.was_at_limit and crash.report.holders):
+    time.sleep(0.01)
 os.kill(os.getpid(), 9)"""
-    done = run(tmp_path / "grows.py", percent("import os, psutil, time", grow), MEM_LIMIT=str(400 * MIB))
+    imports = "import os, pathlib, psutil, time\nfrom jupyter_gpumem.recording.journal import records"
+    done = run(tmp_path / "grows.py", percent(imports, grow), MEM_LIMIT=str(400 * MIB))
     assert (done.status, done.reports[-1].cell.status) == (1, "killed")
     assert "The kernel died while cell [2] was running, most likely for lack of RAM" in done.out
     assert "`chunks` had grown" in done.out
@@ -142,9 +146,7 @@ def test_a_cancelled_run_ends_its_kernel_and_keeps_the_reports_so_far(tmp_path):
     (tmp_path / "long.py").write_text(percent("import time", "open('began', 'w').close()\ntime.sleep(600)"))
     arguments = [*COMMAND, "long.py", "--json", "reports.json"]
     with subprocess.Popen(arguments, cwd=tmp_path, env=environment(), stderr=subprocess.PIPE, text=True) as command:
-        deadline = time.monotonic() + 120
-        while not (tmp_path / "began").exists() and time.monotonic() < deadline:
-            time.sleep(0.02)
+        wait_until((tmp_path / "began").exists)
         (kernel,) = psutil.Process(command.pid).children()
         command.terminate()
         errors = command.communicate(timeout=120)[1]

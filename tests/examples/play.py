@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.kernel import Kernel
+from tests.support.kernel import Kernel
 
 FOLDER = Path(__file__).parents[2] / "examples"
 

@@ -1,6 +1,8 @@
-"""The TensorFlow example is run from `tests/tensorflow`, in the environment that has it."""
+import pytest
 
 from tests.examples.play import play_example
+
+pytestmark = pytest.mark.kernel
 
 
 def test_bert_embeddings():
@@ -20,3 +22,17 @@ def test_distilbert_long_documents():
 
 def test_gpt2_fine_tuning():
     play_example("gpt2_fine_tuning").check("oversized-batch", most_left=0.85)
+
+
+@pytest.mark.cuda
+def test_gpt2_runs_out_and_then_trains():
+    example = play_example("gpt2_fine_tuning")
+    assert (example.fault["cell"]["status"], example.fixed["cell"]["status"]) == ("oom", "ok")
+    example.check("oversized-batch", most_left=0.7)
+
+
+@pytest.mark.tensorflow
+def test_tensorflow_accumulation():
+    example = play_example("tensorflow_accumulation")
+    example.check("accumulator-copy", most_left=0.9)
+    assert "Same gradients: True" in example.printed

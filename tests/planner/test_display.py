@@ -1,7 +1,11 @@
 from base64 import b64decode
 from xml.etree import ElementTree
 
-from tests.kernel import Kernel
+import pytest
+
+from tests.support.kernel import Kernel
+
+pytestmark = pytest.mark.kernel
 
 
 def test_an_estimate_shows_a_table_and_a_chart_with_the_limit():

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from jupyter_gpumem import estimate, largest_batch
 from jupyter_gpumem.planner.tracing.errors import TraceError
-from tests.kernel import GIB, MIB
+from tests.support.kernel import GIB, MIB
 
 
 def mlp(width=256):

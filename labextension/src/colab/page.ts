@@ -1,5 +1,5 @@
 // The page that jupyter_gpumem/panel/server.py serves. It runs in a frame, behind Colab's port proxy.
-import type { Frame } from "../frame";
+import type { PageUpdate, Update } from "../protocol";
 import { draw } from "../view/panel";
 import type { PageState, Theme } from "./messages";
 
@@ -13,16 +13,16 @@ function tellParent(): void {
 }
 
 async function follow(): Promise<never> {
-  let frame: Frame = {};
+  let frame: Update = {};
   let version = 0;
   let pauseMs = 1000;
   for (;;) {
     try {
       // The server holds the request until it has something newer.
       const response = await fetch(`frame?after=${version}`, { cache: "no-store" });
-      const news = (await response.json()) as Frame & { version: number };
-      frame = { ...frame, ...news };
-      version = news.version;
+      const update = (await response.json()) as PageUpdate;
+      frame = { ...frame, ...update };
+      version = update.version;
       live = true;
       pauseMs = 1000;
       draw(root, frame);

@@ -1,14 +1,8 @@
 import type { Cell } from "@jupyterlab/cells";
 import type { Notebook } from "@jupyterlab/notebook";
 
+import type { Badge } from "../protocol";
 import { executionCount } from "./cells";
-
-export interface Badge {
-  cell_id: string;
-  count: number;
-  text: string;
-  title: string;
-}
 
 /** A line under each executed cell. It is no part of the document, so it is never saved. */
 export class Badges {

@@ -2,7 +2,7 @@ import type { Cell, ICodeCellModel } from "@jupyterlab/cells";
 import type { NotebookPanel } from "@jupyterlab/notebook";
 
 import type { Editor } from "../editor";
-import type { Edit, Place } from "../frame";
+import type { Edit, Place } from "../protocol";
 
 export function executionCount(cell: Cell): number | null {
   return cell.model.type === "code" ? (cell.model as ICodeCellModel).executionCount : null;

@@ -2,21 +2,12 @@
 import type { NotebookPanel } from "@jupyterlab/notebook";
 import type { Kernel, KernelMessage } from "@jupyterlab/services";
 
-import type { Frame } from "../frame";
+import { COMM_ID, GREET_KEY, type SidebarMessage, SIDEBARS_KEY, type Update } from "../protocol";
 import type { Notice, Shown } from "../view/panel";
-import { type Badge, Badges } from "./badges";
+import { Badges } from "./badges";
 
-const TAG = "jupyter-gpumem";
 const WAITING = "Waiting for the kernel. If a cell was already running, the figures arrive when it ends.";
 const LOAD = "get_ipython().extension_manager.load_extension('jupyter_gpumem')";
-
-interface News extends Frame {
-  badges?: Badge[];
-  open?: boolean;
-  /** No sidebar is open, so the kernel sends badges alone. */
-  paused?: boolean;
-  unloaded?: boolean;
-}
 
 interface Evaluated {
   status: "ok" | "error";
@@ -34,8 +25,8 @@ export interface Listener {
 export class Link {
   private readonly id = Math.random().toString(36).slice(2);
   private readonly badges: Badges;
-  private frame: Frame = {};
-  private beforeRestart: Frame = {};
+  private frame: Update = {};
+  private beforeRestart: Update = {};
   private state: "unknown" | "not-python" | "absent" | "loading" | "loaded" = "unknown";
   private died = false;
   private loadError: string | null = null;
@@ -115,8 +106,8 @@ export class Link {
   }
 
   private receive(message: KernelMessage.IMessage): void {
-    const content = message.content as { comm_id?: string; data?: News };
-    if (message.header.msg_type !== "comm_msg" || content.comm_id !== TAG || !content.data) {
+    const content = message.content as { comm_id?: string; data?: SidebarMessage };
+    if (message.header.msg_type !== "comm_msg" || content.comm_id !== COMM_ID || !content.data) {
       return;
     }
     const { badges, open, paused, unloaded, ...frame } = content.data;
@@ -195,7 +186,7 @@ export class Link {
 
 /** Python that calls a method of the kernel's table of sidebars, and gives whether the extension is loaded. */
 function changeSidebars(call: string): string {
-  const steps = `meta.setdefault('gpumem_sidebars', {}).${call}, meta.get('gpumem_greet', lambda: False)()`;
+  const steps = `meta.setdefault('${SIDEBARS_KEY}', {}).${call}, meta.get('${GREET_KEY}', lambda: False)()`;
   return `(lambda meta: (${steps})[1])(get_ipython().meta)`;
 }
 

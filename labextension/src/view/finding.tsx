@@ -1,7 +1,7 @@
 import { useState } from "preact/hooks";
 
 import type { Editor } from "../editor";
-import type { Finding, Fix, Listing } from "../frame";
+import type { Copy, Finding, Fix, Listing } from "../protocol";
 import { copyText } from "./clipboard";
 import { Hint, type Outcome, Result, Sentence } from "./text";
 
@@ -53,7 +53,7 @@ function FixView({ fix, editor }: { fix: Fix; editor?: Editor }) {
     setRefused(Boolean(refusal));
     setOutcome({ done: !refusal, text: refusal ?? `Applied. ${fix.next_steps}` });
   };
-  const copy = async ({ text, hint }: NonNullable<Listing["copy"]>) => {
+  const copy = async ({ text, hint }: Copy) => {
     const done = await copyText(text);
     setOutcome({ done, text: done ? `Copied. ${hint}` : "The browser refused to copy. Run `%gpumem fix` instead." });
   };

@@ -1,4 +1,4 @@
-import type { Curve, Meter } from "../frame";
+import type { Curve, Meter } from "../protocol";
 
 export function MeterView({ meter }: { meter: Meter }) {
   return (

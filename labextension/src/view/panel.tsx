@@ -2,7 +2,7 @@ import { type ComponentChildren, render } from "preact";
 import { useRef, useState } from "preact/hooks";
 
 import type { Editor } from "../editor";
-import type { Details, Frame, Now, Place, Ranked } from "../frame";
+import type { Details, Now, Place, Ranked, Update } from "../protocol";
 import { FindingView } from "./finding";
 import { MeterView } from "./meter";
 import { Hint, Result, Sentence } from "./text";
@@ -13,7 +13,7 @@ export interface Notice {
   action?: { label: string; run: () => void };
 }
 
-export interface Shown extends Frame {
+export interface Shown extends Update {
   notice?: Notice;
   editor?: Editor;
   /** The notebook that the figures belong to, where the host has several. */

@@ -1,0 +1,52 @@
+"""What the tests of the rules share."""
+
+import textwrap
+
+from tests.support import models
+from tests.support.kernel import MIB
+
+SETUP = models.SETUP + "import gc, itertools, functools, collections\nimport numpy as np\nimport pandas as pd\n"
+TRAIN = """
+for x, y in batches:
+    opt.zero_grad()
+    F.cross_entropy(net(x), y).backward()
+    opt.step()
+"""
+
+
+def only_finding(played, rule, holder, severity="warning"):
+    """The last cell's one finding, which points at a marked line if there is any."""
+    found = [(it["rule"], it["holder"], it["severity"]) for it in played.report["findings"]]
+    assert found == [(rule, holder, severity)], played.report["findings"]
+    if played.marked:
+        assert (played.first["location"]["execution_count"], played.first["location"]["line"]) in played.marked
+    return played.first
+
+
+def run_fix(notebook, finding):
+    """Run the first fix's command, which must give back most of the memory and end the finding."""
+    notebook.ok(finding["fixes"][0]["run"])
+    report = notebook.report()
+    assert report["memory"]["ram"]["before"] - report["memory"]["ram"]["after"] > 0.8 * finding["bytes"] - MIB
+    assert report["findings"] == []
+
+
+def play_late(notebook, *cells):
+    """The report of `%gpumem`, when the extension is loaded only after the cells."""
+    notebook.restart(extension=False)
+    for cell in (SETUP.replace('%config GpuMem.warn_above = "8MiB"', ""), *cells):
+        notebook.run(textwrap.dedent(cell))
+    return notebook.play("%load_ext jupyter_gpumem", '%config GpuMem.warn_above = "8MiB"', "%gpumem")
+
+
+def evaluating(setup, *lines):
+    step = textwrap.indent("\n".join(lines), " " * 8)
+    loop = "with torch.no_grad():\n    for i, (x, y) in enumerate(batches):\n        wide = net[0](x)\n"
+    return f"{textwrap.dedent(setup)}\n{loop}{step}"
+
+
+def follow(kernel, fix, cells):
+    """Do as the advice says, in the same kernel."""
+    cells = cells | {edit["execution_count"]: edit["source"] for edit in fix["edits"]}
+    for code in (*(f"del {name}" for name in fix["release"]), fix["run"] or "pass", *map(cells.get, fix["rerun"])):
+        kernel.ok(code)

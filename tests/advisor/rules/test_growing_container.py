@@ -1,0 +1,154 @@
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+
+from jupyter_gpumem.advisor.flow.interpreter import Interpreter
+from tests.advisor.common import SETUP, TRAIN, evaluating, only_finding, play_late
+
+
+@contextmanager
+def source_unreadable(notebook):
+    """Reading the program then fails, which `play` notices as a problem in the report."""
+    notebook.run("from jupyter_gpumem.advisor.flow.interpreter import Interpreter as _I", silent=True)
+    notebook.run("_run, _I.run = _I.run, None", silent=True)
+    try:
+        with mock.patch.object(Interpreter, "run", None):  # for a replay
+            yield
+    finally:
+        notebook.run("_I.run = _run", silent=True)
+
+
+HEALTHY = {
+    "splits that cover their base": "a, b, c = torch.rand(60_000, 100).chunk(3)",
+    "views of a variable": "table = np.ones((30_000, 100))\nrows = []\nfor k in range(50):\n    rows.append(table[k])",
+    "a bounded buffer": evaluating("latest = collections.deque(maxlen=20)", "latest.append(wide)"),
+    "a table filled in place": evaluating("table = torch.empty(24, 256, 512)", "table[i] = wide"),
+    "data made at once": "data = [torch.rand(256, 512) for _ in range(24)]\nwhole = torch.cat(data)",
+    "a cycle over a list": "data = list(torch.rand(24, 256, 512))\nagain = itertools.cycle(data)\n"
+    "for _ in range(30):\n    next(again).sum()",
+    "buffers in flight under a comprehension": "def learn():\n    with torch.no_grad():\n"
+    "        return (lambda *wide: time.sleep(0.2) or net(batches[0][0]).sum().item())(*torch.rand(8, 2**19))\n"
+    "losses = [learn() for _ in range(2)]",
+    "a small cache": "@functools.lru_cache(16)\ndef load(k):\n    return np.ones(2**17)\n"
+    "for k in range(40):\n    load(k).sum()",
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_look_alikes_give_no_finding(notebook, name):
+    assert notebook.play(SETUP, HEALTHY[name]).report["findings"] == []
+
+
+GROWING = {
+    "list": ("outputs", evaluating("outputs = []", "outputs.append(wide)  # <-")),
+    "dict of lists": ("log['wide']", evaluating("log = {'y': [], 'wide': []}", "log['wide'].append(wide)  # <-")),
+    "arrays joined": ("so_far", evaluating(
+        "so_far = None", "if so_far is None:", "    so_far = wide.numpy()", "else:",
+        "    so_far = np.append(so_far, wide.numpy(), axis=0)  # <-",
+    )),
+    "frames joined": ("table", """
+        table = pd.DataFrame()
+        for k in range(12):
+            table = pd.concat([table, pd.DataFrame(np.ones((16_000, 8)))], ignore_index=True)  # <-
+        """),
+    "numbers": ("values", "values = []\nfor k in range(12):\n    values.extend(torch.rand(40_000).tolist())  # <-"),
+    "a data set's cache": ("images.cache", """
+        class Images(torch.utils.data.Dataset):
+            def __init__(self):
+                self.cache = {}
+            def __len__(self):
+                return 24
+            def __getitem__(self, k):
+                if k not in self.cache:
+                    self.cache[k] = torch.rand(256, 512)  # <-
+                return self.cache[k]
+        images = Images()
+        loader = torch.utils.data.DataLoader(images, batch_size=4)
+        """, "total = sum(batch.sum() for batch in loader)"),
+    "a mutable default": ("remember", """
+        def remember(item, seen=[]):
+            seen.append(item)  # <-
+        for k in range(12):
+            remember(np.ones(2**17))
+        """),
+    "copies of the weights": ("snapshots", """
+        big, snapshots = nn.Linear(512, 512), []
+        for epoch in range(12):
+            snapshots.append({k: v.clone() for k, v in big.state_dict().items()})  # <-
+        """),
+    "cell run again": ("runs", "runs = []", *["runs.append(np.ones(2**19))  # <-"] * 3),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_a_growing_container_is_a_note(notebook, name):
+    holder, *cells = GROWING[name]
+    finding = only_finding(notebook.play(SETUP, *cells), "growing-container", holder, "note")
+    assert ("every run of the cell" in finding["message"]) == (name == "cell run again")
+
+
+def test_growth_is_seen_during_the_cell_and_after_a_late_load(notebook):
+    cell = evaluating("outputs = []", "outputs.append(wide.repeat(2, 1))  # <-", "time.sleep(0.02)")
+    finding = only_finding(notebook.play(SETUP, cell + "\ndel outputs"), "growing-container", "outputs", "note")
+    assert not finding["standing"]
+    only_finding(play_late(notebook, cell), "growing-container", "outputs", "note")
+
+
+def test_a_finding_stands_without_the_source_being_read_again(notebook):
+    notebook.play(SETUP, GROWING["list"][1])
+    with source_unreadable(notebook):
+        only_finding(notebook.play(TRAIN), "growing-container", "outputs", "note")
+
+
+def test_healthy_training_beside_large_data_does_not_read_the_source(notebook):
+    data = "data = [torch.rand(256, 512) for _ in range(160)]\nbig = nn.Linear(2048, 2048)\nlosses = []"
+    notebook.play(SETUP, data + "\nadam = torch.optim.Adam(big.parameters())")
+    with source_unreadable(notebook):
+        played = notebook.play("""
+            hidden = None
+            for _ in range(3):
+                rows = torch.rand(8, 2048)
+                loss = big(rows).mean()
+                loss.backward()
+                adam.step()
+                losses.append(loss.item())
+            table = torch.rand(2**22)
+            """)
+    assert played.report["findings"] == []
+
+
+LAZY = """
+class Lazy(torch.utils.data.Dataset):
+    def __len__(self):
+        return 1000
+    def __getitem__(self, k):
+        return torch.full((256, 512), k)
+loader = torch.utils.data.DataLoader(Lazy(), batch_size=2)
+"""
+CACHES = {
+    "cycle": ("stream", "warning", """
+        stream = iter(itertools.cycle(loader))  # <-
+        total = sum(next(stream).sum() for _ in range(12))
+        """),
+    "cache": ("load", "note", """
+        @functools.cache  # <-
+        def load(k):
+            return np.full(2**14, k)
+        total = sum(load(k).sum() for k in range(100))
+        """),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", CACHES)
+def test_a_hidden_cache_is_rewritten(notebook, name):
+    holder, severity, cell = CACHES[name]
+    played = notebook.play(SETUP, LAZY, cell)
+    fix, total = only_finding(played, "growing-container", holder, severity)["fixes"][0], notebook.value("int(total)")
+    assert notebook.play_fixed(played, fix).report["findings"] == []
+    assert notebook.value("int(total)") == total
+
+
+def test_a_cycle_without_a_name_is_found_while_it_runs(notebook):
+    cell = "for step, batch in zip(range(48), itertools.cycle(loader)):  # <-\n    time.sleep(0.02)"
+    only_finding(notebook.play(SETUP, LAZY, cell), "growing-container", None, "note")

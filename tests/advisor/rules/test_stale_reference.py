@@ -1,0 +1,89 @@
+import pytest
+
+from tests.advisor.common import SETUP, only_finding, play_late, run_fix
+
+BIG = "big = nn.Linear(2048, 2048)\n"
+# name: the holder, the severity, and the cells
+STALE = {
+    "optimizer": ("sgd", "warning", BIG + "sgd = torch.optim.SGD(big.parameters())", "del big  # <-"),
+    "model made anew": (
+        "sgd", "warning", BIG + "sgd = torch.optim.SGD(big.parameters())", "big = nn.Linear(2048, 2048)  # <-",
+    ),
+    "in one cell": ("sgd", "warning", BIG + "sgd = torch.optim.SGD(big.parameters())\nbig = None  # <-"),
+    "a loss": ("loss", "warning", BIG + "loss = big(torch.rand(2, 2048)).sum()\nloss.backward()", "del big  # <-"),
+    "a dict of runs": ("runs['a']['model']", "note", BIG + "runs = {'a': {'model': big, 'score': 1}}", "del big  # <-"),
+    "an attribute": (
+        "learner.model", "note",
+        BIG + "class Learner:\n    def __init__(self, model):\n        self.model = model\nlearner = Learner(big)",
+        "del big  # <-",
+    ),
+    "a loader": (
+        "loader", "note",
+        "rows = torch.rand(2**22)\nloader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(rows))",
+        "del rows  # <-",
+    ),
+    "a groupby": (
+        "groups", "note", "table = pd.DataFrame(np.ones((2**18, 8)))\ngroups = table.groupby(0)", "del table  # <-",
+    ),
+    "a cached loader": (
+        "load", "note", "@functools.cache\ndef load():\n    return np.ones(2**21)\ntable = load()", "del table  # <-",
+    ),
+    "a closure": (
+        "predict", "warning", BIG + "def wrap(m):\n    return lambda x: m(x)\npredict = wrap(big)",
+        "big = nn.Linear(2048, 2048)  # <-",
+    ),
+    "an alias": ("raw", "note", "table = np.ones(2**21)\nraw = table", "table = table[:9].copy()  # <-"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", STALE)
+def test_the_holder_of_a_dropped_variable_is_named(notebook, name):
+    holder, severity, *cells = STALE[name]
+    run_fix(notebook, only_finding(notebook.play(SETUP, *cells), "stale-reference", holder, severity))
+
+
+@pytest.mark.parametrize("name", ["optimizer", "model made anew", "an attribute", "a loader"])
+def test_a_stale_holder_is_found_after_a_late_load(notebook, name):
+    holder, severity, *cells = STALE[name]
+    only_finding(play_late(notebook, *cells), "stale-reference", holder, severity)
+
+
+NOT_STALE = {
+    "a result computed from it": ("table = np.ones(2**21)", "twice = table * 2\ndel table"),
+    "a view of a variable": ("table = np.ones(2**21)\nview = table[1:]", "del view"),
+    "both made anew": [BIG + "sgd = torch.optim.SGD(big.parameters())"] * 2,
+    "the address is used again": ("table = np.ones(2**21)", "del table\nother = np.ones(2**21)"),
+    "wrapped": (BIG + "sgd = torch.optim.SGD(big.parameters())", "big = nn.Sequential(big)"),
+    "weights without a model": ("w = torch.rand(2**22, requires_grad=True)\nsgd = torch.optim.SGD([w])\nn = 1\ndel n",),
+}
+
+
+@pytest.mark.parametrize("name", NOT_STALE)
+def test_look_alikes_are_not_stale(notebook, name):
+    assert notebook.play(SETUP, *NOT_STALE[name]).report["findings"] == []
+
+
+SAVED = BIG + "torch.save({'model': big.state_dict(), 'epoch': 3}, 'big.pt')"
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "saved = torch.load('big.pt')  # <-\nbig.load_state_dict(saved['model'])\nepoch = saved['epoch']",
+        "saved = torch.load('big.pt')  # <-\nweights = {k.strip(): v for k, v in saved['model'].items()}\n"
+        "big.load_state_dict(weights)\nepoch = saved['epoch']",
+        "def resume():\n    found = torch.load('big.pt')\n    big.load_state_dict(found['model'])\n    return found\n"
+        "saved = resume()  # <-\nepoch = saved['epoch']",
+    ],
+    ids=["directly", "renamed", "returned"],
+)
+def test_a_checkpoint_that_outlives_its_copy_is_deleted(notebook, cell):
+    played = notebook.play(SETUP, SAVED, cell)
+    fix = only_finding(played, "stale-reference", "saved", "note")["fixes"][0]
+    assert notebook.play_fixed(played, fix).report["findings"] == []
+    assert notebook.value("epoch") == 3
+
+
+def test_a_checkpoint_that_became_the_weights_is_not_stale(notebook):
+    cell = "saved = torch.load('big.pt')\nbig.load_state_dict(saved['model'], assign=True);"
+    assert notebook.play(SETUP, SAVED, cell).report["findings"] == []

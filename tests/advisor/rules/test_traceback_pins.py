@@ -1,0 +1,43 @@
+import pytest
+
+from tests.advisor.common import SETUP, only_finding, run_fix
+
+FAILURES = {
+    "NumPy": "def load():\n    raw = np.ones(2**21)\n    return raw[2**30]\nload()",
+    "inference": "def infer():\n    out = net(torch.rand(4096, 8))\n    return out.view(7)\ninfer()",
+    "in a library": "F.cross_entropy(net(torch.rand(4096, 8)), torch.zeros(3).long())",
+    "interrupted": "def fit():\n    loss = net(torch.rand(4096, 8)).sum()\n    raise KeyboardInterrupt\nfit()",
+    "raised from another": "def inner():\n    rows = torch.ones(2**22)\n    1 / 0\n"
+    "try:\n    inner()\nexcept Exception as error:\n    raise ValueError from error",
+}
+
+
+@pytest.mark.parametrize("name", FAILURES)
+def test_what_only_the_traceback_holds_comes_back(notebook, name):
+    notebook.play(SETUP)
+    assert "traceback-pins" in notebook.run(FAILURES[name]).shown
+    run_fix(notebook, only_finding(notebook.play("gc.collect();"), "traceback-pins", "sys.last_traceback"))
+
+
+def test_an_error_that_holds_nothing_of_its_own_gives_no_finding(notebook):
+    notebook.play(SETUP, "table = np.ones(2**21)\ndef pick(rows):\n    return rows[2**30]")
+    notebook.run("pick(table)")
+    assert notebook.report()["findings"] == []
+
+
+def test_the_traceback_does_not_outrank_what_ran_the_cell_out_of_memory(notebook):
+    notebook.play(SETUP)
+    notebook.run(
+        "def infer():\n    table, kept = np.ones(2**23), []\n    for x, _ in batches:\n        kept.append(net(x))\n"
+        "    raise MemoryError\ninfer()"
+    )
+    found = [(it["rule"], it["severity"]) for it in notebook.report()["findings"]]
+    assert found == [("missing-no-grad", "warning"), ("traceback-pins", "note")]
+    only_finding(notebook.play("gc.collect();"), "traceback-pins", "sys.last_traceback")
+
+
+def test_a_model_that_only_the_traceback_holds_is_named(notebook):
+    notebook.play(SETUP)
+    notebook.run("def fit():\n    model = nn.Linear(2048, 2048)\n    1 / 0\nfit()")
+    fix = notebook.report()["findings"][0]["fixes"][0]
+    assert "`model` in `fit()`" in fix["reason"] and fix["keeps_results"] is None

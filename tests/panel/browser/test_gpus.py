@@ -1,0 +1,33 @@
+"""`make test-panel-cuda` runs this, with a kernel on two simulated GPUs."""
+
+import os
+import re
+
+import pytest
+
+from tests.panel.browser.jupyter import LEAK, LOAD, MODEL
+from tests.support.kernel import ROOT
+
+expect = pytest.importorskip("playwright.sync_api").expect
+PYTHON = os.environ.get("GPUMEM_CUDA_PYTHON")
+pytestmark = [pytest.mark.browser, pytest.mark.skipif(not PYTHON, reason="run it with make test-panel-cuda")]
+
+ON_GPUS = """table = torch.empty(2**30, dtype=torch.uint8, device="cuda:0")
+model = model.to("cuda:1")
+batches = [batch.to("cuda:1") for batch in batches]"""
+
+
+def test_each_gpu_has_its_own_meter(page, server):
+    settings = {"SIMULATED_GPU_COUNT": "2", "SIMULATED_GPU_MIB": "4096"}
+    server.add_kernel("gpus", [ROOT / "tests/simulated-gpu/with-gpu", PYTHON], settings)
+    notebook = server.open(page, [LOAD, "%gpumem panel", MODEL, ON_GPUS, LEAK], kernel="gpus")
+    notebook.command("gpumem:open")
+    notebook.run(0, 1, 2, 3, 4)
+    for panel in (notebook.sidebar, notebook.widget):
+        expect(panel.get_by_role("meter")).to_have_count(3)
+        first, second = (panel.get_by_role("meter", name=f"cuda:{index}") for index in range(2))
+        expect(first).to_have_attribute("aria-valuetext", re.compile(r"^1\.00 GiB of 3\.\d+ GiB"))
+        expect(second).to_have_attribute("aria-valuetext", re.compile(r"^1\d\d MiB of 3\.\d+ GiB"))
+        expect(panel.locator(".gpumem-holders li").first).to_contain_text(re.compile("table.*on cuda:0"))
+        expect(panel.locator(".gpumem-message")).to_contain_text(re.compile("scores.*on cuda:1"))
+    expect(notebook.cell(4).locator(".gpumem-badge")).to_have_text(re.compile(r"^cuda:1 \+1?\d\d(\.\d)? MiB"))

@@ -1,0 +1,50 @@
+"""The widget's bundle alone, on frames that are hard to bring about in a kernel."""
+
+from pathlib import Path
+
+import pytest
+
+from jupyter_gpumem.model.report import Cell, EarlyWarning, Edit, Finding, Fix, Holder, Live, Location, Report, Usage
+from jupyter_gpumem.panel import frame
+from jupyter_gpumem.panel.curve import Trail
+from jupyter_gpumem.panel.scripts import script
+from tests.support.kernel import GIB
+
+expect = pytest.importorskip("playwright.sync_api").expect
+pytestmark = pytest.mark.browser
+MARKUP = "<img src=x onerror=alert(1)>" + "_long" * 20
+
+
+def test_a_crowded_frame_fits_250_pixels_and_markup_stays_text(page):
+    card = Usage(0, 15 * GIB, 15 * GIB, limit=16 * GIB, reserved=16 * GIB, name=MARKUP)
+    memory = {"ram": Usage(), **{f"cuda:{index}": card for index in range(8)}}
+    fix = Fix(MARKUP, reason=MARKUP, edits=(Edit(1, " " * 80 + MARKUP, "old"),), run=MARKUP)
+    finding = Finding("rule", "warning", f"`{MARKUP}`", MARKUP, location=Location(None, 1, MARKUP), fixes=(fix,))
+    holder = Holder(MARKUP, GIB, kind=MARKUP, function=MARKUP)
+    warning = EarlyWarning("ram", MARKUP, GIB, 5.0, 8 * GIB)
+    live = Live(Cell(2, seconds=4000), memory, holders=(holder,), findings=(finding,), early_warning=warning)
+    reports = [Report(Cell(1, source=MARKUP), memory)]
+    state = {
+        "_esm": script("widget"),
+        "now": frame.now(live, None, lambda device: Trail().curve(device, reports, live)),
+        "details": frame.details(live, reports),
+    }
+    page.set_viewport_size({"width": 266, "height": 700})
+    page.set_content((Path(__file__).parent / "colab/output-frame.html").read_text())
+    page.evaluate("receive", ["comm_open", {"comm_id": "a", "data": {"state": state}}])
+    page.evaluate(
+        "receive", ["display_data", {"data": {"application/vnd.jupyter.widget-view+json": {"model_id": "a"}}}]
+    )
+
+    panel = page.locator(".gpumem-panel")
+    expect(panel.get_by_role("alert")).to_contain_text(f"▲ RAM is filling up: {MARKUP} grows")
+    expect(panel.get_by_role("alert")).to_be_in_viewport()
+    expect(panel).to_contain_text("Running [2], 1 h 6 min")
+    expect(panel.get_by_text("Nearly full")).to_have_count(8)
+    expect(panel.locator("img")).to_have_count(0)
+    assert panel.evaluate("panel => [panel.offsetWidth, panel.scrollWidth <= panel.offsetWidth]") == [250, True]
+
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    expect(panel.locator(".gpumem-finding")).to_be_in_viewport()
+    assert panel.locator(".gpumem-actions button").all_inner_texts() == ["Copy fix", "Copy code"]

@@ -1,0 +1,71 @@
+"""RAM on macOS and Windows. Only the system's answer is a fake."""
+
+import ctypes
+import os
+import sys
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from jupyter_gpumem.probes.counters import other_systems
+from jupyter_gpumem.probes.devices import Devices
+from jupyter_gpumem.recording.span import Span
+from tests.support.kernel import GIB, MIB
+
+FIELDS = """
+    user_time system_time pkg_idle_wkups interrupt_wkups pageins wired_size resident_size phys_footprint
+    proc_start_abstime proc_exit_abstime child_user_time child_system_time child_pkg_idle_wkups child_interrupt_wkups
+    child_pageins child_elapsed_abstime diskio_bytesread diskio_byteswritten cpu_time_qos_default
+    cpu_time_qos_maintenance cpu_time_qos_background cpu_time_qos_utility cpu_time_qos_legacy
+    cpu_time_qos_user_initiated cpu_time_qos_user_interactive billed_system_time serviced_system_time logical_writes
+    lifetime_max_phys_footprint instructions cycles billed_energy serviced_energy interval_max_phys_footprint
+    runnable_time
+"""
+
+
+class RusageInfoV4(ctypes.Structure):
+    _fields_ = (("uuid", ctypes.c_uint8 * 16), *((name, ctypes.c_uint64) for name in FIELDS.split()))
+
+
+def usage_over(platform, monkeypatch, change):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", platform)
+        devices = Devices(lambda what, error: pytest.fail(f"{what}: {error!r}"))
+        span = Span(devices.read())
+        change()
+        span.add(devices.read())
+        devices.empty_caches()
+        return span.usage("ram", devices.describe("ram", span.latest["ram"], None))
+
+
+def test_macos_goes_by_the_footprint(monkeypatch):
+    figures = {"resident_size": MIB, "phys_footprint": GIB, "lifetime_max_phys_footprint": GIB}
+
+    def proc_pid_rusage(pid, flavor, buffer):
+        assert (pid, flavor, ctypes.sizeof(buffer)) == (os.getpid(), 4, ctypes.sizeof(RusageInfoV4))
+        ctypes.memmove(buffer, bytes(RusageInfoV4(**figures)), ctypes.sizeof(buffer))
+        return 0
+
+    monkeypatch.setattr(other_systems, "_libsystem", lambda: SimpleNamespace(proc_pid_rusage=proc_pid_rusage))
+    usage = usage_over(
+        "darwin", monkeypatch, lambda: figures.update(phys_footprint=2 * GIB, lifetime_max_phys_footprint=3 * GIB)
+    )
+    assert (usage.before, usage.after, usage.peak, usage.peak_exact) == (GIB, 2 * GIB, 3 * GIB, True)
+    assert usage.limit > 0
+
+
+@pytest.mark.parametrize("library", [SimpleNamespace(), SimpleNamespace(proc_pid_rusage=lambda *arguments: -1)])
+def test_macos_falls_back_on_rss(monkeypatch, library):
+    monkeypatch.setattr(other_systems, "_libsystem", lambda: library)
+    kept = []
+    usage = usage_over("darwin", monkeypatch, lambda: kept.append(b"x" * (64 * MIB)))
+    assert usage.change == pytest.approx(64 * MIB, abs=8 * MIB)
+    assert not usage.peak_exact
+
+
+def test_windows_does_not_take_paging_for_freeing(monkeypatch):
+    info = SimpleNamespace(rss=GIB, vms=2 * GIB)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda process: info)
+    usage = usage_over("win32", monkeypatch, lambda: vars(info).update(rss=100 * MIB, vms=3 * GIB))
+    assert (usage.change, usage.peak, usage.peak_exact, usage.rss) == (GIB, 3 * GIB, False, 100 * MIB)

@@ -1,0 +1,50 @@
+"""On a real GPU or the simulated one. No test reads a tensor's values, which the simulated device lacks."""
+
+import os
+
+import pytest
+
+from tests.support.kernel import GIB, MIB, Kernel
+
+pytestmark = [pytest.mark.cuda, pytest.mark.kernel]
+
+
+def device(kernel, name="cuda:0"):
+    return kernel.report()["memory"][name]
+
+
+def test_cuda_is_not_started_and_the_users_peak_is_not_reset():
+    with Kernel() as kernel:
+        kernel.install("patient_sleep")
+        kernel.ok("%%gpumem\nimport torch\nkept = torch.ones(2**24, requires_grad=True).exp()")
+        assert not kernel.value("torch.cuda.is_initialized()") and list(kernel.report()["memory"]) == ["ram"]
+        kernel.ok("torch.empty(2**28, device='cuda'); pass")
+        first = device(kernel)
+        assert (first["before"], first["after"], first["peak"], first["peak_exact"]) == (0, 0, GIB, True)
+        kernel.ok("import time\nfor _ in range(2):\n    x = torch.empty(2**26, device='cuda'); time.sleep(0); del x")
+        assert (device(kernel)["peak"], device(kernel)["peak_exact"]) == (256 * MIB, False)
+        assert kernel.value("torch.cuda.max_memory_allocated(0)") == GIB
+
+
+def test_the_parts_add_up_to_what_nvml_shows(notebook):
+    reply = notebook.ok("%%gpumem\nimport torch\nodd = [torch.ones(n, device='cuda') for n in (3, 70_001, 30_000_001)]")
+    usage = device(notebook)
+    assert [usage["after"], usage["reserved"]] == notebook.value(
+        "[torch.cuda.memory_allocated(), torch.cuda.memory_reserved()]"
+    )
+    assert usage["reserved"] < usage["device_used"] <= usage["device_total"] and "nvidia-smi shows" in reply.shown
+    if usage["context"] is not None:  # in a container NVML may not know our process
+        assert usage["reserved"] + usage["context"] + usage["other_processes"] == usage["device_used"]
+
+
+def test_devices_are_matched_to_their_cards_when_their_order_is_swapped(notebook):
+    if notebook.value("__import__('torch').cuda.device_count()") < 2:
+        pytest.skip("needs two devices")
+    first, second = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:2]
+    with Kernel({"CUDA_VISIBLE_DEVICES": f"{second},{first}"}) as kernel:
+        kernel.ok("import torch\nboth = [torch.ones(9, device=f'cuda:{i}') for i in (0, 1)]")
+        old = kernel.report()["memory"]
+        kernel.ok("%%gpumem\nlarge = torch.empty(2**28, device='cuda:1')")
+        new = kernel.report()["memory"]
+    grown = [new[name]["device_used"] - old[name]["device_used"] for name in ("cuda:0", "cuda:1")]
+    assert grown == pytest.approx([0, GIB], abs=64 * MIB)

@@ -1,0 +1,60 @@
+import sys
+
+import pytest
+
+from tests.support.kernel import HONEST_RSS, Kernel
+from tests.support.small_net import CAP, LEAK, ROOM, SETUP, blamed, limited
+
+pytestmark = [pytest.mark.kernel, pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")]
+
+
+def test_the_guard_stops_the_cell_and_the_kernel_goes_on(notebook):
+    limit = limited(notebook, guard=True)
+    reply, report = notebook.run(LEAK.format(steps=200)), notebook.report()
+    assert reply.error.startswith("MemoryGuardError")
+    assert limit - ROOM / 3 < report["memory"]["ram"]["rss"] < limit
+    assert (report["cell"]["status"], report["out_of_memory"]["cause"]) == ("oom", "leak")
+    assert blamed(report) == ("missing-no-grad", "kept", 3)
+    assert notebook.ok("time.sleep(0.2); print(len(kept) > 50); del kept").stdout == "True\n"
+
+
+def test_the_guard_interrupts_code_that_swallows_its_error(notebook):
+    limited(notebook, guard=True)
+    reply = notebook.run("""kept, swallowed = [], 0
+for step in range(200):
+    try:
+        kept.append(torch.ones(2**20)); time.sleep(0.02)
+    except Exception:
+        swallowed += 1""")
+    assert reply.error.startswith("KeyboardInterrupt") and notebook.value("swallowed") <= 1
+    assert notebook.report()["cell"]["status"] == "oom"
+
+
+@pytest.mark.parametrize(
+    "call", ["Greedy(net.parameters(), 0.1).step()", "torch.save(Greedy(net.parameters(), 0.1), sink)"]
+)
+def test_the_guard_waits_for_an_optimizer_step_or_a_save(notebook, call):
+    limited(notebook, guard=True)
+    notebook.ok("""
+        import io
+        sink, kept, finished = io.BytesIO(), [], False
+        def grow():
+            global finished
+            for _ in range(24):
+                kept.append(torch.ones(2**22)); time.sleep(0.02)
+            finished = True
+        class Greedy(torch.optim.SGD):
+            def step(self):
+                grow()
+            def __getstate__(self):
+                return grow()
+    """)
+    reply = notebook.run(f"{call}\nfor _ in range(300): time.sleep(0.02)")
+    assert reply.error.startswith("MemoryGuardError") and notebook.value("finished")
+
+
+def test_the_guard_goes_by_an_address_space_limit_too():
+    with Kernel(HONEST_RSS) as kernel:
+        kernel.install("patient_sleep")
+        kernel.ok(f"{SETUP}\n{CAP}\n%config GpuMem.guard = True")
+        assert kernel.run(LEAK.format(steps=200)).error.startswith("MemoryGuardError")

@@ -1,0 +1,20 @@
+from tests.shell.common import SETUP, VIEWS
+
+
+def test_fix_puts_the_corrected_cell_below_and_runs_nothing(notebook):
+    assert "no finding" in notebook.play(SETUP, "%gpumem fix").shown
+    notebook.play(VIEWS)
+    reply = notebook.ok("%gpumem fix")
+    assert [(it["text"], it["replace"]) for it in reply.payload] == [(VIEWS.replace("[:4]", "[:4].copy()"), False)]
+    assert "`del rows`" in reply.shown and "Run cell [4] again" in reply.shown
+    assert notebook.value("rows[0].base.size") == 2**20
+    assert "Choose from 1 (view-pins-storage)" in notebook.run("%gpumem fix 2").stderr
+
+
+def test_fix_offers_a_command_or_words_where_there_is_no_edit(notebook):
+    notebook.play(
+        SETUP, "kept = []\nfor k in range(9):\n    kept.append(np.ones(2**17))", "np.ones(2**21)", "np.ones(2**21)"
+    )
+    assert notebook.ok("%gpumem fix 1").payload[0]["text"] == "%gpumem free"
+    reply = notebook.ok("%gpumem fix 2")
+    assert reply.payload == [] and "suggestion" in reply.shown and "Reduce each item" in reply.shown

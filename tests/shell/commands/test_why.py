@@ -1,0 +1,54 @@
+from tests.shell.common import SETUP, row
+
+SCHEDULED = """
+model = nn.Linear(2048, 2048)
+optimizer = torch.optim.SGD(model.parameters())
+schedule = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+registry = {"best": model}
+"""
+
+
+def test_why_gives_every_path_to_a_deleted_variable(notebook):
+    notebook.play(SETUP, SCHEDULED + "model", "del model, optimizer", "x = 1")
+    reply = notebook.ok("%gpumem why model")
+    for path in ("schedule.optimizer.param_groups[0]['params'][0]", "registry['best']", "Out[3]"):
+        assert row(reply, path)[1] == "16.0 MiB"
+    notebook.play("del schedule, registry", "%gpumem free")
+    shown = notebook.ok("%gpumem why model").shown
+    assert "No path leads to that memory now" in shown and "unexplained" in shown
+
+
+def test_a_slow_garbage_collection_does_not_shorten_a_path(notebook):
+    notebook.play(SETUP, SCHEDULED, "del model, optimizer, registry")
+    notebook.ok("""
+        import gc, sys, time
+        def slow(phase, info):
+            frame = sys._getframe()
+            while frame and not frame.f_code.co_filename.endswith("paths.py"):
+                frame = frame.f_back
+            until = time.thread_time() + 0.15 * bool(frame)
+            while time.thread_time() < until:
+                pass
+        usual = gc.get_threshold()
+        gc.callbacks.append(slow)
+        gc.set_threshold(20)
+    """)
+    reply = notebook.run("%gpumem why model")
+    notebook.ok("gc.callbacks.remove(slow); gc.set_threshold(*usual)")
+    assert row(reply, "schedule.optimizer.param_groups[0]['params'][0]")[1] == "16.0 MiB"
+
+
+def test_why_says_what_deleting_a_variable_gives_back(notebook):
+    notebook.play(SETUP, "log = {'a': [np.ones(2**20)], 'b': [np.ones(2**21)]}\npart = log['a'][0][:5]\nsmall = 1")
+    assert "deleting it gives all of that back" in notebook.ok("%gpumem why log['b']").shown
+    reply = notebook.ok("%gpumem why log")
+    assert "Deleting it gives back 16.0 MiB" in reply.shown and row(reply, "part")[1] == "8.00 MiB"
+    assert "nothing large" in notebook.ok("%gpumem why small").shown
+    assert "Did you mean 'part'?" in notebook.run("%gpumem why prat").stderr
+
+
+def test_why_works_when_the_variable_went_before_loading(notebook):
+    notebook.restart(extension=False)
+    notebook.ok("import torch\nfrom torch import nn" + SCHEDULED + "del model, optimizer, registry")
+    notebook.play("%load_ext jupyter_gpumem", SETUP)
+    assert row(notebook.ok("%gpumem why model"), "schedule.optimizer")[1] == "16.0 MiB"

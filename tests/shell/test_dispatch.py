@@ -1,0 +1,59 @@
+import pytest
+
+from tests.shell.common import SETUP
+
+
+@pytest.mark.parametrize(
+    ("line", "hint"),
+    [
+        ("%gpumem tpo", "Did you mean 'top'?"),
+        ("%gpumem top many", "needs a number"),
+        ("%gpumem why", "takes one name"),
+        ("%gpumem diff 1", "two cells"),
+        ("%gpumem diff 999 1", "cell [999] was not recorded"),
+        ("%gpumem fix 0", "needs a number"),
+        ("%gpumem free all", "takes no arguments"),
+        ("%gpumem explain hook-leek", "Did you mean 'hook-leak'?"),
+        ("%config GpuMem.ignore = ['hook-leek']", "Did you mean 'hook-leak'?"),
+        ("%config GpuMem.warn_above = '8 gibs'", "Did you mean '8GiB'?"),
+        ("%config GpuMem.ram_limit = 'plenty'", "is not a size"),
+        ("%config GpuMem.warn_abov = '8g'", "warn_above"),
+    ],
+)
+def test_a_typo_gets_one_line(notebook, line, hint):
+    reply = notebook.run(line)
+    assert hint in reply.stderr and len(reply.stderr.strip().splitlines()) == 1, reply
+    assert not reply.traceback
+
+
+def completions(notebook, line):
+    return notebook.client.complete(line, reply=True, timeout=120)["content"]["matches"]
+
+
+def test_tab_completes_commands_options_rules_and_names_until_unloaded(notebook):
+    notebook.play(SETUP, "features = np.ones(2**21)\nfeatures_too = 1", "del features")
+    assert {"top", "why", "diff", "fix", "free", "explain", "panel"} <= set(completions(notebook, "%gpumem "))
+    assert sorted(completions(notebook, "%gpumem f")) == ["fix", "free"]
+    assert completions(notebook, "%gpumem explain hook-") == ["hook-leak"]
+    assert completions(notebook, "%gpumem export a.html --no") == ["--no-source"]
+    assert sorted(completions(notebook, "%gpumem why feat")) == ["features", "features_too"]
+    notebook.ok("%unload_ext jupyter_gpumem")
+    assert "hook-leak" not in completions(notebook, "%gpumem explain hook-")
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("export", "needs one file name"),
+        ("export notes.ipynb", "ends in .html"),
+        ("export absent/all.html", "No such file or directory"),
+        ("export all.html --nosource", "--no-source"),
+        ("panel wide", "no option 'wide'"),
+        ("history 3", "takes no arguments"),
+    ],
+)
+def test_bad_input_gets_one_line(notebook, words, cause):
+    before = set(notebook.folder.iterdir())
+    reply = notebook.run(f"%gpumem {words}")
+    assert reply.status == "error" and cause in reply.stderr and reply.stderr.count("\n") == 1
+    assert set(notebook.folder.iterdir()) == before

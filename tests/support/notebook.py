@@ -1,0 +1,101 @@
+"""A kernel that can start over without a new process, and plays small notebooks with a known fault."""
+
+import math
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.kernel import HONEST_RSS, Kernel
+
+START_OVER = """
+def _start_over(shell):
+    import gc, jupyter_gpumem.shell.ipython_compat
+    shell.extension_manager.unload_extension("jupyter_gpumem")
+    jupyter_gpumem.shell.ipython_compat.drop_outputs_and_errors(shell)
+    shell.config.pop("GpuMem", None)
+    shell.reset(new_session=True)
+    gc.collect()
+    gc.freeze()  # or each later collection takes 0.2 s to go through torch's modules
+_start_over(get_ipython())
+"""
+MARK = "  # <-"
+
+
+@dataclass
+class Played:
+    cells: dict  # source by execution count
+    marked: set  # the execution count and line of each `# <-`
+    report: dict  # of the last cell
+    warnings: list  # of all cells
+    shown: str
+
+    @property
+    def first(self):
+        assert self.report["findings"], self.report
+        return self.report["findings"][0]
+
+
+def names_without_a_field(finding):
+    """What a message quotes, and no field of the finding holds."""
+    fields = {finding["holder"], f"{finding['function']}()", finding["model"], *finding["other_holders"]}
+    quoted = set(finding["message"].split("`")[1::2]) - {"itertools.cycle"}
+    return quoted - fields - set(finding["deleted"])
+
+
+class Player:
+    """What a test does with a notebook, live or recorded. It needs `restart`, `ok`, `value` and `report`."""
+
+    def play(self, *cells):
+        """Run the cells. A line that ends in `# <-` is one that a finding may point at."""
+        played = Played({}, set(), {}, [], "")
+        for cell in cells:
+            lines = textwrap.dedent(cell).strip("\n").split("\n")
+            source = "\n".join(line.removesuffix(MARK) for line in lines)
+            reply = self.ok(source)
+            played.cells[reply.execution_count] = source
+            played.marked |= {(reply.execution_count, n) for n, line in enumerate(lines, 1) if line.endswith(MARK)}
+            played.report = self.report()
+            assert not played.report["problems"]
+            assert not [name for it in played.report["findings"] for name in names_without_a_field(it)]
+            played.warnings += [it for it in played.report["findings"] if it["severity"] == "warning"]
+            played.shown += reply.shown
+        return played
+
+    def play_fixed(self, played, fix):
+        """Start over, and run the same cells with the fix's edits."""
+        self.restart()
+        edits = {edit["execution_count"]: edit["source"] for edit in fix["edits"]}
+        return self.play(*(played.cells | edits).values())
+
+    def check_fix(self, played, rule, holder, results):
+        """The finding names the holder and a marked line, and its first fix ends it and keeps the results."""
+        finding = played.first
+        assert (finding["rule"], finding["severity"], finding["holder"]) == (rule, "warning", holder)
+        assert (finding["location"]["execution_count"], finding["location"]["line"]) in played.marked
+        assert rule in played.shown
+        assert len([it for it in played.report["findings"] if it["severity"] == "warning"]) == 1
+        fix = finding["fixes"][0]
+        assert fix["edits"] and fix["keeps_results"], fix
+        count, before = self.value(f"_fingerprint({results})")
+        fixed = self.play_fixed(played, fix)
+        assert fixed.warnings == []
+        count_after, after = self.value(f"_fingerprint({results})")
+        assert count == count_after > 0
+        assert math.dist(before, after) <= 1e-4 * math.hypot(*before)
+        return "\n".join(edit["source"] for edit in fix["edits"])
+
+
+class Notebook(Kernel, Player):
+    def __init__(self, cwd, env=None):
+        super().__init__({**HONEST_RSS, **(env or {})}, cwd=cwd)
+        self.folder = Path(cwd)
+        self.install("patient_sleep")
+        self.install("results")
+
+    def clear(self):
+        reply = self.run(START_OVER, silent=True)
+        assert reply.status == "ok", reply.traceback
+
+    def restart(self, extension=True):
+        self.clear()
+        self.ok("%load_ext jupyter_gpumem" if extension else "pass")

@@ -1,0 +1,139 @@
+"""Runs a test of the advisor on the snapshots that a real kernel once took for it.
+
+A recording has a test's requests to its kernel, in order, each with its answer and the snapshots that the extension
+took meanwhile. It has no findings: today's advisor works those out again. So a test of a fix holds for as long as the
+advisor writes the same edit. For another edit there is no recording, and the test says so.
+"""
+
+import gzip
+import json
+from dataclasses import asdict, replace
+
+import pytest
+
+from jupyter_gpumem.model import evidence, holdings, paths, report
+from jupyter_gpumem.model.findings import Announced
+from jupyter_gpumem.model.report import Report
+from jupyter_gpumem.recording.cell_report import out_of_memory
+from jupyter_gpumem.recording.diagnosis import Diagnosis
+from jupyter_gpumem.recording.options import Options
+from jupyter_gpumem.recording.sources import Sources
+from jupyter_gpumem.render.text import findings_text
+from tests.support.kernel import ROOT, Kernel, Reply
+from tests.support.notebook import Player
+
+RECORDS = {"Options": Options} | vars(evidence) | vars(holdings) | vars(paths) | vars(report)
+REFRESH = "Run `make recordings`, or this test with `--record`."
+
+
+class Shelf:
+    """The recordings of one test file, by test."""
+
+    def __init__(self, test_file):
+        self._path = test_file.parent / "recordings" / f"{test_file.stem.removeprefix('test_')}.json.gz"
+        self.recordings = json.loads(gzip.decompress(self._path.read_bytes())) if self._path.exists() else {}
+
+    def save(self, name, steps, scratch):
+        self.recordings[name] = steps
+        text = json.dumps(dict(sorted(self.recordings.items())), separators=(",", ":"))
+        assert str(ROOT) not in text and str(scratch) not in text, "a test that involves files needs `live_notebook`"
+        self._path.parent.mkdir(exist_ok=True)
+        self._path.write_bytes(gzip.compress(text.encode(), mtime=0))
+
+
+class Recording(Player):
+    """Passes each request on to a live notebook, and notes it."""
+
+    ok = Kernel.ok
+
+    def __init__(self, notebook):
+        self._notebook, self.steps = notebook, []
+        if not notebook.value("hasattr(__import__('builtins'), '_take_calls')"):
+            notebook.install("call_log")
+
+    def restart(self, extension=True):
+        self._notebook.clear()
+        self._notebook.value("_take_calls()")
+        self.steps.append({"request": ["restart"]})
+        self.ok("%load_ext jupyter_gpumem" if extension else "pass")
+
+    def run(self, code, silent=False):
+        reply = self._notebook.run(code, silent=silent)
+        answer = {
+            name: value for name, value in asdict(reply).items() if name in ("status", "execution_count", "error")
+        }
+        self.steps.append({"request": ["run", code], "answer": answer, "calls": self._notebook.value("_take_calls()")})
+        if self.steps[-1]["calls"]:
+            self.steps[-1]["report"] = {**self._notebook.report(), "findings": []}
+        return reply
+
+    def value(self, expression):
+        self.steps.append({"request": ["value", expression], "answer": self._notebook.value(expression)})
+        return self.steps[-1]["answer"]
+
+    def report(self):
+        return self._notebook.report()
+
+
+class Replay(Player):
+    """Answers from a recording, with today's findings."""
+
+    ok = Kernel.ok
+
+    def __init__(self, steps):
+        if steps is None:
+            pytest.fail(f"This test has no recording. {REFRESH}")
+        self._steps = iter(steps)
+
+    def restart(self, extension=True):
+        self._next("restart")
+        self._diagnosis, self._announced = Diagnosis(Sources(), Options(), self._on_problem), Announced()
+        self.ok("%load_ext jupyter_gpumem" if extension else "pass")
+
+    def run(self, code, silent=False):
+        step, diagnosis = self._next("run", code), self._diagnosis
+        for name, options, arguments in _built(step["calls"]):
+            diagnosis.options = options or diagnosis.options
+            getattr(diagnosis.sources if name == "add" else diagnosis, name)(*arguments)
+        reply = Reply(**step["answer"])
+        if "report" in step:
+            self._report = self._with_findings(Report.from_dict(step["report"]))
+            new = [it for it in self._announced.add(self._report) if it.severity == "warning"]
+            in_full = self._report.out_of_memory or code.startswith(("%gpumem", "%%gpumem"))
+            shown = str(self._report) if in_full else findings_text(new)
+            reply.displays = [{"text/plain": shown}] * bool(shown)
+        return reply
+
+    def value(self, expression):
+        return self._next("value", expression)["answer"]
+
+    def report(self):
+        return self._report.to_dict()
+
+    def _with_findings(self, stored):
+        findings = tuple(self._diagnosis.findings())
+        failure = stored.out_of_memory and out_of_memory(self._diagnosis.snapshot.failure, findings)
+        return replace(stored, findings=findings, out_of_memory=failure)
+
+    def _next(self, *request):
+        step = next(self._steps, {})
+        assert list(request) == step.get("request"), (
+            f"The test now asks for something else than was recorded. {REFRESH}"
+        )
+        return step
+
+    @staticmethod
+    def _on_problem(what, error):
+        raise error
+
+
+def _built(value):
+    """The reverse of `plain` in `in_kernel/call_log.py`."""
+    if isinstance(value, list):
+        return tuple(map(_built, value))
+    if not isinstance(value, dict):
+        return value
+    kind, fields = value[""], {name: _built(it) for name, it in value.items() if name}
+    if kind in ("dict", "frozenset"):
+        return {"dict": dict, "frozenset": frozenset}[kind](fields["items"])
+    return RECORDS[kind](**fields)
