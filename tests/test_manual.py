@@ -1,3 +1,4 @@
+import re
 import runpy
 
 from jupyter_gpumem.advisor.pages import rule_pages
@@ -21,3 +22,20 @@ def test_the_manual_has_every_command_and_setting():
     manual = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8")
     words = [*(f"`%gpumem {it}" for it in all_commands()), *(f"`{it}`" for it in GpuMem.class_own_traits(config=True))]
     assert [it for it in words if it not in manual] == []
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    broken = []
+    for page in (*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")):
+        for file, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / file if file else page
+            titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M) if heading else []
+            anchors = ["", *(re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in titles)]
+            broken += [(page.name, file, heading)] * (not target.exists() or heading not in anchors)
+    assert broken == []
+
+
+def test_the_tree_has_every_folder():
+    tree = (ROOT / "docs" / "developing.md").read_text(encoding="utf-8")
+    folders = [it.parent for pattern in ("*", "*/*") for it in ROOT.glob(f"jupyter_gpumem/{pattern}/__init__.py")]
+    assert folders and [it.name for it in folders if f" {it.name}/ " not in tree] == []

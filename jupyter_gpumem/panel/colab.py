@@ -1,4 +1,4 @@
-"""Colab's side pane and port proxy. `docs/colab.md` says which of this has not run on Colab itself."""
+"""Colab's side pane and port proxy. `docs/platforms.md` says which of this has not run on Colab itself."""
 
 from __future__ import annotations
 
