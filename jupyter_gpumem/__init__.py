@@ -1,17 +1,15 @@
 """Finds the variable and the line that fill your GPU or RAM in a notebook. Start with `%load_ext jupyter_gpumem`."""
 
-# ruff: noqa: E402
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
 from jupyter_gpumem.probes import headroom as _headroom
 
-_headroom.make_room_to_load()  # first of all, since people often load us because memory has just run out
-
-from jupyter_gpumem.model.errors import MemoryGuardError
-from jupyter_gpumem.model.report import RENDERERS, Report
-from jupyter_gpumem.shell.planning import estimate, largest_batch
+with _headroom.RoomToLoad():  # people often load us because memory has just run out
+    from jupyter_gpumem.model.errors import MemoryGuardError
+    from jupyter_gpumem.model.report import RENDERERS, Report
+    from jupyter_gpumem.shell.planning import estimate, largest_batch
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
@@ -86,9 +84,10 @@ def compare_ranks(source: Any) -> Ranks:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    from jupyter_gpumem.shell import extension
+    with _headroom.RoomToLoad():
+        from jupyter_gpumem.shell import extension
 
-    extension.load(shell)
+        extension.load(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:

@@ -39,6 +39,10 @@ def read_notebook(path: Path) -> Notebook:
     cells = [it for it in cells if it.source.strip() and _SKIP_TAG not in it.tags]
     if not cells:
         raise CannotRun(f"{path} has no code to run.")
+    for number, cell in enumerate(cells, 1):
+        if half := re.search("[\ud800-\udfff]", cell.source):
+            line = cell.source.count("\n", 0, half.start()) + 1
+            raise CannotRun(f"cannot read {path}: cell [{number}], line {line} has half of an emoji. Delete that half.")
     kernel = _part(node.metadata, "kernelspec")
     language = kernel.get("language") or _part(node.metadata, "language_info").get("name") or "python"
     if "python" not in str(language).lower():

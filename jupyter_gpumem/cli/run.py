@@ -12,7 +12,7 @@ from jupyter_gpumem.cli import session
 from jupyter_gpumem.cli.errors import CannotRun
 from jupyter_gpumem.cli.reading import Notebook
 from jupyter_gpumem.model.findings import Announced
-from jupyter_gpumem.model.report import Cell, Finding, Report
+from jupyter_gpumem.model.report import Cell, Finding, Report, Usage
 from jupyter_gpumem.model.sizes import device_label, format_change, format_size
 from jupyter_gpumem.render import text, wording
 from jupyter_gpumem.render.crash import crash_text
@@ -84,7 +84,7 @@ def _run_cells(notebook: Notebook, kernel: str | None, results: Results) -> None
             elif outcome.error:
                 _say(outcome.traceback)
                 results.stopped = f"{notebook.path} stopped at {name}: {outcome.error}"
-            if outcome.death or outcome.error:
+            if outcome.death or outcome.error or outcome.has_exited:
                 return
 
 
@@ -118,26 +118,27 @@ def _figures(report: Report | None) -> str:
     return ", ".join([*[status] * (status != "ok"), *([] if seconds is None else [f"{seconds:.1f} s"]), *changes])
 
 
-def _highest(reports: Sequence[Report]) -> dict[str, tuple[int, int | None]]:
-    """For each device, its peak and the first cell that reached it."""
-    highest: dict[str, tuple[int, int | None]] = {}
+def _highest(reports: Sequence[Report]) -> dict[str, tuple[Usage, int | None]]:
+    """For each device, the first cell that reached its peak, and the figures of that cell."""
+    highest: dict[str, tuple[Usage, int | None]] = {}
     for report in reports:
         for device, usage in wording.used_devices(report).items():
-            if usage.peak is not None and usage.peak > highest.get(device, (-1,))[0]:
-                highest[device] = (usage.peak, report.cell.execution_count)
+            if usage.peak is not None and (device not in highest or usage.peak > (highest[device][0].peak or 0)):
+                highest[device] = (usage, report.cell.execution_count)
     return highest
 
 
 def _peaks(reports: Sequence[Report]) -> str:
-    peaks = [f"{device_label(name)} {format_size(peak)}" for name, (peak, _) in _highest(reports).items()]
+    peaks = [f"{device_label(name)} {wording.format_peak(usage)}" for name, (usage, _) in _highest(reports).items()]
     return f"Peak: {', '.join(peaks)}." if peaks else ""
 
 
 def _over_the_peak(reports: Sequence[Report], max_peak: int | None) -> list[str]:
     return [
-        f"{device_label(name)} peaked at {format_size(peak)} in cell [{count}], over --max-peak {format_size(max_peak)}"
-        for name, (peak, count) in _highest(reports).items()
-        if max_peak is not None and peak > max_peak
+        f"{device_label(name)} peaked at {wording.format_peak(usage)} in cell [{count}],"
+        f" over --max-peak {format_size(max_peak)}"
+        for name, (usage, count) in _highest(reports).items()
+        if max_peak is not None and (usage.peak or 0) > max_peak
     ]
 
 

@@ -33,6 +33,7 @@ def read_script(data: bytes) -> Any:
     # Python reads a script's `coding` line, but knows no UTF-16, which PowerShell writes.
     encoding = json.detect_encoding(data)
     text = decode_source(data) if encoding.startswith("utf-8") else data.decode(encoding).replace("\r\n", "\n")
+    _refuse_unclosed_string(text)
     if _JUPYTEXT_HEADER.match(text):
         return _with_jupytext(text)
     head = [line for line, _ in takewhile(lambda it: it[1] or not _CELL_MARK.match(it[0]), _lines(text))]
@@ -45,6 +46,14 @@ def read_script(data: bytes) -> Any:
     for cell in notebook.cells:
         cell.source = _uncommented(cell.source, _WELL_KNOWN_MAGIC)
     return notebook
+
+
+def _refuse_unclosed_string(text: str) -> None:
+    """It would swallow the cell marks after it, and Jupytext can take minutes over such a cell."""
+    in_string = [it for _, it in _lines(text + "\n")]
+    if in_string[-1]:
+        line = len(in_string) - in_string[::-1].index(False)
+        raise ValueError(f"the string that starts at line {line} is never closed")
 
 
 def _with_jupytext(text: str, **options: object) -> Any:

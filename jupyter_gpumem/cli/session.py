@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import json
 import logging
 import os
@@ -31,7 +30,12 @@ from jupyter_gpumem.recording.journal.folder import FOLDER_VARIABLE, Folder
 
 # As expressions beside a silent request, these take no execution count and leave no name behind.
 _LOAD = "__import__('IPython').get_ipython().extension_manager.load_extension('jupyter_gpumem')"
+# The report goes through a file, since a notebook may change how IPython prints an expression's value.
 _REPORT = "__import__('json').dumps(__import__('jupyter_gpumem').last_report().to_dict())"
+_SAVE = "__import__('pathlib').Path({path!a}).write_text({text})"
+# What `python script.py` sets. The kernel's own `sys.argv` has options that the script's parser would refuse.
+_AS_SCRIPT = "__import__('IPython').get_ipython().push({{'__file__': {path!a}}}, interactive=False)"
+_ARGUMENTS = "setattr(__import__('sys'), 'argv', [{path!a}])"
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -44,6 +48,7 @@ class Outcome:
     traceback: str = ""
     death: str | None = None  # how the kernel ended, if it did
     crash: Crash | None = None
+    has_exited: bool = False  # with `sys.exit(0)`
 
 
 class Session:
@@ -61,6 +66,8 @@ class Session:
                 error = f"{failure.ename}: {failure.evalue}".strip(": \n").splitlines()[0][:300]
                 shown = (line for it in cell.outputs if it.output_type == "error" for line in it.traceback)
                 traceback = _COLOURS.sub("", "\n".join(shown))
+                if failure.ename == "SystemExit" and failure.evalue in ("0", "", "None", "False"):
+                    return Outcome(self._report(cell.execution_count), has_exited=True)
             return Outcome(self._report(cell.execution_count), error, traceback)
         except DeadKernelError:
             crash = Folder(self._journals).last_crash()
@@ -74,12 +81,18 @@ class Session:
                 "Install jupyter-gpumem in the kernel's environment, or choose another with --kernel."
             )
 
+    def set_up_as(self, path: Path) -> None:
+        self._evaluate(_ARGUMENTS.format(path=str(path)))
+        if path.suffix.lower() == ".py":
+            self._evaluate(_AS_SCRIPT.format(path=str(path)))
+
     def _report(self, count: int | None) -> Report | None:
-        if (answer := self._evaluate(_REPORT))["status"] != "ok":
+        file = self._journals / "report"
+        if self._evaluate(_SAVE.format(path=str(file), text=_REPORT))["status"] != "ok":
             return None
         try:
-            report = Report.from_dict(json.loads(ast.literal_eval(answer["data"]["text/plain"])))
-        except (ValueError, SyntaxError, KeyError) as error:
+            report = Report.from_dict(json.loads(file.read_bytes()))
+        except (ValueError, OSError) as error:
             raise CannotRun(f"the kernel's report of cell [{count}] cannot be read: {error}") from None
         return report if report.cell.execution_count == count else None
 
@@ -123,6 +136,7 @@ def start(notebook: Notebook, kernel: str | None, say: Callable[[str], None]) ->
                 client.start_new_kernel_client()
                 session = Session(client, Path(scratch))
                 session.load()
+                session.set_up_as(path)
             except (OSError, RuntimeError) as error:
                 log.seek(0)
                 lines = log.read(2**16).decode(errors="replace").strip().splitlines()

@@ -22,6 +22,7 @@ class Code:
     execution_count: int | None = None
     cell_id: str | None = None
     file: str | None = None
+    stopped_at: int | None = None  # the line of its top-level code at which an error ended it
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,8 @@ class Failure:
     requested_bytes: int | None = None
     allocated_bytes: int | None = None
     cached_bytes: int | None = None  # reserved by the allocator, and free
+    is_certain: bool = True  # False for an error that can have other causes too
+    can_expand_segments: bool = True  # the allocator has that setting here, and it is off
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +100,7 @@ class Snapshot:
     copied: tuple[CopiedList, ...] = ()
     running: bool = False  # taken in the middle of a cell
     truncated: bool = False
+    unreadable: tuple[str, ...] = ()  # the type names of objects that raised an error when read
 
     def graph_amounts(self, holders: Collection[int], besides: Collection[int] = ()) -> dict[str, int]:
         """Graph memory that any of `holders` keeps alive and none of `besides` does."""

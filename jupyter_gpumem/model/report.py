@@ -45,6 +45,8 @@ class Usage:
     limit: int | None = None
     limit_source: str | None = None
     rss: int | None = None  # RAM only: resident bytes, which meters and the operating system go by
+    children: int | None = None  # RAM only: what child processes use besides, at their last reading
+    droppable: int | None = None  # RAM only: the part of `rss` that maps files, which the system can take back
     # Devices only. after + (reserved - after) + context + other_processes == device_used.
     name: str | None = None
     reserved: int | None = None
@@ -53,6 +55,7 @@ class Usage:
     context: int | None = None
     other_processes: int | None = None
     remark: str | None = None  # why NVML shows far more than the tensors take
+    shared_with: str | None = None  # another framework in this process that reserves memory on the cards
     monitor: str | None = None  # the command that shows `device_used`, if not nvidia-smi
 
     @property
@@ -65,9 +68,14 @@ class Usage:
         return None if self.before is None or self.peak is None else self.peak - self.before
 
     @property
+    def spilled(self) -> int:
+        """What is reserved beyond the card's size. NVIDIA's driver on Windows and WSL puts that into RAM."""
+        return max(0, self.reserved - self.device_total) if self.reserved and self.device_total else 0
+
+    @property
     def metered(self) -> int | None:
         """The figure to hold against `limit`."""
-        return self.after if self.rss is None else self.rss
+        return self.after if self.rss is None else self.rss + (self.children or 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +110,7 @@ class Breakdown:
     """What the bytes on one device are for."""
 
     parameters: int = 0
-    gradients: int = 0
+    gradients: int | None = 0  # None while another thread is changing them
     optimizer: int = 0
     activations: int | None = 0
     other: int | None = None
@@ -189,6 +197,8 @@ class OutOfMemory:
     device: str | None = None
     requested_bytes: int | None = None
     cause: str | None = None
+    is_certain: bool = True  # False for an error that can have other causes too
+    only_in_traceback: tuple[str, ...] = ()  # the models and optimizers that nothing else holds
 
 
 @dataclass(frozen=True, slots=True)
@@ -205,6 +215,7 @@ class Report:
     holders: tuple[Holder, ...] = ()
     unexplained: Mapping[str, int | None] = field(default_factory=dict)  # in use, and reached by no path
     truncated: bool = False
+    unreadable: tuple[str, ...] = ()  # the type names of objects that the scan could not read
     findings: tuple[Finding, ...] = ()
     problems: tuple[str, ...] = ()  # why a figure is unknown
     children: Children | None = None  # None if no child process was seen

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 from difflib import get_close_matches
 
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
@@ -63,3 +64,9 @@ def device_label(device: str) -> str:
 def on_device(device: str) -> str:
     """`in RAM` or `on cuda:0`, to follow a size."""
     return "in RAM" if device == "ram" else f"on {device}"
+
+
+def median(sizes: Iterable[int]) -> float:
+    """Importing `statistics` would run a file of that name in the notebook's folder, or hide it from the notebook."""
+    ordered = sorted(sizes)
+    return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2

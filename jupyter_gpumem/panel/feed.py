@@ -89,7 +89,7 @@ class Feed:
         return stop
 
     def _on_event(self, event: str) -> None:
-        # A scan of the running cell arrives inside a signal handler, where no lock is safe.
+        # A scan of the running cell comes while the cell's thread waits, perhaps with our lock.
         # The next tick finds its results anyway.
         if event == "start":
             self._busy.set()

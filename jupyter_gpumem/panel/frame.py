@@ -12,7 +12,7 @@ from jupyter_gpumem.model.sizes import MIB, device_label, format_change, format_
 from jupyter_gpumem.panel import protocol
 from jupyter_gpumem.render.diff import DiffLine, changes_of
 from jupyter_gpumem.render.labels import cell_label, clip, first_line
-from jupyter_gpumem.render.wording import early_warning_sentence, keeps_results, next_steps, where
+from jupyter_gpumem.render.wording import early_warning_sentence, format_peak, keeps_results, next_steps, where
 
 _NEARLY_FULL = 0.9
 _LEAST_GROWTH_BYTES = MIB
@@ -74,8 +74,7 @@ def _change_and_peak(device: str, usage: Usage) -> str:
     change = format_change(usage.change)
     if device == RAM and usage.change is not None and abs(usage.change) < MIB:
         change = "±0 MiB"  # the kernel's own bookkeeping moves RAM by some KiB in every cell
-    at_least = "" if usage.peak_exact or usage.peak is None else "≥ "
-    return f"{device_label(device)} {change}, peak {at_least}{format_size(usage.peak)}"
+    return f"{device_label(device)} {change}, peak {format_peak(usage)}"
 
 
 def _meter(device: str, usage: Usage, curve: protocol.Curve | None) -> protocol.Meter:
@@ -86,6 +85,7 @@ def _meter(device: str, usage: Usage, curve: protocol.Curve | None) -> protocol.
     parts = {"in use" if device == RAM else "tensors": usage.after}
     if kept is not None and usage.after is not None:
         parts["freed, not returned" if device == RAM else "cache"] = max(kept - usage.after, 0)
+    parts["child processes"] = usage.children
     return {
         "label": device_label(device),
         "name": usage.name,

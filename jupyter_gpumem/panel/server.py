@@ -6,13 +6,14 @@ It listens on loopback, answers GET alone, and serves nothing outside a path tha
 from __future__ import annotations
 
 import json
-import secrets
 import threading
+from hmac import compare_digest
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
+from uuid import uuid4
 
 from jupyter_gpumem.panel.feed import Feed
 from jupyter_gpumem.panel.protocol import Frame, PageUpdate
@@ -32,7 +33,7 @@ class PanelServer(ThreadingTCPServer):
     def __init__(self, feed: Feed) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.port = self.server_address[1]
-        self.path = f"/gpumem-{secrets.token_urlsafe(24)}/"
+        self.path = f"/gpumem-{uuid4().hex}/"
         self._feed = feed
         self._news = threading.Condition()
         self._frame: Frame | None = None
@@ -82,7 +83,7 @@ class _Handler(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         folder, _, name = url.path.rpartition("/")
         after = parse_qs(url.query).get("after", ["0"])[0]
-        if not secrets.compare_digest(f"{folder}/".encode(), self.server.path.encode()):
+        if not compare_digest(f"{folder}/".encode(), self.server.path.encode()):
             self.send_error(HTTPStatus.NOT_FOUND)
         elif name == "":
             self._answer("text/html", _PAGE)

@@ -10,11 +10,11 @@ been reloaded knows no comm, but sees them all the same.
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jupyter_gpumem.panel.protocol import COMM_ID, GREET_KEY, SIDEBARS_KEY, Details, Frame, SidebarMessage
+from jupyter_gpumem.probes import clock
 
 if TYPE_CHECKING:
     from jupyter_gpumem.panel.feed import Feed
@@ -93,11 +93,11 @@ class Sidebars:
             self._feed().send_once(self._on_frame)
 
     def _on_frame(self, shown: Frame) -> None:
-        if shown["details"] is self._sent_details and time.monotonic() < self._repeat_at:
+        if shown["details"] is self._sent_details and clock.monotonic() < self._repeat_at:
             self._send({"now": shown["now"]})
             return
         self._sent_details = shown["details"]
-        self._repeat_at = time.monotonic() + self._repeat_s
+        self._repeat_at = clock.monotonic() + self._repeat_s
         self._repeat_s = min(self._repeat_s * _REPEAT_GROWTH, _LONGEST_REPEAT_S)
         self._send({"now": shown["now"], "details": shown["details"]})
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import secrets
 import threading
 from typing import cast
+from uuid import uuid4
 
 from anywidget import AnyWidget
 from IPython.display import display
@@ -32,7 +32,7 @@ class OutputPanel:
 
     def __init__(self, feed: Feed, narrow: bool, ticks: bool) -> None:
         self._feed, self._ticks = feed, ticks
-        self._name = f"gpumem-{secrets.token_hex(6)}"
+        self._name = f"gpumem-{uuid4().hex}"
         self._widget = PanelWidget(narrow=narrow, picture_class=self._name)
         self._displayed = False
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,6 +11,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from jupyter_gpumem.model.estimate import Way
+from jupyter_gpumem.model.quiet import warnings_ignored
 from jupyter_gpumem.planner.batches import Batches, last_true
 from jupyter_gpumem.planner.tracing.timeline import Step
 from jupyter_gpumem.planner.tracing.tracer import Variant
@@ -119,8 +119,7 @@ def _quiet() -> Iterator[None]:
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings_ignored():
             yield
     finally:
         logging.disable(level)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from jupyter_gpumem.model.report import RAM, Usage
 from jupyter_gpumem.probes.counters.limits import ram_limit
 from jupyter_gpumem.probes.counters.nvml import Nvml
 from jupyter_gpumem.probes.counters.ram import Ram
-from jupyter_gpumem.probes.counters.reading import Backend, Reading
+from jupyter_gpumem.probes.counters.reading import Backend, Peak, Reading
 from jupyter_gpumem.probes.frameworks import all_backends
 
 
@@ -38,15 +39,29 @@ class Devices:
             self._on_problem("The RAM counters", error)
             return readings
 
-    def describe(self, device: str, reading: Reading, configured_limit: int | None, fresh: bool = False) -> Usage:
+    def describe(
+        self, device: str, reading: Reading, configured_limit: int | None, children: int = 0, fresh: bool = False
+    ) -> Usage:
+        """`children` are the bytes of RAM that child processes use."""
+        ram = Usage(rss=reading.footprint, children=children or None, droppable=reading.droppable or None)
         try:
-            if device != RAM:
-                return self._backend_of[device].describe(device, reading, fresh)
-            limit = ram_limit(configured_limit, reading.footprint)
-            return Usage(limit=limit.bytes, limit_source=limit.source, rss=reading.footprint)
+            if device == RAM:
+                limit = ram_limit(configured_limit, ram.metered)
+                return replace(ram, limit=limit.bytes, limit_source=limit.source)
+            backend = self._backend_of[device]
+            others = (it.reserves_the_card for it in list(self._backend_of.values()) if it is not backend)
+            return replace(backend.describe(device, reading, fresh), shared_with=next(filter(None, others), None))
         except Exception as error:
             self._on_problem(f"The limit of {device}", error)
-            return Usage(rss=reading.footprint) if device == RAM else Usage(reserved=reading.footprint)
+            return ram if device == RAM else Usage(reserved=reading.footprint)
+
+    def follow_peaks(self) -> None:
+        """Until `followed_peaks`. Only for a cell whose report was asked for: it costs time for each allocation."""
+        for backend in self._backends:
+            backend.follow_peaks()
+
+    def followed_peaks(self) -> dict[str, Peak]:
+        return {device: peak for backend in self._backends for device, peak in backend.followed_peaks().items()}
 
     def empty_caches(self) -> None:
         """Hand back what the allocators keep in reserve. Only on the user's request."""
@@ -55,4 +70,5 @@ class Devices:
         self._ram.trim()
 
     def close(self) -> None:
+        self.followed_peaks()
         self._nvml.close()

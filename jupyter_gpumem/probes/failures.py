@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Collection, Iterator
 from types import TracebackType
 from typing import Any
 
@@ -13,24 +15,38 @@ from jupyter_gpumem.model.report import RAM, Status
 from jupyter_gpumem.model.sizes import parse_size
 
 _OUT_OF_MEMORY_TYPES = {"MemoryError", "OutOfMemoryError"}
-_OUT_OF_MEMORY_TEXT = re.compile(
-    r"(CUDA|HIP|XPU|MPS backend|(CUDA|HIP) error:) out of memory"
-    r"|Allocation on device"
-    r"|DefaultCPUAllocator: (can't allocate memory|not enough memory)"
-    r"|CUBLAS_STATUS_ALLOC_FAILED"
-    r"|OOM when allocating|failed to allocate memory|Out of memory while trying to allocate"
+_OF_XLA = r"Out of memory (?:while trying to allocate|allocating) \d"
+_OF_MPS = "MPS backend out of memory|Invalid buffer size: [\\d.]+ ?[KMGT]i?B"
+# On MIG and Jetson the allocator fails while it words its own error. The system kills a worker mostly for lack of RAM.
+_PROBABLE = (
+    r"NVML_SUCCESS == .* INTERNAL ASSERT FAILED.*CUDACachingAllocator"
+    r"|DataLoader worker \(pid \d+\) is killed by signal: Killed"
 )
-_TYPES_THAT_CARRY_THE_TEXT = {"RuntimeError", "ResourceExhaustedError"}
+_TEXT_BY_TYPE = {
+    "RuntimeError": (
+        r"(CUDA|HIP|XPU|(CUDA|HIP)( driver)? error:) out of memory|Allocation on device"
+        r"|DefaultCPUAllocator: (can't allocate memory|not enough memory)|(CUBLAS|CUDNN)_STATUS_ALLOC_FAILED"
+        r"|CUDNN_STATUS_INTERNAL_ERROR_(DEVICE|HOST)_ALLOCATION_FAILED"
+        f"|{_OF_MPS}|{_OF_XLA}|{_PROBABLE}"
+    ),
+    "ResourceExhaustedError": f"OOM when allocating|failed to allocate memory|{_OF_XLA}",
+    "InternalError": "Dst tensor is not initialized",
+}
 _TENSORFLOW_ITEM_BYTES = {"half": 2, "bfloat16": 2, "float": 4, "int32": 4, "double": 8, "int64": 8}
 _INTERRUPTS = {"KeyboardInterrupt", "CancelledError"}
+_ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
 def status_of(error: BaseException | None) -> Status:
-    if error is None:
+    if error is None or _is_clean_exit(error):
         return "ok"
     if _type_names(error) & _INTERRUPTS:
         return "interrupted"
     return "oom" if out_of_memory_cause(error) is not None else "error"
+
+
+def _is_clean_exit(error: BaseException) -> bool:
+    return type(error) is GeneratorExit or (type(error) is SystemExit and error.code in (None, 0))
 
 
 def out_of_memory_cause(error: BaseException) -> BaseException | None:
@@ -39,7 +55,7 @@ def out_of_memory_cause(error: BaseException) -> BaseException | None:
         names = _type_names(link)
         if names & _OUT_OF_MEMORY_TYPES:
             return link
-        if names & _TYPES_THAT_CARRY_THE_TEXT and _OUT_OF_MEMORY_TEXT.search(message_of(link)):
+        if any(re.search(_TEXT_BY_TYPE[it], message_of(link)) for it in names & _TEXT_BY_TYPE.keys()):
             return link
     return None
 
@@ -77,8 +93,8 @@ def traceback_of(error: BaseException) -> TracebackType | None:
     return _field(error, "__traceback__")  # type: ignore[no-any-return]
 
 
-def describe_failure(error: BaseException) -> Failure | None:
-    """What an out-of-memory error says of the request and of the allocator at that moment."""
+def describe_failure(error: BaseException, in_use: Collection[str] = ()) -> Failure | None:
+    """What an out-of-memory error says of the request and the allocator. `in_use` are the devices that hold memory."""
     cause = out_of_memory_cause(error)
     if cause is None:
         return None
@@ -95,21 +111,46 @@ def describe_failure(error: BaseException) -> Failure | None:
     cached, reserved = size("SIZE is reserved by PyTorch but unallocated"), size("SIZE reserved in total")
     if cached is None and reserved is not None and allocated is not None:
         cached = reserved - allocated
-    requested = size("(?:[Tt]ried|trying) to allocate SIZE") or size("Requested +: SIZE") or _array_bytes(cause, text)
-    return Failure(_device_of(text), requested, allocated, cached)
+    requested = size("(?:(?:[Tt]ried|trying) to allocate|memory allocating|Requested +:|Invalid buffer size:) SIZE")
+    return Failure(
+        _device_of(cause, text, in_use),
+        requested or _array_bytes(cause, text),
+        allocated,
+        cached,
+        is_certain=not re.search(_PROBABLE, text),
+        can_expand_segments=_can_expand_segments(text),
+    )
 
 
-def _device_of(text: str) -> str | None:
-    """None for an accelerator that the text does not name."""
+def _device_of(error: BaseException, text: str, in_use: Collection[str]) -> str | None:
+    """None for an accelerator that neither the text nor the counters name. Each framework numbers its own devices."""
+
+    def only(kind: str) -> str | None:
+        devices = [it for it in in_use if it.startswith(kind)]
+        return devices[0] if len(devices) == 1 else None
+
+    if not _type_names(error).isdisjoint(("ResourceExhaustedError", "InternalError")) or re.search(_OF_XLA, text):
+        kind = "jax:" if "RuntimeError" in _type_names(error) else "gpu:"
+        if named := re.findall(r"device:(CPU|GPU):(\d+)", text):  # of a copy, the last is where it goes
+            return RAM if named[-1][0] == "CPU" else f"gpu:{named[-1][1]}"
+        return only(kind) if "GPU" in text or any(it.startswith(kind) for it in in_use) else RAM
     index = re.search(r"GPU:? ?(\d+)|on device (\d+)", text)
     number = (index[1] or index[2]) if index else None
-    if "MPS backend" in text:
+    if re.search(_OF_MPS, text):
         return "mps:0"
     if "XPU" in text:
         return f"xpu:{number or 0}"
-    if re.search("CUDA|HIP|CUBLAS|Allocation on device|GPU", text):
-        return f"cuda:{number}" if number else None
+    if re.search("CUDA|HIP|CUBLAS|CUDNN|Allocation on device|GPU", text) and "HOST_ALLOCATION" not in text:
+        return f"cuda:{number}" if number else only("cuda:")
     return RAM
+
+
+def _can_expand_segments(text: str) -> bool:
+    """Whether turning torch's expandable segments on is possible, and still to be done."""
+    rocm = getattr(sys.modules.get("torch.version"), "hip", None)
+    is_absent = sys.platform == "win32" or (rocm and int(rocm.partition(".")[0]) < 7) or "XPU" in text
+    is_on = any("expandable_segments:True" in os.environ.get(it, "").replace(" ", "") for it in _ALLOCATOR_SETTINGS)
+    return not (is_absent or is_on)
 
 
 def _array_bytes(error: BaseException, text: str) -> int | None:

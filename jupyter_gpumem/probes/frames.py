@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import inspect
 import sys
+from _thread import get_ident
 from collections.abc import Sequence
 from types import CodeType, FrameType, TracebackType
 from typing import Any
@@ -16,22 +17,37 @@ _SNAPSHOT_REFERENCES = 3  # the frame, our variable and getrefcount's argument
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
-    """A copy of a function frame's variables. Other frames give none: theirs is a namespace."""
+    """A copy of the variables of a function, or of code that `exec` runs. Empty where reading could change them."""
     code = frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED:
-        return {}
+        return dict(frame.f_locals) if _is_exec(frame) and type(frame.f_locals) is dict else {}
     if sys.version_info >= (3, 13):
         return dict(frame.f_locals)
-    # Before 3.13, f_locals refills a dict that stays on the frame. That dict would keep the values alive,
-    # and it is the very one that locals() hands to the user.
-    if _reads_own_locals(code):
+    # Before 3.13, f_locals refills a dict that stays on the frame. That dict would keep the values alive. It is also
+    # the one that locals() hands to the user, and in which `exec` and `%time` keep their variables.
+    if _reads_own_locals(code) or any(map(_is_exec, _called_from(frame) or ())):
         return {}
     snapshot = frame.f_locals
-    variables = dict(snapshot)
-    if sys.getrefcount(snapshot) <= _SNAPSHOT_REFERENCES and frame.f_trace is None:
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            snapshot.pop(name, None)
-    return variables
+    try:
+        return dict(snapshot)
+    finally:
+        if sys.getrefcount(snapshot) <= _SNAPSHOT_REFERENCES and frame.f_trace is None:
+            for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+                snapshot.pop(name, None)
+
+
+def arguments_of(frame: FrameType) -> list[Any]:
+    """The positional arguments of a call that has ended."""
+    code, variables = frame.f_code, locals_of(frame)
+    named = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
+    has_more = code.co_flags & inspect.CO_VARARGS
+    more = variables.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount]) if has_more else ()
+    return [*named, *more] if type(more) is tuple else named
+
+
+def _is_exec(frame: FrameType) -> bool:
+    """Whether it runs top-level code on variables that are not its globals."""
+    return frame.f_code.co_name == "<module>" and frame.f_locals is not frame.f_globals
 
 
 def _reads_own_locals(code: CodeType) -> bool:
@@ -57,11 +73,24 @@ def running_stack(frame: FrameType | None) -> list[tuple[FrameType, int]]:
 
 
 def is_running(frame: FrameType) -> bool:
-    """Whether this thread is inside it."""
-    caller = sys._getframe().f_back
-    while caller is not None and caller is not frame:
-        caller = caller.f_back
-    return caller is not None
+    """Whether any thread is inside it."""
+    return _called_from(frame) is not None
+
+
+def _called_from(frame: FrameType) -> list[FrameType] | None:
+    """The frames that a running frame waits for. Our own is left out: a frame that holds itself is a cycle."""
+    for inner in _innermost_frames():
+        called = []
+        while inner is not None and inner is not frame:
+            called.append(inner)
+            inner = inner.f_back
+        if inner is not None:
+            return called
+    return None
+
+
+def _innermost_frames() -> list[FrameType | None]:
+    return [sys._getframe(2), *(it for thread, it in sys._current_frames().items() if thread != get_ident())]
 
 
 def failed_stack(traceback: TracebackType | None) -> list[tuple[FrameType, int]]:

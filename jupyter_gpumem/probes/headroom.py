@@ -5,19 +5,24 @@ import sys
 _LOADING_BYTES = 32 * 2**20
 
 
-def make_room_to_load() -> None:
-    """If a soft RLIMIT_AS is all but used up, raise it by what loading takes, as far as the hard one allows.
+class RoomToLoad:
+    """While entered, a soft RLIMIT_AS that is all but used up is higher by what loading takes."""
 
-    It stays raised. Put back, it would lie below what is in use, and the kernel could not even answer.
-    """
-    if sys.platform != "linux":
-        return
-    import resource
+    def __enter__(self) -> None:
+        self._limits: tuple[int, int] | None = None
+        if sys.platform == "linux":
+            import resource
 
-    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
-    if soft != hard and not has_room(_LOADING_BYTES):
-        wanted = soft + _LOADING_BYTES
-        resource.setrlimit(resource.RLIMIT_AS, (wanted if hard == resource.RLIM_INFINITY else min(hard, wanted), hard))
+            soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+            if soft != hard and not has_room(_LOADING_BYTES):
+                self._limits, wanted = (soft, hard), soft + _LOADING_BYTES
+                resource.setrlimit(resource.RLIMIT_AS, (wanted if hard < 0 else min(hard, wanted), hard))
+
+    def __exit__(self, *error: object) -> None:
+        if sys.platform == "linux" and self._limits:
+            import resource
+
+            resource.setrlimit(resource.RLIMIT_AS, self._limits)
 
 
 def has_room(size_bytes: int) -> bool:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import sysconfig
+from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -21,9 +24,29 @@ def is_ours(filename: str) -> bool:
     return filename.startswith(_OURS)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=16384)
 def is_user_file(filename: str) -> bool:
-    return filename.endswith(".py") and not _is_library(filename) and os.path.isfile(filename)
+    is_source = filename.endswith(".py") and not _is_library(filename)
+    return is_source and os.path.isfile(filename) and not _was_installed(os.path.abspath(filename))
+
+
+def _was_installed(file: str) -> bool:
+    """Whether pip has a record of it in a folder of `sys.path`, as after `pip install --target`."""
+    for folder in {os.path.abspath(it) for it in sys.path if type(it) is str}:
+        if file.startswith(folder + os.sep):
+            with suppress(OSError):
+                if file[len(folder) + 1 :].partition(os.sep)[0] in _installed_in(folder, os.stat(folder).st_mtime_ns):
+                    return True
+    return False
+
+
+@lru_cache(maxsize=64)
+def _installed_in(folder: str, changed: int) -> frozenset[str]:
+    """The packages and modules there that pip installed. `changed` is there for the cache."""
+    names: set[str] = set()
+    for record in Path(folder).glob("*.dist-info/RECORD"):
+        names.update(re.findall(r"^[^/,\n]+", record.read_text("utf-8", "replace"), re.MULTILINE))
+    return frozenset(names)
 
 
 def _is_library(filename: str) -> bool:

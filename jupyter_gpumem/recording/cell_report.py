@@ -43,10 +43,11 @@ def cell_report(
         holders=holders,
         unexplained=unexplained(snapshot, memory) if was_scanned else {},
         truncated=snapshot.truncated,
+        unreadable=snapshot.unreadable,
         findings=tuple(findings),
         problems=problems,
         children=children,
-        out_of_memory=out_of_memory(snapshot.failure, findings) if ran_out else None,
+        out_of_memory=out_of_memory(snapshot, findings) if ran_out else None,
     )
 
 
@@ -59,9 +60,11 @@ def _near_peak(device: str, usage: Usage, run: Run, last: Snapshot | None) -> Sn
     return best
 
 
-def out_of_memory(failure: Failure | None, findings: Sequence[Finding]) -> OutOfMemory:
+def out_of_memory(snapshot: Snapshot, findings: Sequence[Finding]) -> OutOfMemory:
+    failure = snapshot.failure or Failure(RAM)
     first = next((it for it in findings if it.rule != "traceback-pins"), None)
     is_cause = first is not None and (first.severity == "warning" or first.rule == "growing-container")
-    device = (failure.device if failure else RAM) or (first.device if first else None)
+    device = failure.device or (first.device if first and first.device != RAM else None)
     cause = _CAUSES.get(first.rule, "leak") if first and is_cause and first.device == device else None
-    return OutOfMemory(device, failure.requested_bytes if failure else None, cause)
+    lost = tuple(dict.fromkeys(it.path for it in snapshot.lost_with_traceback()))
+    return OutOfMemory(device, failure.requested_bytes, cause, failure.is_certain, lost)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Literal
@@ -12,10 +11,12 @@ from jupyter_gpumem.model.evidence import Amounts, Code, Snapshot
 from jupyter_gpumem.model.findings import merge
 from jupyter_gpumem.model.report import RAM, Cell, GraphSize, Holder, Live, Report, Usage
 from jupyter_gpumem.model.sizes import MIB
+from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.devices import Devices
-from jupyter_gpumem.probes.failures import status_of
+from jupyter_gpumem.probes.failures import describe_failure, status_of
 from jupyter_gpumem.probes.frames import Stack
 from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
+from jupyter_gpumem.probes.scan_thread import is_interruption, on_scan_thread
 from jupyter_gpumem.recording.cell_report import cell_report
 from jupyter_gpumem.recording.diagnosis import Diagnosis
 from jupyter_gpumem.recording.live.children import ChildWatch
@@ -33,6 +34,8 @@ Event = Literal["start", "scan", "finish"]
 
 _FULL_BUDGET_S = 2.2
 _QUICK_BUDGET_S = 0.04
+_PEAKS = "Following the allocator's peak"
+_OWN_HISTORY = "_record_memory_history"  # a notebook that calls it has the allocator's history to itself
 
 
 class Recorder:
@@ -47,11 +50,14 @@ class Recorder:
         self._levels: Amounts | None = None  # read after that scan, so that what it left in the heap is no change
         self._problems: dict[str, str] = {}
         self._new_problems: list[str] = []
+        self._scan_problem: str | None = None  # why the last snapshot is empty
         self._listeners: list[Callable[[Event], None]] = []
         self._error_is_recent = True
         self._reserve = Reserve()
-        self._monitor = Monitor(self.devices, workspace, options, self._scan_running, self.contained)
-        self._children = ChildWatch(workspace, self.contained)
+        self._children = ChildWatch(workspace, options, self.contained)
+        self._monitor = Monitor(
+            self.devices, workspace, options, self._scan_running, self._children.bytes_now, self.contained
+        )
         self._monitor.listeners.append(self._children.tick)
 
     @property
@@ -67,7 +73,7 @@ class Recorder:
         self.devices.close()
 
     def subscribe(self, listener: Callable[[Event], None]) -> Callable[[], None]:
-        """Events come on the cell's thread. "scan" comes in the middle of the user's code. Returns the undo."""
+        """Events come on the cell's thread, but for "scan", during which that thread waits. Returns the undo."""
         self._listeners = [*self._listeners, listener]
 
         def unsubscribe() -> None:
@@ -83,6 +89,9 @@ class Recorder:
         self.workspace.sources.add(code)
         self._reserve.take()
         self.run = self._new_run(code, thorough)
+        if thorough and not any(_OWN_HISTORY in it.text for it in self.workspace.sources.cells):
+            with self.contained(_PEAKS):
+                self.devices.follow_peaks()
         self._children.start()
         self._monitor.start(self.run)
         self._tell("start")
@@ -98,15 +107,24 @@ class Recorder:
             status = "oom"
         if status == "oom":
             self._reserve.release()
+        if status == "ok":  # as after `sys.exit(0)`
+            error = None
+        if error is not None:
+            self.workspace.note_stop(error)
         # An exact reading walks malloc's free lists, which a trivial cell beside a fragmented heap should not pay for.
         run.span.add(self.devices.read(exact=run.thorough or run.span.seconds > 0.005 or self._mentions_holder(run)))
+        if run.thorough:
+            with self.contained(_PEAKS):
+                run.span.add_peaks(self.devices.followed_peaks())
         cell, memory = run.cell(status), self._memory(run.span, run.thorough or status == "oom")
-        if budget_s := self._budget(run, cell):
-            self._scan(run, cell, memory, budget_s, error)
-        self._error_is_recent = status == "oom" or (self._error_is_recent and run.inspected)
-        self.reports.append(self._report(run, cell, memory, explain=status == "oom"))
-        self.workspace.sources.forget()
-        self._tell("finish")
+        try:
+            if budget_s := self._budget(run, cell):
+                self._scan(run, cell, memory, budget_s, error)
+        finally:  # an interrupt ends the scan, and the cell still has its counters
+            self._error_is_recent = status == "oom" or (self._error_is_recent and run.inspected)
+            self.reports.append(self._report(run, cell, memory, explain=status == "oom"))
+            self.workspace.sources.forget()
+            self._tell("finish")
         return self.reports[-1]
 
     def inspect(self) -> Report:
@@ -117,8 +135,7 @@ class Recorder:
         run.thorough = run.inspected = True
         errors = self.workspace.errors() if self._error_is_recent else []
         error = errors[0] if errors and status_of(errors[0]) == "oom" else None
-        with self._monitor.paused():
-            self._scan(run, cell, memory, _FULL_BUDGET_S, error)
+        self._scan(run, cell, memory, _FULL_BUDGET_S, error)
         return self._report(run, cell, memory, explain=error is not None)
 
     def live(self) -> Live:
@@ -153,24 +170,24 @@ class Recorder:
             self.note_problem(what, error)
 
     def note_problem(self, what: str, error: Exception) -> None:
+        if is_interruption(error):
+            raise error
         if what not in self._problems:
-            self._problems[what] = f"{what} failed, so its results are unknown: {type(error).__name__}: {error}"[:300]
+            self._problems[what] = _problem(what, error)
             self._new_problems.append(self._problems[what])
 
     def _new_run(self, code: Code, thorough: bool) -> Run:
         self._diagnosis.begin_cell()
         span = Span(self.devices.read(exact=False))
-        rss = span.latest[RAM].footprint if RAM in span.latest else None
-        return Run(
-            code, thorough, span, Pacer(span, self.options.warn_above, thorough), _graph_clock(), Guard(rss or 0)
-        )
+        guard = Guard(span.latest[RAM].needed + self._children.bytes_now() if RAM in span.latest else 0)
+        return Run(code, thorough, span, Pacer(span, self.options.warn_above, thorough), _graph_clock(), guard)
 
     def _scan_running(self, run: Run, stack: Stack) -> None:
         from jupyter_gpumem.advisor.rules import all_rules
         from jupyter_gpumem.recording.snapshots.capture import capture
 
         all_rules()  # so that importing them does not count against the cell's share of time for scans
-        memory, started = self._memory(run.span), time.thread_time()
+        memory, started = self._memory(run.span), clock.thread_time()
         snapshot = capture(
             self.workspace, run.span, self.snapshot, run.names, budget_s=run.pacer.budget_s, running=stack
         )
@@ -179,7 +196,7 @@ class Recorder:
         run.early_warning = run.trend.add(run.span.seconds, snapshot, findings, memory)
         room = min(((it.limit or sys.maxsize) - (it.metered or 0) for it in memory.values()), default=sys.maxsize)
         has_warned = any(it.severity == "warning" for it in self._diagnosis.passing)
-        run.pacer.scanned(time.thread_time() - started, snapshot, has_warned, room)
+        run.pacer.scanned(clock.thread_time() - started, snapshot, has_warned, room)
         self._tell("scan")
 
     def _budget(self, run: Run, cell: Cell) -> float:
@@ -205,7 +222,9 @@ class Recorder:
     def _scan(
         self, run: Run, cell: Cell, memory: Mapping[str, Usage], budget_s: float, error: BaseException | None
     ) -> None:
-        try:
+        enclosing = self.workspace.enclosing()
+
+        def diagnose() -> None:
             from jupyter_gpumem.recording.snapshots.capture import capture
 
             snapshot = capture(
@@ -215,29 +234,42 @@ class Recorder:
                 run.names,
                 budget_s=min(budget_s, _FULL_BUDGET_S),
                 thorough=run.inspected,
+                enclosing=enclosing,
                 error=error,
             )
-            self._diagnosis.after_cell(
-                snapshot, cell, memory, run.inspected, self.workspace.namespace.keys() - run.names
-            )
+            untouched = self.workspace.namespace.keys() - run.names
+            self._diagnosis.after_cell(snapshot, cell, memory, run.inspected, untouched)
+
+        run.was_scanned, self._scan_problem = True, "The scan was interrupted, so its results are unknown."
+        try:
+            on_scan_thread(diagnose)
+            self._scan_problem = None
         except Exception as fault:
-            self.note_problem("The scan", fault)
-            snapshot = Snapshot(nodes=None, saved_bytes=None, levels=run.span.levels, truncated=True)
-            self._diagnosis.after_failed_scan(snapshot)
-        self._holders = tuple(summary.holders(snapshot)[: summary.MOST_HOLDERS])
-        self._levels = {device: it.level for device, it in self.devices.read().items()}
+            if is_interruption(fault):
+                raise
+            self._scan_problem = _problem("The scan", fault)
+        finally:
+            if self._scan_problem:
+                failure = describe_failure(error, run.span.in_use) if error is not None else None
+                self._diagnosis.after_failed_scan(
+                    Snapshot(nodes=None, saved_bytes=None, levels=run.span.levels, failure=failure, truncated=True)
+                )
+            self._holders = tuple(summary.holders(self.snapshot or Snapshot())[: summary.MOST_HOLDERS])
+            self._levels = {device: it.level for device, it in self.devices.read().items()}
 
     def _report(self, run: Run, cell: Cell, memory: Mapping[str, Usage], explain: bool) -> Report:
         children, copied = self._children.seen(fresh=run.thorough)
         if copied:
             self._diagnosis.of_workers(copied, cell, memory)
         problems, self._new_problems = tuple(self._new_problems), []
+        problems += (self._scan_problem,) if self._scan_problem and (run.thorough or run.was_scanned) else ()
         findings = self._diagnosis.findings()
         return cell_report(run, self.snapshot, self._holders, cell, memory, findings, problems, explain, children)
 
     def _memory(self, span: Span, fresh: bool = False) -> dict[str, Usage]:
+        limit, children = self.options.ram_limit, self._children.bytes_now()
         return {
-            device: span.usage(device, self.devices.describe(device, reading, self.options.ram_limit, fresh))
+            device: span.usage(device, self.devices.describe(device, reading, limit, children, fresh))
             for device, reading in span.latest.items()
         }
 
@@ -245,6 +277,10 @@ class Recorder:
         for listener in self._listeners:
             with self.contained("Updating a view"):
                 listener(event)
+
+
+def _problem(what: str, error: Exception) -> str:
+    return f"{what} failed, so its results are unknown: {type(error).__name__}: {error}"[:300]
 
 
 def _graph_clock() -> int | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+from dataclasses import replace
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,11 @@ class Sources:
 
     def add(self, code: Code) -> None:
         self.cells.append(code)
+        self.forget()
+
+    def stop(self, line: int) -> None:
+        """The present cell has ended with an error at this line."""
+        self.cells[-1] = replace(self.cells[-1], stopped_at=line)
         self.forget()
 
     def forget(self) -> None:

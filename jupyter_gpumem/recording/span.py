@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Mapping
 from dataclasses import replace
 
 from jupyter_gpumem.model.report import RAM, Usage
 from jupyter_gpumem.model.sizes import MIB
-from jupyter_gpumem.probes.counters.reading import Reading
+from jupyter_gpumem.probes import clock
+from jupyter_gpumem.probes.counters.reading import Peak, Reading
 
 Readings = Mapping[str, Reading]
 
@@ -22,7 +22,7 @@ class Span:
     """The sampler and the main thread both add readings. A lost race costs one sample of a lower bound."""
 
     def __init__(self, first: Readings) -> None:
-        self.started = time.monotonic()
+        self.started = clock.monotonic()
         self.latest = first
         self._climbed = self.started
         self._climbed_to = {device: reading.level for device, reading in first.items()}
@@ -31,25 +31,30 @@ class Span:
         self._peaks = {device: reading.level for device, reading in first.items()}
         self._high_water = {device: reading.high_water for device, reading in first.items()}
         self._was_reset: set[str] = set()
+        self._followed: set[str] = set()  # the devices whose every allocation was seen
         self._slack = _slack(first[RAM]) if RAM in first else 0
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - self.started
+        return clock.monotonic() - self.started
 
     @property
     def levels(self) -> dict[str, int]:
         return {device: reading.level for device, reading in self.latest.items()}
 
     @property
+    def in_use(self) -> list[str]:
+        return [device for device, it in self.latest.items() if it.level or it.high_water]
+
+    @property
     def since_high_s(self) -> float:
         """Since the cell began, or last reached a new high."""
-        return time.monotonic() - self._climbed
+        return clock.monotonic() - self._climbed
 
     @property
     def still_s(self) -> float:
         """For how long no counter has moved, up or down."""
-        return time.monotonic() - self._moved
+        return clock.monotonic() - self._moved
 
     def before(self, device: str) -> int:
         return self._first.get(device, _UNUSED).level
@@ -68,9 +73,15 @@ class Span:
                 self._high_water[device] = reading.high_water
             self._peaks[device] = peak
             if abs(reading.level - self._moved_to.get(device, 0)) >= _MOVE_BYTES:
-                self._moved, self._moved_to[device] = time.monotonic(), reading.level
+                self._moved, self._moved_to[device] = clock.monotonic(), reading.level
             if peak >= self._climbed_to.get(device, 0) + _CLIMB_BYTES:
-                self._climbed, self._climbed_to[device] = time.monotonic(), peak
+                self._climbed, self._climbed_to[device] = clock.monotonic(), peak
+
+    def add_peaks(self, peaks: Mapping[str, Peak]) -> None:
+        for device, peak in peaks.items():
+            if not self.usage(device, Usage()).peak_exact:  # torch's own counter also has the allocator's padding
+                self._peaks[device] = max(self._peaks[device], peak.bytes)
+                self._followed |= {device} if peak.is_exact else set()
 
     def usage(self, device: str, described: Usage) -> Usage:
         if device == RAM and RAM not in self._first:
@@ -87,7 +98,9 @@ class Span:
                 exact = new > old or peak >= min(old, first.level + last.ever_allocated - first.ever_allocated)
             else:
                 exact = new > old or peak >= old
-        return replace(described, before=first.level, after=last.level, peak=peak, peak_exact=exact)
+        return replace(
+            described, before=first.level, after=last.level, peak=peak, peak_exact=exact or device in self._followed
+        )
 
 
 def _slack(reading: Reading) -> int:

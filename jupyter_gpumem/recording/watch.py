@@ -53,7 +53,7 @@ class Watch:
         cell, report = recorder.run.cell(), None
         try:
             with recorder.contained("Recording"):
-                report = recorder.finish(None if _is_clean_exit(error) else error)
+                report = recorder.finish(error)
         finally:
             recorder.close()
         report = report or Report(cell, {}, problems=("Recording failed, so its results are unknown.",))
@@ -106,10 +106,6 @@ def _code_of(frame: FrameType) -> Code:
     file = frame.f_code.co_filename
     linecache.checkcache(file)
     return Code("".join(linecache.getlines(file)), file=file)
-
-
-def _is_clean_exit(error: BaseException | None) -> bool:
-    return type(error) is GeneratorExit or (type(error) is SystemExit and error.code in (None, 0))
 
 
 def _for_a_script(finding: Finding) -> Finding:

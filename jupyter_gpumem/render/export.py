@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 import re
-import secrets
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from html import escape
 from pathlib import Path
+from uuid import uuid4
 
 from jupyter_gpumem.model.findings import new_findings
 from jupyter_gpumem.model.report import Finding, Report
+from jupyter_gpumem.render.charts.bundle import CONFIG
 from jupyter_gpumem.render.charts.history import history_drawing, history_figure
 from jupyter_gpumem.render.history import history_table
 from jupyter_gpumem.render.html import report_html, table_html
@@ -44,7 +45,7 @@ def history_page(reports: Sequence[Report], source: bool = True) -> str:
         return _HEAD + "<p>No cell has been recorded.</p>"
     if not source:
         reports = [without_source(report) for report in reports]
-    chart = history_figure(reports).to_html(full_html=False, include_plotlyjs=True, config={"displaylogo": False})
+    chart = history_figure(reports).to_html(full_html=False, include_plotlyjs=True, config=CONFIG)
     parts = [_HEAD, chart, f"<noscript>{history_drawing(reports)}</noscript>", table_html(history_table(reports))]
     parts.append("<h2>Reports</h2>")
     for report, findings in zip(reports, new_findings(reports), strict=True):
@@ -84,7 +85,7 @@ def _finding_without_source(finding: Finding) -> Finding:
 def write_whole(path: Path, text: str) -> None:
     """Writes all of `text` or raises OSError, in which case a file that was there is untouched."""
     path = Path(os.path.realpath(path))
-    draft = path.with_name(f".gpumem-{secrets.token_hex(4)}.tmp")
+    draft = path.with_name(f".gpumem-{uuid4().hex}.tmp")
     try:
         with draft.open("x", encoding="utf-8", errors="replace") as file:
             if path.is_file():

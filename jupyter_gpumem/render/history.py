@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from jupyter_gpumem.model.findings import new_findings
 from jupyter_gpumem.model.report import RAM, Report
-from jupyter_gpumem.model.sizes import device_label, format_change, format_size
+from jupyter_gpumem.model.sizes import device_label, format_change
 from jupyter_gpumem.render.labels import cell_label, clip, first_line
-from jupyter_gpumem.render.wording import Table
+from jupyter_gpumem.render.wording import Table, format_peak
 
 
 def history_table(reports: Sequence[Report]) -> Table:
@@ -18,7 +18,7 @@ def history_table(reports: Sequence[Report]) -> Table:
     rows = []
     for report, findings in zip(reports, new_findings(reports), strict=True):
         usages = [report.memory.get(device) for device in devices]
-        pairs = [(format_change(usage.change), format_size(usage.peak)) if usage else ("", "") for usage in usages]
+        pairs = [(format_change(usage.change), format_peak(usage)) if usage else ("", "") for usage in usages]
         notes = [f"{one.rule} (`{one.holder}`)" if one.holder else one.rule for one in findings]
         if report.cell.status != "ok":
             notes.append("out of memory" if report.cell.status == "oom" else report.cell.status)

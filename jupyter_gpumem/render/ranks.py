@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from statistics import median
 
 from jupyter_gpumem.model.report import RAM, Finding, Report
-from jupyter_gpumem.model.sizes import MIB, device_label, format_change, format_size
+from jupyter_gpumem.model.sizes import MIB, device_label, format_change, format_size, median
 from jupyter_gpumem.render import html, text
-from jupyter_gpumem.render.wording import Table, used_devices
+from jupyter_gpumem.render.wording import Table, format_peak, used_devices
 
 _LEAST_DIFFERENCE_BYTES = 32 * MIB
 _LEAST_DIFFERENCE_SHARE = 0.1
@@ -83,7 +82,7 @@ class Ranks:
             status: str = report.cell.status
             warnings = ", ".join(dict.fromkeys(it.rule for it in _warnings_of(report)))
             for device, usage in used_devices(report).items():
-                peak = ("" if usage.peak_exact or usage.peak is None else "≥ ") + format_size(usage.peak)
+                peak = format_peak(usage)
                 rows.append((label, status, device_label(device), format_change(usage.change), peak, warnings))
                 label = status = warnings = ""
         return Table(("Rank", "Status", "Memory", "Change", "Peak", "Warnings"), rows, (3, 4))

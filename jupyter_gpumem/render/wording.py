@@ -32,6 +32,7 @@ _CAUSES = {
     "fragmentation": "The cause is fragmentation.",
     "other-process": "The cause is another process on the same card.",
 }
+_NOT_SCANNED = "The scan did not finish, so what holds the memory is unknown."
 _NO_KNOWN_CAUSE = "No leak was found. Delete variables that you no longer need, or work on the data in smaller pieces."
 
 
@@ -80,7 +81,13 @@ def headline(report: Report, now: bool = False) -> str:
     else:
         name = f"Cell [{cell.execution_count}]" if cell.execution_count else "This code"
         ending = f" {_ENDINGS[cell.status]}" if cell.status in _ENDINGS else ""
-        text = f"{name}{ending}: " + ", ".join(_change(name, usage) for name, usage in devices.items())
+        if failure := report.out_of_memory:
+            ending = " probably" * (not failure.is_certain) + ending
+            if failure.device != RAM:  # a figure for RAM beside it would read as blame
+                ending += f" on {failure.device or 'a GPU'}"
+                devices.pop(RAM, None)
+        changes = ", ".join(_change(name, usage) for name, usage in devices.items())
+        text = f"{name}{ending}" + f": {changes}" * bool(changes)
     if any(it.severity == "warning" for it in report.findings) or cell.status == "killed" or report.out_of_memory:
         return f"{text}."
     largest = (
@@ -88,7 +95,9 @@ def headline(report: Report, now: bool = False) -> str:
         if report.holders
         else ""
     )
-    verdict = "No waste found in the part that was scanned." if report.truncated else "No waste found."
+    is_partial = report.truncated or report.unreadable or (report.graph.nodes and report.graph.saved_bytes is None)
+    verdict = "No waste found in the part that could be scanned." if is_partial else "No waste found."
+    verdict = _NOT_SCANNED if _scan_failed(report) else verdict
     return f"{text}.{largest}" + ("" if report.findings else f" {verdict}")
 
 
@@ -103,11 +112,30 @@ def post_mortem(report: Report) -> str:
         asked = f"A request for {format_size(size)} failed" if size else "Memory ran out"
         in_use = format_size(usage.metered) + (f" of {format_size(usage.limit)}" if usage.limit else "")
         sentences.append(f"{asked} {on_device(failure.device)}, where {in_use} is now in use.")
+    elif failure.requested_bytes:
+        sentences.append(f"A request for {format_size(failure.requested_bytes)} failed.")
+    if not failure.is_certain:
+        sentences.append("This error mostly means that memory ran out, but it can have other causes.")
     held = [f"{_path(it)} ({format_size(it.bytes)})" for it in report.holders if it.device == failure.device][:3]
     if held:
         sentences.append(f"The largest holders: {', '.join(held)}.")
-    sentences.append(_CAUSES.get(failure.cause or "", _NO_KNOWN_CAUSE))
+    sentences.append(_NOT_SCANNED if _scan_failed(report) else _CAUSES.get(failure.cause or "", _NO_KNOWN_CAUSE))
+    if lost := ", ".join(f"`{it}`" for it in failure.only_in_traceback):
+        sentences.append(f"Only the error's traceback holds {lost}. To keep one, save it from `%debug` first.")
     return " ".join([*sentences, "Run `%gpumem free` before you try again: the error keeps its variables alive."])
+
+
+def _scan_failed(report: Report) -> bool:
+    return report.truncated and report.graph.nodes is None
+
+
+def format_peak(usage: Usage) -> str:
+    return _at_least(usage) + format_size(usage.peak)
+
+
+def _at_least(usage: Usage) -> str:
+    """The mark of a peak that only samples have seen."""
+    return "" if usage.peak_exact or usage.peak is None else "≥ "
 
 
 def early_warning_sentence(warning: EarlyWarning) -> str:
@@ -127,7 +155,7 @@ def _change(device: str, usage: Usage) -> str:
     is_still = change is not None and abs(change) < MIB // 4
     text = f"{device_label(device)} {'unchanged' if is_still else format_change(change)}"
     if rise > 4 * MIB and rise > 1.25 * max(0, change or 0):
-        text += f" (peak {format_change(rise)})"
+        text += f" (peak {_at_least(usage)}{format_change(rise)})"
     return text
 
 
@@ -139,9 +167,8 @@ def tables(report: Report, now: bool = False) -> list[Table]:
 def memory_table(report: Report, now: bool) -> Table:
     rows: list[tuple[str, ...]] = []
     for device, it in used_devices(report).items():
-        peak = ("" if it.peak_exact or it.peak is None else "≥ ") + format_size(it.peak)
         source = f" ({it.limit_source})" if it.limit_source not in (None, "device", "machine") else ""
-        figures = (format_size(it.after),) if now else (format_size(it.before), format_size(it.after), peak)
+        figures = (format_size(it.after),) if now else (format_size(it.before), format_size(it.after), format_peak(it))
         rows.append((device_label(device), *figures, format_size(it.limit) + source))
     header = ("Memory", *(("In use",) if now else ("Before", "After", "Peak")), "Limit")
     return Table(header, rows, tuple(range(1, len(header))))
@@ -199,13 +226,32 @@ def remarks(report: Report, now: bool = False) -> list[str]:
         if operations and operations[0].bytes >= 4 * MIB:
             lines.append(f"Largest activations: {activations(operations)}.")
         if device != RAM:
-            lines.append(usage.remark or card_split(device, usage))
+            lines.append(spill(device, usage) if usage.spilled else usage.remark or card_split(device, usage))
     lines += unexplained_lines(report) if now else []
     if (children := report.children) and children.count and (children.peak is None or children.peak >= 16 * MIB):
         lines.append(_children(children))
-    if report.truncated:
+    return [*lines, *gaps(report)]
+
+
+def gaps(report: Report) -> list[str]:
+    """What the scan did not see, and why."""
+    lines = []
+    if report.truncated and not _scan_failed(report):
         lines.append("The scan reached its time budget, so sizes are lower bounds.")
+    if report.unreadable:
+        kinds = ", ".join(f"`{it}`" for it in report.unreadable[:5])
+        lines.append(f"Some objects could not be read, so their sizes are missing: {kinds}.")
+    if any(it and it.gradients is None for it in report.breakdown.values()):
+        lines.append("Another thread was training, so gradients and saved tensors could not be read safely.")
     return [*lines, *report.problems]
+
+
+def spill(device: str, usage: Usage) -> str:
+    return (
+        f"{device} is full: torch has reserved {format_size(usage.reserved)} on a card of"
+        f" {format_size(usage.device_total)}. The driver keeps the rest in RAM and raises no error, which can make"
+        " training many times slower. `%gpumem` shows what holds the memory."
+    )
 
 
 def unexplained_lines(report: Report) -> list[str]:
@@ -246,10 +292,14 @@ def card_split(device: str, usage: Usage) -> str:
         parts.append(f"torch's cache {format_size(usage.reserved - usage.after)}")
     if usage.device_used is None:
         return f"{name}: {' + '.join(parts)}. The whole card's use is unknown."
+    shared = f" with {usage.shared_with}'s reserve" if usage.shared_with else ""
     if usage.context is not None:
-        parts += [f"context {format_size(usage.context)}", f"other processes {format_size(usage.other_processes)}"]
+        parts += [
+            f"context{shared} {format_size(usage.context)}",
+            f"other processes {format_size(usage.other_processes)}",
+        ]
     else:
         rest = usage.device_used - (usage.reserved or usage.after or 0)
         reserve = "the allocator's reserve, " if usage.reserved is None else ""
-        parts.append(f"{reserve}context and other processes {format_size(rest if rest >= 0 else None)}")
+        parts.append(f"{reserve}context{shared} and other processes {format_size(rest if rest >= 0 else None)}")
     return f"{name}: {usage.monitor or 'nvidia-smi'} shows {format_size(usage.device_used)} = {' + '.join(parts)}."

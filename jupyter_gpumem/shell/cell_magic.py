@@ -36,3 +36,8 @@ def arguments(raw_cell: str) -> str | None:
         if line.strip() and not line.lstrip().startswith("%%"):
             break
     return None
+
+
+def has_other_magic(raw_cell: str) -> bool:
+    """Whether a cell magic besides ours runs the cell's body."""
+    return "".join(strip_magic(raw_cell.lstrip().splitlines(keepends=True))).startswith("%%")

@@ -10,7 +10,7 @@ from jupyter_gpumem.model.report import Report
 from jupyter_gpumem.recording.journal.folder import FOLDER_VARIABLE, Folder, default_path, notebook_key
 from jupyter_gpumem.recording.journal.writer import Writer
 from jupyter_gpumem.recording.recorder import Event, Recorder
-from jupyter_gpumem.shell.ipython_compat import starting_folder
+from jupyter_gpumem.shell.ipython_compat import notebook_name, starting_folder
 from jupyter_gpumem.shell.settings import GpuMem
 
 
@@ -61,7 +61,7 @@ class CrashRecord:
         if crash is not None:
             from jupyter_gpumem.render.crash import crash_html, crash_text
 
-            lead = "The last kernel" + ("" if os.environ.get("JPY_SESSION_NAME") else " in this folder")
+            lead = "The last kernel" + ("" if notebook_name(self._shell) else " in this folder")
             from jupyter_gpumem.shell.show import show
 
             show(crash_text(crash, lead), crash_html(crash, lead))
@@ -75,7 +75,7 @@ def last_crash(shell: Any) -> Report | None:
 
 
 def _folder_of(shell: Any) -> Folder:
-    return Folder(default_path(), notebook_key(starting_folder(shell)))
+    return Folder(default_path(), notebook_key(starting_folder(shell), notebook_name(shell)))
 
 
 def _tell_of(error: OSError) -> None:

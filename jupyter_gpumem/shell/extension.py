@@ -59,7 +59,8 @@ class Extension:
         self._cleanup = ExitStack()
         self._thread: int | None = None  # of the running cell; a subshell's cells run beside it on another
         self._arguments: str | None = None  # of the running cell's `%%gpumem`, if it has one
-        self.notices = Notices()
+        self._old_error = 0  # the id of the last error that IPython showed before the running cell
+        self.notices = Notices(shell.display_pub)
         self._context = Context(shell, self.recorder, self.panels, self.notices)
 
     def load(self) -> None:
@@ -124,6 +125,14 @@ class Extension:
             self.notices.after_cell(self.recorder.inspect(), now=True)
 
     def _before_cell(self, info: Any) -> None:
+        try:
+            self._begin(info)
+        except BaseException as interruption:  # IPython would print it as our error, and run the cell regardless
+            self._begin(info)
+            if self.recorder.run is not None:
+                self.recorder.run.interruption = interruption.with_traceback(None)
+
+    def _begin(self, info: Any) -> None:
         with self.recorder.contained("Recording"):
             arguments, run = cell_magic.arguments(info.raw_cell), self.recorder.run
             if run is not None and (self._thread != threading.get_ident() or ipython_compat.is_inside_cell()):
@@ -134,15 +143,29 @@ class Extension:
 
     def _start(self, info: Any) -> None:
         self._thread, self._arguments = threading.get_ident(), cell_magic.arguments(info.raw_cell)
+        self._old_error = id(ipython_compat.last_shown_error())
+        self.notices.begin_cell(self.shell.display_pub)
         count = ipython_compat.running_count(self.shell) if info.store_history else None
-        self.recorder.start(Code(info.raw_cell, count, getattr(info, "cell_id", None)), self._arguments is not None)
+        code = Code(info.raw_cell, count, ipython_compat.cell_id(self.shell, info))
+        self.recorder.start(code, self._arguments is not None)
 
     def _after_cell(self, result: Any) -> None:
+        run = self.recorder.run
+        try:
+            self._finish(result)
+            interruption = run.interruption if run and self.recorder.run is None else None
+        except BaseException as error:
+            interruption = error.with_traceback(None)
+        if interruption is not None and result is not None and result.success:
+            # The cell's code is over, but the user wants to stop. As the cell's error it also stops the queued cells.
+            result.error_in_exec = interruption
+            self.shell.showtraceback((type(interruption), interruption, None), exception_only=True)
+
+    def _finish(self, result: Any) -> None:
         with self.recorder.contained("Recording"):
             if self._thread != threading.get_ident() or ipython_compat.is_inside_cell():
                 return
-            errors = [getattr(result, name, None) for name in ("error_in_exec", "error_before_exec")]
-            report = self.recorder.finish(next((it for it in errors if it is not None), None))
+            report = self.recorder.finish(self._error_of(result))
             if report is None:  # a blank cell ends without having started
                 return
             if self._arguments:
@@ -150,6 +173,16 @@ class Extension:
                     f"%%gpumem takes no options, so it ran the cell and ignored {self._arguments!r}.", file=sys.stderr
                 )
             self.notices.after_cell(report, asked=self._arguments is not None)
+
+    def _error_of(self, result: Any) -> BaseException | None:
+        """`%%capture`, `%run` and an old `%%time` show an error and leave the cell's status ok."""
+        for name in ("error_in_exec", "error_before_exec"):
+            if (error := getattr(result, name, None)) is not None:
+                return error  # type: ignore[no-any-return]
+        shown, run = ipython_compat.last_shown_error(), self.recorder.run
+        if shown is None or id(shown) == self._old_error or run is None:
+            return None
+        return shown if cell_magic.has_other_magic(run.code.text) or status_of(shown) == "oom" else None
 
     def _on_event(self, event: str) -> None:
         if event == "scan" and self.recorder.run and self.recorder.run.early_warning:

@@ -14,9 +14,11 @@ from typing import Any
 
 from jupyter_gpumem.model.paths import Root
 from jupyter_gpumem.probes.frames import locals_of
+from jupyter_gpumem.probes.user_code import module_variables
 
 _UNDERSCORES = ("_", "__", "___")
 _NUMBERED = re.compile(r"_\d+")
+_COLAB_BUTTONS, _COLAB_CACHE = ("_interactive_table", "_quickchart"), "_last_noninteractive_df"
 _LAST_ERROR = ("last_value", "last_exc", "last_traceback", "last_type")
 
 
@@ -37,7 +39,20 @@ def outputs(shell: Any) -> list[tuple[Root, object]]:
     for name in _UNDERSCORES:
         for value in (getattr(shell.displayhook, name, None), shell.user_ns_hidden.get(name)):
             found.setdefault(id(value), (Root(name, "output"), value))
+    for frames in _colab_frames():
+        found.update({id(it): (Root("(the last table shown)", "output"), it) for it in list(frames.values())})
     return list(found.values())
+
+
+def _colab_frames() -> list[dict[str, object]]:
+    """Colab keeps a shallow copy of the last data frame that it showed, once for each of the buttons beside it."""
+    tables, charts = (module_variables(sys.modules.get(f"google.colab.{it}_hint_button")) for it in _COLAB_BUTTONS)
+    caches = (tables.get(_COLAB_CACHE), getattr(charts.get("_df_cache"), _COLAB_CACHE, None))
+    return [it for it in caches if type(it) is dict]
+
+
+def last_shown_error() -> BaseException | None:
+    return getattr(sys, "last_value", None)
 
 
 def errors(shell: Any) -> list[BaseException]:
@@ -58,6 +73,8 @@ def drop_outputs_and_errors(shell: Any) -> None:
         setattr(shell.displayhook, name, "")
     if shell.history_manager:
         shell.history_manager.output_hist.clear()
+    for frames in _colab_frames():
+        frames.clear()
     if (result := shell.last_execution_result) is not None:
         result.result = result.error_in_exec = None
     for name in _LAST_ERROR:
@@ -75,6 +92,19 @@ def running_count(shell: Any) -> int:
     """The running cell's execution count, which no event passes before its end."""
     moved_early = sys.modules["IPython"].version_info >= (9, 8)
     return int(shell.execution_count - moved_early)
+
+
+def cell_id(shell: Any, info: Any) -> str | None:
+    """Colab sends it under a key of its own."""
+    request = getattr(shell, "parent_header", None) or {}
+    found = getattr(info, "cell_id", None) or (request.get("metadata") or {}).get("colab", {}).get("cell_id")
+    return found if type(found) is str else None
+
+
+def notebook_name(shell: Any) -> str:
+    """Empty where the front end does not tell. VS Code sets a variable, and Jupyter's server the environment."""
+    found = getattr(shell, "user_ns", {}).get("__vsc_ipynb_file__")
+    return found if type(found) is str else os.environ.get("JPY_SESSION_NAME", "")
 
 
 def is_inside_cell() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from typing import Any
 from uuid import uuid4
 
 from jupyter_gpumem.model.findings import Announced
@@ -9,42 +10,47 @@ from jupyter_gpumem.model.report import EarlyWarning, Report
 
 
 class Notices:
-    def __init__(self) -> None:
+    def __init__(self, publisher: Any) -> None:
         self._announced = Announced()
+        self._publisher = publisher
         self._early: str | None = None  # the display id of the running cell's early warning
+        self._spilling: set[str] = set()
+
+    def begin_cell(self, publisher: Any) -> None:
+        """`publisher` is the shell's, before the cell's `%%capture` can swap it."""
+        self._publisher, self._early = publisher, None
 
     def mark_shown(self, report: Report) -> None:
         self._announced.add(report)
 
     def warn_early(self, warning: EarlyWarning) -> None:
         from jupyter_gpumem.render.wording import early_warning_sentence
-        from jupyter_gpumem.shell.show import show_findings
+        from jupyter_gpumem.shell.show import announce, findings_output
 
         is_update, self._early = self._early is not None, self._early or uuid4().hex
-        show_findings(
-            [warning.finding] if warning.finding else [], early_warning_sentence(warning), self._early, is_update
-        )
+        output = findings_output([warning.finding] if warning.finding else [], early_warning_sentence(warning))
+        announce(self._publisher, output, self._early, is_update)
 
     def after_cell(self, report: Report, asked: bool = False, now: bool = False) -> None:
         new = [it for it in self._announced.add(report) if it.severity == "warning"]
         in_full = asked or report.out_of_memory is not None
         early, self._early = self._early, None
-        if not (early or in_full or new or report.problems):
+        spilling = {device for device, it in report.memory.items() if it.spilled}
+        spills, self._spilling = sorted(spilling - self._spilling), spilling
+        if not (early or in_full or new or spills or report.problems):
             return
-        from jupyter_gpumem.render.wording import headline
-        from jupyter_gpumem.shell.show import show_findings, show_lines, show_report
+        from jupyter_gpumem.render.wording import headline, spill
+        from jupyter_gpumem.shell.show import announce, findings_output, lines_output, report_output
 
         if early is not None:
-            # If the cell cleared its output, the early warning is gone, and an update of it would not show.
-            stays = not in_full and "clear_output" not in (report.cell.source or "")
-            findings = [it for it in report.findings if it.severity == "warning" and stays]
-            lead = "" if in_full else headline(report)
-            show_findings(findings, lead, early, update=True)
-            new = [] if stays else new
+            # The cell may have cleared its output since, and then an update would not show. So it is replaced.
+            announce(self._publisher, {"text/plain": ""}, early, update=True)
+            new = [it for it in report.findings if it.severity == "warning"]
         if in_full:
-            show_report(report, now)
+            announce(self._publisher, report_output(report, now))
             return
-        if new:
-            show_findings(new)
-        if report.problems:
-            show_lines(*(f"jupyter-gpumem: {problem}" for problem in report.problems))
+        if new or early:
+            announce(self._publisher, findings_output(new, headline(report) if early else ""))
+        lines = [*(spill(it, report.memory[it]) for it in spills), *(f"jupyter-gpumem: {it}" for it in report.problems)]
+        if lines:
+            announce(self._publisher, lines_output(*lines))

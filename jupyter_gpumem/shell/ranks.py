@@ -7,7 +7,6 @@ import os
 import shutil
 import sys
 import tempfile
-import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from jupyter_gpumem.model.report import Report
+from jupyter_gpumem.probes import clock
 from jupyter_gpumem.render.ranks import Ranks
 from jupyter_gpumem.shell.watch import watch_for
 
@@ -47,7 +47,7 @@ class WatchedRanks:
     def _run_as_rank(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         # `torch.multiprocessing.spawn` passes the rank first.
         first = arguments[0] if arguments and type(arguments[0]) is int else None
-        entry: dict[str, Any] = {"clues": [*_rank_clues(), first], "started": time.time(), "report": None}
+        entry: dict[str, Any] = {"clues": [*_rank_clues(), first], "started": clock.time(), "report": None}
         self._leave(entry)  # a rank that is killed still gets its row
         watch = watch_for(self._function)
         try:
@@ -60,7 +60,7 @@ class WatchedRanks:
     def _leave(self, entry: dict[str, Any]) -> None:
         with suppress(OSError):  # a full disk costs the report, not the training
             draft = self._folder / f"{os.getpid()}.draft"
-            draft.write_text(json.dumps({**entry, "written": time.time()}))
+            draft.write_text(json.dumps({**entry, "written": clock.time()}))
             draft.replace(draft.with_suffix(".json"))
 
 

@@ -2,22 +2,55 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
+from html import escape
+from typing import Any
 
+from IPython.core.displaypub import DisplayPublisher
 from IPython.display import display
 
 from jupyter_gpumem.model.report import Finding, Report
 from jupyter_gpumem.render import html, text
 from jupyter_gpumem.render.wording import Table
 
+Output = dict[str, str]  # by media type
 
-def show(plain: str, markup: str, display_id: str | None = None, update: bool = False) -> None:
-    identity = {"display_id": display_id, "update": update} if display_id else {}
-    display({"text/plain": plain, "text/html": markup}, raw=True, **identity)
+
+def announce(publisher: Any, output: Output, display_id: str | None = None, update: bool = False) -> None:
+    """For what the user did not ask for, which must not land in output that they capture or redirect."""
+    if type(publisher) is not DisplayPublisher:
+        publisher.publish(output, transient={"display_id": display_id} if display_id else None, update=update)
+    elif output["text/plain"]:  # in a terminal it would print to `sys.stdout`, which may be a file of theirs
+        print(output["text/plain"], file=sys.__stdout__, flush=True)
+
+
+def lines_output(*lines: str) -> Output:
+    return _output("\n".join(lines), html.page(*map(html.paragraph, lines)))
+
+
+def findings_output(findings: Sequence[Finding], lead: str = "") -> Output:
+    return _output(text.findings_text(findings, lead), html.findings_html(findings, lead))
+
+
+def report_output(report: Report, now: bool = False) -> Output:
+    return _output(text.report_text(report, now), html.report_html(report, now))
+
+
+def _output(plain: str, markup: str) -> Output:
+    return {"text/plain": plain, "text/html": markup}
+
+
+def show(plain: str, markup: str) -> None:
+    display(_output(plain, markup), raw=True)
 
 
 def show_lines(*lines: str) -> None:
-    show("\n".join(lines), html.page(*map(html.paragraph, lines)))
+    display(lines_output(*lines), raw=True)
+
+
+def show_code(source: str, lead: str) -> None:
+    show(f"{lead}\n\n{source}", html.page(html.paragraph(lead), f"<pre>{escape(source)}</pre>"))
 
 
 def show_parts(*parts: str | Table) -> None:
@@ -27,11 +60,5 @@ def show_parts(*parts: str | Table) -> None:
     show("\n".join(plain).strip("\n"), html.page(*markup))
 
 
-def show_findings(
-    findings: Sequence[Finding], lead: str = "", display_id: str | None = None, update: bool = False
-) -> None:
-    show(text.findings_text(findings, lead), html.findings_html(findings, lead), display_id, update)
-
-
 def show_report(report: Report, now: bool = False) -> None:
-    show(text.report_text(report, now), html.report_html(report, now))
+    display(report_output(report, now), raw=True)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pynvml
@@ -50,6 +51,7 @@ def card(monkeypatch):
         monkeypatch.setattr(module, "memory_stats_as_nested_dict", lambda index: stats)
         monkeypatch.setattr(module, "get_device_properties", lambda index: described)
         monkeypatch.setattr(module, "get_per_process_memory_fraction", lambda index: 1.0)
+        monkeypatch.setattr(module, "device", nullcontext)
 
     return install
 

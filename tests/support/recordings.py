@@ -94,7 +94,7 @@ class Replay(Player):
         step, diagnosis = self._next("run", code), self._diagnosis
         for name, options, arguments in _built(step["calls"]):
             diagnosis.options = options or diagnosis.options
-            getattr(diagnosis.sources if name == "add" else diagnosis, name)(*arguments)
+            getattr(diagnosis.sources if name in ("add", "stop") else diagnosis, name)(*arguments)
         reply = Reply(**step["answer"])
         if "report" in step:
             self._report = self._with_findings(Report.from_dict(step["report"]))
@@ -112,7 +112,7 @@ class Replay(Player):
 
     def _with_findings(self, stored):
         findings = tuple(self._diagnosis.findings())
-        failure = stored.out_of_memory and out_of_memory(self._diagnosis.snapshot.failure, findings)
+        failure = stored.out_of_memory and out_of_memory(self._diagnosis.snapshot, findings)
         return replace(stored, findings=findings, out_of_memory=failure)
 
     def _next(self, *request):

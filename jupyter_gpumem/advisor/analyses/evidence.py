@@ -59,9 +59,9 @@ class Evidence:
     def failed_device(self) -> str | None:
         """The one that ran out. Where the error does not name it, the fullest accelerator."""
         failure = self.snapshot.failure
-        if failure is None or failure.device in self.memory:
-            return failure.device if failure else None
-        devices = [name for name in self.memory if name != RAM and failure.device != RAM]
+        if failure is None or failure.device is not None:
+            return failure.device if failure and failure.device in self.memory else None
+        devices = [name for name in self.memory if name != RAM]
         return max(devices, key=lambda it: (self.memory[it].peak or 0) / (self.memory[it].limit or 1), default=None)
 
     @property

@@ -86,6 +86,8 @@ class Expressions(Machine, ABC):
             case ast.NamedExpr():
                 self.assign(node.target, self.evaluate(node.value), node, node.value)
                 return self.look_up(node.target.id)
+            case ast.BinOp(left=ast.BinOp()):
+                return self._chain(node)
             case ast.Lambda():
                 return self.define(node)
             case ast.Await() | ast.Starred():
@@ -96,6 +98,19 @@ class Expressions(Machine, ABC):
                 return Value("data")
         operands = [self.evaluate(it) for it in ast.iter_child_nodes(node) if isinstance(it, ast.expr)]
         return self.derive(node, operands, cut=isinstance(node, ast.JoinedStr))
+
+    def _chain(self, node: ast.BinOp) -> Value:
+        """`a + b + c` nests to the left, and a long formula deeper than the recursion limit."""
+        chain = [node]
+        while isinstance(left := chain[-1].left, ast.BinOp):
+            chain.append(left)
+        value = self.evaluate(left)
+        for link in reversed(chain):
+            value = self.derive(link, [value, self.evaluate(link.right)])
+            if link is not node:
+                self.steps += 1
+                self.record.values[link].append(value)
+        return value
 
     def key(self, node: ast.expr) -> Step | None:
         if isinstance(node, ast.UnaryOp) and ast.unparse(node) == "-1":

@@ -59,10 +59,31 @@ class Interpreter(Calls):
     def _run_top(self, code: Code, scope: Scope, only: tuple[type[ast.stmt], ...] = (ast.stmt,)) -> None:
         if (parsed := parse(code.text)) is None:
             return
-        for statement in parsed.tree.body:
-            if isinstance(statement, only):
-                self.place = Place(code, statement, parsed.tree.body, None, scope)
-                self._run(statement)
+        body = [it for it in parsed.tree.body if isinstance(it, only)]
+        ran = [it for it in body if code.stopped_at is None or it.lineno <= code.stopped_at]
+        for statement in ran:
+            self._run_contained(Place(code, statement, parsed.tree.body, None, scope))
+        if len(ran) < len(body):
+            # The rest shows what the code was about to do, such as a backward pass. But it has bound no variable.
+            variables, history = dict(scope.variables), {name: list(it) for name, it in scope.history.items()}
+            deletions = len(self.record.deletions)
+            for statement in body[len(ran) :]:
+                self._run_contained(Place(code, statement, parsed.tree.body, None, scope))
+            scope.variables, scope.history = variables, history
+            del self.record.deletions[deletions:]
+
+    def _run_contained(self, place: Place) -> None:
+        """Of a statement that is nested too deeply to follow, all that it reads may be trained on."""
+        self.place = place
+        try:
+            self._run(place.stmt)
+        except RecursionError:
+            self.place, names = place, [it for it in ast.walk(place.stmt) if isinstance(it, ast.Name)]
+            read = [self.look_up(it.id) for it in names if isinstance(it.ctx, ast.Load)]
+            self.record.escaped += map(freeze, read)
+            self.record.complete &= not any(isinstance(it, ast.Call) for it in ast.walk(place.stmt))
+            for name in (it for it in names if isinstance(it.ctx, ast.Store)):
+                self.assign(name, self.derive(place.stmt, read), place.stmt, None)
 
     def _suppose_calls(self, functions: Sequence[Function]) -> None:
         """A function that the source never calls is a hook, a callback or a training step: a library's loop runs it."""

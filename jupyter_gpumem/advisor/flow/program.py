@@ -168,7 +168,7 @@ def nearest_keeps(start: Value, values: list[Value], follow: Follow) -> list[Kee
 def repeated_stores(values: list[Value]) -> dict[Value, Keep]:
     groups: defaultdict[tuple[object, ...], list[Value]] = defaultdict(list)
     for value in values:
-        if value.op == "store" and value.place is not None:
+        if value.op == "store" and value.place is not None and value.place.has_run:
             groups[value.node, value.place.scope.calls].append(value)
     found = {}
     for stores in groups.values():

@@ -80,6 +80,14 @@ class Place:
         return list(self.chain())[-1]
 
     @property
+    def has_run(self) -> bool:
+        """False after the line at which an error ended the cell, unless a loop had been there before."""
+        *_, top = chain = list(self.chain())
+        stop, own = top.code.stopped_at, [it.stmt for it in chain if it.scope is top.scope]
+        loops = (it for it in own if isinstance(it, (ast.For, ast.AsyncFor, ast.While)))
+        return stop is None or own[0].lineno <= stop or any(it.lineno <= stop for it in loops)
+
+    @property
     def source(self) -> Code:
         """Where the expressions evaluated here are written. For a lambda's, that is not where it is called."""
         function = self.scope.function

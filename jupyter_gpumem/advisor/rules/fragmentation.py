@@ -23,6 +23,9 @@ import os
 os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 ```
 
+Windows and ROCm before version 7 do not have that setting. There, and where it is already on, keep sizes the same from
+step to step.
+
 ## When results change
 
 They do not.
@@ -54,10 +57,9 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     cached, requested = failure.cached_bytes or 0, failure.requested_bytes
     if not requested or cached < max(requested, _LEAST_SHARE * (cached + (failure.allocated_bytes or 0))):
         return
+    expand = f"Restart the kernel, and set `{_SETTING}` before the first use of CUDA"
     fixes = (
-        Fix(
-            f"Restart the kernel, and set `{_SETTING}` before the first use of CUDA", True, "only the allocator changes"
-        ),
+        *[Fix(expand, True, "only the allocator changes")] * failure.can_expand_segments,
         Fix("Keep sizes the same from step to step, for example by padding batches to a few fixed lengths"),
     )
     finding = Finding(

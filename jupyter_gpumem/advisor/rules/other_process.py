@@ -21,7 +21,8 @@ They do not.
 ## False alarms
 
 In a container NVML may not tell this process from the others. The figure then includes this process's own CUDA
-context, so it is reported only when it is far larger than a context can be.
+context, so it is reported only when it is far larger than a context can be. With TensorFlow or JAX in the same
+kernel it is not reported there at all, since each of them reserves most of the card.
 """
 
 from __future__ import annotations
@@ -45,7 +46,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     if failure is None or device is None or usage is None or usage.limit_source != "device" or not usage.device_total:
         return
     others, hedge = usage.other_processes, ""
-    if others is None and usage.device_used is not None and usage.reserved is not None:
+    if others is None and not usage.shared_with and usage.device_used is not None and usage.reserved is not None:
         others, hedge = usage.device_used - usage.reserved - _LARGEST_CONTEXT_BYTES, "at least "
     if others is None or others < max(failure.requested_bytes or 0, _LEAST_SHARE * usage.device_total):
         return

@@ -46,14 +46,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from statistics import median
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.draft import FREE
 from jupyter_gpumem.advisor.rule import Claim, Rule
 from jupyter_gpumem.model.evidence import Forward, Snapshot
 from jupyter_gpumem.model.report import Breakdown, Finding, Fix, Usage
-from jupyter_gpumem.model.sizes import format_size, on_device
+from jupyter_gpumem.model.sizes import format_size, median, on_device
 
 CODE = "oversized-batch"
 
@@ -199,7 +198,7 @@ def _still_to_come(snapshot: Snapshot, step: _Step) -> int:
     )
     names = [name.lower() for name in snapshot.optimizers]
     copies = max((next((n for part, n in _STATE_COPIES.items() if part in name), 1) for name in names), default=0)
-    return max(0, trainable - step.parts.gradients) + (0 if step.parts.optimizer else copies * trainable)
+    return max(0, trainable - (step.parts.gradients or 0)) + (0 if step.parts.optimizer else copies * trainable)
 
 
 def _batch_for(step: _Step, room: float, whole: float) -> int | None:

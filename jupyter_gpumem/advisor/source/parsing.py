@@ -6,15 +6,21 @@ import ast
 import io
 import re
 import tokenize
-import warnings
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+
+from jupyter_gpumem.model.quiet import warnings_ignored
 
 _PYTHON_BODY = re.compile(r"\s*%%(gpumem|time|capture|prun|debug)\b")
 _TIMED_STATEMENT = re.compile(r"(\s*)%time (?=[^\s-])")
 _MAGIC = re.compile(r"(\s*)([%!?]|[\w.]+\?{1,2}\s*$|[\w.,\s]+=\s*[%!]|(pip|conda|cd|ls|pwd)\b(?!\s*[=(.\[]))")
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _MOST_MAGICS = 100
+_FILENAME = "<jupyter-gpumem>"
+_STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
+_LITERALS = re.compile(rf"[\[({{](?:[\d\s.,:+\-\[\](){{}}]+|(?<=[\d.])[eE_]|{_STRING}|True|False|None|nan|inf)*")
+_BRACKET = re.compile(rf"{_STRING}|([\[({{])|([\])}}])")
+_PASTED_CHARS = 5000
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ def split_lines(text: str) -> list[str]:
 @lru_cache(maxsize=200)
 def parse(text: str) -> Parsed | None:
     """None for a cell that is not Python. Equal texts share one tree."""
-    lines = [line.rstrip("\r\n") + "\n" for line in split_lines(text)]
+    lines = [line.rstrip("\r\n") + "\n" for line in split_lines(_without_pasted_data(text))]
     for at, line in enumerate(lines):
         if _PYTHON_BODY.match(line):
             lines[at] = "\n"
@@ -54,15 +60,37 @@ def parse(text: str) -> Parsed | None:
     # Only a line that the parser refuses is taken for a magic. So `%` inside a string or an expression is safe.
     for _ in range(_MOST_MAGICS):
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                return Parsed(ast.parse("".join(lines)), tuple(lines), len(margin))
+            with warnings_ignored(_FILENAME):
+                return Parsed(ast.parse("".join(lines), _FILENAME), tuple(lines), len(margin))
         except SyntaxError as error:
             if not _mask(lines, (error.lineno or 0) - 1):
                 return None
-        except (ValueError, RecursionError):
+        except (ValueError, RecursionError, MemoryError):
             return None
     return None
+
+
+def _without_pasted_data(text: str) -> str:
+    """Long tables of literals are blanked. They hold no code, and their syntax trees take seconds and gigabytes."""
+    return _LITERALS.sub(_blanked, text) if len(text) > _PASTED_CHARS else text
+
+
+def _blanked(literals: re.Match[str]) -> str:
+    """The run starts with a bracket, and may go on past its partner or stop short of it."""
+    text, end = literals[0], 0
+    opened: list[int] = []
+    spans: list[tuple[int, int]] = []
+    for bracket in _BRACKET.finditer(text) if len(text) > _PASTED_CHARS else ():
+        if bracket[1]:
+            opened.append(bracket.end())
+        elif bracket[2] and opened and bracket.start() - (start := opened.pop()) > _PASTED_CHARS:
+            spans = [*(it for it in spans if it[1] < start), (start, bracket.start())]
+    pieces = []
+    for start, stop in spans:
+        blank = "\n".join(" " * len(line) for line in text[start:stop].split("\n"))
+        pieces += [text[end:start], blank.replace(" ", "0", 1) if text[start - 1] != "{" else blank]
+        end = stop
+    return "".join([*pieces, text[end:]])
 
 
 def _mask(lines: list[str], at: int) -> bool:

@@ -41,7 +41,8 @@ def own_bytes_of_children() -> dict[int, int | None]:
             continue
         else:
             if info.rss:
-                found[child.pid] = info.uss
+                # Linux calls the pages of mapped files `shared`, and USS has those that no other process maps.
+                found[child.pid] = min(info.uss, info.rss - getattr(info, "shared", 0))
     return found
 
 

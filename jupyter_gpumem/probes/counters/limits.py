@@ -13,6 +13,8 @@ from typing import NamedTuple
 import psutil
 
 from jupyter_gpumem.model.sizes import MIB, parse_size
+from jupyter_gpumem.probes.counters.other_systems import commit_limit
+from jupyter_gpumem.probes.counters.ram import available_bytes
 
 
 class Limit(NamedTuple):
@@ -22,7 +24,8 @@ class Limit(NamedTuple):
 
 def ram_limit(configured: int | None = None, rss: int | None = None) -> Limit:
     """The tightest limit, as a figure to hold against RSS."""
-    limits = [_fixed_limit(), *environment_limits(os.environ), *_resource_limits(rss)]
+    machine = Limit(commit_limit().total, "commit limit") if sys.platform == "win32" else _fixed_limit()
+    limits = [machine, *environment_limits(os.environ), *_resource_limits(rss)]
     if configured:
         limits.insert(0, Limit(configured, "ram_limit"))
     return min(limits, key=lambda limit: limit.bytes)
@@ -30,7 +33,7 @@ def ram_limit(configured: int | None = None, rss: int | None = None) -> Limit:
 
 def reachable_ram(configured: int | None, rss: int) -> int:
     """The limit, or less where other programs have taken the machine's RAM."""
-    return min(ram_limit(configured, rss).bytes, rss + int(psutil.virtual_memory().available))
+    return min(ram_limit(configured, rss).bytes, rss + available_bytes())
 
 
 @cache

@@ -6,7 +6,7 @@ import ctypes
 import os
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -15,6 +15,7 @@ from jupyter_gpumem.probes.counters.reading import Reading
 # `rusage_info_v4` of <sys/resource.h>, as 64-bit words. The first two are a UUID.
 _RUSAGE_VERSION, _RUSAGE_WORDS = 4, 37
 _FOOTPRINT, _HIGHEST_FOOTPRINT = 9, 30
+_STATUS_WORDS, _TOTAL_COMMIT, _AVAILABLE_COMMIT = 8, 3, 4
 
 
 @cache
@@ -31,9 +32,26 @@ def _macos() -> Reading | None:
 
 
 def _windows() -> Reading:
-    """In use is the commit size, which psutil calls `vms`. The working set also shrinks when Windows pages it out."""
-    info = psutil.Process().memory_info()
-    return Reading(info.vms, info.rss)
+    """The commit size, which psutil calls `vms`. Windows refuses memory by that, and pages the working set out."""
+    committed = psutil.Process().memory_info().vms
+    return Reading(committed, committed)
+
+
+class Commit(NamedTuple):
+    total: int
+    available: int
+
+
+def _kernel32() -> Any:
+    return ctypes.windll.kernel32  # type: ignore[attr-defined]
+
+
+def commit_limit() -> Commit:
+    """On Windows: RAM and the page file together."""
+    words = (ctypes.c_uint64 * _STATUS_WORDS)(_STATUS_WORDS * 8)  # MEMORYSTATUSEX starts with its own size
+    if not _kernel32().GlobalMemoryStatusEx(words):
+        raise OSError("GlobalMemoryStatusEx failed")
+    return Commit(words[_TOTAL_COMMIT], words[_AVAILABLE_COMMIT])
 
 
 READERS: dict[str, Callable[[], Reading | None]] = {"darwin": _macos, "win32": _windows}

@@ -6,7 +6,6 @@ import ctypes
 import os
 import re
 import sys
-import time
 from collections.abc import Callable
 from mmap import PAGESIZE
 from typing import Any, ClassVar
@@ -14,11 +13,14 @@ from typing import Any, ClassVar
 import psutil
 
 from jupyter_gpumem.model.sizes import MIB
-from jupyter_gpumem.probes.counters.other_systems import READERS
+from jupyter_gpumem.probes import clock
+from jupyter_gpumem.probes.counters.other_systems import READERS, commit_limit
 from jupyter_gpumem.probes.counters.reading import Reading
 
-_STATUS = re.compile(rb"VmHWM:\s*(\d+).*?VmRSS:\s*(\d+).*?RssAnon:\s*(\d+)", re.DOTALL)
+_STATUS = re.compile(rb"VmHWM:\s*(\d+).*?VmRSS:\s*(\d+).*?RssAnon:\s*(\d+).*?RssFile:\s*(\d+)", re.DOTALL)
+_AVAILABLE = re.compile(rb"MemAvailable:\s*(\d+)")
 _STATUS_BYTES = 8192
+_START_BRK = 44  # among the fields of /proc/self/stat that follow the name
 _LIBC = ctypes.PyDLL(None, use_errno=True) if sys.platform == "linux" else None
 _HEAP_TIME_SHARE = 0.003  # of the time, the most that routine readings spend walking malloc's free lists
 
@@ -49,7 +51,8 @@ class Ram:
         self._heap = (0, 0)
         self._heap_due = 0.0
         self._heap_rss = 0
-        self._trimmed_bytes = 0
+        self._heap_start: int | None = None  # once a trim has left holes all over the main heap
+        self._trimmed_bytes = 0  # from the heaps of other threads
 
     def read(self, exact: bool = True, cached_bytes: int = 0) -> Reading:
         """Bytes in use are RSS less the freed blocks that malloc keeps resident, and less a framework's `cached_bytes`.
@@ -59,43 +62,59 @@ class Ram:
         """
         if self._other_system and (reading := self._other_system()):
             return reading
-        rss, high_water, anonymous = _resident()
+        rss, high_water, anonymous, files = _resident()
         used = max(0, rss - cached_bytes)
         if self._mallinfo2 is None:
-            return Reading(used, rss, high_water)
-        if exact or rss < self._heap_rss or time.monotonic() >= self._heap_due:
-            started = time.thread_time()
+            return Reading(used, rss, high_water, droppable=files)
+        if exact or rss < self._heap_rss or clock.monotonic() >= self._heap_due:
+            started = clock.thread_time()
             info = self._mallinfo2()
-            free = info.fordblks - self._untouched_bytes(info.keepcost)
+            free = max(0, info.fordblks - self._untouched_bytes(info.keepcost))
             self._heap, self._heap_rss = (info.uordblks + info.hblkhd, free), rss
-            self._heap_due = time.monotonic() + (time.thread_time() - started) / _HEAP_TIME_SHARE
+            self._heap_due = clock.monotonic() + (clock.thread_time() - started) / _HEAP_TIME_SHARE
             self._trimmed_bytes = min(self._trimmed_bytes, free)
         taken, free = self._heap
         # Free blocks that were never touched, or were trimmed, are not resident, so they cannot be taken off RSS.
-        return Reading(used - max(0, min(free - self._trimmed_bytes, anonymous - taken)), rss, high_water)
+        return Reading(
+            used - max(0, min(free - self._trimmed_bytes, anonymous - taken)), rss, high_water, droppable=files
+        )
 
     def _untouched_bytes(self, top_bytes: int) -> int:
-        """Of the free block at the heap's end, the part that is not resident. malloc extends it ahead of need."""
-        if top_bytes < MIB or self._sbrk is None or self._mincore is None:
+        """The main heap's pages that are not resident. Before a trim they lie in its last free block, `top_bytes`."""
+        if self._sbrk is None or self._mincore is None or (top_bytes < MIB and self._heap_start is None):
             return 0
-        pages = top_bytes // PAGESIZE
-        start = (self._sbrk(ctypes.c_ssize_t(0)) // PAGESIZE - pages) * PAGESIZE
-        flags = ctypes.create_string_buffer(pages)
+        end = self._sbrk(ctypes.c_ssize_t(0))
+        pages = max(0, end - self._heap_start if self._heap_start else top_bytes) // PAGESIZE
+        start, flags = (end // PAGESIZE - pages) * PAGESIZE, ctypes.create_string_buffer(pages)
         failed = self._mincore(ctypes.c_void_p(start), ctypes.c_size_t(pages * PAGESIZE), flags)
         return 0 if failed else flags.raw.count(0) * PAGESIZE
 
     def trim(self) -> None:
         """Hand malloc's free blocks back to the operating system."""
         if self._mallinfo2 and (malloc_trim := _glibc_function("malloc_trim", ctypes.c_int)):
-            before = _resident()[0]
+            self._heap_start = int(_read(b"/proc/self/stat").rpartition(b")")[2].split()[_START_BRK]) or None
+            before = self._outside_main_heap()
             malloc_trim(0)
-            self._trimmed_bytes += max(0, before - _resident()[0])
+            self._trimmed_bytes += max(0, before - self._outside_main_heap())
+
+    def _outside_main_heap(self) -> int:
+        """The resident bytes there, up to a constant."""
+        end = self._sbrk(ctypes.c_ssize_t(0)) if self._sbrk else 0
+        return int(_resident()[0] - end + self._untouched_bytes(0))
 
 
-def _read_status() -> bytes:
+def available_bytes() -> int:
+    """What the machine can still give to any program."""
+    if sys.platform == "win32":
+        return commit_limit().available
+    match = _AVAILABLE.search(_read(b"/proc/meminfo")) if sys.platform == "linux" else None
+    return int(match[1]) * 1024 if match else int(psutil.virtual_memory().available)
+
+
+def _read(path: bytes) -> bytes:
     """Without giving up the interpreter lock: each time it changes hands, the user's thread is stopped once more."""
     assert _LIBC is not None
-    descriptor = _LIBC.open(b"/proc/self/status", os.O_RDONLY | os.O_CLOEXEC)
+    descriptor = _LIBC.open(path, os.O_RDONLY | os.O_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
@@ -106,11 +125,13 @@ def _read_status() -> bytes:
         _LIBC.close(descriptor)
 
 
-def _resident() -> tuple[int, int | None, int]:
-    """RSS, its high-water mark, and the part of it that no file backs."""
+def _resident() -> tuple[int, int | None, int, int]:
+    """RSS, its high-water mark, and the parts of it that are the process's own and that map files."""
     if sys.platform == "linux":
-        if match := _STATUS.search(_read_status()):  # sandboxes such as gVisor leave some of these lines out
-            high_water, rss, anonymous = (int(kib) * 1024 for kib in match.groups())
-            return rss, high_water, anonymous
+        if match := _STATUS.search(
+            _read(b"/proc/self/status")
+        ):  # sandboxes such as gVisor leave some of these lines out
+            high_water, rss, anonymous, files = (int(kib) * 1024 for kib in match.groups())
+            return rss, high_water, anonymous, files
     rss = psutil.Process().memory_info().rss
-    return rss, None, rss
+    return rss, None, rss, 0

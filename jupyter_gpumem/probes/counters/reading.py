@@ -13,12 +13,24 @@ class Reading(NamedTuple):
     footprint: int | None = None  # with what the allocator keeps in reserve: RSS, or reserved bytes
     high_water: int | None = None  # the system's own peak counter, which we only read
     ever_allocated: int | None = None
+    droppable: int = 0  # of RSS, the pages of mapped files, which the system takes back when RAM runs short
+
+    @property
+    def needed(self) -> int:
+        """The part of the footprint that can make RAM run out."""
+        return (self.footprint or self.level) - self.droppable
+
+
+class Peak(NamedTuple):
+    bytes: int
+    is_exact: bool
 
 
 class Backend(ABC):
     """The counters of one framework's devices. A backend imports no framework and starts no runtime."""
 
     name: str
+    reserves_the_card: str | None = None  # the framework's name, if it takes most of a card when it starts
 
     @abstractmethod
     def read(self) -> dict[str, Reading]:
@@ -30,6 +42,13 @@ class Backend(ABC):
 
     @abstractmethod
     def empty_cache(self) -> None: ...
+
+    def follow_peaks(self) -> None:  # noqa: B027
+        """Start to note every allocation, if that can be done without touching the user's counters."""
+
+    def followed_peaks(self) -> dict[str, Peak]:
+        """Stop that, and give the highest level of each device since."""
+        return {}
 
     def cached_ram_bytes(self) -> int:
         """Freed RAM that the framework's own allocator keeps, and that malloc therefore takes to be in use."""

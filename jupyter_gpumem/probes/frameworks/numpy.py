@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import sys
+from mmap import mmap
 from typing import Any
 
 from jupyter_gpumem.model.report import RAM
 from jupyter_gpumem.probes.scan import plain_data
-from jupyter_gpumem.probes.scan.kinds import Form, Kind, LibraryType
+from jupyter_gpumem.probes.scan.kinds import Form, Kind, LibraryType, Storage, buffer_address
 from jupyter_gpumem.probes.scan.position import Position
 from jupyter_gpumem.probes.scan.reader import Reader
 from jupyter_gpumem.probes.scan.walk import Walk
+
+_SAMPLE = 128
 
 
 class NumpyReader(Reader):
@@ -19,38 +22,53 @@ class NumpyReader(Reader):
 
 
 def _array(walk: Walk, array: Any, kind: Kind, position: Position) -> None:
-    ndarray = kind.base
+    ndarray, ledger, tally = kind.base, walk.ledger, position.tally
     owner, base = array, ndarray.base.__get__(array)
     while issubclass(type(base), ndarray):
         owner, base = base, ndarray.base.__get__(base)
     base_kind = walk.kinds.of(base)
-    if base_kind.name == "mmap":  # the file holds the data, and the system can drop its pages
-        return
-    viewed, size = ndarray.nbytes.__get__(array), ndarray.nbytes.__get__(owner)
-    position.tally.arrays += 1
+    viewed = ndarray.nbytes.__get__(array)
+    tally.arrays += 1
     if base_kind.library and base_kind.library.storages:
         storages = base_kind.library.storages(base)
-    elif type(base) in (bytes, bytearray):
+    elif type(base) is bytes:
         storages = [(id(base), sys.getsizeof(base), RAM)]
-    elif size:
-        if ndarray.dtype.__get__(owner).kind == "O" and walk.is_first_visit(owner):
-            contents = _objects_in(walk, owner, ndarray, position)
-            viewed, size = viewed + contents * viewed // size, size + contents
-        storages = [(ndarray.__array_interface__.__get__(owner)["data"][0], size, RAM)]
+    elif type(base) is bytearray:
+        storages = [(buffer_address(base), len(base), RAM)]
+    elif issubclass(type(base), mmap):  # a slice pins nothing, since the system can drop the rest of the file's pages
+        storages = _extent(array, ndarray)
+        ledger.mapped.update(address for address, _, _ in storages)
     else:
-        return
+        storages = _extent(owner, ndarray)
+        if base is not None:  # a window view, for one, has its array behind a plain object
+            walk.unnamed([base], position)
+        if storages and ndarray.dtype.__get__(owner).kind == "O" and walk.is_first_visit(owner):
+            ledger.hold_scattered(tally, id(owner), _objects_in(walk, owner, ndarray, position))
     for storage in storages:
-        walk.ledger.hold(position.tally, storage, position.role, viewed, "array")
+        ledger.hold(tally, storage, position.role, min(viewed, storage[1]), "array")
+
+
+def _extent(array: Any, ndarray: Any) -> list[Storage]:
+    """From its lowest byte to its highest. `nbytes` counts a byte once for each index that leads to it."""
+    if not (size := ndarray.nbytes.__get__(array)):
+        return []
+    address = ndarray.__array_interface__.__get__(array)["data"][0]
+    if not ndarray.flags.__get__(array).forc:
+        steps = zip(ndarray.shape.__get__(array), ndarray.strides.__get__(array), strict=True)
+        reaches = [(length - 1) * stride for length, stride in steps]
+        address += sum(it for it in reaches if it < 0)
+        size = sum(map(abs, reaches)) + ndarray.itemsize.__get__(array)
+    return [(address, size, RAM)]
 
 
 def _objects_in(walk: Walk, array: Any, ndarray: Any, position: Position) -> int:
     """The size of an object array's plain items. Items that are not plain are queued instead."""
     length = ndarray.size.__get__(array)
-    picked = [ndarray.item(array, index) for index in range(0, length, max(1, length // 32))]
-    size = plain_data.contents_size(picked, length, walk.kinds)
-    if size is None:
+    picked = [ndarray.item(array, index) for index in range(0, length, max(1, length // _SAMPLE))]
+    sizes = plain_data.item_sizes(picked, walk.kinds)
+    if sizes is None:
         walk.unnamed((ndarray.item(array, index) for index in range(length)), position._replace(item=None))
-    return size or 0
+    return plain_data.scaled(sizes or [], length)
 
 
 READER = NumpyReader

@@ -5,7 +5,6 @@ A set of holders is a bit mask here, so one sweep down the graph tells all who r
 
 from __future__ import annotations
 
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,6 +13,7 @@ from typing import Any
 from jupyter_gpumem.model.evidence import Snapshot, total
 from jupyter_gpumem.model.holdings import GraphFacts, Holding, Part
 from jupyter_gpumem.model.report import RAM, Activation, Breakdown
+from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.scan.graphs import NODE_BYTES, Graphs
 from jupyter_gpumem.probes.scan.ledger import Ledger, Role, Tally
 from jupyter_gpumem.probes.scan.passes import count_passes
@@ -78,6 +78,7 @@ class Attribution:
             optimized_bytes=sum(self._ledger.blocks[address][0] for address in self._ledger.optimized),
             hooks=self._ledger.hooks,
             truncated=truncated,
+            unreadable=tuple(sorted(self._ledger.unreadable)),
             **progress,
         )
 
@@ -200,7 +201,7 @@ class Attribution:
             facts[at] = GraphFacts(
                 nodes, len(tally.tips), spent=bool(spent & bit), scalar=tally.scalar, item=tally.item
             )
-            if place < _ALWAYS_STUDIED or (place < _MOST_STUDIED and time.thread_time() < self._deadline):
+            if place < _ALWAYS_STUDIED or (place < _MOST_STUDIED and clock.thread_time() < self._deadline):
                 facts[at] = self._study(graphs, bit, facts[at])
         return facts
 
@@ -250,8 +251,11 @@ class Attribution:
             sums[device][role] += size
         sums[RAM][Role.OTHER] += sum(tally.loose_bytes for tally in self._ledger.tallies)
         sums[RAM][Role.ACTIVATIONS] += len(self._order) * NODE_BYTES
+        unread = self._ledger.has_unread_gradients
         return {
-            device: Breakdown(parameters, gradients, optimizer, activations if saved_is_known else None, other)
+            device: Breakdown(
+                parameters, None if unread else gradients, optimizer, activations if saved_is_known else None, other
+            )
             for device, (parameters, gradients, optimizer, activations, other) in sums.items()
         }
 

@@ -47,7 +47,11 @@ class Graphs(ABC):
 
     @abstractmethod
     def run(self, tips: list[Any]) -> Iterator[None]:
-        """Enter all nodes behind `tips`. Yields whenever its turn is over."""
+        """Enter all nodes behind `tips`. Yields at once, and then whenever its turn is over."""
+
+    @abstractmethod
+    def leave(self, is_whole: bool) -> None:
+        """Called when the walk ends or is cut short, so that the graphs can still be freed."""
 
     @abstractmethod
     def has_node_of(self, tensor: Any) -> bool:

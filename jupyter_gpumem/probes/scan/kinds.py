@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import types
 import weakref
 from collections import deque
@@ -15,6 +16,7 @@ from jupyter_gpumem.probes.user_code import user_modules
 # Their objects lead to the whole process, and hold nothing of the user's that has no better path.
 _MACHINERY = {"IPython", "asyncio", "comm", "ipykernel", "jupyter_client", "jupyter_gpumem", "logging", "zmq"}
 _MACHINERY |= {"_pytest", "importlib", "_frozen_importlib", "_frozen_importlib_external", "tornado"}
+_DATA_IN_MACHINERY = {"asyncio.queues", "asyncio.mixins"}
 _NEVER_ENTERED = (types.ModuleType, types.CodeType, weakref.ref, *weakref.ProxyTypes, types.GetSetDescriptorType)
 _ATOMS = (str, bytes, bytearray, int, float, complex, bool, types.NoneType)
 
@@ -23,7 +25,14 @@ Storage = tuple[int, int, str]  # the address, size and device of a block of mem
 _mro = type.__dict__["__mro__"].__get__
 _name = type.__dict__["__name__"].__get__
 _basic_size = type.__dict__["__basicsize__"].__get__
+_dict_offset = type.__dict__["__dictoffset__"].__get__
 class_variables = type.__dict__["__dict__"].__get__
+
+# These take an address, since ctypes would ask an object for its `__class__`, and so wake a lazy proxy.
+_generic_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p)(
+    ("PyObject_GenericGetDict", ctypes.pythonapi)
+)
+_bytes_at = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_void_p)(("PyByteArray_AsString", ctypes.pythonapi))
 
 
 class Form(Enum):
@@ -56,7 +65,7 @@ class LibraryType(NamedTuple):
 class Opaque:
     """Stands in a walk for RAM that a probe has sized by other means."""
 
-    address: int
+    identity: int
     size: int
 
 
@@ -67,7 +76,7 @@ class Kind:
     is_users: bool = False
     size: int = 0
     base: Any = None  # the built-in container or the library's type that it is or extends
-    get_variables: Any = None  # reads an instance's __dict__
+    has_dict: bool = False
     slots: tuple[tuple[str, Any], ...] = ()
     library: LibraryType | None = None
 
@@ -98,32 +107,27 @@ class Kinds:
 
     def _sort(self, cls: type) -> Kind:
         bases = _mro(cls)
-        if any(_module_of(base).partition(".")[0] in _MACHINERY for base in bases):
+        if any(it.partition(".")[0] in _MACHINERY for it in set(map(_module_of, bases)) - _DATA_IN_MACHINERY):
             return Kind(Form.SKIP, _name(cls))
         base = next((base for base in bases if id(base) in self._forms), None)
         kind = Kind(self._forms.get(id(base), Form.OBJECT), _name(cls), self.is_users(cls), _basic_size(cls), base)
         kind.library, slots = self._library_types.get(id(base)), []
         for ancestor in bases:
             variables = class_variables(ancestor)
-            descriptor = variables.get("__dict__")
-            if kind.get_variables is None and type(descriptor) in (
-                types.GetSetDescriptorType,
-                types.MemberDescriptorType,
-            ):
-                kind.get_variables = descriptor.__get__
             if "__slots__" in variables:
                 slots += [
                     (name, it.__get__) for name, it in variables.items() if type(it) is types.MemberDescriptorType
                 ]
-        kind.slots = tuple(slots)
+        kind.slots, kind.has_dict = tuple(slots), bool(_dict_offset(cls))
         return kind
 
 
 def variables_of(value: object, kind: Kind) -> dict[Any, Any]:
     """An instance's attributes, from its `__dict__` and its slots."""
-    found = kind.get_variables(value) if kind.get_variables else {}
+    # Not through the class's `__dict__` descriptor, which in a proxy leads to the object behind it.
+    found: dict[Any, Any] = _generic_dict(id(value), None) if kind.has_dict else {}
     if type(found) is not dict:
-        found = dict(dict.items(found)) if issubclass(type(found), dict) else {}
+        found = dict(dict.items(found))
     if kind.slots:
         found = found.copy()
         for name, read in kind.slots:
@@ -132,6 +136,10 @@ def variables_of(value: object, kind: Kind) -> dict[Any, Any]:
             except AttributeError:  # the slot is empty
                 continue
     return found
+
+
+def buffer_address(data: bytearray) -> int:
+    return int(_bytes_at(id(data)))
 
 
 def table(variables: dict[Any, Any], name: str) -> dict[Any, Any]:

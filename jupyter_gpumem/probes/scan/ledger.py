@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
 from jupyter_gpumem.model.holdings import ItemKind
 from jupyter_gpumem.model.paths import Root, Step
+from jupyter_gpumem.model.report import RAM
 from jupyter_gpumem.probes.scan.kinds import Form, Kind, Storage
+from jupyter_gpumem.probes.scan_thread import is_interruption
 
 
 class Role(IntEnum):
@@ -53,9 +56,12 @@ class Tally:
 @dataclass(slots=True)
 class Ledger:
     tallies: list[Tally] = field(default_factory=list)
-    # A block is a storage, an array's buffer or a large Python object. Its address names it, so that
-    # a tensor and an array over the same memory count once.
+    # A block is a storage, an array's buffer or a large Python object. Its address names it.
     blocks: dict[int, tuple[int, str]] = field(default_factory=dict)  # size and device
+    buffers: set[int] = field(default_factory=set)  # the blocks that are one range of addresses in RAM
+    mapped: set[int] = field(default_factory=set)  # those among them that are known to map a file
+    starts: list[int] = field(default_factory=list)  # of the buffers in order, once `settle` has merged them
+    ends: list[int] = field(default_factory=list)
     roles: dict[int, Role] = field(default_factory=dict)
     models: dict[int, list[ModelState]] = field(default_factory=dict)  # by the address of each weight
     shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)  # of blocks whose role only their shape can tell
@@ -66,22 +72,48 @@ class Ledger:
     hooks: dict[str, int] = field(default_factory=dict)
     counted: set[int] = field(default_factory=set)  # ids of the objects in some tally's loose bytes
     tensors: set[int] = field(default_factory=set)  # ids of the tensors that some path reaches
+    unreadable: set[str] = field(default_factory=set)  # the type names of objects that raised an error when read
+    has_unread_gradients: bool = False
 
-    def add(self, address: int, size: int, device: str, role: Role) -> None:
-        known = self.blocks.get(address)
-        if known is None or known[0] < size:
+    def block_at(self, address: int) -> int | None:
+        """The settled buffer in which an address lies."""
+        at = bisect_right(self.starts, address) - 1
+        return self.starts[at] if at >= 0 and address < self.ends[at] else None
+
+    def add(self, address: int, size: int, device: str, role: Role) -> int:
+        """Gives the address under which the block is known."""
+        if self.starts and device == RAM and (start := self.block_at(address)) is not None:
+            address = start
+        elif (known := self.blocks.get(address)) is None or known[0] < size:
             self.blocks[address] = (size, device)
         if role < self.roles.get(address, Role.OTHER):
             self.roles[address] = role
+        return address
 
     def hold(self, tally: Tally, storage: Storage, role: Role, viewed: int | None = None, view: str = "tensor") -> None:
-        """Enter a block that `tally` reaches. A `view` of it sees only `viewed` bytes."""
+        """Enter a buffer that `tally` reaches. A `view` of it sees only `viewed` bytes."""
         address, size, device = storage
         viewed = size if viewed is None else viewed
-        self.add(address, size, device, role)
+        address = self.add(address, size, device, role)
+        if device == RAM:
+            self.buffers.add(address)
         if 2 * viewed < size and view not in tally.view_kinds:
             tally.view_kinds |= {view}
         tally.blocks[address] = tally.blocks.get(address, 0) + viewed
+
+    def hold_scattered(
+        self, tally: Tally, identity: int, size: int, device: str = RAM, role: Role = Role.OTHER
+    ) -> None:
+        """Enter memory whose addresses are not known. Holders that give the same `identity` share it."""
+        key = -abs(identity)  # which is no address
+        self.add(key, size, device, role)
+        tally.blocks[key] = size
+
+    def note_unreadable(self, kind: str, error: Exception) -> None:
+        """One object that cannot be read costs only its own size."""
+        if isinstance(error, MemoryError) or is_interruption(error):
+            raise error
+        self.unreadable.add(kind)
 
     def open_tally(self, root: Root, steps: tuple[Step, ...], value: object, kind: Kind) -> Tally:
         length = kind.base.__len__(value) if kind.form in (Form.COLLECTION, Form.MAPPING) else None

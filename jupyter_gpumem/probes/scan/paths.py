@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter, deque
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from jupyter_gpumem.model.paths import Root, Step
-from jupyter_gpumem.probes.collector import collector_paused
+from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.scan.kinds import Form, Kinds, variables_of
 from jupyter_gpumem.probes.scan.reader import Reader
 from jupyter_gpumem.probes.scan.scanner import scan
@@ -22,16 +21,15 @@ class Routes(NamedTuple):
     truncated: bool  # the time ran out, so some may be missing or end early
 
 
-@collector_paused()
 def routes(value: object, addresses: Collection[int], readers: Sequence[Reader], budget_s: float) -> Routes:
     """The paths below `value`. One ends at a model, an array, or where no name goes further."""
-    deadline, kinds = time.thread_time() + budget_s, Kinds(it for reader in readers for it in reader.types())
+    deadline, kinds = clock.thread_time() + budget_s, Kinds(it for reader in readers for it in reader.types())
     found, truncated = [], False
     pending: deque[tuple[tuple[Step, ...], object, int]] = deque([((), value, 0)])
     seen = {id(value)}
     while pending:
         steps, current, size = pending.popleft()
-        left_s = deadline - time.thread_time()
+        left_s = deadline - clock.thread_time()
         parts = _named_parts(current, kinds) if len(steps) < _LONGEST_PATH else []
         parts = [(step, it) for step, it in parts if id(it) not in seen]
         reach: Counter[int] = Counter()

@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 
 from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.paths import TEMPORARIES, Root
-from jupyter_gpumem.probes.collector import collector_paused
+from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.scan.attribution import Attribution
+from jupyter_gpumem.probes.scan.buffers import settle
 from jupyter_gpumem.probes.scan.kinds import Form, Kinds
 from jupyter_gpumem.probes.scan.ledger import Ledger
 from jupyter_gpumem.probes.scan.reader import Reader
 from jupyter_gpumem.probes.scan.walk import Walk
+from jupyter_gpumem.probes.scan_thread import stop_if_cancelled
 
 # Of the budget, when each stage must be over. The rest is for adding up.
+_FIRST_ROOTS_UNTIL = 0.3
 _OBJECTS_UNTIL = 0.45
+_PINS_SHARE = 0.05
 _GRAPHS_UNTIL = 0.7
+_GRACE_S = (
+    0.05  # past a stage's end, a task still gets one whole turn for this long, and after that only its first step
+)
 _MOST_GRAPH_HOLDERS = 1024
+_AMPLE_BUDGET_S = 1.0
+
+Task = Iterator[None]
 
 
 def scan(
@@ -28,60 +37,80 @@ def scan(
     *,
     budget_s: float,
     thorough: bool = False,
+    first: Collection[str] = (),
     in_flight: bool = False,
 ) -> Snapshot:
-    """What `roots` keep alive. Nothing in the result refers to a live object.
+    """What `roots` keep alive. Nothing in the result refers to a live object. Run it with `on_scan_thread`.
 
-    The budget is this thread's CPU time, shared out in turns so that one huge object cannot hide its neighbours.
-    `in_flight` adds tensors that have no name yet.
+    The budget is this thread's CPU time, shared out in turns so that one huge object cannot hide its neighbours. Locals
+    and the names in `first` have a head start. `in_flight` adds tensors that have no name yet.
     """
-    started = time.thread_time()
-    with collector_paused(), ExitStack() as entered:
+    started = clock.thread_time()
+    with ExitStack() as entered:
         for reader in readers:
             entered.enter_context(reader.reading())
         recent = [it for reader in readers for it in reader.recent_tensors()] if in_flight else []
         ledger, kinds = Ledger(), Kinds(it for reader in readers for it in reader.types())
 
-        def walks(group: Iterable[tuple[Root, object]]) -> Iterator[Iterator[None]]:
-            for root, value in group:
-                if kinds.of(value).form is not Form.SKIP:
-                    yield Walk(ledger, kinds, thorough).run(root, value)
+        def walks(group: Iterable[tuple[Root, object]]) -> list[Task]:
+            return [
+                Walk(ledger, kinds, thorough, root.name in first and budget_s >= _AMPLE_BUDGET_S).run(root, value)
+                for root, value in group
+                if kinds.of(value).form is not Form.SKIP
+            ]
 
+        def is_first(root: Root) -> bool:
+            return root.kind == "local" or root.name in first
+
+        own = [it for it in roots if not it[0].is_pin]
+        left = _take_turns(walks(it for it in own if is_first(it[0])), started + budget_s * _FIRST_ROOTS_UNTIL)
         deadline = started + budget_s * _OBJECTS_UNTIL
-        complete = _take_turns(walks(it for it in roots if not it[0].is_pin), deadline)
+        complete = not _take_turns(walks(it for it in own if not is_first(it[0])), deadline, left)
         # Later, so that small objects count for the user's variable and not for IPython's cache.
-        complete &= _take_turns(walks(it for it in roots if it[0].is_pin), deadline + budget_s * 0.05)
+        deadline = max(deadline, clock.thread_time()) + budget_s * _PINS_SHARE
+        complete &= not _take_turns(walks(it for it in roots if it[0].is_pin), deadline)
 
         for reader in readers:
             reader.assign_roles(ledger)
+        settle(ledger)
 
         graphs = next(filter(None, (reader.graphs(ledger, kinds) for reader in readers)), None)
         if graphs:
             holding = [tally for tally in ledger.tallies if tally.tips]
             for tally in holding[_MOST_GRAPH_HOLDERS:]:
                 complete, tally.tips = False, []
-            deadline = started + budget_s * _GRAPHS_UNTIL
-            complete &= _take_turns((graphs.run(tally.tips) for tally in holding), deadline)
+            least_s = budget_s * (_GRAPHS_UNTIL - _OBJECTS_UNTIL - _PINS_SHARE)
+            deadline = max(started + budget_s * _GRAPHS_UNTIL, clock.thread_time() + least_s)
+            entered.callback(graphs.leave, is_whole=False)
+            complete &= not _take_turns([graphs.run(tally.tips) for tally in holding], deadline)
             unnamed = [it for it in recent if id(it) not in ledger.tensors and not graphs.has_node_of(it)]
             if unnamed and complete:
-                complete &= _take_turns(walks([(TEMPORARIES, unnamed)]), deadline)
+                complete &= not _take_turns(walks([(TEMPORARIES, unnamed)]), deadline)
                 in_flight_tally = ledger.tallies[-1]
-                complete &= _take_turns([graphs.run(in_flight_tally.tips)], deadline)
+                complete &= not _take_turns([graphs.run(in_flight_tally.tips)], deadline)
                 # A tensor that only a graph keeps still has its Python object, so it is among the recent ones.
                 for address in graphs.saver:
                     in_flight_tally.blocks.pop(address, None)
+            graphs.leave(is_whole=complete)
         readable = graphs is None or not graphs.unread
         return Attribution(ledger, graphs, started + budget_s).snapshot(not complete, readable)
 
 
-def _take_turns(tasks: Iterable[Iterator[None]], deadline: float) -> bool:
-    """Advance the tasks in turn, and say whether all were finished in time. Each gets at least one turn."""
-    waiting = deque(task for task in tasks if next(task, _DONE) is not _DONE)
-    while waiting and time.thread_time() < deadline:
-        task = waiting.popleft()
-        if next(task, _DONE) is not _DONE:
+def _take_turns(tasks: list[Task], deadline: float, begun: Iterable[Task] = ()) -> deque[Task]:
+    """Advance the tasks in turn, and give those that did not finish in time. A task's first step is a short one."""
+    fresh = deque(filter(_advance, tasks))
+    waiting = deque(begun)
+    last_chance = max(deadline, clock.thread_time()) + _GRACE_S
+    while fresh and clock.thread_time() < last_chance:
+        if _advance(task := fresh.popleft()):
             waiting.append(task)
-    return not waiting
+    while waiting and clock.thread_time() < deadline:
+        if _advance(task := waiting.popleft()):
+            waiting.append(task)
+    return fresh + waiting
 
 
-_DONE = object()
+def _advance(task: Task) -> bool:
+    """Whether it has more to do."""
+    stop_if_cancelled()
+    return next(task, task) is None

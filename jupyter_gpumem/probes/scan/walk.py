@@ -18,7 +18,7 @@ from jupyter_gpumem.model.paths import Root, Step
 from jupyter_gpumem.model.report import RAM
 from jupyter_gpumem.probes.frames import is_running, locals_of
 from jupyter_gpumem.probes.scan import plain_data
-from jupyter_gpumem.probes.scan.kinds import Form, Kind, Kinds, class_variables, variables_of
+from jupyter_gpumem.probes.scan.kinds import Form, Kind, Kinds, buffer_address, class_variables, variables_of
 from jupyter_gpumem.probes.scan.ledger import Ledger, Role, Tally
 from jupyter_gpumem.probes.scan.position import Position, Split
 
@@ -30,18 +30,21 @@ Children = Iterable[tuple[Step | None, Any]]
 
 
 class Walk:
-    def __init__(self, ledger: Ledger, kinds: Kinds, thorough: bool) -> None:
+    def __init__(self, ledger: Ledger, kinds: Kinds, thorough: bool, is_fresh: bool = False) -> None:
+        """A root that `is_fresh` was just used, and there is time to go through its long containers."""
         self.ledger, self.kinds = ledger, kinds
         self._sample_above = 2048 if thorough else 128
-        self._sift_up_to = sys.maxsize if thorough else 20_000
+        self._sift_up_to = sys.maxsize if thorough else 1_000_000 if is_fresh else 20_000
         self._seen: set[int] = set()
         self._queue: deque[tuple[Children, Position]] = deque()
 
     def run(self, root: Root, value: object) -> Iterator[None]:
-        """Breadth first, so each object is found by its shortest path. Yields whenever its turn is over."""
+        """Breadth first, so each object is found by its shortest path. Yields after the root, and after each turn."""
         kind_of, ledger, seen, visited = self.kinds.of, self.ledger, self._seen, 0
         kind = kind_of(value)
-        self._visit(value, kind, Position(ledger.open_tally(root, (), value, kind), (), Split.ALL))
+        self._try(value, kind, Position(ledger.open_tally(root, (), value, kind), (), Split.ALL))
+        if self._queue:
+            yield
         while self._queue:
             children, position = self._queue.popleft()
             try:
@@ -50,12 +53,18 @@ class Walk:
                     if kind.form is Form.ATOM:
                         self._atom(child, position.tally)
                     elif kind.form is not Form.SKIP and id(child) not in seen:
-                        self._visit(child, kind, position.enter(step, child, kind, ledger))
+                        self._try(child, kind, position.enter(step, child, kind, ledger))
                     visited += 1
                     if visited % _TURN == 0:
                         yield
-            except RuntimeError:  # another thread changed the container
-                continue
+            except Exception as error:  # mostly, another thread changed the container
+                ledger.note_unreadable(position.tally.kind, error)
+
+    def _try(self, value: object, kind: Kind, position: Position) -> None:
+        try:
+            self._visit(value, kind, position)
+        except Exception as error:
+            self.ledger.note_unreadable(kind.name, error)
 
     def named(self, children: Children, position: Position) -> None:
         """Go on to objects that each lie one step further."""
@@ -89,7 +98,7 @@ class Walk:
         elif form is Form.ATOM:
             self._atom(value, position.tally)
         elif form is Form.OPAQUE:
-            self.ledger.hold(position.tally, (value.address, value.size, RAM), Role.OTHER)
+            self.ledger.hold_scattered(position.tally, value.identity, value.size)
         elif form is not Form.SKIP and not _is_namespace(value):
             self._seen.add(id(value))
             if form in (Form.COLLECTION, Form.MAPPING):
@@ -113,24 +122,24 @@ class Walk:
 
     def _atom(self, value: object, tally: Tally) -> None:
         size = sys.getsizeof(value)
-        if size >= _LARGE_ATOM_BYTES:
+        if size >= _LARGE_ATOM_BYTES and type(value) is bytearray:
+            self.ledger.hold(tally, (buffer_address(value), len(value), RAM), Role.OTHER)
+        elif size >= _LARGE_ATOM_BYTES and type(value) is bytes:
             self.ledger.hold(tally, (id(value), size, RAM), Role.OTHER)
+        elif size >= _LARGE_ATOM_BYTES:
+            self.ledger.hold_scattered(tally, id(value), size)
         elif size > 32:  # numbers and None are mostly shared
             tally.loose_bytes += size
 
     def _container(self, container: Any, kind: Kind, position: Position) -> None:
         length, tally = kind.base.__len__(container), position.tally
-        if kind.get_variables is not None:
+        if kind.has_dict:
             self.attributes(variables_of(container, kind), position._replace(split=Split.LATER))
-        if length > self._sample_above:
-            picked = plain_data.sample(container, kind)
-            contents = plain_data.contents_size(picked, length, self.kinds)
-            if contents is not None:
-                size = contents + plain_data.own_size(container, kind)
-                self.ledger.hold(tally, (id(container), size, RAM), Role.OTHER)
-                if length <= self._sift_up_to:
-                    self.unnamed(plain_data.odd_members(container, kind, picked, self.kinds), position)
-                return
+        sifts = length <= self._sift_up_to
+        if length > self._sample_above and (sized := plain_data.sized(container, kind, self.kinds, sifts)):
+            self.ledger.hold_scattered(tally, id(container), sized.bytes + plain_data.own_size(container, kind))
+            self.unnamed(sized.odd, position)
+            return
         self._loose(container, kind, tally)
         named = position.steps is not None and length <= _FEW
         if named and kind.form is Form.MAPPING:

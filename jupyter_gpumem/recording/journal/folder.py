@@ -7,7 +7,6 @@ import os
 import platform
 import re
 import stat
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +15,7 @@ import psutil
 from jupyter_core.paths import jupyter_data_dir
 
 from jupyter_gpumem.model.crash import Crash
+from jupyter_gpumem.probes import clock
 from jupyter_gpumem.recording.journal import records
 from jupyter_gpumem.recording.journal.file import JournalFile, lock, own_paths
 from jupyter_gpumem.recording.journal.records import Contents, Header
@@ -35,9 +35,8 @@ def default_path() -> Path:
     return Path(os.path.abspath(jupyter_data_dir()), "gpumem")
 
 
-def notebook_key(working_folder: str) -> str:
+def notebook_key(working_folder: str, session: str) -> str:
     """The same for each kernel that one notebook starts. It is a hash, so a file's name gives no path away."""
-    session = os.environ.get("JPY_SESSION_NAME", "")
     name = session if os.path.isabs(session) else f"{working_folder}\0{session}"
     return hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
 
@@ -85,7 +84,7 @@ class Folder:
         return crash, problem
 
     def prune(self) -> None:
-        oldest = time.time() - _OLDEST_S
+        oldest = clock.time() - _OLDEST_S
         for at, (path, changed) in enumerate(self._journals("")):
             if at >= _MOST_FILES or changed < oldest:
                 with suppress(OSError):

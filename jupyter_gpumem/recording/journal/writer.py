@@ -6,10 +6,9 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 
-import psutil
-
 from jupyter_gpumem.model.report import RAM, Report, Usage
 from jupyter_gpumem.model.sizes import MIB
+from jupyter_gpumem.probes.counters.ram import available_bytes
 from jupyter_gpumem.recording.journal import records
 from jupyter_gpumem.recording.journal.file import JournalFile
 from jupyter_gpumem.recording.journal.records import Counters, Seen
@@ -112,6 +111,6 @@ def _at_start(run: Run, earlier: Mapping[str, Usage]) -> dict[str, dict[str, obj
 
 def _available_bytes() -> int | None:
     try:
-        return psutil.virtual_memory().available
+        return available_bytes()
     except OSError:  # no file descriptor left, for one
         return None

@@ -6,10 +6,10 @@ there are none. Nothing here ever runs in a child.
 
 from __future__ import annotations
 
+import builtins
 import os
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -20,8 +20,10 @@ from typing import TYPE_CHECKING, Any
 
 from jupyter_gpumem.model.evidence import CopiedList, Frame
 from jupyter_gpumem.model.report import Children
+from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.counters.children import copied_bytes, has_children, own_bytes_of_children
 from jupyter_gpumem.probes.frames import locals_of, running_stack
+from jupyter_gpumem.recording.options import Options
 from jupyter_gpumem.recording.snapshots.roots import Workspace
 
 if TYPE_CHECKING:
@@ -29,8 +31,10 @@ if TYPE_CHECKING:
 
 _INTERVAL_S = 0.2
 _TIME_SHARE = 0.01
+_GUARDED_INTERVAL_S, _GUARDED_TIME_SHARE = 0.05, 0.1
 _MOST_CREDIT_S = 0.15  # of CPU time, saved up while there was nothing to read
 _LONGEST_WAIT_S = 0.5  # for a reading that the user asked for
+_OPEN = builtins.open
 _WHAT = "Reading child processes"
 
 _watching: weakref.WeakSet[ChildWatch] = weakref.WeakSet()
@@ -59,13 +63,16 @@ class _Log:
 
 
 class ChildWatch:
-    def __init__(self, workspace: Workspace, contained: Callable[[str], AbstractContextManager[None]]) -> None:
-        self._workspace, self._contained = workspace, contained
+    def __init__(
+        self, workspace: Workspace, options: Options, contained: Callable[[str], AbstractContextManager[None]]
+    ) -> None:
+        self._workspace, self._options, self._contained = workspace, options, contained
+        self._latest_bytes = 0
         self._pid = os.getpid()
         self._log = _Log()
         self._workers: list[_Worker] = []
         self._reader: threading.Thread | None = None
-        self._credit_s, self._credited, self._due = _MOST_CREDIT_S, time.monotonic(), 0.0
+        self._credit_s, self._credited, self._due = _MOST_CREDIT_S, clock.monotonic(), 0.0
         _hook_into_fork()
         _watching.add(self)
 
@@ -73,17 +80,27 @@ class ChildWatch:
         _watching.discard(self)
 
     def start(self) -> None:
-        self._log, self._due = _Log(), time.monotonic() + _INTERVAL_S
+        self._log, self._due = _Log(), clock.monotonic() + _INTERVAL_S
 
     def tick(self) -> None:
         """From the sampler's thread."""
-        now = time.monotonic()
+        now = clock.monotonic()
         if now >= self._due:
-            self._due = now + _INTERVAL_S
-            self._credit_s = min(_MOST_CREDIT_S, self._credit_s + (now - self._credited) * _TIME_SHARE)
+            interval_s, share = (
+                (_GUARDED_INTERVAL_S, _GUARDED_TIME_SHARE) if self._options.guard else (_INTERVAL_S, _TIME_SHARE)
+            )
+            self._due = now + interval_s
+            self._credit_s = min(_MOST_CREDIT_S, self._credit_s + (now - self._credited) * share)
             self._credited = now
-            if self._credit_s > 0 and has_children():
+            # psutil calls `open`, which a test may have replaced with a mock.
+            if self._credit_s > 0 and has_children() and builtins.open is _OPEN:
                 self._begin_reading()
+
+    def bytes_now(self) -> int:
+        """What the children used at their last reading. Safe from any thread."""
+        if self._latest_bytes and not has_children():
+            self._latest_bytes = 0
+        return self._latest_bytes
 
     def seen(self, fresh: bool) -> tuple[Children | None, tuple[CopiedList, ...]]:
         """In this cell so far. With `fresh`, children that are alive now are read first."""
@@ -108,13 +125,14 @@ class ChildWatch:
             sizes = own_bytes_of_children()
             workers = {pid: it for it in self._workers if (pid := it.pid) is not None and pid in sizes}
             known = [size for size in sizes.values() if size is not None]
+            self._latest_bytes = sum(known)
             now = Children(len(sizes), len(workers), sum(known) if len(known) == len(sizes) else None)
             if sizes and (log.fullest is None or (now.peak or 0) > (log.fullest.peak or 0)):
                 log.fullest = now
             for found in _copied(workers, sizes):
                 if found.path not in log.copied or found.bytes > log.copied[found.path].bytes:
                     log.copied[found.path] = found
-        self._credit_s -= time.thread_time()
+        self._credit_s -= clock.thread_time()
 
     def note_fork(self, loader: FrameType) -> None:
         """`loader` is the frame in which a DataLoader is about to fork a worker."""

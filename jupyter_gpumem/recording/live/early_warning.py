@@ -36,7 +36,9 @@ class Trend:
             for device, size in holding.owned.items()
         }
         sizes |= {(it.holder, it.device): it.bytes for it in findings if it.holder and it.bytes}
-        self._points.append(_Point(seconds, snapshot.levels, sizes))
+        # Reading a mapped file raises RSS too, but the system takes those pages back when it needs them.
+        levels = {it: level - (memory.get(it, Usage()).droppable or 0) for it, level in snapshot.levels.items()}
+        self._points.append(_Point(seconds, levels, sizes))
         warnings = filter(None, (self._warning(device, usage, findings) for device, usage in memory.items()))
         return min(warnings, key=lambda it: it.seconds_left, default=None)
 
@@ -57,7 +59,7 @@ class Trend:
             return None
         rate = growth / (last.seconds - first.seconds)
         is_slowing = (last.levels[device] - before.levels[device]) / (last.seconds - before.seconds) < rate / 2
-        left = max(0, usage.limit - usage.metered)
+        left = max(0, usage.limit - usage.metered + (usage.droppable or 0))
         share = _SHARE_WITH_A_FAULT if fault and fault.severity == "warning" else _SHARE_WITHOUT
         if is_slowing or usage.change < share * (left + usage.change):
             return None

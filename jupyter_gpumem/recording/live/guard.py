@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-import time
 
 from jupyter_gpumem.model.errors import MemoryGuardError
 from jupyter_gpumem.model.sizes import MIB, format_size
+from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.frames import Stack
 
 _LEAST_MARGIN_BYTES = 64 * MIB
@@ -18,39 +18,42 @@ _STEPS = ("step", "wrapper", "apply_gradients", "apply")  # torch wraps every `s
 
 
 class Guard:
-    """For one cell. `watch` runs on the sampler's thread, and `stop` on the cell's."""
+    """For one cell. `watch` runs on the sampler's thread, and `stop` on the cell's.
 
-    def __init__(self, rss: int) -> None:
+    It goes by the RAM that the system cannot take back: RSS without mapped files, and what child processes use.
+    """
+
+    def __init__(self, used: int) -> None:
         self.has_stopped = False
-        self._floor = rss  # the lowest RSS since the cell began, or was last stopped
-        self._mark = (time.monotonic(), rss)
+        self._floor = used  # the lowest use since the cell began, or was last stopped
+        self._mark = (clock.monotonic(), used)
         self._growth = 0  # the most within one reaction time
-        self._alarm: tuple[int, int] | None = None  # RSS and the limit
+        self._alarm: tuple[int, int] | None = None  # the use and the limit
         self._was_swallowed = False
 
-    def watch(self, rss: int, limit: int) -> bool:
+    def watch(self, used: int, limit: int) -> bool:
         """Whether the cell should be stopped."""
-        now = time.monotonic()
-        self._growth = max(self._growth, rss - self._mark[1])
+        now = clock.monotonic()
+        self._growth = max(self._growth, used - self._mark[1])
         if now - self._mark[0] >= _REACTION_S:
-            self._mark = (now, rss)
+            self._mark = (now, used)
         least, most = (share * limit for share in _MARGIN_SHARES)
-        is_near = rss >= limit - min(most, max(least, _LEAST_MARGIN_BYTES, self._growth))
-        self._floor = min(self._floor, rss)
+        is_near = used >= limit - min(most, max(least, _LEAST_MARGIN_BYTES, self._growth))
+        self._floor = min(self._floor, used)
         self._was_swallowed &= is_near  # code that catches the error and lets go of memory has handled it
-        self._alarm = (rss, limit) if is_near and rss - self._floor >= _LEAST_GROWTH_BYTES else None
+        self._alarm = (used, limit) if is_near and used - self._floor >= _LEAST_GROWTH_BYTES else None
         return self._alarm is not None
 
     def stop(self, stack: Stack) -> BaseException | None:
         """The error to raise in the cell, if now is the time."""
         if self._alarm is None or _must_finish(stack):
             return None
-        (rss, limit), self._alarm = self._alarm, None
+        (used, limit), self._alarm = self._alarm, None
         text = (
-            f"RAM reached {format_size(rss)} of its limit of {format_size(limit)}, so jupyter-gpumem stopped the cell. "
-            "Your variables are still there."
+            f"RAM reached {format_size(used)} of its limit of {format_size(limit)}, so jupyter-gpumem stopped the "
+            "cell. Your variables are still there."
         )
-        self._floor, self.has_stopped = rss, True
+        self._floor, self.has_stopped = used, True
         # `except Exception` does not catch an interrupt.
         error = KeyboardInterrupt(text) if self._was_swallowed else MemoryGuardError(text)
         self._was_swallowed = True

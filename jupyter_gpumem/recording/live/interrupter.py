@@ -1,77 +1,91 @@
 """Runs a function on the main thread, between two steps of the user's code.
 
-A scan from the sampler's own thread could race with backward. `interrupt_main` only sets Python's flag for a signal:
-no real signal is sent, so no system call is cut short.
+`Py_AddPendingCall` needs no signal, so it works on every system and cuts no system call short. It takes a C function:
+`PyObject_IsTrue` calls the `__bool__` of an object of ours, and what that raises reaches the user's code.
 """
 
 from __future__ import annotations
 
-import _thread
-import signal
+import ctypes
+import os
 import sys
-import threading
 from collections.abc import Callable
 from types import FrameType
 
+from jupyter_gpumem.probes import clock
+from jupyter_gpumem.probes.frames import Stack
 from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
+from jupyter_gpumem.probes.scan_thread import below_our_frames
 from jupyter_gpumem.probes.user_code import is_ours
 
 # Under these, objects may be half built, or tensors not what they seem.
-_BAD_MOMENTS: tuple[str, ...] = (
-    "<frozen importlib",
-    "/torch/_dynamo/convert_frame",
-    "/torch/_inductor/",
-    "/torch/fx/",
-    "/torch/jit/",
-)
+_HALF_BUILT = ("<frozen importlib", "/torch/_dynamo/convert_frame", "/torch/_inductor/", "/torch/fx/", "/torch/jit/")
 # And these may hold a lock that showing an early warning needs.
-_BAD_MOMENTS += ("/ipykernel/", "/jupyter_client/", "/zmq/", "/IPython/core/display", "/threading.py")
+_LOCKING = ("/ipykernel/", "/jupyter_client/", "/zmq/", "/IPython/core/display", "/threading.py")
+_FIRST_REPEAT_S = 0.5
+
+_add_pending_call = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(
+    ("Py_AddPendingCall", ctypes.pythonapi)
+)
+_IS_TRUE = ctypes.cast(ctypes.pythonapi["PyObject_IsTrue"], ctypes.c_void_p)
+
+_waiting: dict[Interrupter, None] = {}
+
+
+class _PendingCall:
+    def __bool__(self) -> bool:
+        try:
+            while _waiting:
+                _waiting.popitem()[0].answer(sys._getframe(1))
+        except BaseException as error:
+            raise error.with_traceback(below_our_frames(error.__traceback__))  # noqa: B904
+        return False
+
+
+_CALL = _PendingCall()
+ctypes.pythonapi["Py_IncRef"](ctypes.py_object(_CALL))  # Python's queue has only its address
 
 
 class Interrupter:
     def __init__(self, visit: Callable[[FrameType], None]) -> None:
-        self._visit = visit
-        self._handler = self._handle
-        self._signal = _free_signal() if threading.current_thread() is threading.main_thread() else None
-        self._hidden = False
-        if self._signal is not None:
-            signal.signal(self._signal, self._handler)
+        self._visit, self._pid = visit, os.getpid()
+        self._is_hidden = False
+        self._asked = self._repeat_at = 0.0
 
     def request(self) -> None:
-        """From any thread. Does nothing if there is no signal to use, or someone else has taken ours."""
-        if self._signal is None or signal.getsignal(self._signal) is not self._handler:
+        """From any thread."""
+        now = clock.monotonic()
+        if self not in _waiting:
+            self._asked = now
+        elif now < self._repeat_at:
             return
-        if not self._hidden and (torch := loaded_torch()):
-            torch.hide_from_compiler(self._handle.__code__)
-            self._hidden = True
-        _thread.interrupt_main(self._signal)  # type: ignore[arg-type]
+        # An interrupt can end a call before its first line, so ask again. Ever more rarely, since the queue is short.
+        self._repeat_at = now + max(_FIRST_REPEAT_S, now - self._asked)
+        if not self._is_hidden and (torch := loaded_torch()):
+            torch.hide_from_compiler(_PendingCall.__bool__.__code__)
+            self._is_hidden = True
+        _waiting[self] = None
+        _add_pending_call(_IS_TRUE, id(_CALL))
 
-    def close(self) -> None:
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        if self._signal is not None and on_main_thread and signal.getsignal(self._signal) is self._handler:
-            signal.signal(self._signal, signal.SIG_DFL)
-        self._signal = None
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if frame is not None:
+    def answer(self, frame: FrameType) -> None:
+        if os.getpid() == self._pid:  # a forked child inherits the queue
             self._visit(frame)
 
+    def cancel(self) -> None:
+        _waiting.pop(self, None)
 
-def is_good_moment(stack: list[tuple[FrameType, int]]) -> bool:
-    """`stack` starts at the user's outermost frame."""
-    files = [frame.f_code.co_filename.replace("\\", "/") for frame, _ in stack]
-    if any(is_ours(frame.f_code.co_filename) for frame, _ in stack):
-        return False
-    if any(part in file for file in files for part in _BAD_MOMENTS):
+
+def is_good_moment(stack: Stack) -> bool:
+    """`stack` starts at the user's outermost frame. A magic such as `%%capture` runs a whole cell further in."""
+    files = [frame.f_code.co_filename for frame, _ in stack]
+    namespace = stack[0][0].f_globals
+    cells = [at for at, (it, _) in enumerate(stack) if it.f_globals is namespace and it.f_code.co_name == "<module>"]
+    in_cell = files[max(cells, default=0) :]
+    if any(map(is_ours, in_cell)) or _is_in(files, _HALF_BUILT) or _is_in(in_cell, _LOCKING):
         return False
     torch = loaded_torch()
     return not (torch and torch.is_busy())
 
 
-def _free_signal() -> int | None:
-    """One that nobody uses. SIGUSR1 and SIGUSR2 are out: Lightning and submitit requeue jobs on them."""
-    if sys.platform == "linux":
-        candidates = list(range(signal.SIGRTMAX - 5, signal.SIGRTMIN, -1))
-    else:
-        candidates = [getattr(signal, name) for name in ("SIGEMT",) if hasattr(signal, name)]
-    return next((number for number in candidates if signal.getsignal(number) == signal.SIG_DFL), None)
+def _is_in(files: list[str], places: tuple[str, ...]) -> bool:
+    return any(place in file.replace("\\", "/") for file in files for place in places)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-import time
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from jupyter_gpumem.model.evidence import Code, Snapshot
 from jupyter_gpumem.model.report import Cell, EarlyWarning, Status
+from jupyter_gpumem.probes import clock
 from jupyter_gpumem.recording.live.early_warning import Trend
 from jupyter_gpumem.recording.live.guard import Guard
 from jupyter_gpumem.recording.live.pacing import Pacer
@@ -24,9 +24,11 @@ class Run:
     graph_clock: int | None
     guard: Guard
     trend: Trend = field(default_factory=Trend)
+    was_scanned: bool = False  # at its end, or for a command
     inspected: bool = False  # a command in it asked for the present state
+    interruption: BaseException | None = None  # that arrived in our own code, and is due in the user's
     early_warning: EarlyWarning | None = None
-    started: float = field(default_factory=time.time)
+    started: float = field(default_factory=clock.time)
     latest: Snapshot | None = None  # of the scans during the cell
     highest: dict[str, Snapshot] = field(default_factory=dict)  # the scan at which each device was fullest
     peak_saved_bytes: int | None = 0

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.headroom import has_room
 
 SHORTEST_WAIT_S = 0.01
@@ -50,6 +50,6 @@ class Sampler:
                 self._is_new.clear()
                 wait_s = SHORTEST_WAIT_S
             if wait_s <= SHORTEST_WAIT_S:
-                time.sleep(wait_s)
+                clock.sleep(wait_s)
             if self._awake.is_set() and not self._closed and not self._is_new.is_set():
                 wait_s = self._tick()

@@ -22,11 +22,20 @@ def capture(
     budget_s: float,
     thorough: bool = False,
     running: Stack = (),
+    enclosing: Stack = (),
     error: BaseException | None = None,
 ) -> Snapshot:
     """`mentioned` are the words of the cell, and `running` its frames if it has not ended."""
     levels = span.levels
-    found = workspace.scan(budget_s=budget_s, thorough=thorough, first=mentioned, running=running, error=error)
+    found = workspace.scan(
+        budget_s=budget_s,
+        thorough=thorough,
+        first=mentioned,
+        running=running,
+        enclosing=enclosing,
+        error=error,
+        in_use=span.in_use,
+    )
     snapshot = replace(found, levels=levels)
     for reader in workspace.readers.loaded():
         snapshot = reader.with_hidden_memory(snapshot)

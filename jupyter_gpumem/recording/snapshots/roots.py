@@ -12,7 +12,7 @@ from typing import Any
 from jupyter_gpumem.model.evidence import Frame, Snapshot
 from jupyter_gpumem.model.paths import Root, RootKind
 from jupyter_gpumem.probes.failures import chain, describe_failure, traceback_of
-from jupyter_gpumem.probes.frames import Stack, failed_stack, locals_of
+from jupyter_gpumem.probes.frames import Stack, failed_stack, is_running, locals_of
 from jupyter_gpumem.probes.frameworks import Readers
 from jupyter_gpumem.probes.user_code import module_variables, user_modules
 from jupyter_gpumem.recording.sources import Sources
@@ -40,27 +40,28 @@ class Workspace:
         thorough: bool,
         first: Collection[str] = (),
         running: Stack = (),
+        enclosing: Stack = (),
         error: BaseException | None = None,
+        in_use: Collection[str] = (),
     ) -> Snapshot:
-        """Scan everything, beginning with the frames and the names in `first`."""
+        """Scan everything, beginning with the frames and the names in `first`. The devices `in_use` hold memory."""
         from jupyter_gpumem.probes.scan.scanner import scan
 
         readers = self.readers.loaded()
         errors = self.errors() if error is None else [error, *self.errors()]
         failed = [entry for link in chain(errors[0]) for entry in failed_stack(traceback_of(link))] if errors else []
-        live = running or self.enclosing()
-        alive = {frame for frame, _ in live}
+        live = running or enclosing
         roots = [
             *self._locals(live, "local"),
             *sorted(self._variables(), key=lambda root: root[0].name not in first),
             *self._file_variables(),
             *(root for reader in readers for root in reader.roots()),
             *self.outputs(),
-            *self._locals([it for it in failed if it[0] not in alive], "traceback"),
+            *self._locals([it for it in failed if not is_running(it[0])], "traceback"),
             *([(TRACEBACK, errors)] if errors else []),
         ]
-        found = scan(roots, readers, budget_s=budget_s, thorough=thorough, in_flight=bool(running))
-        failure = describe_failure(error) if error is not None else None
+        found = scan(roots, readers, budget_s=budget_s, thorough=thorough, first=first, in_flight=bool(running))
+        failure = describe_failure(error, in_use) if error is not None else None
         forwards = (reader.forward(running or failed) for reader in readers) if running or failure else ()
         return replace(
             found,
@@ -69,6 +70,12 @@ class Workspace:
             failure=failure,
             running=bool(running),
         )
+
+    def note_stop(self, error: BaseException) -> None:
+        """Tell the sources how far the cell that `error` ended has run."""
+        stack = self.user_stack(self.from_users_code(failed_stack(traceback_of(error)))[:1])
+        if stack and stack[0].function == "<module>" and stack[0].code is self.sources.cells[-1]:
+            self.sources.stop(stack[0].line)
 
     def enclosing(self) -> Stack:
         """The user's frames that outlive the recorded code. A cell has none."""

@@ -56,7 +56,7 @@ def _holder(path: str, kind: str, holdings: list[Holding], snapshot: Snapshot) -
 def breakdown(snapshot: Snapshot, device: str, total: int | None) -> Breakdown:
     """With the rest of `total` as `other`."""
     parts = snapshot.breakdown.get(device, Breakdown())
-    known = parts.parameters + parts.gradients + parts.optimizer + (parts.activations or 0)
+    known = parts.parameters + (parts.gradients or 0) + parts.optimizer + (parts.activations or 0)
     return replace(parts, other=None if total is None else max(0, total - known))
 
 

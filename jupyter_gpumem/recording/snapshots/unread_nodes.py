@@ -1,4 +1,4 @@
-"""Sizes the parts of a graph that old versions of torch do not let us read, from how the counters grew."""
+"""Sizes the parts of a graph that cannot be read, on old torch or beside a training thread, from the counters."""
 
 from __future__ import annotations
 

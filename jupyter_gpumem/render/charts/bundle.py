@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
-import secrets
 from typing import Any
+from uuid import uuid4
+
+CONFIG = {"displaylogo": False, "showSendToCloud": False}  # that button would upload the chart
 
 
 def chart_bundle(figure: Any, drawing: str, text: str, on_colab: bool) -> dict[str, Any]:
@@ -12,9 +14,10 @@ def chart_bundle(figure: Any, drawing: str, text: str, on_colab: bool) -> dict[s
     bundle: dict[str, Any] = {"text/plain": text, "text/html": drawing}
     if on_colab:
         # Colab has no renderer for plotly's JSON, and loads plotly.js from its CDN. The drawing stays if that fails.
-        name = f"gpumem-{secrets.token_hex(6)}"
+        name = f"gpumem-{uuid4().hex}"
         live = figure.to_html(
             full_html=False,
+            config=CONFIG,
             include_plotlyjs="cdn",
             post_script=f"document.getElementById('{name}').className = 'gpumem-drawn'; "
             "Plotly.Plots.resize('{plot_id}')",
@@ -22,5 +25,5 @@ def chart_bundle(figure: Any, drawing: str, text: str, on_colab: bool) -> dict[s
         hiding = ".gpumem-drawn > img, .gpumem-undrawn > div {display: none}"
         bundle["text/html"] = f'<style>{hiding}</style><div id="{name}" class="gpumem-undrawn">{drawing}{live}</div>'
     else:
-        bundle["application/vnd.plotly.v1+json"] = {**json.loads(figure.to_json()), "config": {"displaylogo": False}}
+        bundle["application/vnd.plotly.v1+json"] = {**json.loads(figure.to_json()), "config": CONFIG}
     return bundle

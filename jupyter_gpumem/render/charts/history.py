@@ -12,6 +12,7 @@ from jupyter_gpumem.model.sizes import GIB, MIB, device_label, format_change, fo
 from jupyter_gpumem.render.charts.svg import BLUE, GREY, ORANGE, svg_image
 from jupyter_gpumem.render.history import devices_of
 from jupyter_gpumem.render.labels import cell_label, clip
+from jupyter_gpumem.render.wording import format_peak
 
 _GRID = "rgba(128,128,128,0.25)"
 _HOVER_LINES, _HOVER_CHARS = 12, 80
@@ -126,7 +127,7 @@ def _ticks(reports: Sequence[Report]) -> list[int]:
 
 def _hover(report: Report, device: str, findings: Sequence[Finding] = ()) -> str:
     usage = report.memory.get(device, Usage())
-    lines = [f"Cell {cell_label(report.cell)}: {format_change(usage.change)}, peak {format_size(usage.peak)}"]
+    lines = [f"Cell {cell_label(report.cell)}: {format_change(usage.change)}, peak {format_peak(usage)}"]
     lines += [f"{finding.rule}: {finding.message}" for finding in findings]
     source = (report.cell.source or "").strip("\n").splitlines()
     lines += source[:_HOVER_LINES] + ["…"] * (len(source) > _HOVER_LINES)

@@ -10,7 +10,7 @@ from IPython.core.error import UsageError
 from jupyter_gpumem.model.report import Finding, Fix
 from jupyter_gpumem.render import html, text
 from jupyter_gpumem.shell.command import Command, Context, whole_number
-from jupyter_gpumem.shell.show import show, show_lines
+from jupyter_gpumem.shell.show import show, show_code, show_lines
 
 _OUR_MAGIC = re.compile(r"\A\s*%%gpumem.*\n")
 
@@ -28,7 +28,10 @@ def run(context: Context, arguments: list[str]) -> None:
         raise UsageError(f"%gpumem fix: there is no finding {number}. Choose from {listing}.")
     finding = findings[number - 1]
     source, lead = _new_cell(finding.fixes[0] if finding.fixes else Fix(""))
-    if source is not None:
+    if source is not None and context.panels.on_colab:  # which ignores the request for a new cell
+        show_code(source, "Copy this into a cell, and run it. Nothing has been run.")
+        lead = ""
+    elif source is not None:
         context.shell.set_next_input(source)
     shown = [replace(finding, why="")]
     lead = f"Finding {number} of {len(findings)}. " * (len(findings) > 1) + lead

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import ast
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
+from unicodedata import normalize
 
 from IPython.core.error import UsageError
 
 from jupyter_gpumem.advisor.phrases import named
-from jupyter_gpumem.model.evidence import Snapshot, main_device, total
+from jupyter_gpumem.advisor.source.parsing import parse
+from jupyter_gpumem.model.evidence import Code, Snapshot, main_device, total
 from jupyter_gpumem.model.holdings import DeletedVariable, Part
 from jupyter_gpumem.model.paths import Root, is_within, path_text
 from jupyter_gpumem.model.report import Report
 from jupyter_gpumem.model.sizes import MIB, format_size, on_device
+from jupyter_gpumem.probes.scan.kinds import Form, Kinds
 from jupyter_gpumem.probes.scan.paths import routes
+from jupyter_gpumem.probes.scan_thread import on_scan_thread
 from jupyter_gpumem.recording.snapshots.roots import Workspace
-from jupyter_gpumem.render.wording import Table, unexplained_lines
+from jupyter_gpumem.render.wording import Table, gaps, unexplained_lines
 from jupyter_gpumem.shell.command import Command, Context, unknown
 from jupyter_gpumem.shell.show import show_parts
 
@@ -33,7 +39,7 @@ _REMARKS = {
 def run(context: Context, arguments: list[str]) -> None:
     if len(arguments) != 1:
         raise UsageError("%gpumem why takes one name, as in `%gpumem why model`.")
-    recorder, name = context.recorder, arguments[0]
+    recorder, name = context.recorder, _as_python_reads(arguments[0])
     report = recorder.inspect()
     snapshot, workspace = recorder.snapshot or Snapshot(), recorder.workspace
     own = {at for at, it in enumerate(snapshot.holdings) if is_within(_unquoted(it.path), _unquoted(name))}
@@ -46,7 +52,7 @@ def run(context: Context, arguments: list[str]) -> None:
     elif not own:
         parts += _of_other_name(name, report, snapshot, workspace)
     parts += unexplained_lines(report)
-    show_parts(*parts, *["The scan reached its time budget, so there may be more paths."] * snapshot.truncated)
+    show_parts(*parts, *gaps(report))
 
 
 def names(context: Context) -> list[str]:
@@ -54,6 +60,12 @@ def names(context: Context) -> list[str]:
     snapshot = context.recorder.snapshot or Snapshot()
     variables = (it.root.name for it in snapshot.holdings if it.root.kind == "global")
     return sorted({*variables, *(it.name for it in snapshot.deleted), *context.shell.run_line_magic("who_ls", "")})
+
+
+def _as_python_reads(path: str) -> str:
+    """Python takes the micro sign in a name for a Greek letter, for one. Keys stay as they are."""
+    names, bracket, rest = path.partition("[")
+    return normalize("NFKC", names) + bracket + rest
 
 
 def _unquoted(path: str) -> str:
@@ -93,9 +105,12 @@ def _of_deleted(variable: DeletedVariable, snapshot: Snapshot, workspace: Worksp
 
 
 def _of_other_name(name: str, report: Report, snapshot: Snapshot, workspace: Workspace) -> list[str | Table]:
-    namespace, cells = workspace.namespace, [it.text for it in workspace.sources.cells]
+    namespace = workspace.namespace
     if name in namespace:
-        return [f"`{name}` keeps nothing large alive."]
+        kind = Kinds().of(namespace[name])
+        if kind.form is Form.SKIP or kind.name in snapshot.unreadable or snapshot.truncated:
+            return [f"The scan did not read all of `{name}`, so what it keeps alive is unknown."]
+        return [f"The scan found nothing large in `{name}`."]
     if inner := next((it for it in snapshot.holdings[::-1] if is_within(_unquoted(name), _unquoted(it.path))), None):
         own = {at for at, it in enumerate(snapshot.holdings) if it is inner}
         return [f"`{name}` is counted as part of `{inner.path}`.", *_of_variable(inner.path, own, snapshot, workspace)]
@@ -105,10 +120,18 @@ def _of_other_name(name: str, report: Report, snapshot: Snapshot, workspace: Wor
             own = {at for at, it in enumerate(snapshot.holdings) if is_within(it.path, finding.holder)}
             parts = [it for it in snapshot.parts if not it.holders.isdisjoint(own)]
             return [f"{finding.message}.", _paths(parts, snapshot, workspace)]
-    if not any("del" in it and name in it.replace(",", " ").split() for it in cells[:-1]):
+    if not any(name in _deleted_in(it) for it in workspace.sources.cells[:-1] if "del" in it.text):
         known = [*(it.name for it in snapshot.deleted), *(it for it in namespace if not it.startswith("_"))]
         raise UsageError(f"%gpumem why: {unknown('variable', name, known)}")
     return [f"`{name}` was deleted before a scan had seen much in it. `%gpumem top` lists all that holds memory now."]
+
+
+def _deleted_in(code: Code) -> set[str]:
+    """The names in those of its top-level `del` statements that ran."""
+    parsed = parse(code.text)
+    ran = (it for it in parsed.tree.body if code.stopped_at is None or it.lineno < code.stopped_at) if parsed else ()
+    nodes = (node for it in ran if isinstance(it, ast.Delete) for node in ast.walk(it))
+    return {it.id for it in nodes if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Del)}
 
 
 def _paths(parts: list[Part], snapshot: Snapshot, workspace: Workspace) -> Table:
@@ -123,8 +146,8 @@ def _paths(parts: list[Part], snapshot: Snapshot, workspace: Workspace) -> Table
         holding = snapshot.holdings[at]
         root = holding.root
         if root not in traced and root.kind == "global" and not holding.graph and len(traced) < _MOST_TRACED:
-            found, truncated = routes(
-                workspace.namespace.get(root.name), addresses, workspace.readers.loaded(), _BUDGET_S
+            found, truncated = on_scan_thread(
+                partial(routes, workspace.namespace.get(root.name), addresses, workspace.readers.loaded(), _BUDGET_S)
             )
             ran_out |= truncated
             rows += [(f"`{path_text(root, steps)}`", format_size(its), "") for steps, its in found]

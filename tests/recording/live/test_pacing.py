@@ -19,7 +19,7 @@ class Clock:
 @pytest.fixture
 def waits(monkeypatch):
     """The moment and the wait of each sample, over ten seconds of a cell that uses `level_at(seconds)` MiB."""
-    monkeypatch.setattr(span_module, "time", clock := Clock())
+    monkeypatch.setattr(span_module, "clock", clock := Clock())
 
     def play(level_at, thorough=False):
         span = Span({"ram": Reading(0)})

@@ -40,6 +40,7 @@ def take_calls():
 
 
 log(Sources, "add")
+log(Sources, "stop")
 for name in ("begin_cell", "during_cell", "after_cell", "after_failed_scan", "of_workers"):
     log(Diagnosis, name)
 builtins._take_calls = take_calls

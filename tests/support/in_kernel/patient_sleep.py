@@ -27,7 +27,8 @@ def is_behind(caller):
     if any(it.level - sampled.get(device, 0) >= MOST_LAG_BYTES for device, it in recorder.devices.read(False).items()):
         return True
     stack = recorder.workspace.from_users_code(running_stack(caller))
-    return bool(stack) and is_good_moment(stack) and run.pacer.is_due()
+    is_traced = sys.gettrace() or sys.getprofile()
+    return bool(stack) and is_good_moment(stack) and run.pacer.is_due() and not is_traced
 
 
 def sleep(seconds):

@@ -41,6 +41,7 @@ def backends(nvml: Nvml) -> list[Backend]:
 
 class TensorFlowCounters(Backend):
     name = "TensorFlow's counters"
+    reserves_the_card = "TensorFlow"
 
     def __init__(self, nvml: Nvml) -> None:
         self._nvml = nvml

@@ -8,13 +8,18 @@ from __future__ import annotations
 import math
 import sys
 from contextlib import AbstractContextManager
+from functools import partial
+from itertools import chain
+from operator import attrgetter
 from types import CodeType
 from typing import Any
 
 from jupyter_gpumem.model.report import RAM
 from jupyter_gpumem.probes.frameworks.torch.old_versions import OldSlots
+from jupyter_gpumem.probes.frameworks.torch.threads import Gate
 from jupyter_gpumem.probes.user_code import is_imported
 
+_CONTENTS = attrgetter("data", "unpack_hook")
 _SPARSE_PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),
     "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
@@ -35,13 +40,13 @@ class Torch:
         self.module_type: type = torch.nn.Module
         self.optimizer_type: type = torch.optim.Optimizer
         self.storage_type: type = torch._C.StorageBase
-        self.grad = base.grad.__get__
+        self._grad = partial(map, base.grad.__get__)
         self.requires_grad = base.requires_grad.__get__
-        self.shape = base.shape.__get__
         self.view_base = base._base.__get__
         self._grad_fn = base.grad_fn.__get__
         self._old_slots = None if hasattr(getattr(torch._C._autograd, "SavedTensor", None), "data") else OldSlots(torch)
         self._saved_names: dict[type, tuple[str, ...]] = {}
+        self._is_list: dict[tuple[type, str], bool] = {}
         self._empty_means_spent: dict[type, bool] = {}
         self._device_names: dict[Any, str | None] = {}
 
@@ -53,9 +58,6 @@ class Torch:
         """Moves when this thread builds an autograd node."""
         clock = getattr(self._c._autograd, "_get_sequence_nr", None)
         return clock() if clock else None
-
-    def is_grad_enabled(self) -> bool:
-        return bool(self._c.is_grad_enabled())
 
     def is_busy(self) -> bool:
         """Whether this thread is inside backward, a tracer or a transform, where tensors are not what they seem."""
@@ -77,10 +79,21 @@ class Torch:
             frames.skip_code(code)
 
     def grad_fn(self, tensor: Any) -> Any:
-        try:
-            return self._grad_fn(tensor)
-        except RuntimeError:  # a view whose base has since been changed in place
-            return None
+        """Of a view that may have been changed in place, its base's: torch would rebuild its own, and may warn."""
+        return self._grad_fn(self.view_base(tensor) if self._may_be_stale(tensor) else tensor)
+
+    def _may_be_stale(self, tensor: Any) -> bool:
+        base = self.view_base(tensor)
+        return base is not None and self.requires_grad(base) and self._base._version.__get__(tensor) > 0
+
+    def grad(self, leaf: Any, gate: Gate) -> Any:
+        return None if self._may_be_stale(leaf) else gate.read(leaf, self._grad)[0]
+
+    def shape(self, tensor: Any) -> tuple[int, ...]:
+        """A nested tensor's rows differ in length, so it has 0 for each."""
+        if self._base.is_nested.__get__(tensor):
+            return (0,) * int(self._base.dim(tensor))
+        return tuple(self._base.shape.__get__(tensor))
 
     def is_floating(self, tensor: Any) -> bool:
         return bool(self._base.is_floating_point(tensor))
@@ -99,6 +112,8 @@ class Torch:
         except (RuntimeError, NotImplementedError, TypeError):
             pass
         try:
+            if self._base.is_mkldnn.__get__(tensor):
+                return [(self._torch.ops.mkldnn.data_ptr(tensor), self.viewed_bytes(tensor), RAM)]
             parts = _SPARSE_PARTS.get(str(self._base.layout.__get__(tensor)), ())
             plain = self._base.detach(tensor) if parts else None  # reading a part would otherwise build a node
             return [found for name in parts for found in self.storages(getattr(self._base, name)(plain))]
@@ -110,29 +125,48 @@ class Torch:
         if device not in self._device_names:
             self._device_names[device] = {"cpu": RAM, "meta": None}.get(device.type, str(device))
         name, size = self._device_names[device], storage.nbytes()
-        return [(storage.data_ptr(), size, name)] if name and size else []
+        address = storage.data_ptr() if name and size else 0  # a subclass that wraps other tensors has none
+        return [(address, size, name)] if name and address else []
 
-    def saved(self, node: Any) -> tuple[list[Any], bool]:
+    def scripted_tensors(self, module: Any) -> tuple[list[Any], list[Any]]:
+        """The parameters and the buffers of a TorchScript module's C++ object."""
+        if not issubclass(type(module), self._c.ScriptModule):
+            return [], []
+        parameters, buffers = self._c.ParameterDict(module).items(), self._c.BufferDict(module).items()
+        return [it for _, it in parameters], [it for _, it in buffers]
+
+    def saved(self, node: Any, gate: Gate) -> tuple[list[Any], bool]:
         """What a node keeps for backward, and whether a backward has already freed it."""
         kind = type(node)
         names = self._saved_names.get(kind)
         if names is None:
             names = self._saved_names[kind] = tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
         if self._old_slots and names:
-            return self._old_slots.saved(node, names)
-        kept = []
+            return self._old_slots.saved(node, names, gate)
+        kept: list[Any] = []
+        empty = []
         for name in names:
             try:
-                slot = getattr(node, name)
+                slots = self._slots(node, name, gate)
             except RuntimeError:  # a list of tensors raises once it is freed
                 return [], True
-            for one in slot if type(slot) is tuple else (slot,):
-                data = None if one is None else one.data
+            for data, unpack_hook in slots:
                 if data is not None:
                     kept.append(data)
                     if not issubclass(type(data), self.tensor_type):
-                        kept.append(one.unpack_hook)  # checkpointing keeps its inputs behind the hook
-        return kept, bool(names) and not kept and self._is_spent(node, names)
+                        kept.append(unpack_hook)  # checkpointing keeps its inputs behind the hook
+                elif unpack_hook is None and not self._is_list[kind, name]:
+                    empty.append(name)
+        return kept, not kept and self._is_spent(node, empty, gate)
+
+    def _slots(self, node: Any, name: str, gate: Gate) -> list[tuple[Any, Any]]:
+        """The data and the unpack hook of each. A slot points into the node, so it must not outlast the read."""
+        get, key = attrgetter(name), (type(node), name)
+        if key not in self._is_list:
+            self._is_list[key] = gate.read(node, lambda it: map(type, map(get, it))) == [tuple]
+        if self._is_list[key]:
+            return gate.read(node, lambda it: map(_CONTENTS, filter(None, chain.from_iterable(map(get, it)))))
+        return gate.read(node, lambda it: map(_CONTENTS, filter(None, map(get, it))))
 
     def outputs(self, node: Any) -> list[tuple[int, str]]:
         """The size and device of each tensor that a node's operation returned, from the shapes that it noted."""
@@ -142,23 +176,22 @@ class Torch:
             for it in noted
         ]
 
-    def _is_spent(self, node: Any, names: tuple[str, ...]) -> bool:
+    def _is_spent(self, node: Any, empty: list[str], gate: Gate) -> bool:
         # An empty slot is either freed or was never needed. Only a freed one raises, and that is slow, so ask once.
         if self._empty_means_spent.get(type(node)):
             return True
-        for name in names:
-            slot = getattr(node, name)
-            if slot is not None and type(slot) is not tuple and slot.unpack_hook is None:
-                try:
-                    getattr(node, name.removeprefix("_raw"))
-                except RuntimeError:
-                    self._empty_means_spent[type(node)] = True
-                    return True
+        try:
+            for name in empty:
+                gate.read(node, partial(map, attrgetter(name.removeprefix("_raw"))))
+        except RuntimeError:
+            self._empty_means_spent[type(node)] = True
+            return True
         return False
 
     def forget(self) -> None:
         """Drop what was learned about node types: some are the user's classes, which must not be kept alive."""
         self._saved_names.clear()
+        self._is_list.clear()
         self._empty_means_spent.clear()
         if self._old_slots:
             self._old_slots.empty_means_spent.clear()

@@ -6,13 +6,14 @@ A ROCm build puts AMD's cards behind `torch.cuda`, and `torch.xpu` has the same 
 from __future__ import annotations
 
 import sys
-import time
 from typing import Any, Literal
 
 from jupyter_gpumem.model.report import Usage
+from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.counters.amdgpu import amd_card
 from jupyter_gpumem.probes.counters.nvml import Card, Nvml
-from jupyter_gpumem.probes.counters.reading import Backend, Reading
+from jupyter_gpumem.probes.counters.reading import Backend, Peak, Reading
+from jupyter_gpumem.probes.frameworks.torch.history import History
 
 _CARD_MAX_AGE_S = 0.25  # NVML can take milliseconds, which a run of trivial cells should not pay each time
 
@@ -31,6 +32,7 @@ class TorchCuda(Backend):
     def __init__(self, nvml: Nvml, kind: Literal["cuda", "xpu"] = "cuda") -> None:
         self.name = f"torch's {kind.upper()} counters"
         self._nvml, self._kind, self._module = nvml, kind, f"torch.{kind}"
+        self._history = History()
         self._count: int | None = None
         self._properties: dict[int, Any] = {}
         self._cards: dict[int, tuple[float, int, Card]] = {}
@@ -65,7 +67,8 @@ class TorchCuda(Backend):
         if card.free is not None:
             limit = min(limit, reserved + card.free)
         if reading.high_water and hasattr(cuda, "get_per_process_memory_fraction"):
-            allowed = round(cuda.get_per_process_memory_fraction(index) * properties.total_memory)
+            with cuda.device(index):  # torch 2.6 to 2.9 would leave that device the current one
+                allowed = round(cuda.get_per_process_memory_fraction(index) * properties.total_memory)
             if allowed < limit:
                 limit, source = allowed, "set_per_process_memory_fraction"
         return Usage(
@@ -80,12 +83,21 @@ class TorchCuda(Backend):
             monitor="amd-smi" if self._kind == "cuda" and _is_rocm() else None,
         )
 
+    def follow_peaks(self) -> None:
+        """Before CUDA has started there is no earlier peak, so torch's own counter is exact."""
+        if self._kind == "cuda" and (cuda := _started(self._module)):
+            self._history.start(cuda)
+
+    def followed_peaks(self) -> dict[str, Peak]:
+        levels = {int(device.partition(":")[2]): it.level for device, it in self.read().items()}
+        return {f"cuda:{at}": it for at, it in self._history.stop(_started(self._module), levels).items()}
+
     def empty_cache(self) -> None:
         if cuda := _started(self._module):
             cuda.empty_cache()
 
     def _card(self, index: int, reserved: int, fresh: bool) -> Card:
-        now, known = time.monotonic(), self._cards.get(index)
+        now, known = clock.monotonic(), self._cards.get(index)
         if fresh or known is None or known[1] != reserved or now - known[0] > _CARD_MAX_AGE_S:
             known = self._cards[index] = (now, reserved, self._ask_driver(self._properties[index]))
         return known[2]

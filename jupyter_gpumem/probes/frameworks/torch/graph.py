@@ -8,26 +8,31 @@ from collections.abc import Iterator
 from typing import Any
 
 from jupyter_gpumem.probes.frameworks.torch.access import Torch
+from jupyter_gpumem.probes.frameworks.torch.long_chains import cut_into_stretches
 from jupyter_gpumem.probes.frameworks.torch.old_versions import UNREAD
+from jupyter_gpumem.probes.frameworks.torch.threads import Busy, Gate
 from jupyter_gpumem.probes.scan.graphs import Graphs, Leaf
 from jupyter_gpumem.probes.scan.kinds import Form, Kinds
 from jupyter_gpumem.probes.scan.ledger import Ledger, Role
 
 _TURN = 500
+_LONG = 4000  # nodes; a smaller graph is safe to free, unless it is the end of one that earlier scans walked
 _MOST_HIDDEN = 400  # objects searched for tensors behind one hook or custom Function
 _LAYER_NODES = ("AddmmBackward0", "MmBackward0", "ConvolutionBackward0", "LinearBackward0")
 _SEARCHED = (Form.COLLECTION, Form.MAPPING, Form.OBJECT)
 
 
 class TorchGraphs(Graphs):
-    def __init__(self, ledger: Ledger, kinds: Kinds, torch: Torch) -> None:
+    def __init__(self, ledger: Ledger, kinds: Kinds, torch: Torch, gate: Gate) -> None:
         super().__init__()
-        self._ledger, self._kinds, self._torch = ledger, kinds, torch
+        self._ledger, self._kinds, self._torch, self._gate = ledger, kinds, torch, gate
+        self._has_left = False
         self._hidden: dict[int, tuple[Any, list[Any]]] = {}
 
     def run(self, tips: list[Any]) -> Iterator[None]:
         """Iterative, since real graphs are deeper than the recursion limit."""
         index, nodes, inputs, visited = self._index, self.nodes, self.inputs, 0
+        yield
         for tip in tips:
             if id(tip) in index:
                 continue
@@ -48,10 +53,19 @@ class TorchGraphs(Graphs):
                         inputs.append([])
                         pending.append(found)
                     edges.append(found)
-                self._read(at, node, is_leaf=not edges)
+                try:
+                    self._read(at, node, is_leaf=not edges)
+                except Exception as error:
+                    self._ledger.note_unreadable(type(node).__name__, error)
+                    self.unread[at] = []
                 visited += 1
                 if visited % _TURN == 0:
                     yield
+
+    def leave(self, is_whole: bool) -> None:
+        if not self._has_left and len(self.nodes) > (_LONG if is_whole else _TURN):
+            cut_into_stretches(self.nodes, self.inputs)
+        self._has_left = True
 
     def operation(self, at: int) -> str:
         if at in self.leaves:
@@ -75,7 +89,10 @@ class TorchGraphs(Graphs):
         if is_leaf and type(node).__name__ == "AccumulateGrad":
             self._leaf(at, node.variable)
             return
-        kept, spent = torch.saved(node)
+        try:
+            kept, spent = torch.saved(node, self._gate)
+        except Busy:
+            kept, spent = [UNREAD], False
         if spent:
             self.spent.add(at)
         if type(node).__dictoffset__:  # a custom Function keeps extras on its context
@@ -89,11 +106,15 @@ class TorchGraphs(Graphs):
 
     def _leaf(self, at: int, variable: Any) -> None:
         storages = self._torch.storages(variable)
-        address = storages[0][0] if storages else None
+        address = (self._ledger.block_at(storages[0][0]) or storages[0][0]) if storages else None
         is_weight = self._is_weight(variable) or address in self._ledger.optimized
         self.leaves[at] = Leaf(address, is_weight)
         self._keep(at, variable, Role.PARAMETERS if is_weight else Role.ACTIVATIONS)
-        if self._torch.grad_fn(variable) is None and (gradient := self._torch.grad(variable)) is not None:
+        try:
+            gradient = self._torch.grad(variable, self._gate) if self._torch.grad_fn(variable) is None else None
+        except Busy:
+            gradient, self._ledger.has_unread_gradients = None, True
+        if gradient is not None:
             self._keep(at, gradient, Role.GRADIENTS if is_weight else Role.ACTIVATIONS)
 
     def _is_weight(self, tensor: Any) -> bool:
@@ -101,12 +122,12 @@ class TorchGraphs(Graphs):
         return issubclass(type(tensor), parameter) or issubclass(type(self._torch.view_base(tensor)), parameter)
 
     def _keep(self, at: int, tensor: Any, role: Role) -> None:
-        for address, size, device in self._torch.storages(tensor):
-            self._ledger.add(address, size, device, role)
+        for storage in self._torch.storages(tensor):
+            address = self._ledger.add(*storage, role)
             if self._ledger.roles[address] is not Role.PARAMETERS and role is Role.ACTIVATIONS:
                 self.saved.setdefault(at, []).append(address)
                 if address not in self.saver:
-                    self.saver[address] = (at, tuple(self._torch.shape(tensor)))
+                    self.saver[address] = (at, self._torch.shape(tensor))
             else:
                 self.weights.setdefault(at, []).append(address)
 

@@ -30,6 +30,15 @@ def _started_mps() -> tuple[Any, str] | None:
     return (mps, device) if mps and device and not mps._is_in_bad_fork() else None
 
 
+def _peak() -> int | None:
+    """Newer versions of torch count it. The older ones raise an error, or give no figure."""
+    c = sys.modules["torch"]._C
+    with suppress(AttributeError, RuntimeError, KeyError):
+        if c._accelerator_getAccelerator().type == "mps" and c._accelerator_isAllocatorInitialized():
+            return int(c._accelerator_getDeviceStats(0)["allocated_bytes"]["all"]["peak"]) or None
+    return None
+
+
 class TorchMps(Backend):
     name = "torch's MPS counters"
 
@@ -37,7 +46,7 @@ class TorchMps(Backend):
         if (started := _started_mps()) is None:
             return {}
         mps, device = started
-        return {device: Reading(mps.current_allocated_memory(), mps.driver_allocated_memory())}
+        return {device: Reading(mps.current_allocated_memory(), mps.driver_allocated_memory(), _peak())}
 
     def describe(self, device: str, reading: Reading, fresh: bool) -> Usage:
         ratio, source = _DEFAULT_RATIO, "device"

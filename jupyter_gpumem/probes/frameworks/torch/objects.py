@@ -8,6 +8,8 @@ from typing import Any
 from jupyter_gpumem.model.paths import HOOK_TABLES, Step
 from jupyter_gpumem.probes.frameworks.torch.access import Torch
 from jupyter_gpumem.probes.frameworks.torch.hooks import count_hooks
+from jupyter_gpumem.probes.frameworks.torch.packed import packed_weight_bytes
+from jupyter_gpumem.probes.frameworks.torch.threads import Busy, Gate
 from jupyter_gpumem.probes.scan.kinds import Form, Kind, LibraryType, table, variables_of
 from jupyter_gpumem.probes.scan.ledger import Role
 from jupyter_gpumem.probes.scan.position import Position
@@ -19,8 +21,8 @@ _OF_THE_MODEL = {"_parameters", "_buffers", "_modules"}
 
 
 class TorchObjects:
-    def __init__(self, torch: Torch) -> None:
-        self._torch = torch
+    def __init__(self, torch: Torch, gate: Gate) -> None:
+        self._torch, self._gate = torch, gate
 
     def types(self) -> list[LibraryType]:
         torch = self._torch
@@ -49,8 +51,12 @@ class TorchObjects:
             tally.tips.append(node)
             tally.scalar |= len(torch.shape(tensor)) == 0
             tally.item = position.item or "tensor"
-        elif torch.requires_grad(tensor) and (gradient := torch.grad(tensor)) is not None:
-            for storage in torch.storages(gradient):
+        elif torch.requires_grad(tensor):
+            try:
+                gradient = torch.grad(tensor, self._gate)
+            except Busy:
+                gradient, ledger.has_unread_gradients = None, True
+            for storage in torch.storages(gradient) if gradient is not None else ():
                 ledger.hold(tally, storage, Role.GRADIENTS)
         if not storages and walk.is_first_visit(tensor):  # a wrapper subclass keeps its real tensors as attributes
             walk.unnamed(list(variables_of(tensor, kind).values()), position._replace(role=role))
@@ -74,10 +80,15 @@ class TorchObjects:
         for hooks in [it for it in map(others.get, HOOK_TABLES) if type(it) is OrderedDict] if others else ():
             state.hooked = True
             count_hooks(hooks, walk.kinds, walk.ledger.hooks)
-        for parameter in table(variables, "_parameters").values():
+        parameters, buffers = self._torch.scripted_tensors(variables.get("_c"))
+        for parameter in (*parameters, *table(variables, "_parameters").values()):
             if (found := walk.kinds.of(parameter)).form is Form.TENSOR:
-                self._tensor(walk, parameter, found, position)
-        for name, buffer in table(variables, "_buffers").items():
+                self._tensor(walk, parameter, found, position._replace(role=Role.PARAMETERS))
+        if buffers:
+            walk.unnamed(buffers, position)
+        if packed := packed_weight_bytes(variables, walk.kinds):
+            walk.ledger.hold_scattered(position.tally, id(module), packed, role=Role.PARAMETERS)
+        for name, buffer in list(table(variables, "_buffers").items()):
             if (found := walk.kinds.of(buffer)).form is not Form.TENSOR:
                 continue
             if self._torch.grad_fn(buffer) is not None:
@@ -87,7 +98,10 @@ class TorchObjects:
                 state.stateful |= training and self._torch.keeps_changing(buffer)
         if others:
             walk.attributes(others, position)
-        if submodules := table(variables, "_modules"):
+        inner = variables.get("_modules")  # TorchScript wraps that table
+        if submodules := table(variables, "_modules") or table(
+            variables_of(inner, walk.kinds.of(inner)), "_python_modules"
+        ):
             keyed = kind.name == "ModuleDict"
             steps = [Step(False, int(n)) if n.isdecimal() else Step(not keyed, n) for n in submodules]
             walk.named(list(zip(steps, submodules.values(), strict=True)), position)

@@ -12,7 +12,11 @@ import ctypes
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
+from operator import attrgetter
 from typing import Any
+
+from jupyter_gpumem.probes.frameworks.torch.threads import Gate
 
 UNREAD = object()  # stands for what a node keeps behind hooks
 
@@ -34,7 +38,7 @@ class OldSlots:
         self._no_tensor: int | None = None  # what `data_` points to in an empty slot, once the trial has passed
         self.empty_means_spent: set[type] = set()
 
-    def saved(self, node: Any, names: Sequence[str]) -> tuple[list[Any], bool]:
+    def saved(self, node: Any, names: Sequence[str], gate: Gate) -> tuple[list[Any], bool]:
         """What a node keeps in the `_raw_saved_*` slots `names`, and whether a backward has already freed it."""
         if not self._tried:
             self._tried = True
@@ -46,7 +50,7 @@ class OldSlots:
         empty = []
         for name in names:
             try:
-                found = getattr(node, name)
+                (found,) = gate.read(node, partial(map, attrgetter(name)))
             except RuntimeError:  # a list of tensors raises once it is freed
                 return [], True
             slots = [it for it in (found if type(found) is tuple else (found,)) if it is not None]
@@ -55,22 +59,23 @@ class OldSlots:
             elif any(_pointer(it, _DATA_OFFSET) != self._no_tensor for it in slots):
                 # One that was changed in place raises. That is mostly a weight, which has a holder of its own.
                 with suppress(RuntimeError):
-                    kept += self._unpack(node, name)
+                    kept += self._unpack(node, name, gate)
             elif slots:
                 empty.append(name)
-        return kept, not kept and self._is_spent(node, empty)
+        return kept, not kept and self._is_spent(node, empty, gate)
 
-    def _unpack(self, node: Any, name: str) -> list[Any]:
+    def _unpack(self, node: Any, name: str, gate: Gate) -> list[Any]:
         with self._torch._C._DisableTorchDispatch():  # a subclass would be asked for a detached copy
-            found = getattr(node, name.removeprefix("_raw").replace("_saved_tensors", "saved_tensors"))
+            get = attrgetter(name.removeprefix("_raw").replace("_saved_tensors", "saved_tensors"))
+            (found,) = gate.read(node, partial(map, get))
         return [it for it in (found if type(found) is tuple else (found,)) if it is not None]
 
-    def _is_spent(self, node: Any, empty: list[str]) -> bool:
+    def _is_spent(self, node: Any, empty: list[str], gate: Gate) -> bool:
         # An empty slot is either freed or was never needed. Only a freed one raises, and that is slow, so ask once.
         if empty and type(node) not in self.empty_means_spent:
             try:
                 for name in empty:
-                    self._unpack(node, name)
+                    self._unpack(node, name, gate)
             except RuntimeError:
                 self.empty_means_spent.add(type(node))
         return bool(empty) and type(node) in self.empty_means_spent

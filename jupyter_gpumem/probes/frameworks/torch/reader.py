@@ -14,6 +14,7 @@ from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
 from jupyter_gpumem.probes.frameworks.torch.forward import forward_in
 from jupyter_gpumem.probes.frameworks.torch.graph import TorchGraphs
 from jupyter_gpumem.probes.frameworks.torch.objects import TorchObjects
+from jupyter_gpumem.probes.frameworks.torch.threads import Gate
 from jupyter_gpumem.probes.scan.graphs import Graphs
 from jupyter_gpumem.probes.scan.kinds import Kinds, LibraryType
 from jupyter_gpumem.probes.scan.ledger import Ledger
@@ -25,14 +26,17 @@ class TorchReader(Reader):
         torch = loaded_torch()
         assert torch is not None
         self._torch = torch
+        self._gate = Gate()
 
     @contextmanager
     def reading(self) -> Iterator[None]:
+        self._gate = Gate()
         try:
             with self._torch.no_overrides():
                 yield
         finally:
             self._torch.forget()
+            self._gate = Gate()  # the used one holds frames of other threads
 
     def recent_tensors(self) -> list[Any]:
         """Plain tensors among the garbage collector's young objects.
@@ -48,10 +52,10 @@ class TorchReader(Reader):
         return list(chain(filter(None, fill), tensors, filter(None, empty)))
 
     def types(self) -> list[LibraryType]:
-        return TorchObjects(self._torch).types()
+        return TorchObjects(self._torch, self._gate).types()
 
     def graphs(self, ledger: Ledger, kinds: Kinds) -> Graphs:
-        return TorchGraphs(ledger, kinds, self._torch)
+        return TorchGraphs(ledger, kinds, self._torch, self._gate)
 
     def forward(self, stack: Stack) -> Forward | None:
         return forward_in(stack, self._torch, Kinds(self.types()))

@@ -1,0 +1,21 @@
+"""Silences the warnings that our own calls would cause."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def warnings_ignored(module: str = "") -> Iterator[None]:
+    """`catch_warnings` would make Python forget which warnings it has shown, so that the user's would come again."""
+    filters: Any = warnings.filters
+    ours = ("ignore", None, Warning, re.compile(re.escape(module)), 0)
+    filters.insert(0, ours)
+    try:
+        yield
+    finally:
+        filters[:] = [it for it in filters if it is not ours]

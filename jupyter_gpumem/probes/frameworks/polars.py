@@ -1,0 +1,53 @@
+"""Sizes polars' frames column by column, so that frames which share a column count it once."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from jupyter_gpumem.model.report import RAM
+from jupyter_gpumem.probes.scan.kinds import Form, Kind, LibraryType, variables_of
+from jupyter_gpumem.probes.scan.position import Position
+from jupyter_gpumem.probes.scan.reader import Reader
+from jupyter_gpumem.probes.scan.walk import Walk
+
+_VIEW_BYTES = 16  # that each text has besides its characters, and that polars leaves out of its estimate
+
+
+class PolarsReader(Reader):
+    def types(self) -> list[LibraryType]:
+        polars = sys.modules["polars"]
+        return [LibraryType(polars.DataFrame, Form.ARRAY, _frame), LibraryType(polars.Series, Form.ARRAY, _series)]
+
+
+def _frame(walk: Walk, frame: object, kind: Kind, position: Position) -> None:
+    if (inner := variables_of(frame, kind).get("_df")) is not None:
+        for column in inner.get_columns():
+            _column(walk, column, position)
+
+
+def _series(walk: Walk, series: object, kind: Kind, position: Position) -> None:
+    if (inner := variables_of(series, kind).get("_s")) is not None:
+        _column(walk, inner, position)
+
+
+def _column(walk: Walk, column: Any, position: Position) -> None:
+    """`column` is polars' own Rust object, of which there are no subclasses."""
+    size, length, dtype = column.estimated_size(), column.len(), column.dtype()
+    position.tally.arrays += 1
+    if size and dtype.is_numeric() and column.n_chunks() == 1 and not dtype.is_decimal():
+        address = column.as_single_ptr()
+        walk.ledger.hold(position.tally, (address, size - _null_mask_bytes(column), RAM), position.role)
+    else:
+        # polars gives no address for these. Columns that agree in all of this are nearly always the same memory.
+        identity = hash((column.name(), str(dtype), length, size))
+        views = _VIEW_BYTES * length if str(dtype) in ("String", "Binary") else 0
+        walk.ledger.hold_scattered(position.tally, identity, size + views)
+
+
+def _null_mask_bytes(column: Any) -> int:
+    """The estimate includes them, and they lie elsewhere."""
+    return int(column.estimated_size() % column.len())
+
+
+READER = PolarsReader

@@ -1,0 +1,77 @@
+"""Reads gradients and saved tensors only while no other thread can be freeing them.
+
+Backward frees saved tensors without the interpreter lock, and `p.grad = None` lets the lock go halfway. A read at
+such a moment is a segfault. Checking the other threads first is not enough, since one can start backward right after
+that. So each read is one chain of C calls, which no thread can come between, and its first link checks that every other
+thread still stands where it was judged harmless.
+"""
+
+from __future__ import annotations
+
+import dis
+import sys
+from _thread import get_ident
+from collections.abc import Callable, Iterator
+from itertools import compress, repeat
+from operator import attrgetter, eq, not_, or_
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+Steps = Callable[[Iterator[Any]], Iterator[Any]]  # must be lazy, and built of C functions alone
+
+_PLACE = attrgetter("f_back", "f_code", "f_lasti")
+_ANYWHERE = SimpleNamespace(f_back=None, f_code=None, f_lasti=None)  # stands for this thread
+_GRADIENT_NAMES = {"grad", "_grad"}
+_ATTEMPTS = 8
+
+
+class Busy(Exception):
+    """Another thread is in a backward pass, or is dropping a gradient."""
+
+
+class Gate:
+    """For one scan, on one thread. Once it has met a busy thread it stays shut."""
+
+    def __init__(self) -> None:
+        self._own = {get_ident(): _ANYWHERE}
+        self._unmoved: Iterator[bool] = repeat(False)
+        self._is_shut = False
+
+    def read(self, value: object, steps: Steps) -> list[Any]:
+        """What `steps` make of `value`."""
+        for _ in range(_ATTEMPTS):
+            if self._is_shut:
+                break
+            passed: list[object] = []
+            noted = map(not_, map(passed.append, compress((True,), self._unmoved)))  # one True if the check holds
+            found = list(steps(compress((value,), noted)))
+            if passed:
+                return found
+            self._judge()
+        raise Busy
+
+    def _judge(self) -> None:
+        frames = map(or_, iter(sys._current_frames, None), repeat(self._own))
+        places = map(list, map(map, repeat(_PLACE), map(dict.values, frames)))
+        now = next(places)
+        self._is_shut = any(_is_freeing(*place) for place in now)
+        self._unmoved = map(eq, places, repeat(now))
+
+
+def _is_freeing(caller: FrameType | None, code: Any, instruction: int) -> bool:
+    """Its callers count too: a hook or a finalizer can be waiting in the middle of their work."""
+    while code is not None:
+        if "/torch/autograd/" in code.co_filename.replace("\\", "/") and "backward" in " ".join(code.co_names):
+            return True
+        if not _GRADIENT_NAMES.isdisjoint(code.co_names) and _sets_gradient(code, instruction):
+            return True
+        by_name = "setattr" in code.co_names or "delattr" in code.co_names
+        if by_name and any(type(it) is str and it in _GRADIENT_NAMES for it in code.co_consts):
+            return True
+        caller, code, instruction = _PLACE(caller or _ANYWHERE)
+    return False
+
+
+def _sets_gradient(code: Any, instruction: int) -> bool:
+    reached = [it for it in dis.get_instructions(code) if it.offset <= instruction][-1:]
+    return any(it.opname in ("STORE_ATTR", "DELETE_ATTR") and it.argval in _GRADIENT_NAMES for it in reached)
