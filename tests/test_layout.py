@@ -8,8 +8,8 @@ from tests.support.kernel import ROOT
 
 MODULES = sorted((ROOT / "jupyter_gpumem").rglob("*.py"))
 PUBLIC_SHELL_API = """
-    config configurables events input_transformers_cleanup meta register_magic_function run_cell run_line_magic
-    set_next_input user_ns
+    config configurables display_pub events input_transformers_cleanup meta register_magic_function run_cell
+    run_line_magic set_next_input showtraceback user_ns
 """
 
 

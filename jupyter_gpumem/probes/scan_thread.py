@@ -7,7 +7,6 @@ While the main thread only waits, neither can happen. Its profiler, torch modes 
 
 from __future__ import annotations
 
-import gc
 import threading
 from _thread import allocate_lock, start_new_thread
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from traceback import clear_frames, walk_tb
 from types import FrameType, TracebackType
 from typing import Any, TypeVar
 
+from jupyter_gpumem.probes.collector import unnoticed
 from jupyter_gpumem.probes.frames import arguments_of
 from jupyter_gpumem.probes.headroom import has_room
 from jupyter_gpumem.probes.user_code import is_ours
@@ -44,7 +44,7 @@ class _Job:
         with self.working:
             _local.job = self
             try:
-                self.result = _without_collections(self.work) if self.work else None
+                self.result = unnoticed(self.work) if self.work else None
             except BaseException as fault:
                 clear_frames(fault.__traceback__)
                 self.fault = fault.with_traceback(None)
@@ -60,7 +60,7 @@ class _Job:
 def on_scan_thread(work: Callable[[], Result]) -> Result:
     """An exception that arrives meanwhile ends `work` at its next `stop_if_cancelled`, and is then raised here."""
     if hasattr(_local, "job") or not has_room(_THREAD_BYTES):
-        return _without_collections(work)
+        return unnoticed(work)
     job = _Job(work)
     try:
         try:
@@ -68,7 +68,7 @@ def on_scan_thread(work: Callable[[], Result]) -> Result:
         except RuntimeError as error:  # the process may have no more threads
             if is_interruption(error):
                 raise
-            return _without_collections(work)
+            return unnoticed(work)
         job.wait()
         if job.fault is not None:
             raise job.fault
@@ -82,17 +82,6 @@ def on_scan_thread(work: Callable[[], Result]) -> Result:
 def stop_if_cancelled() -> None:
     if hasattr(_local, "job") and _local.job.work is None:
         raise _Cancelled
-
-
-def _without_collections(work: Callable[[], Result]) -> Result:
-    """Our allocations would set off collections, which free the user's objects at other moments, and take 0.2 s."""
-    enabled = gc.isenabled()
-    try:
-        gc.disable()
-        return work()
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def is_interruption(error: BaseException) -> bool:

@@ -15,6 +15,7 @@ from traitlets.config import Config
 
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.panel.panels import Panels
+from jupyter_gpumem.probes import collector
 from jupyter_gpumem.probes.failures import status_of
 from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
 from jupyter_gpumem.probes.host import is_colab
@@ -66,6 +67,7 @@ class Extension:
     def load(self) -> None:
         shell = self.shell
         self.on_unload(self.recorder.close)
+        self.on_unload(collector.release_spares)
         for event, callback in (("pre_run_cell", self._before_cell), ("post_run_cell", self._after_cell)):
             shell.events.register(event, callback)
             self.on_unload(partial(shell.events.unregister, event, callback))
@@ -143,6 +145,7 @@ class Extension:
 
     def _start(self, info: Any) -> None:
         self._thread, self._arguments = threading.get_ident(), cell_magic.arguments(info.raw_cell)
+        collector.stock_up()
         self._old_error = id(ipython_compat.last_shown_error())
         self.notices.begin_cell(self.shell.display_pub)
         count = ipython_compat.running_count(self.shell) if info.store_history else None

@@ -15,6 +15,7 @@ class Notices:
         self._publisher = publisher
         self._early: str | None = None  # the display id of the running cell's early warning
         self._spilling: set[str] = set()
+        self._told: set[str] = set()  # the problems
 
     def begin_cell(self, publisher: Any) -> None:
         """`publisher` is the shell's, before the cell's `%%capture` can swap it."""
@@ -37,7 +38,9 @@ class Notices:
         early, self._early = self._early, None
         spilling = {device for device, it in report.memory.items() if it.spilled}
         spills, self._spilling = sorted(spilling - self._spilling), spilling
-        if not (early or in_full or new or spills or report.problems):
+        problems = [it for it in report.problems if it not in self._told]
+        self._told.update(problems)
+        if not (early or in_full or new or spills or problems):
             return
         from jupyter_gpumem.render.wording import headline, spill
         from jupyter_gpumem.shell.show import announce, findings_output, lines_output, report_output
@@ -51,6 +54,6 @@ class Notices:
             return
         if new or early:
             announce(self._publisher, findings_output(new, headline(report) if early else ""))
-        lines = [*(spill(it, report.memory[it]) for it in spills), *(f"jupyter-gpumem: {it}" for it in report.problems)]
+        lines = [*(spill(it, report.memory[it]) for it in spills), *(f"jupyter-gpumem: {it}" for it in problems)]
         if lines:
             announce(self._publisher, lines_output(*lines))

@@ -36,6 +36,8 @@ BROKEN = {
     "numbers.ipynb": (b'{"cells": [{"cell_type": "code", "source": 5}]}', "do not have the form"),
     "r.ipynb": (CLEAN.replace('"python"', '"R"').encode(), "'R', not Python"),
     "windows.py": (percent().encode("cp1252"), "not UTF-8"),
+    "unclosed.py": (b'# %%\nx = 1\n"""Notes\n\n# %%\n' + b"print('a\\t')\n" * 30, "starts at line 3 is never closed"),
+    "emoji.ipynb": (b'{"cells": [{"cell_type": "code", "source": "x\\n# \\ud83d"}]}', "line 2 has half of an emoji"),
     "header.py": (b"# ---\n# jupyter:\n#   jupytext: [\n# ---\n# %%\npass", "cannot read its header"),
     "tags.py": (b"# %% tags=[skip-execution]\npass", "double quotes"),
     "prose.py": (b"# %% [markdown]\n# Only words\n", "no code to run"),

@@ -153,3 +153,23 @@ def test_a_cancelled_run_ends_its_kernel_and_keeps_the_reports_so_far(tmp_path):
     assert command.returncode == 2 and errors.splitlines()[2:] == ["jupyter gpumem: long.py was interrupted."]
     assert not kernel.is_running()
     assert len(json.loads((tmp_path / "reports.json").read_text())) == 1
+
+
+AS_PYTHON_RUNS_IT = """# %%
+import argparse, pathlib, sys
+from rich import pretty
+pretty.install()
+parser = argparse.ArgumentParser(); parser.add_argument("--steps", default=3)
+assert parser.parse_args().steps == 3 and pathlib.Path(__file__).samefile(sys.argv[0])
+# %%
+sys.exit({code})
+# %%
+1 / 0
+"""
+
+
+@pytest.mark.parametrize(("code", "status"), [("", 0), ("0", 0), ("3", 2), ("'no data'", 2)])
+def test_a_script_runs_as_under_python_and_may_exit(tmp_path, code, status):
+    done = run(tmp_path / "it's.py", AS_PYTHON_RUNS_IT.format(code=code))
+    assert (done.status, len(done.reports)) == (status, 2), done.err
+    assert done.reports[1].cell.status == ("error" if status else "ok")

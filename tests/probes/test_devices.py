@@ -3,18 +3,25 @@
 import os
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pynvml
 import pytest
 import torch
 
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.rules import other_process
+from jupyter_gpumem.model.evidence import Failure, Snapshot
 from jupyter_gpumem.model.report import Cell, Report
 from jupyter_gpumem.probes.counters import amdgpu
+from jupyter_gpumem.probes.counters.nvml import Card, Nvml
 from jupyter_gpumem.probes.devices import Devices
 from jupyter_gpumem.probes.frameworks.torch import access as torch_access
 from jupyter_gpumem.recording.span import Span
 from tests.support.kernel import GIB, MIB
+
+DEVICE_GUARD = torch.cuda.device
 
 
 def scan_storage_on(device):
@@ -116,7 +123,7 @@ def mps(monkeypatch):
         fake = lambda name=name, figure=figure: calls.append(name) or figure  # noqa: E731
         monkeypatch.setattr(torch._C, f"_mps_{name}", fake, raising=False)
     machine = SimpleNamespace(virtual_memory=lambda: SimpleNamespace(total=32 * GIB))
-    monkeypatch.setattr("jupyter_gpumem.probes.frameworks.torch.mps.psutil", machine)
+    monkeypatch.setattr("jupyter_gpumem.probes.frameworks.torch.counters.mps.psutil", machine)
     monkeypatch.delenv("PYTORCH_MPS_HIGH_WATERMARK_RATIO", raising=False)
     return calls
 
@@ -204,3 +211,53 @@ def test_without_the_nvml_binding(card, monkeypatch):
     found = report()
     assert found.to_dict()["memory"]["cuda:0"]["device_used"] is None
     assert "The whole card's use is unknown." in str(found)
+
+
+def test_reading_the_limit_leaves_the_current_device_alone(card, monkeypatch):
+    """In torch 2.6 to 2.9 the call makes its device the current one."""
+    card(torch.cuda)
+    current = [1]
+
+    def exchange(index):
+        previous, current[0] = current[0], index
+        return previous
+
+    monkeypatch.setattr(torch.cuda, "device", DEVICE_GUARD)
+    monkeypatch.setattr(torch.cuda, "_exchange_device", exchange)
+    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange)
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda index: (exchange(index), 0.25)[1])
+    assert report().memory["cuda:0"].limit == 4 * GIB and current == [1]
+
+
+def test_a_newer_mps_has_a_peak_counter(mps, monkeypatch):
+    figures = {
+        "getAccelerator": lambda: torch.device("mps"),
+        "isAllocatorInitialized": lambda: True,
+        "getDeviceStats": lambda index: {"allocated_bytes": {"all": {"peak": 2 * GIB}}},
+    }
+    for name, fake in figures.items():
+        monkeypatch.setattr(torch._C, f"_accelerator_{name}", fake)
+    scan_storage_on("mps:0")
+    assert Devices().read()["mps:0"].high_water == 2 * GIB
+
+
+def test_jax_on_the_same_card_is_ours_and_not_another_process(card, monkeypatch):
+    card(torch.cuda)
+    statistics = {"bytes_in_use": GIB, "peak_bytes_in_use": GIB, "bytes_limit": 12 * GIB}
+    device = SimpleNamespace(platform="gpu", id=0, memory_stats=lambda: statistics)
+    client = SimpleNamespace(platform="gpu", local_devices=lambda: [device])
+    monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", SimpleNamespace(_backends={"cuda": client}))
+    monkeypatch.setattr(Nvml, "card", lambda nvml, uuid: Card(16 * GIB, 15 * GIB, GIB))
+    found = report()
+    assert (found.memory["jax:0"].after, found.memory["jax:0"].limit) == (GIB, 12 * GIB)
+    assert "context with JAX's reserve and other processes 13.0 GiB" in str(found)
+    snapshot = Snapshot(failure=Failure("cuda:0", GIB))
+    alone = {"cuda:0": replace(found.memory["cuda:0"], shared_with=None)}
+    claims = [list(other_process.check(Evidence(snapshot, MIB, None, Cell(1), it))) for it in (alone, found.memory)]
+    assert list(map(len, claims)) == [1, 0]
+
+
+def test_a_driver_that_spills_into_ram_is_pointed_out(card, monkeypatch):
+    card(torch.cuda)
+    monkeypatch.setattr(Nvml, "card", lambda nvml, uuid: Card(GIB, GIB, 0))
+    assert "reserved 2.00 GiB on a card of 1.00 GiB. The driver keeps the rest in RAM" in str(report())

@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,10 @@ class ResourceExhaustedError(Exception):
     def __init__(self, message):
         super().__init__()
         self._message = message
+
+
+class InternalError(Exception):
+    pass
 
 
 CUDA = (
@@ -28,16 +34,35 @@ FORMS = [
         RuntimeError("Allocation on device 0 would exceed allowed memory.\nRequested   : 1.00 GiB"),
         Failure("cuda:0", GIB),
     ),
-    (RuntimeError("XPU out of memory. Tried to allocate 1.00 GiB. GPU 0 has"), Failure("xpu:0", GIB)),
+    (
+        RuntimeError("XPU out of memory. Tried to allocate 1.00 GiB. GPU 0 has"),
+        Failure("xpu:0", GIB, can_expand_segments=False),
+    ),
     (RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 4096 bytes."), Failure("ram", 4096)),
     (RuntimeError("MPS backend out of memory. Tried to allocate 256 MB on private pool."), Failure("mps:0", 256 * MIB)),
     (RuntimeError("CUDA error: out of memory"), Failure(None)),
     (RuntimeError("HIP out of memory. Tried to allocate 2.00 MiB. GPU 0 has"), Failure("cuda:0", 2 * MIB)),
     (
         ResourceExhaustedError("OOM when allocating tensor with shape[32,512] and type float on /device:GPU:0"),
-        Failure("cuda:0", 32 * 512 * 4),
+        Failure("gpu:0", 32 * 512 * 4),
     ),
     (MemoryError(), Failure("ram")),
+    (RuntimeError("Invalid buffer size: 16.00 GB"), Failure("mps:0", 16 * GIB)),
+    (RuntimeError("CUDA driver error: out of memory"), Failure(None)),
+    (RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"), Failure(None)),
+    (
+        RuntimeError('NVML_SUCCESS == r INTERNAL ASSERT FAILED at "c10/cuda/CUDACachingAllocator.cpp":995'),
+        Failure(None, is_certain=False),
+    ),
+    (RuntimeError("DataLoader worker (pid 7) is killed by signal: Killed."), Failure("ram", is_certain=False)),
+    (
+        InternalError("Failed copying from /device:CPU:0 to /device:GPU:1: Dst tensor is not initialized."),
+        Failure("gpu:1"),
+    ),
+    (
+        InternalError("Failed copying from /device:GPU:0 to /device:CPU:0: Dst tensor is not initialized."),
+        Failure("ram"),
+    ),
 ]
 
 
@@ -58,6 +83,52 @@ def test_real_failures_give_the_size_that_was_asked_for(allocate):
     assert describe_failure(caught.value) == Failure("ram", 2**58)
 
 
-@pytest.mark.parametrize("error", [ValueError("CUDA out of memory"), RuntimeError("shapes differ"), KeyError(CUDA)])
+@pytest.mark.parametrize(
+    "error",
+    [
+        ValueError("CUDA out of memory"),
+        RuntimeError("shapes differ"),
+        KeyError(CUDA),
+        RuntimeError("Invalid buffer size: 3"),
+        InternalError("Blas GEMM launch failed"),
+        RuntimeError("DataLoader worker (pid 7) is killed by signal: Aborted."),
+    ],
+)
 def test_other_errors_are_not_taken_for_one(error):
     assert (status_of(error), describe_failure(error)) == ("error", None)
+
+
+XLA = "RESOURCE_EXHAUSTED: Out of memory allocating 4096 bytes."
+
+
+@pytest.mark.parametrize(
+    ("error", "in_use", "device"),
+    [
+        (RuntimeError(XLA), ["ram", "cuda:0"], "ram"),
+        (RuntimeError(XLA), ["ram", "cuda:0", "jax:1"], "jax:1"),
+        (RuntimeError(XLA), ["ram", "jax:0", "jax:1"], None),
+        (ResourceExhaustedError(XLA), ["ram", "cuda:1", "gpu:0"], "gpu:0"),
+        (RuntimeError("CUDA error: out of memory"), ["ram", "gpu:0", "cuda:1"], "cuda:1"),
+    ],
+)
+def test_an_error_that_names_no_device_goes_to_one_of_its_own_framework(error, in_use, device):
+    assert describe_failure(error, in_use).device == device
+
+
+@pytest.mark.parametrize(
+    ("platform", "rocm", "setting", "can"),
+    [
+        ("linux", None, "", True),
+        ("linux", "7.0.1", "max_split_size_mb:128", True),
+        ("linux", "6.4.0", "", False),
+        ("win32", None, "", False),
+        ("linux", None, "max_split_size_mb:128, expandable_segments: True", False),
+    ],
+)
+def test_expandable_segments_are_advised_only_where_they_exist_and_are_off(monkeypatch, platform, rocm, setting, can):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", setting)
+    monkeypatch.setattr(torch.version, "hip", rocm)
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", platform)
+        failure = describe_failure(RuntimeError(CUDA))
+    assert failure.can_expand_segments == can

@@ -7,10 +7,10 @@ from tests.support.small_net import CAP, LEAK, SETUP, blamed
 
 pytestmark = [pytest.mark.kernel, pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")]
 
-# With less than a few MiB, a bare kernel can die while it formats the error. The extension keeps room of its own.
+# With only a few MiB, a bare kernel can hang while it formats the error. The extension keeps room of its own.
 ROOM_FOR_THE_TRACEBACK = """
 import mmap
-def keep_room(shell, spare=mmap.mmap(-1, 2**23)):
+def keep_room(shell, spare=mmap.mmap(-1, 20 * 2**20)):
     show = shell.showtraceback
     shell.showtraceback = lambda *args, **more: spare.close() or show(*args, **more)
 keep_room(get_ipython())
@@ -21,15 +21,48 @@ keep_room(get_ipython())
 def test_a_failed_allocation_is_explained_with_no_memory_left(loaded):
     with Kernel(HONEST_RSS, extension=loaded) as kernel:
         kernel.ok(f"{SETUP}{'' if loaded else ROOM_FOR_THE_TRACEBACK}\n{CAP}")
+        limits = kernel.value("resource.getrlimit(resource.RLIMIT_AS)")
         reply = kernel.run(LEAK.format(steps=200))
         assert "allocate memory" in reply.error
         shown = reply.shown if loaded else kernel.ok("%load_ext jupyter_gpumem").shown
         assert all(fact in shown for fact in ("A request for 2.00 MiB failed", "is a leak", "`kept`", "%gpumem free"))
         assert blamed(kernel.report()) == ("missing-no-grad", "kept", 3)
+        assert kernel.value("resource.getrlimit(resource.RLIMIT_AS)") == limits
         assert kernel.value("__import__('sys').last_type.__name__") == "RuntimeError"
 
 
 def test_one_request_that_could_never_fit_is_not_called_a_leak(notebook):
     reply = notebook.run("import numpy\ntable = numpy.ones((2**20, 2**20))")
-    assert notebook.report()["out_of_memory"] == {"device": "ram", "requested_bytes": 2**43, "cause": None}
+    assert (
+        notebook.report()["out_of_memory"].items() >= {"device": "ram", "requested_bytes": 2**43, "cause": None}.items()
+    )
     assert "8.00 TiB" in reply.shown and "No leak was found" in reply.shown
+
+
+@pytest.mark.parametrize(
+    "cell", ["%%capture\n{code}", "%%time\n{code}", "%%gpumem\n%%capture\n{code}", "%run greedy.py"]
+)
+def test_a_magic_hides_no_failure_and_the_next_cell_is_not_blamed(notebook, cell):
+    code = "import numpy\nnumpy.ones(2**60, 'u1')"
+    (notebook.folder / "greedy.py").write_text(code)
+    assert "ran out of memory" in notebook.run(cell.format(code=code)).shown
+    assert notebook.ok("%%capture\nx = 1").shown == "" and notebook.report()["cell"]["status"] == "ok"
+
+
+def test_a_gpus_error_is_not_blamed_on_ram(notebook):
+    first = notebook.run("raise RuntimeError('cuDNN error: CUDNN_STATUS_ALLOC_FAILED')").shown.splitlines()[0]
+    assert first.endswith("ran out of memory on a GPU.") and notebook.report()["out_of_memory"]["device"] is None
+
+
+def test_an_error_that_can_have_other_causes_says_probably(notebook):
+    shown = notebook.run("raise RuntimeError('DataLoader worker (pid 7) is killed by signal: Killed. ')").shown
+    assert "probably ran out of memory: RAM" in shown and "other causes" in shown
+
+
+def test_each_model_that_only_the_traceback_holds_is_named(notebook):
+    notebook.ok(SETUP)
+    shown = notebook.run("""def fit(shared):
+    teacher, student = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+    raise MemoryError
+fit(net)""").shown
+    assert "Only the error's traceback holds `teacher`, `student`." in shown

@@ -48,8 +48,8 @@ def test_the_table():
     table = history_table(REPORTS)
     assert table.header == ("Cell", "cuda:1 change", "cuda:1 peak", "RAM change", "RAM peak", "Findings", "Code")
     assert table.rows == [
-        ("[1]", "", "", "+50.0 MiB", "160 MiB", "", "`import torch`"),
-        ("[2]", "+300 MiB", "400 MiB", "-100 MiB", "150 MiB", "missing-detach (`kept['a b']`)", f"`{CODE}`"),
+        ("[1]", "", "", "+50.0 MiB", "≥ 160 MiB", "", "`import torch`"),
+        ("[2]", "+300 MiB", "≥ 400 MiB", "-100 MiB", "≥ 150 MiB", "missing-detach (`kept['a b']`)", f"`{CODE}`"),
         ("[3]", "", "", "unknown", "unknown", "out of memory", "`<b>x</b>`"),
     ]
 

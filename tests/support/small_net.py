@@ -16,9 +16,15 @@ for step in range({steps}):
 CAP = f"resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + {ROOM}, resource.RLIM_INFINITY))"
 
 
+def needed(report):
+    """The RAM that the system cannot take back."""
+    ram = report["memory"]["ram"]
+    return ram["rss"] - ram["droppable"]
+
+
 def limited(notebook, guard=False):
     notebook.ok(SETUP)
-    limit = notebook.report()["memory"]["ram"]["rss"] + ROOM
+    limit = needed(notebook.report()) + ROOM
     notebook.ok(f"%config GpuMem.ram_limit = {limit}\n%config GpuMem.guard = {guard}")
     return limit
 

@@ -43,6 +43,8 @@ def _glibc_function(name: str, returns: Any) -> Callable[..., Any] | None:
 
 
 class Ram:
+    _heap_start: ClassVar[int | None] = None  # once a trim has left holes all over the process's main heap
+
     def __init__(self) -> None:
         self._mallinfo2 = _glibc_function("mallinfo2", _Mallinfo2)
         self._sbrk = _glibc_function("sbrk", ctypes.c_size_t)
@@ -51,7 +53,6 @@ class Ram:
         self._heap = (0, 0)
         self._heap_due = 0.0
         self._heap_rss = 0
-        self._heap_start: int | None = None  # once a trim has left holes all over the main heap
         self._trimmed_bytes = 0  # from the heaps of other threads
 
     def read(self, exact: bool = True, cached_bytes: int = 0) -> Reading:
@@ -92,7 +93,7 @@ class Ram:
     def trim(self) -> None:
         """Hand malloc's free blocks back to the operating system."""
         if self._mallinfo2 and (malloc_trim := _glibc_function("malloc_trim", ctypes.c_int)):
-            self._heap_start = int(_read(b"/proc/self/stat").rpartition(b")")[2].split()[_START_BRK]) or None
+            Ram._heap_start = int(_read(b"/proc/self/stat").rpartition(b")")[2].split()[_START_BRK]) or None
             before = self._outside_main_heap()
             malloc_trim(0)
             self._trimmed_bytes += max(0, before - self._outside_main_heap())

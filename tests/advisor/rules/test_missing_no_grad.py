@@ -331,7 +331,7 @@ def test_after_a_leaks_failure_the_advice_makes_the_cell_run(cramped_notebook):
     reply, report = cramped_notebook.run(source), cramped_notebook.report()
     assert reply.error.startswith("OutOfMemoryError") and "%gpumem free" in reply.shown
     # A 4 MiB tensor is cut from a 20 MiB segment, and the error names the segment.
-    assert report["out_of_memory"] == {"device": "cuda:0", "requested_bytes": 20 * MIB, "cause": "leak"}
+    assert report["out_of_memory"].items() >= {"device": "cuda:0", "requested_bytes": 20 * MIB, "cause": "leak"}.items()
     assert report["memory"]["cuda:0"]["limit"] == pytest.approx(GIB, abs=MIB)
     follow(cramped_notebook, report["findings"][0]["fixes"][0], {reply.execution_count: source})
     assert cramped_notebook.value("len(kept)") == 100

@@ -64,8 +64,22 @@ def test_macos_falls_back_on_rss(monkeypatch, library):
     assert not usage.peak_exact
 
 
-def test_windows_does_not_take_paging_for_freeing(monkeypatch):
+class MemoryStatusEx(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_uint32) for name in ("length", "load")),
+        *((name, ctypes.c_uint64) for name in ("ram", "free_ram", "commit", "free_commit", "space", "free", "more")),
+    )
+
+
+def test_windows_goes_by_the_commit_size_and_its_limit(monkeypatch):
+    def global_memory_status(buffer):
+        assert MemoryStatusEx.from_buffer(buffer).length == ctypes.sizeof(MemoryStatusEx) == ctypes.sizeof(buffer)
+        ctypes.memmove(buffer, bytes(MemoryStatusEx(ram=8 * GIB, commit=20 * GIB)), ctypes.sizeof(buffer))
+        return 1
+
     info = SimpleNamespace(rss=GIB, vms=2 * GIB)
     monkeypatch.setattr(psutil.Process, "memory_info", lambda process: info)
+    monkeypatch.setattr(other_systems, "_kernel32", lambda: SimpleNamespace(GlobalMemoryStatusEx=global_memory_status))
     usage = usage_over("win32", monkeypatch, lambda: vars(info).update(rss=100 * MIB, vms=3 * GIB))
-    assert (usage.change, usage.peak, usage.peak_exact, usage.rss) == (GIB, 3 * GIB, False, 100 * MIB)
+    assert (usage.change, usage.peak, usage.peak_exact, usage.metered) == (GIB, 3 * GIB, False, 3 * GIB)
+    assert (usage.limit, usage.limit_source) == (20 * GIB, "commit limit")

@@ -206,3 +206,17 @@ def test_killed_at_fifty_random_moments_no_finished_cell_is_missing(folder):
             assert contents.crash.report.cell.execution_count == len(finished) + 1
             assert f"cell-{len(finished) + 1}." in contents.crash.report.cell.source
     assert crashes > 0
+
+
+def test_in_vs_code_the_notebooks_of_one_folder_are_told_apart(folder):
+    def opened(name):
+        kernel = start(folder, notebook="", extension=False)
+        kernel.ok(f"__vsc_ipynb_file__ = '/notebooks/{name}.ipynb'")
+        return kernel, kernel.ok(LOAD).shown
+
+    with opened("a")[0] as kernel:
+        begin(kernel, folder, FOREVER)
+    for name, is_told in (("b", False), ("a", True)):
+        kernel, shown = opened(name)
+        kernel.close()
+        assert ("The last kernel died" in shown) == is_told

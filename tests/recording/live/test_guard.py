@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from tests.support.kernel import HONEST_RSS, Kernel
-from tests.support.small_net import CAP, LEAK, ROOM, SETUP, blamed, limited
+from tests.support.small_net import CAP, LEAK, ROOM, SETUP, blamed, limited, needed
 
 pytestmark = [pytest.mark.kernel, pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")]
 
@@ -12,7 +12,7 @@ def test_the_guard_stops_the_cell_and_the_kernel_goes_on(notebook):
     limit = limited(notebook, guard=True)
     reply, report = notebook.run(LEAK.format(steps=200)), notebook.report()
     assert reply.error.startswith("MemoryGuardError")
-    assert limit - ROOM / 3 < report["memory"]["ram"]["rss"] < limit
+    assert limit - ROOM / 3 < needed(report) < limit
     assert (report["cell"]["status"], report["out_of_memory"]["cause"]) == ("oom", "leak")
     assert blamed(report) == ("missing-no-grad", "kept", 3)
     assert notebook.ok("time.sleep(0.2); print(len(kept) > 50); del kept").stdout == "True\n"
@@ -58,3 +58,34 @@ def test_the_guard_goes_by_an_address_space_limit_too():
         kernel.install("patient_sleep")
         kernel.ok(f"{SETUP}\n{CAP}\n%config GpuMem.guard = True")
         assert kernel.run(LEAK.format(steps=200)).error.startswith("MemoryGuardError")
+
+
+def test_the_guard_works_under_capture_and_the_warning_stays_out_of_it(notebook):
+    limited(notebook, guard=True)
+    reply = notebook.run("%%capture captured\n" + LEAK.format(steps=200))
+    assert notebook.report()["cell"]["status"] == "oom" and 50 < notebook.value("len(kept)") < 100
+    assert "is filling up" in reply.shown and notebook.value("len(captured.outputs)") == 0
+
+
+def test_the_guard_lets_a_file_larger_than_the_limit_be_mapped_and_read(notebook):
+    limited(notebook, guard=True)
+    reply = notebook.ok("""
+        import numpy, tempfile
+        data = numpy.memmap(tempfile.TemporaryFile(), "u1", "w+", shape=(600 * 2**20,))
+        for start in range(0, len(data), 2**24):
+            data[start : start + 2**24 : 4096].sum(); time.sleep(0.02)
+    """)
+    assert reply.displays == [] and notebook.report()["memory"]["ram"]["droppable"] > ROOM
+
+
+def test_the_guard_counts_a_child_process(notebook):
+    limited(notebook, guard=True)
+    notebook.ok("import subprocess, sys")
+    try:
+        reply = notebook.run(f"""code = "data = b'x' * {ROOM}; input()"
+child = subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE)
+for _ in range(3000): time.sleep(0.02)""")
+        assert reply.error.startswith("MemoryGuardError")
+        assert notebook.report()["memory"]["ram"]["children"] > ROOM / 2
+    finally:
+        notebook.ok("child.kill(); child.wait()")

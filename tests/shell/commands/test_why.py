@@ -52,3 +52,15 @@ def test_why_works_when_the_variable_went_before_loading(notebook):
     notebook.ok("import torch\nfrom torch import nn" + SCHEDULED + "del model, optimizer, registry")
     notebook.play("%load_ext jupyter_gpumem", SETUP)
     assert row(notebook.ok("%gpumem why model"), "schedule.optimizer")[1] == "16.0 MiB"
+
+
+def test_why_calls_only_what_was_deleted_deleted(notebook):
+    notebook.play("\u00b5 = b'x' * 2**24\nsmall = other = 1\ndef model(rows, steps): pass", "del small")
+    notebook.run("1 / 0\ndel never")
+    assert "keeps 16.0 MiB in RAM alive" in notebook.ok("%gpumem why \u00b5").shown
+    assert "was deleted" in notebook.ok("%gpumem why small").shown
+    assert all("variable" in notebook.run(f"%gpumem why {it}").stderr for it in ("rows", "never"))
+
+
+def test_why_does_not_call_empty_what_it_has_not_read(notebook):
+    assert "unknown" in notebook.play("import logging\nlog = logging.Handler()", "%gpumem why log").shown

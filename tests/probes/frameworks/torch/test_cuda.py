@@ -48,3 +48,25 @@ def test_devices_are_matched_to_their_cards_when_their_order_is_swapped(notebook
         new = kernel.report()["memory"]
     grown = [new[name]["device_used"] - old[name]["device_used"] for name in ("cuda:0", "cuda:1")]
     assert grown == pytest.approx([0, GIB], abs=64 * MIB)
+
+
+SPIKES = "for size in (2**25, 2**26, 2**25):\n    torch.empty(size, device='cuda')"
+
+
+def test_under_the_magic_a_brief_peak_below_an_earlier_one_is_exact(notebook):
+    notebook.ok("import torch\nfloor = torch.ones(2**20, device='cuda')\ntorch.empty(2**28, device='cuda'); pass")
+    counter = notebook.value("torch.cuda.max_memory_allocated()")
+    reply, usage = notebook.ok(f"%%gpumem\n{SPIKES}"), device(notebook)
+    assert (usage["peak"] - usage["before"], usage["peak_exact"]) == (256 * MIB, True)
+    assert "(peak +256 MiB)" in reply.shown
+    assert notebook.value("[torch.cuda.max_memory_allocated(), torch._C._cuda_isHistoryEnabled()]") == [counter, False]
+
+
+@pytest.mark.parametrize("before", ["record()", ""], ids=["before the cell", "in the cell"])
+def test_a_history_that_a_library_records_is_left_on(notebook, before):
+    notebook.ok("import torch\nrecord = getattr(torch.cuda.memory, '_record_memory' + '_history')")
+    notebook.ok(f"torch.empty(2**28, device='cuda'); pass\n{before}")
+    notebook.ok(f"%%gpumem\n{'' if before else 'record()'}\n{SPIKES}")
+    is_on = notebook.value("torch._C._cuda_isHistoryEnabled()")
+    notebook.ok("record(None)")
+    assert is_on

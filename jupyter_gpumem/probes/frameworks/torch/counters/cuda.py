@@ -13,7 +13,7 @@ from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.counters.amdgpu import amd_card
 from jupyter_gpumem.probes.counters.nvml import Card, Nvml
 from jupyter_gpumem.probes.counters.reading import Backend, Peak, Reading
-from jupyter_gpumem.probes.frameworks.torch.history import History
+from jupyter_gpumem.probes.frameworks.torch.counters.history import History
 
 _CARD_MAX_AGE_S = 0.25  # NVML can take milliseconds, which a run of trivial cells should not pay each time
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from jupyter_gpumem.probes.counters.nvml import Nvml
 from jupyter_gpumem.probes.counters.reading import Backend
-from jupyter_gpumem.probes.frameworks.torch.cuda import TorchCuda
-from jupyter_gpumem.probes.frameworks.torch.mps import TorchMps
+from jupyter_gpumem.probes.frameworks.torch.counters.cuda import TorchCuda
+from jupyter_gpumem.probes.frameworks.torch.counters.mps import TorchMps
 
 
 def backends(nvml: Nvml) -> list[Backend]:
