@@ -38,14 +38,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         from jupyter_gpumem.cli.reading import read_notebook
 
         notebook = read_notebook(options.notebook)
-        _check_outputs(options.notebook, [it for it in (options.json, options.html) if it])
+        _check_outputs(options.notebook, [it for it in (options.json, options.html) if it], options.force)
     except CannotRun as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
-    from jupyter_gpumem.cli.run import run
+    from jupyter_gpumem.cli.run import Outputs, run
 
     # CI cancels a job with SIGTERM. The kernel must end with us, and the reports so far are still worth writing.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    return run(notebook, options.kernel, options.json, options.html, options.max_peak)
+    return run(
+        notebook, options.kernel, Outputs(options.json, options.html, options.source, options.force), options.max_peak
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -59,6 +61,13 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--json", type=Path, metavar="FILE", help="write the cells' reports as a JSON list")
     run.add_argument("--html", type=Path, metavar="FILE", help="write the history as one page that opens offline")
     run.add_argument("--max-peak", type=_size, metavar="SIZE", help="fail if RAM or a GPU peaks above this, as in 8GiB")
+    code = run.add_mutually_exclusive_group()
+    for flag, source, words in (
+        ("--source", "whole", "put whole cells, unmasked, into the files and the log"),
+        ("--no-source", "none", "leave all code out of the files and the log"),
+    ):
+        code.add_argument(flag, dest="source", action="store_const", const=source, default="findings", help=words)
+    run.add_argument("--force", action="store_true", help="replace files that are not reports of this command")
     run.add_argument("--kernel", metavar="NAME", help="the kernel to use in place of the notebook's own")
     return parser
 
@@ -70,7 +79,9 @@ def _size(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _check_outputs(notebook: Path, outputs: list[Path]) -> None:
+def _check_outputs(notebook: Path, outputs: list[Path], force: bool) -> None:
+    from jupyter_gpumem.render.export import check_replaceable
+
     if len({os.path.realpath(it) for it in outputs}) < len(outputs):
         raise CannotRun(f"--json and --html both name {outputs[0]}.")
     for path in outputs:
@@ -83,3 +94,8 @@ def _check_outputs(notebook: Path, outputs: list[Path]) -> None:
             raise CannotRun(f"cannot write {path}: there is no folder {folder}.")
         if not os.access(folder, os.W_OK):
             raise CannotRun(f"cannot write {path}: the folder {folder} is read-only.")
+        try:
+            if not force:
+                check_replaceable(path)
+        except OSError as error:
+            raise CannotRun(f"will not replace {path}: {error.strerror}.") from None

@@ -2,24 +2,38 @@
 
 from __future__ import annotations
 
-import json
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from jupyter_gpumem.cli import session
+from jupyter_gpumem.cli import peaks, session
 from jupyter_gpumem.cli.errors import CannotRun
 from jupyter_gpumem.cli.reading import Notebook
 from jupyter_gpumem.model.findings import Announced
-from jupyter_gpumem.model.report import Cell, Finding, Report, Usage
-from jupyter_gpumem.model.sizes import device_label, format_change, format_size
+from jupyter_gpumem.model.masking import escaped, masked_message, short_path
+from jupyter_gpumem.model.report import Finding, Report
+from jupyter_gpumem.model.sharing import shared, title_of, without_code
+from jupyter_gpumem.model.sizes import device_label, format_change
 from jupyter_gpumem.render import text, wording
 from jupyter_gpumem.render.crash import crash_text
-from jupyter_gpumem.render.export import history_page, write_whole
-from jupyter_gpumem.render.labels import clip, first_line
+from jupyter_gpumem.render.export import Source, history_json, history_page, write_whole
+from jupyter_gpumem.render.labels import clip
 
 PASSED, FAILED, NOT_RUN = 0, 1, 2
+
+_PLACE = re.compile(r"^\s*(?:Cell In ?\[(\d+)\], line |File (\S+):)(\d+)", re.MULTILINE)
+_ERROR_CHARS = 300
+
+
+class Outputs(NamedTuple):
+    json: Path | None
+    html: Path | None
+    source: Source
+    force: bool
 
 
 @dataclass
@@ -28,30 +42,31 @@ class Results:
     announced: Announced = field(default_factory=Announced)
     warnings: int = 0
     out_of_memory: list[str] = field(default_factory=list)
+    unseen: list[str] = field(default_factory=list)  # why a cell's peak is unknown
     stopped: str | None = None  # why it did not get to the end, if not for lack of memory
 
 
-def run(
-    notebook: Notebook, kernel: str | None, json_path: Path | None, html_path: Path | None, max_peak: int | None
-) -> int:
+def run(notebook: Notebook, kernel: str | None, outputs: Outputs, max_peak: int | None) -> int:
     results = Results()
     try:
-        _run_cells(notebook, kernel, results)
+        _run_cells(notebook, kernel, outputs.source, results)
     except CannotRun as error:
         results.stopped = f"cannot run {notebook.path}: {error}"
     except KeyboardInterrupt:
         results.stopped = f"{notebook.path} was interrupted."
     problems = [results.stopped]
+    if max_peak is not None and results.unseen:
+        problems.append(f"--max-peak cannot be checked: {'; '.join(results.unseen)}.")
     if results.reports or not results.stopped:
-        problems.append(_save(json_path, lambda: json.dumps([it.to_dict() for it in results.reports], indent=1) + "\n"))
-        problems.append(_save(html_path, lambda: history_page(results.reports)))
+        for path, content in ((outputs.json, history_json), (outputs.html, history_page)):
+            problems.append(_save(path, partial(content, results.reports, outputs.source), outputs.force))
     count = results.warnings
     faults = [f"{count} warning{'s' * (count > 1)}"] * bool(count)
-    faults += [*results.out_of_memory, *_over_the_peak(results.reports, max_peak)]
+    faults += [*results.out_of_memory, *peaks.over(results.reports, max_peak)]
     if faults:
         print(f"{notebook.path}: {'; '.join(faults)}.", flush=True)
     elif not any(problems):
-        print(f"{notebook.path}: no warning. {_peaks(results.reports)}".strip())
+        print(f"{notebook.path}: no warning. {peaks.summary(results.reports)}".strip())
     for problem in filter(None, problems):
         complain(problem)
     return NOT_RUN if any(problems) else FAILED if faults else PASSED
@@ -61,46 +76,59 @@ def complain(message: str) -> None:
     _say(f"jupyter gpumem: {' '.join(message.splitlines())}")
 
 
-def _run_cells(notebook: Notebook, kernel: str | None, results: Results) -> None:
+def _run_cells(notebook: Notebook, kernel: str | None, source: Source, results: Results) -> None:
     with session.start(notebook, kernel, _say) as running:
         for at, cell in enumerate(notebook.cells):
             name = f"cell [{at + 1}]"
-            _say(
-                f"[{at + 1}/{len(notebook.cells)}] {_printable(clip(first_line(Cell(None, source=cell.source)), 50))}",
-                end="",
-            )
+            _say(f"[{at + 1}/{len(notebook.cells)}] {clip(title_of(cell.source), 50) * (source != 'none')}", end="")
             try:
                 outcome = running.run(at)
             except BaseException:
                 _say("")
                 raise
             _say(f"  ({_figures(outcome.report)})")
-            _tell(outcome, results)
+            _tell(outcome, source, results)
+            if gap := peaks.unseen(outcome.report, cell.source):
+                results.unseen.append(f"{name} {gap}")
             ran_out = bool(outcome.report and outcome.report.cell.status == "oom")
             if ran_out or (outcome.crash and outcome.crash.ran_out):
                 results.out_of_memory.append(f"{name} ran out of memory")
             elif outcome.death:
                 results.stopped = f"{notebook.path} stopped at {name}: the kernel {outcome.death}."
             elif outcome.error:
-                _say(outcome.traceback)
-                results.stopped = f"{notebook.path} stopped at {name}: {outcome.error}"
+                results.stopped = f"{notebook.path} stopped at {name}: {_error(outcome, notebook, source)}"
             if outcome.death or outcome.error or outcome.has_exited:
                 return
 
 
-def _tell(outcome: session.Outcome, results: Results) -> None:
+def _error(outcome: session.Outcome, notebook: Notebook, source: Source) -> str:
+    """Prints its traceback, which without `--source` has only the places, and gives its one line."""
+    error = outcome.error or ""
+    if source == "whole":
+        _say(outcome.traceback)
+        return clip(error, _ERROR_CHARS)
+    for cell, file, line in _PLACE.findall(outcome.traceback):
+        _say(f"  in {f'cell [{cell}]' if cell else short_path(file)}, line {line}")
+    for code in notebook.cells:
+        error = masked_message(error, code.source)
+    return clip(error, _ERROR_CHARS)
+
+
+def _tell(outcome: session.Outcome, source: Source, results: Results) -> None:
     """Each finding is shown once, below the cell in which it arose."""
     if (report := outcome.report) is None:
         return
     results.reports.append(report)
     new = results.announced.add(report)
     results.warnings += sum(it.severity == "warning" for it in new)
+    share = without_code if source == "none" else shared
     if outcome.crash:
-        shown = crash_text(outcome.crash, "The kernel")
+        shown = crash_text(replace(outcome.crash, report=share(report) if source == "none" else report), "The kernel")
     elif report.cell.status == "oom":
-        shown = str(report)
+        shown = str(share(report))
     else:
-        shown = "\n".join(filter(None, [text.findings_text([_for_a_new_run(it) for it in new]), *report.problems]))
+        report = share(replace(report, findings=tuple(map(_for_a_new_run, new))))
+        shown = "\n".join(filter(None, [text.findings_text(report.findings), *report.problems]))
     if shown:
         print(f"\n{shown}\n", flush=True)
 
@@ -118,42 +146,14 @@ def _figures(report: Report | None) -> str:
     return ", ".join([*[status] * (status != "ok"), *([] if seconds is None else [f"{seconds:.1f} s"]), *changes])
 
 
-def _highest(reports: Sequence[Report]) -> dict[str, tuple[Usage, int | None]]:
-    """For each device, the first cell that reached its peak, and the figures of that cell."""
-    highest: dict[str, tuple[Usage, int | None]] = {}
-    for report in reports:
-        for device, usage in wording.used_devices(report).items():
-            if usage.peak is not None and (device not in highest or usage.peak > (highest[device][0].peak or 0)):
-                highest[device] = (usage, report.cell.execution_count)
-    return highest
-
-
-def _peaks(reports: Sequence[Report]) -> str:
-    peaks = [f"{device_label(name)} {wording.format_peak(usage)}" for name, (usage, _) in _highest(reports).items()]
-    return f"Peak: {', '.join(peaks)}." if peaks else ""
-
-
-def _over_the_peak(reports: Sequence[Report], max_peak: int | None) -> list[str]:
-    return [
-        f"{device_label(name)} peaked at {wording.format_peak(usage)} in cell [{count}],"
-        f" over --max-peak {format_size(max_peak)}"
-        for name, (usage, count) in _highest(reports).items()
-        if max_peak is not None and (usage.peak or 0) > max_peak
-    ]
-
-
-def _save(path: Path | None, content: Callable[[], str]) -> str | None:
+def _save(path: Path | None, content: Callable[[], str], force: bool) -> str | None:
     try:
         if path is not None:
-            write_whole(path, content())
+            write_whole(path, content(), force)
     except OSError as error:
-        return f"cannot write {path}: {(error.strerror or str(error)).lower()}."
+        return f"cannot write {path}: {(cause := error.strerror or str(error))[:1].lower()}{cause[1:]}."
     return None
 
 
-def _printable(line: str) -> str:
-    return "".join(it if it.isprintable() else " " for it in line)
-
-
 def _say(line: str, end: str = "\n") -> None:
-    print(line, end=end, file=sys.stderr, flush=True)
+    print(escaped(line), end=end, file=sys.stderr, flush=True)

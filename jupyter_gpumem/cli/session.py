@@ -11,7 +11,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,7 @@ class Session:
             try:
                 self._client.execute_cell(cell, at)
             except CellExecutionError as failure:
-                error = f"{failure.ename}: {failure.evalue}".strip(": \n").splitlines()[0][:300]
+                error = f"{failure.ename}: {failure.evalue}".strip(": \n").splitlines()[0]
                 shown = (line for it in cell.outputs if it.output_type == "error" for line in it.traceback)
                 traceback = _COLOURS.sub("", "\n".join(shown))
                 if failure.ename == "SystemExit" and failure.evalue in ("0", "", "None", "False"):
@@ -71,7 +71,8 @@ class Session:
             return Outcome(self._report(cell.execution_count), error, traceback)
         except DeadKernelError:
             crash = Folder(self._journals).last_crash()
-            report = crash.report if crash else Report(Cell(at + 1, "killed", source=cell.source), {})
+            report = crash.report if crash else Report(Cell(at + 1, "killed"), {})
+            report = replace(report, cell=replace(report.cell, source=cell.source))
             return Outcome(report, death=self._ending(), crash=crash)
 
     def load(self) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from jupyter_gpumem.model.report import RAM, Activation, Breakdown
 
 if TYPE_CHECKING:  # `%load_ext` does without these
-    from jupyter_gpumem.model.holdings import DeletedVariable, Holding, Part
+    from jupyter_gpumem.model.holdings import DeletedVariable, Holding, Part, SoleModel
 
 Amounts = Mapping[str, int]  # bytes by device
 
@@ -22,6 +22,7 @@ class Code:
     execution_count: int | None = None
     cell_id: str | None = None
     file: str | None = None
+    is_whole: bool = True  # False if recording began in the middle of it
     stopped_at: int | None = None  # the line of its top-level code at which an error ended it
 
 
@@ -95,6 +96,7 @@ class Snapshot:
     optimized_bytes: int = 0  # of the weights that an optimizer has
     hooks: Mapping[str, int] = field(default_factory=dict)  # by function name, the most copies on one module
     deleted: tuple[DeletedVariable, ...] = ()
+    sole_models: tuple[SoleModel, ...] = ()
     reached: Amounts = field(default_factory=dict)  # all that the parts add up to
     unread: tuple[Part, ...] = ()  # graph nodes whose saved tensors cannot be read, by the size of their outputs
     copied: tuple[CopiedList, ...] = ()

@@ -92,6 +92,23 @@ class DeletedVariable:
     likely: Blocks  # and what a new holder has at the same address and size, which the allocator may have reused
 
 
+@dataclass(frozen=True, slots=True)
+class SoleModel:
+    """A model of which IPython has the only copy."""
+
+    kind: str  # the name of its class
+    bytes: int  # of its weights
+    root: Root
+    path: str | None  # None if it lies where no name leads
+
+    @property
+    def named(self) -> str:
+        function = f" in `{self.root.function}()`" if self.root.function else ""
+        return (
+            f"`{self.path}`{function} ({self.kind})" if self.path else f"a {self.kind} in `{self.root.name}`{function}"
+        )
+
+
 def common_path(holdings: Sequence[Holding]) -> str:
     """The first one's path, cut back to where its siblings under the same variable branch off."""
     first = holdings[0]

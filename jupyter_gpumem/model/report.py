@@ -32,6 +32,7 @@ class Cell:
     started: float | None = None  # seconds since the epoch
     id: str | None = None  # the front end's id of the cell, where it sends one
     source: str | None = None
+    is_whole: bool = True  # False if the cell itself loaded the extension, which saw only the rest of it
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,6 +162,7 @@ class Fix:
     run: str | None = None
     release: tuple[str, ...] = ()
     rerun: tuple[int, ...] = ()
+    preview: str | None = None  # takes the place of `edits` and `diff` outside the kernel: a masked diff, only to read
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,6 +222,7 @@ class Report:
     problems: tuple[str, ...] = ()  # why a figure is unknown
     children: Children | None = None  # None if no child process was seen
     out_of_memory: OutOfMemory | None = None
+    typed_keys: tuple[str, ...] = ()  # the keys in its paths that the notebook's code spells out
 
     def __str__(self) -> str:
         return RENDERERS["text/plain"](self)
@@ -263,3 +266,4 @@ class Live:
     findings: tuple[Finding, ...] = ()
     truncated: bool = False
     early_warning: EarlyWarning | None = None
+    typed_keys: tuple[str, ...] = ()

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from heapq import nlargest
 from itertools import chain, repeat
 
+from jupyter_gpumem.model.diff import DiffLine, changes_of
+from jupyter_gpumem.model.masking import masked_sentence
 from jupyter_gpumem.model.report import RAM, Cell, Edit, Finding, Fix, GraphSize, Holder, Live, Report, Usage
+from jupyter_gpumem.model.sharing import shared_finding, shared_holder
 from jupyter_gpumem.model.sizes import MIB, device_label, format_change, format_size, on_device
 from jupyter_gpumem.panel import protocol
-from jupyter_gpumem.render.diff import DiffLine, changes_of
 from jupyter_gpumem.render.labels import cell_label, clip, first_line
 from jupyter_gpumem.render.wording import early_warning_sentence, format_peak, keeps_results, next_steps, where
 
@@ -34,7 +36,9 @@ def now(live: Live, last: Cell | None, curve_of: Callable[[str], protocol.Curve 
     return {
         "running": live.running is not None,
         "status": status,
-        "alert": early_warning_sentence(live.early_warning) if live.early_warning else None,
+        "alert": masked_sentence(early_warning_sentence(live.early_warning), live.typed_keys)
+        if live.early_warning
+        else None,
         "meters": [_meter(device, live.memory[device], curve_of(device)) for device in devices],
         "graph": _graph(live.graph),
     }
@@ -42,15 +46,26 @@ def now(live: Live, last: Cell | None, curve_of: Callable[[str], protocol.Curve 
 
 def details(live: Live, reports: Iterable[Report]) -> protocol.Details:
     """`reports` are the candidates for the ranking of cells."""
-    holders = nlargest(_MOST_RANKED, live.holders, key=lambda holder: holder.bytes)
+    holders = nlargest(
+        _MOST_RANKED, (shared_holder(it, live.typed_keys) for it in live.holders), key=lambda holder: holder.bytes
+    )
     grown = nlargest(_MOST_RANKED, reports, key=growth)
     return {
-        "findings": [_finding(finding) for finding in live.findings[:_MOST_FINDINGS]],
+        "findings": [_finding(finding, live.typed_keys) for finding in live.findings[:_MOST_FINDINGS]],
         "more_findings": len(live.findings[_MOST_FINDINGS:]),
         "holders": [_holder(holder, holders[0].bytes) for holder in holders],
         "truncated": live.truncated,
         "cells": [_grown_cell(report, growth(grown[0]), len(live.memory) > 1) for report in grown],
     }
+
+
+def without_true_text(details: protocol.Details) -> protocol.Details:
+    """For a widget's state, which a front end may save in the notebook."""
+
+    def bare(fix: protocol.Fix) -> protocol.Fix:
+        return {**fix, "edits": [], "listings": [{**it, "copy": None} for it in fix["listings"]]}
+
+    return {**details, "findings": [{**it, "fixes": list(map(bare, it["fixes"]))} for it in details["findings"]]}
 
 
 def growth(report: Report) -> int:
@@ -151,40 +166,43 @@ def _grown_cell(report: Report, largest_bytes: int, name_devices: bool) -> proto
     }
 
 
-def _finding(finding: Finding) -> protocol.Finding:
+def _finding(true: Finding, typed_keys: Container[str]) -> protocol.Finding:
+    """All that the view draws is masked. Only what its buttons apply or copy is the true text."""
+    finding = shared_finding(true, typed_keys)
     location = finding.location
     place: protocol.Place | None = None
     if location and not location.file:
         place = {"cell_id": location.cell_id, "count": location.execution_count, "line": location.line}
     return {
-        "key": finding.key,
+        "key": f"{finding.key} {hash(true.key)}",
         "rule": finding.rule,
         "severity": finding.severity,
         "message": finding.message,
         "why": finding.why,
         "where": where(location) if location else None,
         "place": place,
-        "fixes": [_fix(fix) for fix in finding.fixes[:_MOST_FIXES]],
+        "fixes": list(map(_fix, finding.fixes[:_MOST_FIXES], true.fixes)),
     }
 
 
-def _fix(fix: Fix) -> protocol.Fix:
-    steps = next_steps(fix)
+def _fix(shown: Fix, fix: Fix) -> protocol.Fix:
+    steps = next_steps(shown)
     if sum(len(edit.source) for edit in fix.edits) > _MOST_EDIT_CHARS:
-        fix = replace(fix, title=f"{fix.title} (too long to show here: `%gpumem fix` gives the code)", edits=())
+        title = f"{shown.title} (too long to show here: `%gpumem fix` gives the code)"
+        shown, fix = replace(shown, title=title, preview=None), replace(fix, edits=())
     copies = [_copy_of_edit(edit, steps, alone=len(fix.edits) == 1) for edit in fix.edits]
     if fix.diff:
         copies.append({"label": "Copy diff", "text": fix.diff, "hint": f"Make this change in the file. {steps}"})
     listings = [
         _listing(f"In {name}", lines, copy, is_edit=at < len(fix.edits))
-        for at, ((name, lines), copy) in enumerate(zip(changes_of(fix), chain(copies, repeat(None)), strict=False))
+        for at, ((name, lines), copy) in enumerate(zip(changes_of(shown), chain(copies, repeat(None)), strict=False))
     ]
     if fix.run:
         copy = protocol.Copy(label="Copy code", text=fix.run, hint="Paste it into a new cell and run that.")
-        listings.append(_listing("Run once", [DiffLine(" ", line) for line in fix.run.splitlines()], copy))
+        listings.append(_listing("Run once", [DiffLine(" ", line) for line in (shown.run or "").splitlines()], copy))
     return {
-        "title": fix.title,
-        "keeps_results": f"Keeps results: {keeps_results(fix)}",
+        "title": shown.title,
+        "keeps_results": f"Keeps results: {keeps_results(shown)}",
         "next_steps": steps,
         "edits": [
             {"cell_id": edit.cell_id, "count": edit.execution_count, "original": edit.original, "source": edit.source}

@@ -11,8 +11,9 @@ from IPython.display import display
 from traitlets import Bool, Dict, Unicode
 
 from jupyter_gpumem.panel.feed import Feed
+from jupyter_gpumem.panel.frame import without_true_text
 from jupyter_gpumem.panel.picture import picture_html, picture_text
-from jupyter_gpumem.panel.protocol import Frame
+from jupyter_gpumem.panel.protocol import Details, Frame
 from jupyter_gpumem.panel.scripts import script
 
 
@@ -35,6 +36,8 @@ class OutputPanel:
         self._name = f"gpumem-{uuid4().hex}"
         self._widget = PanelWidget(narrow=narrow, picture_class=self._name)
         self._displayed = False
+        self._details: Details | None = None
+        self._widget.on_msg(lambda *request: self._send_details())  # a new view asks for them
 
     def show(self) -> None:
         self._feed.watch(self._on_frame)
@@ -43,6 +46,7 @@ class OutputPanel:
         display({**bundle, "text/plain": "", "text/html": "<span></span>"}, metadata=metadata, raw=True)
         display(self._picture(), raw=True, display_id=self._name)
         self._displayed = True
+        self._send_details()
 
     def close(self) -> None:
         self._feed.unwatch(self._on_frame)
@@ -53,9 +57,18 @@ class OutputPanel:
         is_tick = threading.current_thread().name == Feed.THREAD
         if is_tick and not self._ticks:
             return
-        self._widget.details, self._widget.now = dict(shown["details"]), dict(shown["now"])
+        self._widget.now = dict(shown["now"])
+        if shown["details"] is not self._details:
+            self._details = shown["details"]
+            self._widget.details = dict(without_true_text(self._details))
+            self._send_details()
         if self._displayed and not is_tick:
             display(self._picture(), raw=True, display_id=self._name, update=True)
+
+    def _send_details(self) -> None:
+        """With the code that the buttons apply and copy. Unlike the widget's state, a message is never saved."""
+        if self._details is not None:
+            self._widget.send(self._details)
 
     def _picture(self) -> dict[str, str]:
         shown = cast(Frame, self._widget.get_state(["now", "details"]))

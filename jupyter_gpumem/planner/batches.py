@@ -40,17 +40,21 @@ class Batches:
         near, far = sorted(self.traced.keys() - {1}, key=lambda known: abs(known - batch))[:2]
         return extrapolate((near, self.traced[near]), (far, self.traced[far]), batch)
 
-    def largest(self, fits: Callable[[Step], bool]) -> int | None:
-        """The largest batch that fits: 0 if none does, and None if the peak stops growing before the limit."""
+    def largest(self, fits: Callable[[Step], bool], most_traced: int) -> int | None:
+        """The largest batch that fits: 0 if none does, and None if the peak stops growing before the limit.
+
+        What a step builds outside torch is real, so above `most_traced` the answer is extrapolated.
+        """
         for _ in range(_ROUNDS):
             batch = last_true(lambda size: fits(self.near(size)), MOST)
             if batch == MOST:
                 return None
-            if self.tracer.measure or batch in self.traced or (batch == 0 and 1 in self.traced):
+            trial = max(1, min(batch, most_traced))
+            if self.tracer.measure or trial in self.traced:
                 break
-            guess = self.near(max(batch, 1)).peak_bytes
+            guess = self.near(trial).peak_bytes
             try:
-                if self._trace(max(batch, 1)).peak_bytes == guess and batch:
+                if self._trace(trial).peak_bytes == guess and batch:
                     break
             except TraceError:
                 raise

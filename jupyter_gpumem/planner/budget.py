@@ -34,7 +34,8 @@ def find_budget(tracer: Tracer, memory_bytes: int | None, ram_limit_bytes: int |
 def _this_card(tracer: Tracer) -> Budget:
     device = tracer.device
     free, total = torch.cuda.mem_get_info(device)  # the model is there, so the context exists already
-    allowed = round(total * torch.cuda.get_per_process_memory_fraction(device))
+    with torch.cuda.device(device):  # torch 2.6 to 2.9 would leave that device the current one
+        allowed = round(total * torch.cuda.get_per_process_memory_fraction(device))
     others = max(0, torch.cuda.memory_allocated(device) - tracer.held_bytes())
     usable = min(allowed, free + torch.cuda.memory_reserved(device)) - others
     return Budget(allowed, max(0, usable), f"{device}, less what else is in use")

@@ -12,15 +12,17 @@ import torch
 
 from jupyter_gpumem.model.estimate import Point
 from jupyter_gpumem.model.report import RAM
-from jupyter_gpumem.model.sizes import parse_size
+from jupyter_gpumem.model.sizes import format_size, parse_size
 from jupyter_gpumem.planner.batches import MOST, Batches
 from jupyter_gpumem.planner.budget import find_budget, fits
 from jupyter_gpumem.planner.result import Estimate
+from jupyter_gpumem.planner.tracing.timeline import Step
 from jupyter_gpumem.planner.tracing.tracer import Tracer
 from jupyter_gpumem.planner.ways import ways_out
 
 _BATCH_NAMES = ("batch", "batch_size")
 _POINTS = 12
+_MOST_TRACED = 64  # where no batch size was asked for
 
 
 class Plan:
@@ -48,7 +50,8 @@ class Plan:
         parameters = inspect.signature(self.tracer.step).parameters
         name = next((name for name in _BATCH_NAMES if name in parameters), "batch")
         _check_call(self.tracer.step, {**sizes, name: 1})
-        batch = Batches(self.tracer, sizes, name).largest(self.fits)
+        batch = Batches(self.tracer, sizes, name).largest(self.fits, _MOST_TRACED)
+        self.tracer.check_nothing_is_left()
         if batch is None:
             raise ValueError(
                 f"The step's memory stops growing with {name}, so there is no largest. Does it use {name}?"
@@ -65,6 +68,10 @@ class Plan:
             more = self._around(batches, batch)
         else:
             step = tracer.trace(sizes)
+        tracer.check_nothing_is_left()
+        verdict = self.fits(step) if self.fits else None
+        if self.budget and not verdict and step.traced_peak_bytes < min(step.peak_bytes, self.budget.usable_bytes):
+            verdict = None  # only the allowance stands in the way
         phase, breakdown, activations = step.at_peak()
         return Estimate(
             peak_bytes=step.peak_bytes,
@@ -74,16 +81,16 @@ class Plan:
             breakdown=breakdown,
             activations=activations[:5],
             budget=self.budget,
-            fits=self.fits(step) if self.fits else None,
+            fits=verdict,
             measured=tracer.measure,
-            notes=tuple(self._notes(name)),
+            notes=tuple(self._notes(name, step)),
             **more,
         )
 
     def _around(self, batches: Batches, batch: int) -> dict[str, Any]:
         """The curve, the largest batch and the ways out."""
         try:
-            largest = batches.largest(self.fits) if self.fits else None
+            largest = batches.largest(self.fits, max(4, 2 * batch)) if self.fits else None
             end = max(8, batch, largest or batch * 2) * 5 // 4
             marks = {1, batch, largest or 1, *(max(1, end * n // _POINTS) for n in range(1, _POINTS + 1))}
             curve = tuple(Point(mark, batches.near(mark).peak_bytes) for mark in sorted(marks))
@@ -92,13 +99,15 @@ class Plan:
         ways = tuple(ways_out(batches, batch, self.fits))
         return {"batch": batch, "largest_batch": largest, "curve": curve, "ways": ways}
 
-    def _notes(self, batch_name: str | None) -> Iterator[str]:
+    def _notes(self, batch_name: str | None, step: Step) -> Iterator[str]:
         if self.tracer.spread and not self.tracer.as_cuda:
             yield f"The model is spread over several devices. This is {self.tracer.device}, which holds the most."
         if self.tracer.optimizer is None:
             yield "No optimizer was given, so its state and its step are left out."
         if not self.tracer.model.training and self.tracer.optimizer is not None:
-            yield "The model is in eval mode. After `model.train()`, dropout takes more."
+            yield "The model is in eval mode. This plans for `model.train()`, in which dropout takes more."
+        if (allowed := step.peak_bytes - step.traced_peak_bytes) > step.peak_bytes / 50:
+            yield f"Of the peak, {format_size(allowed)} is an allowance for workspaces that cannot be traced."
         if self.budget is None:
             yield 'To see whether it fits, give the size of the card, as in `memory="15GiB"`.'
         if batch_name is None:

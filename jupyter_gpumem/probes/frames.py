@@ -45,9 +45,14 @@ def arguments_of(frame: FrameType) -> list[Any]:
     return [*named, *more] if type(more) is tuple else named
 
 
+def is_top_level(frame: FrameType) -> bool:
+    """Whether it runs a cell, a module or a string. Some versions of IPython rename a cell's `<module>`."""
+    return frame.f_code.co_name.startswith("<") and not frame.f_code.co_flags & inspect.CO_OPTIMIZED
+
+
 def _is_exec(frame: FrameType) -> bool:
     """Whether it runs top-level code on variables that are not its globals."""
-    return frame.f_code.co_name == "<module>" and frame.f_locals is not frame.f_globals
+    return is_top_level(frame) and frame.f_locals is not frame.f_globals
 
 
 def _reads_own_locals(code: CodeType) -> bool:

@@ -28,6 +28,7 @@ def cell_report(
     problems: tuple[str, ...],
     ran_out: bool,
     children: Children | None = None,
+    typed_keys: tuple[str, ...] = (),
 ) -> Report:
     snapshot = last or Snapshot()
     was_scanned = last is not None and snapshot.nodes is not None
@@ -47,6 +48,7 @@ def cell_report(
         findings=tuple(findings),
         problems=problems,
         children=children,
+        typed_keys=typed_keys,
         out_of_memory=out_of_memory(snapshot, findings) if ran_out else None,
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,7 +10,9 @@ from typing import Literal
 
 from jupyter_gpumem.model.evidence import Amounts, Code, Snapshot
 from jupyter_gpumem.model.findings import merge
+from jupyter_gpumem.model.masking import MASK, masked_code
 from jupyter_gpumem.model.report import RAM, Cell, GraphSize, Holder, Live, Report, Usage
+from jupyter_gpumem.model.sharing import keys_among
 from jupyter_gpumem.model.sizes import MIB
 from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.devices import Devices
@@ -147,12 +150,15 @@ class Recorder:
         seen = during or self.snapshot or Snapshot()
         peak_saved = larger(seen.saved_bytes, run.peak_saved_bytes) if run else seen.saved_bytes
         latest = self.reports[-1].findings if self.reports and not run else self._diagnosis.standing
+        holders = tuple(summary.holders(during)[: summary.MOST_HOLDERS]) if during else self._holders
+        findings = tuple(merge(self._diagnosis.passing if run else (), latest))
         return Live(
             running=run.cell() if run else None,
             memory=self._memory(span),
             graph=GraphSize(seen.nodes, seen.saved_bytes, peak_saved),
-            holders=tuple(summary.holders(during)[: summary.MOST_HOLDERS]) if during else self._holders,
-            findings=tuple(merge(self._diagnosis.passing if run else (), latest)),
+            holders=holders,
+            findings=findings,
+            typed_keys=keys_among(self.workspace.sources.typed_keys, holders, findings),
             truncated=seen.truncated,
             early_warning=run.early_warning if run else None,
         )
@@ -180,6 +186,9 @@ class Recorder:
         self._diagnosis.begin_cell()
         span = Span(self.devices.read(exact=False))
         guard = Guard(span.latest[RAM].needed + self._children.bytes_now() if RAM in span.latest else 0)
+        if self.options.guard:
+            with self.contained("Listing the open files"):
+                guard.note_open_files()
         return Run(code, thorough, span, Pacer(span, self.options.warn_above, thorough), _graph_clock(), guard)
 
     def _scan_running(self, run: Run, stack: Stack) -> None:
@@ -258,13 +267,15 @@ class Recorder:
             self._levels = {device: it.level for device, it in self.devices.read().items()}
 
     def _report(self, run: Run, cell: Cell, memory: Mapping[str, Usage], explain: bool) -> Report:
-        children, copied = self._children.seen(fresh=run.thorough)
+        ram = run.span.latest.get(RAM)
+        children, copied = self._children.seen(run.thorough, ram.high_water if ram and ram.high_water else sys.maxsize)
         if copied:
             self._diagnosis.of_workers(copied, cell, memory)
         problems, self._new_problems = tuple(self._new_problems), []
         problems += (self._scan_problem,) if self._scan_problem and (run.thorough or run.was_scanned) else ()
         findings = self._diagnosis.findings()
-        return cell_report(run, self.snapshot, self._holders, cell, memory, findings, problems, explain, children)
+        keys = keys_among(self.workspace.sources.typed_keys, self._holders, findings)
+        return cell_report(run, self.snapshot, self._holders, cell, memory, findings, problems, explain, children, keys)
 
     def _memory(self, span: Span, fresh: bool = False) -> dict[str, Usage]:
         limit, children = self.options.ram_limit, self._children.bytes_now()
@@ -280,7 +291,8 @@ class Recorder:
 
 
 def _problem(what: str, error: Exception) -> str:
-    return f"{what} failed, so its results are unknown: {type(error).__name__}: {error}"[:300]
+    cause = masked_code(re.sub(r"\S*[/\\]\S*", MASK, str(error)))  # it may quote a path or a key
+    return f"{what} failed, so its results are unknown: {type(error).__name__}: {cause}"[:300]
 
 
 def _graph_clock() -> int | None:

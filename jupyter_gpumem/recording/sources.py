@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import linecache
+import re
 from dataclasses import replace
 from types import FrameType
 from typing import TYPE_CHECKING
 
 from jupyter_gpumem.advisor.source.parsing import split_lines
 from jupyter_gpumem.model.evidence import Code, Frame
+from jupyter_gpumem.model.masking import is_plain_key, masked_code
+from jupyter_gpumem.probes.frames import is_top_level
 from jupyter_gpumem.probes.user_code import is_user_file, user_modules
 
 if TYPE_CHECKING:
@@ -17,9 +20,29 @@ if TYPE_CHECKING:
 _LARGEST_FILE_LINES = 5000
 
 
+class TypedKeys:
+    """The plain words that some cell has as a string, an attribute or a keyword. A key that is none came from data."""
+
+    def __init__(self, cells: list[Code]) -> None:
+        self._cells = cells
+        self._searched: dict[str, int] = {}  # how many cells lack it; -1 once it is found
+
+    def __contains__(self, key: object) -> bool:
+        if type(key) is not str or not is_plain_key(key):
+            return False
+        if (start := self._searched.get(key, 0)) >= 0:
+            cells = self._cells[start:]
+            # As masked, so that a password that is also a key does not count.
+            texts = (masked_code(it.text) for it in cells if key in it.text)
+            is_found = any(re.search(rf"""["'.]{re.escape(key)}\b|\b{re.escape(key)}=""", it) for it in texts)
+            self._searched[key] = -1 if is_found else start + len(cells)
+        return self._searched[key] < 0
+
+
 class Sources:
     def __init__(self) -> None:
         self.cells: list[Code] = []
+        self.typed_keys = TypedKeys(self.cells)
         self._matches: dict[str, tuple[Code, int] | None] = {}
         self._program: tuple[frozenset[str], Program] | None = None
 
@@ -53,7 +76,8 @@ class Sources:
                 found = (_file(filename), 0)
             self._matches[filename] = found
         match = self._matches[filename]
-        return Frame(match[0], line + match[1], frame.f_code.co_name) if match else None
+        function = "<module>" if is_top_level(frame) else frame.f_code.co_name
+        return Frame(match[0], line + match[1], function) if match else None
 
     def _match_cell(self, filename: str) -> tuple[Code, int] | None:
         """The latest cell that was compiled under this name, and how many lines it has above the compiled ones.

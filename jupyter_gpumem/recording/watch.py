@@ -93,7 +93,8 @@ def _workspace(caller: FrameType, notebook: Workspace | None) -> tuple[Workspace
     """Where to scan, and the code to read: the notebook's cells, or else the outermost of the user's running files."""
     if notebook is not None and notebook.sources.cells:
         sources = Sources()
-        *sources.cells, latest = notebook.sources.cells
+        *earlier, latest = notebook.sources.cells
+        sources.cells.extend(earlier)
         return _BlockWorkspace(notebook.namespace, notebook.hidden, notebook.outputs, notebook.errors, sources), latest
     frames = [frame for frame, _ in running_stack(caller)]
     top = next((it for it in frames if is_user_file(it.f_code.co_filename)), caller)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 
 from jupyter_gpumem.model.crash import Crash
 from jupyter_gpumem.model.report import RAM, Finding
+from jupyter_gpumem.model.sharing import shared, shared_holder
 from jupyter_gpumem.model.sizes import MIB, format_size, on_device
 from jupyter_gpumem.render import html, text
 from jupyter_gpumem.render.labels import clip, first_line
@@ -14,12 +16,20 @@ _WORTH_TELLING_BYTES = 32 * MIB
 
 
 def crash_text(crash: Crash, lead: str = "The last kernel") -> str:
+    crash = _shared(crash)
     return text.findings_text(_findings(crash), "\n".join([_headline(crash, lead), *_facts(crash)]))
 
 
 def crash_html(crash: Crash, lead: str = "The last kernel") -> str:
+    crash = _shared(crash)
     headline = html.paragraph(_headline(crash, lead), "font-size:14px;font-weight:600")
     return html.page(headline, *map(html.paragraph, _facts(crash)), html.findings_html(_findings(crash)))
+
+
+def _shared(crash: Crash) -> Crash:
+    """An earlier version's journal has whole cells."""
+    before = tuple(shared_holder(it, crash.report.typed_keys) for it in crash.holders_before)
+    return replace(crash, report=shared(crash.report, title=True), holders_before=before)
 
 
 def _findings(crash: Crash) -> list[Finding]:

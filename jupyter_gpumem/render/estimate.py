@@ -19,7 +19,9 @@ def headline(prediction: Prediction) -> str:
     where = "on a GPU" if prediction.device == "cuda" else on_device(prediction.device)
     line = f"One step{f' at {sizes}' if sizes else ''} peaks at about {format_size(prediction.peak_bytes)} {where}."
     if prediction.budget:
-        line += f" It {_VERDICTS[prediction.fits]} in {format_size(prediction.budget.limit_bytes)}."
+        line += (
+            f" It {_VERDICTS[prediction.fits] or 'may or may not fit'} in {format_size(prediction.budget.limit_bytes)}."
+        )
     if prediction.largest_batch is not None:
         largest = prediction.largest_batch
         line += f" The largest batch that fits is {largest}." if largest else " Not even a batch of 1 fits."
@@ -58,7 +60,7 @@ def _notes(prediction: Prediction) -> list[str]:
     notes = list(prediction.notes)
     if budget := prediction.budget:
         notes.append(f"The step can have {format_size(budget.usable_bytes)} ({budget.source}).")
-        if not prediction.fits and prediction.peak_bytes <= budget.usable_bytes:
+        if prediction.fits is False and prediction.peak_bytes <= budget.usable_bytes:
             notes.append("The peak is below that, but leaves too little for the gaps between tensors.")
     if prediction.measured:
         notes.append("Extrapolated from small real runs.")

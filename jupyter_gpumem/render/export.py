@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import errno
+import json
 import os
 import re
 import shutil
 from collections.abc import Sequence
-from dataclasses import replace
 from html import escape
 from pathlib import Path
+from typing import Literal
 from uuid import uuid4
 
 from jupyter_gpumem.model.findings import new_findings
-from jupyter_gpumem.model.report import Finding, Report
+from jupyter_gpumem.model.report import Report
+from jupyter_gpumem.model.sharing import shared, without_code
 from jupyter_gpumem.render.charts.bundle import CONFIG
 from jupyter_gpumem.render.charts.history import history_drawing, history_figure
 from jupyter_gpumem.render.history import history_table
@@ -37,54 +40,49 @@ body > details > pre { padding: 8px; background: #8882; overflow-x: auto }
 <body>
 <h1>Memory history</h1>
 """
-_NAME = re.compile(r"%?[\w.:]+(\(\))?")
+
+Source = Literal["whole", "findings", "none"]  # how much code a file of reports has
+
+_OUR_PAGE = _HEAD[: _HEAD.index("<style>")]
+_OUR_JSON = re.compile(r'\s*(\[\s*(\]\s*|\{\s*"format": \d+,\s*"cell": \{\s*"execution_count".*))?', re.DOTALL)
 
 
-def history_page(reports: Sequence[Report], source: bool = True) -> str:
+def history_page(reports: Sequence[Report], source: Source = "findings") -> str:
     if not reports:
         return _HEAD + "<p>No cell has been recorded.</p>"
-    if not source:
-        reports = [without_source(report) for report in reports]
+    cells = [it.cell.source if source == "whole" else None for it in reports]
+    reports = [without_code(it) if source == "none" else shared(it, title=source == "whole") for it in reports]
     chart = history_figure(reports).to_html(full_html=False, include_plotlyjs=True, config=CONFIG)
     parts = [_HEAD, chart, f"<noscript>{history_drawing(reports)}</noscript>", table_html(history_table(reports))]
     parts.append("<h2>Reports</h2>")
-    for report, findings in zip(reports, new_findings(reports), strict=True):
-        code = f"<pre>{escape(report.cell.source)}</pre>" if report.cell.source else ""
+    for report, findings, cell in zip(reports, new_findings(reports), cells, strict=True):
+        code = f"<pre>{escape(cell)}</pre>" if cell else ""
         title = escape(": ".join([f"Cell {cell_label(report.cell)}", *(one.rule for one in findings[:1])]))
         body = code + report_html(report)
         parts.append(f"<details{' open' if findings else ''}><summary>{title}</summary>{body}</details>")
     return "\n".join(parts)
 
 
-def without_source(report: Report) -> Report:
-    """The figures, names and advice, with no code."""
-    findings = tuple(_finding_without_source(finding) for finding in report.findings)
-    return replace(report, cell=replace(report.cell, source=None), findings=findings)
+def history_json(reports: Sequence[Report], source: Source = "findings") -> str:
+    kept = reports if source == "whole" else map(without_code if source == "none" else shared, reports)
+    return json.dumps([it.to_dict() for it in kept], indent=1) + "\n"
 
 
-def _finding_without_source(finding: Finding) -> Finding:
-    holders = (finding.holder, *finding.other_holders)
-
-    def names_only(sentence: str) -> str:
-        """A sentence may quote a piece of the user's code."""
-        return re.sub(
-            r"`([^`]+)`",
-            lambda quoted: quoted[0] if quoted[1] in holders or _NAME.fullmatch(quoted[1]) else "`…`",
-            sentence,
-        )
-
-    fixes = tuple(
-        replace(fix, title=names_only(fix.title), reason=names_only(fix.reason), edits=(), diff=None, run=None)
-        for fix in finding.fixes
-    )
-    location = finding.location and replace(finding.location, text=None)
-    message, why = names_only(finding.message), names_only(finding.why)
-    return replace(finding, message=message, why=why, location=location, fixes=fixes)
+def check_replaceable(path: Path) -> None:
+    """Raises FileExistsError unless there is no such file, or it is empty or an earlier report."""
+    if path.is_file():
+        with path.open(encoding="utf-8", errors="replace") as file:
+            head = file.read(2 * len(_OUR_PAGE))
+        if not (head.startswith(_OUR_PAGE) or _OUR_JSON.fullmatch(head)):
+            cause = "it exists, and is not a report of jupyter-gpumem. Choose another name, or add --force"
+            raise FileExistsError(errno.EEXIST, cause)
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, text: str, force: bool = False) -> None:
     """Writes all of `text` or raises OSError, in which case a file that was there is untouched."""
     path = Path(os.path.realpath(path))
+    if not force:
+        check_replaceable(path)
     draft = path.with_name(f".gpumem-{uuid4().hex}.tmp")
     try:
         with draft.open("x", encoding="utf-8", errors="replace") as file:

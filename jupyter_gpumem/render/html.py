@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from html import escape
 
+from jupyter_gpumem.model.diff import DiffLine, changes_of
 from jupyter_gpumem.model.report import Finding, Fix, Report
+from jupyter_gpumem.model.sharing import shared
 from jupyter_gpumem.render import wording
-from jupyter_gpumem.render.diff import DiffLine, changes_of
 
 _MONO = "font-family:var(--jp-code-font-family,monospace);font-size:12px"
 _TINT = "rgba(127,127,127,.12)"
@@ -22,18 +23,25 @@ _LINE_TINTS = {"+": "rgba(46,160,67,.25)", "-": "rgba(248,81,73,.22)"}
 _SHOWN_FINDINGS = 3
 
 
-def report_html(report: Report, now: bool = False) -> str:
+def report_html(report: Report, now: bool = False, hint: str = "") -> str:
     """With `now` it tells the present state and not a cell's change."""
+    report = shared(report)
     figures = "".join(map(table_html, wording.tables(report, now)))
     figures += "".join(paragraph(line, "opacity:.85") for line in wording.remarks(report, now))
     if any(it.severity == "warning" for it in report.findings) and not report.out_of_memory:
         figures = _folded("Memory figures and largest holders", figures)
     post_mortem = paragraph(wording.post_mortem(report)) if report.out_of_memory else ""
-    return page(_headline(wording.headline(report, now)), post_mortem, _findings(report.findings), figures)
+    return page(
+        _headline(wording.headline(report, now)),
+        post_mortem,
+        _findings(report.findings),
+        paragraph(hint, "opacity:.85") * bool(hint),
+        figures,
+    )
 
 
-def findings_html(findings: Sequence[Finding], lead: str = "") -> str:
-    return page(_headline(lead) if lead else "", _findings(findings))
+def findings_html(findings: Sequence[Finding], lead: str = "", hint: str = "") -> str:
+    return page(_headline(lead) if lead else "", _findings(findings), paragraph(hint, "opacity:.85") * bool(hint))
 
 
 def page(*parts: str) -> str:
@@ -105,9 +113,6 @@ def _fix(fix: Fix) -> str:
     if steps := wording.next_steps(fix):
         parts.append(paragraph(steps, label="Then:"))
     parts.append(paragraph(wording.keeps_results(fix), label="Keeps results:"))
-    for edit in fix.edits:
-        source = f'<div style="padding:0 8px;user-select:all">{escape(edit.source)}</div>'
-        parts.append(_folded(f"The whole corrected cell [{edit.execution_count}], to copy", _code(source)))
     return "".join(parts)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from jupyter_gpumem.model.report import Cell
+from jupyter_gpumem.model.sharing import title_of
 
 
 def cell_label(cell: Cell) -> str:
@@ -10,9 +11,7 @@ def cell_label(cell: Cell) -> str:
 
 
 def first_line(cell: Cell) -> str:
-    """The first line that says something about the cell, which `%%gpumem` or `%%time` does not."""
-    lines = (line.strip() for line in (cell.source or "").splitlines())
-    return next((line for line in lines if line and not line.startswith("%%")), "")
+    return title_of(cell.source)
 
 
 def clip(text: str, length: int) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jupyter_gpumem.model.report import RAM, Finding, Report
+from jupyter_gpumem.model.sharing import shared
 from jupyter_gpumem.model.sizes import MIB, device_label, format_change, format_size, median
 from jupyter_gpumem.render import html, text
 from jupyter_gpumem.render.wording import Table, format_peak, used_devices
@@ -34,7 +35,7 @@ class Ranks:
 
     @property
     def _known(self) -> dict[int, Report]:
-        return {rank: report for rank, report in self.reports.items() if report is not None}
+        return {rank: shared(report) for rank, report in self.reports.items() if report is not None}
 
     def _headline(self) -> str:
         rank, how = self._difference()

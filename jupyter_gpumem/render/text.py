@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from jupyter_gpumem.model.diff import changes_of
 from jupyter_gpumem.model.report import Finding, Fix, Report
+from jupyter_gpumem.model.sharing import shared
 from jupyter_gpumem.render import wording
-from jupyter_gpumem.render.diff import changes_of
 
 
 def report_text(report: Report, now: bool = False) -> str:
     """With `now` it tells the present state and not a cell's change."""
+    report = shared(report)
     sections = [wording.headline(report, now), wording.post_mortem(report), *map(finding_text, report.findings)]
     sections += [*map(table_text, wording.tables(report, now)), "\n".join(wording.remarks(report, now))]
     return "\n\n".join(filter(None, sections))

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from jupyter_gpumem.model.diff import changes_of
 from jupyter_gpumem.model.report import (
     RAM,
     Activation,
     Breakdown,
     Children,
     EarlyWarning,
+    Finding,
     Fix,
     Holder,
     Location,
@@ -56,13 +58,20 @@ def next_steps(fix: Fix) -> str:
     commands = [f"`del {', '.join(fix.release)}`"] * bool(fix.release) + [
         f"`{it}`" for it in (fix.run or "").splitlines()
     ]
-    steps = ["Reload the file, or restart the kernel."] * bool(fix.diff and fix.rerun)
+    changes_a_file = any(not name.startswith("cell [") for name, _ in changes_of(fix))
+    steps = ["Reload the file, or restart the kernel."] * bool(fix.rerun and changes_a_file)
     if commands:
         steps.append(f"Run {', then '.join(commands)} to get the memory back.")
     if fix.rerun:
         cells = ", then ".join(f"[{count}]" for count in fix.rerun)
         steps.append(f"Run cell {cells} again.")
     return " ".join(steps)
+
+
+def fix_hint(findings: Iterable[Finding]) -> str:
+    """For an output in a live notebook. A saved output has only a masked diff."""
+    has_edit = any(name.startswith("cell [") for it in findings for fix in it.fixes[:1] for name, _ in changes_of(fix))
+    return "`%gpumem fix` gives the whole corrected cell." * has_edit
 
 
 def used_devices(report: Report) -> dict[str, Usage]:
@@ -121,7 +130,7 @@ def post_mortem(report: Report) -> str:
         sentences.append(f"The largest holders: {', '.join(held)}.")
     sentences.append(_NOT_SCANNED if _scan_failed(report) else _CAUSES.get(failure.cause or "", _NO_KNOWN_CAUSE))
     if lost := ", ".join(f"`{it}`" for it in failure.only_in_traceback):
-        sentences.append(f"Only the error's traceback holds {lost}. To keep one, save it from `%debug` first.")
+        sentences.append(f"Only the error's traceback holds {lost}. `%gpumem free` keeps such a model.")
     return " ".join([*sentences, "Run `%gpumem free` before you try again: the error keeps its variables alive."])
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
@@ -21,6 +21,10 @@ class Context(NamedTuple):
     recorder: Recorder
     panels: Panels
     notices: Notices
+
+    @property
+    def typed_keys(self) -> Container[str]:
+        return self.recorder.workspace.sources.typed_keys
 
 
 class Command(NamedTuple):

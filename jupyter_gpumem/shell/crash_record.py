@@ -6,6 +6,7 @@ import atexit
 import os
 from typing import Any
 
+from jupyter_gpumem.model.masking import short_path
 from jupyter_gpumem.model.report import Report
 from jupyter_gpumem.recording.journal.folder import FOLDER_VARIABLE, Folder, default_path, notebook_key
 from jupyter_gpumem.recording.journal.writer import Writer
@@ -79,7 +80,7 @@ def _folder_of(shell: Any) -> Folder:
 
 
 def _tell_of(error: OSError) -> None:
-    cause = f"{default_path()} cannot be written ({error.strerror or error})"
+    cause = f"{short_path(default_path())} cannot be written ({error.strerror or error})"
     _say(f"jupyter-gpumem keeps no crash record, because {cause}. Set `{FOLDER_VARIABLE}` to another folder.")
 
 

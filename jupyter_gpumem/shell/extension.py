@@ -120,7 +120,7 @@ class Extension:
         is_recorded = info is not None and info.store_history and not info.silent
         add_earlier_cells(self.recorder.workspace, history[:-1] if is_recorded else history)
         if is_recorded:  # the cell that loads us may go on to do more
-            self._start(info)
+            self._start(info, is_whole=False)
         torch, errors = loaded_torch(), ipython_compat.errors(self.shell)
         ran_out = bool(errors) and status_of(errors[0]) == "oom"
         if ran_out or (torch and torch.graph_clock() != 0):
@@ -143,13 +143,13 @@ class Extension:
             elif info.store_history or arguments is not None:
                 self._start(info)
 
-    def _start(self, info: Any) -> None:
+    def _start(self, info: Any, is_whole: bool = True) -> None:
         self._thread, self._arguments = threading.get_ident(), cell_magic.arguments(info.raw_cell)
         collector.stock_up()
         self._old_error = id(ipython_compat.last_shown_error())
         self.notices.begin_cell(self.shell.display_pub)
         count = ipython_compat.running_count(self.shell) if info.store_history else None
-        code = Code(info.raw_cell, count, ipython_compat.cell_id(self.shell, info))
+        code = Code(info.raw_cell, count, ipython_compat.cell_id(self.shell, info), is_whole=is_whole)
         self.recorder.start(code, self._arguments is not None)
 
     def _after_cell(self, result: Any) -> None:
@@ -189,7 +189,7 @@ class Extension:
 
     def _on_event(self, event: str) -> None:
         if event == "scan" and self.recorder.run and self.recorder.run.early_warning:
-            self.notices.warn_early(self.recorder.run.early_warning)
+            self.notices.warn_early(self.recorder.run.early_warning, self.recorder.workspace.sources.typed_keys)
 
 
 def _settings(shell: Any) -> GpuMem:

@@ -83,6 +83,14 @@ def drop_outputs_and_errors(shell: Any) -> None:
     shell.InteractiveTB.tb = None
 
 
+def keep_as_outputs(shell: Any, values: list[object]) -> list[str]:
+    """Put them into `Out` under the running cell's number. Gives the expression for each."""
+    count = running_count(shell)
+    if values:
+        shell.history_manager.output_hist[count] = values[0] if len(values) == 1 else tuple(values)
+    return [f"Out[{count}]" + f"[{at}]" * (len(values) > 1) for at in range(len(values))]
+
+
 def inputs(shell: Any) -> list[str]:
     """The source of each cell so far, at the index of its execution count."""
     return shell.history_manager.input_hist_raw if shell.history_manager else []

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 from uuid import uuid4
 
 from jupyter_gpumem.model.findings import Announced
+from jupyter_gpumem.model.masking import masked_sentence
 from jupyter_gpumem.model.report import EarlyWarning, Report
+from jupyter_gpumem.model.sharing import shared, shared_finding
 
 
 class Notices:
@@ -24,12 +27,13 @@ class Notices:
     def mark_shown(self, report: Report) -> None:
         self._announced.add(report)
 
-    def warn_early(self, warning: EarlyWarning) -> None:
+    def warn_early(self, warning: EarlyWarning, typed_keys: Container[str]) -> None:
         from jupyter_gpumem.render.wording import early_warning_sentence
         from jupyter_gpumem.shell.show import announce, findings_output
 
         is_update, self._early = self._early is not None, self._early or uuid4().hex
-        output = findings_output([warning.finding] if warning.finding else [], early_warning_sentence(warning))
+        findings = [shared_finding(warning.finding, typed_keys)] if warning.finding else []
+        output = findings_output(findings, masked_sentence(early_warning_sentence(warning), typed_keys))
         announce(self._publisher, output, self._early, is_update)
 
     def after_cell(self, report: Report, asked: bool = False, now: bool = False) -> None:
@@ -53,7 +57,8 @@ class Notices:
             announce(self._publisher, report_output(report, now))
             return
         if new or early:
-            announce(self._publisher, findings_output(new, headline(report) if early else ""))
+            new = [shared_finding(it, report.typed_keys) for it in new]
+            announce(self._publisher, findings_output(new, headline(shared(report)) if early else ""))
         lines = [*(spill(it, report.memory[it]) for it in spills), *(f"jupyter-gpumem: {it}" for it in problems)]
         if lines:
             announce(self._publisher, lines_output(*lines))

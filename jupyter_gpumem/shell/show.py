@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from functools import partial
 from html import escape
 from typing import Any
 
 from IPython.core.displaypub import DisplayPublisher
 from IPython.display import display
 
+from jupyter_gpumem.model.masking import masked_sentence
 from jupyter_gpumem.model.report import Finding, Report
 from jupyter_gpumem.render import html, text
-from jupyter_gpumem.render.wording import Table
+from jupyter_gpumem.render.wording import Table, fix_hint
 
 Output = dict[str, str]  # by media type
 
@@ -30,11 +32,12 @@ def lines_output(*lines: str) -> Output:
 
 
 def findings_output(findings: Sequence[Finding], lead: str = "") -> Output:
-    return _output(text.findings_text(findings, lead), html.findings_html(findings, lead))
+    hint = fix_hint(findings)
+    return _output(f"{text.findings_text(findings, lead)}\n{hint}".strip(), html.findings_html(findings, lead, hint))
 
 
 def report_output(report: Report, now: bool = False) -> Output:
-    return _output(text.report_text(report, now), html.report_html(report, now))
+    return _output(text.report_text(report, now), html.report_html(report, now, fix_hint(report.findings)))
 
 
 def _output(plain: str, markup: str) -> Output:
@@ -53,8 +56,13 @@ def show_code(source: str, lead: str) -> None:
     show(f"{lead}\n\n{source}", html.page(html.paragraph(lead), f"<pre>{escape(source)}</pre>"))
 
 
-def show_parts(*parts: str | Table) -> None:
-    """Sentences and tables, one below the other."""
+def show_parts(typed_keys: Container[str], *unmasked: str | Table) -> None:
+    """Sentences and tables that may have paths in them, one below the other."""
+    mask = partial(masked_sentence, typed_keys=typed_keys)
+    parts = [
+        mask(it) if isinstance(it, str) else it._replace(rows=[tuple(map(mask, row)) for row in it.rows])
+        for it in unmasked
+    ]
     plain = (it if isinstance(it, str) else f"\n{text.table_text(it)}\n" for it in parts)
     markup = (html.paragraph(it) if isinstance(it, str) else html.table_html(it) for it in parts)
     show("\n".join(plain).strip("\n"), html.page(*markup))

@@ -1,15 +1,14 @@
 // The panel as an anywidget module. jupyter_gpumem/panel/widget.py is its other half.
 import { page } from "./editor";
-import type { WidgetState } from "./protocol";
+import type { Details, WidgetState } from "./protocol";
 import { draw, erase } from "./view/panel";
 
 interface Model {
   get<Key extends keyof WidgetState>(key: Key): WidgetState[Key];
-  on(event: string, callback: () => void): void;
-  off(event: string, callback: () => void): void;
+  on(event: string, callback: (message: Details) => void): void;
+  off(event: string, callback: (message: Details) => void): void;
+  send(message: object): void;
 }
-
-const EVENTS = ["change:now", "change:details"];
 
 function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
   // The static picture is a second output. It shows wherever this code does not run.
@@ -23,11 +22,27 @@ function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
   el.append(hidePicture, root);
 
   const editor = page.jupyterGpumemEditor?.(el);
-  const update = () => draw(root, { now: model.get("now"), details: model.get("details"), editor });
+  // The state may be saved in the notebook, so the code for the buttons comes in a message after each change.
+  let withCode: Details | null = null;
+  const update = () => draw(root, { now: model.get("now"), details: withCode ?? model.get("details"), editor });
+  const listeners = Object.entries<(message: Details) => void>({
+    "change:now": update,
+    "change:details": () => {
+      withCode = null;
+      update();
+      // A front end may apply a change of state after the message that followed it.
+      model.send({});
+    },
+    "msg:custom": (message) => {
+      withCode = message;
+      update();
+    },
+  });
   update();
-  EVENTS.forEach((event) => model.on(event, update));
+  listeners.forEach(([event, listener]) => model.on(event, listener));
+  model.send({});
   return () => {
-    EVENTS.forEach((event) => model.off(event, update));
+    listeners.forEach(([event, listener]) => model.off(event, listener));
     erase(root);
     el.replaceChildren();
   };

@@ -1,5 +1,6 @@
 """What the tests of the rules share."""
 
+import json
 import textwrap
 
 from tests.support import models
@@ -17,7 +18,7 @@ for x, y in batches:
 def only_finding(played, rule, holder, severity="warning"):
     """The last cell's one finding, which points at a marked line if there is any."""
     found = [(it["rule"], it["holder"], it["severity"]) for it in played.report["findings"]]
-    assert found == [(rule, holder, severity)], played.report["findings"]
+    assert found == [(rule, holder, severity)], json.dumps(played.report)
     if played.marked:
         assert (played.first["location"]["execution_count"], played.first["location"]["line"]) in played.marked
     return played.first

@@ -33,7 +33,7 @@ def completions(notebook, line):
 def test_tab_completes_commands_options_rules_and_names_until_unloaded(notebook):
     notebook.play(SETUP, "features = np.ones(2**21)\nfeatures_too = 1", "del features")
     assert {"top", "why", "diff", "fix", "free", "explain", "panel"} <= set(completions(notebook, "%gpumem "))
-    assert sorted(completions(notebook, "%gpumem f")) == ["fix", "free"]
+    assert sorted(set(completions(notebook, "%gpumem f")) - {"%%file"}) == ["fix", "free"]  # IPython 7 adds magics
     assert completions(notebook, "%gpumem explain hook-") == ["hook-leak"]
     assert completions(notebook, "%gpumem export a.html --no") == ["--no-source"]
     assert sorted(completions(notebook, "%gpumem why feat")) == ["features", "features_too"]

@@ -14,6 +14,7 @@ import pytest
 from jupyter_gpumem.model import evidence, holdings, paths, report
 from jupyter_gpumem.model.findings import Announced
 from jupyter_gpumem.model.report import Report
+from jupyter_gpumem.model.sharing import shared
 from jupyter_gpumem.recording.cell_report import out_of_memory
 from jupyter_gpumem.recording.diagnosis import Diagnosis
 from jupyter_gpumem.recording.options import Options
@@ -100,7 +101,9 @@ class Replay(Player):
             self._report = self._with_findings(Report.from_dict(step["report"]))
             new = [it for it in self._announced.add(self._report) if it.severity == "warning"]
             in_full = self._report.out_of_memory or code.startswith(("%gpumem", "%%gpumem"))
-            shown = str(self._report) if in_full else findings_text(new)
+            shown = (
+                str(self._report) if in_full else findings_text(shared(replace(self._report, findings=new)).findings)
+            )
             reply.displays = [{"text/plain": shown}] * bool(shown)
         return reply
 

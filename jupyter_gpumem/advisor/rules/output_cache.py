@@ -23,7 +23,8 @@ To show a value without keeping it, use `display(events)`.
 
 ## When results change
 
-Code that reads `Out`, `_` or `_3` afterwards no longer finds the value.
+Code that reads `Out`, `_` or `_3` afterwards no longer finds the value. The only copy of a model is kept, unless you
+add `--all`.
 
 ## False alarms
 
@@ -70,7 +71,23 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     is_latest = size - reach.get(f"Out[{evidence.cell.execution_count}]", 0) < evidence.warn_above and len(names) == 1
     device = main_device(snapshot.exclusive_amounts(pins))
     is_read = any(_READS_CACHE.search(it.text) for it in evidence.cells if not it.text.startswith("%gpumem"))
-    reason = "a cell reads the cache" if is_read else "none of your variables changes"
+    reason = (
+        "a cell reads the cache" if is_read else "none of your variables changes, and only the cached values are lost"
+    )
+    fixes = [
+        Fix("Empty the output cache", None if is_read else True, reason, run=FREE),
+        Fix("Show large values with `display(value)`, which keeps nothing", True, "the output looks the same"),
+    ]
+    if models := [it.named for it in snapshot.sole_models if it.root.kind == "output"]:
+        fixes = [
+            Fix(
+                "Keep the model, which `%gpumem free` tells you how to name, and drop the rest",
+                None,
+                "other cached results are lost",
+                run=FREE,
+            ),
+            Fix("Drop the model too", False, f"the only copy of {listed(models)} is lost", run=f"{FREE} --all"),
+        ]
     finding = Finding(
         CODE,
         "note" if is_latest else "warning",
@@ -79,10 +96,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         size,
         device,
         names[0],
-        fixes=(
-            Fix("Empty the output cache", None if is_read else True, reason, run=FREE),
-            Fix("Show large values with `display(value)`, which keeps nothing", True, "the output looks the same"),
-        ),
+        fixes=tuple(fixes),
         other_holders=tuple(names[1:_MOST_NAMED]),
     )
     yield Claim(finding, frozenset(entries))

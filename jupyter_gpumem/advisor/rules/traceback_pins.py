@@ -22,8 +22,8 @@ Run `%gpumem free`. It drops IPython's and `sys`'s references to the exception.
 
 ## When results change
 
-Your variables stay as they are, but `%debug` no longer has the error. A model that was a local variable of the failed
-function is lost with it. The finding names such a model, and `%debug` can still save it first.
+Your variables stay as they are, but `%debug` no longer has the error. The failed functions' local variables are lost,
+an optimizer among them. Only a model is kept, unless you add `--all`.
 
 ## False alarms
 
@@ -70,8 +70,11 @@ def _frames(snapshot: Snapshot) -> frozenset[int]:
 
 def _finding(snapshot: Snapshot, amounts: dict[str, int], is_aftermath: bool) -> Finding:
     size, device = sum(amounts.values()), main_device(amounts)
-    lost = [f"{named(it)} ({it.kind})" for it in snapshot.lost_with_traceback()]
-    reason = f"only the traceback holds {listed(lost)}, which would be lost" if lost else "your variables stay"
+    kept = [it.named for it in snapshot.sole_models if it.root.kind == "traceback"]
+    lost = [f"{named(it)} ({it.kind})" for it in snapshot.lost_with_traceback() if not it.is_model]
+    reasons = [f"only the traceback holds {listed(lost)}, which would be lost"] * bool(lost)
+    reasons += [f"the only copy of {listed(kept)} is kept, with the line that binds it to a name"] * bool(kept)
+    reason = "; ".join(reasons) or "your variables stay"
     frame = snapshot.stack[-1] if snapshot.stack and not is_aftermath else None
     return Finding(
         CODE,
@@ -82,7 +85,9 @@ def _finding(snapshot: Snapshot, amounts: dict[str, int], is_aftermath: bool) ->
         device,
         _HOLDER,
         location_of(frame.code, frame.line) if frame else None,
-        fixes=(Fix("Drop the traceback, once you no longer need `%debug`", None if lost else True, reason, run=FREE),),
+        fixes=(
+            Fix("Drop the traceback, once you no longer need `%debug`", None if reasons else True, reason, run=FREE),
+        ),
     )
 
 

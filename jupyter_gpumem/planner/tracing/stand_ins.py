@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import random
 import sys
 import threading
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from types import FunctionType
 from typing import Any
@@ -20,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._mode_utils import no_dispatch
 
 from jupyter_gpumem.planner.tracing.tracker import Tracker, map_tensors, storage_key
+from jupyter_gpumem.planner.tracing.workspaces import RECURRENT, recurrent_workspace
 
 Call = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -86,28 +86,6 @@ class StandIns(TorchFunctionMode):
         for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
             attributes.get(name, {}).clear()
 
-    def shield_surroundings(self, step: Callable[..., Any]) -> None:
-        """Keep stand-ins out of what the step names: a second model, a gradient scaler, a list of losses."""
-        function = inspect.unwrap(getattr(step, "func", step))
-        if not inspect.isfunction(function):
-            return
-        codes = [function.__code__]
-        for code in codes:
-            codes += filter(inspect.iscode, code.co_consts)
-        scope = function.__globals__
-        named = {name: scope[name] for code in codes for name in code.co_names if name in scope}
-        self.exits.callback(scope.update, named)
-        values = list(named.values())
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # not yet assigned
-                values.append(cell.cell_contents)
-                self.exits.callback(setattr, cell, "cell_contents", cell.cell_contents)
-        for value in values:
-            if isinstance(value, (torch.nn.Module, torch.amp.GradScaler)):
-                self.move_into(value)
-            elif type(value) is list:
-                self.exits.callback(_drop_appended, value, len(value))
-
     def _copy(self, value: Any) -> Any:
         kind = type(value)
         if isinstance(value, torch.Tensor):
@@ -143,6 +121,12 @@ class StandIns(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = map_tensors(self._swap, (tuple(args), kwargs or {}))
+        self.tracker.end_preparation()
+        if func in RECURRENT:
+            self.tracker.allow(
+                recurrent_workspace(func, args, on_cuda=self.call is not None or args[0].is_cuda),
+                lasts=torch.is_grad_enabled(),
+            )
         if func in _RUN_LAYERS:
             with self:
                 return _without_handover(func)(*args, **kwargs)
@@ -157,10 +141,6 @@ class StandIns(TorchFunctionMode):
                 if key not in seen:
                     seen.add(key)
                     yield tensor, tensor.untyped_storage().nbytes()
-
-
-def _drop_appended(items: list[Any], length: int) -> None:
-    del items[length:]
 
 
 def _as_parameter(tensor: torch.Tensor) -> torch.Tensor:

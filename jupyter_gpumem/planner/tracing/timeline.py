@@ -11,6 +11,7 @@ from jupyter_gpumem.model.report import Activation, Breakdown
 
 Role = Literal["parameters", "gradients", "optimizer", "activations", "other"]
 NEVER = math.inf
+ALLOWANCE = "allowance"  # the operation of a block that is assumed, not traced
 
 
 @dataclass(slots=True)
@@ -61,6 +62,11 @@ class Step:
     @property
     def peak_bytes(self) -> int:
         return highest(self.blocks())[0]
+
+    @property
+    def traced_peak_bytes(self) -> int:
+        """Without the allowances."""
+        return highest([block for block in self.blocks() if block.operation != ALLOWANCE])[0]
 
     def at_peak(self) -> tuple[str, Breakdown, tuple[Activation, ...]]:
         """The phase of the peak, its parts, and its activations by operation and shape."""

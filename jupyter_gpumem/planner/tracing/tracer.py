@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import sysconfig
 import traceback
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -18,7 +19,9 @@ from torch._subclasses import fake_tensor
 from jupyter_gpumem.model.sizes import KIB, MIB
 from jupyter_gpumem.planner.tracing.as_cuda import AsCuda, autocast_redirected
 from jupyter_gpumem.planner.tracing.errors import NO_GPU, TraceError
+from jupyter_gpumem.planner.tracing.files import FileGuard
 from jupyter_gpumem.planner.tracing.stand_ins import StandIns, random_state_kept
+from jupyter_gpumem.planner.tracing.surroundings import Surroundings, refuse_leftovers
 from jupyter_gpumem.planner.tracing.timeline import NEVER, Block, Step
 from jupyter_gpumem.planner.tracing.tracker import Tracker, storage_key, tensors_in
 
@@ -50,6 +53,8 @@ class Tracer:
         if measure and home != self.device:
             raise ValueError(f"measure=True runs the model on {self.device}, but its weights are on {home}.")
         self._fake_mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._files = FileGuard()
+        self._fakes: list[weakref.ref[Any]] = []
         self._updates: dict[frozenset[int], tuple[list[Block], list[Block]]] = {}
 
     def trace(self, sizes: Mapping[str, Any], variant: Variant = nullcontext) -> Step:
@@ -58,12 +63,15 @@ class Tracer:
             try:
                 with tracker, stand_ins, torch.enable_grad():
                     with variant():
+                        tracker.begin_preparation()
                         loss = self.step(**sizes)
                     self._check(loss)
                     tracker.phase = "backward"
                     if loss.requires_grad:
                         loss.backward()
                     del loss
+            except TraceError:
+                raise
             except Exception as error:
                 if any(sign in str(error) for sign in ("not compiled with CUDA", "no NVIDIA driver", "No CUDA GPUs")):
                     raise TraceError(NO_GPU) from None
@@ -81,6 +89,11 @@ class Tracer:
             self._updates[key_set] = self._trace_update(key_set)
         return Step(resident, tracker.blocks, *self._updates[key_set], self._workspaces(tracker.blocks))
 
+    def check_nothing_is_left(self) -> None:
+        """After the last trace."""
+        if left := {it._cdata for it in (reference() for reference in self._fakes) if it is not None}:
+            refuse_leftovers(self.step, lambda it: type(it) is fake_tensor.FakeTensor and storage_key(it) in left)
+
     @contextmanager
     def _sandbox(self, *, real: bool) -> Iterator[tuple[Tracker, StandIns]]:
         with ExitStack() as exits:
@@ -89,12 +102,20 @@ class Tracer:
                 exits.enter_context(torch.compiler.set_stance("force_eager"))
             if self.as_cuda:
                 exits.enter_context(autocast_redirected())
-            tracker = Tracker(self._fake_mode, self.device, real=real)
+            tracker = Tracker(
+                self._fake_mode, self.device, real=real, in_ram=not self.for_cuda and self.device.type == "cpu"
+            )
+            exits.callback(lambda: self._fakes.extend(it for it in tracker.fakes if it() is not None))
+            surroundings = Surroundings(self.step, exits)
+            tracker.old_arrays = surroundings.arrays
+            self._files.enter(exits)
             stand_ins = StandIns(tracker, AsCuda(tracker) if self.as_cuda else None, exits)
             stand_ins.move_into(self.model)
             if self.optimizer is not None:
                 stand_ins.move_into(self.optimizer)
-            stand_ins.shield_surroundings(self.step)
+                self.model.train()  # as a trainer would; the exit puts each module's mode back
+            for model in surroundings.models:
+                stand_ins.move_into(model)
             exits.callback(tracker.close)
             yield tracker, stand_ins
 

@@ -10,6 +10,7 @@ torch has no public interface to dispatch modes or fake tensors.
 from __future__ import annotations
 
 import itertools
+import tracemalloc
 import weakref
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -27,7 +28,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from jupyter_gpumem.model.sizes import MIB
 from jupyter_gpumem.planner.tracing.errors import NO_GPU, TraceError
-from jupyter_gpumem.planner.tracing.timeline import Block, Role
+from jupyter_gpumem.planner.tracing.timeline import ALLOWANCE, Block, Role
+from jupyter_gpumem.planner.tracing.workspaces import convolution_scratch
 
 aten = torch.ops.aten
 
@@ -35,6 +37,7 @@ _REAL_RESULT_BYTES, _REAL_TOTAL_BYTES = 4 * MIB, 32 * MIB
 _ROLES: dict[str, Role] = {"forward": "activations", "backward": "other", "optimizer": "optimizer"}
 _DEVICE = torch.ops.prim.device.default
 _ATTENTION = aten._scaled_dot_product_efficient_attention.default
+_CONVOLUTIONS = {aten.convolution.default, aten.convolution_backward.default}
 _CUDA_ONLY = {_ATTENTION, aten._scaled_dot_product_efficient_attention_backward.default}
 
 
@@ -71,9 +74,14 @@ def _written_arguments(operation: Any) -> tuple[tuple[int, str], ...]:
 
 
 class Tracker(TorchDispatchMode):
-    def __init__(self, fake_mode: FakeTensorMode, device: torch.device, *, real: bool) -> None:
+    def __init__(self, fake_mode: FakeTensorMode, device: torch.device, *, real: bool, in_ram: bool) -> None:
         super().__init__()
         self.fake_mode, self.device, self.real = fake_mode, device, real
+        self.in_ram = in_ram  # False when the CPU only stands in for a GPU
+        self.old_arrays: list[tuple[int, int]] = []
+        self.fakes: list[weakref.ref[Any]] = []  # the storages of all fake tensors that the step has seen
+        self._allowances: list[Block] = []
+        self._is_preparing = False
         self.phase = "forward"
         self.blocks: list[Block] = []
         self._clock = itertools.count(1)
@@ -93,10 +101,34 @@ class Tracker(TorchDispatchMode):
                 return self.fake_mode.from_tensor(tensor)
             with no_dispatch():
                 shell = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+                self.fakes.append(weakref.ref(shell.untyped_storage()))
                 return FakeTensor(self.fake_mode, shell, device or tensor.device)
+
+    def begin_preparation(self) -> None:
+        """Until torch's first call, follow what NumPy and Python allocate while the step builds its batch."""
+        self._is_preparing = self.in_ram and not tracemalloc.is_tracing()
+        if self._is_preparing:
+            tracemalloc.start()
+
+    def end_preparation(self) -> None:
+        if self._is_preparing:
+            self._is_preparing, peak = False, tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            self.blocks.insert(0, Block(peak, "other", "forward", 0.25, 0.5, "preparing the batch"))
+
+    def allow(self, size: int, lasts: bool = False) -> None:
+        """Count memory that an operation takes unseen. One that `lasts` is kept for the backward pass."""
+        if size:
+            self.blocks.append(Block(size, "other", self.phase, next(self._clock), operation=ALLOWANCE))
+            self._allowances.append(self.blocks[-1])
+            if not lasts:
+                self._allowances.pop().died = next(self._clock)
 
     def close(self) -> None:
         """Stop the clock, and undo what real operations did to the user's tensors and generators."""
+        self.end_preparation()
+        for block in self._allowances:
+            block.died = next(self._clock)
         self._made.clear()
         while self._undo:
             self._undo.popitem()[1]()
@@ -104,18 +136,27 @@ class Tracker(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _DEVICE:
             return args[0].fake_device
+        self.end_preparation()
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
             inputs = list(tensors_in([args, list(kwargs.values())]))
             result = self._run(func, args, kwargs, inputs)
-            # `torch.tensor` shows its new tensor only here. One from NumPy is not resizable, and not new.
-            fresh = func is aten.lift_fresh.default and result.untyped_storage().resizable()
+            # `torch.tensor` and `torch.from_numpy` show their new tensors only here.
+            fresh = func is aten.lift_fresh.default and self._is_new(result.untyped_storage())
             if fresh or not func.is_view:
                 old = set() if fresh else set(map(storage_key, inputs))
                 for tensor in tensors_in(result):
                     if tensor.layout is torch.strided and storage_key(tensor) not in old:
                         self._note(tensor, func.overloadpacket.__name__.strip("_"))
+            if self.in_ram and func in _CONVOLUTIONS:
+                self.allow(convolution_scratch([*inputs, *tensors_in(result)]))
         return result
+
+    def _is_new(self, storage: Any) -> bool:
+        """One over a NumPy array is not resizable, and may be a slice of data that was there before."""
+        if storage.resizable():
+            return True
+        return self.in_ram and not any(start <= storage.data_ptr() < end for start, end in self.old_arrays)
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]) -> Any:
         written = [
@@ -208,6 +249,8 @@ class Tracker(TorchDispatchMode):
         block.shape = tuple(tensor.shape)
         real_bytes = 0 if isinstance(tensor, FakeTensor) else size
         self._real_bytes += real_bytes
+        if isinstance(tensor, FakeTensor):
+            self.fakes.append(weakref.ref(storage))
 
         def freed(_: object) -> None:
             block.died = next(self._clock)

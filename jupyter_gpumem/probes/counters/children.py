@@ -57,3 +57,12 @@ def copied_bytes(pid: int, spots: Iterable[tuple[int, int]]) -> int:
             (flags,) = _ENTRY.unpack(os.pread(pagemap.fileno(), _ENTRY.size, address // PAGESIZE * _ENTRY.size))
             total += size * (flags & _PRESENT_AND_EXCLUSIVE == _PRESENT_AND_EXCLUSIVE)
     return total
+
+
+def highest_of_ended_children() -> int:
+    """The highest RSS of any child that has ended. It includes what the child shared with this process."""
+    if sys.platform != "linux":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024

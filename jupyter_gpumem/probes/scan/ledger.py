@@ -24,8 +24,14 @@ class Role(IntEnum):
     OTHER = 4
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class ModelState:
+    """An outermost model, as one path reaches it."""
+
+    model: object
+    kind: str
+    root: Root
+    steps: tuple[Step, ...] | None
     training: bool = False
     stateful: bool = False
     hooked: bool = False
@@ -66,6 +72,7 @@ class Ledger:
     models: dict[int, list[ModelState]] = field(default_factory=dict)  # by the address of each weight
     shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)  # of blocks whose role only their shape can tell
     layers_done: int | None = None  # of the step under way, where that has no graph to count them in
+    met_models: list[ModelState] = field(default_factory=list)
     optimized: set[int] = field(default_factory=set)
     model_names: set[str] = field(default_factory=set)
     optimizers: set[str] = field(default_factory=set)

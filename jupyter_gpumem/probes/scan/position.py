@@ -53,14 +53,15 @@ class Position(NamedTuple):
         item = self.item if kind.form in (Form.TENSOR, Form.MODEL) else _deeper(self.item, child)
         return Position(self.tally, steps, split, self.role, self.model, item)
 
-    def in_model(self, ledger: Ledger) -> Position:
+    def in_model(self, model: object, kind: Kind, ledger: Ledger) -> Position:
         """The same place, as part of a model. The outermost model's name is noted."""
         if self.model is not None:
             return self
         name = self.steps[-1].key if self.steps else self.tally.root.name
         if self.steps is not None and type(name) is str:
             ledger.model_names.add(name)
-        return self._replace(model=ModelState())
+        ledger.met_models.append(ModelState(model, kind.name, self.tally.root, self.steps))
+        return self._replace(model=ledger.met_models[-1])
 
 
 def _deeper(item: ItemKind | None, child: object) -> ItemKind:

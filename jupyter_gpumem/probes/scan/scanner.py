@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.paths import TEMPORARIES, Root
@@ -14,6 +15,7 @@ from jupyter_gpumem.probes.scan.buffers import settle
 from jupyter_gpumem.probes.scan.kinds import Form, Kinds
 from jupyter_gpumem.probes.scan.ledger import Ledger
 from jupyter_gpumem.probes.scan.reader import Reader
+from jupyter_gpumem.probes.scan.sole_models import sole_models
 from jupyter_gpumem.probes.scan.walk import Walk
 from jupyter_gpumem.probes.scan_thread import stop_if_cancelled
 
@@ -39,11 +41,13 @@ def scan(
     thorough: bool = False,
     first: Collection[str] = (),
     in_flight: bool = False,
+    rescued: list[object] | None = None,
 ) -> Snapshot:
     """What `roots` keep alive. Nothing in the result refers to a live object. Run it with `on_scan_thread`.
 
     The budget is this thread's CPU time, shared out in turns so that one huge object cannot hide its neighbours. Locals
-    and the names in `first` have a head start. `in_flight` adds tensors that have no name yet.
+    and the names in `first` have a head start. `in_flight` adds tensors that have no name yet. A list given as
+    `rescued` gets the objects that the snapshot's `sole_models` stand for.
     """
     started = clock.thread_time()
     with ExitStack() as entered:
@@ -67,7 +71,7 @@ def scan(
         deadline = started + budget_s * _OBJECTS_UNTIL
         complete = not _take_turns(walks(it for it in own if not is_first(it[0])), deadline, left)
         # Later, so that small objects count for the user's variable and not for IPython's cache.
-        deadline = max(deadline, clock.thread_time()) + budget_s * _PINS_SHARE
+        deadline = max(deadline, clock.thread_time()) + budget_s * (_PINS_SHARE if rescued is None else 1)
         complete &= not _take_turns(walks(it for it in roots if it[0].is_pin), deadline)
 
         for reader in readers:
@@ -93,7 +97,11 @@ def scan(
                     in_flight_tally.blocks.pop(address, None)
             graphs.leave(is_whole=complete)
         readable = graphs is None or not graphs.unread
-        return Attribution(ledger, graphs, started + budget_s).snapshot(not complete, readable)
+        snapshot = Attribution(ledger, graphs, started + budget_s).snapshot(not complete, readable)
+        sole = sole_models(ledger, not complete)
+        if rescued is not None:
+            rescued += [model for _, model in sole]
+        return replace(snapshot, sole_models=tuple(it for it, _ in sole))
 
 
 def _take_turns(tasks: list[Task], deadline: float, begun: Iterable[Task] = ()) -> deque[Task]:

@@ -15,6 +15,7 @@ import psutil
 from jupyter_core.paths import jupyter_data_dir
 
 from jupyter_gpumem.model.crash import Crash
+from jupyter_gpumem.model.masking import short_path
 from jupyter_gpumem.probes import clock
 from jupyter_gpumem.recording.journal import records
 from jupyter_gpumem.recording.journal.file import JournalFile, lock, own_paths
@@ -74,7 +75,7 @@ class Folder:
                 continue
             except ValueError as error:
                 if _claim(path):
-                    problem = f"An earlier kernel's crash record in {self.path} cannot be read: {error}."
+                    problem = f"An earlier kernel's crash record in {short_path(self.path)} cannot be read: {error}."
                 continue
             if contents and contents.crash:
                 crash = crash if not _claim(path) else crash or contents.crash

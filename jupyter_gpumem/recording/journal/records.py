@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,11 +11,11 @@ from jupyter_gpumem.model.crash import Crash
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.plain import from_plain, to_plain
 from jupyter_gpumem.model.report import Cell, Finding, GraphSize, Holder, Report, Usage
+from jupyter_gpumem.model.sharing import shared_finding, shared_holder, title_of
 
 FORMAT = 1
 MOST_RECORD_BYTES = 2**17
 
-_KEY = r"""(?<=[\w\])])(?<!\bOut)\[(?:'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|(-?\d{2,}))\]"""
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -36,6 +35,7 @@ class Seen:
     holders: tuple[Holder, ...] = ()
     findings: tuple[Finding, ...] = ()
     truncated: bool = False
+    typed_keys: tuple[str, ...] = ()
 
 
 @dataclass(eq=False, repr=False)
@@ -67,11 +67,8 @@ def finished(number: int, report: Report) -> bytes:
 def running(number: int, code: Code, started: float, memory: Mapping[str, Mapping[str, object]]) -> bytes:
     """With the first counters. It is written for each trivial cell, so it takes them as plain values."""
     cell = _identity(code.execution_count, started, code.cell_id)
-    record = {"n": number, "running": cell, "counters": {"seconds": 0, "memory": memory}}
-    cell["source"] = source = code.text[:MOST_RECORD_BYTES]
-    while len(line := _line(record)) > MOST_RECORD_BYTES and source:
-        cell["source"] = source = source[: len(source) // 2]
-    return line
+    cell["source"] = title_of(code.text)
+    return _line({"n": number, "running": cell, "counters": {"seconds": 0, "memory": memory}})
 
 
 def counters(number: int, now: Counters) -> bytes:
@@ -83,13 +80,12 @@ def seen(number: int, body: bytes) -> bytes:
     return b'{"n":%d,"seen":%s}\n' % (number, body)
 
 
-def seen_body(found: Seen, source: str = "") -> bytes:
+def seen_body(found: Seen) -> bytes:
     """Apart from its number, so that it can be used again for each cell while nothing changes."""
-    code = "\n".join([source, *(it.location.text or "" for it in found.findings if it.location)])
     found = replace(
         found,
-        holders=tuple(replace(it, path=_without_values(it.path, code)) for it in found.holders),
-        findings=tuple(_for_the_next_kernel(it, code) for it in found.findings),
+        holders=tuple(shared_holder(it, found.typed_keys) for it in found.holders),
+        findings=tuple(_for_the_next_kernel(shared_finding(it, found.typed_keys)) for it in found.findings),
     )
     if len(body := _encode(to_plain(found))) > MOST_RECORD_BYTES:
         found = replace(found, findings=tuple(map(_as_suggestion, found.findings[:3])))
@@ -122,6 +118,7 @@ def parse(data: bytes) -> Contents:
         holders=scans[-1].holders,
         truncated=scans[-1].truncated,
         findings=scans[-1].findings,
+        typed_keys=scans[-1].typed_keys,
         problems=("Part of the crash record was damaged, so these may not be the last figures.",) * damaged,
     )
     return Contents(process, done, Crash(report, done, scans[0].holders, last.available_bytes), damaged)
@@ -160,40 +157,12 @@ def _memory(memory: Mapping[str, Usage]) -> dict[str, object]:
     }
 
 
-def _without_values(text: str, code: str) -> str:
-    """A key in a path may be data, such as a person's name. It stays only if the code that is kept spells it out."""
-
-    def masked(key: re.Match[str]) -> str:
-        name = key[1] or key[2]
-        return key[0] if key[0] in code or (name and (f"'{name}'" in code or f'"{name}"' in code)) else "[…]"
-
-    return re.sub(_KEY, masked, text)
-
-
-def _for_the_next_kernel(finding: Finding, code: str) -> Finding:
+def _for_the_next_kernel(finding: Finding) -> Finding:
     """There the memory is gone, so nothing is left to release."""
-    fixes = (
-        replace(
-            fix,
-            title=_without_values(fix.title, code),
-            reason=_without_values(fix.reason, code),
-            run=None,
-            release=(),
-            rerun=(),
-        )
-        for fix in finding.fixes
-    )
-    return replace(
-        finding,
-        message=_without_values(finding.message, code),
-        why=_without_values(finding.why, code),
-        holder=finding.holder and _without_values(finding.holder, code),
-        other_holders=tuple(_without_values(it, code) for it in finding.other_holders),
-        fixes=tuple(fixes),
-        standing=False,
-    )
+    fixes = (replace(fix, run=None, release=(), rerun=()) for fix in finding.fixes)
+    return replace(finding, fixes=tuple(fixes), standing=False)
 
 
 def _as_suggestion(finding: Finding) -> Finding:
     location = finding.location and replace(finding.location, text=(finding.location.text or "")[:200])
-    return replace(finding, location=location, fixes=tuple(replace(it, edits=(), diff=None) for it in finding.fixes))
+    return replace(finding, location=location, fixes=tuple(replace(it, preview=None) for it in finding.fixes))

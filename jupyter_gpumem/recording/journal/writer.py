@@ -70,7 +70,13 @@ class Writer:
             return
         last = self._recorder.reports[-1] if self._recorder.reports else Report(run.cell(), {})
         if (found := (last.holders, last.findings, last.graph.nodes, last.truncated)) != self._standing[0]:
-            standing = Seen(last.graph, last.holders, tuple(it for it in last.findings if it.standing), last.truncated)
+            standing = Seen(
+                last.graph,
+                last.holders,
+                tuple(it for it in last.findings if it.standing),
+                last.truncated,
+                last.typed_keys,
+            )
             self._standing = (found, records.seen_body(standing))
         self._number += 1
         line = records.running(self._number, run.code, run.started, _at_start(run, last.memory))
@@ -78,9 +84,9 @@ class Writer:
         self._run, self._due_s = run, 0.0
 
     def _scanned(self, file: JournalFile) -> None:
-        if (run := self._run) is not None:
+        if self._run is not None:
             live = self._recorder.live()
-            body = records.seen_body(Seen(live.graph, live.holders, live.findings, live.truncated), run.code.text)
+            body = records.seen_body(Seen(live.graph, live.holders, live.findings, live.truncated, live.typed_keys))
             file.update("seen", records.seen(self._number, body))
             self._count(file)
 

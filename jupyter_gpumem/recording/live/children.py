@@ -13,7 +13,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,12 @@ from typing import TYPE_CHECKING, Any
 from jupyter_gpumem.model.evidence import CopiedList, Frame
 from jupyter_gpumem.model.report import Children
 from jupyter_gpumem.probes import clock
-from jupyter_gpumem.probes.counters.children import copied_bytes, has_children, own_bytes_of_children
+from jupyter_gpumem.probes.counters.children import (
+    copied_bytes,
+    has_children,
+    highest_of_ended_children,
+    own_bytes_of_children,
+)
 from jupyter_gpumem.probes.frames import locals_of, running_stack
 from jupyter_gpumem.recording.options import Options
 from jupyter_gpumem.recording.snapshots.roots import Workspace
@@ -35,6 +40,7 @@ _GUARDED_INTERVAL_S, _GUARDED_TIME_SHARE = 0.05, 0.1
 _MOST_CREDIT_S = 0.15  # of CPU time, saved up while there was nothing to read
 _LONGEST_WAIT_S = 0.5  # for a reading that the user asked for
 _OPEN = builtins.open
+_LEAST_MISSED_BYTES = 2**24
 _WHAT = "Reading child processes"
 
 _watching: weakref.WeakSet[ChildWatch] = weakref.WeakSet()
@@ -67,7 +73,7 @@ class ChildWatch:
         self, workspace: Workspace, options: Options, contained: Callable[[str], AbstractContextManager[None]]
     ) -> None:
         self._workspace, self._options, self._contained = workspace, options, contained
-        self._latest_bytes = 0
+        self._latest_bytes = self._ended = 0
         self._pid = os.getpid()
         self._log = _Log()
         self._workers: list[_Worker] = []
@@ -80,6 +86,7 @@ class ChildWatch:
         _watching.discard(self)
 
     def start(self) -> None:
+        self._ended = highest_of_ended_children()
         self._log, self._due = _Log(), clock.monotonic() + _INTERVAL_S
 
     def tick(self) -> None:
@@ -102,14 +109,19 @@ class ChildWatch:
             self._latest_bytes = 0
         return self._latest_bytes
 
-    def seen(self, fresh: bool) -> tuple[Children | None, tuple[CopiedList, ...]]:
-        """In this cell so far. With `fresh`, children that are alive now are read first."""
+    def seen(self, fresh: bool, own_peak: int) -> tuple[Children | None, tuple[CopiedList, ...]]:
+        """In this cell so far. With `fresh`, living children are read first. `own_peak` is the kernel's highest RSS."""
         log = self._log
         with self._contained(_WHAT):
             if has_children():
                 if fresh:
                     self._begin_reading().join(_LONGEST_WAIT_S)
                 log.had_children = True
+            # A child may have come and gone between two readings.
+            if (ended := highest_of_ended_children()) > self._ended:
+                fullest = log.fullest or Children(1, 0)
+                if ended - own_peak > max(_LEAST_MISSED_BYTES, fullest.peak or 0):
+                    log.fullest = replace(fullest, peak=ended - own_peak)
         return log.fullest or (Children() if log.had_children else None), tuple(log.copied.copy().values())
 
     def _begin_reading(self) -> threading.Thread:

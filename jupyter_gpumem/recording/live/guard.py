@@ -8,6 +8,7 @@ from jupyter_gpumem.model.errors import MemoryGuardError
 from jupyter_gpumem.model.sizes import MIB, format_size
 from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.frames import Stack
+from jupyter_gpumem.probes.open_files import files_being_written
 
 _LEAST_MARGIN_BYTES = 64 * MIB
 _MARGIN_SHARES = (0.03, 0.12)  # of the limit: the least and the most
@@ -30,11 +31,19 @@ class Guard:
         self._growth = 0  # the most within one reaction time
         self._alarm: tuple[int, int] | None = None  # the use and the limit
         self._was_swallowed = False
+        self._open_files: set[tuple[str, int]] = set()
+        self._step = 0  # the most growth between two readings
+        self._last = used
+
+    def note_open_files(self) -> None:
+        """At the cell's start, so that a file that is merely open is not taken for a save."""
+        self._open_files = files_being_written()
 
     def watch(self, used: int, limit: int) -> bool:
         """Whether the cell should be stopped."""
         now = clock.monotonic()
         self._growth = max(self._growth, used - self._mark[1])
+        self._step, self._last = max(self._step, used - self._last), used
         if now - self._mark[0] >= _REACTION_S:
             self._mark = (now, used)
         least, most = (share * limit for share in _MARGIN_SHARES)
@@ -46,9 +55,13 @@ class Guard:
 
     def stop(self, stack: Stack) -> BaseException | None:
         """The error to raise in the cell, if now is the time."""
-        if self._alarm is None or _must_finish(stack):
+        if (alarm := self._alarm) is None or _must_finish(stack):
             return None
-        (used, limit), self._alarm = self._alarm, None
+        used, limit = alarm
+        # A save may use up the margin. At the limit itself the system would kill the kernel, and spoil the file too.
+        if used + self._step < limit and files_being_written() - self._open_files:
+            return None
+        self._alarm = None
         text = (
             f"RAM reached {format_size(used)} of its limit of {format_size(limit)}, so jupyter-gpumem stopped the "
             "cell. Your variables are still there."

@@ -39,7 +39,9 @@ class Run:
 
     def cell(self, status: Status = "ok") -> Cell:
         code = self.code
-        return Cell(code.execution_count, status, self.span.seconds, self.started, code.cell_id, code.text)
+        return Cell(
+            code.execution_count, status, self.span.seconds, self.started, code.cell_id, code.text, code.is_whole
+        )
 
     def add_scan(self, snapshot: Snapshot) -> None:
         self.latest = snapshot

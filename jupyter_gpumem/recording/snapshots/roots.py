@@ -12,7 +12,7 @@ from typing import Any
 from jupyter_gpumem.model.evidence import Frame, Snapshot
 from jupyter_gpumem.model.paths import Root, RootKind
 from jupyter_gpumem.probes.failures import chain, describe_failure, traceback_of
-from jupyter_gpumem.probes.frames import Stack, failed_stack, is_running, locals_of
+from jupyter_gpumem.probes.frames import Stack, failed_stack, is_running, is_top_level, locals_of
 from jupyter_gpumem.probes.frameworks import Readers
 from jupyter_gpumem.probes.user_code import module_variables, user_modules
 from jupyter_gpumem.recording.sources import Sources
@@ -43,6 +43,7 @@ class Workspace:
         enclosing: Stack = (),
         error: BaseException | None = None,
         in_use: Collection[str] = (),
+        rescued: list[object] | None = None,
     ) -> Snapshot:
         """Scan everything, beginning with the frames and the names in `first`. The devices `in_use` hold memory."""
         from jupyter_gpumem.probes.scan.scanner import scan
@@ -60,7 +61,9 @@ class Workspace:
             *self._locals([it for it in failed if not is_running(it[0])], "traceback"),
             *([(TRACEBACK, errors)] if errors else []),
         ]
-        found = scan(roots, readers, budget_s=budget_s, thorough=thorough, first=first, in_flight=bool(running))
+        found = scan(
+            roots, readers, budget_s=budget_s, thorough=thorough, first=first, in_flight=bool(running), rescued=rescued
+        )
         failure = describe_failure(error, in_use) if error is not None else None
         forwards = (reader.forward(running or failed) for reader in readers) if running or failure else ()
         return replace(
@@ -73,9 +76,10 @@ class Workspace:
 
     def note_stop(self, error: BaseException) -> None:
         """Tell the sources how far the cell that `error` ended has run."""
-        stack = self.user_stack(self.from_users_code(failed_stack(traceback_of(error)))[:1])
-        if stack and stack[0].function == "<module>" and stack[0].code is self.sources.cells[-1]:
-            self.sources.stop(stack[0].line)
+        outermost = self.from_users_code(failed_stack(traceback_of(error)))[:1]
+        for frame in self.user_stack([it for it in outermost if is_top_level(it[0])]):
+            if frame.code is self.sources.cells[-1]:
+                self.sources.stop(frame.line)
 
     def enclosing(self) -> Stack:
         """The user's frames that outlive the recorded code. A cell has none."""

@@ -15,7 +15,7 @@ def run(context: Context, arguments: list[str]) -> None:
     if len(arguments) != 2:
         raise UsageError("%gpumem diff takes the numbers of two cells, as in `%gpumem diff 3 7`.")
     first, second = (_report(context, whole_number("diff", it.strip("[]"))) for it in arguments)
-    show_parts(*comparison(first, second, summary.MOST_HOLDERS))
+    show_parts(context.typed_keys, *comparison(first, second, summary.MOST_HOLDERS))
 
 
 def _report(context: Context, count: int) -> Report:

@@ -7,7 +7,9 @@ from dataclasses import replace
 
 from IPython.core.error import UsageError
 
+from jupyter_gpumem.model.masking import short_path
 from jupyter_gpumem.model.report import Finding, Fix
+from jupyter_gpumem.model.sharing import shared_finding
 from jupyter_gpumem.render import html, text
 from jupyter_gpumem.shell.command import Command, Context, whole_number
 from jupyter_gpumem.shell.show import show, show_code, show_lines
@@ -33,7 +35,9 @@ def run(context: Context, arguments: list[str]) -> None:
         lead = ""
     elif source is not None:
         context.shell.set_next_input(source)
-    shown = [replace(finding, why="")]
+    elif finding.fixes and (diff := finding.fixes[0].diff):
+        show_code(re.sub(r"(?m)^(---|\+\+\+) (.+)", lambda it: f"{it[1]} {short_path(it[2])}", diff), "The whole diff:")
+    shown = [shared_finding(replace(finding, why=""), context.typed_keys)]
     lead = f"Finding {number} of {len(findings)}. " * (len(findings) > 1) + lead
     show(text.findings_text(shown, lead), html.findings_html(shown, lead))
 

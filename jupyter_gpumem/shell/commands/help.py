@@ -13,7 +13,7 @@ def run(context: Context, arguments: list[str]) -> None:
         ("`%%gpumem`", "As a cell's first line: show that cell's report"),
         *((f"`{f'%gpumem {it.name} {it.usage}'.strip()}`", it.summary) for it in all_commands().values()),
     ]
-    show_parts(Table(("Type", "To"), rows))
+    show_parts((), Table(("Type", "To"), rows))
 
 
 COMMAND = Command("help", "", "List these commands", run)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from IPython.display import display
 
+from jupyter_gpumem.model.sharing import shared
 from jupyter_gpumem.render import html, text
 from jupyter_gpumem.render.charts import history as chart
 from jupyter_gpumem.render.charts.bundle import chart_bundle
@@ -17,7 +18,7 @@ _MOST_CHARTED_CELLS = 200  # an output is saved in the notebook, and the export 
 
 def run(context: Context, words: list[str]) -> None:
     no_arguments("history", words)
-    reports = context.recorder.reports[-_MOST_CHARTED_CELLS:]
+    reports = [shared(it, title=True) for it in context.recorder.reports[-_MOST_CHARTED_CELLS:]]
     if not reports:
         print("No cell has been recorded yet. Run one, then try again.")
         return

@@ -23,7 +23,7 @@ def run(context: Context, arguments: list[str]) -> None:
     if rest := holders[most:]:
         parts.append(f"{len(rest)} smaller holders have {format_size(sum(it.bytes for it in rest))} in all.")
     parts += wording.unexplained_lines(report)
-    show_parts(*parts, *wording.gaps(report))
+    show_parts(context.typed_keys, *parts, *wording.gaps(report))
 
 
 COMMAND = Command("top", "[N]", "All large holders, or the largest N", run)

@@ -52,7 +52,7 @@ def run(context: Context, arguments: list[str]) -> None:
     elif not own:
         parts += _of_other_name(name, report, snapshot, workspace)
     parts += unexplained_lines(report)
-    show_parts(*parts, *gaps(report))
+    show_parts(context.typed_keys, *parts, *gaps(report))
 
 
 def names(context: Context) -> list[str]:

@@ -121,6 +121,7 @@ def _claim(stale: Stale, evidence: Evidence) -> Claim:
     caches = [it.path for it in holdings if it.kind == "_lru_cache_wrapper" and it.path in paths]
     deleted = ", ".join(it for it in paths if it not in caches)
     commands = [*(f"{it}.cache_clear()" for it in caches), *[f"del {deleted}"] * bool(deleted), FREE]
+    lost = "the last copy of those weights" if any(it.was_model for it in stale.drops) else "that data"
     finding = Finding(
         CODE,
         "warning" if is_orphan else "note",
@@ -134,7 +135,7 @@ def _claim(stale: Stale, evidence: Evidence) -> Claim:
             Fix(
                 f"Drop {listed(holders)} too",
                 None,
-                "no number changes, but make anew what later cells still use",
+                f"no number changes, but {lost} is lost, so make anew what later cells still use",
                 run="\n".join(commands),
             ),
         ),

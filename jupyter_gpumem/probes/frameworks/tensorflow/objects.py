@@ -91,7 +91,7 @@ def variable_buffer(variables: dict[str, Any]) -> Buffer | None:
 
 
 def _layer(walk: Walk, layer: object, kind: Kind, position: Position) -> None:
-    variables, position = variables_of(layer, kind), position.in_model(walk.ledger)
+    variables, position = variables_of(layer, kind), position.in_model(layer, kind, walk.ledger)
     # In training, these layers give another result, or have another effect, when they run again.
     position.tally.stateful |= not variables.keys().isdisjoint(("seed_generator", "_random_generator", "moving_mean"))
     if kind.is_users:  # what it keeps beside its weights

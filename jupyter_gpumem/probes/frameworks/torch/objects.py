@@ -66,7 +66,7 @@ class TorchObjects:
             walk.ledger.hold(position.tally, storage, position.role)
 
     def _model(self, walk: Walk, module: object, kind: Kind, position: Position) -> None:
-        variables, position = variables_of(module, kind), position.in_model(walk.ledger)
+        variables, position = variables_of(module, kind), position.in_model(module, kind, walk.ledger)
         state = position.model
         assert state is not None
         training = variables.get("training") is True

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import difflib
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
+from jupyter_gpumem.model.masking import masked_code, masked_line, short_path
 from jupyter_gpumem.model.report import Fix
 
 _CONTEXT_LINES = 2
 _MOST_INDENTED_LINES = 12
 
 
+Mark = Literal[" ", "+", "-", "…"]
+_MARKS: dict[str, Mark] = {it: it for it in get_args(Mark)}
+
+
 class DiffLine(NamedTuple):
-    mark: Literal[" ", "+", "-", "…"]
+    mark: Mark
     text: str
 
 
@@ -39,15 +44,29 @@ def changed_lines(original: str | None, source: str) -> list[DiffLine]:
     return found[:-1] if found and found[-1].mark == "…" else found
 
 
+def preview_of(fix: Fix) -> str | None:
+    """Its masked diffs. Each starts with a line `@ NAME`, and every other line with its mark."""
+    lines = []
+    for edit in fix.edits:
+        changes = changed_lines(edit.original and masked_code(edit.original), masked_code(edit.source))
+        lines += [f"@ cell [{edit.execution_count}]", *map("".join, changes)]
+    # A file's diff does not show where its strings begin, so the unchanged lines are left out.
+    diff = (fix.diff or "").split("\n")
+    for before, line, after in zip(["", *diff], diff, [*diff[1:], ""], strict=False):
+        if line.startswith("+++ ") and before.startswith("--- "):
+            lines.append(f"@ {short_path(line[4:])}")
+        elif line.startswith(("+", "-")) and not (line.startswith("--- ") and after.startswith("+++ ")):
+            lines += ["…"] * (not before.startswith(("+", "-")) and not lines[-1].startswith("@"))
+            lines.append(line[0] + masked_line(line[1:]))
+    return "\n".join(lines) or None
+
+
 def changes_of(fix: Fix) -> list[tuple[str, list[DiffLine]]]:
-    """Each cell or file that a fix changes, with its lines."""
-    changes = [(f"cell [{edit.execution_count}]", changed_lines(edit.original, edit.source)) for edit in fix.edits]
-    lines = (fix.diff or "").splitlines()
-    for at, line in enumerate(lines):
-        if line.startswith("+++ ") and lines[at - 1].startswith("--- "):
-            changes.append((line[4:], []))
-        elif line.startswith("@@"):
-            changes[-1][1].extend([DiffLine("…", "")] * bool(changes[-1][1]))
-        elif not (line.startswith("--- ") and lines[at + 1 : at + 2] and lines[at + 1].startswith("+++ ")):
-            changes[-1][1].append(DiffLine("+" if line[:1] == "+" else "-" if line[:1] == "-" else " ", line[1:]))
+    """Each cell or file that a fix changes, with its masked lines."""
+    changes: list[tuple[str, list[DiffLine]]] = []
+    for line in (fix.preview or preview_of(fix) or "").split("\n"):
+        if line.startswith("@ "):
+            changes.append((line[2:], []))
+        elif changes and line[:1] in _MARKS:
+            changes[-1][1].append(DiffLine(_MARKS[line[0]], line[1:]))
     return changes

@@ -1,0 +1,105 @@
+"""Records as they may be shown or saved outside their own cell. Every output, export and journal goes through here.
+
+A fix loses its edits and gets a `preview`, so masked code can be read but never applied.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Iterable
+from dataclasses import replace
+
+from jupyter_gpumem.model.diff import preview_of
+from jupyter_gpumem.model.masking import MASK, keys_in, masked_code, masked_line, masked_sentence, short_path
+from jupyter_gpumem.model.report import Finding, Fix, Holder, Report
+
+_NAME = re.compile(r"%?[\w.:]+(\(\))?|%gpumem [\w -]+")
+_TITLE_CHARS = 200
+
+
+def shared(report: Report, title: bool = False) -> Report:
+    """With `title`, the cell's source is its first line. Otherwise it is left out."""
+    keys, failure = report.typed_keys, report.out_of_memory
+    lost = tuple(_path(it, keys) for it in failure.only_in_traceback) if failure else ()
+    return replace(
+        report,
+        cell=replace(report.cell, source=title_of(report.cell.source) if title else None),
+        holders=tuple(shared_holder(it, keys) for it in report.holders),
+        findings=tuple(shared_finding(it, keys) for it in report.findings),
+        problems=tuple(masked_sentence(it, keys) for it in report.problems),
+        out_of_memory=failure and replace(failure, only_in_traceback=lost),
+    )
+
+
+def title_of(source: str | None) -> str:
+    """The first line that says something about the cell, which a comment, `%%gpumem` or `%%time` does not."""
+    lines = [line.strip() for line in masked_code((source or "")[: 10 * _TITLE_CHARS]).split("\n")]
+    telling = (it for it in lines if it.strip(f"{MASK}'\"") and not it.startswith(("%%", "#")))
+    return next(telling, next((it for it in reversed(lines) if it.startswith("%%")), ""))[:_TITLE_CHARS]
+
+
+def shared_holder(holder: Holder, keys: Container[str]) -> Holder:
+    return replace(holder, path=_path(holder.path, keys))
+
+
+def shared_finding(finding: Finding, keys: Container[str]) -> Finding:
+    at = finding.location
+    return replace(
+        finding,
+        message=masked_sentence(finding.message, keys),
+        why=masked_sentence(finding.why, keys),
+        holder=finding.holder and _path(finding.holder, keys),
+        other_holders=tuple(_path(it, keys) for it in finding.other_holders),
+        deleted=tuple(_path(it, keys) for it in finding.deleted),
+        location=at and replace(at, file=at.file and short_path(at.file), text=at.text and masked_line(at.text)),
+        fixes=tuple(_shared_fix(it, keys) for it in finding.fixes),
+    )
+
+
+def _shared_fix(fix: Fix, keys: Container[str]) -> Fix:
+    return replace(
+        fix,
+        title=masked_sentence(fix.title, keys),
+        reason=masked_sentence(fix.reason, keys),
+        edits=(),
+        diff=None,
+        preview=fix.preview or preview_of(fix),
+        run=fix.run and masked_code(masked_sentence(fix.run, keys)),
+    )
+
+
+def _path(path: str, keys: Container[str]) -> str:
+    return masked_code(masked_sentence(path, keys))
+
+
+def keys_among(typed: Container[str], holders: Iterable[Holder], findings: Iterable[Finding]) -> tuple[str, ...]:
+    """A report's `typed_keys`."""
+    texts = [it.path for it in holders]
+    for finding in findings:
+        texts += [finding.message, finding.why, finding.holder or ""]
+        texts += [text for fix in finding.fixes for text in (fix.title, fix.reason, fix.run or "")]
+    return tuple(sorted({key for text in texts if "[" in text for key in keys_in(text) if key in typed}))
+
+
+def without_code(report: Report) -> Report:
+    """The figures, names and advice."""
+    report = shared(report)
+    return replace(report, findings=tuple(map(_finding_without_code, report.findings)))
+
+
+def _finding_without_code(finding: Finding) -> Finding:
+    holders = (finding.holder, *finding.other_holders)
+
+    def names_only(sentence: str) -> str:
+        """A sentence may quote a piece of the user's code."""
+        return re.sub(
+            r"`([^`]+)`", lambda it: it[0] if it[1] in holders or _NAME.fullmatch(it[1]) else f"`{MASK}`", sentence
+        )
+
+    fixes = tuple(
+        replace(fix, title=names_only(fix.title), reason=names_only(fix.reason), preview=None, run=None)
+        for fix in finding.fixes
+    )
+    location = finding.location and replace(finding.location, text=None)
+    message, why = names_only(finding.message), names_only(finding.why)
+    return replace(finding, message=message, why=why, location=location, fixes=fixes)

@@ -1,0 +1,28 @@
+"""Allowances for memory that oneDNN and cuDNN take inside one operation, where no trace can see it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+# Per layer and direction, in multiples of the layer's input or output, whichever is wider. oneDNN keeps the gates, the
+# states and the gradients of both. `tests/planner/test_workspaces.py` holds the LSTM's against real steps. cuDNN keeps
+# the gates and the states, and has not been measured.
+RECURRENT = {torch.lstm: 16, torch.gru: 12, torch.rnn_tanh: 6, torch.rnn_relu: 6}
+
+
+def recurrent_workspace(function: Any, arguments: tuple[Any, ...], on_cuda: bool) -> int:
+    """On the CPU only an LSTM of unpacked sequences is one operation."""
+    is_packed = isinstance(arguments[3], (list, tuple))
+    if not on_cuda and (function is not torch.lstm or is_packed):
+        return 0
+    data, state = arguments[0], arguments[1 + is_packed]
+    state = state[-1] if function is torch.lstm else state  # of all layers and directions, by sample and unit
+    rows, width = data.numel() // max(1, data.shape[-1]), max(data.shape[-1], state.shape[-1])
+    return int(RECURRENT[function] * state.shape[0] * rows * width * data.element_size())
+
+
+def convolution_scratch(tensors: list[torch.Tensor]) -> int:
+    """On the CPU, oneDNN works on reordered copies of the inputs and the results."""
+    return sum(it.numel() * it.element_size() for it in tensors if it.is_cpu)
