@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 _INSTALLED = ("site-packages", "dist-packages")
+_NOT_THE_USERS = ("__", "_remote_module_")  # torch writes the second into a temporary folder, and imports it
 _OURS = os.path.abspath(sys.modules[__name__.partition(".")[0]].__path__[0]) + os.sep
 _STANDARD = (sysconfig.get_paths()["stdlib"] + os.sep, os.path.dirname(os.__file__) + os.sep)
 
@@ -72,7 +73,10 @@ def user_modules() -> dict[str, str]:
         own = {
             name: file
             for name, file in files.items()
-            if type(file) is str and not name.startswith("__") and not _is_library(file) and is_user_file(file)
+            if type(file) is str
+            and not name.startswith(_NOT_THE_USERS)
+            and not _is_library(file)
+            and is_user_file(file)
         }
         _modules = (len(files), own)
     return _modules[1]

@@ -1,11 +1,10 @@
 import numpy as np
 import pandas as pd
-import polars as pl
-import pyarrow as pa
 import pytest
-import scipy.sparse
 
 from tests.support.scanning import mebibytes
+
+pl, pa, sparse = map(pytest.importorskip, ("polars", "pyarrow", "scipy.sparse"))  # only `make test` has them
 
 ROWS = 2**21  # 16 MiB of float64
 
@@ -29,7 +28,7 @@ SIXTEEN = {
     "polars frames that share columns": shared_frames,
     "polars with nulls": lambda: pl.Series(np.ones(ROWS)).scatter([0], None),
     "polars texts": lambda: [frame := pl.DataFrame({"text": ["x" * 240] * 2**16}), frame.clone()],
-    "SciPy sparse": lambda: scipy.sparse.eye(2**20, format="csr"),
+    "SciPy sparse": lambda: sparse.eye(2**20, format="csr"),
 }
 
 
