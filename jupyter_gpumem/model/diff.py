@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import difflib
+from functools import lru_cache
+from itertools import takewhile
+from operator import eq
 from typing import Literal, NamedTuple, get_args
 
 from jupyter_gpumem.model.masking import masked_code, masked_line, short_path
 from jupyter_gpumem.model.report import Fix
 
 _CONTEXT_LINES = 2
+_LONG = 1000  # lines, above which those that repeat often are not matched
 _MOST_INDENTED_LINES = 12
 
 
@@ -24,7 +28,12 @@ class DiffLine(NamedTuple):
 def changed_lines(original: str | None, source: str) -> list[DiffLine]:
     """A line that only moves into a new block is shown once, at its new indentation, and not as removed and added."""
     old, new = (original or "").splitlines(), source.splitlines()
-    matcher = difflib.SequenceMatcher(None, [it.strip() for it in old], [it.strip() for it in new], autojunk=False)
+    # Matching takes quadratic time on lines that repeat, so the ends that are the same are left out.
+    start = max(0, _same_lines(old, new) - _CONTEXT_LINES)
+    old, new = old[start:], new[start:]
+    end = max(0, _same_lines(old[::-1], new[::-1]) - _CONTEXT_LINES)
+    old, new = old[: len(old) - end], new[: len(new) - end]
+    matcher = difflib.SequenceMatcher(None, [it.strip() for it in old], [it.strip() for it in new], len(old) > _LONG)
     lines: list[tuple[DiffLine, bool]] = []
     for tag, old_start, old_end, new_start, new_end in matcher.get_opcodes():
         if tag == "equal":
@@ -44,12 +53,20 @@ def changed_lines(original: str | None, source: str) -> list[DiffLine]:
     return found[:-1] if found and found[-1].mark == "…" else found
 
 
+def _same_lines(one: list[str], other: list[str]) -> int:
+    return sum(takewhile(bool, map(eq, one, other)))
+
+
+@lru_cache(maxsize=32)
+def _masked_changes(original: str | None, source: str) -> tuple[str, ...]:
+    return tuple(map("".join, changed_lines(original and masked_code(original), masked_code(source))))
+
+
 def preview_of(fix: Fix) -> str | None:
     """Its masked diffs. Each starts with a line `@ NAME`, and every other line with its mark."""
     lines = []
     for edit in fix.edits:
-        changes = changed_lines(edit.original and masked_code(edit.original), masked_code(edit.source))
-        lines += [f"@ cell [{edit.execution_count}]", *map("".join, changes)]
+        lines += [f"@ cell [{edit.execution_count}]", *_masked_changes(edit.original, edit.source)]
     # A file's diff does not show where its strings begin, so the unchanged lines are left out.
     diff = (fix.diff or "").split("\n")
     for before, line, after in zip(["", *diff], diff, [*diff[1:], ""], strict=False):

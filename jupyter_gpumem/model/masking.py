@@ -35,7 +35,7 @@ _PIECE = re.compile(
     r"|(?P<word>\b(?=\w{20})(?:[^\W\d]*\d){4}\w*|\b\d{9,}\b)",
     re.MULTILINE,
 )
-_HIDDEN = ("arguments", "long", "short", "word")
+_HIDDEN = ("arguments", "comment", "long", "short", "word")
 _KEY = re.compile(r"""(?<=[\w\])])(?<!\bOut)\[(?:'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|(-?\d{4,}))\]""")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _IGNORE = re.compile(r"#\s*gpumem:\s*ignore\s*")
@@ -72,8 +72,9 @@ def is_plain_key(key: str) -> bool:
 def masked_message(message: str, code: str) -> str:
     """An error's text, without the pieces that are masked in `code`, and without the home folder."""
     pieces = (it[name] or "" for it in _PIECE.finditer(code) for name in _HIDDEN if _masked_piece(it) != it[0])
-    words = {word for piece in pieces for word in (piece, *re.split(r"[\s=]", piece)) if len(word) > 3}
-    for word in sorted(words, key=len, reverse=True):
+    words = set(pieces)
+    words |= {word for piece in words for word in re.split(r"\\.|[^\w@.-]", piece) if not is_plain_key(word)}
+    for word in sorted((it for it in words if len(it) > 3), key=len, reverse=True):
         message = message.replace(word, MASK)
     return escaped(message.replace(os.path.expanduser("~") + os.sep, "~" + os.sep))
 

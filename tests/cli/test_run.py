@@ -173,3 +173,32 @@ def test_a_script_runs_as_under_python_and_may_exit(tmp_path, code, status):
     done = run(tmp_path / "it's.py", AS_PYTHON_RUNS_IT.format(code=code))
     assert (done.status, len(done.reports)) == (status, 2), done.err
     assert done.reports[1].cell.status == ("error" if status else "ok")
+
+
+FILL = """# %%
+import multiprocessing, time
+def fill(seconds=0):
+    data = b"x" * 2**28
+    time.sleep(seconds)
+# %%
+"""
+IN_A_CHILD = "child = multiprocessing.get_context('fork').Process(target=fill, args=[{}]); child.start(); child.join()"
+UNSEEN = {
+    "a child": (IN_A_CHILD.format(1), 1, "RAM with child processes peaked at"),
+    "a brief child": (IN_A_CHILD.format(0), 1, "RAM with child processes peaked at"),
+    "unloaded": ("%unload_ext jupyter_gpumem\nfill()", 2, "cell [2] was not recorded"),
+    "reloaded after": ("fill()\n%reload_ext jupyter_gpumem", 2, "cell [2] loads the extension again"),
+    "reloaded first": ("%reload_ext jupyter_gpumem\nx = 1", 0, "no warning"),
+}
+
+
+@pytest.mark.parametrize("name", UNSEEN)
+def test_max_peak_passes_nothing_that_it_did_not_see(tmp_path, name):
+    cell, status, words = UNSEEN[name]
+    done = run(tmp_path / "work.py", FILL + cell, "--max-peak", "200MiB")
+    assert done.status == status and words in done.out + done.err
+
+
+def test_a_file_that_the_notebook_itself_writes_is_not_replaced(tmp_path):
+    done = run(tmp_path / "work.py", "open('page.html', 'w').write('mine')", "--html", tmp_path / "page.html")
+    assert (done.status, (tmp_path / "page.html").read_text()) == (2, "mine") and "--force" in done.err

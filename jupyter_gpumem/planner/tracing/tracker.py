@@ -100,9 +100,9 @@ class Tracker(TorchDispatchMode):
             if tensor.layout is not torch.strided:
                 return self.fake_mode.from_tensor(tensor)
             with no_dispatch():
-                shell = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-                self.fakes.append(weakref.ref(shell.untyped_storage()))
-                return FakeTensor(self.fake_mode, shell, device or tensor.device)
+                empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+                self.fakes.append(weakref.ref(empty.untyped_storage()))
+                return FakeTensor(self.fake_mode, empty, device or tensor.device)
 
     def begin_preparation(self) -> None:
         """Until torch's first call, follow what NumPy and Python allocate while the step builds its batch."""

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-# Per layer and direction, in multiples of the layer's input or output, whichever is wider. oneDNN keeps the gates, the
-# states and the gradients of both. `tests/planner/test_workspaces.py` holds the LSTM's against real steps. cuDNN keeps
-# the gates and the states, and has not been measured.
+# Per layer and direction, in multiples of the layer's output. oneDNN keeps the gates, the states and the gradients
+# of both, and pads the states to the input's width. `tests/planner/test_workspaces.py` holds the LSTM's against real
+# steps. cuDNN keeps the gates and the states, and has not been measured.
 RECURRENT = {torch.lstm: 16, torch.gru: 12, torch.rnn_tanh: 6, torch.rnn_relu: 6}
 
 
@@ -19,7 +19,7 @@ def recurrent_workspace(function: Any, arguments: tuple[Any, ...], on_cuda: bool
         return 0
     data, state = arguments[0], arguments[1 + is_packed]
     state = state[-1] if function is torch.lstm else state  # of all layers and directions, by sample and unit
-    rows, width = data.numel() // max(1, data.shape[-1]), max(data.shape[-1], state.shape[-1])
+    rows, width = data.numel() // max(1, data.shape[-1]), (max(data.shape[-1], state.shape[-1]) + state.shape[-1]) / 2
     return int(RECURRENT[function] * state.shape[0] * rows * width * data.element_size())
 
 

@@ -89,3 +89,14 @@ for _ in range(3000): time.sleep(0.02)""")
         assert notebook.report()["memory"]["ram"]["children"] > ROOM / 2
     finally:
         notebook.ok("child.kill(); child.wait()")
+
+
+def test_the_guard_lets_a_file_be_finished_that_fits_whatever_writes_it(notebook):
+    limit = limited(notebook, guard=True)
+    reply = notebook.run(f"""kept, me = [], psutil.Process()
+with open("results.txt", "w") as file:
+    while (info := me.memory_info()).rss - info.shared < {limit} - 25 * 2**20:
+        kept.append(torch.ones(2**18)); time.sleep(0.002)
+    time.sleep(0.1); file.write("whole")
+for _ in range(3000): time.sleep(0.02)""")
+    assert reply.error.startswith("MemoryGuardError") and (notebook.folder / "results.txt").read_text() == "whole"

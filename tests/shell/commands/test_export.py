@@ -1,7 +1,14 @@
 def test_export_takes_a_quoted_name(notebook, tmp_path):
     notebook.ok("password = 'hunter2'")
     path = tmp_path / "my résumé.html"
-    assert str(path) in notebook.ok(f'%gpumem export "{path}"').stdout
+    assert str(path) in notebook.ok(f'%gpumem export --source "{path}"').stdout
     assert "hunter2" in path.read_text()
-    notebook.ok(f'%gpumem export --no-source "{path}"')
+    notebook.ok(f'%gpumem export "{path}"')
     assert "hunter2" not in path.read_text()
+
+
+def test_export_replaces_an_earlier_report_and_no_other_file(notebook):
+    (paper := notebook.folder / "paper.html").write_text("<h1>My paper</h1>")
+    assert "--force" in notebook.run("%gpumem export paper.html").stderr and "My paper" in paper.read_text()
+    notebook.ok("%gpumem export paper.html --force")
+    assert "Wrote 3 cells" in notebook.ok("%gpumem export paper.html").stdout

@@ -1,0 +1,16 @@
+"""The places in a cell at which people type a secret. Each is a whole statement that runs."""
+
+PLACES = [
+    "token = 'SECRET'",
+    'token = dict(key="Bearer SECRET")',
+    "token = b'\\'SECRET'",
+    "token = f'{len([])}SECRET'",
+    'token = """first\nSECRET\nlast"""',
+    "token = ('it\\'s',\n         \"SECRET\")",
+    "token = {'SECRET': 1}['SECRET']",
+    "pass  # SECRET",
+    "# it's SECRET",
+    "%env GPUMEM_TEST_TOKEN=SECRET",
+    "!true SECRET",
+    "token = !true --key=SECRET",
+]
