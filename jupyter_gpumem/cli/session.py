@@ -36,6 +36,7 @@ _SAVE = "__import__('pathlib').Path({path!a}).write_text({text})"
 # What `python script.py` sets. The kernel's own `sys.argv` has options that the script's parser would refuse.
 _AS_SCRIPT = "__import__('IPython').get_ipython().push({{'__file__': {path!a}}}, interactive=False)"
 _ARGUMENTS = "setattr(__import__('sys'), 'argv', [{path!a}])"
+_JOURNALS = "journals"
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -52,8 +53,8 @@ class Outcome:
 
 
 class Session:
-    def __init__(self, client: NotebookClient, journals: Path) -> None:
-        self._client, self._journals = client, journals
+    def __init__(self, client: NotebookClient, scratch: Path) -> None:
+        self._client, self._journals, self._report_file = client, scratch / _JOURNALS, scratch / "report.json"
         self._process = getattr(getattr(client.km, "provisioner", None), "process", None)
 
     def run(self, at: int) -> Outcome:
@@ -88,7 +89,7 @@ class Session:
             self._evaluate(_AS_SCRIPT.format(path=str(path)))
 
     def _report(self, count: int | None) -> Report | None:
-        file = self._journals / "report"
+        file = self._report_file
         if self._evaluate(_SAVE.format(path=str(file), text=_REPORT))["status"] != "ok":
             return None
         try:
@@ -129,7 +130,7 @@ def start(notebook: Notebook, kernel: str | None, say: Callable[[str], None]) ->
     )
     with tempfile.TemporaryDirectory(prefix="jupyter-gpumem-") as scratch, tempfile.TemporaryFile() as log:
         path = notebook.path.absolute()
-        environment = {**os.environ, FOLDER_VARIABLE: scratch, "JPY_SESSION_NAME": str(path)}
+        environment = {**os.environ, FOLDER_VARIABLE: os.path.join(scratch, _JOURNALS), "JPY_SESSION_NAME": str(path)}
         gently = False
         try:
             try:

@@ -80,7 +80,7 @@ def _folder_of(shell: Any) -> Folder:
 
 
 def _tell_of(error: OSError) -> None:
-    cause = f"{short_path(default_path())} cannot be written ({error.strerror or error})"
+    cause = f"the folder `{short_path(default_path())}` cannot be written ({error.strerror or error})"
     _say(f"jupyter-gpumem keeps no crash record, because {cause}. Set `{FOLDER_VARIABLE}` to another folder.")
 
 

@@ -87,13 +87,15 @@ def test_a_healthy_notebook_passes_unless_its_peak_is_too_high(tmp_path):
     (tmp_path / "data.txt").write_text("beside the notebook")
     script = percent(
         "%reload_ext jupyter_gpumem\nassert open('data.txt').read()",
-        "%unload_ext jupyter_gpumem",
+        "pass",
         "import time\ndata = b'x' * 300 * 2**20\ntime.sleep(0.1)\ndel data",
     )
     script += '# %% tags=["skip-execution"]\nexit()\n# %% tags=["raises-exception"]\n1 / 0\n'
     done = run(tmp_path / "fine.py", script, "--max-peak", "2GiB")
     assert done.status == 0 and "no warning. Peak: RAM" in done.out
-    assert [(it.cell.execution_count, it.cell.status) for it in done.reports] == [(1, "ok"), (3, "ok"), (4, "error")]
+    assert [(it.cell.execution_count, it.cell.status) for it in done.reports] == list(
+        enumerate(["ok"] * 3 + ["error"], 1)
+    )
     done = run(tmp_path / "fine.py", script, "--max-peak", "300MiB")
     assert done.status == 1 and "in cell [3], over --max-peak 300 MiB" in done.out
 
@@ -186,7 +188,7 @@ IN_A_CHILD = "child = multiprocessing.get_context('fork').Process(target=fill, a
 UNSEEN = {
     "a child": (IN_A_CHILD.format(1), 1, "RAM with child processes peaked at"),
     "a brief child": (IN_A_CHILD.format(0), 1, "RAM with child processes peaked at"),
-    "unloaded": ("%unload_ext jupyter_gpumem\nfill()", 2, "cell [2] was not recorded"),
+    "unloaded": ("%unload_ext jupyter_gpumem\nfill()\n# %%\npass", 2, "checked: cell [2] was not recorded."),
     "reloaded after": ("fill()\n%reload_ext jupyter_gpumem", 2, "cell [2] loads the extension again"),
     "reloaded first": ("%reload_ext jupyter_gpumem\nx = 1", 0, "no warning"),
 }

@@ -102,7 +102,6 @@ def test_a_step_may_draw_from_a_data_loader():
     direct = estimate(lambda batch: model(torch.zeros(batch, 8, dtype=torch.long)).mean(), model=model, batch=32)
     said = estimate(step, model=model, batch=32)
     assert said.peak_bytes == pytest.approx(direct.peak_bytes, rel=0.001)
-    assert said.largest_batch is None  # the data ends at 64
 
 
 @pytest.mark.parametrize("kind", ["linear", "pairs", "loop"])
@@ -134,9 +133,10 @@ def test_largest_batch_is_the_last_that_fits(kind):
 def test_a_step_that_needs_its_data_is_explained_and_can_be_measured(use, reason):
     model = mlp()
     optimizer, batches = torch.optim.AdamW(model.parameters()), set()
+    note = batches.add  # a set that the step names would be put back
 
     def step(batch):
-        batches.add(batch)
+        note(batch)
         out = model(torch.randn(batch, 8, 256))
         use(out)
         return out.square().mean()

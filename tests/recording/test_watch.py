@@ -60,6 +60,7 @@ def run_script(path):
     return [Report.from_dict(json.loads(line)) for line in done.stdout.splitlines()]
 
 
+@pytest.mark.kernel  # it starts processes
 def test_a_script_and_its_workers_get_the_line_and_a_diff(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(SCRIPT)
@@ -71,7 +72,7 @@ def test_a_script_and_its_workers_get_the_line_and_a_diff(tmp_path):
         assert finding.bytes == pytest.approx(96 * MIB, rel=0.05)
         assert "+        with torch.no_grad():" in finding.fixes[0].diff
         assert (finding.fixes[0].edits, finding.fixes[0].release, finding.fixes[0].run) == ((), (), None)
-    assert f"{script}, line 24" in str(main)
+    assert "train.py, line 24" in str(main)
     assert "kernel" not in str(main)
 
 

@@ -9,11 +9,12 @@ import pytest
 
 from jupyter_gpumem.model.report import Cell, Edit, Finding, Fix, Location, Report, Usage
 from jupyter_gpumem.render.charts.history import history_drawing, history_figure
-from jupyter_gpumem.render.export import history_page, write_whole
+from jupyter_gpumem.render.export import history_json, history_page, write_whole
 from jupyter_gpumem.render.history import history_table
 from tests.support.kernel import MIB
 
 CODE = "kept.append(net(x, token='hunter2'))"
+MASKED = CODE.replace("hunter2", "…")
 DIFF = f"--- a.py\n+++ a.py\n@@ -1 +0,0 @@\n-{CODE}"
 FIX = Fix(f"Detach `{CODE}`.", True, f"`{CODE}` is not trained", (Edit(2, f"{CODE} # new", CODE),), DIFF, CODE)
 FINDING = Finding(
@@ -40,7 +41,7 @@ def test_the_chart_has_a_row_for_each_used_device_and_marks_a_finding_where_it_a
     gpu_change, gpu_peak, gpu_findings, ram_change, _, ram_findings = history_figure(REPORTS).data
     assert (gpu_change.y, gpu_peak.y, ram_change.y) == ((None, 300, None), (None, 400, None), (50, -100, None))
     assert (gpu_findings.x, ram_findings.x) == ((1,), ())
-    assert CODE.replace(" ", "\xa0") in ram_change.hovertext[1]
+    assert MASKED.replace(" ", "\xa0") in ram_change.hovertext[1]
     assert "&lt;b&gt;x" in ram_change.hovertext[2]
 
 
@@ -49,7 +50,7 @@ def test_the_table():
     assert table.header == ("Cell", "cuda:1 change", "cuda:1 peak", "RAM change", "RAM peak", "Findings", "Code")
     assert table.rows == [
         ("[1]", "", "", "+50.0 MiB", "≥ 160 MiB", "", "`import torch`"),
-        ("[2]", "+300 MiB", "≥ 400 MiB", "-100 MiB", "≥ 150 MiB", "missing-detach (`kept['a b']`)", f"`{CODE}`"),
+        ("[2]", "+300 MiB", "≥ 400 MiB", "-100 MiB", "≥ 150 MiB", "missing-detach (`kept['a b']`)", f"`{MASKED}`"),
         ("[3]", "", "", "unknown", "unknown", "out of memory", "`<b>x</b>`"),
     ]
 
@@ -61,10 +62,10 @@ def test_the_static_drawing_is_well_formed(reports):
 
 
 def test_no_source_leaves_out_all_code_and_keeps_the_advice():
-    assert "hunter2" in history_page(REPORTS)
-    page = history_page(REPORTS, source=False)
-    assert "hunter2" not in page and "import torch" not in page and "import\xa0torch" not in page
-    assert "missing-detach" in page and "kept[&#x27;a b&#x27;]" in page
+    assert "hunter2" in history_page(REPORTS, "whole") and "hunter2" not in history_page(REPORTS)
+    page = history_page(REPORTS, "none")
+    assert "kept.append" not in page and "import torch" not in page and "import\xa0torch" not in page
+    assert "missing-detach" in page and "kept[…]" in page
 
 
 def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
@@ -75,7 +76,7 @@ def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
     path.write_text("old")
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match="No space"):
-        write_whole(path, "new")
+        write_whole(path, "new", force=True)
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
 
 
@@ -85,3 +86,12 @@ def test_writing_keeps_a_link_and_a_private_mode(tmp_path):
     link.symlink_to(target)
     write_whole(link, "new")
     assert link.is_symlink() and target.read_text() == "new" and target.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("earlier", [history_page([]), history_json([]), history_json(REPORTS), ""])
+def test_only_an_earlier_report_is_replaced(tmp_path, earlier):
+    (path := tmp_path / "report").write_text(earlier)
+    write_whole(path, '[{"format": 1, "label": "cat"}]')
+    with pytest.raises(FileExistsError):
+        write_whole(path, "new")
+    assert "cat" in path.read_text()

@@ -16,8 +16,7 @@ def test_the_report_has_text_and_html_with_the_headline_first(notebook):
 
 def test_the_users_text_stays_text(notebook):
     notebook.play(SETUP)
-    markup = "<img src=x onerror=f()>"
-    reply = notebook.ok(f"%%gpumem\nlog = {{'{markup}': []}}\nfor x, _ in batches:\n    log['{markup}'].append(net(x))")
+    reply = notebook.ok("%%gpumem\nlog, img = [], 0\nfor x, _ in batches:\n    log.append(net(x)); 0 <img> 0")
     assert "<img" not in reply.displays[0]["text/html"] and "&lt;img" in reply.displays[0]["text/html"]
 
 

@@ -12,7 +12,7 @@ from tests.shell.common import SETUP
         ("%gpumem diff 1", "two cells"),
         ("%gpumem diff 999 1", "cell [999] was not recorded"),
         ("%gpumem fix 0", "needs a number"),
-        ("%gpumem free all", "takes no arguments"),
+        ("%gpumem free all", "Did you mean '--all'?"),
         ("%gpumem explain hook-leek", "Did you mean 'hook-leak'?"),
         ("%config GpuMem.ignore = ['hook-leek']", "Did you mean 'hook-leak'?"),
         ("%config GpuMem.warn_above = '8 gibs'", "Did you mean '8GiB'?"),

@@ -107,6 +107,7 @@ def test_ipyparallel_engines(notebook):
         notebook.run("cluster.stop_cluster_sync()")
 
 
+@pytest.mark.kernel  # it starts processes
 def test_spawned_from_a_script(tmp_path):
     main = """
 if __name__ == "__main__":

@@ -86,8 +86,15 @@ def check(evidence: Evidence) -> Iterator[Claim]:
                 "other cached results are lost",
                 run=FREE,
             ),
-            Fix("Drop the model too", False, f"the only copy of {listed(models)} is lost", run=f"{FREE} --all"),
+            Fix(
+                "Empty the output cache, with the model",
+                False,
+                f"the only copy of {listed(models)} is lost",
+                run=f"{FREE} --all",
+            ),
         ]
+        if any(it.was_model and it.kept for it in snapshot.deleted):  # the user wanted it gone
+            fixes.reverse()
     finding = Finding(
         CODE,
         "note" if is_latest else "warning",

@@ -19,6 +19,7 @@ class _Point(NamedTuple):
     seconds: float
     levels: Mapping[str, int]
     sizes: Mapping[tuple[str, str], int]  # by holder and device
+    droppable: Mapping[str, int]
 
 
 class Trend:
@@ -36,9 +37,8 @@ class Trend:
             for device, size in holding.owned.items()
         }
         sizes |= {(it.holder, it.device): it.bytes for it in findings if it.holder and it.bytes}
-        # Reading a mapped file raises RSS too, but the system takes those pages back when it needs them.
-        levels = {it: level - (memory.get(it, Usage()).droppable or 0) for it, level in snapshot.levels.items()}
-        self._points.append(_Point(seconds, levels, sizes))
+        droppable = {device: it.droppable or 0 for device, it in memory.items()}
+        self._points.append(_Point(seconds, snapshot.levels, sizes, droppable))
         warnings = filter(None, (self._warning(device, usage, findings) for device, usage in memory.items()))
         return min(warnings, key=lambda it: it.seconds_left, default=None)
 
@@ -48,6 +48,9 @@ class Trend:
             return None
         first, before, last = points[-_LEAST_SCANS], points[-2], points[-1]
         growth = last.levels[device] - first.levels[device]
+        # Reading a mapped file raises RSS too, but the system takes those pages back when it needs them.
+        if 2 * (last.droppable.get(device, 0) - first.droppable.get(device, 0)) > growth:
+            return None
         grown = {
             path: size - first.sizes.get((path, on), size) for (path, on), size in last.sizes.items() if on == device
         }

@@ -124,7 +124,7 @@ def test_restart_and_run_all_is_live_and_a_dead_kernel_leaves_its_last_figures(p
 
 def test_it_follows_the_active_notebook_and_shows_names_as_text(page, server):
     markup = "<img src=x onerror=alert(1)>"
-    one = server.open(page, [LOAD, f"apples = {{'{markup}': b'x' * 80_000_000}}"])
+    one = server.open(page, [LOAD, f"apples = type({markup!r}, (list,), {{}})([b'x' * 80_000_000])"])
     one.run(0, 1)
     expect(one.cell(1).locator(".gpumem-badge")).to_contain_text("RAM +")  # the sidebar is still closed
     one.command("gpumem:open")

@@ -40,12 +40,12 @@ def test_the_widget_is_live_applies_a_fix_and_leaves_a_picture(page, server):
 
 
 def test_the_chart_and_the_export_draw_with_source_as_text(page, server):
-    cell = "data = b'x' * 80_000_000  # <a href='x'>link</a> </script>"
-    notebook = server.open(page, [LOAD, cell, "%gpumem history", "%gpumem export all.html"])
+    cell = "a = 0; data = bytes([1]) * 80_000_000; 0 <a> 0"
+    notebook = server.open(page, [LOAD, cell, "%gpumem history", "%gpumem export all.html --source"])
     notebook.run(0, 1, 2, 3)
     # Which of the two depends on whether the server has plotly's Lab extension.
     expect(notebook.cell(2).locator(".js-plotly-plot .bars, img[alt*=peak]").first).to_be_visible()
-    expect(notebook.cell(2).locator("table")).to_contain_text("data = b'x'")
+    expect(notebook.cell(2).locator("table")).to_contain_text(cell)
 
     offline = page.context.browser.new_context(offline=True)
     exported = offline.new_page()

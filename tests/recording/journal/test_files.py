@@ -109,7 +109,7 @@ def test_the_file_stays_under_two_mebibytes_and_keeps_the_latest(tmp_path):
     assert counts == list(range(counts[0], 7001)) and 1000 < len(counts) < 7000
     report = contents.crash.report
     assert (report.cell.seconds, report.findings[0].message) == (2999, "step 2900")
-    assert huge.startswith(report.cell.source) and len(report.cell.source) > 10_000
+    assert huge.startswith(report.cell.source) and len(report.cell.source) == 200
 
 
 @pytest.mark.parametrize(

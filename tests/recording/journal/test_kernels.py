@@ -78,7 +78,7 @@ time.sleep(600)"""
         assert not kernel.ok("pass").displays
     assert "died while cell [4] was running, most likely for lack of RAM" in shown
     assert "`results[…]` had grown" in shown and "with torch.no_grad():" in shown
-    assert (crash["cell"]["status"], crash["cell"]["source"]) == ("killed", leak)
+    assert (crash["cell"]["status"], crash["cell"]["source"]) == ("killed", leak.splitlines()[0])
     finding = crash["findings"][0]
     assert (finding["rule"], finding["holder"], finding["location"]["line"]) == ("missing-no-grad", "results[…]", 2)
     assert crash["memory"]["ram"]["rss"] == pytest.approx(rss, rel=0.02)
@@ -164,8 +164,10 @@ def test_forked_workers_leave_it_alone_and_an_orphan_does_not_hide_the_death(fol
 
 def test_a_disk_that_fills_or_a_folder_that_cannot_be_made_costs_one_line(folder):
     with start(folder) as kernel:
-        kernel.ok("import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4096, resource.RLIM_INFINITY))")
-        reply = kernel.ok("#" * 8000 + "\nresource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2); 7")
+        kernel.value("(it := __import__('resource')).setrlimit(it.RLIMIT_FSIZE, (64, it.RLIM_INFINITY))")
+        reply = kernel.ok(
+            "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2); 7"
+        )
         assert reply.result == "7"
         assert reply.shown.count("\n") == 0 and "keeps no crash record" in reply.shown
         assert list(folder.iterdir()) == []
@@ -174,7 +176,7 @@ def test_a_disk_that_fills_or_a_folder_that_cannot_be_made_costs_one_line(folder
         folder.rmdir()
         folder.write_text("a file in the folder's place")
         shown = kernel.ok("%reload_ext jupyter_gpumem").shown
-        assert shown.count("\n") == 0 and f"{folder} cannot be written" in shown
+        assert shown.count("\n") == 0 and "`journals` cannot be written" in shown
         assert not kernel.ok("pass").displays
         assert kernel.value(LAST_CRASH) is None
         assert kernel.report()["cell"]["status"] == "ok"
@@ -188,7 +190,7 @@ def test_killed_at_fifty_random_moments_no_finished_cell_is_missing(folder):
             for count in range(2, 14):
                 work = chance.choice(["pass", "data = b'x' * 2**24", "__import__('time').sleep(0.012)", "1 / 0"])
                 padding = "#" * chance.choice([0, 100, 9000])
-                kernel.client.execute(f"{work}  # cell-{count}. {padding}", stop_on_error=False)
+                kernel.client.execute(f"cell_{count}_ = 0; {work}  # {padding}", stop_on_error=False)
             for _ in range(chance.randrange(8)):
                 answered.add(kernel.client.get_shell_msg(timeout=120)["content"]["execution_count"])
             time.sleep(chance.uniform(0, 0.02))
@@ -200,11 +202,11 @@ def test_killed_at_fifty_random_moments_no_finished_cell_is_missing(folder):
         finished = [it.cell.execution_count for it in contents.finished]
         assert finished == list(range(1, len(finished) + 1))
         assert answered <= set(finished)
-        assert not any(b"cell-%d." % count in data for count in answered)
+        assert not any(b"cell_%d_" % count in data for count in answered)
         if contents.crash:
             crashes += 1
             assert contents.crash.report.cell.execution_count == len(finished) + 1
-            assert f"cell-{len(finished) + 1}." in contents.crash.report.cell.source
+            assert f"cell_{len(finished) + 1}_" in contents.crash.report.cell.source
     assert crashes > 0
 
 

@@ -13,7 +13,7 @@ def test_why_gives_every_path_to_a_deleted_variable(notebook):
     reply = notebook.ok("%gpumem why model")
     for path in ("schedule.optimizer.param_groups[0]['params'][0]", "registry['best']", "Out[3]"):
         assert row(reply, path)[1] == "16.0 MiB"
-    notebook.play("del schedule, registry", "%gpumem free")
+    notebook.play("del schedule, registry", "%gpumem free --all")
     shown = notebook.ok("%gpumem why model").shown
     assert "No path leads to that memory now" in shown and "unexplained" in shown
 
