@@ -72,6 +72,8 @@ class Plan:
         verdict = self.fits(step) if self.fits else None
         if self.budget and not verdict and step.traced_peak_bytes < min(step.peak_bytes, self.budget.usable_bytes):
             verdict = None  # only the allowance stands in the way
+        if verdict and tracer.spread and not tracer.as_cuda:
+            verdict = None  # the other devices were not traced
         phase, breakdown, activations = step.at_peak()
         return Estimate(
             peak_bytes=step.peak_bytes,

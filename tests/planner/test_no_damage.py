@@ -133,3 +133,9 @@ def test_with_an_optimizer_the_plan_is_for_training_mode():
         peaks.append(estimate(lambda: net(torch.ones(999, 64)).sum(), model=net, optimizer=optimizer).peak_bytes)
         assert [it.training for it in net.modules()] == [is_training] * 4
     assert peaks[0] == pytest.approx(peaks[1], rel=0.001)
+
+
+def test_a_model_on_several_devices_is_never_said_to_fit():
+    net = nn.ModuleList([nn.Linear(8, 8), nn.Linear(2, 2, device="meta")])
+    found = estimate(lambda: net[0](torch.ones(8)).sum(), model=net, memory="1GiB")
+    assert found.fits is None and "may or may not fit" in repr(found)

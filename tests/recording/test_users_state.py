@@ -146,3 +146,28 @@ def test_unloading_leaves_no_thread_handler_or_callback():
         for cell in ("%load_ext jupyter_gpumem", f"%%gpumem\n{GROW}", "%unload_ext jupyter_gpumem"):
             kernel.ok(cell)
         assert kernel.value(state) == before
+
+
+def test_a_subshell_that_trains_is_a_thread_like_any_other(notebook):
+    def control(kind, **content):
+        notebook.client.control_channel.send(notebook.client.session.msg(kind, content))
+        return notebook.client.get_control_msg(timeout=120)["content"]
+
+    if notebook.value("__import__('ipykernel').version_info[0]") < 7:
+        pytest.skip("subshells came with ipykernel 7")
+    notebook.ok("""
+        import threading, torch
+        inside, release, model = threading.Event(), threading.Event(), torch.nn.Linear(1024, 1024)
+        loss = model(torch.ones(1024)).sum()
+        loss.register_hook(lambda gradient: inside.set() or release.wait() and None);
+    """)
+    subshell = control("create_subshell_request")["subshell_id"]
+    request = notebook.client.session.msg("execute_request", {"code": "loss.backward()", "silent": True})
+    request["header"]["subshell_id"] = subshell
+    notebook.client.shell_channel.send(request)
+    try:
+        shown = notebook.ok("inside.wait()\n%gpumem").shown
+    finally:
+        notebook.ok("release.set()")
+        control("delete_subshell_request", subshell_id=subshell)
+    assert "Another thread was training" in shown and "model" in shown

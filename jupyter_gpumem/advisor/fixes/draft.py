@@ -19,6 +19,7 @@ FREE = "%gpumem free"
 class Draft:
     def __init__(self, program: Program, snapshot: Snapshot) -> None:
         self.program, self._snapshot = program, snapshot
+        self.doubt: str | None = None  # a rewrite's own reason why results may change
         self._rewrites: dict[Code, Rewrite] = {}
         self._places: list[Place] = []
 
@@ -48,6 +49,8 @@ class Draft:
                 diffs += difflib.unified_diff(_lines(code.text), _lines(source), code.file or "", code.file or "")
         if not self.program.record.complete and keeps_results:
             keeps_results, reason = None, "the notebook is too large to have been read in full"
+        if self.doubt and keeps_results:
+            keeps_results, reason = None, self.doubt
         rerun = {code.execution_count for code in self._rewrites}
         for place in self._places:
             rerun |= self._cells_that_use(place)

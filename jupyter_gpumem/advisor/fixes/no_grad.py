@@ -37,6 +37,9 @@ def switch_off_gradients(draft: Draft, members: list[Member]) -> None:
     regions = [whole] if whole else [_region(program, [place]) for place in forwards]
     if not regions or None in regions:
         raise CannotRewrite("the same statements also train")
+    keywords = (it.arg for node in program.record.values if isinstance(node, ast.Call) for it in node.keywords)
+    if "src_key_padding_mask" in keywords:
+        draft.doubt = "without gradients, `nn.TransformerEncoder` in eval mode gives zeros at padded positions"
     for place, statements in {region[1][0]: region for region in regions if region}.values():
         draft.need(place, "torch")
         function = place.scope.function

@@ -335,3 +335,14 @@ def test_after_a_leaks_failure_the_advice_makes_the_cell_run(cramped_notebook):
     assert report["memory"]["cuda:0"]["limit"] == pytest.approx(GIB, abs=MIB)
     follow(cramped_notebook, report["findings"][0]["fixes"][0], {reply.execution_count: source})
     assert cramped_notebook.value("len(kept)") == 100
+
+
+def test_an_encoder_whose_fast_path_zeroes_the_padding_gets_no_promise(notebook):
+    cell = """
+        encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, batch_first=True), 1).eval()
+        padding, outs = torch.arange(32).expand(8, 32) > 20, []
+        for _ in range(12):
+            outs.append(encoder(torch.ones(8, 32, 32), src_key_padding_mask=padding))
+    """
+    fix = notebook.play(SETUP, cell).first["fixes"][0]
+    assert fix["edits"] and fix["keeps_results"] is None and "padded positions" in fix["reason"]
