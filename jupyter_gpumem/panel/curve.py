@@ -63,11 +63,13 @@ class Trail:
                 {"label": cell_label(cell), "start": round(start, 1), "end": round(start + width, 1), "peak": peak}
             )
             start += width
+        is_exact = any(usage.peak_exact and usage.peak == highest for _, usage in known)
+        top = "≥ " * (not is_exact) + format_size(highest)
         limit = live.memory[device].limit
         return {
             "title": f"{device_label(device)} in use over cells {cells[0]['label']} to {cells[-1]['label']}: "
-            f"at most {format_size(highest)}. A dotted line marks a cell's peak. Idle time is left out.",
-            "top": f"peak {format_size(highest)}",
+            f"peak {top}. A dotted line marks a cell's peak. Idle time is left out.",
+            "top": f"peak {top}",
             "points": " ".join(points),
             "limit": height(limit) if limit and limit <= highest * _HEADROOM else None,
             "cells": cells,

@@ -50,7 +50,7 @@ def test_a_long_cell_keeps_its_spike_in_a_curve_of_bounded_size():
         trail.add(live)
     curve = trail.curve("ram", [], live)
     drawn = points(curve)
-    assert len(drawn) < 60 and curve["top"] == "peak 4.00 GiB"
+    assert len(drawn) < 60 and curve["top"] == "peak ≥ 4.00 GiB"
     assert [x for x, _ in drawn] == sorted(x for x, _ in drawn)
     assert min(drawn, key=lambda point: point[1])[0] == 25
 
