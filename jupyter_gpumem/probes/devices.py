@@ -21,6 +21,10 @@ class Devices:
         self._backend_of: dict[str, Backend] = {}
         self._on_problem = on_problem
 
+    @property
+    def exact_cost_s(self) -> float:
+        return self._ram.exact_cost_s
+
     def read(self, exact: bool = True) -> dict[str, Reading]:
         readings: dict[str, Reading] = {}
         cached_bytes = 0

@@ -115,7 +115,9 @@ class Recorder:
         if error is not None:
             self.workspace.note_stop(error)
         # An exact reading walks malloc's free lists, which a trivial cell beside a fragmented heap should not pay for.
-        run.span.add(self.devices.read(exact=run.thorough or run.span.seconds > 0.005 or self._mentions_holder(run)))
+        # Without one, what a short cell took from those lists would go unseen.
+        can_pay = run.span.seconds > min(0.005, self.devices.exact_cost_s)
+        run.span.add(self.devices.read(exact=run.thorough or can_pay or self._mentions_holder(run)))
         if run.thorough:
             with self.contained(_PEAKS):
                 run.span.add_peaks(self.devices.followed_peaks())

@@ -1,4 +1,5 @@
 import json
+import sys
 import time
 
 import pytest
@@ -142,3 +143,13 @@ def test_the_report_is_plain_json_and_reads_back(notebook):
     report = notebook.play(SETUP, LEAK).report
     assert json.loads(json.dumps(Report.from_dict(report).to_dict())) == report
     assert report["format"] == 1 and report["cell"]["started"] >= started
+
+
+@pytest.mark.kernel
+@pytest.mark.skipif(sys.platform != "linux", reason="needs glibc")
+def test_a_short_cell_that_fills_freed_heap_is_seen():
+    with Kernel({"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}) as kernel:
+        for cell in ("import numpy as np\nold = np.ones(2**21)", "del old", "new = np.ones(2**20)"):
+            kernel.ok(cell)
+        ram = kernel.report()["memory"]["ram"]
+    assert ram["after"] - ram["before"] == pytest.approx(8 * MIB, abs=MIB)

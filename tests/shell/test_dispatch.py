@@ -1,3 +1,4 @@
+import IPython
 import pytest
 
 from tests.shell.common import SETUP
@@ -33,10 +34,16 @@ def completions(notebook, line):
 def test_tab_completes_commands_options_rules_and_names_until_unloaded(notebook):
     notebook.play(SETUP, "features = np.ones(2**21)\nfeatures_too = 1", "del features")
     assert {"top", "why", "diff", "fix", "free", "explain", "panel"} <= set(completions(notebook, "%gpumem "))
-    assert sorted(set(completions(notebook, "%gpumem f")) - {"%%file"}) == ["fix", "free"]  # IPython 7 adds magics
-    assert completions(notebook, "%gpumem explain hook-") == ["hook-leak"]
-    assert completions(notebook, "%gpumem export a.html --no") == ["--no-source"]
-    assert sorted(completions(notebook, "%gpumem why feat")) == ["features", "features_too"]
+    offers = {
+        "f": {"fix", "free"},
+        "explain hook-": {"hook-leak"},
+        "export a.html --no": {"--no-source"},
+        "why feat": {"features", "features_too"},
+    }
+    for typed, words in offers.items():
+        found = set(completions(notebook, f"%gpumem {typed}"))
+        # Before IPython 8.6 a matcher cannot silence the others.
+        assert found == words if IPython.version_info >= (8, 6) else found >= words
     notebook.ok("%unload_ext jupyter_gpumem")
     assert "hook-leak" not in completions(notebook, "%gpumem explain hook-")
 

@@ -52,6 +52,7 @@ class Ram:
         self._other_system = READERS.get(sys.platform)
         self._heap = (0, 0)
         self._heap_due = 0.0
+        self.exact_cost_s = 0.0  # what the last walk of the free lists took
         self._heap_rss = 0
         self._trimmed_bytes = 0  # from the heaps of other threads
 
@@ -72,7 +73,8 @@ class Ram:
             info = self._mallinfo2()
             free = max(0, info.fordblks - self._untouched_bytes(info.keepcost))
             self._heap, self._heap_rss = (info.uordblks + info.hblkhd, free), rss
-            self._heap_due = clock.monotonic() + (clock.thread_time() - started) / _HEAP_TIME_SHARE
+            self.exact_cost_s = clock.thread_time() - started
+            self._heap_due = clock.monotonic() + self.exact_cost_s / _HEAP_TIME_SHARE
             self._trimmed_bytes = min(self._trimmed_bytes, free)
         taken, free = self._heap
         # Free blocks that were never touched, or were trimmed, are not resident, so they cannot be taken off RSS.
