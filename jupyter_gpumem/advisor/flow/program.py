@@ -144,7 +144,8 @@ class Program:
             return [self.record.files[root.module]] if root.module in self.record.files else []
         if root.function is None:
             return [self.record.notebook]
-        scopes = self.record.scopes.get(root.function, [])
+        # Several functions may have this name and be running, as each layer's `forward` is.
+        scopes = [it for it in self.record.scopes.get(root.function, []) if root.name in it.history]
         running = [it for it in scopes if it.caller and all(is_running(place, stack) for place in it.caller.chain())]
         return (running or scopes)[:-3:-1]
 

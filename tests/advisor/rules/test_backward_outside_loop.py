@@ -157,6 +157,27 @@ def test_peak_is_named_and_fixed(notebook, name):
     assert notebook.report()["graph"]["peak_saved_bytes"] < played.report["graph"]["peak_saved_bytes"] / 2
 
 
+def test_a_scan_inside_a_layer_finds_the_holder_in_the_outer_forward(notebook):
+    cell = """
+        class Late(nn.Identity):
+            def forward(self, x):
+                if len(seen) == 23:
+                    ballast = b"y" * 2**27; time.sleep(0.1)
+                return x
+        class Reader(nn.Module):
+            def forward(self, chunks):
+                pooled = []
+                for chunk in chunks:
+                    pooled.append(layers(chunk).mean(0))
+                    seen.append(0)
+                return torch.stack(pooled).max()
+        layers, seen = nn.Sequential(net, Late()), []
+        Reader()([x for x, _ in batches]).backward()
+    """
+    [found] = notebook.play(SETUP, cell).warnings
+    assert found["holder"] == "pooled" and found["bytes"] > 34 * MIB
+
+
 def test_a_scan_after_the_loop_does_not_rename_the_holder(notebook):
     cell = """
         def pool(chunks):
