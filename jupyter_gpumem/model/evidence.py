@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from jupyter_gpumem.model.report import RAM, Activation, Breakdown
 
@@ -23,7 +23,7 @@ class Code:
     cell_id: str | None = None
     file: str | None = None
     is_whole: bool = True  # False if recording began in the middle of it
-    stopped_at: int | None = None  # the line of its top-level code at which an error ended it
+    stopped_at: int | None = None  # the line of its top-level code at which an error ended it; 0 if none ran
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +77,27 @@ class CopiedList:
 
 
 @dataclass(frozen=True, slots=True)
+class Layers:
+    """What the layers of all torch models together are like."""
+
+    users: frozenset[str] = frozenset()  # the names of the user's classes among them
+    is_random: bool = False  # one drops out at random, in its present mode
+    is_stateful: bool = False  # one updates running statistics, in its present mode
+    has_fast_path: bool = False  # a TransformerEncoder in eval mode, which skips padding when gradients are off
+
+
+@dataclass(frozen=True, slots=True)
+class Cycle:
+    """Memory that no variable reaches, and that a circle of references keeps."""
+
+    way: Literal["objects", "gradient", "context"]  # among Python objects, through `.grad`, or through a Function's ctx
+    kind: str  # the name of the object's class, or of the Function
+    attribute: str | None  # through which that object comes back to itself
+    count: int
+    amounts: Amounts
+
+
+@dataclass(frozen=True, slots=True)
 class Snapshot:
     holdings: tuple[Holding, ...] = ()
     parts: tuple[Part, ...] = ()
@@ -95,6 +116,8 @@ class Snapshot:
     largest_saved_bytes: int = 0
     optimized_bytes: int = 0  # of the weights that an optimizer has
     hooks: Mapping[str, int] = field(default_factory=dict)  # by function name, the most copies on one module
+    layers: Layers = Layers()
+    cycles: tuple[Cycle, ...] = ()  # looked for only when much memory is unexplained
     deleted: tuple[DeletedVariable, ...] = ()
     sole_models: tuple[SoleModel, ...] = ()
     reached: Amounts = field(default_factory=dict)  # all that the parts add up to
@@ -116,6 +139,19 @@ class Snapshot:
         """What would come back if exactly `holders` let go."""
         group = frozenset(holders)
         return total(part for part in self.parts if part.holders <= group)
+
+    def shows_training_since(self, earlier: Snapshot) -> bool:
+        """Whether a gradient is new, or weights were written more often than loading takes. False shows nothing."""
+        before = {(it.identity, it.path): it for it in earlier.holdings}
+        pairs = ((it, old) for it in self.holdings if (old := before.get((it.identity, it.path))))
+        return (
+            not earlier.truncated
+            and not self.truncated
+            and any(
+                it.gradient_mark not in (0, old.gradient_mark) or it.weight_writes - old.weight_writes > it.arrays
+                for it, old in pairs
+            )
+        )
 
     def lost_with_traceback(self) -> list[Holding]:
         """The models and optimizers that only the frames of the last exception hold."""

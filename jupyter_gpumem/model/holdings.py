@@ -11,7 +11,7 @@ from jupyter_gpumem.model.paths import Root, Step, path_text
 ItemKind = Literal["tensor", "dict", "tuple", "list", "object", "nested"]
 Blocks = Mapping[int, int]  # bytes by address
 
-_FEWEST_PILED_PASSES = 4
+FEWEST_PILED_PASSES = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +24,8 @@ class GraphFacts:
     chained: bool = False  # each pass takes state from the one before
     shared_start: bool = False  # the passes branch from one earlier computation
     repeated_share: float = 0.0  # of its nodes' bytes, the part that lies in those passes
+    input_share: float = 0.0  # the part that is the passes' own inputs, which checkpointing would keep too
+    is_sum: bool = True  # False if what the passes have given so far is changed before the next joins it
     spent: bool = False  # a backward has already freed some of it
     scalar: bool = False  # one of the held tensors is a single number, as a loss is
     item: ItemKind = "tensor"  # what the container holds, if it is one
@@ -36,7 +38,7 @@ class GraphFacts:
     @property
     def is_pile(self) -> bool:
         """Whether it has many separate passes. One step of a GAN or a triplet loss has a few."""
-        return not self.chained and (self.passes or 0) >= _FEWEST_PILED_PASSES
+        return not self.chained and (self.passes or 0) >= FEWEST_PILED_PASSES
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +61,8 @@ class Holding:
     view_kinds: frozenset[str] = frozenset()  # "tensor" or "array", for each of its views of a larger storage
     has_tape: bool = False  # a GradientTape that still has its record
     stateful: bool = False  # a Keras model with dropout or batch norm
+    weight_writes: int = 0  # the sum of its weights' version counters
+    gradient_mark: int = 0  # changes when their gradients do; 0 if they have none
 
     @property
     def path(self) -> str:

@@ -163,6 +163,7 @@ class Fix:
     release: tuple[str, ...] = ()
     rerun: tuple[int, ...] = ()
     preview: str | None = None  # takes the place of `edits` and `diff` outside the kernel: a masked diff, only to read
+    remark: str = ""  # whole sentences: why there is no edit, why a cell is not to be run again, or what that loses
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,6 +217,7 @@ class Report:
     activations_at_peak: Mapping[str, tuple[Activation, ...]] = field(default_factory=dict)
     holders: tuple[Holder, ...] = ()
     unexplained: Mapping[str, int | None] = field(default_factory=dict)  # in use, and reached by no path
+    unexplained_change: Mapping[str, int] = field(default_factory=dict)  # by how much that grew in this cell
     truncated: bool = False
     unreadable: tuple[str, ...] = ()  # the type names of objects that the scan could not read
     findings: tuple[Finding, ...] = ()

@@ -61,6 +61,7 @@ def _shared_fix(fix: Fix, keys: Container[str]) -> Fix:
         fix,
         title=masked_sentence(fix.title, keys),
         reason=masked_sentence(fix.reason, keys),
+        remark=masked_sentence(fix.remark, keys),
         edits=(),
         diff=None,
         preview=fix.preview or preview_of(fix),
@@ -77,7 +78,7 @@ def keys_among(typed: Container[str], holders: Iterable[Holder], findings: Itera
     texts = [it.path for it in holders]
     for finding in findings:
         texts += [finding.message, finding.why, finding.holder or ""]
-        texts += [text for fix in finding.fixes for text in (fix.title, fix.reason, fix.run or "")]
+        texts += [text for fix in finding.fixes for text in (fix.title, fix.reason, fix.remark, fix.run or "")]
     return tuple(sorted({key for text in texts if "[" in text for key in keys_in(text) if key in typed}))
 
 
@@ -97,8 +98,15 @@ def _finding_without_code(finding: Finding) -> Finding:
         )
 
     fixes = tuple(
-        replace(fix, title=names_only(fix.title), reason=names_only(fix.reason), preview=None, run=None)
-        for fix in finding.fixes
+        replace(
+            it,
+            title=names_only(it.title),
+            reason=names_only(it.reason),
+            remark=names_only(it.remark),
+            preview=None,
+            run=None,
+        )
+        for it in finding.fixes
     )
     location = finding.location and replace(finding.location, text=None)
     message, why = names_only(finding.message), names_only(finding.why)

@@ -21,6 +21,7 @@ class Diagnosis:
         self.snapshot: Snapshot | None = None  # the last one taken at the end of a cell, or for a command
         self.standing: tuple[Finding, ...] = ()  # at that snapshot
         self.passing: list[Finding] = []  # in the present cell, each as it was at its largest
+        self._trained_cells: set[int | None] = set()
 
     def begin_cell(self) -> None:
         self.passing = []
@@ -68,6 +69,8 @@ class Diagnosis:
         from jupyter_gpumem.advisor.advise import advise
         from jupyter_gpumem.advisor.analyses.evidence import Evidence
 
+        if previous and snapshot.shows_training_since(previous):
+            self._trained_cells.add(cell.execution_count)
         evidence = Evidence(
             snapshot,
             self.options.warn_above,
@@ -79,6 +82,7 @@ class Diagnosis:
             cells=self.sources.cells,
             earlier=standing,
             is_asked=is_asked,
+            trained_cells=self._trained_cells,
         )
         return [it for it in advise(evidence, self._on_problem) if not self.options.ignores(it)]
 

@@ -62,10 +62,10 @@ def next_steps(fix: Fix) -> str:
     steps = ["Reload the file, or restart the kernel."] * bool(fix.rerun and changes_a_file)
     if commands:
         steps.append(f"Run {', then '.join(commands)} to get the memory back.")
-    if fix.rerun:
-        cells = ", then ".join(f"[{count}]" for count in fix.rerun)
-        steps.append(f"Run cell {cells} again.")
-    return " ".join(steps)
+    edited = {name for name, _ in changes_of(fix)}
+    cells = [f"the corrected {it}" if it in edited else f"{it} again" for it in map("cell [{}]".format, fix.rerun)]
+    steps += [f"Run {', then '.join(cells)}."] * bool(cells)
+    return " ".join([*steps, fix.remark]).strip()
 
 
 def fix_hint(findings: Iterable[Finding]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
@@ -30,6 +30,7 @@ class Evidence:
     cells: Sequence[Code] = ()  # all that have run, oldest first
     earlier: Sequence[Finding] = ()  # those that stood at `previous`
     is_asked: bool = False  # the user wants the present state, whichever cell brought it about
+    trained_cells: Collection[int | None] = ()  # in which the run has shown weights or gradients to change
     explained: set[int] = field(default_factory=set)  # the holdings that the rules so far have claimed
 
     @cached_property

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Literal
 
 from jupyter_gpumem.advisor.flow.program import Keep, Program, Trace, locate
 from jupyter_gpumem.advisor.flow.values import Backward, Place, Turn, Value
+from jupyter_gpumem.advisor.source.syntax import first_target
 from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.holdings import GraphFacts, Holding, common_path
 from jupyter_gpumem.model.report import Location
@@ -91,7 +91,7 @@ class Case:
             is_most = self.lead.graph_bytes >= MOST_OF_A_CASE * self.bytes
             return self.lead.holding.path if is_most else common_path([it.holding for it in self.members])
         statement = self.lead.origin.stmt if self.lead.origin else None
-        return ast.unparse(statement.targets[0]) if isinstance(statement, ast.Assign) else None
+        return first_target(statement)
 
     @property
     def location(self) -> Location | None:
@@ -120,7 +120,7 @@ def graph_cases(snapshot: Snapshot, warn_above: int, read_program: Callable[[], 
     groups: dict[object, list[Member]] = {}
     for member in members:
         _judge(member, program, snapshot)
-        if member.keeps or member.holding.root.kind != "temporary":
+        if member.keeps or member.holding.root.kind != "temporary" or _is_one_evaluation(member):
             cause = member.turn.loop if member.turn else member.origin.stmt if member.origin else member.holding.root
             groups.setdefault((member.verdict, cause), []).append(member)
 
@@ -138,6 +138,10 @@ def graph_cases(snapshot: Snapshot, warn_above: int, read_program: Callable[[], 
             cases.append(case)
             explained |= indices
     return sorted(cases, key=lambda case: -case.bytes)
+
+
+def _is_one_evaluation(member: Member) -> bool:
+    return member.verdict == "unused" and member.facts.training is False and bool(member.origin and not member.turn)
 
 
 def _precedence(group: list[Member]) -> tuple[int, ...]:

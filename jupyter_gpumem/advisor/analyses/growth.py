@@ -11,11 +11,10 @@ from dataclasses import dataclass
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.program import is_running
 from jupyter_gpumem.advisor.flow.values import Value
+from jupyter_gpumem.advisor.source.syntax import COMPREHENSIONS
 from jupyter_gpumem.model.evidence import total
 from jupyter_gpumem.model.holdings import Holding, Part
 from jupyter_gpumem.model.paths import HOOK_TABLES, Root
-
-COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)
 
 _MOST_SUSPECTS = 24
 _DEEPEST_ITEMS = 3

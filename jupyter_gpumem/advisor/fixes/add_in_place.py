@@ -13,7 +13,7 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
-from jupyter_gpumem.advisor.source.syntax import last_name
+from jupyter_gpumem.advisor.source.syntax import is_call_of, last_name, mentions, names_in
 
 _ONLY_READS = ("zip", "enumerate", "len", "map", "map_structure", "clip_by_global_norm", "apply")
 
@@ -24,14 +24,9 @@ def rebuilds(expression: ast.expr | None) -> ast.ListComp | ast.Call | None:
         expression = expression.args[0]
     if isinstance(expression, ast.GeneratorExp):
         return ast.copy_location(ast.ListComp(expression.elt, expression.generators), expression)
-    if isinstance(expression, ast.Call) and last_name(expression) in ("map", "map_structure"):
+    if isinstance(expression, ast.Call) and is_call_of(expression, "map", "map_structure"):
         return expression
     return expression if isinstance(expression, ast.ListComp) else None
-
-
-def mentions(node: ast.AST, target: ast.expr) -> list[ast.AST]:
-    text = ast.unparse(target)
-    return [it for it in ast.walk(node) if type(it) is type(target) and ast.unparse(it) == text]
 
 
 def add_in_place(draft: Draft, place: Place, gradients: Mapping[str, Place]) -> None:
@@ -65,9 +60,9 @@ def _loop(built: ast.ListComp | ast.Call, target: ast.expr, rewrite: Rewrite, ta
     source = built.generators[0]
     if len(built.generators) > 1 or source.ifs:
         raise CannotRewrite("the comprehension may skip items")
-    own = {it.id for it in ast.walk(source.target) if isinstance(it, ast.Name)}
+    own = names_in(source.target)
     indexed = [it for it in ast.walk(built.elt) if isinstance(it, ast.Subscript) and ast.unparse(it.slice) in own]
-    if not set(mentions(built.elt, target)) <= {it.value for it in indexed}:
+    if not set(mentions(built.elt, ast.unparse(target))) <= {it.value for it in indexed}:
         raise CannotRewrite("an item depends on the other items")
     # A comprehension's variables are its own, and a loop's are not.
     renamed = {name: rewrite.fresh_name(name, taken) for name in sorted(own & taken)}
@@ -105,19 +100,19 @@ def _is_sole_owner(target: ast.expr, trees: Collection[ast.AST]) -> bool:
             harmless.add(node.value)
         elif isinstance(node, ast.arg) and node.arg == target.id:
             return False
-    return all(it in harmless for tree in trees for it in mentions(tree, target))
+    return all(it in harmless for tree in trees for it in mentions(tree, target.id))
 
 
 def _drop(rewrite: Rewrite, place: Place, gradients: Place, name: str, trees: Collection[ast.AST]) -> None:
     """Without this, one step's gradients are still there while the next step's are computed."""
     holder = next((it.stmt for it in place.chain() if it.block is gradients.block), None)
-    block, variable = gradients.block, ast.Name(name)
+    block = gradients.block
     if holder is None or block.index(holder) <= block.index(gradients.stmt):
         return
     rest = block[block.index(gradients.stmt) :]
-    inside = {it for statement in rest for it in mentions(statement, variable)}
+    inside = {it for statement in rest for it in mentions(statement, name)}
     own = [tree for tree in trees if block[0] in set(ast.walk(tree))]
-    if all(it in inside for tree in own for it in mentions(tree, variable)):
-        rewrite.insert_after([it for it in rest if mentions(it, variable)][-1], f"del {name}")
-    elif len(mentions(gradients.stmt, variable)) == 1:
+    if all(it in inside for tree in own for it in mentions(tree, name)):
+        rewrite.insert_after([it for it in rest if mentions(it, name)][-1], f"del {name}")
+    elif len(mentions(gradients.stmt, name)) == 1:
         rewrite.insert_before(gradients.stmt, f"{name} = None")

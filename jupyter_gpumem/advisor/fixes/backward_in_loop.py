@@ -6,13 +6,14 @@ import ast
 from dataclasses import dataclass
 
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.flow.program import Keep
-from jupyter_gpumem.advisor.flow.values import Backward, freeze, upstream
+from jupyter_gpumem.advisor.flow.program import Keep, Program
+from jupyter_gpumem.advisor.flow.values import Backward, Place, freeze, upstream
+from jupyter_gpumem.advisor.proof.early_backward import nothing_else_sees_gradients, touches_gradients
+from jupyter_gpumem.advisor.proof.obstacles import changes_to, line_of
+from jupyter_gpumem.advisor.proof.sums import Factor, Sums, Term, term_of
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
-from jupyter_gpumem.advisor.source.syntax import last_name
-
-Factor = tuple[str, ast.expr]  # "*" or "/", and a number
-Form = tuple[bool, tuple[Factor, ...]]  # whether the terms have been added up yet, and what scales them
+from jupyter_gpumem.advisor.source.syntax import assigned_in, called_names, method_statement, nodes_of, paths_in, walk
+from jupyter_gpumem.model.holdings import GraphFacts
 
 
 @dataclass
@@ -25,176 +26,180 @@ class _Layout:
     before: list[ast.stmt]  # of the loop, in its block
     between: list[ast.stmt]  # from the end of the sum to backward
     after: list[ast.stmt]  # of backward, in its block
-    window: ast.If | None  # the `if` that takes a step every so many items
+    window: ast.If | None = None  # the `if` that takes a step every so many items
+    guard: ast.If | None = None  # the `if` after the loop that decides whether to train at all
+
+    @property
+    def on_the_way(self) -> list[ast.stmt]:
+        """All that runs from the first term to backward."""
+        return [it for it in self.loop.body if it is not self.window] + self.between
+
+    @property
+    def clears(self) -> list[ast.stmt]:
+        return [it for it in self.between if method_statement(it, "zero_grad")]
 
 
-def move_backward_into_loop(draft: Draft, keep: Keep, backward: Backward, scalar: bool) -> None:
-    """`scalar` says that the held tensors are single numbers."""
-    layout = _layout(draft, keep, backward)
+def move_backward_into_loop(draft: Draft, keep: Keep, backward: Backward, facts: GraphFacts) -> None:
+    if facts.shared_start or not facts.is_sum:
+        raise CannotRewrite("the graph shows that the loss is not a plain sum of separate terms")
+    layout, program = _layout(keep, backward), draft.program
+    if (term := term_of(layout.keep)) is None or (term.is_list and not facts.scalar):
+        raise CannotRewrite(f"{line_of(keep.place)} does not add one number to a sum")
+    _require_each_term_once(program, layout, keep, term, backward)
+    later = [it for it in layout.on_the_way if it.lineno > layout.keep.lineno]
+    if obstacle := touches_gradients(draft.evidence, layout.on_the_way, later, set(walk(layout.clears))):
+        raise CannotRewrite(obstacle)
+    draft.conditions += nothing_else_sees_gradients(draft.evidence, layout.on_the_way)
+    factors = _factors(program, layout, term)
+    late = [it for it in factors if _changes(program, layout, keep, it.number) or term.total in paths_in(it.number)]
+    if layout.guard and (nodes_of(ast.Call, layout.guard.test) or _changes(program, layout, keep, layout.guard.test)):
+        raise CannotRewrite("it is not known before the loop whether backward will run")
+
     rewrite = draft.at(keep.place)
-    total, term, is_list = _term(layout.keep)
-    if is_list and not scalar:
-        raise CannotRewrite("a term is more than one number")
-    _require_no_other_terms(draft, term, backward)
-    factors = _factors(draft, layout, total, is_list)
-    changing = {total, *_assigned([layout.loop, *layout.between])}
-    late = [it for it in factors if not changing.isdisjoint(_mentioned(it[1]))]
-    scale = "".join(f" {sign} {rewrite.operand(number)}" for sign, number in factors if (sign, number) not in late)
-
-    if isinstance(term, ast.Name):
-        name = term.id
-        rewrite.insert_before(layout.keep, f"({name}{scale}).backward()" if scale else f"{name}.backward()")
-        rewrite.call_method(term, ".detach()")
-    else:
-        name = rewrite.fresh_name("part", keep.place.scope.top.variables)
-        start, end = rewrite.start(layout.keep), rewrite.end(layout.keep)
-        bare = rewrite.start(term)[0] == rewrite.end(term)[0] or isinstance(term, ast.Call)
-        rewrite.replace(start, rewrite.start(term), f"{name} = " + "(" * (not bare))
-        rewrite.replace(rewrite.end(term), end, ")" * (not bare))
-        add = f"{total}.append({name}.detach())" if is_list else f"{total} += {name}.detach()"
-        if isinstance(layout.keep, ast.Assign):
-            add = f"{total} = {total} + {name}.detach()"
-        rewrite.insert_after(layout.keep, f"({name}{scale}).backward()" if scale else f"{name}.backward()", add)
-    rewrite.replace_statement(layout.backward, *_scale_gradients(rewrite, layout, late, keep))
-    _clear_gradients_in_time(rewrite, layout, total)
+    scale = "".join(f" {it.sign} {rewrite.operand(it.number)}" for it in factors if it not in late)
+    _backward_each_term(rewrite, layout, term, scale, keep)
+    rewrite.replace_statement(layout.backward, *_scale_gradients(draft, layout, late, keep))
+    _clear_gradients_in_time(rewrite, layout, term.total)
 
 
-def _layout(draft: Draft, keep: Keep, backward: Backward) -> _Layout:
+def _backward_each_term(rewrite: Rewrite, layout: _Layout, term: Term, scale: str, keep: Keep) -> None:
+    total, node = term.total, term.expression
+    name = node.id if isinstance(node, ast.Name) else rewrite.fresh_name("part", keep.place.scope.top.variables)
+    lines = _guarded(rewrite, layout, f"({name}{scale}).backward()" if scale else f"{name}.backward()")
+    if isinstance(node, ast.Name):
+        rewrite.insert_before(layout.keep, *lines)
+        rewrite.call_method(node, ".detach()")
+        return
+    bare = rewrite.start(node)[0] == rewrite.end(node)[0] or isinstance(node, ast.Call)
+    rewrite.replace(rewrite.start(layout.keep), rewrite.start(node), f"{name} = " + "(" * (not bare))
+    rewrite.replace(rewrite.end(node), rewrite.end(layout.keep), ")" * (not bare))
+    add = f"{total}.append({name}.detach())" if term.is_list else f"{total} += {name}.detach()"
+    if isinstance(layout.keep, ast.Assign):
+        add = f"{total} = {total} + {name}.detach()"
+    rewrite.insert_after(layout.keep, *lines, add)
+
+
+def _guarded(rewrite: Rewrite, layout: _Layout, line: str) -> list[str]:
+    return [f"if {rewrite.text(layout.guard.test)}:", f"\t{line}"] if layout.guard else [line]
+
+
+def _layout(keep: Keep, backward: Backward) -> _Layout:
     turn, statement = keep.turn, backward.place.stmt
     if turn is None or not isinstance(turn.loop, (ast.For, ast.While)) or turn.loop.orelse:
         raise CannotRewrite("there is no loop statement")
     if not keep.place.scope.calls == turn.place.scope.calls == backward.place.scope.calls:
         raise CannotRewrite("the sum and backward are in different functions")
-    loop, block, at = turn.loop, backward.place.block, backward.place.block.index(statement)
-    before = turn.place.block[: turn.place.block.index(loop)]
-    window = backward.place.outer.stmt if backward.place.outer else None
-    if block is turn.place.block and at > len(before):
-        layout = _Layout(loop, keep.place.stmt, statement, before, block[len(before) + 1 : at], block[at + 1 :], None)
-    elif isinstance(window, ast.If) and window in loop.body and block is window.body and not window.orelse:
-        layout = _Layout(loop, keep.place.stmt, statement, before, block[:at], block[at + 1 :], window)
-    else:
+    loop, outer, block = turn.loop, turn.place.block, backward.place.block
+    start, at = outer.index(loop), block.index(statement)
+    around = backward.place.outer.stmt if backward.place.outer else None
+    layout = _Layout(loop, keep.place.stmt, statement, outer[:start], block[:at], block[at + 1 :])
+    if block is outer and at > start:
+        layout.between = block[start + 1 : at]
+    elif not isinstance(around, ast.If) or block is not around.body or around not in (*loop.body, *outer[start:]):
         raise CannotRewrite("backward is neither after the loop nor at the end of a window")
-    others = [it for it in draft.program.record.backwards if it.node is not backward.node and not it.supposed]
-    in_the_way = [it for it in loop.body if it is not layout.window] + layout.between
-    if (
-        any(outer.stmt in (loop, *layout.between) for it in others for outer in it.place.chain())
-        or any(it.place.block is turn.place.block for it in others)
-        or any(isinstance(it, (ast.Continue, ast.Return, ast.Break)) for x in layout.between for it in ast.walk(x))
-        or _calls(in_the_way, "step")
-        or _calls([it for it in loop.body if it is not layout.window], "zero_grad")
-    ):
-        raise CannotRewrite("other steps of training are in the way")
+    elif around in loop.body and not around.orelse:
+        layout.window = around
+    elif around in outer:
+        layout.guard, layout.between = around, outer[start + 1 : outer.index(around)] + layout.between
+    else:
+        raise CannotRewrite("a window has two ways to end")
+    leaves = (ast.Continue, ast.Return, ast.Break, ast.Raise)
+    if any(isinstance(it, leaves) for it in walk(layout.between)) or nodes_of(ast.Return, loop):
+        raise CannotRewrite("backward may be skipped after terms have been added")
     return layout
 
 
-def _require_no_other_terms(draft: Draft, term: ast.expr, backward: Backward) -> None:
-    """Anything that joins the sum by another statement, or that it starts from, would lose its gradient."""
-    terms = {it.origin or it for it in draft.program.record.values[term]}
+def _changes(program: Program, layout: _Layout, keep: Keep, read: ast.expr) -> Place | None:
+    """Where something that is read changes, from the first term to backward."""
+    statements = set(layout.on_the_way)
+
+    def is_on_the_way(place: Place) -> bool:
+        return place.stmt is layout.loop or any(it.stmt in statements for it in place.chain())
+
+    return next(changes_to(program, keep.place.scope, read, is_on_the_way), None)
+
+
+def _require_each_term_once(program: Program, layout: _Layout, keep: Keep, term: Term, backward: Backward) -> None:
+    record = program.record
+    values = record.values[term.expression]
+    if not all(it.graph or (it.place and it.place.no_grad) for value in values for it in value.objects):
+        raise CannotRewrite("a term may be a constant, which has no backward pass")
+    terms = {it.origin or it for it in values}
+    # Anything that joins the sum by another statement, or that it starts from, would lose its gradient.
     rest = upstream(backward.roots, lambda it: it.graph and (it.origin or it) not in terms)
     if any(it.op in ("forward", "leaf") for it in rest):
         raise CannotRewrite("the sum has other terms")
+    others = [it for it in layout.loop.body if it is not layout.window]
+    accumulator = next(it for it in walk(layout.keep) if isinstance(it, ast.expr) and ast.unparse(it) == term.total)
+
+    def is_elsewhere_in_loop(place: Place) -> bool:
+        return place.stmt is not layout.keep and any(it.stmt in others for it in place.chain())
+
+    if changed := next(changes_to(program, keep.place.scope, accumulator, is_elsewhere_in_loop), None):
+        raise CannotRewrite(f"{line_of(changed)} changes the sum too")
+    lists = (it for call in record.calls if call.node is keep.node and call.receiver for it in call.receiver.objects)
+    if term.is_list and not all(it.node and ast.unparse(it.node) in ("[]", "list()") for it in lists):
+        raise CannotRewrite(f"`{term.total}` is not a plain list, and may drop terms")
 
 
-def _term(statement: ast.stmt) -> tuple[str, ast.expr, bool]:
-    """The accumulator, what is added to it, and whether it is a list."""
-    match statement:
-        case ast.AugAssign(op=ast.Add(), target=target, value=term) if not isinstance(term, ast.List):
-            return ast.unparse(target), term, False
-        case ast.Assign(targets=[target], value=ast.BinOp(op=ast.Add(), left=left, right=right)):
-            for old, term in ((left, right), (right, left)):
-                if ast.unparse(old) == ast.unparse(target) and ast.unparse(target) not in _mentioned(term):
-                    return ast.unparse(target), term, False
-        case ast.Expr(ast.Call(ast.Attribute(value=target, attr="append"), args=[term])):
-            return ast.unparse(target), term, True
-    raise CannotRewrite("the statement does not add a term")
-
-
-def _factors(draft: Draft, layout: _Layout, total: str, is_list: bool) -> tuple[Factor, ...]:
+def _factors(program: Program, layout: _Layout, term: Term) -> tuple[Factor, ...]:
     """The numbers by which the sum is scaled on its way to backward. Raises unless that is all that happens to it."""
-    forms: dict[str, Form | None] = {total: (not is_list, ())}
-    length = ast.parse(f"len({total})", mode="eval").body
 
     def is_number(node: ast.expr) -> bool:
-        return not any(freeze(value).graph for value in draft.program.record.values[node])
+        is_pure = all(it.kind == "callback" for it in program.record.effects if it.node in nodes_of(ast.Call, node))
+        return is_pure and not any(freeze(value).graph for value in program.record.values[node])
 
-    def form(node: ast.expr) -> Form | None:
-        match node:
-            case ast.BinOp(op=ast.Div() | ast.Mult()) if is_number(node.right) and (inner := form(node.left)):
-                return (True, (*inner[1], ("/" if type(node.op) is ast.Div else "*", node.right))) if inner[0] else None
-            case ast.BinOp(op=ast.Mult()) if is_number(node.left) and (inner := form(node.right)):
-                return (True, (*inner[1], ("*", node.left))) if inner[0] else None
-            case ast.Call(args=[] | [_], keywords=[]) if last_name(node) in ("sum", "mean", "stack"):
-                operand = node.args[0] if node.args else getattr(node.func, "value", node.func)
-                inner, name = form(operand), last_name(node)
-                if inner is None or inner[0]:
-                    return None
-                return (name != "stack", (*inner[1], ("/", length)) if name == "mean" else inner[1])
-        return forms.get(ast.unparse(node))
-
-    for statement in layout.between:
-        if isinstance(statement, ast.Assign) and len(statement.targets) == 1:
-            forms[ast.unparse(statement.targets[0])] = form(statement.value)
-        elif isinstance(statement, ast.AugAssign):
-            forms[ast.unparse(statement.target)] = form(ast.BinOp(statement.target, statement.op, statement.value))
-        else:
-            forms.update(dict.fromkeys(_assigned([statement])))
+    sums = Sums(term, is_number, {it.name for it in program.record.functions if not it.owner})
     match layout.backward:
-        case ast.Expr(ast.Call(ast.Attribute(value=loss, attr="backward"), args=[], keywords=[])):
-            if (found := form(loss)) and found[0]:
-                return found[1]
+        case ast.Expr(ast.Call(ast.Attribute(loss, "backward"), [], [])) if found := sums.after(layout.between, loss):
+            return found.factors
     raise CannotRewrite("the loss is not a sum of the terms")
 
 
-def _scale_gradients(rewrite: Rewrite, layout: _Layout, late: list[Factor], keep: Keep) -> list[str]:
+def _scale_gradients(draft: Draft, layout: _Layout, late: list[Factor], keep: Keep) -> list[str]:
     """A divisor that is known only at the end, such as a count of tokens, is applied to the gradients."""
     if not late:
         return []
-    steps = [it for it in layout.after if _is_call(it, "step") and "sched" not in ast.unparse(it).lower()]
-    optimizer = ast.unparse(steps[0].value.func.value) if len(steps) == 1 else None  # type: ignore[attr-defined]
-    if not _calls([*layout.before, *layout.between, *layout.after], "zero_grad") or optimizer is None:
+    record = draft.program.record
+    owners = filter(None, (method_statement(it, "step") for it in layout.after))
+    optimizers = [it for it in owners if not any(_is_scheduler(x.maker) for v in record.values[it] for x in v.objects)]
+    earlier = record.effects[
+        : min(it.after for it in record.stores[keep.node] if it.place and it.place.top.code is keep.place.top.code)
+    ]
+    last = next((it.kind for it in reversed(earlier) if it.kind in ("backward", "clears-grad")), None)
+    starts_clean = layout.clears or (
+        last != "backward" and "zero_grad" in called_names([*layout.before, *layout.after])
+    )
+    if len(optimizers) != 1 or not starts_clean:
         raise CannotRewrite("it is not clear which gradients belong to this step")
+    rewrite = draft.at(keep.place)
     group, weight = (rewrite.fresh_name(it, keep.place.scope.top.variables) for it in ("group", "weight"))
-    scaled = [f"\t\t\t{weight}.grad {sign}= {ast.unparse(number)}" for sign, number in late]
-    header = [f"for {group} in {optimizer}.param_groups:", f'\tfor {weight} in {group}["params"]:']
+    scaled = [f"\t\t\t{weight}.grad {it.sign}= {ast.unparse(it.number)}" for it in late]
+    header = [f"for {group} in {ast.unparse(optimizers[0])}.param_groups:", f'\tfor {weight} in {group}["params"]:']
     return [*header, f"\t\tif {weight}.grad is not None:", *scaled]
+
+
+def _is_scheduler(maker: str) -> bool:
+    return ".lr_scheduler." in maker or maker.startswith("transformers.get_")
 
 
 def _clear_gradients_in_time(rewrite: Rewrite, layout: _Layout, total: str) -> None:
     """Gradients now arrive during the loop, so `zero_grad` must come before it."""
-    clears = [it for it in layout.between if _calls([it], "zero_grad")]
-    if not all(_is_call(it, "zero_grad") for it in clears):
-        raise CannotRewrite("gradients are cleared on a condition")
+    clears = layout.clears
     for statement in clears:
-        rewrite.insert_before(layout.loop, rewrite.text(statement))
+        line = rewrite.text(statement)
+        is_guarded = layout.guard is not None and statement in layout.guard.body
+        rewrite.insert_before(layout.loop, *(_guarded(rewrite, layout, line) if is_guarded else [line]))
         rewrite.replace_statement(statement)
     if layout.window is None:
         return
     if clears:
         rewrite.insert_after(layout.window.body[-1], *map(rewrite.text, clears))
+    if total not in assigned_in(layout.after) and not any(method_statement(it, "clear") for it in layout.after):
+        raise CannotRewrite("the sum goes on from one window to the next")
     # The terms of a last, incomplete window were thrown away with the accumulator. Their gradients must go too.
-    if total in _assigned(layout.before) and not isinstance(layout.window.test, ast.BoolOp):
-        clears = clears or [it for it in layout.after if _is_call(it, "zero_grad")]
+    if total in assigned_in(layout.before) and not isinstance(layout.window.test, ast.BoolOp):
+        clears = clears or [it for it in layout.after if method_statement(it, "zero_grad")]
         if not clears:
             raise CannotRewrite("gradients are not cleared in the window")
         rewrite.insert_after(layout.loop, *(f"{rewrite.text(it)}  # drop an incomplete window" for it in clears))
-
-
-def _is_call(statement: ast.stmt, name: str) -> bool:
-    call = statement.value if isinstance(statement, ast.Expr) else None
-    return isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr == name
-
-
-def _calls(statements: list[ast.stmt], name: str) -> bool:
-    return any(isinstance(it, ast.Call) and last_name(it) == name for x in statements for it in ast.walk(x))
-
-
-def _mentioned(node: ast.AST) -> set[str]:
-    return {ast.unparse(it) for it in ast.walk(node) if isinstance(it, (ast.Name, ast.Attribute, ast.Subscript))}
-
-
-def _assigned(statements: list[ast.stmt]) -> set[str]:
-    """What the statements bind, or change through a method that is called for its effect."""
-    nodes = [it for statement in statements for it in ast.walk(statement)]
-    bound = {ast.unparse(it) for it in nodes if isinstance(getattr(it, "ctx", None), ast.Store)}
-    effects = (it.value.func for it in nodes if isinstance(it, ast.Expr) and isinstance(it.value, ast.Call))
-    return bound | {ast.unparse(it.value) for it in effects if isinstance(it, ast.Attribute)}

@@ -3,42 +3,46 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
 
 from jupyter_gpumem.advisor.analyses.graph_cases import Member
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Place, Turn, Value, upstream
+from jupyter_gpumem.advisor.proof.conditions import Condition
+from jupyter_gpumem.advisor.proof.replay import runs_twice_alike
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
+from jupyter_gpumem.advisor.source.syntax import assigned_in, is_call_of, keyword, names_in, nodes_of
 
+MOST_INPUTS = 0.5  # of the graph
 _REENTRANT = "use_reentrant=False"  # the reentrant form gives no gradients when the inputs are token ids
 
 
-def checkpoint_each_item(draft: Draft, member: Member, turn: Turn, on_device: bool) -> bool:
-    """Returns whether running the wrapped calls a second time is known to change nothing."""
-    inside = [it for it in member.forwards if it.place and it.place.is_in(turn.loop)]
-    calls = dict(_outermost_call(draft, forward, turn, on_device) for forward in _without_losses(inside))
+def checkpoint_each_item(draft: Draft, member: Member, turn: Turn, backward: Place, on_device: bool) -> None:
+    def repeats(call: ast.Call) -> Condition:
+        return runs_twice_alike(draft.evidence, call, turn, backward, member.facts.stateful)
+
+    if member.facts.input_share > MOST_INPUTS:
+        raise CannotRewrite("most of the memory is the inputs of the passes, which checkpointing keeps too")
+    inside = {it.node: it for it in member.forwards if it.place and it.place.is_in(turn.loop) and not _is_loss(it)}
+    calls = dict(_outermost_call(forward, turn, on_device, repeats) for forward in inside.values())
     if not calls:
         raise CannotRewrite("the loop calls no model")
-    assigned = {it.id for it in ast.walk(turn.loop) if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Store)}
+    assigned = assigned_in(turn.loop)
     for call, place in calls.items():
         draft.need(place, "torch.utils.checkpoint.checkpoint")
         _wrap(draft.at(place), call, assigned)
-    impure = draft.program.record.impure
-    unseen_layers = (it.node for it in draft.program.record.functions if it.name == "forward")  # as in a Sequential
-    return not member.facts.stateful and impure.isdisjoint(calls) and impure.isdisjoint(unseen_layers)
+        draft.conditions.append(repeats(call))
 
 
-def _without_losses(forwards: list[Value]) -> list[Value]:
-    """A loss function saves little more than its input, which checkpointing would keep all the same."""
-
-    def is_loss(forward: Value) -> bool:
-        name = ast.unparse(forward.node.func).lower() if isinstance(forward.node, ast.Call) else ""
-        follows_model = any(it.op == "forward" for it in upstream(forward.inputs))
-        return follows_model and any(word in name for word in ("loss", "crit"))
-
-    return [it for it in forwards if not is_loss(it)]
+def _is_loss(forward: Value) -> bool:
+    """One of torch's loss modules saves little more than its input, which checkpointing would keep all the same."""
+    is_module = isinstance(forward.detail, str) and forward.detail.endswith("Loss")
+    return is_module and any(it.op == "forward" for it in upstream(forward.inputs))
 
 
-def _outermost_call(draft: Draft, forward: Value, turn: Turn, on_device: bool) -> tuple[ast.Call, Place]:
+def _outermost_call(
+    forward: Value, turn: Turn, on_device: bool, repeats: Callable[[ast.Call], Condition]
+) -> tuple[ast.Call, Place]:
     """The user's helper around the model, which covers more, unless running that twice would be wrong."""
     assert forward.place is not None
     place = forward.place
@@ -48,8 +52,10 @@ def _outermost_call(draft: Draft, forward: Value, turn: Turn, on_device: bool) -
         if not isinstance(call, ast.Call) or function is None or caller is None or function.is_generator:
             break
         # Checkpointing replays the random state only of the devices that its arguments are on.
-        moves = on_device and any(word in ast.unparse(function.node) for word in (".to(", ".cuda(", "device="))
-        if not place.scope.in_model and (call in draft.program.record.impure or moves or call is turn.loop):
+        inner = nodes_of(ast.Call, function.node)
+        moves = on_device and any(is_call_of(it, "to", "cuda") or keyword(it, "device") for it in inner)
+        is_right = repeats(call).holds or (found is not None and not repeats(found[0]).holds and place.scope.in_model)
+        if call is turn.loop or (moves and not place.scope.in_model) or (found and not is_right):
             break
         found, place = (call, caller), caller
     if found is None:
@@ -76,7 +82,7 @@ def _wrap(rewrite: Rewrite, call: ast.Call, assigned: set[str]) -> None:
     names = [rewrite.fresh_name("x") for _ in call.args]
     inputs, callee = rewrite.fresh_name("inputs"), rewrite.text(call.func)
     parameters = [*names, inputs]
-    if any(isinstance(it, ast.Name) and it.id in assigned for it in ast.walk(call.func)):
+    if not assigned.isdisjoint(names_in(call.func)):
         bound = rewrite.fresh_name("f")  # the second run comes after the loop has moved on
         parameters, callee = [*parameters, f"{bound}={callee}"], bound
     passed = ", ".join([*names, f"**{inputs}"])

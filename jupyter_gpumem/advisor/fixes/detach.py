@@ -8,10 +8,11 @@ from jupyter_gpumem.advisor.analyses.graph_cases import Member
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.program import Keep, Program, repeated_stores
 from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, upstream
+from jupyter_gpumem.advisor.proof.copies import nothing_writes_to
+from jupyter_gpumem.advisor.proof.gradients import graph_is_unused
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.syntax import PATHS, first_target, paths_in
 from jupyter_gpumem.model.sizes import MIB
-
-_SIMPLE = (ast.Name, ast.Attribute, ast.Subscript)
 
 
 def first_keeps(program: Program, member: Member) -> list[Keep]:
@@ -37,16 +38,27 @@ def first_keeps(program: Program, member: Member) -> list[Keep]:
 
 def _collects(node: ast.AST) -> bool:
     if isinstance(node, ast.Assign):
-        return any(
-            ast.unparse(it) == ast.unparse(node.targets[0]) for it in ast.walk(node.value) if type(it) in _SIMPLE
-        )
+        return first_target(node) in paths_in(node.value)
     return isinstance(node, (ast.AugAssign, ast.Call))
 
 
-class Detacher:
+def detach_where_kept(draft: Draft, members: list[Member], name: str) -> None:
+    """`name` is the holder."""
+    detacher = _Detacher(draft)
+    for member in members:
+        if member.keeps:
+            detacher.cut(member)
+    draft.conditions.append(graph_is_unused(draft.evidence, name, detacher.stores))
+    if detacher.copied:
+        draft.conditions.append(nothing_writes_to(draft.evidence, detacher.copied))
+
+
+class _Detacher:
     def __init__(self, draft: Draft) -> None:
         self._draft, self._program = draft, draft.program
         self._done: set[ast.AST] = set()
+        self.stores: list[Value] = []  # that lose their graphs
+        self.copied: list[tuple[Value, int]] = []
 
     def cut(self, member: Member) -> None:
         assert member.trace is not None
@@ -56,6 +68,7 @@ class Detacher:
         self._call = ".detach().clone()" if copies else ".detach()"
         for keep in first_keeps(self._program, member):
             self._keep = keep
+            self.stores += self._program.record.stores[keep.node]
             if self._cut_at_call(keep, member.trace.values):
                 continue
             trained = (it for it in self._program.trained if it.op == "store" and it.node is keep.node)
@@ -86,9 +99,12 @@ class Detacher:
             return place is not None and call in place.scope.calls
 
         # If it picks a part of its argument, as in `outputs.loss`, the argument may be no tensor.
-        builds = any(is_inside(it.place) and (it.op == "forward" or type(it.node) in _SIMPLE[1:]) for it in values)
+        builds = any(is_inside(it.place) and (it.op == "forward" or type(it.node) in PATHS[1:]) for it in values)
         trains = any(is_inside(it.place) for it in self._program.record.backwards)
-        return not builds and not trains and not any(it.graph and is_inside(it.place) for it in self._program.trained)
+        is_handed_on = any(it.graph and is_inside(it.place) for it in self._program.escaped)
+        return not (builds or trains or is_handed_on) and not any(
+            it.graph and is_inside(it.place) for it in self._program.trained
+        )
 
     def _cut(self, node: ast.expr, place: Place, item: str) -> None:
         if node in self._done or not self._has_graph(node) or self._is_running_total(node):
@@ -116,18 +132,21 @@ class Detacher:
 
     def _cut_whole(self, node: ast.expr, place: Place, item: str) -> None:
         rewrite = self._draft.at(place)
+        if item != "tensor" or self._call != ".detach()":
+            stores = self._program.record.stores[self._keep.node]
+            self.copied += zip(self._program.record.values[node][::-1], (it.after for it in stores[::-1]), strict=False)
         if item == "tensor" and self._always_has_graph(node):
             rewrite.call_method(node, self._call)
             return
         self._draft.need(place, "torch")
         each = f"v{self._call} if torch.is_tensor(v) else v"
-        if item == "tensor" and isinstance(node, _SIMPLE):
+        if item == "tensor" and isinstance(node, PATHS):
             rewrite.surround(
                 node, "(", f"{self._call} if torch.is_tensor({rewrite.text(node)}) else {rewrite.text(node)})"
             )
-        elif item == "dict" and isinstance(node, (*_SIMPLE, ast.Call)):
+        elif item == "dict" and isinstance(node, (*PATHS, ast.Call)):
             rewrite.surround(node, f"{{k: {each} for k, v in ", ".items()}")
-        elif item in ("tuple", "list") and isinstance(node, (*_SIMPLE, ast.Call)):
+        elif item in ("tuple", "list") and isinstance(node, (*PATHS, ast.Call)):
             rewrite.surround(
                 node, *((f"tuple({each} for v in ", ")") if item == "tuple" else (f"[{each} for v in ", "]"))
             )

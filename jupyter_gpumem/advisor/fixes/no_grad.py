@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from contextlib import suppress
 
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.graph_cases import Member
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.flow.program import Program
 from jupyter_gpumem.advisor.flow.values import Place
+from jupyter_gpumem.advisor.proof.gradients import computed_by, graph_is_unused, needs_gradients
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
-from jupyter_gpumem.advisor.source.syntax import has_yield, last_name
+from jupyter_gpumem.advisor.source.syntax import has_yield, is_call_of
 
 Region = tuple[Place, list[ast.stmt]]
 
 
-def switch_off_gradients(draft: Draft, members: list[Member]) -> None:
-    """Around the whole loop if it can be, else around its statements that only evaluate."""
+def switch_off_gradients(draft: Draft, members: list[Member], name: str) -> None:
+    """Around the whole loop if it can be, else around its statements that only evaluate. `name` is the holder."""
     origin = members[0].origin
     if origin is None:
         raise CannotRewrite("the source does not show where the graph was built")
@@ -32,15 +32,19 @@ def switch_off_gradients(draft: Draft, members: list[Member]) -> None:
         loops, keeps = [], []
         if any(place.stmt is statement for place in forwards for _, statement in collectors):
             raise CannotRewrite("a `with` here would be over before the model runs")
-    program = draft.program
-    whole = _region(program, [*forwards, *loops]) or (forwards and _region(program, [*forwards, *keeps]))
-    regions = [whole] if whole else [_region(program, [place]) for place in forwards]
-    if not regions or None in regions:
-        raise CannotRewrite("the same statements also train")
-    keywords = (it.arg for node in program.record.values if isinstance(node, ast.Call) for it in node.keywords)
-    if "src_key_padding_mask" in keywords:
-        draft.doubt = "without gradients, `nn.TransformerEncoder` in eval mode gives zeros at padded positions"
-    for place, statements in {region[1][0]: region for region in regions if region}.values():
+    evidence = draft.evidence
+    regions: list[Region] = []
+    for places in ([*forwards, *loops], [*forwards, *keeps])[: 1 + bool(forwards)]:
+        try:
+            regions = [_region(evidence, places)]
+            break
+        except CannotRewrite:
+            if not forwards:
+                raise
+    regions = regions or [_region(evidence, [place]) for place in forwards]
+    computed = computed_by(evidence, {it for _, statements in regions for it in statements})
+    draft.conditions.append(graph_is_unused(evidence, name, computed))
+    for place, statements in {region[1][0]: region for region in regions}.values():
         draft.need(place, "torch")
         function = place.scope.function
         if function and any(map(has_yield, statements)):
@@ -52,23 +56,29 @@ def switch_off_gradients(draft: Draft, members: list[Member]) -> None:
 
 def _runs_elsewhere(node: ast.AST, statement: ast.stmt) -> bool:
     """Whether the loop runs later, as a stored generator does, or on other threads, as a pool's `map` does."""
-    is_map = isinstance(node, ast.Call) and last_name(node) == "map"
+    is_map = is_call_of(node, "map")
     if is_map and isinstance(getattr(node, "func", None), ast.Attribute):
         return True
     return (is_map or isinstance(node, ast.GeneratorExp)) and getattr(statement, "value", None) is node
 
 
-def _region(program: Program, places: list[Place]) -> Region | None:
+def _region(evidence: Evidence, places: list[Place]) -> Region:
     """The smallest run of statements that covers all `places` and never needs gradients."""
+    refusals = []
     for place, statements in reversed(list(_covering_runs(places))):
         function = place.scope.function
         yields = function is not None and any(map(has_yield, statements))
         affected = function.node.body if function and yields and isinstance(function.node.body, list) else statements
-        if program.training_statements.isdisjoint(affected):
-            with suppress(CannotRewrite):
-                Rewrite(place.code).wrap(statements, "")
-                return place, statements
-    return None
+        try:
+            if obstacle := needs_gradients(evidence, place, affected):
+                raise CannotRewrite(obstacle)
+            if evidence.program.is_displayed(statements[-1], place.code):
+                raise CannotRewrite("the cell would no longer show the value of its last line")
+            Rewrite(place.code).wrap(statements, "")
+            return place, statements
+        except CannotRewrite as refusal:
+            refusals.append(str(refusal))
+    raise CannotRewrite(refusals[0] if refusals else "no statement of the notebook covers the forward pass")
 
 
 def _covering_runs(places: list[Place]) -> Iterator[Region]:

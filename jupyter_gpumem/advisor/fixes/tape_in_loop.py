@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Place, freeze
+from jupyter_gpumem.advisor.proof.sums import Factor, Sums, Term, Total, term_of
 from jupyter_gpumem.advisor.source.parsing import parse, split_lines
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
-from jupyter_gpumem.advisor.source.syntax import last_name
+from jupyter_gpumem.advisor.source.syntax import assigned_in, called_names, is_call_of, last_name, names_in, nodes_of
 from jupyter_gpumem.model.evidence import Code
 
 _LISTS_OF_WEIGHTS = ("trainable_variables", "trainable_weights", "variables", "weights")
 _MAKES_A_START = ("constant", "zeros", "list", "float", "len")
-_STACKS = ("stack", "convert_to_tensor")
 
 # An embedding's gradient stays sparse, as on one tape: made dense, it gives other updates in Keras's Adam.
 _HELPER = """\
@@ -32,29 +32,24 @@ def {add}(summed, gradients):
 """
 
 
-@dataclass(frozen=True)
-class _Sum:
-    """A value that is the sum of the terms times a factor, or the list of the terms."""
-
-    is_list: bool
-    factor: str = ""  # such as " / n"
-    of_means: bool = False
-
-
 def move_tape_into_loop(draft: Draft, opened: Place) -> None:
     tape = opened.stmt.items[0].optional_vars if isinstance(opened.stmt, ast.With) else None
     if not isinstance(tape, ast.Name):
         raise CannotRewrite("the tape is not made in its `with` statement")
     variables = {**opened.scope.top.variables, **opened.scope.variables}
     learned = {name for name, value in variables.items() if freeze(value).graph}
-    source = _rewritten(opened.code, opened.stmt.lineno, tape.id, learned)
+    own = {it.name for it in draft.program.record.functions if not it.owner}
+    source = _rewritten(opened.code, opened.stmt.lineno, tape.id, learned, own)
     lines = split_lines(opened.code.text)
     end = len(lines), len(lines[-1].rstrip("\r\n"))
     draft.at(opened).replace((1, 0), end, source.removesuffix("\n").removesuffix("\r"))
 
 
-def _rewritten(code: Code, line: int, tape: str, learned: Collection[str]) -> str:
-    """The source with the `with` statement at `line` inside its loop. `learned` names depend on weights."""
+def _rewritten(code: Code, line: int, tape: str, learned: Collection[str], own: Collection[str]) -> str:
+    """The source with the `with` statement at `line` inside its loop.
+
+    `learned` are the names that depend on weights, and `own` those of the user's functions.
+    """
     code = _with_plain_loop(code, line)
     rewrite = Rewrite(code)
     block, siblings = _find(code, line)
@@ -66,13 +61,13 @@ def _rewritten(code: Code, line: int, tape: str, learned: Collection[str]) -> st
         raise CannotRewrite("the tape records something before the loop")
     later = siblings[siblings.index(block) + 1 :]
     call, between = _gradient_call(later, tape)
-    step, name, term, result = _summed_term(loop, block.body[at + 1 :], call.args[0], learned)
-    sources = call.args[1]
+    step, (name, term, _), result = _summed_term(loop, block.body[at + 1 :], call.args[0], learned, own)
+    sources, factor = call.args[1], _text_of(result.factors)
     _check_sources(sources, siblings)
-    if _stores([loop, *between]) & _names(sources) or _stores(between) & _names(ast.parse("1" + result.factor)):
+    if assigned_in([loop, *between]) & names_in(sources) or assigned_in(between) & names_in(
+        [it.number for it in result.factors]
+    ):
         raise CannotRewrite("a name changes between the loop and the gradient")
-    if any(name in _names(it) for it in loop.body if it is not step and _stores([it]) - {name}) or name in _names(term):
-        raise CannotRewrite("the loop uses the running total")
 
     maker = block.items[0].context_expr
     named_tf = isinstance(maker, ast.Call) and isinstance(maker.func, ast.Attribute)
@@ -114,8 +109,8 @@ def _rewritten(code: Code, line: int, tape: str, learned: Collection[str]) -> st
     last = rewrite.end(block)[0]
     newline = "\r\n" if "\r\n" in code.text else "\n"
     rewrite.replace((block.lineno, 0), (last, len(lines[last - 1])), newline.join(text))
-    scaled = f"[g if g is None else {tf}.scalar_mul(1.0{result.factor}, g) for g in {summed}.values()]"
-    rewrite.replace(rewrite.start(call), rewrite.end(call), scaled if result.factor else f"list({summed}.values())")
+    scaled = f"[g if g is None else {tf}.scalar_mul(1.0{factor}, g) for g in {summed}.values()]"
+    rewrite.replace(rewrite.start(call), rewrite.end(call), scaled if factor else f"list({summed}.values())")
     return rewrite.result()
 
 
@@ -141,7 +136,7 @@ def _with_plain_loop(code: Code, line: int) -> Code:
     comprehension, source, rewrite = found[0], found[0].generators[0], Rewrite(code)
     parsed, own = parse(code.text), set(ast.walk(comprehension))
     assert parsed is not None
-    if any(isinstance(it, ast.Name) and it.id in _names(source.target) for it in set(ast.walk(parsed.tree)) - own):
+    if any(isinstance(it, ast.Name) and it.id in names_in(source.target) for it in set(ast.walk(parsed.tree)) - own):
         raise CannotRewrite("the loop's variable would overwrite another")
     terms = rewrite.fresh_name("step_losses")
     header = f"for {rewrite.text(source.target)} in {rewrite.text(source.iter)}:"
@@ -161,7 +156,7 @@ def _is_a_start(statement: ast.stmt) -> bool:
     return all(
         isinstance(it, ast.Constant)
         or (isinstance(it, ast.List) and not it.elts)
-        or (isinstance(it, ast.Call) and last_name(it) in _MAKES_A_START and not any(map(_calls, it.args)))
+        or (is_call_of(it, *_MAKES_A_START) and len(nodes_of(ast.Call, it)) == 1)
         for it in values
     )
 
@@ -169,7 +164,7 @@ def _is_a_start(statement: ast.stmt) -> bool:
 def _gradient_call(later: list[ast.stmt], tape: str) -> tuple[ast.Call, list[ast.stmt]]:
     """The tape's only use, and the statements before it."""
     uses = [(at, it) for at, statement in enumerate(later) for it in ast.walk(statement) if isinstance(it, ast.Call)]
-    uses = [(at, it) for at, it in uses if ast.unparse(it.func).startswith(f"{tape}.") and _names(it.func) == {tape}]
+    uses = [(at, it) for at, it in uses if ast.unparse(it.func).startswith(f"{tape}.") and names_in(it.func) == {tape}]
     if len(uses) != 1 or last_name(uses[0][1]) != "gradient" or len(uses[0][1].args) != 2 or uses[0][1].keywords:
         raise CannotRewrite("the tape has more uses than one plain gradient")
     return uses[0][1], later[: uses[0][0]]
@@ -177,95 +172,29 @@ def _gradient_call(later: list[ast.stmt], tape: str) -> tuple[ast.Call, list[ast
 
 def _check_sources(sources: ast.expr, siblings: list[ast.stmt]) -> None:
     """The gradient of one variable, or of a dict of them, is not a list."""
-    zipped = [it for statement in siblings for it in ast.walk(statement) if isinstance(it, ast.Call)]
+    zipped = nodes_of(ast.Call, siblings)
     texts = {ast.unparse(argument) for it in zipped if last_name(it) in ("zip", "apply") for argument in it.args}
     if not (isinstance(sources, ast.List) or last_name(sources) in _LISTS_OF_WEIGHTS or ast.unparse(sources) in texts):
         raise CannotRewrite("the sources may not be a list")
 
 
 def _summed_term(
-    loop: ast.For | ast.While, after: list[ast.stmt], root: ast.expr, learned: Collection[str]
-) -> tuple[ast.stmt, str, ast.expr, _Sum]:
-    """The statement that collects a term, its variable, the term, and how `root` follows from the terms."""
+    loop: ast.For | ast.While, after: list[ast.stmt], root: ast.expr, learned: Collection[str], own: Collection[str]
+) -> tuple[ast.stmt, Term, Total]:
+    """The statement that collects a term, the term, and how `root` follows from the terms."""
+
+    def is_number(factor: ast.expr) -> bool:
+        return names_in(factor).isdisjoint(learned) and called_names(factor) <= {"len", "float", "cast"}
+
     for step in loop.body:
-        match step:
-            case ast.AugAssign(ast.Name(name), ast.Add(), term):
-                is_list = False
-            case ast.Assign([ast.Name(name)], ast.BinOp(ast.Name(same), ast.Add(), term)) if same == name:
-                is_list = False
-            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [term])):
-                is_list = True
-            case _:
-                continue
-        others = [it for it in loop.body if it is not step]
-        if (
-            isinstance(term, ast.List)
-            or name in _stores(others)
-            or any(f"{name}." in ast.unparse(it) for it in others if is_list)
-        ):
+        if (term := term_of(step)) is None or not term.total.isidentifier() or not isinstance(root, ast.Name):
             continue
-        known = {name: _Sum(is_list)}
-        for statement in after:
-            _follow(statement, known, learned)
-        if isinstance(root, ast.Name) and (result := known.get(root.id)) and not result.is_list:
-            return step, name, term, result
-    raise CannotRewrite("the loss is not a sum of the steps' terms")
+        others = [it for it in loop.body if it is not step and (assigned_in(it) or f"{term.total}." in ast.unparse(it))]
+        if term.total not in names_in(others) and (total := Sums(term, is_number, own).after(after, root)):
+            return step, term, total
+    raise CannotRewrite("the loss is not a plain sum of the steps' terms")
 
 
-def _follow(statement: ast.stmt, known: dict[str, _Sum], learned: Collection[str]) -> None:
-    match statement:
-        case ast.Assign([ast.Name(name)], value):
-            found = _linear(value, known, learned)
-        case ast.AugAssign(ast.Name(name) as target, operator, value):
-            found = _linear(ast.BinOp(target, operator, value), known, learned)
-        case _:
-            name, found = "", None
-    changed = _stores([statement])
-    for other, value_of in list(known.items()):
-        if other in changed or changed & _names(ast.parse("1" + value_of.factor)):
-            del known[other]
-    if found and name not in _names(ast.parse("1" + found.factor)):
-        known[name] = found
-
-
-def _linear(node: ast.expr, known: dict[str, _Sum], learned: Collection[str]) -> _Sum | None:
-    def is_fixed(factor: ast.expr) -> bool:
-        if isinstance(factor, ast.Call) and last_name(factor) == "len":
-            return True
-        return not _names(factor) & {*known, *learned} and _calls(factor) <= {"len", "float", "cast"}
-
-    def scaled(value: ast.expr, sign: str, factor: ast.expr) -> _Sum | None:
-        inner = _linear(value, known, learned)
-        if inner is None or inner.is_list or not is_fixed(factor):
-            return None
-        text = ast.unparse(factor)
-        return replace(inner, factor=f"{inner.factor} {sign} {f'({text})' if ' ' in text else text}")
-
-    match node:
-        case ast.Name(name):
-            return known.get(name)
-        case ast.BinOp(left, ast.Div(), right):
-            return scaled(left, "/", right)
-        case ast.BinOp(left, ast.Mult(), right):
-            return scaled(left, "*", right) or scaled(right, "*", left)
-        case ast.Call(args=[argument], keywords=[]) if (inner := _linear(argument, known, learned)) and inner.is_list:
-            if last_name(node) in _STACKS:
-                return inner
-            if last_name(node) in ("add_n", "sum", "reduce_sum"):
-                return _Sum(False)
-            if last_name(node) == "reduce_mean":
-                return _Sum(False, f" / len({next(it for it in _names(argument) if it in known)})", of_means=True)
-    return None
-
-
-def _names(node: ast.AST) -> set[str]:
-    return {it.id for it in ast.walk(node) if isinstance(it, ast.Name)}
-
-
-def _calls(node: ast.AST) -> set[str]:
-    return {last_name(it) for it in ast.walk(node) if isinstance(it, ast.Call)}
-
-
-def _stores(statements: list[ast.stmt]) -> set[str]:
-    nodes = (it for statement in statements for it in ast.walk(statement))
-    return {it.id for it in nodes if isinstance(it, ast.Name) and not isinstance(it.ctx, ast.Load)}
+def _text_of(factors: tuple[Factor, ...]) -> str:
+    numbers = ((it.sign, ast.unparse(it.number)) for it in factors)
+    return "".join(f" {sign} ({number})" if " " in number else f" {sign} {number}" for sign, number in numbers)

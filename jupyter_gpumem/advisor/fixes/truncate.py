@@ -9,7 +9,7 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.program import Program
 from jupyter_gpumem.advisor.flow.values import Backward, Place, Scope, Turn, Value
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import last_name
+from jupyter_gpumem.advisor.source.syntax import is_switched_on, last_name
 from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.paths import Step
@@ -61,11 +61,6 @@ class Cut:
     call: str
 
 
-def retains_graph(node: ast.AST) -> bool:
-    keywords = (it for it in getattr(node, "keywords", ()) if it.arg == "retain_graph")
-    return any(ast.unparse(it.value) not in ("False", "None") for it in keywords)
-
-
 def detach_at_edge(
     draft: Draft, backward: Backward, turn: Turn | None, states: list[Carried], cut: Cut, may_free: bool
 ) -> None:
@@ -96,7 +91,9 @@ def detach_at_edge(
     )
     is_once_a_step = {it.node for it in others} == {backward.node} and len(backward.place.turns) == len(anchor.turns)
     match backward.node:
-        case ast.Call(args=[], keywords=[keyword]) as call if may_free and is_once_a_step and retains_graph(call):
+        case ast.Call(args=[], keywords=[keyword]) as call if (
+            may_free and is_once_a_step and is_switched_on(call, "retain_graph")
+        ):
             rewrite = draft.at(backward.place)
             rewrite.replace(rewrite.start(keyword), rewrite.parentheses(call)[1], "")
 

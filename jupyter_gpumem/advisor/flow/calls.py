@@ -1,4 +1,4 @@
-"""Evaluates calls. The user's functions are entered, and any other is judged by its name."""
+"""Evaluates calls. The user's functions are entered, also through decorators, aliases and `functools.partial`."""
 
 from __future__ import annotations
 
@@ -8,200 +8,120 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jupyter_gpumem.advisor.flow import vocabulary
-from jupyter_gpumem.advisor.flow.expressions import Expressions, Keywords, constant, constant_key, truth
-from jupyter_gpumem.advisor.flow.values import Backward, Call, Class, Function, Op, Place, Scope, Value, either, freeze
-from jupyter_gpumem.advisor.source.syntax import last_name
+from jupyter_gpumem.advisor.flow.expressions import Keywords, constant
+from jupyter_gpumem.advisor.flow.libraries import CHANGES_RECEIVER, Libraries
+from jupyter_gpumem.advisor.flow.machine import carried
+from jupyter_gpumem.advisor.flow.values import Class, Function, Method, Partial, Place, Scope, Value, either
+from jupyter_gpumem.advisor.source.parsing import MAGIC
+from jupyter_gpumem.advisor.source.syntax import is_call_of, last_name
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.paths import Step
 
 _DEEPEST_CALLS = 10
-_CHANGES_RECEIVER = vocabulary.ADDS_ITEM | vocabulary.ADDS_ITEMS | {"setdefault"}
+_MOST_CALLEES = 6
+_ENTRIES = ("__call__", "forward", "call")
+_SPREAD = "spread"  # the `detail` of `*values` whose number is not known
 
 
-class Calls(Expressions):
-    entered: set[ast.AST]
-
+class Calls(Libraries):
     @abstractmethod
     def run_block(self, block: list[ast.stmt], code: Code, outer: Place | None) -> bool: ...
 
     def call(self, node: ast.Call) -> Value:
-        callee = node.func
+        match callee := node.func:
+            case ast.Name(name) if name == MAGIC:
+                return self.run_magic(ast.literal_eval(node.args[0]), node)
+            case ast.Attribute():
+                target = (self.container if callee.attr in CHANGES_RECEIVER else self.evaluate)(callee.value)
+            case _:
+                target = self.evaluate(callee)
+        arguments = [it for written in node.args for it in self._arguments(written)]
+        keywords: Keywords = {key: it for written in node.keywords for key, it in self._keywords(written).items()}
         if isinstance(callee, ast.Attribute):
-            target = (self.container if callee.attr in _CHANGES_RECEIVER else self.evaluate)(callee.value)
-        else:
-            target = self.evaluate(callee)
-        arguments = [self.evaluate(it) for it in node.args]
-        keywords: Keywords = {it.arg: self.evaluate(it.value) for it in node.keywords}
-        if isinstance(callee, ast.Attribute):
-            return self._call_method(target, callee.attr, node, arguments, keywords)
-        return self._call_value(target, node, arguments, keywords)
+            return self.call_method(target, callee.attr, node, arguments, keywords)
+        return self.call_value(target, node, arguments, keywords)
 
-    def _call_value(self, callee: Value, node: ast.Call, arguments: list[Value], keywords: Keywords) -> Value:
+    def run_magic(self, name: str, node: ast.AST) -> Value:
+        if name == "reset":
+            self.record.notebook.variables, self.record.notebook.history = {}, {}
+        if name not in vocabulary.HARMLESS_MAGICS:
+            self.note("outside" if name in (*vocabulary.SHELL_MAGICS, "reset") else "unknown", node)
+        return constant(None) if name in vocabulary.HARMLESS_MAGICS else self.make("data", node, is_unseen=True)
+
+    def _arguments(self, node: ast.expr) -> list[Value]:
+        value = self.evaluate(node)
+        if not isinstance(node, ast.Starred):
+            return [value]
+        if _is_written_out(value) and list(slots := value.objects[0].slots) == [
+            Step(False, at) for at in range(len(slots))
+        ]:
+            return list(slots.values())
+        self.use(value, node)
+        return [Value("either", inputs=(value,), graph=value.graph, stands_for=value.objects, detail=_SPREAD)]
+
+    def _keywords(self, node: ast.keyword) -> Keywords:
+        value = self.evaluate(node.value)
+        if node.arg is None and _is_written_out(value):
+            return {str(step.key): it for step, it in value.objects[0].slots.items()}
+        return {node.arg: value}
+
+    def call_value(self, callee: Value, node: ast.Call, arguments: list[Value], keywords: Keywords) -> Value:
+        given = [*arguments, *keywords.values()]
+        if len(callee.objects) > _MOST_CALLEES and not all(it.is_model for it in callee.objects):
+            self.hand_on("unknown", node, given)
+        elif unread := callee.objects[:-_MOST_CALLEES]:
+            self.hand_on("forward", node, given, carried(unread))
         results = []
-        for target in callee.objects[-3:]:
+        for target in callee.objects[-_MOST_CALLEES:]:
+            detail = target.detail
             if target.op == "function":
-                results.append(self.run_function(target.detail, node, [*target.inputs, *arguments], keywords))
+                results.append(self.run_function(detail, node, [*target.inputs, *arguments], keywords))
             elif target.op == "class":
-                results.append(self._construct(target.detail, node, arguments, keywords))
+                results.append(self._construct(detail, node, arguments, keywords))
             elif target.op == "import":
-                results.append(self._call_library(target.detail, node, arguments, keywords))
-            elif target.op == "instance" and (name := _call_method_of(target.detail)):
-                results.append(self._call_method(target, name, node, arguments, keywords))
+                results.append(self.call_library(detail, node, arguments, keywords))
+            elif target.op == "instance" and (name := next(filter(detail.find, _ENTRIES), None)):
+                if target.is_model:  # for its hooks
+                    self.hand_on("forward", node, given)
+                results.append(self.call_method(target, name, node, arguments, keywords))
+            elif isinstance(detail, Partial):
+                more = detail.keywords | keywords
+                results.append(self.call_value(detail.callee, node, [*detail.arguments, *arguments], more))
+            elif isinstance(detail, Method) and (target.op == "leaf" or not target.is_model):
+                results.append(self.call_method(detail.owner, detail.name, node, arguments, keywords))
             elif target.op != "const":
-                # Some object is called. That is a model or a loss, unless it is plainly a step of preprocessing.
-                prepares = any(word in last_name(node).lower() for word in vocabulary.PREPROCESSORS)
-                trains = any(word in last_name(node).lower() for word in vocabulary.TRAINERS)
-                if not target.is_model and (trains or self._is_discarded(node)):
-                    self.record.escaped += map(freeze, arguments)
-                op: Op = "data" if prepares and not target.is_model else "forward"
-                results.append(self.derive(node, [*arguments, *keywords.values()], op))
+                results.append(self.call_object(target, node, given))
         return either(results)
 
-    def _call_method(
+    def call_method(
         self, receiver: Value, name: str, node: ast.Call, arguments: list[Value], keywords: Keywords
     ) -> Value:
-        if known := [it for it in receiver.objects if _defines(it, name)]:
-            return self._call_value(self.attribute(either(known), name, node), node, arguments, keywords)
         if method := self._inherited(node, name):
             return self.run_function(method[0], node, [method[1], *arguments], keywords)
-        given = [*arguments, *keywords.values()]
-        self.record.calls.append(Call(f".{name}", node, self.place, receiver, tuple(given)))
-        if name in vocabulary.BACKWARD_METHODS:
-            return self._backward(node, [receiver] if receiver.graph or not arguments else arguments[:1], keywords)
-        if any(it.is_model for it in receiver.objects):
-            return self._call_model_method(receiver, name, node, given)
-        if name in vocabulary.MAKES_LEAF:
-            return self.ask_for_gradients(receiver, node)
-        if name in vocabulary.MAPS and arguments and arguments[0].objects[0].op == "function":
-            return self._map(arguments[0], [receiver], node)
-        if (result := self._call_container_method(receiver, name, node, arguments)) is not None:
-            return result
-        if self._is_discarded(node) and given:
-            # It is called for its effect, which may be to keep its arguments or to train on them.
-            self.put(receiver, None, self.stored(self.derive(node, given), node, node.args[0] if node.args else None))
-            if not name.endswith("_"):
-                self.record.escaped += map(freeze, given)
-        elif any(word in name for word in vocabulary.TRAINERS):
-            self.record.escaped += map(freeze, given)
-        op: Op = "forward" if name == "forward" or name in self.model_names else "data"
-        return self.derive(node, [receiver, *given], op, cut=name in vocabulary.CUT_METHODS)
-
-    def ask_for_gradients(self, tensor: Value, node: ast.AST) -> Value:
-        """`x.requires_grad_()` makes the variable a leaf from here on."""
-        leaf = self.make("leaf", node, [tensor] if tensor.graph else [], graph=True)
-        if tensor.op == "store" and tensor.place is not None:
-            variables = tensor.place.scope.variables
-            for name in [name for name, value in variables.items() if value is tensor]:
-                self.write(variables, name, self.stored(leaf, node, None))
-        return leaf
-
-    def _call_model_method(self, model: Value, name: str, node: ast.Call, given: list[Value]) -> Value:
-        if name in vocabulary.SAME_MODEL:
-            return model
-        if name in vocabulary.WEIGHTS:
-            return self.make("leaf", node, (model,), graph=True)
-        if name in vocabulary.NOT_A_FORWARD or name in _CHANGES_RECEIVER or not given:
-            return self.derive(node, [model, *given], cut=True)
-        return self.derive(node, given, "forward")
-
-    def _call_container_method(
-        self, receiver: Value, name: str, node: ast.Call, arguments: list[Value]
-    ) -> Value | None:
-        is_box = all(it.op == "box" for it in receiver.objects)
-        if name in vocabulary.ADDS_ITEM and arguments and (name != "add" or self._is_discarded(node)):
-            self.put(receiver, None, self.stored(arguments[-1], node, node.args[-1]))
-        elif name in vocabulary.ADDS_ITEMS and is_box and arguments:
-            self.put(receiver, None, self.stored(self.element(arguments[0], node), node, node.args[0]))
-        elif name == "clear":
-            for target in () if self.is_conditional else receiver.objects:  # under an `if`, items can still pile up
-                target.cleared, target.items = target.items or target.cleared, []
-        elif name == "setdefault" and len(arguments) == 2:
-            key = constant_key(arguments[0])
-            for target in receiver.objects:
-                if key not in target.slots and not target.items:
-                    self.put(target, key, arguments[1])
-            return self.item(receiver, key, node)
-        elif name in vocabulary.TAKES_ITEM and is_box:
-            return either(
-                [self.item(receiver, constant_key(arguments[0]) if arguments else None, node), *arguments[1:]]
+        known = [it for it in receiver.objects if _defines(it, name)]
+        others = [it for it in receiver.objects if it not in known and it.op != "const"]
+        results = (
+            [self.call_value(self.attribute(either(known), name, node), node, arguments, keywords)] if known else []
+        )
+        if others or not known:
+            results.append(
+                self.call_foreign_method(either(others) if known else receiver, name, node, arguments, keywords)
             )
-        elif name == "items" and not arguments:
-            return self._zip([Value("data", cut=True), receiver], node)
-        elif name in ("values", "copy") and is_box:
-            return receiver
-        else:
-            return None
-        return constant(None)
+        return either(results)
 
-    def _call_library(self, dotted: str, node: ast.Call, arguments: list[Value], keywords: Keywords) -> Value:
-        package, name = dotted.partition(".")[0], dotted.rpartition(".")[2]
-        given = [*arguments, *keywords.values()]
-        self.record.calls.append(Call(dotted, node, self.place, None, tuple(given)))
-        if dotted in vocabulary.BACKWARD_FUNCTIONS:
-            return self._backward(node, given[:1], keywords)
-        if dotted in vocabulary.PUSHES_ITEM and len(arguments) >= 2:
-            self.put(arguments[0], None, self.stored(arguments[1], node, node.args[1]))
-            return constant(None)
-        if name == "print" or "random" in dotted.split(".")[:-1]:
-            self.side_effect()
-        if arguments:
-            if name in vocabulary.SAME_ITEMS or (name in vocabulary.WRAPS_MODEL and package == "torch"):
-                return arguments[0]
-            if name == "checkpoint":
-                result = self.derive(node, [self._call_value(arguments[0], node, arguments[1:], {})])
-                result.detail = "checkpoint"
-                return result
-            if package == "builtins" and (built := self._call_builtin(name, node, arguments)):
-                return built
-        if name in vocabulary.CONTAINERS and (not arguments or name == "defaultdict"):
-            slots = {
-                Step(name == "SimpleNamespace", key): it for key, it in keywords.items() if key and name != "deque"
-            }
-            return self.make("box", node, slots=slots, detail=arguments[0] if arguments else None)
-        if name in vocabulary.MAKES_LEAF or truth(keywords.get("requires_grad", constant(False))) is not False:
-            return self.make("leaf", node, graph=True)
-        if package not in vocabulary.NEVER_TRAINS:
-            self.record.escaped += map(freeze, given)
-        cuts = vocabulary.CUT_BUILTINS if package == "builtins" else vocabulary.CUT_METHODS
-        result = self.derive(node, given, cut=package in vocabulary.CUT_PACKAGES or name in cuts)
-        result.is_model = name == "from_pretrained" and "Model" in dotted
+    def decorate(self, function: Value, decorators: list[ast.expr]) -> Value:
+        """A decorator of the user's is called. One of a library is taken to leave a function that calls the old one."""
+        result = function
+        for node in reversed(decorators):
+            decorator = self.evaluate(node)
+            if all(it.op in ("function", "class", "instance") for it in decorator.objects):
+                result = self.call_value(decorator, ast.copy_location(ast.Call(node, [], []), node), [result], {})
+            elif last_name(node) not in vocabulary.PLAIN_DECORATORS:
+                function.detail.wrapped_by = node
+            elif isinstance(node, ast.Attribute) and node.attr == "setter":  # the name stays the getter's
+                result = self.evaluate(node.value)
+                result.carries |= function.carries
         return result
-
-    def _call_builtin(self, name: str, node: ast.Call, arguments: list[Value]) -> Value | None:
-        if name == "map":
-            return self._map(arguments[0], arguments[1:], node)
-        if name in ("zip", "enumerate"):
-            return self._zip(arguments if name == "zip" else [Value("data", cut=True), arguments[0]], node)
-        if name == "setattr" and len(arguments) == 3:
-            key = constant_key(arguments[1])
-            self.put(arguments[0], Step(True, key.key if key else "?"), self.stored(arguments[2], node, node.args[2]))
-            return constant(None)
-        if name == "next":
-            return self.element(arguments[0], node)
-        if name in ("list", "tuple") and (source := arguments[0].objects[0]).op == "box":
-            copy = self.make("box", node, slots=dict(source.slots), items=list(source.items))
-            if source.detail == "generator":  # what it yields is stored for the first time here
-                self.record.collections.append(copy)
-                copy.items = [self.stored(self.element(source, node, turn), node, None) for turn in self.turns(node)]
-            return copy
-        return None
-
-    def _zip(self, iterables: list[Value], node: ast.Call) -> Value:
-        rows = [self.box(node, [self.element(it, node, turn) for it in iterables]) for turn in (0, 1)]
-        return self.make("box", node, items=rows)
-
-    def _map(self, function: Value, iterables: list[Value], node: ast.Call) -> Value:
-        box = self.box(node)
-        self.record.collections.append(box)
-        for turn in self.turns(node):
-            result = self._call_value(function, node, [self.element(it, node, turn) for it in iterables], {})
-            box.items.append(self.stored(result, node, None))
-        return box
-
-    def _backward(self, node: ast.Call, roots: list[Value], keywords: Keywords) -> Value:
-        self.record.backwards.append(Backward(self.place, node, tuple(map(freeze, roots))))
-        self.side_effect()
-        return self.derive(node, roots, cut="create_graph" not in keywords)
 
     def _construct(self, cls: Class, node: ast.Call, arguments: list[Value], keywords: Keywords) -> Value:
         has_methods = any(it.objects[0].op == "function" for it in cls.variables.values())
@@ -209,17 +129,20 @@ class Calls(Expressions):
         named = {Step(True, key): it for key, it in (*zip(fields, arguments, strict=False), *keywords.items()) if key}
         if fields and not has_methods:  # a dataclass or a named tuple, which is a record of its arguments
             return self.make("box", node, slots=named)
-        instance = cls.latest = self.make("instance", node, detail=cls, is_model=cls.is_model)
+        instance = cls.latest = self.make("instance", node, detail=cls, is_model=cls.is_model, carries=_special(cls))
         if cls.find("__init__"):
-            self._call_method(instance, "__init__", node, arguments, keywords)
+            self.call_method(instance, "__init__", node, arguments, keywords)
         else:
             instance.slots.update(named)
+            self.record.handed |= carried(arguments)
+        if cls.find("__post_init__"):
+            self.call_method(instance, "__post_init__", node, [], {})
         return instance
 
     def _inherited(self, node: ast.Call, name: str) -> tuple[Function, Value] | None:
         """The target of `super().name(...)`, when it is the user's."""
-        function, owner = self.place.scope.function, getattr(node.func, "value", None)
-        if not (isinstance(owner, ast.Call) and last_name(owner) == "super" and function and function.owner):
+        function = self.place.scope.function
+        if not (is_call_of(getattr(node.func, "value", None), "super") and function and function.owner):
             return None
         found = next(filter(None, (base.find(name) for base in function.owner.bases)), None)
         if found is None or found.objects[0].op != "function" or not function.node.args.args:
@@ -228,18 +151,17 @@ class Calls(Expressions):
 
     def default_item(self, mapping: Value) -> Value:
         assert isinstance(mapping.node, ast.Call)
-        return self._call_value(mapping.detail, mapping.node, [], {})
-
-    def _is_discarded(self, node: ast.Call) -> bool:
-        return isinstance(self.place.stmt, ast.Expr) and self.place.stmt.value is node
+        return self.call_value(mapping.detail, mapping.node, [], {})
 
     def run_function(self, function: Function, node: ast.AST, arguments: Sequence[Value], keywords: Keywords) -> Value:
-        caller = self.place
+        caller, given = self.place, [*arguments, *keywords.values()]
         recursive = any(place.scope.function is function for place in caller.chain())
         if recursive or len(caller.scope.calls) >= _DEEPEST_CALLS or not self.record.complete:
-            self.record.escaped += map(freeze, arguments)
-            return self.derive(node, [*arguments, *keywords.values()])
-        self.entered.add(function.node)
+            self.hand_on("callback" if recursive else "unknown", node, given, frozenset([function.node]))
+            return self.derive(node, given)
+        if function.wrapped_by is not None:
+            self.hand_on("library", node, given)
+        self.record.entered.add(function.node)
         is_forward = function.name == "forward" and function.owner is not None
         scope = Scope(function.scope, function, caller, (*caller.scope.calls, node))
         scope.in_model, scope.supposed = caller.scope.in_model or is_forward, caller.scope.supposed
@@ -253,12 +175,18 @@ class Calls(Expressions):
                 return self.evaluate(function.node.body)
             if function.is_generator:
                 scope.yielded = self.make("box", node, detail="generator")
+                self.defer(scope.yielded, function.node)
             self.run_block(function.node.body, function.place.code, caller)
         finally:
             self.place = caller
         result = scope.yielded or either(scope.results or [constant(None)])
-        if result.graph and not function.decorators.isdisjoint(vocabulary.CACHES):
-            function.cached.append(self.stored(result, node, None))
+        if function.wrapped_by is not None:
+            self.hand_on("returns", node, [result])
+        if not function.decorators.isdisjoint(vocabulary.CACHES):
+            self.note("outside", node)
+            function.cached += [self.stored(result, node, None)] * result.graph
+            if len(function.cached) > 1:  # a call may give what an earlier one computed
+                return either([*function.cached[:-1], result])
         return result
 
     def _bind_arguments(
@@ -266,29 +194,43 @@ class Calls(Expressions):
     ) -> None:
         signature = function.node.args
         positional = [it.arg for it in (*signature.posonlyargs, *signature.args)]
-        spread = [keywords[None]] if None in keywords else []
-        if isinstance(node, ast.Call) and any(isinstance(it, ast.Starred) for it in node.args):
-            bound = max(0, len(arguments) - len(node.args))
-            arguments, spread = arguments[:bound], [*spread, *arguments[bound:]]
+        counted = next((at for at, it in enumerate(arguments) if it.detail is _SPREAD), len(arguments))
+        arguments, spread = arguments[:counted], [*filter(None, [keywords.get(None)]), *arguments[counted:]]
         values = dict(zip(positional, arguments, strict=False))
         names = [*positional, *(it.arg for it in signature.kwonlyargs)]
         for name in names:
             value = values.get(name) or keywords.get(name) or (self.derive(node, spread) if spread else None)
-            self.bind(name, value or function.defaults.get(name) or self.make("data", node))
+            # A library may pass anything in the place of a default.
+            value = value or (None if node is function.node else function.defaults.get(name))
+            self.bind(name, value or self._unseen_argument(function, name, node))
         if signature.vararg:
             rest = self.box(node, arguments[len(positional) :])
-            rest.items = list(spread)
+            rest.items = list(spread) or ([self._unseen_argument(function, "", node)] if node is function.node else [])
             self.bind(signature.vararg.arg, rest)
         if signature.kwarg:
             extra = {Step(False, key): it for key, it in keywords.items() if key and key not in names}
             self.bind(signature.kwarg.arg, self.make("box", node, slots=extra, items=spread))
+
+    def _unseen_argument(self, function: Function, name: str, node: ast.AST) -> Value:
+        """It was made by the caller, so that a write to it is not the function's own affair."""
+        argument = Value("data", self.place.scope.caller, node)
+        default = function.defaults.get(name)
+        return either([argument, default]) if default and default.objects[0].op != "const" else argument
+
+
+def _is_written_out(value: Value) -> bool:
+    only = value.objects[0]
+    is_record = any(step.is_attribute for step in only.slots)
+    return len(value.objects) == 1 and only.op == "box" and not (only.items or only.part_of or is_record)
+
+
+def _special(cls: Class) -> frozenset[ast.AST]:
+    """The methods that Python or torch calls without their name being written."""
+    names = (it for it in cls.variables if it in _ENTRIES or (it.endswith("__") and it != "__init__"))
+    return carried(cls.variables[it] for it in names).union(*map(_special, cls.bases))
 
 
 def _defines(target: Value, name: str) -> bool:
     if target.op == "import" or Step(True, name) in target.slots:
         return True
     return target.op in ("instance", "class") and target.detail.find(name) is not None
-
-
-def _call_method_of(cls: Class) -> str | None:
-    return next((name for name in ("__call__", "forward", "call") if cls.find(name)), None)

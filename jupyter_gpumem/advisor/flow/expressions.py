@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jupyter_gpumem.advisor.flow import vocabulary
-from jupyter_gpumem.advisor.flow.machine import Machine
-from jupyter_gpumem.advisor.flow.values import Function, Value, either
-from jupyter_gpumem.advisor.source.syntax import FunctionNode, has_yield, last_name
+from jupyter_gpumem.advisor.flow.machine import Machine, carried
+from jupyter_gpumem.advisor.flow.values import Function, Method, Value, aliases, either
+from jupyter_gpumem.advisor.source.syntax import FunctionNode, has_yield, last_name, names_in
 from jupyter_gpumem.model.paths import Step
 
 Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
@@ -90,13 +90,18 @@ class Expressions(Machine, ABC):
                 return self._chain(node)
             case ast.Lambda():
                 return self.define(node)
-            case ast.Await() | ast.Starred():
+            case ast.Await():
+                self.note("awaits", node)
+                return self.evaluate(node.value)
+            case ast.Starred():
                 return self.evaluate(node.value)
             case ast.Yield(value=ast.expr() as inner) | ast.YieldFrom(value=inner) if self.place.scope.yielded:
                 value = self.evaluate(inner)
                 self.place.scope.yielded.items.append(value if type(node) is ast.Yield else self.element(value, node))
                 return Value("data")
         operands = [self.evaluate(it) for it in ast.iter_child_nodes(node) if isinstance(it, ast.expr)]
+        for operand in operands:
+            self.use(operand, node)
         return self.derive(node, operands, cut=isinstance(node, ast.JoinedStr))
 
     def _chain(self, node: ast.BinOp) -> Value:
@@ -106,7 +111,9 @@ class Expressions(Machine, ABC):
             chain.append(left)
         value = self.evaluate(left)
         for link in reversed(chain):
-            value = self.derive(link, [value, self.evaluate(link.right)])
+            operands = [value, self.evaluate(link.right)]
+            self.use(either(operands), link)
+            value = self.derive(link, operands)
             if link is not node:
                 self.steps += 1
                 self.record.values[link].append(value)
@@ -119,6 +126,10 @@ class Expressions(Machine, ABC):
 
     def attribute(self, owner: Value, name: str, node: ast.AST) -> Value:
         options = []
+        if name == "grad" and owner.objects[0].op != "import":
+            self.note("reads-grad", node, owner.objects)
+        elif name in vocabulary.GRAPH_ATTRIBUTES and not any(it.op == "leaf" for it in aliases(owner)):
+            self.hand_on("grad-mode", node, [owner])
         for target in owner.objects:
             found = target.slots.get(Step(True, name))
             if found is None and target.op in ("instance", "class"):
@@ -131,11 +142,15 @@ class Expressions(Machine, ABC):
             if found is None and target.is_model:
                 is_weight = name in vocabulary.WEIGHTS
                 found = self.make("leaf", node, (target,), graph=is_weight, is_model=not is_weight)
+                found.detail = Method(target, name)
             elif found is None and target.op == "instance":
                 found = self.make("data", node, is_model=name in self.model_names)
+                self.use(target, node)
             options.append(found)
         if None in options:
-            options.append(self.derive(node, [owner], cut=name in vocabulary.CUT_ATTRIBUTES))
+            part = self.derive(node, [owner], cut=name in vocabulary.CUT_ATTRIBUTES)
+            part.detail, part.maker = Method(owner, name), owner.objects[-1].maker
+            options.append(part)
         return either(filter(None, options))
 
     def _class_attribute(self, target: Value, name: str, node: ast.AST) -> Value | None:
@@ -143,16 +158,21 @@ class Expressions(Machine, ABC):
         if found is None or found.objects[0].op != "function":
             return found
         function = found.objects[0].detail
-        if "property" in function.decorators:
+        if not function.decorators.isdisjoint(("property", "cached_property")):
             return self.run_function(function, node, [target], {})
         is_bound = "classmethod" in function.decorators or (
             target.op == "instance" and "staticmethod" not in function.decorators
         )
-        return self.make("function", node, (target,), detail=function, cut=True) if is_bound else found
+        if not is_bound:
+            return found
+        return self.make("function", node, (target,), detail=function, cut=True, carries=frozenset([function.node]))
 
     def item(self, container: Value, key: Step | None, node: ast.AST) -> Value:
         if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice):
-            return self.derive(node, [container])
+            self.use(container, node)
+            part = self.derive(node, [container])
+            part.is_model = all(it.is_model for it in container.objects)
+            return part
         options = []
         for target in container.objects:
             if isinstance(target.detail, Value) and key not in target.slots and not target.items:
@@ -178,24 +198,28 @@ class Expressions(Machine, ABC):
         for target in owner.objects:
             if target.op in ("import", "const", "class") or isinstance(target.detail, Value):
                 continue
-            if target.items or (step is None and target.members):
+            if target.items or (step is None and target.members) or last_name(node) in vocabulary.SHARES:
                 continue
             if step is None:
-                target.items.append(self.box(node))
+                target.items.append(self._part_of(target, node))
             elif step not in target.slots and not (target.op == "instance" and target.detail.find(step.key)):
-                target.slots[step] = self.box(node)
+                target.slots[step] = self._part_of(target, node)
         if isinstance(node, ast.Attribute):
             return self.attribute(owner, node.attr, node)
         return self.item(owner, step, node)
+
+    def _part_of(self, whole: Value, node: ast.expr) -> Value:
+        """It is as old as its owner, so that a write to it counts as one to the owner."""
+        return Value("box", whole.place, node, part_of=whole)
 
     def assign(self, target: ast.expr, value: Value, node: ast.AST, expression: ast.expr | None) -> None:
         match target:
             case ast.Name():
                 self.bind(target.id, self.stored(value, node, expression))
             case ast.Attribute():
-                self.put(self.container(target.value), Step(True, target.attr), self.stored(value, node, expression))
+                self._store_in(target.value, Step(True, target.attr), self.stored(value, node, expression))
             case ast.Subscript():
-                self.put(self.container(target.value), self.key(target.slice), self.stored(value, node, expression))
+                self._store_in(target.value, self.key(target.slice), self.stored(value, node, expression))
             case ast.Starred():
                 self.assign(target.value, value, node, None)
             case ast.Tuple() | ast.List():
@@ -204,6 +228,14 @@ class Expressions(Machine, ABC):
                 for at, part in enumerate(target.elts):
                     found = self.item(value, Step(False, at) if in_order else None, target)
                     self.assign(part, found, node, written[at] if len(written) == len(target.elts) else None)
+
+    def _store_in(self, owner: ast.expr, step: Step | None, store: Value) -> None:
+        container = self.container(owner)
+        special = ("__setattr__", step.key) if step and step.is_attribute else ("__setitem__",)
+        found = (it.detail.find(name) for it in container.objects if it.op == "instance" for name in special)
+        if code := carried(filter(None, found)):
+            self.hand_on("callback", owner, [store], code)
+        self.put(container, step, store)
 
     def define(self, node: FunctionNode) -> Value:
         signature = node.args
@@ -216,7 +248,7 @@ class Expressions(Machine, ABC):
         is_generator = isinstance(node.body, list) and any(map(has_yield, node.body))
         function = Function(node, self.place, self.place.scope, defaults, decorators, is_generator)
         self.record.functions.append(function)
-        return self.make("function", node, detail=function, cut=True)
+        return self.make("function", node, detail=function, cut=True, carries=frozenset([node]))
 
     def _mapping(self, node: ast.Dict) -> Value:
         box = self.box(node)
@@ -234,7 +266,11 @@ class Expressions(Machine, ABC):
         box, scope = self.box(node), self.place.scope
         self.record.collections.append(box)
         kept = node.value if isinstance(node, ast.DictComp) else node.elt
-        names = {it.id for part in node.generators for it in ast.walk(part.target) if isinstance(it, ast.Name)}
+        if isinstance(node, ast.GeneratorExp):
+            self.defer(box, node)
+        if any(it.is_async for it in node.generators):
+            self.note("awaits", node)
+        names = names_in([it.target for it in node.generators])
         shadowed = {name: (scope.variables.get(name), list(scope.history.get(name, ()))) for name in names}
         first = self.evaluate(node.generators[0].iter)
         for turn in self.turns(node):
@@ -250,6 +286,11 @@ class Expressions(Machine, ABC):
             if value is not None:
                 scope.variables[name] = value
         return box
+
+    def defer(self, box: Value, code: ast.AST) -> None:
+        """The analysis goes through a generator at once, but its code runs wherever the items are taken."""
+        self.record.entered.add(code)
+        box.carries = frozenset([code])
 
     def _comparison(self, node: ast.Compare) -> Value:
         sides = [self.evaluate(it) for it in (node.left, *node.comparators)]

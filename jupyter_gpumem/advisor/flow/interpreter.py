@@ -6,17 +6,20 @@ It covers whole cells, so for a cell that is still running it also knows the cod
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import count
+from typing import cast
 
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.calls import Calls
 from jupyter_gpumem.advisor.flow.expressions import constant, truth
 from jupyter_gpumem.advisor.flow.machine import Record
-from jupyter_gpumem.advisor.flow.values import Backward, Class, Function, Place, Scope, Value, freeze
+from jupyter_gpumem.advisor.flow.values import Backward, Class, Function, Place, Scope, Value, either, freeze
 from jupyter_gpumem.advisor.source.parsing import parse
-from jupyter_gpumem.advisor.source.syntax import last_name
+from jupyter_gpumem.advisor.source.syntax import last_name, nodes_of
 from jupyter_gpumem.model.evidence import Code
 
 FindFile = Callable[[str], Code | None]  # the source of a module, if it is one of the user's
@@ -24,6 +27,7 @@ FindFile = Callable[[str], Code | None]  # the source of a module, if it is one 
 _MOST_STEPS = 80_000
 _STEPS_FOR_EARLIER_CELLS = 40_000
 _CELLS_READ_WHOLE = 150  # of older cells, only imports and definitions are read
+_MODEL_BASES = ("Module", "Model", "Sequential")
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -41,28 +45,38 @@ class Interpreter(Calls):
     def __init__(self, find_file: FindFile, model_names: frozenset[str]) -> None:
         super().__init__(model_names)
         self._find_file = find_file
-        self.entered = set()
+        self._moments = count(1)
 
     def run(self, cells: Sequence[Code], whole: int) -> bool:
         """False if the earlier cells leave too little budget for the last."""
         defining = {code.text: code for code in cells[:-whole]}.values()
+        self.record.skipped_cells = bool(defining)
         for code in sorted(defining, key=lambda it: it.execution_count or 0):
             if any(word in code.text for word in ("def ", "class ", "import ")):
                 self._run_top(code, self.record.notebook, only=_DEFINITIONS)
         for code in cells[-whole:]:
             if self.steps > _STEPS_FOR_EARLIER_CELLS and whole > 1:
                 return False
-            self._run_top(code, self.record.notebook)
+            self.reads = self.record.reads[code] = {}
+            self._run_top(code, self.record.notebook, is_past=code is not cells[-1])
+        self.reads = {}
         self._suppose_calls(self.record.functions)
         return True
 
-    def _run_top(self, code: Code, scope: Scope, only: tuple[type[ast.stmt], ...] = (ast.stmt,)) -> None:
+    def _run_top(
+        self, code: Code, scope: Scope, only: tuple[type[ast.stmt], ...] = (ast.stmt,), is_past: bool = False
+    ) -> None:
         if (parsed := parse(code.text)) is None:
+            self._run_unread(code, scope)
             return
         body = [it for it in parsed.tree.body if isinstance(it, only)]
         ran = [it for it in body if code.stopped_at is None or it.lineno <= code.stopped_at]
         for statement in ran:
-            self._run_contained(Place(code, statement, parsed.tree.body, None, scope))
+            run = partial(self._run_contained, Place(code, statement, parsed.tree.body, None, scope))
+            if is_past and code.stopped_at is not None and statement is ran[-1]:
+                self.branch(run, lambda: None)  # any part of it may not have run
+            else:
+                run()
         if len(ran) < len(body):
             # The rest shows what the code was about to do, such as a backward pass. But it has bound no variable.
             variables, history = dict(scope.variables), {name: list(it) for name, it in scope.history.items()}
@@ -72,16 +86,23 @@ class Interpreter(Calls):
             scope.variables, scope.history = variables, history
             del self.record.deletions[deletions:]
 
+    def _run_unread(self, code: Code, scope: Scope) -> None:
+        """A cell that is not Python, such as one under `%%bash` or `%%timeit`. One with a syntax error did not run."""
+        if code.stopped_at != 0:
+            whole = ast.Pass(lineno=1, col_offset=0)
+            self.place = Place(code, whole, [whole], None, scope, moment=next(self._moments))
+            magics = re.findall(r"(?m)^\s*%%(?!gpumem\b)(\w+)", code.text)
+            self.run_magic(magics[0] if magics else "", whole)
+
     def _run_contained(self, place: Place) -> None:
-        """Of a statement that is nested too deeply to follow, all that it reads may be trained on."""
-        self.place = place
+        """A statement that is nested too deeply to follow may do anything, unless it calls nothing."""
+        self.place, place.moment = place, next(self._moments)
         try:
             self._run(place.stmt)
         except RecursionError:
-            self.place, names = place, [it for it in ast.walk(place.stmt) if isinstance(it, ast.Name)]
+            self.place, names = place, nodes_of(ast.Name, place.stmt)
             read = [self.look_up(it.id) for it in names if isinstance(it.ctx, ast.Load)]
-            self.record.escaped += map(freeze, read)
-            self.record.complete &= not any(isinstance(it, ast.Call) for it in ast.walk(place.stmt))
+            self.hand_on("unknown" if nodes_of(ast.Call, place.stmt) else "returns", place.stmt, read)
             for name in (it for it in names if isinstance(it.ctx, ast.Store)):
                 self.assign(name, self.derive(place.stmt, read), place.stmt, None)
 
@@ -95,19 +116,25 @@ class Interpreter(Calls):
         }
         # Last first: a function mostly comes after those that it calls, which are then entered with real arguments.
         for function in reversed(latest.values()):
-            if function.node in self.entered or function.name == "__init__" or self.steps > _MOST_STEPS * 0.8:
+            is_handed = function.node in self.record.handed and not function.owner and not function.is_generator
+            if (
+                (function.node in self.record.entered and not is_handed)
+                or function.name == "__init__"
+                or self.steps > _MOST_STEPS * 0.8
+            ):
                 continue
             owner, arguments, known = function.owner, [], len(self.record.functions)
             if owner and "staticmethod" not in function.decorators:
                 owner.latest = owner.latest or Value("instance", function.place, detail=owner, is_model=owner.is_model)
                 arguments = [owner.latest]
             self.place = replace(function.place, scope=Scope(function.scope, supposed=True), turns=(), no_grad=False)
+            self.place.moment = next(self._moments)
             for _ in self.turns(function.node):
                 result = self.run_function(function, function.node, arguments, {})
-                if function.name in vocabulary.TRAINED_ON or "loss" in function.name:
+                if function.name in vocabulary.TRAINED_ON:
                     self.record.backwards.append(Backward(self.place, function.node, (freeze(result),), supposed=True))
                 else:
-                    self.record.escaped.append(freeze(result))
+                    self.hand_on("returns", function.node, [result])
             inner = self.record.functions[known:]  # such as a thread's target, defined inside a test
             self._suppose_calls([it for it in inner if not isinstance(it.node, ast.Lambda) and it.owner is None])
 
@@ -116,7 +143,8 @@ class Interpreter(Calls):
         start = self.place
         try:
             for statement in block:
-                self.place = Place(code, statement, block, outer, start.scope, start.turns, start.no_grad)
+                moment = next(self._moments)
+                self.place = Place(code, statement, block, outer, start.scope, start.turns, start.no_grad, moment)
                 if self._run(statement):
                     return True
             return False
@@ -150,7 +178,7 @@ class Interpreter(Calls):
             case ast.With() | ast.AsyncWith():
                 return self._with(node)
             case ast.FunctionDef() | ast.AsyncFunctionDef():
-                self.bind(node.name, self.define(node))
+                self.bind(node.name, self.decorate(self.define(node), node.decorator_list))
             case ast.ClassDef():
                 self._class(node)
             case ast.Import() | ast.ImportFrom():
@@ -160,30 +188,53 @@ class Interpreter(Calls):
                 return True
             case ast.Break() | ast.Continue() | ast.Raise():
                 return True
+            case ast.Assert():
+                self.evaluate(node.test)
             case ast.Global() | ast.Nonlocal():
                 self._declare(node)
             case ast.Delete():
                 self._delete(node)
             case ast.Match():
-                self.evaluate(node.subject)
-                self.branch(lambda: None, *(partial(self._run_inner, case.body) for case in node.cases))
-            case ast.Try():
-                self._run_inner(node.body)
-                self.branch(*(partial(self._run_inner, it) for it in (node.orelse, *(h.body for h in node.handlers))))
-                self._run_inner(node.finalbody)
+                subject = self.evaluate(node.subject)
+                self.branch(lambda: None, *(partial(self._case, case, subject) for case in node.cases))
+            case _ if hasattr(node, "handlers"):  # `try`, also with `except*`
+                self._try(cast(ast.Try, node))
+            case ast.Pass() | ast.AnnAssign():
+                pass
+            case _:
+                self.note("unknown", node)
         return False
+
+    def _try(self, node: ast.Try) -> None:
+        self._run_inner(node.body)
+        self.branch(*(partial(self._run_inner, it) for it in (node.orelse, *(h.body for h in node.handlers))))
+        self._run_inner(node.finalbody)
+
+    def _case(self, case: ast.match_case, subject: Value) -> None:
+        for name in filter(None, (getattr(it, "name", None) for it in ast.walk(case.pattern))):
+            self.bind(name, self.stored(self.derive(case.pattern, [subject]), self.place.stmt, None))
+        if case.guard is not None:
+            self.evaluate(case.guard)
+        self._run_inner(case.body)
 
     def _augment(self, node: ast.AugAssign) -> None:
         old, added = self.evaluate(node.target), self.evaluate(node.value)
         if all(it.op == "box" for it in (*old.objects, *added.objects)):
             self.put(old, None, self.stored(self.element(added, node), node, node.value))
+        elif methods := [it for it in old.objects if it.op == "instance" and it.detail.find(_in_place(node))]:
+            call = ast.copy_location(ast.Call(node.target, [node.value], []), node)
+            self.assign(node.target, self.call_method(either(methods), _in_place(node), call, [added], {}), node, None)
         else:
+            self.use(old, node)
+            self.change(old, node)
             if added.graph and isinstance(old.node, ast.For):  # a loop's tensor changes in place, in its collection
                 self.put(old, None, self.stored(added, node, node.value))
             self.assign(node.target, self.derive(node, [old, added]), node, node.value)
 
     def _loop(self, node: ast.For | ast.AsyncFor | ast.While) -> None:
         iterable = None if isinstance(node, ast.While) else self.evaluate(node.iter)
+        if isinstance(node, ast.AsyncFor):
+            self.note("awaits", node)
         for turn in self.turns(node):
             if isinstance(node, ast.While):
                 self.evaluate(node.test)
@@ -200,7 +251,9 @@ class Interpreter(Calls):
         return False
 
     def _with(self, node: ast.With | ast.AsyncWith) -> bool:
-        start = self.place
+        start, exits = self.place, []
+        if isinstance(node, ast.AsyncWith):
+            self.note("awaits", node)
         for item in node.items:
             manager, name = self.evaluate(item.context_expr), last_name(item.context_expr)
             switch = next(iter(getattr(item.context_expr, "args", ())), None)
@@ -209,25 +262,38 @@ class Interpreter(Calls):
                 self.place = replace(self.place, no_grad=True)
             elif name in ("enable_grad", "set_grad_enabled") and chosen is not None:
                 self.place = replace(self.place, no_grad=not chosen)
+            call = ast.copy_location(ast.Call(item.context_expr, [], []), item.context_expr)
+            if all(it.op == "instance" and it.detail.find("__exit__") for it in manager.objects):
+                exits.append(partial(self.call_method, manager, "__exit__", call, [], {}))
+                manager = self.call_method(manager, "__enter__", call, [], {})
+            elif all(it.detail == "generator" for it in manager.objects):
+                manager = self.element(manager, item.context_expr)
+            elif any(it.is_unseen for it in manager.objects):
+                self.note("unknown", item.context_expr)
+            else:
+                self.use(manager, item.context_expr)
             if item.optional_vars is not None:
                 self.assign(item.optional_vars, manager, node, None)
         ended = self._run_inner(node.body)
         self.place = start
+        for leave in reversed(exits):
+            leave()
         return ended
 
     def _class(self, node: ast.ClassDef) -> None:
-        bases = [it.detail for base in node.bases for it in self.evaluate(base).objects if it.op == "class"]
-        is_model = any(base.is_model for base in bases) or any(
-            last_name(base).endswith(("Module", "Model", "Sequential")) for base in node.bases
+        written = [it for base in node.bases for it in self.evaluate(base).objects]
+        bases = [it.detail for it in written if it.op == "class"]
+        foreign = [it.detail for it in written if it.op == "import"]
+        is_model = any(it.is_model for it in bases) or any(
+            it.endswith(_MODEL_BASES) or vocabulary.makes_layer(it) for it in foreign
         )
-        start, body = self.place, Scope(self.place.scope)
+        start, body, known = self.place, Scope(self.place.scope), len(self.record.functions)
         self.place = replace(start, scope=body)
         self.run_block(node.body, start.code, start)
         self.place = start
         cls = Class(node, body.variables, bases, is_model)
-        for member in body.variables.values():
-            if member.op == "function":
-                member.detail.owner, member.detail.scope = cls, start.scope  # methods do not see the class's names
+        for method in (it for it in self.record.functions[known:] if it.scope is body):
+            method.owner, method.scope = cls, start.scope  # methods do not see the class's names
         self.record.classes.append(cls)
         self.bind(node.name, self.make("class", node, detail=cls, cut=True))
 
@@ -270,3 +336,12 @@ class Interpreter(Calls):
             for it in target.elts if isinstance(target, ast.Tuple) else (target,):
                 if isinstance(it, ast.Name) and (value := self.place.scope.variables.pop(it.id, None)):
                     self.record.deletions.append((it.id, self.place, value))
+                elif isinstance(it, ast.Attribute) and it.attr == "grad":
+                    self.note("clears-grad", node)
+                elif isinstance(it, (ast.Attribute, ast.Subscript)):
+                    self.change(self.evaluate(it.value), node)
+
+
+def _in_place(node: ast.AugAssign) -> str:
+    """`__iadd__` for `+=`."""
+    return f"__i{type(node.op).__name__.lower()}__"

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from jupyter_gpumem.advisor.flow import vocabulary
+from jupyter_gpumem.advisor.flow.effects import Effect, Kind
 from jupyter_gpumem.advisor.flow.values import (
     Backward,
     Call,
@@ -19,9 +21,14 @@ from jupyter_gpumem.advisor.flow.values import (
     Scope,
     Turn,
     Value,
+    aliases,
+    at_most,
     either,
     freeze,
+    thawed,
 )
+from jupyter_gpumem.advisor.source.syntax import is_call_of, is_switched_on
+from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.paths import Step
 
 _MOST_ITEMS = 24
@@ -39,14 +46,19 @@ class Record:
     scopes: defaultdict[str, list[Scope]] = field(default_factory=lambda: defaultdict(list))  # by function name
     attributes: defaultdict[str, list[Value]] = field(default_factory=lambda: defaultdict(list))  # stores, by name
     values: defaultdict[ast.AST, list[Value]] = field(default_factory=lambda: defaultdict(list))  # by expression
+    stores: defaultdict[ast.AST, list[Value]] = field(default_factory=lambda: defaultdict(list))  # by their node
     collections: list[Value] = field(default_factory=list)  # what comprehensions and `map` built
     calls: list[Call] = field(default_factory=list)
     backwards: list[Backward] = field(default_factory=list)
-    escaped: list[Value] = field(default_factory=list)  # given to unknown code, which might train on them
+    effects: list[Effect] = field(default_factory=list)
+    entered: set[ast.AST] = field(default_factory=set)  # the functions and generators that were gone through
+    handed: set[ast.AST] = field(default_factory=set)  # the user's code that a library was given
+    hooks: list[tuple[Place, frozenset[ast.AST]]] = field(default_factory=list)
     deletions: list[tuple[str, Place, Value]] = field(default_factory=list)
     functions: list[Function] = field(default_factory=list)
     classes: list[Class] = field(default_factory=list)
-    impure: set[ast.AST] = field(default_factory=set)  # calls that would do something twice if they ran twice
+    reads: dict[Code, dict[str, Value]] = field(default_factory=dict)  # each variable as a cell first found it
+    skipped_cells: bool = False  # of the oldest, only imports and definitions were read
     complete: bool = True  # False when the analysis ran out of budget
 
 
@@ -55,21 +67,50 @@ class Machine:
         self.record = Record()
         self.model_names = model_names
         self.place: Place
+        self.reads: dict[str, Value] = {}  # of the present cell
         self._branches: list[Written] = []
 
     def make(self, op: Op, node: ast.AST | None, inputs: Iterable[Value] = (), **more: Any) -> Value:
-        return Value(op, self.place, node, tuple(inputs), **more)
+        return Value(op, self.place, node, tuple(inputs), after=len(self.record.effects), **more)
 
     def derive(self, node: ast.AST, inputs: Iterable[Value], op: Op = "data", cut: bool = False) -> Value:
         """The result of an operation. It has a graph if an input has one, unless gradients are off."""
         frozen = tuple(map(freeze, inputs))
         cut = cut or self.place.no_grad
         graph = not cut and (op == "forward" or any(it.graph for it in frozen))
-        return self.make(op, node, frozen, graph=graph, cut=cut)
+        is_unseen = op != "forward" and any(it.is_unseen for value in frozen for it in thawed(value))
+        return self.make(op, node, frozen, graph=graph, cut=cut, is_unseen=is_unseen)
+
+    def note(
+        self, kind: Kind, node: ast.AST, targets: Iterable[Value] = (), code: frozenset[ast.AST] = frozenset()
+    ) -> None:
+        self.record.effects.append(Effect(kind, self.place, node, tuple(targets), code))
+
+    def hand_on(
+        self, kind: Kind, node: ast.AST, values: Iterable[Value], code: frozenset[ast.AST] = frozenset()
+    ) -> None:
+        """Code that is not entered gets the values, and with an object of the user's, its attributes."""
+        given = list(values)
+        given += [it for value in given for target in value.objects for it in target.slots.values()]
+        self.note(kind, node, map(freeze, given), code)
+
+    def change(self, value: Value, node: ast.AST) -> None:
+        """It is written to in place."""
+        changed = aliases(value)
+        if any(isinstance(it.node, ast.Attribute) and it.node.attr == "grad" for it in changed):
+            self.note("clears-grad", node)
+        elif changed:
+            self.note("write", node, changed)
+
+    def use(self, value: Value, node: ast.AST) -> None:
+        """An operator, an index or a loop may run the special methods of a class, or the rest of a generator."""
+        if code := frozenset[ast.AST]().union(*(it.carries for it in value.objects)):
+            self.note("callback", node, code=code)
 
     def stored(self, value: Value, node: ast.AST, expression: ast.expr | None) -> Value:
         store = self.make("store", node, (value,), graph=value.graph, detail=expression, stands_for=value.objects)
         store.had_graph = freeze(value).graph
+        self.record.stores[node].append(store)
         return store
 
     def box(self, node: ast.AST, values: Sequence[Value] = ()) -> Value:
@@ -79,13 +120,18 @@ class Machine:
         scope: Scope | None = self.place.scope.foreign.get(name, self.place.scope)
         while scope is not None:
             if name in scope.variables:
+                if scope is self.record.notebook:
+                    self.reads.setdefault(name, scope.variables[name])
                 return scope.variables[name]
             scope = scope.outer
         if hasattr(builtins, name):
             return Value("import", detail=f"builtins.{name}")
         # Defined by code that we have not seen. It must be the same object the next time.
-        unknown = self.place.scope.top.variables[name] = Value("data", is_model=name in self.model_names)
+        unknown = self.place.scope.top.variables[name] = Value(
+            "data", is_model=name in self.model_names, is_unseen=True
+        )
         self.place.scope.top.history.setdefault(name, []).append(unknown)
+        self.reads.setdefault(name, unknown)
         return unknown
 
     def bind(self, name: str, store: Value) -> None:
@@ -94,19 +140,24 @@ class Machine:
         self.write(scope.variables, name, store)
         scope.history.setdefault(name, []).append(store)
         if scope is not self.place.scope:
-            self.side_effect()
+            self.note("bind", self.place.stmt, [store])
 
     def put(self, container: Value, step: Step | None, store: Value) -> None:
         """Store under an attribute or a constant key, or with None as one more item."""
         if step is not None and step.is_attribute:
             self._note_model(str(step.key), store)
             self.record.attributes[str(step.key)].append(store)
+        if step == Step(True, "grad"):
+            self.note("clears-grad", store.node or self.place.stmt)
+        else:
+            self.change(container, store.node or self.place.stmt)
         for target in container.objects:
             if target.op == "const":
                 continue
-            self.side_effect(target)
+            if target.is_model:
+                self.record.handed |= carried([store])
             if step is None:
-                target.items = [*target.items[1 - _MOST_ITEMS :], store]
+                target.items = at_most([*target.items, store], _MOST_ITEMS)
             elif target.op == "class" and step.is_attribute:
                 self.write(target.detail.variables, step.key, store)
             else:
@@ -120,11 +171,6 @@ class Machine:
         if self._branches:
             self._branches[-1].setdefault((id(table), key), (table, key, table.get(key)))
         table[key] = value
-
-    def side_effect(self, target: Value | None = None) -> None:
-        """Mark the running calls as impure, except those during which `target` was made."""
-        made_in = target.place.scope.calls if target and target.place else ()
-        self.record.impure.update(call for call in self.place.scope.calls if call not in made_in)
 
     @property
     def is_conditional(self) -> bool:
@@ -165,6 +211,7 @@ class Machine:
         options = []
         for source in iterable.objects:
             members = source.members
+            self._go_through(iterable, source, node)
             if turn is not None and source.op == "box" and len(members) == 2:
                 options.append(members[turn])
             elif source.op == "box" and members:
@@ -175,7 +222,34 @@ class Machine:
                 options += [found, *(it for it in members if it.objects[0].op in ("instance", "box"))]
         return either(options)
 
+    def _go_through(self, iterable: Value, source: Value, node: ast.AST) -> None:
+        self.use(source, node)
+        if source.is_unseen and not source.is_model and source.place is None and not source.inputs:
+            self.note("unknown", node)
+        elif source.maker and not vocabulary.never_trains(source.maker) and _has_model(source):
+            self.hand_on("library", node, [source])
+        if is_switched_on(source.node, "shuffle") or is_switched_on(source.node, "sampler"):
+            self.note("draws", node)
+        is_lazy = source.op == "box" and bool(source.carries)
+        if iterable.op == "store" and (is_lazy or is_call_of(iterable.detail, *vocabulary.USED_UP)):
+            self.note("write", node, [iterable])
+
     def _note_model(self, name: str, store: Value) -> None:
         if name in self.model_names:
             for target in store.objects:
                 target.is_model |= target.op in ("data", "instance", "leaf") and not target.graph
+
+
+def carried(values: Iterable[Value]) -> frozenset[ast.AST]:
+    """The user's code that a library may run once it has these values, or the containers that they are."""
+    found = list(dict.fromkeys(it for value in values for it in value.objects))
+    seen = set(found)
+    for value in found:
+        inner = [it for member in value.members for it in member.objects if it not in seen]
+        seen.update(inner)
+        found += inner
+    return frozenset[ast.AST]().union(*(it.carries for it in found))
+
+
+def _has_model(source: Value) -> bool:
+    return any(it.is_model for value in source.inputs for it in thawed(value))

@@ -9,15 +9,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jupyter_gpumem.advisor.flow import vocabulary
+from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED, TAKE_GRADIENTS, Effect, Effects, first_of
 from jupyter_gpumem.advisor.flow.machine import Record
 from jupyter_gpumem.advisor.flow.values import Backward, Place, Scope, Turn, Value, either, freeze, upstream
-from jupyter_gpumem.advisor.source.parsing import split_lines
+from jupyter_gpumem.advisor.source.parsing import parse, split_lines
+from jupyter_gpumem.advisor.source.syntax import is_call_of
 from jupyter_gpumem.model.evidence import Code, Frame
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.paths import Step
 from jupyter_gpumem.model.report import Location
 
 Follow = Callable[[Value], bool]
+
+_MODEL_LIBRARIES = ("keras.", "tensorflow.", "timm.", "torchmetrics.", "transformers.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +79,53 @@ class Program:
         return found
 
     @cached_property
-    def escaped(self) -> set[Value]:
-        return {value.origin or value for value in upstream(self.record.escaped)}
+    def effects(self) -> Effects:
+        """As if each of the user's hooks were still in place, and each layer that a library got were in every model."""
+        record = self.record
+        models = (it for it in record.classes if it.is_model and "forward" in it.variables)
+        layers = [(it, it.variables["forward"].objects[0].carries) for it in models]
+        # A class that no cell calls has objects all the same if they were loaded or copied.
+        hidden = [code for it, code in layers if code <= record.handed or not it.latest or not it.latest.node]
+        in_models = frozenset[ast.AST]().union(*hidden, *(code for _, code in record.hooks))
+        return Effects(record.effects, record.entered, in_models)
+
+    @cached_property
+    def escaped(self) -> dict[Value, Effect]:
+        """Each value whose graph code may use that was not followed, with the first effect that hands it on."""
+        found: dict[Value, Effect] = {}
+        seen: set[Value] = set()
+        may_train: dict[object, bool] = {}
+        for effect in self.record.effects:
+            if effect.kind in ("callback", "forward"):
+                if (key := (effect.kind, effect.code)) not in may_train:
+                    run = self.effects.with_callbacks([effect])
+                    may_train[key] = bool(first_of(run, *NOT_FOLLOWED, *TAKE_GRADIENTS))
+                if not may_train[key]:
+                    continue
+            elif effect.kind not in (*NOT_FOLLOWED, "returns", "grad-mode"):
+                continue
+            for value in upstream(effect.targets, lambda it: not it.cut and it not in seen):
+                seen.add(value)
+                found.setdefault(value.origin or value, effect)
+        return found
+
+    @cached_property
+    def read_out(self) -> set[Value]:
+        """The values from which the code takes plain numbers, such as a score or the predicted classes."""
+        calls = (it for it in self.record.calls if it.name.rpartition(".")[2] in vocabulary.READS_OUT)
+        sources = [
+            freeze(it) for call in calls if call.name != ".float" for it in (call.receiver, *call.arguments) if it
+        ]
+        return {it.origin or it for it in upstream(sources, lambda it: not it.cut or is_call_of(it.node, "detach"))}
+
+    def is_displayed(self, statement: ast.stmt, code: Code) -> bool:
+        """Whether it ends a cell with a value that the notebook shows."""
+        parsed = parse(code.text) if code.file is None else None
+        if parsed is None or statement is not parsed.tree.body[-1] or not isinstance(statement, ast.Expr):
+            return False
+        objects = (it for value in self.record.values[statement.value] for it in value.objects)
+        is_silenced = parsed.lines[(statement.end_lineno or 0) - 1].rstrip().endswith(";")
+        return not is_silenced and not all(it.op == "const" and it.detail is None for it in objects)
 
     @cached_property
     def training_statements(self) -> set[ast.stmt]:
@@ -87,8 +136,8 @@ class Program:
 
     def may_build_graph(self, values: Sequence[Value]) -> bool:
         """Whether a model, or code that the analysis cannot see into, had a part in `values`."""
-        known = ("", *vocabulary.NEVER_TRAINS)  # a method's name starts with a dot, and its receiver is an input
-        foreign = {it.node for it in self.record.calls if it.name.partition(".")[0] not in known}
+        foreign = {it.node for it in self.record.effects if it.kind in NOT_FOLLOWED}
+        foreign |= {it.node for it in self.record.calls if it.name.startswith(_MODEL_LIBRARIES)}
 
         def is_from_outside(value: Value) -> bool:
             """A name that no cell defines, or an argument of a function that only a library calls."""
@@ -102,9 +151,12 @@ class Program:
     def backwards_in(self, loop: ast.AST) -> list[Backward]:
         return [it for it in self.record.backwards if it.place.is_in(loop)]
 
-    def is_imported(self, scope: Scope, name: str, dotted: str) -> bool:
-        found = scope.top.variables.get(name)
-        return found is not None and found.objects[0].op == "import" and found.objects[0].detail == dotted
+    def is_imported(self, place: Place, name: str, dotted: str) -> bool:
+        """By the time that `place` runs."""
+        top = place.scope.top
+        stores = [it for it in top.history.get(name, ()) if it.place and it.place.moment <= place.moment]
+        found = top.variables.get(name) and next(reversed(stores), None)
+        return bool(found and found.objects[0].op == "import" and found.objects[0].detail == dotted)
 
     def trace(self, holding: Holding, stack: Sequence[Frame] = (), graph_only: bool = True) -> Trace | None:
         """Follow a holder back. With `graph_only`, only along values that are still tied to their graph."""
@@ -125,7 +177,8 @@ class Program:
         """The values that a path may stand for, likeliest first. A cell may have stopped anywhere, so several."""
         root = holding.root
         if root.kind == "temporary":
-            return [it for it in self.record.collections[::-1] if it.place and is_running(it.place, stack)][:8]
+            built = [it for it in self.record.collections[::-1] if it.place and is_running(it.place, stack)][:8]
+            return built or self._running_passes(stack)
         found = [it for scope in self._scopes(holding, stack) for it in _bindings(scope.history.get(root.name, []))]
         for step in holding.steps:
             found = [inner for value in found for inner in _parts(value, step)]
@@ -137,6 +190,13 @@ class Program:
         if holding.steps and not found:
             found = self.candidates(replace(holding, steps=holding.steps[:-1]), stack)
         return found[:16]
+
+    def _running_passes(self, stack: Sequence[Frame]) -> list[Value]:
+        """The outermost call of a model that is under way, outside any loop."""
+        effects = (it for it in reversed(self.record.effects) if it.kind == "forward" and not it.place.turns)
+        calls = (it for it in effects if all(is_running(place, stack) for place in it.place.chain()))
+        found = next((it for it in calls if not it.place.scope.in_model and not it.place.scope.supposed), None)
+        return self.record.values.get(found.node, [])[-1:] if found else []
 
     def _scopes(self, holding: Holding, stack: Sequence[Frame]) -> list[Scope]:
         root = holding.root

@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from jupyter_gpumem.advisor.source.syntax import FunctionNode
+from jupyter_gpumem.advisor.flow import vocabulary
+from jupyter_gpumem.advisor.source.syntax import FunctionNode, last_name
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.paths import Step
+
+_MOST_OPTIONS = 12
 
 Op = Literal[
     "data",  # computed from its inputs
@@ -67,6 +70,7 @@ class Place:
     scope: Scope
     turns: tuple[Turn, ...] = ()
     no_grad: bool = False
+    moment: int = 0  # higher for each statement that the analysis begins later
 
     def chain(self) -> Iterator[Place]:
         """This place, then each one around it, up to a cell's top level."""
@@ -106,6 +110,7 @@ class Function:
     decorators: frozenset[str] = frozenset()
     is_generator: bool = False
     owner: Class | None = None
+    wrapped_by: ast.expr | None = None  # a library's decorator, which may do more than call it
     cached: list[Value] = field(default_factory=list)  # the results that `lru_cache` keeps
 
     @property
@@ -133,7 +138,7 @@ class Value:
     inputs: tuple[Value, ...] = ()
     graph: bool = False  # the source shows that it is tied to an autograd graph
     cut: bool = False  # the source shows that it is not
-    detail: Any = None  # for a store, the expression that was stored
+    detail: Any = None  # for a store, the expression that was stored; for a forward pass, the model's maker
     is_model: bool = False
     slots: dict[Step, Value] = field(default_factory=dict)  # attributes, and items under a constant key
     items: list[Value] = field(default_factory=list)  # other items
@@ -143,6 +148,11 @@ class Value:
     origin: Value | None = None  # the store that this is a frozen copy of
     had_graph: bool = False  # for a store: the value, or something in it, was tied to a graph at that moment
     item_of: Value | None = None  # the collection that it came out of, where the source does not show that one's items
+    part_of: Value | None = None  # for a container that was first met as an attribute or item of this one
+    after: int = 0  # how many effects came before it
+    maker: str = ""  # the dotted name of the library call that made it, or what it is a part of
+    carries: frozenset[ast.AST] = frozenset()  # the user's functions and generators that using it may run
+    is_unseen: bool = False  # it comes from code that the analysis has not read, or stands for what it had to merge
 
     @property
     def objects(self) -> tuple[Value, ...]:
@@ -153,6 +163,21 @@ class Value:
         """Its items. The attributes of a model or of an object with methods do not travel with it."""
         is_record = self.op == "box"
         return [*(it for step, it in self.slots.items() if is_record or not step.is_attribute), *self.items]
+
+
+class Method(NamedTuple):
+    """The `detail` of an attribute that may be called later, as `add = out.append` is."""
+
+    owner: Value
+    name: str
+
+
+class Partial(NamedTuple):
+    """The `detail` of what `functools.partial` gives."""
+
+    callee: Value
+    arguments: list[Value]
+    keywords: dict[str | None, Value]
 
 
 @dataclass(eq=False, slots=True)
@@ -176,30 +201,40 @@ class Backward:
 
 def either(options: Iterable[Value]) -> Value:
     flat = [inner for option in options for inner in (option.inputs if option.op == "either" else (option,))]
-    distinct = tuple(dict.fromkeys(flat))[-16:]
+    distinct = at_most(list(dict.fromkeys(flat)), _MOST_OPTIONS)
     if len(distinct) == 1:
         return distinct[0]
     if not distinct:
         return Value("data")
-    objects = tuple(dict.fromkeys(it for option in distinct for it in option.objects))[-8:]
-    return Value("either", inputs=distinct, graph=any(it.graph for it in distinct), stands_for=objects)
+    objects = at_most(list(dict.fromkeys(it for option in distinct for it in option.objects)), _MOST_OPTIONS)
+    return Value("either", inputs=tuple(distinct), graph=any(it.graph for it in distinct), stands_for=tuple(objects))
 
 
-def freeze(value: Value, depth: int = 0, done: dict[Value, Value] | None = None) -> Value:
+def at_most(values: list[Value], most: int) -> list[Value]:
+    """The oldest are merged into one, of which it is known only what it was computed from."""
+    if len(values) <= most:
+        return values
+    old = tuple(map(freeze, values[: 1 - most]))
+    objects = [it for value in values[: 1 - most] for it in value.objects]
+    has_code = any(it.is_unseen or it.carries or it.op in ("import", "class", "instance") for it in objects)
+    return [Value("data", inputs=old, graph=any(it.graph for it in old), is_unseen=has_code), *values[1 - most :]]
+
+
+def freeze(value: Value, done: dict[Value, Value] | None = None) -> Value:
     """The value with what it contains right now as its inputs, so that later changes to a container do not count."""
-    if depth > 4 or not any(it.items or it.slots for it in value.objects):
+    if not any(it.items or it.slots for it in value.objects):
         return value
     done = {} if done is None else done
     if value not in done:
         done[value] = value
         if value.stands_for:
-            inputs = tuple(freeze(it, depth, done) for it in value.inputs)
+            inputs = tuple(freeze(it, done) for it in value.inputs)
             graph = value.graph or any(it.graph for it in inputs)
             done[value] = Value(
                 value.op, value.place, value.node, inputs, graph, detail=value.detail, origin=value.origin or value
             )
         elif members := value.members:
-            inputs = (value, *(freeze(it, depth + 1, done) for it in members))
+            inputs = (value, *(freeze(it, done) for it in members))
             done[value] = Value("contents", inputs=inputs, graph=any(it.graph for it in inputs))
     return done[value]
 
@@ -215,3 +250,19 @@ def upstream(starts: Iterable[Value], enter: Callable[[Value], bool] = lambda va
                 if enter(earlier):
                     found.append(earlier)
     return found
+
+
+def thawed(value: Value) -> tuple[Value, ...]:
+    """The objects that a value stands for, also if it is a frozen copy."""
+    return value.inputs[:1] if value.op == "contents" else (value.origin or value).objects
+
+
+def aliases(value: Value) -> list[Value]:
+    """Its objects, and those that it is a view, an item or an attribute of. A write to it may change any of them."""
+    found = list(thawed(value))
+    for it in found:
+        found += [it.part_of] if it.part_of and it.part_of not in found else []
+        is_part = isinstance(it.node, (ast.Subscript, ast.Attribute)) or it.item_of is not None
+        if it.op in ("data", "leaf") and (is_part or last_name(it.node) in vocabulary.SHARES | vocabulary.WEIGHTS):
+            found += [whole for first in it.inputs[:1] for whole in thawed(first) if whole not in found]
+    return [it for it in found if it.op not in ("const", "import")]

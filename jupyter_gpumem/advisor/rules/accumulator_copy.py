@@ -41,14 +41,16 @@ import ast
 from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.fixes.add_in_place import add_in_place, mentions, rebuilds
+from jupyter_gpumem.advisor.fixes.add_in_place import add_in_place, rebuilds
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.program import Program, locate
 from jupyter_gpumem.advisor.flow.values import Value, freeze, upstream
 from jupyter_gpumem.advisor.phrases import function_of, named
+from jupyter_gpumem.advisor.proof.conditions import offer
+from jupyter_gpumem.advisor.proof.obstacles import all_is_followed
 from jupyter_gpumem.advisor.rule import Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import last_name
+from jupyter_gpumem.advisor.source.syntax import assigned_in, is_call_of, last_name, mentions, names_in, nodes_of
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.report import Finding, Fix
 from jupyter_gpumem.model.sizes import format_size, on_device
@@ -105,34 +107,27 @@ def _accumulates(store: Value, program: Program) -> bool:
     if any(last_name(it) == "function" for outer in place.chain() for it in _decorators(outer.scope.function)):
         return False
     is_rebuilt = rebuilds(statement.value) or any(isinstance(it.node, ast.ListComp) for it in store.objects)
-    if not is_rebuilt or not mentions(statement.value, statement.targets[0]):
+    if not is_rebuilt or not (own := set(mentions(statement.value, ast.unparse(statement.targets[0])))):
         return False
     built = rebuilds(statement.value)
     lists = [it for it in ast.walk(built or statement.value) if isinstance(it, (ast.Name, ast.Attribute, ast.Call))]
-    own = set(mentions(statement.value, statement.targets[0]))
-    local = {it.id for it in lists if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Store)}
-    others = [it for it in lists if own.isdisjoint(ast.walk(it)) and not local & {*_names(it)}]
+    local = assigned_in(built or statement.value)
+    others = [it for it in lists if own.isdisjoint(ast.walk(it)) and not local & names_in(it)]
     values = [value for it in others for value in program.record.values.get(it, [])[-1:]]
-    return any(map(_is_list_of_gradients, values)) or _reads_grad(statement.value)
+    return any(map(_is_list_of_gradients, values)) or any(
+        it.attr == "grad" for it in nodes_of(ast.Attribute, statement.value)
+    )
 
 
 def _decorators(function: object) -> list[ast.expr]:
     return getattr(getattr(function, "node", None), "decorator_list", [])
 
 
-def _names(node: ast.AST) -> Iterator[str]:
-    return (it.id for it in ast.walk(node) if isinstance(it, ast.Name))
-
-
-def _reads_grad(node: ast.AST) -> bool:
-    return any(isinstance(it, ast.Attribute) and it.attr == "grad" for it in ast.walk(node))
-
-
 def _is_list_of_gradients(value: Value) -> bool:
     """A norm of the gradients does not count: `[g / norm for g in gradients]` clips, and does not accumulate."""
 
     def is_list(it: Value) -> bool:
-        return not (isinstance(it.node, ast.Call) and last_name(it.node) in ("global_norm", "norm", "add_n", "sum"))
+        return not is_call_of(it.node, "global_norm", "norm", "add_n", "sum")
 
     nodes = (it.node for it in upstream([freeze(value)], is_list) if isinstance(it.node, (ast.Call, ast.Attribute)))
     return any(last_name(node) in ("gradient", "grad") for node in nodes)
@@ -141,7 +136,7 @@ def _is_list_of_gradients(value: Value) -> bool:
 def _fix(store: Value, evidence: Evidence) -> Fix:
     program, place = evidence.program, store.place
     assert place is not None
-    draft = Draft(program, evidence.snapshot)
+    draft = Draft(evidence)
     names = (it for it in ast.walk(place.stmt) if isinstance(it, ast.Name))
     read = ((it.id, value) for it in names for value in program.record.values.get(it, [])[-1:])
     gradients = (
@@ -152,9 +147,10 @@ def _fix(store: Value, evidence: Evidence) -> Fix:
     )
     try:
         add_in_place(draft, place, dict(gradients))
-        return draft.fix(_TITLE, True, "each sum is computed as before")
-    except CannotRewrite:
-        return Fix(f"{_TITLE}: `for at, new in enumerate(gradients): sums[at] = sums[at] + new`, then `del gradients`")
+        return draft.fix(_TITLE, all_is_followed(evidence, "each sum is computed as before", [store]))
+    except CannotRewrite as refusal:
+        how = "`for at, new in enumerate(gradients): sums[at] = sums[at] + new`, then `del gradients`"
+        return offer(f"{_TITLE}: {how}", refusal=refusal)
 
 
 RULE = Rule(CODE, check, order=30)

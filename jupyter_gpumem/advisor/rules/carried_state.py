@@ -48,13 +48,15 @@ from functools import partial
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.graph_cases import Case
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.fixes.truncate import Carried, Cut, detach_at_edge, retains_graph
+from jupyter_gpumem.advisor.fixes.truncate import Carried, Cut, detach_at_edge
 from jupyter_gpumem.advisor.flow.program import Program, locate
 from jupyter_gpumem.advisor.flow.values import Backward, Place, Turn, Value, upstream
 from jupyter_gpumem.advisor.phrases import function_of
+from jupyter_gpumem.advisor.proof.conditions import change, offer
+from jupyter_gpumem.advisor.proof.gradients import stops_at_state
 from jupyter_gpumem.advisor.rule import Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import last_name
+from jupyter_gpumem.advisor.source.syntax import is_switched_on, last_name
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.report import Finding, Fix
 from jupyter_gpumem.model.sizes import format_size, on_device
@@ -64,6 +66,7 @@ CODE = "carried-state"
 _FEWEST_SPENT_PASSES = 4
 _FEWEST_NODES = 12
 _MOST_BACKWARDS = 16
+_TRUNCATES = "gradients no longer flow into earlier steps, which is what most training loops intend"
 
 
 @dataclass(frozen=True)
@@ -150,13 +153,13 @@ def _piles_up(edge: Edge, case: Case, program: Program) -> bool:
     has_run_before = facts.spent and (facts.passes or 0) >= _FEWEST_SPENT_PASSES and not edge.backward.supposed
     return (
         has_run_before
-        or any(retains_graph(it.node) for it in backwards)
+        or any(is_switched_on(it.node, "retain_graph") for it in backwards)
         or (edge.backward.supposed and facts.chained and _retained_somewhere(program))
     )
 
 
 def _retained_somewhere(program: Program) -> bool:
-    return any(retains_graph(it.node) for it in program.record.calls)
+    return any(is_switched_on(it.node, "retain_graph") for it in program.record.calls)
 
 
 def _is_truncated(state: Carried, edge: Edge) -> bool:
@@ -205,16 +208,22 @@ def _claim(edge: Edge, cases: list[Case], evidence: Evidence) -> Claim:
 def _fix(edge: Edge, cases: list[Case], evidence: Evidence) -> Fix:
     names = ", ".join(f"`{it.name}`" for it in edge.states)
     title = f"Detach {names} at the end of each step"
-    reason = "gradients no longer flow into earlier steps, which is what most training loops intend"
-    if edge.optimizes_state:
-        reason = f"gradients are taken with respect to {names}, and never go further back"
+    holders, call = [at for case in cases for at in case.holders], ".detach()"
+    condition = change(_TRUNCATES)
     try:
-        draft = Draft(evidence.program, evidence.snapshot)
-        cut = Cut(evidence.snapshot, ".detach().requires_grad_()" if edge.optimizes_state else ".detach()")
+        draft, in_place = Draft(evidence), None
+        if edge.optimizes_state:
+            call, condition = (
+                ".detach().requires_grad_()",
+                stops_at_state(evidence, names, edge.backward, [it.store for it in edge.states]),
+            )
+            in_place = [f"{it.name} = {it.name}{call}" for it in edge.states if isinstance(it.target, ast.Name)]
+        cut = Cut(evidence.snapshot, call)
         detach_at_edge(draft, edge.backward, edge.turn, edge.states, cut, may_free=not edge.shares_more)
-        return draft.fix(title, edge.optimizes_state, reason, [at for case in cases for at in case.holders])
-    except CannotRewrite:
-        return Fix(f"{title}, with `.detach()` on each of its tensors, and drop `retain_graph=True`", False, reason)
+        return draft.fix(title, condition, holders=holders, in_place=in_place)
+    except CannotRewrite as refusal:
+        title += ", with `.detach()` on each of its tensors, and drop `retain_graph=True`"
+        return offer(title, change(_TRUNCATES), refusal=refusal)
 
 
 RULE = Rule(CODE, check, order=20)

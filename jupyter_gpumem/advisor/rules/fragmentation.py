@@ -40,8 +40,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.proof.commands import leaves_the_notebook_alone
+from jupyter_gpumem.advisor.proof.conditions import offer
 from jupyter_gpumem.advisor.rule import Claim, Rule
-from jupyter_gpumem.model.report import Finding, Fix
+from jupyter_gpumem.model.report import Finding
 from jupyter_gpumem.model.sizes import format_size, on_device
 
 CODE = "fragmentation"
@@ -59,8 +61,8 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         return
     expand = f"Restart the kernel, and set `{_SETTING}` before the first use of CUDA"
     fixes = (
-        *[Fix(expand, True, "only the allocator changes")] * failure.can_expand_segments,
-        Fix("Keep sizes the same from step to step, for example by padding batches to a few fixed lengths"),
+        *[offer(expand, leaves_the_notebook_alone())] * failure.can_expand_segments,
+        offer("Keep sizes the same from step to step, for example by padding batches to a few fixed lengths"),
     )
     finding = Finding(
         CODE,

@@ -54,12 +54,13 @@ from jupyter_gpumem.advisor.analyses.growth import (
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.program import Program, locate
-from jupyter_gpumem.advisor.flow.values import Call, Function, Place, Value
+from jupyter_gpumem.advisor.flow.values import Call, Function, Partial, Place, Value
 from jupyter_gpumem.advisor.phrases import function_of
+from jupyter_gpumem.advisor.proof.conditions import doubt, offer
 from jupyter_gpumem.advisor.rule import Claim, Rule, recalled
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import last_name
+from jupyter_gpumem.advisor.source.syntax import called_names, first_target, last_name
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.holdings import Holding, common_path
 from jupyter_gpumem.model.report import Finding, Fix
@@ -135,8 +136,8 @@ def _functions(hook: Value) -> Iterator[Function]:
             yield target.detail
         elif target.op == "instance" and (method := target.detail.find("__call__")):
             yield from _functions(method)
-        elif isinstance(target.node, ast.Call) and last_name(target.node) == "partial" and target.inputs:
-            yield from _functions(target.inputs[0])
+        elif isinstance(target.detail, Partial):
+            yield from _functions(target.detail.callee)
 
 
 def _hook_that_fills(suspect: Suspect, hooks: list[Hook], evidence: Evidence) -> Hook | None:
@@ -160,7 +161,7 @@ def _hook_that_fills(suspect: Suspect, hooks: list[Hook], evidence: Evidence) ->
 
 
 def _adds_items(function: Function) -> bool:
-    return any(isinstance(it, ast.Call) and last_name(it) in _ADDS for it in ast.walk(function.node))
+    return not _ADDS.isdisjoint(called_names(function.node))
 
 
 def _claim(hook: Hook, group: list[Suspect], evidence: Evidence) -> Claim | None:
@@ -259,8 +260,7 @@ def _fixes(hook: Hook, holding: Holding, path: str, evidence: Evidence) -> Itera
     place, node = hook.call.place, hook.call.node
     statement, reason = place.stmt, f"`{path}` then gets nothing from later passes"
     is_plain = place.outer is None and getattr(statement, "value", None) is node and place.code.file is None
-    targets = statement.targets if is_plain and isinstance(statement, ast.Assign) else []
-    handle = ast.unparse(targets[0]) if targets else None
+    handle = first_target(statement) if is_plain else None
     commands = []
     if handle and hook.copies == 1:
         commands = [f"{handle}.remove()"]
@@ -275,17 +275,16 @@ def _fixes(hook: Hook, holding: Holding, path: str, evidence: Evidence) -> Itera
         own = [it.top.stmt for it in _passes_since(hook, evidence.program) if it.top.code is place.code]
         is_too_late = hook.copies == 1 and _count(place) == evidence.cell.execution_count
         if is_plain and own and not is_too_late:
-            draft = Draft(evidence.program, evidence.snapshot)
+            draft = Draft(evidence)
             rewrite = draft.at(place)
             if handle is None:
                 handle = rewrite.fresh_name("handle", place.scope.history)
                 rewrite.insert(rewrite.start(statement), f"{handle} = ")
             rewrite.insert_after(own[-1], f"{handle}.remove()")
-            yield replace(draft.fix(title, None, reason), run=run, rerun=())
+            yield replace(draft.fix(title, doubt(reason)), run=run, rerun=(), remark="")
             return
-    yield Fix(
-        f"{title}: keep the handle that `{last_name(node)}` returns, and call its `.remove()`", None, reason, run=run
-    )
+    title += f": keep the handle that `{last_name(node)}` returns, and call its `.remove()`"
+    yield offer(title, doubt(reason), run=run)
 
 
 RULE = Rule(CODE, check, order=15)

@@ -27,7 +27,8 @@ for batch in batches:
 
 ## When results change
 
-They do not: the edit is offered only where no backward pass goes through the stored value.
+They stay the same if no backward pass goes through the stored value. The fix says "unknown" where code that the advisor
+cannot follow might take one.
 
 ## False alarms
 
@@ -41,10 +42,12 @@ from dataclasses import replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.graph_cases import Case
-from jupyter_gpumem.advisor.fixes.detach import Detacher, first_keeps
+from jupyter_gpumem.advisor.fixes.detach import detach_where_kept, first_keeps
 from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.fixes.steps import freeing
 from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.phrases import graph_finding
+from jupyter_gpumem.advisor.proof.conditions import doubt, offer
 from jupyter_gpumem.advisor.rule import Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.report import Fix
@@ -61,26 +64,20 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         if lead.verdict != "beside-training" or not lead.piles_up:
             continue
         keep = first_keeps(evidence.program, lead)[0] if lead.keeps else None
-        fix = _fix(case, evidence) if keep else Fix(_SUGGESTION, None, _condition(case))
-        finding = graph_finding(CODE, "warning", case, evidence.snapshot, _WHY, [fix])
+        finding = graph_finding(CODE, "warning", case, evidence.snapshot, _WHY, [_fix(case, evidence)])
         yield Claim(replace(finding, location=locate(keep.place, keep.node) if keep else None), case.holders)
 
 
 def _fix(case: Case, evidence: Evidence) -> Fix:
-    reason = f"no backward pass goes through `{case.holder}`"
-    draft = Draft(evidence.program, evidence.snapshot)
-    detacher = Detacher(draft)
     try:
-        for member in case.members:
-            if member.keeps:
-                detacher.cut(member)
-        return draft.fix("Store the value without its graph, with `.detach()`", True, reason, case.holders)
-    except CannotRewrite:
-        return Fix(_SUGGESTION, True, reason)
-
-
-def _condition(case: Case) -> str:
-    return f"they stay the same unless a backward pass goes through `{case.holder}`"
+        if not case.lead.keeps:
+            raise CannotRewrite("the source does not show the line that stores them")
+        draft = Draft(evidence)
+        detach_where_kept(draft, case.members, f"`{case.holder}`" if case.holder else "these values")
+        return draft.fix("Store the value without its graph, with `.detach()`", holders=case.holders)
+    except CannotRewrite as refusal:
+        condition = doubt(f"they stay the same unless a backward pass goes through `{case.holder}`")
+        return offer(_SUGGESTION, condition, run=freeing(evidence, case.holders), refusal=refusal)
 
 
 RULE = Rule(CODE, check)

@@ -23,7 +23,8 @@ with torch.no_grad():
         vectors.append(model(batch))
 ```
 
-If the loop also trains, only the statements that evaluate are wrapped.
+If the loop also trains, only the statements that evaluate are wrapped. Where even those may need gradients, the fix is
+`.detach()` on the value that is kept.
 
 ## When results change
 
@@ -32,7 +33,8 @@ The numbers stay the same, to rounding. You can no longer call `backward()` on t
 ## False alarms
 
 The advisor cannot read a cell that you have not run yet. If a later cell calls `backward()` on these outputs, they are
-needed. The graph of a single forward pass is therefore only a note, unless the model is plainly set up for inference.
+needed. The graph of a single forward pass is therefore only a note, unless the model is in `eval()` mode and either
+nothing trains it or the code reads an answer from the output, as with `argmax` or `.item()`.
 """
 
 from __future__ import annotations
@@ -42,10 +44,13 @@ from contextlib import suppress
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.graph_cases import Case
-from jupyter_gpumem.advisor.fixes.detach import Detacher
+from jupyter_gpumem.advisor.fixes.detach import detach_where_kept
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.no_grad import switch_off_gradients
+from jupyter_gpumem.advisor.fixes.steps import freeing
+from jupyter_gpumem.advisor.flow.values import freeze, upstream
 from jupyter_gpumem.advisor.phrases import graph_finding
+from jupyter_gpumem.advisor.proof.conditions import doubt, offer
 from jupyter_gpumem.advisor.rule import Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.report import Fix
@@ -89,8 +94,13 @@ def _is_inference(case: Case, evidence: Evidence) -> bool:
         return (
             not program.backwards_in(lead.turn.loop) and (facts.passes == 1 or not facts.chained) and _is_rebuilt(case)
         )
-    trains_somewhere = facts.optimized or any(not it.supposed for it in program.record.backwards)
-    return set_for_inference and not trains_somewhere and not evidence.snapshot.running
+    if not set_for_inference or any(it.facts.scalar for it in case.members):
+        return False
+    is_read_out = any((it.origin or it) in program.read_out for it in lead.forwards)
+    if evidence.snapshot.running:  # the end of the cell will judge a graph that is still there
+        variables = map(freeze, program.record.notebook.variables.values())
+        return is_read_out and set(lead.forwards).isdisjoint(upstream(variables))
+    return is_read_out or not (facts.optimized or any(not it.supposed for it in program.record.backwards))
 
 
 def _is_rebuilt(case: Case) -> bool:
@@ -98,23 +108,27 @@ def _is_rebuilt(case: Case) -> bool:
     return not (case.lead.trace and case.lead.trace.keeps and not case.lead.trace.keeps[0].place.scope.in_model)
 
 
-def _fixes(case: Case, evidence: Evidence, is_certain: bool) -> Iterator[Fix]:
+def _fixes(case: Case, evidence: Evidence, is_certain: bool) -> list[Fix]:
+    """`no_grad` saves the most. Where it is not proved, `.detach()` comes first, since that touches nothing else."""
     name = f"`{case.holder}`" if case.holder else "these values"
-    keeps = True if is_certain else None
-    reason = f"no cell so far takes gradients through {name}" if is_certain else "only if no backward is to follow"
+    unsure = [] if is_certain else [doubt("they stay the same only if no backward is to follow")]
+    try:
+        draft = Draft(evidence)
+        switch_off_gradients(draft, case.members, name)
+        fixes = [draft.fix("Run the model under `torch.no_grad()`", *unsure, holders=case.holders)]
+        if all(it.holds for it in draft.conditions):
+            return fixes
+    except CannotRewrite as refusal:
+        title = f"Compute {name} inside `with torch.no_grad():`, and leave any training outside that block"
+        condition = doubt("they stay the same if nothing in the block needs gradients")
+        fixes = [offer(title, condition, run=freeing(evidence, case.holders), refusal=refusal)]
     with suppress(CannotRewrite):
-        draft = Draft(evidence.program, evidence.snapshot)
-        switch_off_gradients(draft, case.members)
-        yield draft.fix("Run the model under `torch.no_grad()`", keeps, reason, case.holders)
-        return
-    with suppress(CannotRewrite):
-        if case.lead.keeps:
-            draft = Draft(evidence.program, evidence.snapshot)
-            detacher = Detacher(draft)
-            for member in case.members:
-                detacher.cut(member)
-            yield draft.fix("Keep the values without their graph, with `.detach()`", keeps, reason, case.holders)
-    yield Fix(f"Compute {name} inside `with torch.no_grad():`, and leave any training outside that block", None, reason)
+        draft = Draft(evidence)
+        detach_where_kept(draft, case.members, name)
+        fixes.insert(
+            0, draft.fix("Keep the values without their graph, with `.detach()`", *unsure, holders=case.holders)
+        )
+    return fixes
 
 
 RULE = Rule(CODE, check)

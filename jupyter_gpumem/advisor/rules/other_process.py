@@ -30,8 +30,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.proof.commands import leaves_the_notebook_alone
+from jupyter_gpumem.advisor.proof.conditions import offer
 from jupyter_gpumem.advisor.rule import Claim, Rule
-from jupyter_gpumem.model.report import Finding, Fix
+from jupyter_gpumem.model.report import Finding
 from jupyter_gpumem.model.sizes import GIB, format_size
 
 CODE = "other-process"
@@ -58,7 +60,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         "Another notebook or job uses the same card, and a kernel keeps its memory until it is shut down.",
         others,
         device,
-        fixes=(Fix(title, True, "this notebook does not change"),),
+        fixes=(offer(title, leaves_the_notebook_alone()),),
         standing=False,
     )
     yield Claim(finding)

@@ -33,21 +33,21 @@ You may want to use the latest result as `_`, so in its own cell it is only a no
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.fixes.draft import FREE
+from jupyter_gpumem.advisor.fixes.steps import FREE
 from jupyter_gpumem.advisor.phrases import listed
+from jupyter_gpumem.advisor.proof.commands import no_cell_reads_the_cache
+from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
 from jupyter_gpumem.advisor.rule import Claim, Rule
 from jupyter_gpumem.model.evidence import main_device
-from jupyter_gpumem.model.report import Finding, Fix
+from jupyter_gpumem.model.report import Finding
 from jupyter_gpumem.model.sizes import format_size, on_device
 
 CODE = "output-cache"
 
 _MOST_NAMED = 3
-_READS_CACHE = re.compile(r"\bOut\[|(?<![\w.])_\d+\b")
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
@@ -70,28 +70,17 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     )
     is_latest = size - reach.get(f"Out[{evidence.cell.execution_count}]", 0) < evidence.warn_above and len(names) == 1
     device = main_device(snapshot.exclusive_amounts(pins))
-    is_read = any(_READS_CACHE.search(it.text) for it in evidence.cells if not it.text.startswith("%gpumem"))
-    reason = (
-        "a cell reads the cache" if is_read else "none of your variables changes, and only the cached values are lost"
-    )
+    unread = no_cell_reads_the_cache(evidence)
     fixes = [
-        Fix("Empty the output cache", None if is_read else True, reason, run=FREE),
-        Fix("Show large values with `display(value)`, which keeps nothing", True, "the output looks the same"),
+        offer("Empty the output cache", unread, run=FREE),
+        offer("Show large values with `display(value)`, which keeps nothing", unread),
     ]
     if models := [it.named for it in snapshot.sole_models if it.root.kind == "output"]:
+        keep = "Keep the model, which `%gpumem free` tells you how to name, and drop the rest"
+        loss = change(f"the only copy of {listed(models)} is lost")
         fixes = [
-            Fix(
-                "Keep the model, which `%gpumem free` tells you how to name, and drop the rest",
-                None,
-                "other cached results are lost",
-                run=FREE,
-            ),
-            Fix(
-                "Empty the output cache, with the model",
-                False,
-                f"the only copy of {listed(models)} is lost",
-                run=f"{FREE} --all",
-            ),
+            offer(keep, doubt("other cached results are lost"), run=FREE),
+            offer("Empty the output cache, with the model", loss, run=f"{FREE} --all"),
         ]
         if any(it.was_model and it.kept for it in snapshot.deleted):  # the user wanted it gone
             fixes.reverse()

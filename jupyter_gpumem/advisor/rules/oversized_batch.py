@@ -48,7 +48,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.fixes.draft import FREE
+from jupyter_gpumem.advisor.fixes.steps import FREE
+from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
 from jupyter_gpumem.advisor.rule import Claim, Rule
 from jupyter_gpumem.model.evidence import Forward, Snapshot
 from jupyter_gpumem.model.report import Breakdown, Finding, Fix, Usage
@@ -220,7 +221,7 @@ def _padding(forward: Forward | None) -> str:
 def _unless_training(step: _Step, snapshot: Snapshot) -> Iterator[Fix]:
     if step.trains and snapshot.forward and snapshot.forward.training is False and not snapshot.optimizers:
         title = "If you are not training, call the model inside `with torch.no_grad():`, which takes far less"
-        yield Fix(title, None, "they stay the same, as long as no backward is to follow", run=FREE)
+        yield offer(title, doubt("they stay the same, as long as no backward is to follow"), run=FREE)
 
 
 def _fixes(step: _Step, batch: int | None, run: str | None) -> Iterator[Fix]:
@@ -229,20 +230,20 @@ def _fixes(step: _Step, batch: int | None, run: str | None) -> Iterator[Fix]:
         steps = math.ceil(step.shape[0] / batch)
         title = f"use a batch of {batch}, and add up the gradients of {steps} batches before each optimizer step"
         reason = f"training stays the same if each loss is divided by {steps} and the model has no BatchNorm"
-        yield Fix(_sentence(lead + title), None, reason, run=run)
+        yield offer(_sentence(lead + title), doubt(reason), run=run)
     elif batch:
         title = f"feed the model {batch} rows at a time, and join the results"
         mode = "with `training=False`" if step.is_tensorflow else "for a model in `eval()` mode"
-        yield Fix(_sentence(lead + title), None, f"they stay the same {mode}", run=run)
+        yield offer(_sentence(lead + title), doubt(f"they stay the same {mode}"), run=run)
     if run and step.trains and step.is_tensorflow:
-        yield Fix("Use shorter inputs, or Keras's `mixed_float16` policy", False, "the numbers differ", run=run)
+        yield offer("Use shorter inputs, or Keras's `mixed_float16` policy", change("the numbers differ"), run=run)
     elif run and step.trains:
         title = (
             "Use shorter inputs, mixed precision or activation checkpointing; `jupyter_gpumem.estimate()` compares them"
         )
-        yield Fix(title, None, "only checkpointing leaves the numbers as they are", run=run)
+        yield offer(title, doubt("only checkpointing leaves the numbers as they are"), run=run)
     elif run and not batch:
-        yield Fix("Use shorter inputs, or a smaller or half-precision model", False, "the outputs differ", run=run)
+        yield offer("Use shorter inputs, or a smaller or half-precision model", change("the outputs differ"), run=run)
 
 
 def _sentence(text: str) -> str:

@@ -35,12 +35,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.fixes.draft import FREE
+from jupyter_gpumem.advisor.fixes.steps import FREE
 from jupyter_gpumem.advisor.flow.program import location_of
 from jupyter_gpumem.advisor.phrases import listed, named
+from jupyter_gpumem.advisor.proof.commands import only_frames_are_lost
+from jupyter_gpumem.advisor.proof.conditions import doubt, offer
 from jupyter_gpumem.advisor.rule import Claim, Rule
 from jupyter_gpumem.model.evidence import Snapshot, main_device, total
-from jupyter_gpumem.model.report import Finding, Fix
+from jupyter_gpumem.model.report import Finding
 from jupyter_gpumem.model.sizes import format_size, on_device
 
 CODE = "traceback-pins"
@@ -74,7 +76,7 @@ def _finding(snapshot: Snapshot, amounts: dict[str, int], is_aftermath: bool) ->
     lost = [f"{named(it)} ({it.kind})" for it in snapshot.lost_with_traceback() if not it.is_model]
     reasons = [f"only the traceback holds {listed(lost)}, which would be lost"] * bool(lost)
     reasons += [f"the only copy of {listed(kept)} is kept, with the line that binds it to a name"] * bool(kept)
-    reason = "; ".join(reasons) or "your variables stay"
+    condition = doubt("; ".join(reasons)) if reasons else only_frames_are_lost(snapshot)
     frame = snapshot.stack[-1] if snapshot.stack and not is_aftermath else None
     return Finding(
         CODE,
@@ -85,9 +87,7 @@ def _finding(snapshot: Snapshot, amounts: dict[str, int], is_aftermath: bool) ->
         device,
         _HOLDER,
         location_of(frame.code, frame.line) if frame else None,
-        fixes=(
-            Fix("Drop the traceback, once you no longer need `%debug`", None if reasons else True, reason, run=FREE),
-        ),
+        fixes=(offer("Drop the traceback, once you no longer need `%debug`", condition, run=FREE),),
     )
 
 
@@ -99,7 +99,7 @@ def _earlier_error(evidence: Evidence) -> Finding | None:
     if size < max(1, evidence.warn_above):
         return None
     message = f"While this cell ran, the error before it held {format_size(size)} {on_device(device)} in `{_HOLDER}`"
-    fix = Fix("Drop the traceback before you try again", True, "your variables stay", run=FREE)
+    fix = offer("Drop the traceback before you try again", only_frames_are_lost(evidence.snapshot), run=FREE)
     return Finding(CODE, "note", message, _WHY, size, device, _HOLDER, fixes=(fix,), standing=False)
 
 

@@ -46,12 +46,15 @@ from dataclasses import replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.growth import changed_roots
-from jupyter_gpumem.advisor.fixes.draft import FREE, Draft
+from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.fixes.steps import FREE
 from jupyter_gpumem.advisor.flow.program import is_running, locate
 from jupyter_gpumem.advisor.flow.values import Call, Place
+from jupyter_gpumem.advisor.proof.conditions import Condition, doubt, offer
+from jupyter_gpumem.advisor.proof.obstacles import all_is_followed, line_of
 from jupyter_gpumem.advisor.rule import Claim, Rule, recalled
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import last_name
+from jupyter_gpumem.advisor.source.syntax import assigned_in, last_name
 from jupyter_gpumem.model.paths import FIGURES
 from jupyter_gpumem.model.report import RAM, Finding, Fix
 from jupyter_gpumem.model.sizes import format_size
@@ -118,7 +121,7 @@ def _fix(maker: Call | None, is_saved: bool, evidence: Evidence) -> Fix:
     try:
         if maker is None:
             raise CannotRewrite("the source does not show where they are opened")
-        draft = Draft(evidence.program, evidence.snapshot)
+        draft = Draft(evidence)
         uses = [maker, *_calls_beside(maker, "savefig", evidence), *_calls_beside(maker, "show", evidence)]
         place = _around(maker.place, [it.place for it in uses])
         pyplot = _pyplot_name(place, evidence)
@@ -127,10 +130,23 @@ def _fix(maker: Call | None, is_saved: bool, evidence: Evidence) -> Fix:
         lines = [f"{pyplot}.show()"] * (len(uses) == 1) + [f"{pyplot}.close({_figure_name(maker, place)})"]
         draft.need(place, "gc")
         draft.at(place).insert_after(place.block[-1], *lines, "gc.collect()  # a closed figure refers to itself")
-        reason = "the files are the same, though the notebook no longer shows the figures" if is_saved else ""
-        return draft.fix(_TITLE, True, reason or "each figure is shown before it is closed")
-    except CannotRewrite:
-        return Fix(f"{_TITLE}, with `plt.close(fig)`")
+        claim = "the files are the same, though the notebook no longer shows the figures" if is_saved else ""
+        made = evidence.program.record.values[maker.node]
+        followed = all_is_followed(evidence, claim or "each figure is shown before it is closed", made)
+        return draft.fix(_TITLE, followed, *_later_uses(maker, evidence))
+    except CannotRewrite as refusal:
+        return offer(f"{_TITLE}, with `plt.close(fig)`", refusal=refusal)
+
+
+def _later_uses(maker: Call, evidence: Evidence) -> Iterator[Condition]:
+    """pyplot's functions work on the current figure, which after the loop was the last of these."""
+    calls = evidence.program.record.calls
+    for call in calls[calls.index(maker) + 1 :]:
+        is_inside = any(call.place.is_in(it.loop) for it in maker.place.turns) or call.place.scope.supposed
+        if call.name.startswith("matplotlib.pyplot.") and not is_inside and call.place.top.code is maker.place.top.code:
+            if call.name not in _MAKERS and last_name(call.node) not in ("close", "imread", "show"):
+                yield doubt(f"{line_of(call.place, call.node)} works on a figure that would then be closed")
+            return
 
 
 def _around(maker: Place, uses: list[Place]) -> Place:
@@ -145,7 +161,7 @@ def _around(maker: Place, uses: list[Place]) -> Place:
 
 def _pyplot_name(place: Place, evidence: Evidence) -> str | None:
     names = place.scope.top.variables
-    return next((it for it in names if evidence.program.is_imported(place.scope, it, "matplotlib.pyplot")), None)
+    return next((it for it in names if evidence.program.is_imported(place, it, "matplotlib.pyplot")), None)
 
 
 def _figure_name(maker: Call, place: Place) -> str:
@@ -155,7 +171,8 @@ def _figure_name(maker: Call, place: Place) -> str:
         return ""
     match statement.targets[0], last_name(maker.node):
         case (ast.Name(name), "figure") | (ast.Tuple([ast.Name(name), _]), "subplots" | "subplot_mosaic"):
-            return name if name != "_" else ""
+            later = place.block[place.block.index(statement) + 1 :]
+            return name if name != "_" and name not in assigned_in(later) else ""
     return ""
 
 

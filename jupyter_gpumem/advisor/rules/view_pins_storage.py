@@ -24,8 +24,8 @@ For NumPy and pandas it is `.copy()`.
 
 ## When results change
 
-The numbers stay the same. A copy no longer follows later writes to its base, so if the code makes any, the fix says
-that it cannot promise.
+The numbers stay the same. A copy no longer follows later writes to its base, nor the base those to the copy.
+If the code makes any, the fix names the line and promises nothing.
 
 ## False alarms
 
@@ -41,12 +41,16 @@ from collections.abc import Iterator
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.growth import changed_roots, item_stores, repeated_fill
 from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.flow.values import Place, Value, upstream
 from jupyter_gpumem.advisor.phrases import function_of
+from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.proof.copies import nothing_writes_to
+from jupyter_gpumem.advisor.proof.gradients import graph_is_unused
 from jupyter_gpumem.advisor.rule import Claim, Rule, recalled
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import last_name
+from jupyter_gpumem.advisor.source.syntax import first_target, is_call_of, last_name
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.holdings import Holding, common_path
 from jupyter_gpumem.model.report import Finding, Fix, Location
@@ -57,11 +61,6 @@ CODE = "view-pins-storage"
 _MOST_HOLDERS = 32
 _MOST_PARTS = 200
 _FEWEST_PILED = 3
-_TAKES_PART = ("chunk", "diagonal", "head", "narrow", "select", "split", "tail", "unbind")
-_SHARES = (
-    *("T", "asarray", "contiguous", "cpu", "data", "detach", "flatten", "float", "from_numpy", "numpy", "permute"),
-    *("ravel", "reshape", "squeeze", "t", "to", "to_numpy", "transpose", "unsqueeze", "values", "view"),
-)
 _SEQUENCES = ("chunk", "split", "unbind")
 _ARRAYS = ("DataFrame", "Series", "Tensor", "ndarray")
 _COPY = {"tensor": ".clone()", "array": ".copy()"}
@@ -122,7 +121,7 @@ def _claim(stores: list[Value], group: Group, evidence: Evidence) -> Claim:
     store = stores[0] if stores else None
     if lead.root.kind == "temporary":
         statement = store.place.stmt if store and store.place else None
-        path = ast.unparse(statement.targets[0]) if isinstance(statement, ast.Assign) else path
+        path = first_target(statement) or path
     is_pile = sum(it.pinned_storages for it in holdings) >= _FEWEST_PILED
     is_leftover = store is None or store.place is None or (bool(store.place.turns) and lead.length is None)
     is_sure = is_pile or (not is_leftover and size >= 2 * max(needed, evidence.warn_above))
@@ -154,9 +153,8 @@ def _fix(stores: list[Value], group: Group, evidence: Evidence) -> Fix:
     has_graph = any(it.graph for _, it in group)
     is_filled = all(it.place and it.place.turns for it in stores)
     is_flat = all(it.kind in _ARRAYS or (is_filled and it.arrays == it.length) for _, it in group)
-    reason = "a copy has the same numbers"
     try:
-        draft = Draft(evidence.program, evidence.snapshot)
+        draft = Draft(evidence)
         targets = {node: place for store in stores for node, place in _expressions(store, is_flat, evidence)}
         if not targets:
             raise CannotRewrite("the source does not show where the view is taken")
@@ -167,16 +165,31 @@ def _fix(stores: list[Value], group: Group, evidence: Evidence) -> Fix:
                 raise CannotRewrite("it may be a tensor or an array")
             calls.add(call := ".detach()" * (has_graph and kind == "tensor") + _COPY[kind])
             draft.at(place).call_method(node, call)
-        keeps: bool | None = True
-        if any(_writes_to_base(node, place, evidence) for node, place in targets.items()):
-            keeps, reason = None, "the code writes to the base in place, which a copy does not follow"
-        elif has_graph and evidence.program.backward_of(stores):
-            keeps, reason = None, "only if no backward pass goes through the stored values"
-        return draft.fix(f"Store a copy of the part, with `{min(calls)}`", keeps, reason, [at for at, _ in group])
-    except CannotRewrite:
-        return Fix(
-            f"Store a copy of the part, with {' or '.join(f'`{_COPY[it]}`' for it in sorted(kinds))}", True, reason
-        )
+        values = [it for node in targets for it in evidence.program.record.values[node]]
+        conditions = [nothing_writes_to(evidence, _with_their_stores(values, stores, evidence))]
+        conditions += [graph_is_unused(evidence, "the stored values", stores)] * has_graph
+        in_place = [line for _, it in group if len(calls) == 1 for line in _copying(it, min(calls))]
+        title, holders = f"Store a copy of the part, with `{min(calls)}`", [at for at, _ in group]
+        return draft.fix(title, *conditions, holders=holders, in_place=in_place)
+    except CannotRewrite as refusal:
+        title = f"Store a copy of the part, with {' or '.join(f'`{_COPY[it]}`' for it in sorted(kinds))}"
+        return offer(title, doubt("they stay the same if nothing writes to either afterwards"), refusal=refusal)
+
+
+def _with_their_stores(values: list[Value], stores: list[Value], evidence: Evidence) -> Iterator[tuple[Value, int]]:
+    """A variable's value is older than the line that stores it, and only later writes count."""
+    moments = sorted(it.after for store in stores if store.node for it in evidence.program.record.stores[store.node])
+    return ((it, next((at for at in moments if at >= it.after), it.after)) for it in values)
+
+
+def _copying(holding: Holding, call: str) -> list[str]:
+    """Code that replaces the views by copies where they are."""
+    path, is_flat = holding.path, holding.arrays == holding.length
+    if holding.kind in _ARRAYS:
+        return [f"{path} = {path}{call}"]
+    if holding.kind == "dict" and is_flat:
+        return [f"{path}.update({{key: part{call} for key, part in {path}.items()}})"]
+    return [f"{path}[:] = [part{call} for part in {path}]"] * (holding.kind == "list" and is_flat)
 
 
 def _expressions(store: Value, is_flat: bool, evidence: Evidence) -> list[tuple[ast.expr, Place]]:
@@ -185,7 +198,7 @@ def _expressions(store: Value, is_flat: bool, evidence: Evidence) -> list[tuple[
     `is_flat` says that the scan found one array for each store.
     """
     node, place, stored = store.node, store.place, store.detail
-    takes_items = isinstance(node, ast.AugAssign) or (isinstance(node, ast.Call) and last_name(node) == "extend")
+    takes_items = isinstance(node, ast.AugAssign) or is_call_of(node, "extend")
     if isinstance(stored, ast.Call) and last_name(stored) in ("list", "tuple") and len(stored.args) == 1:
         stored, takes_items = stored.args[0], True
     values = evidence.program.record.values.get(stored, [])
@@ -203,8 +216,10 @@ def _expressions(store: Value, is_flat: bool, evidence: Evidence) -> list[tuple[
 
 def _is_record(value: Value) -> bool:
     """A container or an object, also of a class that the analysis cannot see into, such as a named tuple."""
-    is_made = isinstance(value.node, ast.Call) and last_name(value.node)[:1].isupper()
-    return value.op in ("box", "instance") or (is_made and value.op in ("data", "forward"))
+    is_made = value.detail == "collections.namedtuple" or value.maker.rpartition(".")[2][:1].isupper()
+    return value.op in ("box", "instance") or (
+        is_made and isinstance(value.node, ast.Call) and not is_call_of(value.node, *vocabulary.SHARES)
+    )
 
 
 def _leaves(value: Value) -> list[Value]:
@@ -226,14 +241,14 @@ def _is_whole(value: Value) -> bool:
     sources = (
         [it.iter for it in ast.walk(statement) if isinstance(it, (ast.For, ast.comprehension))] if statement else []
     )
-    return value.node not in sources and not (isinstance(value.node, ast.Call) and last_name(value.node) in _SEQUENCES)
+    return value.node not in sources and not is_call_of(value.node, *_SEQUENCES)
 
 
 def _chain(value: Value) -> list[Value]:
     """The value, and those whose memory it shares."""
 
     def shares(it: Value) -> bool:
-        is_method = isinstance(it.node, (ast.Call, ast.Attribute)) and last_name(it.node) in (*_SHARES, *_TAKES_PART)
+        is_method = isinstance(it.node, (ast.Call, ast.Attribute)) and last_name(it.node) in vocabulary.SHARES
         is_step = isinstance(it.node, ast.Subscript) or is_method
         return it.op in ("store", "either") or (is_step and not _is_record(it))
 
@@ -242,9 +257,7 @@ def _chain(value: Value) -> list[Value]:
 
 def _is_view(value: Value) -> bool:
     nodes = (it.node for it in _chain(value) if it.op != "store")
-    return any(
-        isinstance(it, ast.Subscript) or (isinstance(it, ast.Call) and last_name(it) in _TAKES_PART) for it in nodes
-    )
+    return any(isinstance(it, ast.Subscript) or is_call_of(it, *vocabulary.TAKES_PART) for it in nodes)
 
 
 def _is_surely_an_array(value: Value) -> bool:
@@ -254,22 +267,6 @@ def _is_surely_an_array(value: Value) -> bool:
     return any(isinstance(it, ast.Slice) or ast.unparse(it) == "..." for it in axes) or any(
         source.op == "forward" for it in chain for source in it.inputs
     )
-
-
-def _writes_to_base(node: ast.expr, place: Place, evidence: Evidence) -> bool:
-    """Whether a later statement of the block changes, in place, a variable whose memory the view shares."""
-    stores = (it for value in evidence.program.record.values[node] for it in _chain(value) if it.op == "store")
-    names = {ast.unparse(target) for it in stores for target in getattr(it.node, "targets", ())}
-    later = (it for statement in place.block[place.block.index(place.stmt) + 1 :] for it in ast.walk(statement))
-    for it in later:
-        match it:
-            case ast.AugAssign(target=base) | ast.Subscript(value=base, ctx=ast.Store()) if ast.unparse(base) in names:
-                return True
-            case ast.Call(func=ast.Attribute(value=base, attr=name)) if (
-                name.endswith("_") and ast.unparse(base) in names
-            ):
-                return True
-    return False
 
 
 RULE = Rule(CODE, check, order=55)

@@ -42,6 +42,7 @@ from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.program import location_of
+from jupyter_gpumem.advisor.proof.conditions import doubt, offer
 from jupyter_gpumem.advisor.rule import Claim, Rule
 from jupyter_gpumem.model.evidence import CopiedList
 from jupyter_gpumem.model.report import Finding, Fix
@@ -77,8 +78,10 @@ def _fixes(copied: CopiedList) -> Iterator[Fix]:
         title += f". For long texts, use {arrow}" * (copied.item_kind == "str")
     else:
         title = f"Keep the items of `{path}` in one NumPy array for each field, or in {arrow}"
-    yield Fix(title, None, "the values stay the same, but the dataset may get them as other types")
-    yield Fix("Or use fewer workers, since each has its own copy", None, "random augmentations are drawn differently")
+    yield offer(title, doubt("the values stay the same, but the dataset may get them as other types"))
+    yield offer(
+        "Or use fewer workers, since each has its own copy", doubt("random augmentations are drawn differently")
+    )
 
 
 RULE = Rule(CODE, check)

@@ -11,9 +11,14 @@ from functools import cached_property, lru_cache
 
 from jupyter_gpumem.model.quiet import warnings_ignored
 
+MAGIC = "__magic__"  # a magic is parsed as a call of this, with the magic's name
+
 _PYTHON_BODY = re.compile(r"\s*%%(gpumem|time|capture|prun|debug)\b")
-_TIMED_STATEMENT = re.compile(r"(\s*)%time (?=[^\s-])")
-_MAGIC = re.compile(r"(\s*)([%!?]|[\w.]+\?{1,2}\s*$|[\w.,\s]+=\s*[%!]|(pip|conda|cd|ls|pwd)\b(?!\s*[=(.\[]))")
+_TIMED = re.compile(r"(\s*)([\w., ]+=\s*)?%time (?=[^\s-])")
+_MAGIC = re.compile(
+    r"(?P<start>\s*(?:[\w., ]+=\s*(?=[%!]))?)"
+    r"(?:%(?P<name>\w*)|(?P<shell>!|(?:pip|conda|cd|ls|pwd)\b(?!\s*[=(.\[]))|\?|[\w.]+\?{1,2}\s*$)"
+)
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _MOST_MAGICS = 100
 _FILENAME = "<jupyter-gpumem>"
@@ -96,13 +101,15 @@ def _blanked(literals: re.Match[str]) -> str:
 def _mask(lines: list[str], at: int) -> bool:
     if not 0 <= at < len(lines):
         return False
-    if timed := _TIMED_STATEMENT.match(lines[at]):
-        lines[at] = timed[1] + "if 1: " + lines[at][timed.end() :]  # as long as "%time ", so columns stay
+    if timed := _TIMED.match(lines[at]):
+        lead = timed[2] + " " * len("%time ") if timed[2] else "if 1: "  # as long as before, so columns stay
+        lines[at] = timed[1] + lead + lines[at][timed.end() :]
         return True
     if not (magic := _MAGIC.match(lines[at])):
         return False
     last = at
     while lines[last].endswith("\\\n") and last + 1 < len(lines):
         last += 1
-    lines[at : last + 1] = [magic[1] + "pass\n"] * (last + 1 - at)
+    name = magic["name"] or ("system" if magic["shell"] else "pinfo")
+    lines[at : last + 1] = [f"{magic['start']}{MAGIC}({name!r})\n", *["\n"] * (last - at)]
     return True

@@ -92,7 +92,7 @@ class Rewrite:
     def insert_after(self, statement: ast.stmt, *lines: str) -> None:
         self._require_own_line(statement)
         self._require_end_of_line(statement)
-        self._after[self.end(statement)[0]] += self._fitted(statement, lines)
+        self._after[self._last_line(statement)] += self._fitted(statement, lines)
 
     def replace_statement(self, statement: ast.stmt, *lines: str) -> None:
         """With no lines it is removed. A comment beside it stays."""
@@ -104,7 +104,7 @@ class Rewrite:
         self._require_end_of_line(statements[-1])
         self.insert_before(statements[0], header)
         inside_strings = self._lines_inside_strings()
-        for line in range(self._first_line(statements[0]), self.end(statements[-1])[0] + 1):
+        for line in range(self._first_line(statements[0]), self._last_line(statements[-1]) + 1):
             if line in self._indented:
                 raise CannotRewrite("two new blocks overlap")
             if line not in inside_strings:
@@ -154,6 +154,13 @@ class Rewrite:
 
     def _first_line(self, statement: ast.stmt) -> int:
         return min(it.lineno for it in (statement, *getattr(statement, "decorator_list", ())))
+
+    def _last_line(self, statement: ast.stmt) -> int:
+        """A magic may go on over lines that are blank in what was parsed."""
+        last = self.end(statement)[0]
+        while self._lines[last - 1].endswith("\\") and last < len(self._lines) and self._parsed.lines[last] == "\n":
+            last += 1
+        return last
 
     def _require_own_line(self, statement: ast.stmt) -> None:
         line, column = self.start(statement)

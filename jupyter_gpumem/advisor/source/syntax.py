@@ -1,10 +1,25 @@
-"""Small questions about a syntax tree."""
+"""Small questions about a syntax tree. Every part of the advisor asks them here."""
 
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+Nodes = ast.AST | Sequence[ast.AST]
+Found = TypeVar("Found")
+
+PATHS = (ast.Name, ast.Attribute, ast.Subscript)
+COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)
+
+
+def walk(nodes: Nodes) -> Iterator[ast.AST]:
+    return (it for node in ([nodes] if isinstance(nodes, ast.AST) else nodes) for it in ast.walk(node))
+
+
+def nodes_of(kind: type[Found], nodes: Nodes) -> list[Found]:
+    return [it for it in walk(nodes) if isinstance(it, kind)]
 
 
 def has_yield(node: ast.AST) -> bool:
@@ -13,8 +28,56 @@ def has_yield(node: ast.AST) -> bool:
     return isinstance(node, (ast.Yield, ast.YieldFrom)) or any(map(has_yield, ast.iter_child_nodes(node)))
 
 
-def last_name(node: ast.expr) -> str:
+def last_name(node: ast.AST | None) -> str:
     """`no_grad` for `torch.no_grad()`."""
     if isinstance(node, ast.Call):
         return last_name(node.func)
     return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
+
+
+def is_call_of(node: ast.AST | None, *names: str) -> bool:
+    return isinstance(node, ast.Call) and last_name(node) in names
+
+
+def called_names(nodes: Nodes) -> set[str]:
+    return set(map(last_name, nodes_of(ast.Call, nodes)))
+
+
+def names_in(nodes: Nodes) -> set[str]:
+    return {it.id for it in nodes_of(ast.Name, nodes)}
+
+
+def paths_in(nodes: Nodes) -> set[str]:
+    """The names, attributes and items that are mentioned, such as `self`, `self.log` and `self.log['loss']`."""
+    return {ast.unparse(it) for it in walk(nodes) if isinstance(it, PATHS)}
+
+
+def assigned_in(nodes: Nodes) -> set[str]:
+    """The paths that are bound or deleted."""
+    return {ast.unparse(it) for it in walk(nodes) if isinstance(it, PATHS) and not isinstance(it.ctx, ast.Load)}
+
+
+def mentions(nodes: Nodes, path: str) -> list[ast.expr]:
+    return [it for it in walk(nodes) if isinstance(it, PATHS) and ast.unparse(it) == path]
+
+
+def keyword(node: ast.AST | None, name: str) -> ast.expr | None:
+    """What a call passes under that name."""
+    return next((it.value for it in getattr(node, "keywords", ()) if it.arg == name), None)
+
+
+def is_switched_on(node: ast.AST | None, name: str) -> bool:
+    """Whether a call passes anything but False or None under that name."""
+    return (given := keyword(node, name)) is not None and ast.unparse(given) not in ("False", "None")
+
+
+def first_target(statement: ast.AST | None) -> str | None:
+    return ast.unparse(statement.targets[0]) if isinstance(statement, ast.Assign) else None
+
+
+def method_statement(statement: ast.stmt, name: str) -> ast.expr | None:
+    """`x`, if the statement is `x.name(...)`."""
+    match statement:
+        case ast.Expr(ast.Call(ast.Attribute(owner, attribute))) if attribute == name:
+            return owner
+    return None

@@ -77,6 +77,7 @@ class Attribution:
             optimizers=frozenset(self._ledger.optimizers),
             optimized_bytes=sum(self._ledger.blocks[address][0] for address in self._ledger.optimized),
             hooks=self._ledger.hooks,
+            layers=self._ledger.layers,
             truncated=truncated,
             unreadable=tuple(sorted(self._ledger.unreadable)),
             **progress,
@@ -216,6 +217,8 @@ class Attribution:
             chained=passes.chained,
             shared_start=passes.shared_start,
             repeated_share=passes.repeated_share,
+            input_share=passes.input_share,
+            is_sum=passes.is_sum,
             training=any(model.training for model in models) if models else None,
             optimized=any(leaf.address in ledger.optimized for leaf in leaves),
             stateful=any(model.stateful for model in models),
@@ -242,6 +245,8 @@ class Attribution:
             view_kinds=tally.view_kinds,
             has_tape=tally.has_tape,
             stateful=tally.stateful,
+            weight_writes=tally.weight_writes,
+            gradient_mark=tally.gradient_mark,
         )
 
     def _breakdown(self, saved_is_known: bool) -> dict[str, Breakdown]:

@@ -72,3 +72,7 @@ class Graphs(ABC):
     @abstractmethod
     def is_cast(self, at: int) -> bool:
         """Whether it only converts its input to another type or device."""
+
+    @abstractmethod
+    def is_addition(self, at: int) -> bool:
+        """Whether it only adds up or lines up its inputs."""

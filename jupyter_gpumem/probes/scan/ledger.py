@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
+from jupyter_gpumem.model.evidence import Layers
 from jupyter_gpumem.model.holdings import ItemKind
 from jupyter_gpumem.model.paths import Root, Step
 from jupyter_gpumem.model.report import RAM
@@ -57,6 +58,8 @@ class Tally:
     has_tape: bool = False
     stateful: bool = False
     item: ItemKind = "tensor"
+    weight_writes: int = 0
+    gradient_mark: int = 0
 
 
 @dataclass(slots=True)
@@ -77,6 +80,7 @@ class Ledger:
     model_names: set[str] = field(default_factory=set)
     optimizers: set[str] = field(default_factory=set)
     hooks: dict[str, int] = field(default_factory=dict)
+    layers: Layers = field(default_factory=Layers)
     counted: set[int] = field(default_factory=set)  # ids of the objects in some tally's loose bytes
     tensors: set[int] = field(default_factory=set)  # ids of the tensors that some path reaches
     unreadable: set[str] = field(default_factory=set)  # the type names of objects that raised an error when read

@@ -14,6 +14,8 @@ class Passes(NamedTuple):
     chained: bool = False
     shared_start: bool = False
     repeated_share: float = 0.0
+    input_share: float = 0.0
+    is_sum: bool = True
 
 
 def count_passes(graphs: Graphs, ledger: Ledger, order: list[int]) -> Passes:
@@ -34,7 +36,7 @@ def count_passes(graphs: Graphs, ledger: Ledger, order: list[int]) -> Passes:
     weight_users = {user for users in uses.values() for user in users}
     earliest: dict[int, int] = {}  # the first pass that each node depends on
     dependent: set[int] = set()
-    shared_start = False
+    shared_start, is_sum = False, True
     for at in reversed(order):
         if at not in pass_of:
             continue
@@ -48,6 +50,8 @@ def count_passes(graphs: Graphs, ledger: Ledger, order: list[int]) -> Passes:
         # The cut may fall inside a pass, so a link to the pass just before proves nothing.
         if first <= own - 2 and (at in weight_users or not weight_users.isdisjoint(graphs.inputs[at])):
             dependent.add(own)
+        if first <= own - 2 and own < count and not graphs.is_addition(at):
+            is_sum = False
 
     def size(nodes: list[int]) -> int:
         addresses = {address for at in nodes for address in graphs.saved.get(at, ())}
@@ -55,7 +59,19 @@ def count_passes(graphs: Graphs, ledger: Ledger, order: list[int]) -> Passes:
 
     before, repeated = (size([at for at, n in pass_of.items() if bool(n) is inside]) for inside in (False, True))
     chained = bool(dependent) and 2 * len(dependent) >= count - 2
-    return Passes(count, chained, shared_start, repeated / max(1, before + repeated))
+    # A node that saves nothing and comes from weights alone, as a transpose does, still stands for those weights.
+    of_weights = constants | {
+        at for at in weight_users if at not in graphs.saved and constants.issuperset(graphs.inputs[at])
+    }
+    inputs = size(
+        [
+            at
+            for at in pass_of
+            if at in graphs.saved and graphs.is_layer(at) and of_weights.issuperset(graphs.inputs[at])
+        ]
+    )
+    whole = max(1, before + repeated)
+    return Passes(count, chained, shared_start, repeated / whole, inputs / whole, is_sum)
 
 
 def _uses_of_weights(graphs: Graphs, order: list[int]) -> tuple[dict[int, list[int]], set[int]]:

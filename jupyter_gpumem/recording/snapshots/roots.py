@@ -77,6 +77,8 @@ class Workspace:
     def note_stop(self, error: BaseException) -> None:
         """Tell the sources how far the cell that `error` ended has run."""
         outermost = self.from_users_code(failed_stack(traceback_of(error)))[:1]
+        if not outermost and isinstance(error, SyntaxError):
+            self.sources.stop(0)
         for frame in self.user_stack([it for it in outermost if is_top_level(it[0])]):
             if frame.code is self.sources.cells[-1]:
                 self.sources.stop(frame.line)

@@ -12,6 +12,9 @@ from jupyter_gpumem.advisor.fixes.tape_in_loop import move_tape_into_loop
 from jupyter_gpumem.advisor.flow.program import Keep, Program, locate, nearest_keeps
 from jupyter_gpumem.advisor.flow.values import Place, Turn, Value, upstream
 from jupyter_gpumem.advisor.phrases import function_of, named
+from jupyter_gpumem.advisor.proof.conditions import change, offer
+from jupyter_gpumem.advisor.proof.early_backward import nothing_else_sees_gradients
+from jupyter_gpumem.advisor.proof.replay import runs_twice_alike
 from jupyter_gpumem.advisor.rule import Claim
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import last_name
@@ -104,28 +107,28 @@ def _is_short(loop: ast.AST, fewest_passes: int) -> bool:
 def _fixes(evidence: Evidence, opened: Place, keep: Keep, turn: Turn, at: int) -> Iterator[Fix]:
     program, snapshot = evidence.program, evidence.snapshot
     with suppress(CannotRewrite):
-        draft = Draft(program, snapshot)
+        draft = Draft(evidence)
         move_tape_into_loop(draft, opened)
-        reason = "the loss is a sum of the terms, so their gradients add up to the same"
-        yield draft.fix("Open a tape for each step, and add up the gradients", True, reason, [at])
+        conditions = nothing_else_sees_gradients(evidence, [opened.stmt])
+        yield draft.fix("Open a tape for each step, and add up the gradients", *conditions, holders=[at])
         return
     title = "Wrap each forward pass in `tf.recompute_grad`, so that it is computed again for the gradient"
     try:
-        draft, calls = Draft(program, snapshot), {}
+        draft, calls = Draft(evidence), {}
         for forward in _forwards(keep, turn):
             is_first = not any(it.op == "forward" and _number(it, turn) is not None for it in upstream(forward.inputs))
             if is_first and isinstance(forward.node, ast.Call) and forward.place:
                 calls[forward.node] = forward.place
-        if not calls or not all(program.is_imported(it.scope, "tf", "tensorflow") for it in calls.values()):
+        if not calls or not all(program.is_imported(it, "tf", "tensorflow") for it in calls.values()):
             raise CannotRewrite("the loop calls no model, or `tf` is not TensorFlow")
         for call, place in calls.items():
             draft.at(place).surround(call.func, "tf.recompute_grad(", ")")
         trains = any(len(call.args) > 1 or call.keywords for call in calls)
         if trains and (snapshot.truncated or any(it.stateful for it in snapshot.holdings)):
-            yield draft.fix(title, False, "in training, dropout is drawn anew and batch norm updates twice", [at])
-        else:
-            yield draft.fix(title, True, "the gradients are the same, for one more forward pass", [at])
-    except CannotRewrite:
-        yield Fix(title)
+            draft.conditions.append(change("in training, dropout is drawn anew and batch norm updates twice"))
+        repeats = (runs_twice_alike(evidence, it, turn, opened, is_stateful=False) for it in calls)
+        yield draft.fix(title, *repeats, holders=[at])
+    except CannotRewrite as refusal:
+        yield offer(title, refusal=refusal)
     reason = "unless the loss is a plain sum of the steps' losses, this trains a different model"
-    yield Fix("Or give each step its own tape and loss, inside the loop", False, reason)
+    yield offer("Or give each step its own tape and loss, inside the loop", change(reason))

@@ -51,6 +51,7 @@ from dataclasses import replace
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.growth import Suspect, amounts_of, is_written, sharers, suspects
 from jupyter_gpumem.advisor.phrases import function_of, named
+from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
 from jupyter_gpumem.advisor.rule import Claim, Rule, recalled
 from jupyter_gpumem.advisor.rules.growing_container.causes import Cause, cause_of, cycle_in_flight
 from jupyter_gpumem.model.evidence import main_device
@@ -62,6 +63,7 @@ CODE = "growing-container"
 
 _CACHES = ("_lru_cache_wrapper", "cycle")
 _JOIN = r"\b(cat|concat|concatenate|[vh]stack|column_stack|(np|numpy)\.append)\("
+_MOVED = "the numbers stay the same, but the code that uses them must fetch them from there"
 _FEWEST_UNNAMED_ITEMS = 6
 _FEWEST_HIDDEN_ARRAYS = 8  # in an object that is no collection
 
@@ -152,11 +154,13 @@ def _severity(cause: Cause, holding: Holding, size: int, device: str, evidence: 
 
 
 def _suggestions(device: str) -> Iterator[Fix]:
-    yield Fix("Reduce each item to what you need before you store it, such as its `argmax`, its mean or a metric")
+    yield offer("Reduce each item to what you need before you store it, such as its `argmax`, its mean or a metric")
     if device != RAM:
-        yield Fix("Move each item off the GPU as you store it, with `.cpu()`", True, "the numbers stay the same")
-    yield Fix("Keep only the latest items, in a `collections.deque(maxlen=...)`", False, "the older ones are dropped")
-    yield Fix("Write the items to disk as they come, for example into a `numpy.memmap`", True, "all are kept")
+        yield offer("Move each item off the GPU as you store it, with `.cpu()`", doubt(_MOVED))
+    yield offer(
+        "Keep only the latest items, in a `collections.deque(maxlen=...)`", change("the older ones are dropped")
+    )
+    yield offer("Write the items to disk as they come, for example into a `numpy.memmap`", doubt(_MOVED))
 
 
 RULE = Rule(CODE, check, order=70)

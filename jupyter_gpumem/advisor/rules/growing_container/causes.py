@@ -7,19 +7,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.growth import COMPREHENSIONS, repeated_fill, statement_text
+from jupyter_gpumem.advisor.analyses.growth import repeated_fill, statement_text
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.program import is_running, locate, location_of
 from jupyter_gpumem.advisor.flow.values import Call, Function, Value, freeze, upstream
+from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import last_name
+from jupyter_gpumem.advisor.source.syntax import COMPREHENSIONS, first_target, is_call_of, last_name
 from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.report import RAM, Fix, Location
 
 _JOINS = ("cat", "concat", "concatenate", "vstack", "hstack", "column_stack", "append")
-_ADDING_METHODS = vocabulary.ADDS_ITEM | vocabulary.ADDS_ITEMS | {"push", "store", "log", "record", "setdefault"}
 _GIVE_NUMBERS = ("float", "int", "item", "tolist")
 _PASSES_ON = ("store", "either", "contents", "box")
 _USUAL_CACHE_SIZE = 128  # lru_cache's default
@@ -62,7 +62,9 @@ def _filled(holding: Holding, stores: list[Value], evidence: Evidence) -> Cause 
     if place is None or (holding.graph and evidence.program.backward_of(stores)):
         return None
     # A store into an array's rows, or a call such as `fit`, makes nothing longer.
-    is_added = isinstance(node, ast.Call) and last_name(node) in _ADDING_METHODS
+    is_added = (
+        isinstance(node, ast.Call) and last_name(node) not in vocabulary.STEPS and not last_name(node).endswith("_")
+    )
     if holding.length is None and holding.kind != "function" and not (is_added and holding.arrays != 1):
         return None
     if isinstance(node, COMPREHENSIONS):
@@ -75,7 +77,7 @@ def _filled(holding: Holding, stores: list[Value], evidence: Evidence) -> Cause 
         target = place.stmt.targets[0] if isinstance(place.stmt, ast.Assign) else None
         return Cause(_location(stores[0]), "Every step's result is kept whole.", target=target)
     if _rhythm(stores) == _EACH_RUN:
-        fix = Fix("Make the container anew at the top of that cell", False, "the items of earlier runs are dropped")
+        fix = offer("Make the container anew at the top of that cell", change("the items of earlier runs are dropped"))
         why = "The container is made only once, so the items of earlier runs are still in it."
         return Cause(_location(stores[0]), why, _EACH_RUN, (fix,))
     return Cause(_location(stores[0]), "Every step adds an item, and none is dropped.")
@@ -116,7 +118,7 @@ def _joined_onto_itself(start: Value) -> list[Value]:
         node = value.node
         if isinstance(node, ast.BinOp):
             return isinstance(node.op, ast.Add) and any(isinstance(it, ast.List) for it in (node.left, node.right))
-        return isinstance(node, ast.Call) and last_name(node) in _JOINS
+        return is_call_of(node, *_JOINS)
 
     for store in upstream([start], lambda it: it.op in ("store", "either")):
         if store.op == "store" and any(map(is_join, store.objects)):
@@ -124,15 +126,15 @@ def _joined_onto_itself(start: Value) -> list[Value]:
             same = [it for it in behind if it.op == "store" and statement_text(it) == statement_text(store)]
             # The first step often takes another branch: `if so_far is None: so_far = new`.
             loop = store.place.turns[-1].loop if store.place and store.place.turns else None
-            target = ast.unparse(store.node.targets[0]) if isinstance(store.node, ast.Assign) else None
-            first = [it for it in behind[1:] if it.op == "store" and _assigns(it, target) and loop and it.place]
+            target = first_target(store.node)
+            first = [
+                it
+                for it in behind[1:]
+                if it.op == "store" and target and first_target(it.node) == target and loop and it.place
+            ]
             if len(same) > 1 or any(loop and it.place and it.place.is_in(loop) for it in first):
                 return same
     return []
-
-
-def _assigns(store: Value, target: str | None) -> bool:
-    return isinstance(store.node, ast.Assign) and ast.unparse(store.node.targets[0]) == target
 
 
 def _cache(holding: Holding, evidence: Evidence) -> Cause | None:
@@ -144,18 +146,18 @@ def _cache(holding: Holding, evidence: Evidence) -> Cause | None:
         if function.name == name and (decorator := _cache_decorator(function)):
             if _has_small_bound(decorator):
                 return None
-            fix = Fix(f"{title}: `functools.lru_cache(maxsize={_SMALL_CACHE_SIZE})`", None, reason)
+            fix = offer(f"{title}: `functools.lru_cache(maxsize={_SMALL_CACHE_SIZE})`", doubt(reason))
             with suppress(CannotRewrite):
-                draft = Draft(evidence.program, evidence.snapshot)
+                draft = Draft(evidence)
                 draft.need(function.place, "functools")
                 rewrite = draft.at(function.place)
                 bounded = f"functools.lru_cache(maxsize={_SMALL_CACHE_SIZE})"
                 rewrite.replace(rewrite.start(decorator), rewrite.end(decorator), bounded)
-                fix = draft.fix(title, None, reason)
+                fix = draft.fix(title, doubt(reason))
             return Cause(location_of(function.place.code, decorator.lineno), why, "every new call", (fix,), False)
     for call in reversed(evidence.program.record.calls):
         if call.name in ("functools.lru_cache", "functools.cache") and not _has_small_bound(call.node):
-            return Cause(locate(call.place, call.node), why, "every new call", (Fix(title, None, reason),), False)
+            return Cause(locate(call.place, call.node), why, "every new call", (offer(title, doubt(reason)),), False)
     return None
 
 
@@ -221,21 +223,21 @@ def _is_of_loader(call: Call) -> bool:
     """A loader starts over when it is iterated again. Over a used-up iterator, the rewrite would spin for ever."""
     is_named = len(call.node.args) == 1 and isinstance(call.node.args[0], (ast.Name, ast.Attribute))
     makers = [it.node for it in call.arguments[0].objects] if is_named else []
-    return bool(makers) and all(isinstance(it, ast.Call) and last_name(it) == "DataLoader" for it in makers)
+    return bool(makers) and all(is_call_of(it, "DataLoader") for it in makers)
 
 
 def _cycle(call: Call, evidence: Evidence, is_unintended: bool) -> Cause:
     title = "Go through the data again on each pass, in place of `cycle`"
     reason = "a loader that shuffles or augments gives new batches on each pass, where `cycle` repeats the first"
-    fix = Fix(f"{title}: `(item for _ in itertools.count() for item in loader)`", None, reason)
+    fix = offer(f"{title}: `(item for _ in itertools.count() for item in loader)`", doubt(reason))
     with suppress(CannotRewrite):
         if _is_of_loader(call):
-            draft = Draft(evidence.program, evidence.snapshot)
+            draft = Draft(evidence)
             draft.need(call.place, "itertools")
             rewrite = draft.at(call.place)
             item, loader = rewrite.fresh_name("item"), rewrite.text(call.node.args[0])
             endless = f"({item} for _ in itertools.count() for {item} in {loader})"
             rewrite.replace(rewrite.start(call.node), rewrite.end(call.node), endless)
-            fix = draft.fix(title, None, reason)
+            fix = draft.fix(title, doubt(reason))
     why = "`itertools.cycle` keeps a copy of every item, so as to repeat them later."
     return Cause(locate(call.place, call.node), why, fixes=(fix,), is_plain=False, is_unintended=is_unintended)

@@ -45,23 +45,26 @@ from dataclasses import replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.growth import changed_roots, is_written, sharers
-from jupyter_gpumem.advisor.fixes.draft import FREE, Draft
+from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.fixes.steps import FREE
 from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, upstream
 from jupyter_gpumem.advisor.phrases import function_of, listed, named
+from jupyter_gpumem.advisor.proof.conditions import doubt, offer
 from jupyter_gpumem.advisor.rule import Claim, Rule, recalled
 from jupyter_gpumem.advisor.rules.stale_reference.drops import Stale, stale_memory
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import last_name
+from jupyter_gpumem.advisor.source.syntax import is_call_of
 from jupyter_gpumem.model.evidence import main_device, total
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.paths import Root, path_text
-from jupyter_gpumem.model.report import Finding, Fix
+from jupyter_gpumem.model.report import Finding
 from jupyter_gpumem.model.sizes import format_size, on_device
 
 CODE = "stale-reference"
 
 _MOST_NAMED = 4
+_LOADS = ("load", "load_file", "load_state_dict_from_url", "load_url", "loads")
 _MAPPINGS = ("dict", "OrderedDict")
 
 
@@ -132,10 +135,9 @@ def _claim(stale: Stale, evidence: Evidence) -> Claim:
         paths[0],
         locate(place) if place else None,
         fixes=(
-            Fix(
+            offer(
                 f"Drop {listed(holders)} too",
-                None,
-                f"no number changes, but {lost} is lost, so make anew what later cells still use",
+                doubt(f"no number changes, but {lost} is lost, so make anew what later cells still use"),
                 run="\n".join(commands),
             ),
         ),
@@ -201,10 +203,7 @@ def _loaded(holding: Holding, evidence: Evidence) -> tuple[Value, Place] | None:
     """The store that gave the checkpoint its name, and the statement that has copied it into a model."""
     program, stack = evidence.program, evidence.snapshot.stack
     for start in program.candidates(replace(holding, steps=()), stack)[:1]:
-        if not any(
-            isinstance(it.node, ast.Call) and "load" in last_name(it.node)
-            for it in upstream([start], lambda _: True)[:6]
-        ):
+        if not any(is_call_of(it.node, *_LOADS) for it in upstream([start], lambda _: True)[:6]):
             continue
         for call in reversed(program.record.calls):
             given = upstream(map(freeze, call.arguments), lambda _: True) if call.name == ".load_state_dict" else []
@@ -230,15 +229,15 @@ def _checkpoint_finding(
     )
     command = f"del {', '.join(names)}"
     fix = (
-        Fix(title, None, reason, run=command)
+        offer(title, doubt(reason), run=command)
         if lead.root.kind == "global"
-        else Fix(f"{title}: `{command}`", None, reason)
+        else offer(f"{title}: `{command}`", doubt(reason))
     )
     with suppress(CannotRewrite):
         if start.place and (last := _last_use(names, start.place, evidence)):
-            draft = Draft(evidence.program, evidence.snapshot)
+            draft = Draft(evidence)
             draft.at(start.place).insert_after(last, command)
-            fix = replace(draft.fix(title, None, reason), release=tuple(names) * (lead.root.kind == "global"), rerun=())
+            fix = replace(draft.fix(title, doubt(reason)), run=fix.run, rerun=(), remark="")
     return Finding(
         CODE,
         "note",

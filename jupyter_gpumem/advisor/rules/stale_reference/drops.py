@@ -5,7 +5,6 @@ Two scans around the deletion prove it by addresses. Without the first, as after
 
 from __future__ import annotations
 
-import ast
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
@@ -14,14 +13,13 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.growth import is_written, item_stores, sharers
 from jupyter_gpumem.advisor.flow.program import Program
 from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, upstream
-from jupyter_gpumem.advisor.source.syntax import last_name
+from jupyter_gpumem.advisor.source.syntax import is_call_of
 from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.holdings import Holding, Part
 from jupyter_gpumem.model.paths import Root
 
 _DELETES = r"\bdel\s"
 _SETS_TO_NONE = r"(?m)^[\w, =]+=\s*None\b"
-_OF_A_MODEL = (".parameters", ".named_parameters", ".state_dict", ".eval", ".zero_grad")
 _KEEP_THEIR_ARGUMENTS = ("DataLoader", "Subset", "TensorDataset", "from_numpy", "groupby", "partial")
 _MOST_HOLDERS = 16
 _MOST_DROPS = 64
@@ -148,13 +146,9 @@ def _without(name: str, parts: list[Part], snapshot: Snapshot) -> list[Part]:
 def _drops(program: Program) -> list[Drop]:
     """Each time that a variable of the notebook lost its object, latest first."""
     record = program.record
-    models = {it for call in record.calls if call.name in _OF_A_MODEL and call.receiver for it in call.receiver.objects}
-    layers = {
-        call.node for call in record.calls if call.name.startswith("torch.nn.") and ".functional." not in call.name
-    }
 
     def drop(name: str, is_deleted: bool, place: Place, old: Value) -> Drop:
-        was_model = any(it.is_model or it in models or it.node in layers for it in old.objects)
+        was_model = any(it.is_model for it in old.objects)
         return Drop(name, is_deleted, was_model, place, old)
 
     found = [drop(name, True, place, old) for name, place, old in record.deletions if place.scope is record.notebook]
@@ -191,7 +185,7 @@ def _contained(value: Value, deleted: dict[Value, Drop], depth: int = 0) -> list
         if target in deleted:
             found.append(deleted[target])
         elif target.op != "const":
-            is_wrapper = isinstance(target.node, ast.Call) and last_name(target.node) in _KEEP_THEIR_ARGUMENTS
+            is_wrapper = is_call_of(target.node, *_KEEP_THEIR_ARGUMENTS)
             inner = target.inputs if is_wrapper else [*target.slots.values(), *target.items]
             if depth > 3 or not (is_wrapper or target.op in ("box", "instance")):
                 return None

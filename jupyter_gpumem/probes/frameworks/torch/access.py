@@ -100,7 +100,11 @@ class Torch:
 
     def keeps_changing(self, tensor: Any) -> bool:
         """Whether it was written to in place more often than initialising and loading it take."""
-        return not self._base.is_inference(tensor) and self._base._version.__get__(tensor) > 3
+        return self.writes(tensor) > 3
+
+    def writes(self, tensor: Any) -> int:
+        """How often it was changed in place, as far as torch counts."""
+        return 0 if self._base.is_inference(tensor) else int(self._base._version.__get__(tensor))
 
     def viewed_bytes(self, tensor: Any) -> int:
         return int(self._base.numel(tensor) * self._base.element_size(tensor))

@@ -84,6 +84,9 @@ class TorchGraphs(Graphs):
     def is_cast(self, at: int) -> bool:
         return self.operation(at) == "ToCopy"
 
+    def is_addition(self, at: int) -> bool:
+        return self.operation(at) in ("Add", "Stack", "Cat")
+
     def _read(self, at: int, node: Any, is_leaf: bool) -> None:
         torch = self._torch
         if is_leaf and type(node).__name__ == "AccumulateGrad":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from dataclasses import replace
 from typing import Any
 
 from jupyter_gpumem.model.paths import HOOK_TABLES, Step
@@ -11,7 +12,7 @@ from jupyter_gpumem.probes.frameworks.torch.hooks import count_hooks
 from jupyter_gpumem.probes.frameworks.torch.packed import packed_weight_bytes
 from jupyter_gpumem.probes.frameworks.torch.threads import Busy, Gate
 from jupyter_gpumem.probes.scan.kinds import Form, Kind, LibraryType, table, variables_of
-from jupyter_gpumem.probes.scan.ledger import Role
+from jupyter_gpumem.probes.scan.ledger import Ledger, Role
 from jupyter_gpumem.probes.scan.position import Position
 from jupyter_gpumem.probes.scan.walk import Walk
 
@@ -56,8 +57,10 @@ class TorchObjects:
                 gradient = torch.grad(tensor, self._gate)
             except Busy:
                 gradient, ledger.has_unread_gradients = None, True
+            tally.weight_writes += torch.writes(tensor)
             for storage in torch.storages(gradient) if gradient is not None else ():
                 ledger.hold(tally, storage, Role.GRADIENTS)
+                tally.gradient_mark += storage[0] + torch.writes(gradient)
         if not storages and walk.is_first_visit(tensor):  # a wrapper subclass keeps its real tensors as attributes
             walk.unnamed(list(variables_of(tensor, kind).values()), position._replace(role=role))
 
@@ -71,6 +74,7 @@ class TorchObjects:
         assert state is not None
         training = variables.get("training") is True
         state.training |= training
+        _note_layer(walk.ledger, kind, variables)
         # A module has a dozen flags and empty tables, which are not worth a visit each.
         others = {
             name: it
@@ -118,3 +122,16 @@ class TorchObjects:
                     walk.ledger.optimized.update(address for address, _, _ in self._torch.storages(weight))
         walk.unnamed(list(state.values()), position._replace(role=Role.OPTIMIZER))
         walk.unnamed([it for name, it in variables.items() if name not in ("param_groups", "state")], position)
+
+
+def _note_layer(ledger: Ledger, kind: Kind, variables: dict[Any, Any]) -> None:
+    layers = ledger.layers
+    if kind.is_users and kind.name not in layers.users:
+        ledger.layers = replace(layers, users=layers.users | {kind.name})
+    elif variables.get("training") is not True:
+        if variables.get("use_nested_tensor") is True:
+            ledger.layers = replace(layers, has_fast_path=True)
+    elif variables.get("track_running_stats") is True:
+        ledger.layers = replace(layers, is_stateful=True)
+    elif not layers.is_random and any(type(it) is float and it > 0 for it in map(variables.get, ("p", "dropout"))):
+        ledger.layers = replace(layers, is_random=True)

@@ -1,0 +1,100 @@
+"""What statements do besides computing values. Whatever the analysis cannot follow is an effect too."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from jupyter_gpumem.advisor.flow.values import Place, Scope, Value
+from jupyter_gpumem.model.evidence import Code
+
+Kind = Literal[
+    "unknown",  # code that was not followed, which may do anything
+    "library",  # a library that is not known, which may do anything to its `targets`, and on any thread
+    "returns",  # its `targets` go to a caller that the source does not show
+    "awaits",  # other tasks run meanwhile
+    "callback",  # a library may run the user's `code`
+    "forward",  # a library's model runs, with any layers and hooks of the user's in it
+    "backward",  # adds to `.grad`
+    "gradient",  # takes gradients, and stores none
+    "grad-mode",  # reads or sets it, or asks about the graph of its `targets`
+    "reads-grad",
+    "clears-grad",
+    "step",  # of an optimizer
+    "mode",  # a model's mode, device or type is set
+    "write",  # its `targets` change in place
+    "bind",  # a function sets a variable that is not its own
+    "draws",  # random numbers from torch, which checkpointing replays
+    "random",  # any other random numbers
+    "shows",
+    "outside",  # a file, or a library's own state
+]
+
+NOT_FOLLOWED: tuple[Kind, ...] = ("unknown", "library")
+TAKE_GRADIENTS: tuple[Kind, ...] = ("backward", "gradient")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Effect:
+    kind: Kind
+    place: Place
+    node: ast.AST
+    targets: tuple[Value, ...] = ()
+    code: frozenset[ast.AST] = frozenset()
+
+
+class Effects:
+    """Those of a whole notebook, by the code that has them."""
+
+    def __init__(self, effects: list[Effect], entered: Collection[ast.AST], in_models: Collection[ast.AST]) -> None:
+        """`in_models` are the user's layers and hooks, which any forward pass of a library's model may run."""
+        self.all, self._entered, self.in_models = effects, entered, in_models
+
+    @cached_property
+    def _by_code(self) -> dict[ast.AST, list[Effect]]:
+        found: defaultdict[ast.AST, list[Effect]] = defaultdict(list)
+        for effect in self.all:
+            for node in set(running_code(effect.place)):
+                found[node].append(effect)
+        return found
+
+    def of(self, code: Iterable[ast.AST]) -> list[Effect]:
+        """Of statements, functions or calls of the user's functions, each time that they ran."""
+        return self.with_callbacks(it for node in code for it in self._by_code.get(node, ()))
+
+    def since(self, values: Iterable[Value]) -> list[Effect]:
+        """Those that came after the first of the values was made."""
+        later = self.all[min((it.after for it in values), default=len(self.all)) :]
+        return self.with_callbacks(it for it in later if not it.place.scope.supposed)
+
+    def of_cells(self, cells: Collection[Code]) -> list[Effect]:
+        return self.with_callbacks(it for it in self.all if not it.place.scope.supposed and it.place.top.code in cells)
+
+    def with_callbacks(self, effects: Iterable[Effect]) -> list[Effect]:
+        found, seen = list(dict.fromkeys(effects)), set[ast.AST]()
+        for effect in found:
+            code = (*effect.code, *(self.in_models if effect.kind == "forward" else ()))
+            for node in sorted((it for it in code if it not in seen), key=lambda it: getattr(it, "lineno", 0)):
+                seen.add(node)
+                is_read = node in self._entered
+                found += self._by_code.get(node, ()) if is_read else [Effect("unknown", effect.place, effect.node)]
+        return found
+
+
+def running_code(place: Place) -> Iterator[ast.AST]:
+    """The statements, loops, calls and functions that a place is inside of."""
+    yield from (it.stmt for it in place.chain())
+    yield from (it.loop for it in place.turns)
+    yield from place.scope.calls
+    scope: Scope | None = place.scope
+    while scope is not None and scope.function is not None:
+        yield scope.function.node
+        scope = scope.caller.scope if scope.caller else None
+
+
+def first_of(effects: Iterable[Effect], *kinds: Kind) -> Effect | None:
+    return next((it for it in effects if it.kind in kinds), None)

@@ -1,0 +1,42 @@
+"""The one place where a fix gets its `keeps_results`, from conditions that each hold, fail or are unknown."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.model.report import Fix
+
+
+@dataclass(frozen=True)
+class Condition:
+    claim: str  # such as "no backward pass goes through `losses`"
+    holds: bool | None
+    obstacle: str = ""  # what stands in the way, with its line
+
+
+def unless(claim: str, obstacle: str | None) -> Condition:
+    """The outcome of a check, which holds if that has found nothing. Only this package's checks call it."""
+    return Condition(claim, None, obstacle) if obstacle else Condition(claim, True)
+
+
+def doubt(text: str) -> Condition:
+    """Something that no check can settle, in the words that the user reads."""
+    return Condition("", None, text)
+
+
+def change(text: str) -> Condition:
+    """A way in which results do change."""
+    return Condition("", False, text)
+
+
+def offer(title: str, *conditions: Condition, run: str | None = None, refusal: CannotRewrite | None = None) -> Fix:
+    """A fix that says yes only if it has conditions and all hold. `refusal` is why it has no edit."""
+    remark = f"No edit is offered, since {refusal}." if refusal else ""
+    failed = next((it for it in conditions if it.holds is False), None)
+    unmet = failed or next((it for it in conditions if it.holds is None), None)
+    if unmet is None:
+        reason = conditions[0].claim if conditions else ""
+    else:
+        reason = f"they stay the same if {unmet.claim}, but {unmet.obstacle}" if unmet.claim else unmet.obstacle
+    return Fix(title, unmet.holds if unmet else bool(conditions) or None, reason, run=run, remark=remark)

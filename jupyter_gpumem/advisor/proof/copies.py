@@ -1,0 +1,28 @@
+"""The condition on which a copy serves as well as what it was taken from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.flow.values import Value, aliases, thawed
+from jupyter_gpumem.advisor.proof.conditions import Condition, unless
+from jupyter_gpumem.advisor.proof.obstacles import described, unread_code
+
+_CLAIM = "nothing writes to the copy or to its original afterwards"
+
+
+def nothing_writes_to(evidence: Evidence, copied: Iterable[tuple[Value, int]]) -> Condition:
+    """Each value comes with the number of effects that came before its copy."""
+    effects = evidence.program.record.effects
+    for value, after in copied:
+        shared = set(aliases(value))
+        for effect in evidence.program.effects.with_callbacks(
+            it for it in effects[after:] if not it.place.scope.supposed
+        ):
+            given = (
+                part for it in effect.targets for part in (aliases(it) if effect.kind == "library" else thawed(it))
+            )
+            if effect.kind == "unknown" or (effect.kind in ("write", "library") and not shared.isdisjoint(given)):
+                return unless(_CLAIM, described(effect))
+    return unless(_CLAIM, unread_code(evidence, ()))

@@ -1,0 +1,97 @@
+"""Finds and words what stands in the way of a condition."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterable, Iterator
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.flow.effects import Effect, Kind, first_of
+from jupyter_gpumem.advisor.flow.program import Program, locate
+from jupyter_gpumem.advisor.flow.values import Place, Scope, Value
+from jupyter_gpumem.advisor.proof.conditions import Condition, unless
+from jupyter_gpumem.advisor.source.parsing import MAGIC
+from jupyter_gpumem.advisor.source.syntax import PATHS, Nodes, last_name, nodes_of, walk
+from jupyter_gpumem.model.masking import short_path
+
+_WHAT_IT_DOES: dict[Kind, str] = {
+    "unknown": "runs code that the advisor cannot follow",
+    "library": "calls a library that the advisor does not know",
+    "returns": "hands values to code that the advisor cannot see",
+    "awaits": "lets other tasks run, which share the grad mode",
+    "callback": "runs code of yours that may take gradients",
+    "forward": "runs a layer or a hook of yours that may take gradients",
+    "backward": "trains",
+    "gradient": "takes gradients",
+    "grad-mode": "depends on whether there is a graph",
+    "reads-grad": "reads gradients",
+    "clears-grad": "changes gradients",
+    "step": "changes weights",
+    "mode": "changes a model's mode or device",
+    "write": "changes an object in place",
+    "bind": "sets a variable outside its function",
+    "draws": "draws random numbers",
+    "random": "draws random numbers or reads the clock",
+    "shows": "shows output",
+    "outside": "has an effect that lasts",
+}
+
+
+def line_of(place: Place, node: ast.AST | None = None) -> str:
+    at = locate(place, node)
+    return f"line {at.line} of " + (short_path(at.file) if at.file else f"cell [{at.execution_count}]")
+
+
+def described(effect: Effect | None) -> str | None:
+    if effect is None:
+        return None
+    name = last_name(effect.node) if isinstance(effect.node, ast.Call) else ""
+    subject = f"`{name}()` on " if name and name != MAGIC else ""
+    return f"{subject}{line_of(effect.place, effect.node)} {_WHAT_IT_DOES[effect.kind]}"
+
+
+def unlisted(effects: Iterable[Effect], *allowed: Kind) -> Effect | None:
+    return next((it for it in effects if it.kind not in allowed), None)
+
+
+def unread_code(evidence: Evidence, effects: Iterable[Effect]) -> str | None:
+    """Code that these effects may run, and that the analysis has not read."""
+    record, snapshot = evidence.program.record, evidence.snapshot
+    if not record.complete:
+        return "the notebook is too large to have been read in full"
+    if first_of(effects, "forward") is None:
+        return None
+    if unread := sorted(snapshot.layers.users - {it.node.name for it in record.classes}):
+        return f"the source of the layer `{unread[0]}` is not known"
+    if snapshot.hooks and record.skipped_cells and not record.hooks:
+        return "a model has hooks from a cell that is too old to have been read"
+    return None
+
+
+def all_is_followed(evidence: Evidence, claim: str, since: Iterable[Value]) -> Condition:
+    """For an edit whose form keeps the results, as long as no code that was not followed looks at its variables."""
+    later = evidence.program.effects.since(since)
+    return unless(claim, unread_code(evidence, ()) or described(first_of(later, "unknown")))
+
+
+def changes_to(program: Program, scope: Scope, read: Nodes, is_during: Callable[[Place], bool]) -> Iterator[Place]:
+    """Where something that the code reads is bound anew or changed in place."""
+    record = program.record
+    called = {it.func for it in nodes_of(ast.Call, read)}
+    owners = {it.value for it in nodes_of(ast.Attribute, read) if it not in called}
+    objects: set[Value] = set()
+    for node in (it for it in walk(read) if isinstance(it, PATHS)):
+        stores = record.attributes.get(node.attr, []) if isinstance(node, ast.Attribute) else _stores(scope, node)
+        yield from (it.place for it in stores if it.place and is_during(it.place))
+        if node not in owners:
+            objects.update(it for value in record.values.get(node, ()) for it in value.objects)
+    writes = (it for it in record.effects if it.kind == "write" and not objects.isdisjoint(it.targets))
+    yield from (it.place for it in writes if is_during(it.place))
+
+
+def _stores(scope: Scope, node: ast.expr) -> list[Value]:
+    name = node.id if isinstance(node, ast.Name) else ""
+    home: Scope | None = scope.foreign.get(name, scope)
+    while home is not None and name not in home.history:
+        home = home.outer
+    return [it for it in home.history[name] if it.op == "store"] if home else []

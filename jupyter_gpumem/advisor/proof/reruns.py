@@ -1,0 +1,85 @@
+"""Whether cells can be run again, now, to give what they gave before and change nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED, Effect, Kind, first_of
+from jupyter_gpumem.advisor.flow.values import Value
+from jupyter_gpumem.advisor.proof.obstacles import described, line_of, unread_code
+from jupyter_gpumem.model.evidence import Code
+
+_REPEATABLE: tuple[Kind, ...] = (
+    *("callback", "forward", "returns", "gradient", "grad-mode", "reads-grad", "mode", "bind", "shows"),
+)
+_CODE = ("import", "function", "const")
+
+
+def against_rerun(evidence: Evidence, cells: Collection[Code]) -> str | None:
+    """What speaks against it. None if nothing does."""
+    program, layers = evidence.program, evidence.snapshot.layers
+    effects = program.effects.of_cells(cells)
+    lasting = [it for it in effects if it.kind not in _REPEATABLE and not _changes_own_object(it, cells)]
+    if obstacle := described(first_of(lasting, "backward", "step") or next(iter(lasting), None)):
+        return obstacle
+    if trained := [it.execution_count for it in cells if it.execution_count in evidence.trained_cells]:
+        return f"weights or gradients changed in cell [{trained[0]}]"
+    if obstacle := unread_code(evidence, effects):
+        return obstacle
+    first = first_of(effects, "forward", "mode")
+    if first and first.kind == "forward" and (switch := first_of(effects, "mode")):
+        return described(switch)
+    if first_of(effects, "forward") and (layers.is_random or layers.is_stateful):
+        return "a model is in training mode, where " + ("dropout is random" if layers.is_random else "BatchNorm learns")
+    return _changed_input(evidence, cells) or _later_work(evidence, cells)
+
+
+def is_made_by(value: Value, cells: Collection[Code]) -> bool:
+    if value.op == "either":
+        return all(is_made_by(it, cells) for it in value.inputs)
+    return value.place is not None and value.place.top.code in cells
+
+
+def _changes_own_object(effect: Effect, cells: Collection[Code]) -> bool:
+    def is_own(it: Value) -> bool:
+        is_inside_callback = (
+            effect.place.scope.supposed and it.place and it.place.scope.function and it.place.scope.supposed
+        )
+        return bool(is_inside_callback) or is_made_by(it, cells)
+
+    return effect.kind == "write" and all(map(is_own, effect.targets))
+
+
+def _changed_input(evidence: Evidence, cells: Collection[Code]) -> str | None:
+    record = evidence.program.record
+    for cell in cells:
+        if cell not in record.reads:
+            return f"cell [{cell.execution_count}] is too old to have been read"
+        for name, found in record.reads[cell].items():
+            now = record.notebook.variables.get(name)
+            if not is_made_by(found, cells) and (now is None or now.objects != found.objects):
+                return f"`{name}` is no longer what cell [{cell.execution_count}] began with"
+    return None
+
+
+def _later_work(evidence: Evidence, cells: Collection[Code]) -> str | None:
+    """What other cells have done since, to the inputs or the results of these."""
+    record = evidence.program.record
+    order = list(record.reads)
+    for cell in cells:
+        later = [it for it in order[order.index(cell) + 1 :] if it not in cells]
+        for name, stores in record.notebook.history.items() if later else ():
+            last = stores[-1].place if stores else None
+            if last and last.top.code in later and any(is_made_by(it, [cell]) and it.op != "import" for it in stores):
+                return f"that would undo what {line_of(last)} has put into `{name}`"
+        for other in later:
+            for name, found in record.reads[other].items():
+                if is_made_by(found, [cell]) and any(it.op not in _CODE for it in found.objects):
+                    return f"cell [{other.execution_count}] has since used `{name}`"
+        if any(it.op not in _CODE for found in record.reads[cell].values() for it in found.objects):
+            effects = evidence.program.effects.of_cells(later)
+            changes = (it for it in effects if not _changes_own_object(it, later))
+            if obstacle := described(first_of(changes, *NOT_FOLLOWED, "step", "mode", "write")):
+                return f"since then {obstacle}"
+    return None

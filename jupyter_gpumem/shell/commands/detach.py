@@ -1,0 +1,62 @@
+"""`%gpumem detach`: frees the graphs behind variables, and keeps their values."""
+
+from __future__ import annotations
+
+import sys
+from operator import setitem
+from typing import Any
+
+from IPython.core.error import UsageError
+
+from jupyter_gpumem.model.sizes import MIB, device_label, format_size
+from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
+from jupyter_gpumem.probes.frameworks.torch.detaching import Detaching
+from jupyter_gpumem.probes.user_code import user_modules
+from jupyter_gpumem.shell.command import Command, Context, unknown
+from jupyter_gpumem.shell.show import show_lines
+
+
+def run(context: Context, arguments: list[str]) -> None:
+    if not arguments:
+        raise UsageError("%gpumem detach takes one or more variables, as in `%gpumem detach losses`.")
+    recorder = context.recorder
+    before = recorder.devices.read()
+    count = _detach(context.shell.user_ns, arguments)
+    freed = {device: before[device].level - it.level for device, it in recorder.devices.read().items()}
+    recorder.inspect()
+    if not count:
+        show_lines("No tensor with a graph was found there, so nothing has changed.")
+        return
+    sizes = [f"{device_label(device)}: {format_size(size)} freed." for device, size in freed.items() if size >= MIB]
+    done = f"Detached {count:,} tensor{'s' * (count > 1)}. The values are the same, and `backward()` no longer applies."
+    show_lines(done, *sizes or ["Little came back. `%gpumem` shows what else holds the memory."])
+
+
+def _detach(namespace: dict[str, Any], paths: list[str]) -> int:
+    found = [_find(namespace, it) for it in paths]  # all of them first, so that a wrong name changes nothing
+    if (torch := loaded_torch()) is None:
+        return 0
+    detaching = Detaching(torch)
+    for owner, name, old in found:
+        if (new := detaching.run(old)) is not old:
+            (setitem if owner is namespace else setattr)(owner, name, new)
+    return detaching.count
+
+
+def _find(namespace: dict[str, Any], path: str) -> tuple[Any, str, Any]:
+    """The owner, the last name and the value of a path such as `meter.total`."""
+    name, *attributes = path.split(".")
+    if name not in namespace and name not in user_modules():
+        raise UsageError(f"%gpumem detach: {unknown('variable', name, [it for it in namespace if it[:1] != '_'])}")
+    owner: Any = namespace
+    value: Any = namespace[name] if name in namespace else sys.modules[name]
+    for name in attributes:
+        if not hasattr(value, name):
+            raise UsageError(f"%gpumem detach: there is no attribute {name!r} in {path!r}.")
+        owner, value = value, getattr(value, name)
+    return owner, name, value
+
+
+COMMAND = Command(
+    "detach", "NAME ...", "Cut the tensors in these variables from their graphs, and keep their values", run
+)
