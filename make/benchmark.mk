@@ -1,4 +1,4 @@
-.PHONY: benchmark
+.PHONY: benchmark promises
 
 PEERS = ipyexperiments==0.1.29 ipython-memory-usage==1.8.3 memory_profiler==0.61.0 memray==1.21.0 pytorch_memlab==0.3.2
 
@@ -11,3 +11,7 @@ benchmark: .venv-benchmark/ready
 	$(PYTHON) -m venv .venv-benchmark
 	.venv-benchmark/bin/python $(PIP_INSTALL) $(TORCH) --editable . ipykernel $(PEERS)
 	touch $@
+
+# The differential test of "keeps results", on 1,000 generated notebooks.
+promises: .venv/ready
+	.venv/bin/python -m benchmarks.promises

@@ -12,6 +12,7 @@ if TYPE_CHECKING:  # `%load_ext` does without these
     from jupyter_gpumem.model.holdings import DeletedVariable, Holding, Part, SoleModel
 
 Amounts = Mapping[str, int]  # bytes by device
+CycleWay = Literal["objects", "gradient", "context"]  # among Python objects, through `.grad`, or a Function's ctx
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +91,7 @@ class Layers:
 class Cycle:
     """Memory that no variable reaches, and that a circle of references keeps."""
 
-    way: Literal["objects", "gradient", "context"]  # among Python objects, through `.grad`, or through a Function's ctx
+    way: CycleWay
     kind: str  # the name of the object's class, or of the Function
     attribute: str | None  # through which that object comes back to itself
     count: int
@@ -118,6 +119,7 @@ class Snapshot:
     hooks: Mapping[str, int] = field(default_factory=dict)  # by function name, the most copies on one module
     layers: Layers = Layers()
     cycles: tuple[Cycle, ...] = ()  # looked for only when much memory is unexplained
+    unexplained_growth: Amounts = field(default_factory=dict)  # in the present cell, where that is large
     deleted: tuple[DeletedVariable, ...] = ()
     sole_models: tuple[SoleModel, ...] = ()
     reached: Amounts = field(default_factory=dict)  # all that the parts add up to

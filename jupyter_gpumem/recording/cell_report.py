@@ -43,6 +43,7 @@ def cell_report(
         activations_at_peak={it: seen.activations[it] for it, seen in peaks.items() if seen and it in seen.activations},
         holders=holders,
         unexplained=unexplained(snapshot, memory) if was_scanned else {},
+        unexplained_change=snapshot.unexplained_growth if run.was_scanned else {},
         truncated=snapshot.truncated,
         unreadable=snapshot.unreadable,
         findings=tuple(findings),

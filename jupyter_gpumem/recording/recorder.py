@@ -31,6 +31,7 @@ from jupyter_gpumem.recording.options import Options
 from jupyter_gpumem.recording.reserve import Reserve
 from jupyter_gpumem.recording.snapshots import summary
 from jupyter_gpumem.recording.snapshots.roots import Workspace
+from jupyter_gpumem.recording.snapshots.unexplained import Unexplained
 from jupyter_gpumem.recording.span import Span
 
 Event = Literal["start", "scan", "finish"]
@@ -57,6 +58,7 @@ class Recorder:
         self._listeners: list[Callable[[Event], None]] = []
         self._error_is_recent = True
         self._reserve = Reserve()
+        self._unexplained = Unexplained(options)
         self._children = ChildWatch(workspace, options, self.contained)
         self._monitor = Monitor(
             self.devices, workspace, options, self._scan_running, self._children.bytes_now, self.contained
@@ -200,7 +202,13 @@ class Recorder:
         all_rules()  # so that importing them does not count against the cell's share of time for scans
         memory, started = self._memory(run.span), clock.thread_time()
         snapshot = capture(
-            self.workspace, run.span, self.snapshot, run.names, budget_s=run.pacer.budget_s, running=stack
+            self.workspace,
+            run.span,
+            self.snapshot,
+            run.names,
+            self._unexplained,
+            budget_s=run.pacer.budget_s,
+            running=stack,
         )
         findings = self._diagnosis.during_cell(snapshot, run.cell(), memory)
         run.add_scan(snapshot)
@@ -243,6 +251,7 @@ class Recorder:
                 run.span,
                 self.snapshot,
                 run.names,
+                self._unexplained,
                 budget_s=min(budget_s, _FULL_BUDGET_S),
                 thorough=run.inspected,
                 enclosing=enclosing,

@@ -106,7 +106,7 @@ def headline(report: Report, now: bool = False) -> str:
     )
     is_partial = report.truncated or report.unreadable or (report.graph.nodes and report.graph.saved_bytes is None)
     verdict = "No waste found in the part that could be scanned." if is_partial else "No waste found."
-    verdict = _NOT_SCANNED if _scan_failed(report) else verdict
+    verdict = _NOT_SCANNED if _scan_failed(report) else _unaccounted(report) or verdict
     return f"{text}.{largest}" + ("" if report.findings else f" {verdict}")
 
 
@@ -128,10 +128,30 @@ def post_mortem(report: Report) -> str:
     held = [f"{_path(it)} ({format_size(it.bytes)})" for it in report.holders if it.device == failure.device][:3]
     if held:
         sentences.append(f"The largest holders: {', '.join(held)}.")
-    sentences.append(_NOT_SCANNED if _scan_failed(report) else _CAUSES.get(failure.cause or "", _NO_KNOWN_CAUSE))
+    unknown = _unaccounted(report) or _NO_KNOWN_CAUSE
+    sentences.append(_NOT_SCANNED if _scan_failed(report) else _CAUSES.get(failure.cause or "", unknown))
     if lost := ", ".join(f"`{it}`" for it in failure.only_in_traceback):
         sentences.append(f"Only the error's traceback holds {lost}. `%gpumem free` keeps such a model.")
     return " ".join([*sentences, "Run `%gpumem free` before you try again: the error keeps its variables alive."])
+
+
+def _unaccounted(report: Report) -> str:
+    """Empty unless much of the memory is held by nothing that a scan can see."""
+    if report.truncated:
+        return ""
+    amounts = [f"{format_size(size)} of the growth {on_device(it)}" for it, size in report.unexplained_change.items()]
+    for device, usage in used_devices(report).items():
+        rest = report.unexplained.get(device) or 0
+        if (
+            device != RAM
+            and device not in report.unexplained_change
+            and rest >= max(256 * MIB, (usage.after or 0) // 2)
+        ):
+            amounts.append(f"{format_size(rest)} {on_device(device)}")
+    return (
+        f"No waste found in your variables, but they do not explain {' and '.join(amounts)}."
+        " A library may hold that, as a new import does."
+    ) * bool(amounts)
 
 
 def _scan_failed(report: Report) -> bool:

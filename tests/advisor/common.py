@@ -44,10 +44,3 @@ def evaluating(setup, *lines):
     step = textwrap.indent("\n".join(lines), " " * 8)
     loop = "with torch.no_grad():\n    for i, (x, y) in enumerate(batches):\n        wide = net[0](x)\n"
     return f"{textwrap.dedent(setup)}\n{loop}{step}"
-
-
-def follow(kernel, fix, cells):
-    """Do as the advice says, in the same kernel."""
-    cells = cells | {edit["execution_count"]: edit["source"] for edit in fix["edits"]}
-    for code in (*(f"del {name}" for name in fix["release"]), fix["run"] or "pass", *map(cells.get, fix["rerun"])):
-        kernel.ok(code)

@@ -28,6 +28,7 @@ class Played:
     report: dict  # of the last cell
     warnings: list  # of all cells
     shown: str
+    first_report: dict | None = None
 
     @property
     def first(self):
@@ -40,6 +41,27 @@ def names_without_a_field(finding):
     fields = {finding["holder"], f"{finding['function']}()", finding["model"], *finding["other_holders"]}
     quoted = set(finding["message"].split("`")[1::2]) - {"itertools.cycle"}
     return quoted - fields - set(finding["deleted"])
+
+
+def memory_fell(finding, played, fixed):
+    """By a third of what stands, in the counters or in the variables. For a peak, the graph or the rise must fall."""
+
+    def held(it):
+        return sum(
+            usage["after"] - it.first_report["memory"].get(name, {}).get("after", 0)
+            for name, usage in it.report["memory"].items()
+        )
+
+    def peak(it):
+        ram = it.report["memory"]["ram"]
+        return it.report["graph"]["peak_saved_bytes"] or 0, ram["peak"] - ram["before"]
+
+    def held_in_variables(it):
+        return sum(holder["bytes"] for holder in it.report["holders"])
+
+    if finding["standing"]:
+        return any(3 * (size(played) - size(fixed)) >= finding["bytes"] for size in (held, held_in_variables))
+    return any(after < 0.9 * before for before, after in zip(peak(played), peak(fixed), strict=True))
 
 
 class Player:
@@ -55,6 +77,7 @@ class Player:
             played.cells[reply.execution_count] = source
             played.marked |= {(reply.execution_count, n) for n, line in enumerate(lines, 1) if line.endswith(MARK)}
             played.report = self.report()
+            played.first_report = played.first_report or played.report
             assert not played.report["problems"]
             assert not [name for it in played.report["findings"] for name in names_without_a_field(it)]
             played.warnings += [it for it in played.report["findings"] if it["severity"] == "warning"]
@@ -67,8 +90,14 @@ class Player:
         edits = {edit["execution_count"]: edit["source"] for edit in fix["edits"]}
         return self.play(*(played.cells | edits).values())
 
+    def follow(self, fix, cells):
+        """Do as the advice says, in the same kernel."""
+        cells = cells | {edit["execution_count"]: edit["source"] for edit in fix["edits"]}
+        for code in (*(f"del {name}" for name in fix["release"]), fix["run"] or "pass", *map(cells.get, fix["rerun"])):
+            self.ok(code)
+
     def check_fix(self, played, rule, holder, results):
-        """The finding names the holder and a marked line, and its first fix ends it and keeps the results."""
+        """The finding names the holder and a marked line, and its first fix ends it, lowers memory and keeps results."""
         finding = played.first
         assert (finding["rule"], finding["severity"], finding["holder"]) == (rule, "warning", holder)
         assert (finding["location"]["execution_count"], finding["location"]["line"]) in played.marked
@@ -79,6 +108,7 @@ class Player:
         count, before = self.value(f"_fingerprint({results})")
         fixed = self.play_fixed(played, fix)
         assert fixed.warnings == []
+        assert memory_fell(finding, played, fixed)
         count_after, after = self.value(f"_fingerprint({results})")
         assert count == count_after > 0
         assert math.dist(before, after) <= 1e-4 * math.hypot(*before)

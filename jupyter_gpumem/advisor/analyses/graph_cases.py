@@ -168,6 +168,9 @@ def _judge(member: Member, program: Program, snapshot: Snapshot) -> None:
     # A loop over a model's layers also repeats a store, so the graph must show more than one pass.
     if facts.passes != 1 or facts.input_gradients or (facts.tensors > 2 and member.holding.length):
         member.keeps = [keep for keep in trace.keeps if facts.passes != 1 or not keep.place.scope.in_model]
+    # Backward has been through it. So beside a store that no backward uses, one that it does use is no pile.
+    if facts.spent and (unused := [it for it in member.keeps if not program.backward_of(it.stores)]):
+        member.keeps = unused
     stores = [store for keep in member.keeps for store in keep.stores]
     member.backward = program.backward_of(stores or [trace.start])
     computed = (it for it in trace.values if it.graph and it.op in ("data", "forward"))

@@ -18,7 +18,6 @@ from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.paths import Step
 
 _DEEPEST_CALLS = 10
-_MOST_CALLEES = 6
 _ENTRIES = ("__call__", "forward", "call")
 _SPREAD = "spread"  # the `detail` of `*values` whose number is not known
 
@@ -67,12 +66,8 @@ class Calls(Libraries):
 
     def call_value(self, callee: Value, node: ast.Call, arguments: list[Value], keywords: Keywords) -> Value:
         given = [*arguments, *keywords.values()]
-        if len(callee.objects) > _MOST_CALLEES and not all(it.is_model for it in callee.objects):
-            self.hand_on("unknown", node, given)
-        elif unread := callee.objects[:-_MOST_CALLEES]:
-            self.hand_on("forward", node, given, carried(unread))
         results = []
-        for target in callee.objects[-_MOST_CALLEES:]:
+        for target in callee.objects:
             detail = target.detail
             if target.op == "function":
                 results.append(self.run_function(detail, node, [*target.inputs, *arguments], keywords))

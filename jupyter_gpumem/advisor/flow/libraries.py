@@ -118,6 +118,8 @@ class Libraries(Expressions):
             self.note("outside", node)
         elif package in vocabulary.SHOWING or dotted == "builtins.print":
             self.note("shows", node)
+        elif dotted == "time.sleep":
+            pass
         elif package in ("albumentations", "time") or "random" in dotted.split(".") or dotted == "torch.Generator":
             self.note("random", node)
         elif name in vocabulary.DRAWS or (package == "torchvision" and not name):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -214,10 +214,22 @@ def at_most(values: list[Value], most: int) -> list[Value]:
     """The oldest are merged into one, of which it is known only what it was computed from."""
     if len(values) <= most:
         return values
-    old = tuple(map(freeze, values[: 1 - most]))
-    objects = [it for value in values[: 1 - most] for it in value.objects]
+    old, new = values[: 1 - most], values[1 - most :]
+    classes = {it.detail for value in new for it in value.objects if it.op == "instance"}
+    old = [value for value in old if not all(_is_like_another(it, classes) for it in value.objects)]
+    objects = [it for value in old for it in value.objects]
     has_code = any(it.is_unseen or it.carries or it.op in ("import", "class", "instance") for it in objects)
-    return [Value("data", inputs=old, graph=any(it.graph for it in old), is_unseen=has_code), *values[1 - most :]]
+    inputs = tuple(map(freeze, old))
+    merged = Value("data", inputs=inputs, graph=any(it.graph for it in inputs), is_unseen=has_code)
+    merged.is_model = not has_code and all(it.is_model for it in objects)
+    return [merged, *new] if old else new
+
+
+def _is_like_another(value: Value, classes: Collection[Class]) -> bool:
+    """Such as one of many layers of one class. Unless it holds code of its own, the others show what it does."""
+    parts = (it for part in value.slots.values() for it in part.objects)
+    is_twin = value.op == "instance" and value.detail in classes
+    return is_twin and not any(it.carries or it.is_unseen for it in parts)
 
 
 def freeze(value: Value, done: dict[Value, Value] | None = None) -> Value:

@@ -26,3 +26,9 @@ def only_frames_are_lost(snapshot: Snapshot) -> Condition:
 def leaves_the_notebook_alone() -> Condition:
     """For a step outside the notebook's code and variables, such as a setting of the allocator."""
     return unless("the notebook computes what it did before", None)
+
+
+def has_no_finalizer(evidence: Evidence) -> Condition:
+    found = next((it for it in evidence.program.record.classes if "__del__" in it.variables), None)
+    claim = "only objects that no code can reach are freed"
+    return unless(claim, f"`{found.node.name}.__del__` would then run earlier" if found else None)

@@ -82,3 +82,24 @@ def stops_at_state(evidence: Evidence, names: str, own: Backward, states: Collec
     handed_on = next(filter(None, map(program.escaped.get, stores)), None)
     later = program.effects.since(stores)
     return unless(claim, unread_code(evidence, later) or described(handed_on or first_of(later, "unknown")))
+
+
+def only_these_read_gradient(
+    evidence: Evidence, name: str, tensor: Value, reads: Collection[ast.expr], later: list[ast.stmt]
+) -> Condition:
+    """`reads` stand in `later`, and are to get the gradient as it is before those statements."""
+    program, claim = evidence.program, f"the same gradient is read, and nothing else reads `{name}.grad`"
+    objects = {it for store in program.record.stores[tensor.node] for it in store.objects} if tensor.node else set()
+    readers = (it for it in program.record.effects if it.kind == "reads-grad" and not objects.isdisjoint(it.targets))
+    last = max((it.lineno for it in reads), default=0)
+    adds = first_of(program.effects.of(it for it in later if it.lineno <= last), "backward")
+    other = next((it for it in readers if it.node not in reads), None)
+    hidden = first_of(program.effects.since([tensor]), "unknown") or program.escaped.get(tensor)
+    return unless(claim, unread_code(evidence, ()) or described(other or adds or hidden))
+
+
+def no_second_derivative(evidence: Evidence) -> Condition:
+    record = evidence.program.record
+    passes = (it for it in record.effects if it.kind in TAKE_GRADIENTS and is_switched_on(it.node, "create_graph"))
+    found = next(passes, None) or first_of(record.effects, *NOT_FOLLOWED)
+    return unless("no cell so far takes a gradient of a gradient", unread_code(evidence, ()) or described(found))

@@ -31,7 +31,7 @@ _WHAT_IT_DOES: dict[Kind, str] = {
     "write": "changes an object in place",
     "bind": "sets a variable outside its function",
     "draws": "draws random numbers",
-    "random": "draws random numbers or reads the clock",
+    "random": "gives something else each time",
     "shows": "shows output",
     "outside": "has an effect that lasts",
 }

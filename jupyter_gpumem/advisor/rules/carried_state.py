@@ -145,7 +145,16 @@ def _piles_up(edge: Edge, case: Case, program: Program) -> bool:
     keywords = (it.arg for backward in backwards for it in getattr(backward.node, "keywords", ()))
     if "create_graph" in keywords or any(_is_truncated(state, edge) for state in edge.states):
         return False
-    facts = case.lead.facts
+    facts, turn = case.lead.facts, case.lead.turn
+    if (
+        case.lead.keeps
+        and turn
+        and edge.turn
+        and turn.place.is_in(edge.turn.loop)
+        and facts.repeated_share > 0.5
+        and not facts.chained
+    ):
+        return False  # the memory is that of many passes within one step
     if edge.optimizes_state:
         return facts.nodes >= _FEWEST_NODES
     if facts.passes == 1:

@@ -69,8 +69,8 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         is_certain = _is_inference(case, evidence)
         if not is_certain and evidence.snapshot.running:
             continue
-        why = _WHY if is_certain else _WHY_IF_UNSURE
         fixes = _fixes(case, evidence, is_certain)
+        why = _WHY if fixes[0].keeps_results else _WHY_IF_UNSURE
         finding = graph_finding(CODE, "warning" if is_certain else "note", case, evidence.snapshot, why, fixes)
         yield Claim(finding, case.holders)
 

@@ -51,8 +51,8 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.steps import FREE
 from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
 from jupyter_gpumem.advisor.rule import Claim, Rule
-from jupyter_gpumem.model.evidence import Forward, Snapshot
-from jupyter_gpumem.model.report import Breakdown, Finding, Fix, Usage
+from jupyter_gpumem.model.evidence import Forward, Snapshot, total
+from jupyter_gpumem.model.report import RAM, Breakdown, Finding, Fix, Usage
 from jupyter_gpumem.model.sizes import format_size, median, on_device
 
 CODE = "oversized-batch"
@@ -118,7 +118,7 @@ def _after_failure(evidence: Evidence, step: _Step, usage: Usage) -> Iterator[Cl
     else:
         message = f"One {'step' if step.trains else 'forward pass'} on input of shape {where}"
         why = (
-            f"Nothing leaks: the step had come to {format_size(reached)} when it failed, beside "
+            f"{_verdict(evidence, step.device)} the step had come to {format_size(reached)} when it failed, beside "
             f"{format_size(held)} of weights, optimizer state and other variables."
         )
     finding = Finding(
@@ -145,7 +145,7 @@ def _at_peak(evidence: Evidence, step: _Step, usage: Usage, forward: Forward) ->
         return
     whole = _whole_step(evidence.snapshot, step, seen, 0)
     batch = _batch_for(step, limit * _COMFORTABLE_SHARE - (usage.after - seen) if is_tight else whole / 4, whole)
-    why = "Nothing leaks: this memory grows with the batch size, and comes back after the step."
+    why = f"{_verdict(evidence, step.device)} this memory grows with the batch size, and comes back after the step."
     finding = Finding(
         CODE,
         "note",
@@ -160,6 +160,17 @@ def _at_peak(evidence: Evidence, step: _Step, usage: Usage, forward: Forward) ->
         model=forward.model,
     )
     yield Claim(finding)
+
+
+def _verdict(evidence: Evidence, device: str) -> str:
+    """It claims that nothing leaks only if the scan has accounted for the memory."""
+    snapshot, level = evidence.snapshot, evidence.snapshot.levels.get(device, 0)
+    rest = level - total(snapshot.parts).get(device, 0) if device != RAM else snapshot.unexplained_growth.get(RAM, 0)
+    if snapshot.truncated:
+        return "No leak was found in what could be scanned:"
+    if rest >= max(evidence.warn_above, 0 if device == RAM else level // 4):
+        return f"No leak was found, though no variable explains {format_size(rest)}:"
+    return "Nothing leaks:"
 
 
 def _piled_bytes(snapshot: Snapshot, device: str) -> int:

@@ -19,10 +19,12 @@ for name, image in images.items():
 
 ```python
     fig.savefig(f"{name}.png")
+    fig.clear()
     plt.close(fig)
     gc.collect()
 ```
 
+The inline backend keeps even a closed figure until the cell ends, so `clear()` drops its data first.
 A closed figure is a cycle of references. Without `gc.collect()`, many of them wait for Python's next full collection.
 
 `plt.close("all")` closes those that are open now.
@@ -49,7 +51,7 @@ from jupyter_gpumem.advisor.analyses.growth import changed_roots
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.steps import FREE
 from jupyter_gpumem.advisor.flow.program import is_running, locate
-from jupyter_gpumem.advisor.flow.values import Call, Place
+from jupyter_gpumem.advisor.flow.values import Call, Place, Value, freeze, upstream
 from jupyter_gpumem.advisor.proof.conditions import Condition, doubt, offer
 from jupyter_gpumem.advisor.proof.obstacles import all_is_followed, line_of
 from jupyter_gpumem.advisor.rule import Claim, Rule, recalled
@@ -127,7 +129,11 @@ def _fix(maker: Call | None, is_saved: bool, evidence: Evidence) -> Fix:
         pyplot = _pyplot_name(place, evidence)
         if pyplot is None:
             raise CannotRewrite("pyplot is not imported here")
-        lines = [f"{pyplot}.show()"] * (len(uses) == 1) + [f"{pyplot}.close({_figure_name(maker, place)})"]
+        name, lines = _figure_name(maker, place), [f"{pyplot}.show()"] * (len(uses) == 1)
+        if is_saved and not _calls_beside(maker, "show", evidence):
+            lines.append(f"{name}.clear()" if name else f"{pyplot}.clf()")
+            draft.conditions += _kept_for_later(maker, evidence)
+        lines.append(f"{pyplot}.close({name})")
         draft.need(place, "gc")
         draft.at(place).insert_after(place.block[-1], *lines, "gc.collect()  # a closed figure refers to itself")
         claim = "the files are the same, though the notebook no longer shows the figures" if is_saved else ""
@@ -136,6 +142,26 @@ def _fix(maker: Call | None, is_saved: bool, evidence: Evidence) -> Fix:
         return draft.fix(_TITLE, followed, *_later_uses(maker, evidence))
     except CannotRewrite as refusal:
         return offer(f"{_TITLE}, with `plt.close(fig)`", refusal=refusal)
+
+
+def _kept_for_later(maker: Call, evidence: Evidence) -> Iterator[Condition]:
+    """A figure that was cleared is of no more use."""
+    record, turns = evidence.program.record, maker.place.turns
+    figures = set(record.values[maker.node][-2:])
+
+    def is_figure(value: Value) -> bool:
+        return not figures.isdisjoint(
+            upstream([freeze(value)], lambda it: it.op != "data" or it in figures or not isinstance(it.node, ast.Call))
+        )
+
+    later = (it for it in record.calls[record.calls.index(maker) :] if not any(it.place.is_in(x.loop) for x in turns))
+    uses = (
+        it
+        for it in later
+        if last_name(it.node) != "close" and any(map(is_figure, filter(None, (it.receiver, *it.arguments))))
+    )
+    if use := next(uses, None):
+        yield doubt(f"{line_of(use.place, use.node)} uses a figure that would then be empty")
 
 
 def _later_uses(maker: Call, evidence: Evidence) -> Iterator[Condition]:

@@ -14,7 +14,7 @@ from jupyter_gpumem.model.evidence import Snapshot, total
 from jupyter_gpumem.model.holdings import GraphFacts, Holding, Part
 from jupyter_gpumem.model.report import RAM, Activation, Breakdown
 from jupyter_gpumem.probes import clock
-from jupyter_gpumem.probes.scan.graphs import NODE_BYTES, Graphs
+from jupyter_gpumem.probes.scan.graphs import Graphs
 from jupyter_gpumem.probes.scan.ledger import Ledger, Role, Tally
 from jupyter_gpumem.probes.scan.passes import count_passes
 
@@ -35,6 +35,7 @@ class Attribution:
         ]
         self._order = graphs.order() if graphs else []
         self._node_masks = self._spread_over_nodes(graphs) if graphs else []
+        self._node_bytes = graphs.bytes_by(self._node_masks) if graphs else Counter()
         self._owned: list[Counter[str]] = [Counter() for _ in self._tallies]
         self._owned_graph = [0] * len(self._tallies)
         self._unviewed = [0] * len(self._tallies)
@@ -130,8 +131,8 @@ class Attribution:
             sums[key] += size
             if size >= _SMALLEST_HOLDING_BYTES and not is_graph:
                 blocks[key][address] = size
-        for mask, count in Counter(self._node_masks).items():
-            sums[(), mask, RAM, True] += count * NODE_BYTES
+        for mask, size in self._node_bytes.items():
+            sums[(), mask, RAM, True] += size
         for at, tally in enumerate(self._tallies):
             sums[(at,), 0, RAM, False] += tally.loose_bytes
         held: list[Part] = []
@@ -255,7 +256,7 @@ class Attribution:
             role = Role.OTHER if address in self._data else self._ledger.roles.get(address, Role.OTHER)
             sums[device][role] += size
         sums[RAM][Role.OTHER] += sum(tally.loose_bytes for tally in self._ledger.tallies)
-        sums[RAM][Role.ACTIVATIONS] += len(self._order) * NODE_BYTES
+        sums[RAM][Role.ACTIVATIONS] += self._node_bytes.total()
         unread = self._ledger.has_unread_gradients
         return {
             device: Breakdown(

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator
+from itertools import count
 from typing import Any, NamedTuple
 
-NODE_BYTES = 576  # the smallest kind of node, measured as RSS per node on a chain of additions
+# Measured as RSS per node on chains of one operation, after backward. Slots past the second add little.
+NODE_BYTES = 576
+SLOT_BYTES = 192
+MOST_SLOTS = 2
 
 
 class Leaf(NamedTuple):
@@ -30,6 +35,15 @@ class Graphs(ABC):
 
     def index(self, node: Any) -> int | None:
         return self._index.get(id(node))
+
+    def bytes_by(self, labels: list[int]) -> Counter[int]:
+        """The size of the nodes themselves, without what they save. `labels` has one for each node."""
+        examples = dict(zip(map(type, self.nodes), count()))
+        sizes = {kind: NODE_BYTES + SLOT_BYTES * min(self.slots(at), MOST_SLOTS) for kind, at in examples.items()}
+        found = Counter[int]()
+        for (label, kind), number in Counter(zip(labels, map(type, self.nodes), strict=False)).items():
+            found[label] += number * sizes[kind]
+        return found
 
     def order(self) -> list[int]:
         """Every node before those that it was computed from."""
@@ -70,9 +84,17 @@ class Graphs(ABC):
         """Whether it is a matrix product or a convolution."""
 
     @abstractmethod
-    def is_cast(self, at: int) -> bool:
-        """Whether it only converts its input to another type or device."""
+    def is_copy(self, at: int) -> bool:
+        """Whether it only copies its input, maybe to another type or device."""
+
+    @abstractmethod
+    def is_step(self, at: int) -> bool:
+        """Whether it adds or subtracts, as an update of a weight does."""
 
     @abstractmethod
     def is_addition(self, at: int) -> bool:
         """Whether it only adds up or lines up its inputs."""
+
+    @abstractmethod
+    def slots(self, at: int) -> int:
+        """For how many saved tensors it has room."""

@@ -97,10 +97,15 @@ class Kinds:
         self.known[id(Opaque)] = Kind(Form.OPAQUE, "")
 
     def of(self, value: object) -> Kind:
-        kind = self.known.get(id(type(value)))
-        if kind is None:
-            kind = self.known[id(type(value))] = self._sort(type(value))
-        return kind
+        return self.known.get(id(type(value))) or self.of_type(type(value))
+
+    def of_type(self, cls: type) -> Kind:
+        if id(cls) not in self.known:
+            self.known[id(cls)] = self._sort(cls)
+        return self.known[id(cls)]
+
+    def is_users_module(self, name: object) -> bool:
+        return type(name) is str and name in self._user_modules
 
     def is_users(self, cls: type) -> bool:
         return _module_of(cls) in self._user_modules
@@ -153,3 +158,8 @@ def table(variables: dict[Any, Any], name: str) -> dict[Any, Any]:
 def _module_of(cls: type) -> str:
     module = class_variables(cls).get("__module__")
     return module if type(module) is str else ""
+
+
+def is_namespace(value: object) -> bool:
+    """A module's globals lead to the whole process. The user's own are roots already."""
+    return type(value) is dict and ("__builtins__" in value or "__spec__" in value)

@@ -78,12 +78,16 @@ def _uses_of_weights(graphs: Graphs, order: list[int]) -> tuple[dict[int, list[i
     """The nodes that use each leaf, and the nodes that belong to no pass."""
     leaves = {at for at in order if at in graphs.leaves}
     uses = _users(graphs, order, {at for at in leaves if graphs.leaves[at].is_weight} or leaves)
-    # Autocast converts a weight once and reuses the copy, which then stands for the weight.
-    casts = {users[0]: at for at, users in uses.items() if len(users) == 1 and graphs.is_cast(users[0])}
-    if casts:
-        for cast, users in _users(graphs, order, set(casts)).items():
-            uses[casts[cast]] = users
-    return uses, leaves | casts.keys()
+    # A copy of a weight stands for it: autocast reuses one, and meta-learning updates one from step to step.
+    constants = set(leaves)
+    copies = {users[0]: at for at, users in uses.items() if len(users) == 1 and graphs.is_copy(users[0])}
+    every = _users(graphs, order, set(order)) if copies else {}
+    for copy, weight in copies.items():
+        constants.add(copy)
+        while len(users := every.get(copy, [])) == 1 and graphs.inputs[users[0]] == [copy] and graphs.is_step(users[0]):
+            constants.add(copy := users[0])
+        uses[weight] = users or uses[weight]
+    return uses, constants
 
 
 def _users(graphs: Graphs, order: list[int], wanted: set[int]) -> dict[int, list[int]]:

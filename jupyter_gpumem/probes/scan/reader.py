@@ -4,14 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
-from jupyter_gpumem.model.evidence import Forward, Snapshot
+from jupyter_gpumem.model.evidence import CycleWay, Forward, Snapshot
 from jupyter_gpumem.model.paths import Root
 from jupyter_gpumem.probes.frames import Stack
 from jupyter_gpumem.probes.scan.graphs import Graphs
 from jupyter_gpumem.probes.scan.kinds import Kinds, LibraryType
 from jupyter_gpumem.probes.scan.ledger import Ledger
+
+
+class Circle(NamedTuple):
+    """A `Cycle` that is yet to be sized."""
+
+    way: CycleWay
+    kind: str
+    attribute: str | None
+    number: int
+    objects: list[Any]  # which lead to its memory
 
 
 class Reader:
@@ -39,6 +49,10 @@ class Reader:
     def graphs(self, ledger: Ledger, kinds: Kinds) -> Graphs | None:
         """An empty table, if the library has autograd graphs that can be read."""
         return None
+
+    def circles(self, tensors: list[Any]) -> Iterable[Circle]:
+        """Among tensors that no root reaches, those that the library's own objects keep in a circle."""
+        return ()
 
     def forward(self, stack: Stack) -> Forward | None:
         """The outermost forward pass that is under way in these frames."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -12,6 +12,7 @@ from jupyter_gpumem.model.paths import TEMPORARIES, Root
 from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.scan.attribution import Attribution
 from jupyter_gpumem.probes.scan.buffers import settle
+from jupyter_gpumem.probes.scan.cycles import find_cycles
 from jupyter_gpumem.probes.scan.kinds import Form, Kinds
 from jupyter_gpumem.probes.scan.ledger import Ledger
 from jupyter_gpumem.probes.scan.reader import Reader
@@ -42,12 +43,14 @@ def scan(
     first: Collection[str] = (),
     in_flight: bool = False,
     rescued: list[object] | None = None,
+    wants_cycles: Callable[[Snapshot], bool] | None = None,
 ) -> Snapshot:
     """What `roots` keep alive. Nothing in the result refers to a live object. Run it with `on_scan_thread`.
 
     The budget is this thread's CPU time, shared out in turns so that one huge object cannot hide its neighbours. Locals
     and the names in `first` have a head start. `in_flight` adds tensors that have no name yet. A list given as
-    `rescued` gets the objects that the snapshot's `sole_models` stand for.
+    `rescued` gets the objects that the snapshot's `sole_models` stand for. `wants_cycles` judges from what the roots
+    reach whether to search the rest.
     """
     started = clock.thread_time()
     with ExitStack() as entered:
@@ -78,6 +81,7 @@ def scan(
             reader.assign_roles(ledger)
         settle(ledger)
 
+        named_tensors = ledger.tensors
         graphs = next(filter(None, (reader.graphs(ledger, kinds) for reader in readers)), None)
         if graphs:
             holding = [tally for tally in ledger.tallies if tally.tips]
@@ -89,6 +93,7 @@ def scan(
             complete &= not _take_turns([graphs.run(tally.tips) for tally in holding], deadline)
             unnamed = [it for it in recent if id(it) not in ledger.tensors and not graphs.has_node_of(it)]
             if unnamed and complete:
+                named_tensors = set(ledger.tensors)
                 complete &= not _take_turns(walks([(TEMPORARIES, unnamed)]), deadline)
                 in_flight_tally = ledger.tallies[-1]
                 complete &= not _take_turns([graphs.run(in_flight_tally.tips)], deadline)
@@ -98,6 +103,10 @@ def scan(
             graphs.leave(is_whole=complete)
         readable = graphs is None or not graphs.unread
         snapshot = Attribution(ledger, graphs, started + budget_s).snapshot(not complete, readable)
+        if complete and wants_cycles and wants_cycles(snapshot):
+            named = (it for it in ledger.tallies if it.root != TEMPORARIES)
+            blocks = {at for it in named for at in it.blocks}.union(*(graphs.saved.values() if graphs else ()))
+            snapshot = replace(snapshot, cycles=find_cycles(ledger, named_tensors, blocks, kinds, readers))
         sole = sole_models(ledger, not complete)
         if rescued is not None:
             rescued += [model for _, model in sole]

@@ -18,7 +18,15 @@ from jupyter_gpumem.model.paths import Root, Step
 from jupyter_gpumem.model.report import RAM
 from jupyter_gpumem.probes.frames import is_running, locals_of
 from jupyter_gpumem.probes.scan import plain_data
-from jupyter_gpumem.probes.scan.kinds import Form, Kind, Kinds, buffer_address, class_variables, variables_of
+from jupyter_gpumem.probes.scan.kinds import (
+    Form,
+    Kind,
+    Kinds,
+    buffer_address,
+    class_variables,
+    is_namespace,
+    variables_of,
+)
 from jupyter_gpumem.probes.scan.ledger import Ledger, Role, Tally
 from jupyter_gpumem.probes.scan.position import Position, Split
 
@@ -99,7 +107,7 @@ class Walk:
             self._atom(value, position.tally)
         elif form is Form.OPAQUE:
             self.ledger.hold_scattered(position.tally, value.identity, value.size)
-        elif form is not Form.SKIP and not _is_namespace(value):
+        elif form is not Form.SKIP and not is_namespace(value):
             self._seen.add(id(value))
             if form in (Form.COLLECTION, Form.MAPPING):
                 self._container(value, kind, position)
@@ -162,8 +170,3 @@ class Walk:
         if not kind.is_users or not variables:
             # Generators, closures' cells, partials, caches and frames keep their references in C.
             self.unnamed([it for it in gc.get_referents(value) if it is not variables], position)
-
-
-def _is_namespace(value: object) -> bool:
-    """A module's globals lead to the whole process. The user's own are roots already."""
-    return type(value) is dict and ("__builtins__" in value or "__spec__" in value)

@@ -9,6 +9,7 @@ from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.probes.frames import Stack
 from jupyter_gpumem.recording.snapshots.deleted_variables import with_deleted_variables
 from jupyter_gpumem.recording.snapshots.roots import Workspace
+from jupyter_gpumem.recording.snapshots.unexplained import Unexplained
 from jupyter_gpumem.recording.snapshots.unread_nodes import with_estimates
 from jupyter_gpumem.recording.span import Span
 
@@ -18,6 +19,7 @@ def capture(
     span: Span,
     previous: Snapshot | None,
     mentioned: Collection[str],
+    unexplained: Unexplained,
     *,
     budget_s: float,
     thorough: bool = False,
@@ -26,7 +28,13 @@ def capture(
     error: BaseException | None = None,
 ) -> Snapshot:
     """`mentioned` are the words of the cell, and `running` its frames if it has not ended."""
-    levels = span.levels
+    levels, was_searched = span.levels, False
+
+    def wants_cycles(found: Snapshot) -> bool:
+        nonlocal was_searched
+        was_searched = unexplained.wants_search(found, span, bool(running), is_asked=thorough)
+        return was_searched
+
     found = workspace.scan(
         budget_s=budget_s,
         thorough=thorough,
@@ -35,9 +43,10 @@ def capture(
         enclosing=enclosing,
         error=error,
         in_use=span.in_use,
+        wants_cycles=wants_cycles,
     )
     snapshot = replace(found, levels=levels)
     for reader in workspace.readers.loaded():
         snapshot = reader.with_hidden_memory(snapshot)
-    snapshot = with_estimates(snapshot, previous, span)
+    snapshot = unexplained.settled(with_estimates(snapshot, previous, span), previous, span, was_searched)
     return snapshot if running else with_deleted_variables(snapshot, previous, workspace.namespace, mentioned)

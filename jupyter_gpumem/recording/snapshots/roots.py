@@ -44,6 +44,7 @@ class Workspace:
         error: BaseException | None = None,
         in_use: Collection[str] = (),
         rescued: list[object] | None = None,
+        wants_cycles: Callable[[Snapshot], bool] | None = None,
     ) -> Snapshot:
         """Scan everything, beginning with the frames and the names in `first`. The devices `in_use` hold memory."""
         from jupyter_gpumem.probes.scan.scanner import scan
@@ -62,7 +63,14 @@ class Workspace:
             *([(TRACEBACK, errors)] if errors else []),
         ]
         found = scan(
-            roots, readers, budget_s=budget_s, thorough=thorough, first=first, in_flight=bool(running), rescued=rescued
+            roots,
+            readers,
+            budget_s=budget_s,
+            thorough=thorough,
+            first=first,
+            in_flight=bool(running),
+            rescued=rescued,
+            wants_cycles=wants_cycles,
         )
         failure = describe_failure(error, in_use) if error is not None else None
         forwards = (reader.forward(running or failed) for reader in readers) if running or failure else ()

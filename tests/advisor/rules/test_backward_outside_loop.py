@@ -1,6 +1,5 @@
 import pytest
 
-from tests.advisor.common import follow
 from tests.support.keras_models import LONG_INPUTS
 from tests.support.kernel import MIB
 from tests.support.models import SETUP
@@ -220,7 +219,7 @@ def test_after_failing_before_backward_the_advice_makes_the_cell_run(cramped_not
     (score - 1).pow(2).backward()"""
     reply, finding = cramped_notebook.run(source), cramped_notebook.report()["findings"][0]
     assert (finding["rule"], finding["holder"]) == ("backward-outside-loop", "score")
-    follow(cramped_notebook, finding["fixes"][0], {reply.execution_count: source})
+    cramped_notebook.follow(finding["fixes"][0], {reply.execution_count: source})
 
 
 TAPE_IN_LOOP, RECOMPUTE = "add_gradients(", "tf.recompute_grad(net)"

@@ -1,6 +1,5 @@
 import pytest
 
-from tests.advisor.common import follow
 from tests.support.kernel import GIB, MIB
 from tests.support.models import SETUP
 
@@ -333,7 +332,7 @@ def test_after_a_leaks_failure_the_advice_makes_the_cell_run(cramped_notebook):
     # A 4 MiB tensor is cut from a 20 MiB segment, and the error names the segment.
     assert report["out_of_memory"].items() >= {"device": "cuda:0", "requested_bytes": 20 * MIB, "cause": "leak"}.items()
     assert report["memory"]["cuda:0"]["limit"] == pytest.approx(GIB, abs=MIB)
-    follow(cramped_notebook, report["findings"][0]["fixes"][0], {reply.execution_count: source})
+    cramped_notebook.follow(report["findings"][0]["fixes"][0], {reply.execution_count: source})
     assert cramped_notebook.value("len(kept)") == 100
 
 

@@ -56,7 +56,10 @@ def stale_memory(evidence: Evidence, roots: Collection[Root]) -> list[Stale]:
         *proven,
         *(it for it in _by_source(evidence, roots) if it[0].name not in {x.name for x, _ in proven}),
     ):
-        parts = [it for it in parts if it.holders.isdisjoint(evidence.explained)]
+        owners = {at for at in sharers(parts) if _had_it_first(snapshot.holdings[at], drop, evidence.program)}
+        parts = [it for it in parts if it.holders.isdisjoint(evidence.explained | owners)]
+        if not parts:
+            continue
         group = next((it for it in groups if not sharers(it.parts).isdisjoint(sharers(parts))), None)
         if group is None:
             groups.append(group := Stale([], [], set()))
@@ -68,6 +71,14 @@ def stale_memory(evidence: Evidence, roots: Collection[Root]) -> list[Stale]:
             if any(it.op == "data" for start in _starts(holding, evidence.program) for it in start.objects):
                 group.wrappers.add(holding.root)
     return groups
+
+
+def _had_it_first(holding: Holding, drop: Drop, program: Program) -> bool:
+    """A variable that is older than the dropped object and was given nothing since. That one only shared its data."""
+    made = [it.place.moment for it in drop.old.objects if it.place] if drop.old else []
+    starts = [it for it in _starts(holding, program) if it.place and made and it.place.moment < min(made)]
+    is_unchanged = not any(it.items or it.slots for start in starts for it in start.objects)
+    return bool(starts) and is_unchanged and not holding.weight_bytes
 
 
 def _by_address(evidence: Evidence, roots: Collection[Root]) -> Iterator[tuple[Drop, list[Part]]]:

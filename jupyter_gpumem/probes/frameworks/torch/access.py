@@ -139,12 +139,15 @@ class Torch:
         parameters, buffers = self._c.ParameterDict(module).items(), self._c.BufferDict(module).items()
         return [it for _, it in parameters], [it for _, it in buffers]
 
+    def saved_names(self, kind: type) -> tuple[str, ...]:
+        if kind not in self._saved_names:
+            self._saved_names[kind] = tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+        return self._saved_names[kind]
+
     def saved(self, node: Any, gate: Gate) -> tuple[list[Any], bool]:
         """What a node keeps for backward, and whether a backward has already freed it."""
         kind = type(node)
-        names = self._saved_names.get(kind)
-        if names is None:
-            names = self._saved_names[kind] = tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+        names = self.saved_names(kind)
         if self._old_slots and names:
             return self._old_slots.saved(node, names, gate)
         kept: list[Any] = []

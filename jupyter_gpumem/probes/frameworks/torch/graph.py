@@ -81,8 +81,14 @@ class TorchGraphs(Graphs):
     def is_layer(self, at: int) -> bool:
         return type(self.nodes[at]).__name__ in _LAYER_NODES
 
-    def is_cast(self, at: int) -> bool:
-        return self.operation(at) == "ToCopy"
+    def is_copy(self, at: int) -> bool:
+        return self.operation(at) in ("ToCopy", "Clone")
+
+    def is_step(self, at: int) -> bool:
+        return self.operation(at) in ("Add", "Sub")
+
+    def slots(self, at: int) -> int:
+        return len(self._torch.saved_names(type(self.nodes[at])))
 
     def is_addition(self, at: int) -> bool:
         return self.operation(at) in ("Add", "Stack", "Cat")

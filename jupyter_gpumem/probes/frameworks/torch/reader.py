@@ -11,6 +11,7 @@ from typing import Any
 from jupyter_gpumem.model.evidence import Forward
 from jupyter_gpumem.probes.frames import Stack
 from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
+from jupyter_gpumem.probes.frameworks.torch.circles import circles_among
 from jupyter_gpumem.probes.frameworks.torch.forward import forward_in
 from jupyter_gpumem.probes.frameworks.torch.graph import TorchGraphs
 from jupyter_gpumem.probes.frameworks.torch.objects import TorchObjects
@@ -18,7 +19,7 @@ from jupyter_gpumem.probes.frameworks.torch.threads import Gate
 from jupyter_gpumem.probes.scan.graphs import Graphs
 from jupyter_gpumem.probes.scan.kinds import Kinds, LibraryType
 from jupyter_gpumem.probes.scan.ledger import Ledger
-from jupyter_gpumem.probes.scan.reader import Reader
+from jupyter_gpumem.probes.scan.reader import Circle, Reader
 
 
 class TorchReader(Reader):
@@ -56,6 +57,9 @@ class TorchReader(Reader):
 
     def graphs(self, ledger: Ledger, kinds: Kinds) -> Graphs:
         return TorchGraphs(ledger, kinds, self._torch, self._gate)
+
+    def circles(self, tensors: list[Any]) -> Iterator[Circle]:
+        return circles_among(tensors, self._torch, self._gate)
 
     def forward(self, stack: Stack) -> Forward | None:
         return forward_in(stack, self._torch, Kinds(self.types()))

@@ -1,0 +1,168 @@
+"""Memory that no variable reaches stays alive, because its objects refer to each other in a circle.
+
+## Why it costs memory
+
+Python frees an object when its last reference goes. In a circle each object always has one left, so they all wait for
+the garbage collector. That runs after so many new objects, however large they are, and several dead models can pile up
+first. An object that keeps one of its own methods, as a callback, is such a circle.
+
+Two circles run through torch's C++ objects, where the collector never frees them:
+
+- `backward(create_graph=True)` stores a gradient in `x.grad` whose graph refers to `x`.
+- A custom `Function` keeps its output as an attribute of `ctx`, and that output refers to `ctx`.
+
+## Example
+
+```python
+for fold in folds:
+    engine = Engine(make_model())  # its __init__ has self.handlers = [self.update]
+    engine.run(fold)
+```
+
+## Fix
+
+Collect the old object once it is replaced. Or break the circle, for example with `weakref.WeakMethod`.
+
+```python
+    engine = Engine(make_model())
+    gc.collect()
+```
+
+After `backward(create_graph=True)`, take the gradient off its tensor: `x_grad, x.grad = x.grad, None`.
+In a `Function`, keep `output.detach()`, or use `ctx.save_for_backward(output)`.
+What those two circles have already lost comes back only when the kernel restarts.
+
+## When results change
+
+`gc.collect()` changes no number, but it runs `__del__` methods earlier, and takes about a tenth of a second.
+A detached output on `ctx` gives the same gradients, though not the same gradients of gradients.
+
+## False alarms
+
+One dead object in RAM is only a note, since the collector gets to it in time. The search is slow, so it runs only when
+much memory is unexplained. It starts from your own classes and closures, models, optimizers and the frames of errors,
+and misses a circle that has none of these.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.fixes.cycles import collect_in_loop, detach_on_context, take_gradient_off
+from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.flow.program import locate
+from jupyter_gpumem.advisor.flow.values import Backward, Value
+from jupyter_gpumem.advisor.proof.commands import has_no_finalizer
+from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.rule import Claim, Rule
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.syntax import is_call_of, is_switched_on
+from jupyter_gpumem.model.evidence import Cycle, main_device
+from jupyter_gpumem.model.report import RAM, Finding, Fix, Location, Severity
+from jupyter_gpumem.model.sizes import format_size, on_device
+
+CODE = "reference-cycle"
+
+_COLLECT = "import gc; gc.collect();"
+_NEEDS_RESTART = "What is already lost comes back only when the kernel restarts."
+
+
+def check(evidence: Evidence) -> Iterator[Claim]:
+    snapshot = evidence.snapshot
+    for cycle in snapshot.cycles:
+        size, device = sum(cycle.amounts.values()), main_device(cycle.amounts)
+        if size < evidence.warn_above or (snapshot.running and cycle.count < 2):
+            continue
+        describe = {"objects": _of_objects, "gradient": _of_gradients, "context": _of_contexts}[cycle.way]
+        subject, why, location, fix = describe(cycle, evidence)
+        verb = "held" if snapshot.running else "hold" if cycle.count > 1 else "holds"
+        is_mild = cycle.way == "objects" and cycle.count == 1 and device == RAM and not snapshot.failure
+        message = f"{subject} that no variable reaches {verb} {format_size(size)} {on_device(device)}"
+        named = cycle.kind if cycle.way != "gradient" else None
+        severity: Severity = "note" if is_mild else "warning"
+        yield Claim(Finding(CODE, severity, message, why, size, device, named, location, fixes=(fix,)))
+
+
+def _counted(cycle: Cycle, one: str, many: str) -> str:
+    return f"{cycle.count} {many}" if cycle.count > 1 else f"One {one}"
+
+
+def _store(cycle: Cycle, evidence: Evidence) -> Value | None:
+    """The latest statement that sets the attribute, in the class itself if there is one."""
+    stores = [it for it in evidence.program.record.attributes.get(cycle.attribute or "", []) if it.place]
+    owners = [(it, it.place.scope.function.owner) for it in stores if it.place and it.place.scope.function]
+    own = [it for it, owner in owners if owner and owner.node.name == cycle.kind]
+    return next(reversed(own or stores * (cycle.way == "objects")), None)
+
+
+def _at(store: Value | None) -> Location | None:
+    return locate(store.place, store.node) if store and store.place else None
+
+
+def _of_objects(cycle: Cycle, evidence: Evidence) -> tuple[str, str, Location | None, Fix]:
+    is_call, name = cycle.kind.endswith("()"), f"`{cycle.kind}`"
+    subject = _counted(
+        cycle, *((f"call of {name}", f"calls of {name}") if is_call else (f"{name} object", f"{name} objects"))
+    )
+    way = f" through `.{cycle.attribute}`" if cycle.attribute else ""
+    why = f"Each refers back to itself{way}, so it stays until Python's garbage collector happens to run."
+    location, condition = _at(_store(cycle, evidence)), has_no_finalizer(evidence)
+    run = None if evidence.snapshot.running else _COLLECT
+    try:
+        if 8 * sum(cycle.amounts.values()) < cycle.count * evidence.warn_above:
+            raise CannotRewrite("a collection for each of these small objects would take too long")
+        draft = Draft(evidence)
+        place = collect_in_loop(draft, cycle.kind)
+        fix = draft.fix("Collect the old objects in each turn of the loop, with `gc.collect()`", condition)
+        return subject, why, location or locate(place), replace(fix, run=run, rerun=(), remark="")
+    except CannotRewrite as refusal:
+        title = "Call `gc.collect()` when you are done with one, or break the circle, as with `weakref`"
+        return subject, why, location, offer(title, condition, run=run, refusal=refusal if cycle.count > 1 else None)
+
+
+def _of_gradients(cycle: Cycle, evidence: Evidence) -> tuple[str, str, Location | None, Fix]:
+    why = (
+        "`backward(create_graph=True)` gives each a `.grad` whose graph refers back to it, and nothing ever frees that."
+    )
+    backward = next(filter(_creates_graph, reversed(evidence.program.record.backwards)), None)
+    try:
+        if backward is None:
+            raise CannotRewrite("the source does not show that call")
+        draft = Draft(evidence)
+        take_gradient_off(draft, backward)
+        fix = draft.fix("Take the gradient off its tensor, right after `backward()`")
+    except CannotRewrite as refusal:
+        title = "Use `torch.autograd.grad(..., create_graph=True)`, or set `.grad = None` after its last use"
+        fix = offer(title, doubt("they stay the same if no later code reads that `.grad`"), refusal=refusal)
+    location = locate(backward.place, backward.node) if backward else None
+    return _counted(cycle, "tensor", "tensors"), why, location, _with_restart(fix)
+
+
+def _creates_graph(backward: Backward) -> bool:
+    return is_call_of(backward.node, "backward") and is_switched_on(backward.node, "create_graph")
+
+
+def _of_contexts(cycle: Cycle, evidence: Evidence) -> tuple[str, str, Location | None, Fix]:
+    why = f"Each is kept in `ctx.{cycle.attribute}` and refers back to that `ctx`, and nothing ever frees that."
+    store = _store(cycle, evidence)
+    try:
+        if store is None:
+            raise CannotRewrite("the source does not show that line")
+        draft = Draft(evidence)
+        detach_on_context(draft, store)
+        fix = draft.fix("Keep the output on `ctx` without its graph, with `.detach()`")
+    except CannotRewrite as refusal:
+        fix = offer(
+            "Keep the output with `ctx.save_for_backward`, and read it from `ctx.saved_tensors`", refusal=refusal
+        )
+    subject = _counted(cycle, f"output of `{cycle.kind}`", f"outputs of `{cycle.kind}`")
+    return subject, why, _at(store), _with_restart(fix)
+
+
+def _with_restart(fix: Fix) -> Fix:
+    return replace(fix, remark=f"{fix.remark} {_NEEDS_RESTART}".strip())
+
+
+RULE = Rule(CODE, check, order=45)

@@ -1,0 +1,35 @@
+"""The circles that run through autograd's C++ objects, which Python's collector never frees."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from jupyter_gpumem.probes.frameworks.torch.access import Torch
+from jupyter_gpumem.probes.frameworks.torch.threads import Busy, Gate
+from jupyter_gpumem.probes.scan.reader import Circle
+
+
+def circles_among(tensors: list[Any], torch: Torch, gate: Gate) -> Iterator[Circle]:
+    gradients, outputs = [], defaultdict(list)
+    for tensor in (it for it in tensors if issubclass(type(it), torch.tensor_type)):
+        node = torch.grad_fn(tensor)
+        if node is None and torch.requires_grad(tensor):
+            with suppress(Busy):
+                gradient = torch.grad(tensor, gate)
+                gradients += [(tensor, gradient)] if gradient is not None and torch.grad_fn(gradient) else []
+        elif node is not None and type(node).__dictoffset__:
+            names = (name for name, it in list(node.__dict__.items()) if _contains(it, tensor))
+            if name := next(names, None):
+                outputs[type(node).__name__.removesuffix("Backward"), name].append(tensor)
+    if gradients:
+        yield Circle("gradient", "Tensor", "grad", len(gradients), gradients)
+    for (function, name), group in outputs.items():
+        yield Circle("context", function, name, len(group), group)
+
+
+def _contains(value: Any, tensor: Any) -> bool:
+    items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else (value,)
+    return any(it is tensor for it in list(items))

@@ -1,0 +1,91 @@
+"""Looks among all of Python's objects for memory that no root reaches. It is slow, so a scan does it only on need."""
+
+from __future__ import annotations
+
+import gc
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator, Sequence
+from types import FrameType, FunctionType
+from typing import Any
+
+from jupyter_gpumem.model.evidence import Cycle
+from jupyter_gpumem.model.paths import Root
+from jupyter_gpumem.model.report import RAM
+from jupyter_gpumem.probes import clock
+from jupyter_gpumem.probes.scan.garbage import leads_to, tracked_objects, tracked_types, unreachable
+from jupyter_gpumem.probes.scan.kinds import Form, Kinds, variables_of
+from jupyter_gpumem.probes.scan.ledger import Ledger
+from jupyter_gpumem.probes.scan.reader import Circle, Reader
+from jupyter_gpumem.probes.scan.walk import Walk
+from jupyter_gpumem.probes.scan_thread import stop_if_cancelled
+
+_BUDGET_S = 0.5  # for sizing what was found
+_EXAMPLES = 3
+_MOST_KINDS = 8
+
+
+def find_cycles(
+    named: Ledger, tensors: Container[int], blocks: Container[int], kinds: Kinds, readers: Sequence[Reader]
+) -> tuple[Cycle, ...]:
+    """`tensors` and `blocks` are those that the roots reach."""
+    sorted_types = [(it, kinds.of_type(it)) for it in tracked_types()]
+    wanted = {id(it) for it, kind in sorted_types if kind.form in (Form.TENSOR, Form.MODEL, Form.OPTIMIZER)}
+    wanted |= {id(it) for it, kind in sorted_types if kind.is_users and kind.form is not Form.CLASS}
+    objects = tracked_objects(wanted | {id(FrameType), id(FunctionType)})
+    lost = [it for it in objects if kinds.of(it).form is Form.TENSOR and id(it) not in tensors]
+    circles = [it for reader in readers for it in reader.circles(lost)]
+    suspects = [it for it in objects if id(it) not in named.counted and _is_suspect(it, kinds)]
+    del objects, lost
+    ids = list(map(id, suspects))
+    garbage = unreachable(suspects, kinds, named.counted)
+    circles += _among_objects([garbage[it] for it in ids if it in garbage], garbage, kinds)
+    return tuple(_sized(circles[:_MOST_KINDS], blocks, kinds, readers))
+
+
+def _is_suspect(value: Any, kinds: Kinds) -> bool:
+    if type(value) is FunctionType:  # only a closure can lead back to itself
+        return value.__closure__ is not None and kinds.is_users_module(value.__module__)
+    return kinds.of(value).form is not Form.TENSOR
+
+
+def _among_objects(lost: list[Any], garbage: Container[int], kinds: Kinds) -> Iterator[Circle]:
+    """The kinds of object that lead back to themselves, the user's own first. Any other only hangs on such a circle."""
+    groups: defaultdict[str, list[Any]] = defaultdict(list)
+    for value in sorted(lost, key=lambda it: not kinds.of(it).is_users):
+        code = value.__code__ if type(value) is FunctionType else value.f_code if type(value) is FrameType else None
+        groups[f"{code.co_name}()" if code else kinds.of(value).name].append(value)
+    for name, group in groups.items():
+        for one in group[:_EXAMPLES]:
+            if any(leads_to(it, one, garbage) for it in gc.get_referents(one) if id(it) in garbage):
+                attributes = variables_of(one, kinds.of(one)).items()
+                ways = (
+                    key
+                    for key, it in attributes
+                    if type(key) is str and id(it) in garbage and leads_to(it, one, garbage)
+                )
+                yield Circle("objects", name, next(ways, None), len(group), group)
+                break
+
+
+def _sized(circles: list[Circle], known: Container[int], kinds: Kinds, readers: Sequence[Reader]) -> Iterator[Cycle]:
+    """Each byte counts for the first circle that reaches it."""
+    ledger, deadline = Ledger(), clock.thread_time() + _BUDGET_S
+    graphs = next(filter(None, (reader.graphs(ledger, kinds) for reader in readers)), None)
+    for circle in circles:
+        before, tallies = set(ledger.blocks), len(ledger.tallies)
+        _finish(Walk(ledger, kinds, thorough=False).run(Root(circle.kind, "library"), circle.objects), deadline)
+        if graphs:
+            _finish(graphs.run([it for tally in ledger.tallies[tallies:] for it in tally.tips]), deadline)
+        amounts = Counter({RAM: sum(it.loose_bytes for it in ledger.tallies[tallies:])})
+        for address, (size, device) in ledger.blocks.items():
+            amounts[device] += size * (address not in before and address not in known)
+        yield Cycle(circle.way, circle.kind, circle.attribute, circle.number, dict(+amounts))
+    if graphs:
+        graphs.leave(is_whole=False)
+
+
+def _finish(task: Iterator[None], deadline: float) -> None:
+    for _ in task:
+        stop_if_cancelled()
+        if clock.thread_time() > deadline:
+            return

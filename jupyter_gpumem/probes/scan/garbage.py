@@ -1,0 +1,83 @@
+"""Finds objects that only a circle of references keeps. It counts as Python's collector does, and frees nothing."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections import Counter
+from collections.abc import Collection, Container
+from itertools import chain, compress
+from types import FrameType
+from typing import Any
+
+from jupyter_gpumem.probes.frames import is_running
+from jupyter_gpumem.probes.scan.kinds import Form, Kinds, is_namespace
+
+_MOST_OBJECTS = 100_000
+_MOST_ON_A_WAY = 2000
+
+
+def tracked_types() -> list[type]:
+    """The types of all objects that the collector knows."""
+    objects: list[Any] = []
+    pairs = zip(map(id, map(type, objects)), map(type, objects), strict=True)
+    return list(dict(_between(objects, pairs)).values())
+
+
+def tracked_objects(type_ids: Collection[int]) -> list[Any]:
+    objects: list[Any] = []
+    return list(_between(objects, compress(objects, map(type_ids.__contains__, map(id, map(type, objects))))))
+
+
+def _between(objects: list[Any], reading: Any) -> Any:
+    """One chain of C calls, so that no other thread runs while `objects` has some that it may still be building."""
+    fill, empty = map(objects.extend, map(gc.get_objects, (None,))), map(list.clear, [objects])
+    return chain(filter(None, fill), reading, filter(None, empty))
+
+
+def unreachable(suspects: list[Any], kinds: Kinds, reached: Container[int]) -> dict[int, Any]:
+    """Of the suspects and what they lead to, those that nothing else refers to, by id. It empties `suspects`.
+
+    Whatever is left out of the search counts as a reference from outside, so the answer errs towards "reachable".
+    """
+    objects = list({id(it): it for it in suspects}.values())
+    suspects.clear()
+    edges = _follow(objects, kinds, reached)
+    inner = Counter(chain.from_iterable(edges.values()))
+    objects.append(object())  # shows how many references the counting itself takes
+    counts = dict(zip(map(id, objects), map(sys.getrefcount, objects), strict=True))
+    own = counts.pop(id(objects.pop()))
+    alive = [key for key, count in counts.items() if count - own > inner[key]]
+    seen = set(alive)
+    for key in alive:
+        fresh = [it for it in dict.fromkeys(edges.get(key, ())) if it not in seen]
+        seen.update(fresh)
+        alive += fresh
+    return {id(it): it for it in objects if id(it) not in seen}
+
+
+def _follow(objects: list[Any], kinds: Kinds, reached: Container[int]) -> dict[int, list[int]]:
+    """Adds what they lead to, and gives the ids that each refers to."""
+    known, edges = set(map(id, objects)), {}
+    for one in objects:
+        if len(objects) > _MOST_OBJECTS:
+            break
+        inner = [] if type(one) is FrameType and is_running(one) else list(filter(gc.is_tracked, gc.get_referents(one)))
+        edges[id(one)] = list(map(id, inner))
+        for it in inner:
+            is_new = id(it) not in known and id(it) not in reached
+            if is_new and kinds.of(it).form not in (Form.SKIP, Form.CLASS) and not is_namespace(it):
+                known.add(id(it))
+                objects.append(it)
+    return edges
+
+
+def leads_to(start: object, goal: object, garbage: Container[int]) -> bool:
+    found, seen = [start], {id(start)}
+    for one in found:
+        if one is goal or len(found) > _MOST_ON_A_WAY:
+            return one is goal
+        fresh = {id(it): it for it in gc.get_referents(one) if id(it) in garbage and id(it) not in seen}
+        seen.update(fresh)
+        found += fresh.values()
+    return False

@@ -1,0 +1,55 @@
+"""Keeps track of the memory that no variable explains, and says when that has earned a search for cycles."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from jupyter_gpumem.model.evidence import Amounts, Snapshot, total
+from jupyter_gpumem.recording.options import Options
+from jupyter_gpumem.recording.span import Span
+
+
+class Unexplained:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._searched: dict[
+            str, int
+        ] = {}  # what was unexplained after the last search at a cell's end, or is less since
+        self._in_vain = Counter[str]()  # the most beyond that, at a search during a cell that found nothing
+        self._has_searched = self._has_found = False
+
+    def wants_search(self, found: Snapshot, span: Span, is_running: bool, is_asked: bool) -> bool:
+        """A step's own buffers have no name either, so during a cell each search needs twice as much as the last."""
+        is_due = self._has_found or (is_asked and not self._has_searched)
+        for device, rest in _rest(found, span.levels).items():
+            base = self._searched.setdefault(device, span.before(device))
+            is_due |= rest - base >= max(self._options.warn_above, 2 * self._in_vain[device] * is_running)
+            if not is_running:
+                self._searched[device] = min(base, rest)
+        return is_due
+
+    def settled(self, snapshot: Snapshot, previous: Snapshot | None, span: Span, was_searched: bool) -> Snapshot:
+        """Notes the search, and adds how much of the cell's growth is still unexplained."""
+        in_cycles = sum((Counter(it.amounts) for it in snapshot.cycles), Counter[str]())
+        if was_searched:
+            self._has_searched, self._has_found = True, in_cycles.total() >= self._options.warn_above // 2
+            for device, rest in _rest(snapshot, snapshot.levels).items():
+                if not snapshot.running:
+                    self._searched[device] = rest - in_cycles[device]
+                elif not self._has_found:
+                    self._in_vain[device] = max(self._in_vain[device], rest - self._searched.get(device, rest))
+        now, before, growth = total(snapshot.parts), total(previous.parts) if previous else {}, {}
+        for device, level in snapshot.levels.items():
+            change = level - span.before(device)
+            rest = change - (now.get(device, 0) - before.get(device, 0)) - in_cycles[device]
+            if min(rest, change) >= self._options.warn_above and 4 * rest >= change:
+                growth[device] = min(rest, change)
+        return replace(snapshot, unexplained_growth=growth)
+
+
+def _rest(snapshot: Snapshot, levels: Amounts) -> dict[str, int]:
+    """Fresh garbage looks like a value in flight, so those count as unexplained unless they are part of a graph."""
+    unnamed = {at for at, it in enumerate(snapshot.holdings) if it.root.kind == "temporary"}
+    named = total(it for it in snapshot.parts if it.is_graph or not it.holders <= unnamed)
+    return {device: level - named.get(device, 0) for device, level in levels.items()}
