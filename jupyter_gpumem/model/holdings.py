@@ -61,6 +61,8 @@ class Holding:
     view_kinds: frozenset[str] = frozenset()  # "tensor" or "array", for each of its views of a larger storage
     has_tape: bool = False  # a GradientTape that still has its record
     stateful: bool = False  # a Keras model with dropout or batch norm
+    has_written_view: bool = False  # by torch's version counter, which a view shares with its base
+    has_lone_optimizer: bool = False  # it reaches an optimizer, and no model
     weight_writes: int = 0  # the sum of its weights' version counters
     gradient_mark: int = 0  # changes when their gradients do; 0 if they have none
 

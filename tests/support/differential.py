@@ -18,7 +18,10 @@ class Outcome:
 def judge(notebook, seed):
     cells, is_everyday = generated(seed)
     notebook.restart()
-    played, outcome = notebook.play(*cells), Outcome(is_everyday)
+    try:
+        played, outcome = notebook.play(*cells), Outcome(is_everyday)
+    except AssertionError as error:
+        return Outcome(is_everyday, faults=[f"it does not run: {str(error)[-300:]}"])
     findings = played.report["findings"]
     fixes = [(finding, fix) for finding in findings for fix in finding["fixes"] if fix["edits"]]
     outcome.has_finding = bool(findings)

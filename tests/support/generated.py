@@ -106,7 +106,7 @@ CLEARS = [
 LOSSES = [
     "{}", "{} / len(batches)", "{} / n", "2 * {}", "{}.sqrt()", "{} / {}.detach()", "{} + net[0].weight.sum()", "{} * rng.random()",
 ]
-IN_LOOP = ["", "", "n += 1", "box.scale = i", "if i == 5: opt.zero_grad()", "if i == 2: kept = type(kept)() if i else kept", "if i == 8: break"]
+IN_LOOP = ["", "", "n += 1", "box.scale = i", "if i == 5: opt.zero_grad()", "if i == 2: kept = kept * 0", "if i == 8: break"]
 VIEWS = ["big[0]", "big[:, 3]", "big.T[1]", "first(big)"]
 WRITES = [
     "", "", "big += 1", "big[0] = 5", "kept[-1] *= 2", "fill(big)", "alias = big; alias[:] = 3", "exec('big += 1')",

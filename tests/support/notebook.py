@@ -14,6 +14,7 @@ def _start_over(shell):
     jupyter_gpumem.shell.ipython_compat.drop_outputs_and_errors(shell)
     shell.config.pop("GpuMem", None)
     shell.reset(new_session=True)
+    gc.enable()
     gc.collect()
     gc.freeze()  # or each later collection takes 0.2 s to go through torch's modules
 _start_over(get_ipython())
@@ -78,7 +79,7 @@ class Player:
             played.marked |= {(reply.execution_count, n) for n, line in enumerate(lines, 1) if line.endswith(MARK)}
             played.report = self.report()
             played.first_report = played.first_report or played.report
-            assert not played.report["problems"]
+            assert not played.report["problems"], played.report["problems"]
             assert not [name for it in played.report["findings"] for name in names_without_a_field(it)]
             played.warnings += [it for it in played.report["findings"] if it["severity"] == "warning"]
             played.shown += reply.shown
@@ -97,14 +98,14 @@ class Player:
             self.ok(code)
 
     def check_fix(self, played, rule, holder, results):
-        """The finding names the holder and a marked line, and its first fix ends it, lowers memory and keeps results."""
+        """The finding names the holder and a marked line. Its first fix ends it, lowers memory and keeps results."""
         finding = played.first
         assert (finding["rule"], finding["severity"], finding["holder"]) == (rule, "warning", holder)
         assert (finding["location"]["execution_count"], finding["location"]["line"]) in played.marked
         assert rule in played.shown
         assert len([it for it in played.report["findings"] if it["severity"] == "warning"]) == 1
         fix = finding["fixes"][0]
-        assert fix["edits"] and fix["keeps_results"], fix
+        assert fix["edits"] and fix["keeps_results"], fix["reason"] + fix["remark"]
         count, before = self.value(f"_fingerprint({results})")
         fixed = self.play_fixed(played, fix)
         assert fixed.warnings == []

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from jupyter_gpumem.advisor.flow.program import Keep, Program, Trace, locate
+from jupyter_gpumem.advisor.flow.fills import Keep
+from jupyter_gpumem.advisor.flow.program import Program, Trace, locate
 from jupyter_gpumem.advisor.flow.values import Backward, Place, Turn, Value
 from jupyter_gpumem.advisor.source.syntax import first_target
 from jupyter_gpumem.model.evidence import Snapshot

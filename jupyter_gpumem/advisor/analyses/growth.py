@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.flow.fills import item_stores, repeated_stores
 from jupyter_gpumem.advisor.flow.program import is_running
 from jupyter_gpumem.advisor.flow.values import Value
 from jupyter_gpumem.advisor.source.syntax import COMPREHENSIONS
@@ -17,7 +18,6 @@ from jupyter_gpumem.model.holdings import Holding, Part
 from jupyter_gpumem.model.paths import HOOK_TABLES, Root
 
 _MOST_SUSPECTS = 24
-_DEEPEST_ITEMS = 3
 _RECENT_CELLS = 200
 _LEAST_CHANGE = 0.05  # sizes from a sample differ a little between scans
 
@@ -100,19 +100,6 @@ def is_written(evidence: Evidence, pattern: str) -> bool:
     return any(search(it.text) for it in evidence.cells[-_RECENT_CELLS:])
 
 
-def item_stores(value: Value, depth: int = 0) -> list[Value]:
-    """The stores that put items into a container, or into those within it. Latest first."""
-    found: list[Value] = []
-    for target in value.objects if depth < _DEEPEST_ITEMS else ():
-        inner = [*target.members, *target.cleared]
-        found += [it for it in reversed(inner) if it.op == "store" and it.place]
-        if target.op == "function" and not depth:  # a mutable default, or a closure's variable
-            scope = target.detail.scope
-            inner = [*target.detail.defaults.values(), *(scope.variables.values() if scope.function else ())]
-        found += [it for member in reversed(inner) for it in item_stores(member, depth + 1)]
-    return list(dict.fromkeys(found))
-
-
 def repeated_fill(evidence: Evidence, holding: Holding) -> list[Value]:
     """The runs of the one statement that fills a container again and again, latest first. Empty if there is none."""
     stack = evidence.snapshot.stack
@@ -125,11 +112,8 @@ def repeated_fill(evidence: Evidence, holding: Holding) -> list[Value]:
         return is_empty, not _fills(stores[0].node), is_item, is_over
 
     for start in evidence.program.candidates(holding, stack):
-        groups: defaultdict[str, list[Value]] = defaultdict(list)
-        for store in item_stores(start):
-            groups[statement_text(store)].append(store)
-        if repeated := [its for its in groups.values() if len(its) > 1]:
-            return min(repeated, key=rank)
+        if keeps := dict.fromkeys(repeated_stores(item_stores(start)).values()):
+            return min((list(it.stores) for it in keeps), key=rank)
     return []
 
 
@@ -142,8 +126,3 @@ def _fills(node: ast.AST | None) -> bool:
 
 def _is_empty_literal(node: ast.AST | None) -> bool:
     return isinstance(node, (ast.List, ast.Dict, ast.Call)) and ast.unparse(node) in ("[]", "{}", "list()", "dict()")
-
-
-def statement_text(store: Value) -> str:
-    """The same for each run of a cell, even if the cell's other lines were edited in between."""
-    return ast.unparse(store.node) if store.node else ""

@@ -6,7 +6,8 @@ import ast
 from dataclasses import dataclass
 
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.flow.program import Keep, Program
+from jupyter_gpumem.advisor.flow.fills import Keep
+from jupyter_gpumem.advisor.flow.program import Program
 from jupyter_gpumem.advisor.flow.values import Backward, Place, freeze, upstream
 from jupyter_gpumem.advisor.proof.early_backward import nothing_else_sees_gradients, touches_gradients
 from jupyter_gpumem.advisor.proof.obstacles import changes_to, line_of
@@ -137,6 +138,9 @@ def _require_each_term_once(program: Program, layout: _Layout, keep: Keep, term:
 
     if changed := next(changes_to(program, keep.place.scope, accumulator, is_elsewhere_in_loop), None):
         raise CannotRewrite(f"{line_of(changed)} changes the sum too")
+    writes = (it for it in program.effects.of(layout.between) if it.kind == "write" and it.node not in layout.between)
+    if write := next((it for it in writes if any(freeze(target).graph for target in it.targets)), None):
+        raise CannotRewrite(f"{line_of(write.place, write.node)} changes the terms before backward")
     lists = (it for call in record.calls if call.node is keep.node and call.receiver for it in call.receiver.objects)
     if term.is_list and not all(it.node and ast.unparse(it.node) in ("[]", "list()") for it in lists):
         raise CannotRewrite(f"`{term.total}` is not a plain list, and may drop terms")

@@ -6,7 +6,8 @@ import ast
 
 from jupyter_gpumem.advisor.analyses.graph_cases import Member
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.flow.program import Keep, Program, repeated_stores
+from jupyter_gpumem.advisor.flow.fills import Keep, repeated_stores
+from jupyter_gpumem.advisor.flow.program import Program
 from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, upstream
 from jupyter_gpumem.advisor.proof.copies import nothing_writes_to
 from jupyter_gpumem.advisor.proof.gradients import graph_is_unused

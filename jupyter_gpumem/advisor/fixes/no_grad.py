@@ -83,7 +83,7 @@ def _region(evidence: Evidence, places: list[Place]) -> Region:
 
 def _covering_runs(places: list[Place]) -> Iterator[Region]:
     """Outermost first: at each depth of blocks and calls that all `places` share, the statements that hold them."""
-    chains = [list(place.chain())[::-1] for place in places]
+    chains = [list(map(_as_statement, place.chain()))[::-1] for place in places]
     for level in zip(*chains, strict=False):
         first = level[0]
         if first.scope.in_model or any(it.block is not first.block for it in level):
@@ -97,3 +97,10 @@ def _covering_runs(places: list[Place]) -> Iterator[Region]:
             yield first, statements
         if len(statements) > 1:
             return
+
+
+def _as_statement(place: Place) -> Place:
+    """A lambda has no statement to wrap, so the one that calls it stands in."""
+    scope = place.scope
+    is_lambda = scope.function is not None and isinstance(scope.function.node, ast.Lambda)
+    return _as_statement(scope.caller) if is_lambda and scope.caller and not scope.supposed else place

@@ -73,6 +73,10 @@ class Calls(Libraries):
                 results.append(self.run_function(detail, node, [*target.inputs, *arguments], keywords))
             elif target.op == "class":
                 results.append(self._construct(detail, node, arguments, keywords))
+            elif target.op == "import" and arguments and detail.rpartition(".")[0] in vocabulary.CLASSES:
+                results.append(
+                    self.call_foreign_method(arguments[0], detail.rpartition(".")[2], node, arguments[1:], keywords)
+                )
             elif target.op == "import":
                 results.append(self.call_library(detail, node, arguments, keywords))
             elif target.op == "instance" and (name := next(filter(detail.find, _ENTRIES), None)):

@@ -25,6 +25,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
 }
 _NEVER_NONE = ("box", "class", "function", "instance")
 _LAST = Step(False, -1)
+ANY_ATTRIBUTE = Step(True, "?")  # stands for one whose name is computed
 
 
 class Expressions(Machine, ABC):
@@ -69,7 +70,7 @@ class Expressions(Machine, ABC):
             case ast.ListComp() | ast.SetComp() | ast.GeneratorExp() | ast.DictComp():
                 return self._comprehension(node)
             case ast.IfExp():
-                known = truth(self.evaluate(node.test))
+                known = self.settled(node.test)
                 arms = [arm for arm, when in ((node.body, True), (node.orelse, False)) if known in (None, when)]
                 return either(map(self.evaluate, arms))
             case ast.BoolOp():
@@ -81,8 +82,8 @@ class Expressions(Machine, ABC):
             case ast.Compare():
                 return self._comparison(node)
             case ast.UnaryOp(op=ast.Not()):
-                known = truth(self.evaluate(node.operand))
-                return Value("data", cut=True) if known is None else constant(not known)
+                known = truth(operand := self.evaluate(node.operand))
+                return Value("data", cut=True) if known is None else constant(not known, operand)
             case ast.NamedExpr():
                 self.assign(node.target, self.evaluate(node.value), node, node.value)
                 return self.look_up(node.target.id)
@@ -103,6 +104,11 @@ class Expressions(Machine, ABC):
         for operand in operands:
             self.use(operand, node)
         return self.derive(node, operands, cut=isinstance(node, ast.JoinedStr))
+
+    def settled(self, test: ast.expr) -> bool | None:
+        """Whether a condition holds each time that it is reached in this way, if the source shows that."""
+        known = truth(value := self.evaluate(test))
+        return None if known is None or self.may_be_outdated(value) else known
 
     def _chain(self, node: ast.BinOp) -> Value:
         """`a + b + c` nests to the left, and a long formula deeper than the recursion limit."""
@@ -146,7 +152,7 @@ class Expressions(Machine, ABC):
             elif found is None and target.op == "instance":
                 found = self.make("data", node, is_model=name in self.model_names)
                 self.use(target, node)
-            options.append(found)
+            options += [found, *filter(None, [target.slots.get(ANY_ATTRIBUTE)])]
         if None in options:
             part = self.derive(node, [owner], cut=name in vocabulary.CUT_ATTRIBUTES)
             part.detail, part.maker = Method(owner, name), owner.objects[-1].maker
@@ -179,6 +185,8 @@ class Expressions(Machine, ABC):
                 self.put(target, key, self.default_item(target))
             if key is not None and key in target.slots:
                 options.append(target.slots[key])
+                if key is not _LAST and target.slots[key].objects[0].op == "const" and isinstance(key.key, str):
+                    options += target.items  # one of them may have been stored under this key
             elif key == _LAST and target.op == "box":
                 options += target.members[-1:]
             elif key is not None and target.op == "box":
@@ -298,12 +306,12 @@ class Expressions(Machine, ABC):
         if compare and len(sides) == 2 and all(len(it.objects) == 1 for it in sides):
             left, right = (it.objects[0] for it in sides)
             if _is_flag(right) and (left.op == "const" or left.op in _NEVER_NONE):
-                return constant(compare(left.detail, right.detail))
+                return constant(compare(left.detail, right.detail), *sides)
         return self.derive(node, sides, cut=True)
 
 
-def constant(value: object) -> Value:
-    return Value("const", detail=value, cut=True)
+def constant(value: object, *inputs: Value) -> Value:
+    return Value("const", inputs=inputs, detail=value, cut=True)
 
 
 def truth(value: Value) -> bool | None:

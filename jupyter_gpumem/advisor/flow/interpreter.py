@@ -244,7 +244,7 @@ class Interpreter(Calls):
         self._run_inner(node.orelse)
 
     def _if(self, node: ast.If) -> bool:
-        known = bool(node.test.value) if isinstance(node.test, ast.Constant) else truth(self.evaluate(node.test))
+        known = bool(node.test.value) if isinstance(node.test, ast.Constant) else self.settled(node.test)
         if known is not None:
             return self._run_inner(node.body if known else node.orelse)
         self.branch(partial(self._run_inner, node.body), partial(self._run_inner, node.orelse))

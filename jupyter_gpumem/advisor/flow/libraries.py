@@ -7,9 +7,9 @@ from abc import abstractmethod
 
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.effects import Kind
-from jupyter_gpumem.advisor.flow.expressions import Expressions, Keywords, constant, constant_key, truth
+from jupyter_gpumem.advisor.flow.expressions import ANY_ATTRIBUTE, Expressions, Keywords, constant, constant_key, truth
 from jupyter_gpumem.advisor.flow.machine import carried
-from jupyter_gpumem.advisor.flow.values import Backward, Call, Partial, Value, either, freeze
+from jupyter_gpumem.advisor.flow.values import Backward, Call, Op, Partial, Value, either, freeze
 from jupyter_gpumem.advisor.source.syntax import is_switched_on
 from jupyter_gpumem.model.paths import Step
 
@@ -74,7 +74,7 @@ class Libraries(Expressions):
             self.put(receiver, None, self.stored(self.derive(node, given), node, _written(node, arguments, 0)))
         elif name.endswith("_") or (self._is_discarded(node) and name not in ("zero_grad", *vocabulary.PLAIN_METHODS)):
             self.change(receiver, node)
-        self._write_out(keywords, node)
+        self._write_by_keyword([receiver], keywords, node)
         result = self.derive(
             node, [receiver, *given], "forward" if is_forward else "data", name in vocabulary.CUT_METHODS
         )
@@ -131,9 +131,9 @@ class Libraries(Expressions):
         self.note("outside", node)
         return self.make("data", node, cut=True, maker="torch.utils.hooks.RemovableHandle")
 
-    def _write_out(self, keywords: Keywords, node: ast.Call) -> None:
-        if "out" in keywords:
-            self.change(keywords["out"], node)
+    def _write_by_keyword(self, first: list[Value], keywords: Keywords, node: ast.Call) -> None:
+        for target in [*first[: is_switched_on(node, "inplace")], *filter(None, map(keywords.get, ("out", "file")))]:
+            self.change(target, node)
 
     def ask_for_gradients(self, tensor: Value, node: ast.AST) -> Value:
         """`x.requires_grad_()` makes each variable that refers to the tensor a leaf from here on."""
@@ -214,7 +214,8 @@ class Libraries(Expressions):
         if dotted == "builtins.print":
             return constant(None)
         cuts = vocabulary.CUT_BUILTINS if package == "builtins" else vocabulary.CUT_METHODS
-        result = self.derive(node, given, cut=package in vocabulary.CUT_PACKAGES or name in cuts)
+        op: Op = "forward" if name == "functional_call" else "data"
+        result = self.derive(node, given, op, cut=package in vocabulary.CUT_PACKAGES or name in cuts)
         result.is_model = vocabulary.makes_layer(dotted) or (name == "from_pretrained" and "Model" in dotted)
         result.is_unseen |= package == "builtins" and name in vocabulary.RUNS_TEXT
         # These give back objects that they were given or have read, so nothing is known of what they give.
@@ -275,7 +276,7 @@ class Libraries(Expressions):
             name.endswith("_") or name.startswith("heap") or (is_for_effect and name not in vocabulary.WRITES_FILES)
         ):
             self.change(arguments[0], node)
-        self._write_out(keywords, node)
+        self._write_by_keyword(arguments, keywords, node)
 
     def _call_builtin(self, name: str, node: ast.Call, arguments: list[Value]) -> Value | None:
         if name == "map":
@@ -289,9 +290,7 @@ class Libraries(Expressions):
         key = constant_key(arguments[1]) if len(arguments) > 1 else None
         if name == "setattr" and len(arguments) == 3:
             store = self.stored(arguments[2], node, _written(node, arguments, 2))
-            self.put(arguments[0], Step(True, key.key if key else "?"), store)
-            if key is None:  # any later read of an attribute may give it
-                self.hand_on("returns", node, [store])
+            self.put(arguments[0], Step(True, key.key) if key else ANY_ATTRIBUTE, store)
             return constant(None)
         if name == "getattr" and key is not None:
             return either([self.attribute(arguments[0], str(key.key), node), *arguments[2:]])

@@ -26,6 +26,7 @@ from jupyter_gpumem.advisor.flow.values import (
     either,
     freeze,
     thawed,
+    upstream,
 )
 from jupyter_gpumem.advisor.source.syntax import is_call_of, is_switched_on
 from jupyter_gpumem.model.evidence import Code
@@ -68,6 +69,7 @@ class Machine:
         self.model_names = model_names
         self.place: Place
         self.reads: dict[str, Value] = {}  # of the present cell
+        self._last_unknown = 0  # how many effects there were, with the latest of that kind
         self._branches: list[Written] = []
 
     def make(self, op: Op, node: ast.AST | None, inputs: Iterable[Value] = (), **more: Any) -> Value:
@@ -85,6 +87,22 @@ class Machine:
         self, kind: Kind, node: ast.AST, targets: Iterable[Value] = (), code: frozenset[ast.AST] = frozenset()
     ) -> None:
         self.record.effects.append(Effect(kind, self.place, node, tuple(targets), code))
+        if kind == "unknown":
+            self._last_unknown = len(self.record.effects)
+
+    def may_be_outdated(self, flag: Value) -> bool:
+        """Whether a constant may be something else in a later turn of a loop, or after code that was not followed."""
+        turns = {it.loop: it.number for it in self.place.turns}
+        for store in upstream([flag], lambda it: it.op in ("store", "const", "either")):
+            if store.op == "store" and store.place is not None:
+                is_shared = store.place.scope.function is None or (
+                    isinstance(store.node, ast.Assign)
+                    and not all(isinstance(it, ast.Name) for it in store.node.targets)
+                )
+                is_carried = any(it.number < turns.get(it.loop, 0) for it in store.place.turns)
+                if is_carried or (is_shared and store.after < self._last_unknown):
+                    return True
+        return False
 
     def hand_on(
         self, kind: Kind, node: ast.AST, values: Iterable[Value], code: frozenset[ast.AST] = frozenset()

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import ast
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED, TAKE_GRADIENTS, Effect, Effects, first_of
+from jupyter_gpumem.advisor.flow.fills import Follow, Keep, nearest_keeps
 from jupyter_gpumem.advisor.flow.machine import Record
-from jupyter_gpumem.advisor.flow.values import Backward, Place, Scope, Turn, Value, either, freeze, upstream
+from jupyter_gpumem.advisor.flow.values import Backward, Place, Scope, Value, either, freeze, upstream
 from jupyter_gpumem.advisor.source.parsing import parse, split_lines
 from jupyter_gpumem.advisor.source.syntax import is_call_of
 from jupyter_gpumem.model.evidence import Code, Frame
@@ -19,32 +19,7 @@ from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.paths import Step
 from jupyter_gpumem.model.report import Location
 
-Follow = Callable[[Value], bool]
-
 _MODEL_LIBRARIES = ("keras.", "tensorflow.", "timm.", "torchmetrics.", "transformers.")
-
-
-@dataclass(frozen=True, eq=False)
-class Keep:
-    """A store that ran more than once, and whose earlier values the holder still has."""
-
-    stores: tuple[Value, ...]  # latest first
-    turn: Turn | None  # of the loop that repeats it; None when it is the cell that was run again
-
-    @property
-    def node(self) -> ast.AST:
-        assert self.stores[0].node is not None
-        return self.stores[0].node
-
-    @property
-    def place(self) -> Place:
-        assert self.stores[0].place is not None
-        return self.stores[0].place
-
-    @property
-    def expression(self) -> ast.expr | None:
-        """What it stores."""
-        return self.stores[0].detail  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True, eq=False)
@@ -208,36 +183,6 @@ class Program:
         scopes = [it for it in self.record.scopes.get(root.function, []) if root.name in it.history]
         running = [it for it in scopes if it.caller and all(is_running(place, stack) for place in it.caller.chain())]
         return (running or scopes)[:-3:-1]
-
-
-def nearest_keeps(start: Value, values: list[Value], follow: Follow) -> list[Keep]:
-    """The repeated stores that `start` reaches without going through another."""
-    # A record that got its tensor only after it was stored is no keep. The line that gave it that tensor is.
-    repeated = repeated_stores([it for it in values if not it.graph or (it.origin or it).had_graph])
-    found: dict[Keep, None] = {}
-
-    def enter(value: Value) -> bool:
-        if value in repeated:
-            found[repeated[value]] = None
-        return follow(value) and value not in repeated
-
-    upstream([start], enter)
-    # A loop inside a model's forward pass is one pass, unless nothing else explains the holder.
-    return [keep for keep in found if not keep.place.scope.in_model] or list(found)
-
-
-def repeated_stores(values: list[Value]) -> dict[Value, Keep]:
-    groups: defaultdict[tuple[object, ...], list[Value]] = defaultdict(list)
-    for value in values:
-        if value.op == "store" and value.place is not None and value.place.has_run:
-            groups[value.node, value.place.scope.calls].append(value)
-    found = {}
-    for stores in groups.values():
-        places = [it.place for it in stores if it.place]
-        turns = [its for its in zip(*(it.turns for it in places), strict=False) if len({it.number for it in its}) > 1]
-        if turns or len({it.top.code.execution_count for it in places}) > 1:
-            found.update(dict.fromkeys(stores, Keep(tuple(stores), turns[-1][0] if turns else None)))
-    return found
 
 
 def is_running(place: Place, stack: Sequence[Frame]) -> bool:

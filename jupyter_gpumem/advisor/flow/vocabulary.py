@@ -49,6 +49,8 @@ WEIGHTS = _words("bias named_parameters parameters weight")
 MAKES_LEAF = _words("Parameter Variable requires_grad_")
 STEPS = _words("apply_gradients fit minimize step")
 
+# A function of one of these is a method of its first argument.
+CLASSES = _words("builtins.dict builtins.list numpy.ndarray torch.Tensor torch.nn.Module")
 CONTAINERS = _words("OrderedDict SimpleNamespace defaultdict deque dict list set")
 ADDS_ITEM = _words("add append appendleft insert put put_nowait")
 ADDS_ITEMS = _words("extend extendleft update")

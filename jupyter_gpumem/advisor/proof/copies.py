@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.values import Value, aliases, thawed
@@ -12,17 +13,19 @@ from jupyter_gpumem.advisor.proof.obstacles import described, unread_code
 _CLAIM = "nothing writes to the copy or to its original afterwards"
 
 
-def nothing_writes_to(evidence: Evidence, copied: Iterable[tuple[Value, int]]) -> Condition:
-    """Each value comes with the number of effects that came before its copy."""
+def nothing_writes_to(evidence: Evidence, copied: Iterable[tuple[Value, int]], was_written: bool = False) -> Condition:
+    """Each value comes with the number of effects that came before its copy.
+
+    `was_written` says that the run has seen a write, which a layer that works in place may then have made.
+    """
+    writing = ("write", "library", *["forward"] * was_written)
     effects = evidence.program.record.effects
     for value, after in copied:
         shared = set(aliases(value))
         for effect in evidence.program.effects.with_callbacks(
             it for it in effects[after:] if not it.place.scope.supposed
         ):
-            given = (
-                part for it in effect.targets for part in (aliases(it) if effect.kind == "library" else thawed(it))
-            )
-            if effect.kind == "unknown" or (effect.kind in ("write", "library") and not shared.isdisjoint(given)):
-                return unless(_CLAIM, described(effect))
+            given = (part for it in effect.targets for part in (aliases(it) if effect.kind != "write" else thawed(it)))
+            if effect.kind == "unknown" or (effect.kind in writing and not shared.isdisjoint(given)):
+                return unless(_CLAIM, described(replace(effect, kind="write") if effect.kind == "forward" else effect))
     return unless(_CLAIM, unread_code(evidence, ()))

@@ -9,7 +9,7 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.effects import Effect
 from jupyter_gpumem.advisor.flow.values import upstream
 from jupyter_gpumem.advisor.proof.conditions import Condition, unless
-from jupyter_gpumem.advisor.proof.obstacles import described, unread_code
+from jupyter_gpumem.advisor.proof.obstacles import described, unread_code, writes_weights
 
 CLAIM = "the loss is a sum of the terms, so their gradients add up to the same"
 
@@ -23,6 +23,7 @@ def touches_gradients(
     effects = evidence.program.effects
     found = [it for it in effects.of(statements) if it.kind in _TOUCH_GRADIENTS and it.node not in moved]
     found += [it for it in effects.of(after_term) if it.kind == "gradient"]
+    found += filter(writes_weights, effects.of(statements))
     return described(next(iter(found), None))
 
 

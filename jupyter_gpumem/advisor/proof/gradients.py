@@ -31,6 +31,9 @@ def needs_gradients(evidence: Evidence, place: Place, statements: list[ast.stmt]
     has_trained = cell.execution_count in evidence.trained_cells
     if has_trained and not first_of(program.effects.of_cells([cell]), *NOT_FOLLOWED, "backward", "step"):
         return f"weights or gradients changed in cell [{cell.execution_count}], and its source does not show where"
+    has_gradients = any(it.gradient_mark for it in evidence.snapshot.holdings) and not program.record.skipped_cells
+    if has_gradients and not first_of(program.record.effects, *NOT_FOLLOWED, "backward", "step", "clears-grad"):
+        return "weights have gradients, and the source does not show the backward pass that gave them"
     if evidence.snapshot.layers.has_fast_path and (masked := next(filter(_may_mask_padding, effects), None)):
         fast_path = "without gradients a `TransformerEncoder` gives zeros at padded positions"
         return f"{line_of(masked.place, masked.node)} passes a mask, and {fast_path}"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.effects import Effect, Kind, first_of
@@ -74,13 +74,15 @@ def all_is_followed(evidence: Evidence, claim: str, since: Iterable[Value]) -> C
     return unless(claim, unread_code(evidence, ()) or described(first_of(later, "unknown")))
 
 
-def changes_to(program: Program, scope: Scope, read: Nodes, is_during: Callable[[Place], bool]) -> Iterator[Place]:
-    """Where something that the code reads is bound anew or changed in place."""
+def changes_to(
+    program: Program, scope: Scope, read: Nodes, is_during: Callable[[Place], bool], own: Container[str] = ()
+) -> Iterator[Place]:
+    """Where something that the code reads is bound anew or changed in place, the variables `own` aside."""
     record = program.record
     called = {it.func for it in nodes_of(ast.Call, read)}
     owners = {it.value for it in nodes_of(ast.Attribute, read) if it not in called}
     objects: set[Value] = set()
-    for node in (it for it in walk(read) if isinstance(it, PATHS)):
+    for node in (it for it in walk(read) if isinstance(it, PATHS) and getattr(it, "id", None) not in own):
         stores = record.attributes.get(node.attr, []) if isinstance(node, ast.Attribute) else _stores(scope, node)
         yield from (it.place for it in stores if it.place and is_during(it.place))
         if node not in owners:
@@ -95,3 +97,8 @@ def _stores(scope: Scope, node: ast.expr) -> list[Value]:
     while home is not None and name not in home.history:
         home = home.outer
     return [it for it in home.history[name] if it.op == "store"] if home else []
+
+
+def writes_weights(effect: Effect) -> bool:
+    """Through `.data`, torch lets that happen between a forward pass and its backward."""
+    return effect.kind == "write" and any(it.op == "leaf" and it.graph for it in effect.targets)

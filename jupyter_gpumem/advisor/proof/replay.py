@@ -8,8 +8,7 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.effects import Effect, Kind, first_of
 from jupyter_gpumem.advisor.flow.values import Place, Scope, Turn
 from jupyter_gpumem.advisor.proof.conditions import Condition, unless
-from jupyter_gpumem.advisor.proof.obstacles import changes_to, described, line_of, unread_code
-from jupyter_gpumem.advisor.source.syntax import nodes_of, walk
+from jupyter_gpumem.advisor.proof.obstacles import changes_to, described, line_of, unread_code, writes_weights
 
 _CLAIM = "each pass gives the same when it is computed again, and does nothing else"
 _REPEATABLE: tuple[Kind, ...] = ("callback", "forward", "returns", "draws")
@@ -33,13 +32,21 @@ def runs_twice_alike(evidence: Evidence, call: ast.Call, turn: Turn, backward: P
         return is_later and place.scope not in scopes and not place.scope.supposed
 
     lasting = next((it for it in effects if it.kind not in _REPEATABLE and not _is_local(it, scopes)), None)
-    switch = next((it for it in program.record.effects if it.kind == "mode" and is_before_backward(it.place)), None)
+    switch = next(
+        (
+            it
+            for it in program.record.effects
+            if is_before_backward(it.place) and (it.kind in ("mode", "step") or writes_weights(it))
+        ),
+        None,
+    )
     if obstacle := unread_code(evidence, effects) or described(lasting or switch):
         return unless(_CLAIM, obstacle)
     if is_stateful:
         return unless(_CLAIM, "the model changes its buffers, as BatchNorm does in training")
     for scope in {it.function.node: it for it in every if it in scopes and it.function}.values():
-        if changed := next(changes_to(program, scope, _read_from_outside(scope), is_before_backward), None):
+        body = scope.function.node.body if scope.function else []
+        if changed := next(changes_to(program, scope, body, is_before_backward, own=scope.history), None):
             return unless(_CLAIM, f"it reads something that {line_of(changed)} changes before backward")
     given = [*call.args, *(it.value for it in call.keywords)]
     objects = {it for node in given for value in program.record.values[node] for it in value.objects}
@@ -54,12 +61,3 @@ def _is_called_from(scope: Scope, callers: set[Scope]) -> bool:
 def _is_local(effect: Effect, scopes: set[Scope]) -> bool:
     """A write to what the call itself has made."""
     return effect.kind == "write" and all(it.place and it.place.scope in scopes for it in effect.targets)
-
-
-def _read_from_outside(scope: Scope) -> list[ast.expr]:
-    """The longest paths that a function reads, but for its own variables."""
-    assert scope.function is not None
-    body = scope.function.node.body
-    inner = {it.value for it in nodes_of(ast.Attribute, body)}
-    paths = [it for it in walk(body) if isinstance(it, (ast.Name, ast.Attribute)) and it not in inner]
-    return [it for it in paths if not (isinstance(it, ast.Name) and it.id in scope.history)]

@@ -30,7 +30,7 @@ Collect the old object once it is replaced. Or break the circle, for example wit
 
 After `backward(create_graph=True)`, take the gradient off its tensor: `x_grad, x.grad = x.grad, None`.
 In a `Function`, keep `output.detach()`, or use `ctx.save_for_backward(output)`.
-What those two circles have already lost comes back only when the kernel restarts.
+`%gpumem detach --cycles` frees what those two circles already hold.
 
 ## When results change
 
@@ -66,7 +66,7 @@ from jupyter_gpumem.model.sizes import format_size, on_device
 CODE = "reference-cycle"
 
 _COLLECT = "import gc; gc.collect();"
-_NEEDS_RESTART = "What is already lost comes back only when the kernel restarts."
+_BREAK = "%gpumem detach --cycles"
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
@@ -137,7 +137,7 @@ def _of_gradients(cycle: Cycle, evidence: Evidence) -> tuple[str, str, Location 
         title = "Use `torch.autograd.grad(..., create_graph=True)`, or set `.grad = None` after its last use"
         fix = offer(title, doubt("they stay the same if no later code reads that `.grad`"), refusal=refusal)
     location = locate(backward.place, backward.node) if backward else None
-    return _counted(cycle, "tensor", "tensors"), why, location, _with_restart(fix)
+    return _counted(cycle, "tensor", "tensors"), why, location, replace(fix, run=_BREAK)
 
 
 def _creates_graph(backward: Backward) -> bool:
@@ -158,11 +158,7 @@ def _of_contexts(cycle: Cycle, evidence: Evidence) -> tuple[str, str, Location |
             "Keep the output with `ctx.save_for_backward`, and read it from `ctx.saved_tensors`", refusal=refusal
         )
     subject = _counted(cycle, f"output of `{cycle.kind}`", f"outputs of `{cycle.kind}`")
-    return subject, why, _at(store), _with_restart(fix)
-
-
-def _with_restart(fix: Fix) -> Fix:
-    return replace(fix, remark=f"{fix.remark} {_NEEDS_RESTART}".strip())
+    return subject, why, _at(store), replace(fix, run=_BREAK)
 
 
 RULE = Rule(CODE, check, order=45)

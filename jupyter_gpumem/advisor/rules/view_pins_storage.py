@@ -39,9 +39,10 @@ import ast
 from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.growth import changed_roots, item_stores, repeated_fill
+from jupyter_gpumem.advisor.analyses.growth import changed_roots, repeated_fill
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow import vocabulary
+from jupyter_gpumem.advisor.flow.fills import item_stores
 from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.flow.values import Place, Value, upstream
 from jupyter_gpumem.advisor.phrases import function_of
@@ -166,7 +167,8 @@ def _fix(stores: list[Value], group: Group, evidence: Evidence) -> Fix:
             calls.add(call := ".detach()" * (has_graph and kind == "tensor") + _COPY[kind])
             draft.at(place).call_method(node, call)
         values = [it for node in targets for it in evidence.program.record.values[node]]
-        conditions = [nothing_writes_to(evidence, _with_their_stores(values, stores, evidence))]
+        was_written = any(it.has_written_view for _, it in group)
+        conditions = [nothing_writes_to(evidence, _with_their_stores(values, stores, evidence), was_written)]
         conditions += [graph_is_unused(evidence, "the stored values", stores)] * has_graph
         in_place = [line for _, it in group if len(calls) == 1 for line in _copying(it, min(calls))]
         title, holders = f"Store a copy of the part, with `{min(calls)}`", [at for at, _ in group]

@@ -246,6 +246,8 @@ class Attribution:
             view_kinds=tally.view_kinds,
             has_tape=tally.has_tape,
             stateful=tally.stateful,
+            has_written_view=tally.has_written_view,
+            has_lone_optimizer=tally.has_optimizer and not tally.has_model,
             weight_writes=tally.weight_writes,
             gradient_mark=tally.gradient_mark,
         )

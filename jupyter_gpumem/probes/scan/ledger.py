@@ -58,6 +58,9 @@ class Tally:
     has_tape: bool = False
     stateful: bool = False
     item: ItemKind = "tensor"
+    has_written_view: bool = False
+    has_model: bool = False
+    has_optimizer: bool = False
     weight_writes: int = 0
     gradient_mark: int = 0
 

@@ -12,7 +12,7 @@ from jupyter_gpumem.model.paths import TEMPORARIES, Root
 from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.scan.attribution import Attribution
 from jupyter_gpumem.probes.scan.buffers import settle
-from jupyter_gpumem.probes.scan.cycles import find_cycles
+from jupyter_gpumem.probes.scan.cycles.search import find_cycles
 from jupyter_gpumem.probes.scan.kinds import Form, Kinds
 from jupyter_gpumem.probes.scan.ledger import Ledger
 from jupyter_gpumem.probes.scan.reader import Reader

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from jupyter_gpumem.model.evidence import Snapshot
@@ -36,7 +36,9 @@ def with_deleted_variables(
             # A graph is not listed for the weights that a model has, but it cannot have come by them since.
             witnesses |= graphs
             continuity[id(old), id(new)] = any(
-                _key(it) in witnesses and (it.length is None or it.root.name not in mentioned) for it in holders
+                (_key(it) in witnesses and (it.length is None or it.root.name not in mentioned))
+                or _is_longer_registry(it, (before.holdings[at] for at in old.holders))
+                for it in holders
             ) and all(_key(it) in witnesses for it in holders if it.is_model)
         return old is not None and continuity[id(old), id(new)]
 
@@ -89,3 +91,9 @@ def _newly_deleted(
 
 def _key(holding: Holding) -> object:
     return holding.root, holding.steps, holding.identity, holding.length
+
+
+def _is_longer_registry(holding: Holding, earlier: Iterable[Holding]) -> bool:
+    """A collection of optimizers that has gained one, and so is taken to have kept the others."""
+    same = (it for it in earlier if (it.path, it.identity) == (holding.path, holding.identity))
+    return holding.has_lone_optimizer and any(0 < (it.length or 0) < (holding.length or 0) for it in same)

@@ -10,18 +10,21 @@ from IPython.core.error import UsageError
 
 from jupyter_gpumem.model.sizes import MIB, device_label, format_size
 from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
+from jupyter_gpumem.probes.frameworks.torch.circles import break_circles
 from jupyter_gpumem.probes.frameworks.torch.detaching import Detaching
 from jupyter_gpumem.probes.user_code import user_modules
-from jupyter_gpumem.shell.command import Command, Context, unknown
+from jupyter_gpumem.shell.command import Command, Context, check_options, unknown
 from jupyter_gpumem.shell.show import show_lines
 
 
 def run(context: Context, arguments: list[str]) -> None:
     if not arguments:
         raise UsageError("%gpumem detach takes one or more variables, as in `%gpumem detach losses`.")
-    recorder = context.recorder
+    recorder, options = context.recorder, [it for it in arguments if it.startswith("-")]
+    check_options(COMMAND, options)
     before = recorder.devices.read()
-    count = _detach(context.shell.user_ns, arguments)
+    count = _detach(context.shell.user_ns, [it for it in arguments if it not in options])
+    count += break_circles(torch) if options and (torch := loaded_torch()) else 0
     freed = {device: before[device].level - it.level for device, it in recorder.devices.read().items()}
     recorder.inspect()
     if not count:
@@ -58,5 +61,9 @@ def _find(namespace: dict[str, Any], path: str) -> tuple[Any, str, Any]:
 
 
 COMMAND = Command(
-    "detach", "NAME ...", "Cut the tensors in these variables from their graphs, and keep their values", run
+    "detach",
+    "NAME ... [--cycles]",
+    "Cut the tensors in these variables from their graphs, and keep their values",
+    run,
+    ("--cycles",),
 )

@@ -265,7 +265,7 @@ def test_torch_is_imported_if_the_notebook_never_did(notebook):
 
 def test_following_the_advice_in_the_live_kernel_ends_the_leak(notebook):
     played = notebook.play(
-        SETUP,
+        SETUP + "net.eval();",
         "def embed():\n    return [net(x) for x, _ in batches]",
         "vectors = embed()\nlast = vectors[-1]",
     )
@@ -336,12 +336,13 @@ def test_after_a_leaks_failure_the_advice_makes_the_cell_run(cramped_notebook):
     assert cramped_notebook.value("len(kept)") == 100
 
 
-def test_an_encoder_whose_fast_path_zeroes_the_padding_gets_no_promise(notebook):
+def test_an_encoder_whose_fast_path_zeroes_the_padding_is_detached_instead(notebook):
     cell = """
         encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, batch_first=True), 1).eval()
         padding, outs = torch.arange(32).expand(8, 32) > 20, []
         for _ in range(12):
-            outs.append(encoder(torch.ones(8, 32, 32), src_key_padding_mask=padding))
+            outs.append(encoder(torch.ones(8, 32, 32), src_key_padding_mask=padding))  # <-
     """
-    fix = notebook.play(SETUP, cell).first["fixes"][0]
-    assert fix["edits"] and fix["keeps_results"] is None and "padded positions" in fix["reason"]
+    played = notebook.play(SETUP, cell)
+    assert "padded positions" in played.first["fixes"][1]["remark"]
+    assert ".detach()" in notebook.check_fix(played, "missing-no-grad", "outs", "outs")

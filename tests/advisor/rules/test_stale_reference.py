@@ -32,6 +32,10 @@ STALE = {
         "predict", "warning", BIG + "def wrap(m):\n    return lambda x: m(x)\npredict = wrap(big)",
         "big = nn.Linear(2048, 2048)  # <-",
     ),
+    "an optimizer in a registry": (
+        "registry", "warning", BIG + "registry = [torch.optim.SGD(big.parameters())]",
+        "big = nn.Linear(2048, 2048)  # <-\nregistry.append(torch.optim.SGD(big.parameters()))",
+    ),
     "an alias": ("raw", "note", "table = np.ones(2**21)\nraw = table", "table = table[:9].copy()  # <-"),
 }  # fmt: skip
 
@@ -87,3 +91,8 @@ def test_a_checkpoint_that_outlives_its_copy_is_deleted(notebook, cell):
 def test_a_checkpoint_that_became_the_weights_is_not_stale(notebook):
     cell = "saved = torch.load('big.pt')\nbig.load_state_dict(saved['model'], assign=True);"
     assert notebook.play(SETUP, SAVED, cell).report["findings"] == []
+
+
+def test_data_that_a_deleted_model_only_shared_is_not_stale(notebook):
+    cells = "rows = torch.ones(2**22)", "model = nn.Linear(4, 4)\nvars(model).update(data=rows)\n%gpumem", "del model"
+    assert notebook.play(SETUP, *cells).report["findings"] == []

@@ -9,13 +9,13 @@ import matplotlib.pyplot as plt
 plt.close("all")
 """
 FIGURES = {
-    "in the loop": ("plt.close(fig)", """
+    "in the loop": ("fig.clear()\n    plt.close(fig)", """
         for k in range(9):
             fig, ax = plt.subplots()  # <-
             ax.axis("off")
             fig.savefig(io.BytesIO(), format="raw")
         """),
-    "from a helper": ("plt.close()", """
+    "from a helper": ("plt.clf()\n    plt.close()", """
         def draw():
             figure = plt.figure()  # <-
             return figure

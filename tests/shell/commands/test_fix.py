@@ -6,7 +6,7 @@ def test_fix_puts_the_corrected_cell_below_and_runs_nothing(notebook):
     notebook.play(VIEWS)
     reply = notebook.ok("%gpumem fix")
     assert [(it["text"], it["replace"]) for it in reply.payload] == [(VIEWS.replace("[:4]", "[:4].copy()"), False)]
-    assert "`del rows`" in reply.shown and "Run cell [4] again" in reply.shown
+    assert "`del rows`" in reply.shown and "Run the corrected cell [4]." in reply.shown
     assert notebook.value("rows[0].base.size") == 2**20
     assert "Choose from 1 (view-pins-storage)" in notebook.run("%gpumem fix 2").stderr
 

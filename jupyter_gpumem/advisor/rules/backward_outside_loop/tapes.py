@@ -9,7 +9,8 @@ from contextlib import suppress
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.tape_in_loop import move_tape_into_loop
-from jupyter_gpumem.advisor.flow.program import Keep, Program, locate, nearest_keeps
+from jupyter_gpumem.advisor.flow.fills import Keep, nearest_keeps
+from jupyter_gpumem.advisor.flow.program import Program, locate
 from jupyter_gpumem.advisor.flow.values import Place, Turn, Value, upstream
 from jupyter_gpumem.advisor.phrases import function_of, named
 from jupyter_gpumem.advisor.proof.conditions import change, offer

@@ -7,9 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.growth import repeated_fill, statement_text
+from jupyter_gpumem.advisor.analyses.growth import repeated_fill
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow import vocabulary
+from jupyter_gpumem.advisor.flow.fills import repeated_stores
 from jupyter_gpumem.advisor.flow.program import is_running, locate, location_of
 from jupyter_gpumem.advisor.flow.values import Call, Function, Value, freeze, upstream
 from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
@@ -123,7 +124,8 @@ def _joined_onto_itself(start: Value) -> list[Value]:
     for store in upstream([start], lambda it: it.op in ("store", "either")):
         if store.op == "store" and any(map(is_join, store.objects)):
             behind = upstream([freeze(store)], lambda it: it.op in _PASSES_ON or is_join(it))
-            same = [it for it in behind if it.op == "store" and statement_text(it) == statement_text(store)]
+            if keep := repeated_stores(behind).get(behind[0]):
+                return list(keep.stores)
             # The first step often takes another branch: `if so_far is None: so_far = new`.
             loop = store.place.turns[-1].loop if store.place and store.place.turns else None
             target = first_target(store.node)
@@ -132,8 +134,8 @@ def _joined_onto_itself(start: Value) -> list[Value]:
                 for it in behind[1:]
                 if it.op == "store" and target and first_target(it.node) == target and loop and it.place
             ]
-            if len(same) > 1 or any(loop and it.place and it.place.is_in(loop) for it in first):
-                return same
+            if any(loop and it.place and it.place.is_in(loop) for it in first):
+                return [store]
     return []
 
 

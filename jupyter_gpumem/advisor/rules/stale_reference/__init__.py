@@ -115,7 +115,7 @@ def _claim(stale: Stale, evidence: Evidence) -> Claim:
     holds = "holds" if len(paths) == 1 else "hold"
     holdings = [it for at in sharers(stale.parts) if not (it := snapshot.holdings[at]).root.is_pin]
     # A model, a list of models or a `state_dict()` may have been kept on purpose. An optimizer or a loss alone was not.
-    is_kept = any(it.is_model or (it.length is not None and not it.graph) for it in holdings)
+    is_kept = any(it.is_model or (it.length is not None and not (it.graph or it.has_lone_optimizer)) for it in holdings)
     is_orphan = any(it.was_model for it in stale.drops) and not is_kept
     why = "An object lives until its last reference goes, and this is one that remains."
     if is_orphan and fate == "replaced":

@@ -10,7 +10,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.growth import is_written, item_stores, sharers
+from jupyter_gpumem.advisor.analyses.growth import is_written, sharers
+from jupyter_gpumem.advisor.flow.fills import item_stores
 from jupyter_gpumem.advisor.flow.program import Program
 from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, upstream
 from jupyter_gpumem.advisor.source.syntax import is_call_of
@@ -77,7 +78,9 @@ def _had_it_first(holding: Holding, drop: Drop, program: Program) -> bool:
     """A variable that is older than the dropped object and was given nothing since. That one only shared its data."""
     made = [it.place.moment for it in drop.old.objects if it.place] if drop.old else []
     starts = [it for it in _starts(holding, program) if it.place and made and it.place.moment < min(made)]
-    is_unchanged = not any(it.items or it.slots for start in starts for it in start.objects)
+    is_unchanged = not any(
+        it.items or it.slots or it.op in ("function", "class") for start in starts for it in start.objects
+    )
     return bool(starts) and is_unchanged and not holding.weight_bytes
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from jupyter_gpumem.probes.frameworks.torch.access import Torch
 from jupyter_gpumem.probes.frameworks.torch.threads import Busy, Gate
+from jupyter_gpumem.probes.scan.cycles.garbage import tracked_objects, tracked_types
 from jupyter_gpumem.probes.scan.reader import Circle
 
 
@@ -33,3 +34,25 @@ def circles_among(tensors: list[Any], torch: Torch, gate: Gate) -> Iterator[Circ
 def _contains(value: Any, tensor: Any) -> bool:
     items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else (value,)
     return any(it is tensor for it in list(items))
+
+
+def break_circles(torch: Torch) -> int:
+    """Gives each of them the same numbers without the graph, and counts them. Only for `%gpumem detach --cycles`."""
+    tensors = tracked_objects({id(it) for it in tracked_types() if issubclass(it, torch.tensor_type)})
+    circles = list(circles_among(tensors, torch, Gate()))
+    for circle in circles:
+        for found in circle.objects:
+            if circle.way == "gradient":
+                found[0].grad = found[1].detach()
+            else:
+                variables = found.grad_fn.__dict__
+                variables[circle.attribute] = _without(variables[circle.attribute], found)
+    return sum(it.number for it in circles)
+
+
+def _without(value: Any, tensor: Any) -> Any:
+    if type(value) is dict:
+        return {key: _without(it, tensor) for key, it in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_without(it, tensor) for it in value)
+    return tensor.detach() if value is tensor else value

@@ -48,6 +48,8 @@ class TorchObjects:
             ledger.hold(tally, storage, role, torch.viewed_bytes(tensor))
             if role is Role.PARAMETERS and position.model is not None:
                 ledger.models.setdefault(storage[0], []).append(position.model)
+        if tally.view_kinds and not tally.has_written_view:
+            tally.has_written_view = torch.writes(tensor) > 0
         if node is not None:
             tally.tips.append(node)
             tally.scalar |= len(torch.shape(tensor)) == 0
@@ -74,6 +76,7 @@ class TorchObjects:
         assert state is not None
         training = variables.get("training") is True
         state.training |= training
+        position.tally.has_model = True
         _note_layer(walk.ledger, kind, variables)
         # A module has a dozen flags and empty tables, which are not worth a visit each.
         others = {
@@ -113,6 +116,7 @@ class TorchObjects:
     def _optimizer(self, walk: Walk, optimizer: object, kind: Kind, position: Position) -> None:
         variables = variables_of(optimizer, kind)
         walk.ledger.optimizers.add(kind.name)
+        position.tally.has_optimizer = True
         groups, state = variables.get("param_groups"), table(variables, "state")
         for group in groups if type(groups) is list else ():
             weights = group.get("params") if type(group) is dict else None

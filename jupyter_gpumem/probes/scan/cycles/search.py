@@ -12,7 +12,7 @@ from jupyter_gpumem.model.evidence import Cycle
 from jupyter_gpumem.model.paths import Root
 from jupyter_gpumem.model.report import RAM
 from jupyter_gpumem.probes import clock
-from jupyter_gpumem.probes.scan.garbage import leads_to, tracked_objects, tracked_types, unreachable
+from jupyter_gpumem.probes.scan.cycles.garbage import leads_to, tracked_objects, tracked_types, unreachable
 from jupyter_gpumem.probes.scan.kinds import Form, Kinds, variables_of
 from jupyter_gpumem.probes.scan.ledger import Ledger
 from jupyter_gpumem.probes.scan.reader import Circle, Reader

@@ -1,0 +1,1 @@
+"""The search for memory that only a circle of references keeps."""
