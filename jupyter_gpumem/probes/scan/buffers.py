@@ -13,6 +13,7 @@ from jupyter_gpumem.probes.scan.pages import Pages
 from jupyter_gpumem.probes.scan_thread import stop_if_cancelled
 
 _SMALLEST_CHECKED_BYTES = 2**16  # a smaller buffer shares its pages with others
+_ALWAYS_WRITTEN = (Role.GRADIENTS, Role.OPTIMIZER, Role.ACTIVATIONS)
 
 
 def settle(ledger: Ledger) -> None:
@@ -24,9 +25,10 @@ def settle(ledger: Ledger) -> None:
             size, device = end - start, ledger.blocks[start][1]
             is_mapped = not ledger.mapped.isdisjoint(members)
             resident = size
-            if is_mapped or (size >= _SMALLEST_CHECKED_BYTES and ledger.roles.get(start) is not Role.ACTIVATIONS):
+            role = ledger.roles.get(start, Role.OTHER)
+            if is_mapped or (size >= _SMALLEST_CHECKED_BYTES and role not in _ALWAYS_WRITTEN):
                 stop_if_cancelled()
-                known = pages.resident_bytes(start, size)
+                known = pages.resident_bytes(start, size, is_filled=role is Role.PARAMETERS and not is_mapped)
                 resident = known if known is not None else 0 if is_mapped else size
             for address in members[1:]:
                 merged[address] = start

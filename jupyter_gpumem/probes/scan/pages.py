@@ -27,10 +27,15 @@ class Pages:
         if self._file is not None:
             os.close(self._file)
 
-    def resident_bytes(self, address: int, size: int) -> int | None:
-        """None where the system does not tell. Above 64 MiB it is worked out from evenly spread samples."""
+    def resident_bytes(self, address: int, size: int, is_filled: bool = False) -> int | None:
+        """None where the system does not tell. Above 64 MiB it is worked out from evenly spread samples.
+
+        A buffer that `is_filled` as a whole or not at all, as a weight is, is shown to be there by one look.
+        """
         first = address // PAGESIZE
         pages = (address + size - 1) // PAGESIZE - first + 1
+        if is_filled and self._share(first + pages // 2, min(_WINDOW_PAGES, pages // 2), 1) == 1:
+            return size
         share = self._share(first, pages, _FIRST_WINDOWS)
         if share is not None and share < 1 and pages > _FIRST_WINDOWS * _WINDOW_PAGES:
             share = self._share(first, pages, _MOST_WINDOWS)

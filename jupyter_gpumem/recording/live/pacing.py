@@ -36,7 +36,7 @@ class Pacer:
         since_high_s = self._span.since_high_s
         if since_high_s < _CLIMB_S:
             return SHORTEST_WAIT_S
-        calm_s = 0 if self._thorough else max(self._span.still_s, since_high_s / 4)
+        calm_s = 0 if self._thorough else max(self._span.still_s, since_high_s / 2)
         return max(_USUAL_WAIT_S, min(calm_s, _LONGEST_WAIT_S))
 
     def rise(self, device: str) -> int:

@@ -43,6 +43,7 @@ class Torch:
         self._grad = partial(map, base.grad.__get__)
         self.requires_grad = base.requires_grad.__get__
         self.view_base = base._base.__get__
+        self._version = base._version.__get__
         self._grad_fn = base.grad_fn.__get__
         self._old_slots = None if hasattr(getattr(torch._C._autograd, "SavedTensor", None), "data") else OldSlots(torch)
         self._saved_names: dict[type, tuple[str, ...]] = {}
@@ -84,7 +85,7 @@ class Torch:
 
     def _may_be_stale(self, tensor: Any) -> bool:
         base = self.view_base(tensor)
-        return base is not None and self.requires_grad(base) and self._base._version.__get__(tensor) > 0
+        return base is not None and self.requires_grad(base) and self._version(tensor) > 0
 
     def grad(self, leaf: Any, gate: Gate) -> Any:
         return None if self._may_be_stale(leaf) else gate.read(leaf, self._grad)[0]
@@ -104,7 +105,10 @@ class Torch:
 
     def writes(self, tensor: Any) -> int:
         """How often it was changed in place, as far as torch counts."""
-        return 0 if self._base.is_inference(tensor) else int(self._base._version.__get__(tensor))
+        try:
+            return int(self._version(tensor))
+        except RuntimeError:  # one that was made in inference mode has no counter
+            return 0
 
     def viewed_bytes(self, tensor: Any) -> int:
         return int(self._base.numel(tensor) * self._base.element_size(tensor))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Any
 
 from jupyter_gpumem.model.paths import HOOK_TABLES, Step
@@ -18,7 +19,11 @@ from jupyter_gpumem.probes.scan.walk import Walk
 
 _TABLES = {id(OrderedDict), id(dict), id(set)}
 _MAY_BE_TRIVIAL = _TABLES | {id(type(None)), id(bool), id(int), id(float)}
-_OF_THE_MODEL = {"_parameters", "_buffers", "_modules"}
+# Every module has these. The first three are read apart, and the others hold no data.
+_IS_STANDARD = {
+    *("_parameters", "_buffers", "_modules", "training", "_non_persistent_buffers_set", "_is_full_backward_hook"),
+    *("_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs"),
+}.__contains__
 
 
 class TorchObjects:
@@ -81,16 +86,17 @@ class TorchObjects:
         # A module has a dozen flags and empty tables, which are not worth a visit each.
         others = {
             name: it
-            for name, it in variables.items()
-            if (id(type(it)) not in _MAY_BE_TRIVIAL or (it and id(type(it)) in _TABLES)) and name not in _OF_THE_MODEL
+            for name in filterfalse(_IS_STANDARD, list(variables))
+            if (key := id(type(it := variables.get(name)))) not in _MAY_BE_TRIVIAL or (key in _TABLES and it)
         }
         for hooks in [it for it in map(others.get, HOOK_TABLES) if type(it) is OrderedDict] if others else ():
             state.hooked = True
             count_hooks(hooks, walk.kinds, walk.ledger.hooks)
-        parameters, buffers = self._torch.scripted_tensors(variables.get("_c"))
+        parameters, buffers = self._torch.scripted_tensors(variables["_c"]) if "_c" in variables else ([], [])
+        as_weight = Position(position.tally, position.steps, position.split, Role.PARAMETERS, state, position.item)
         for parameter in (*parameters, *table(variables, "_parameters").values()):
             if (found := walk.kinds.of(parameter)).form is Form.TENSOR:
-                self._tensor(walk, parameter, found, position._replace(role=Role.PARAMETERS))
+                self._tensor(walk, parameter, found, as_weight)
         if buffers:
             walk.unnamed(buffers, position)
         if packed := packed_weight_bytes(variables, walk.kinds):
@@ -106,8 +112,11 @@ class TorchObjects:
         if others:
             walk.attributes(others, position)
         inner = variables.get("_modules")  # TorchScript wraps that table
-        if submodules := table(variables, "_modules") or table(
-            variables_of(inner, walk.kinds.of(inner)), "_python_modules"
+        is_wrapped = not issubclass(type(inner), dict)
+        if (
+            submodules := table(variables_of(inner, walk.kinds.of(inner)), "_python_modules")
+            if is_wrapped
+            else table(variables, "_modules")
         ):
             keyed = kind.name == "ModuleDict"
             steps = [Step(False, int(n)) if n.isdecimal() else Step(not keyed, n) for n in submodules]
@@ -117,12 +126,13 @@ class TorchObjects:
         variables = variables_of(optimizer, kind)
         walk.ledger.optimizers.add(kind.name)
         position.tally.has_optimizer = True
+        as_weight = position._replace(role=Role.PARAMETERS, model=None)
         groups, state = variables.get("param_groups"), table(variables, "state")
         for group in groups if type(groups) is list else ():
             weights = group.get("params") if type(group) is dict else None
             for weight in weights if type(weights) is list else ():
                 if (found := walk.kinds.of(weight)).form is Form.TENSOR:
-                    self._tensor(walk, weight, found, position._replace(role=Role.PARAMETERS, model=None))
+                    self._tensor(walk, weight, found, as_weight)
                     walk.ledger.optimized.update(address for address, _, _ in self._torch.storages(weight))
         walk.unnamed(list(state.values()), position._replace(role=Role.OPTIMIZER))
         walk.unnamed([it for name, it in variables.items() if name not in ("param_groups", "state")], position)
