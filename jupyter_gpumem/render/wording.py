@@ -59,7 +59,7 @@ def next_steps(fix: Fix) -> str:
         f"`{it}`" for it in (fix.run or "").splitlines()
     ]
     changes_a_file = any(not name.startswith("cell [") for name, _ in changes_of(fix))
-    steps = ["Reload the file, or restart the kernel."] * bool(fix.rerun and changes_a_file)
+    steps = ["Reload the file, or restart the kernel."] * bool(changes_a_file and (fix.rerun or fix.remark))
     if commands:
         steps.append(f"Run {', then '.join(commands)} to get the memory back.")
     edited = {name for name, _ in changes_of(fix)}

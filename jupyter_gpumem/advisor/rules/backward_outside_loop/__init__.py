@@ -39,13 +39,14 @@ are added up, and `tf.recompute_grad`. Unlike `checkpoint`, that draws dropout a
 
 Backward in the loop trains a different model when the loss is not a sum. It is then listed second, and marked so.
 Checkpointing replays dropout exactly, but it updates BatchNorm's running statistics twice. For a model that changes
-buffers, or code with other side effects, the fix makes no promise.
+buffers, or code with other side effects, the fix makes no promise. Checkpointing keeps each pass's inputs, so it is not
+offered where those are most of the memory.
 
 ## False alarms
 
 A loss that compares a few passes, as a triplet loss does, needs them all, so fewer than four are not reported,
-and four are a note unless their loss is a sum. Passes
-that hand state to each other, as a decoder's steps do, count as one.
+and four are a note unless their loss is a sum. Passes that hand state to each other, as a decoder's steps do, count
+as one.
 """
 
 from __future__ import annotations
