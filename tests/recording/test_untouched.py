@@ -97,7 +97,7 @@ def test_odd_tensors_and_deep_structures_are_scanned(notebook):
         z = torch.ones(1, requires_grad=True)
         for _ in range(5000):
             z = z * 1.0001
-        nested = [torch.ones(2**20)]
+        nested = [torch.ones(2**21)]
         for _ in range(5000):
             nested = [nested]
     """)

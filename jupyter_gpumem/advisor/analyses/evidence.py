@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from itertools import takewhile
 from jupyter_gpumem.advisor.analyses.graph_cases import Case, graph_cases
 from jupyter_gpumem.advisor.flow.program import Program, location_of
 from jupyter_gpumem.model.evidence import Code, Snapshot
+from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.paths import Root
 from jupyter_gpumem.model.report import RAM, Cell, Finding, Location, Usage
 
@@ -51,10 +53,22 @@ class Evidence:
     def previous_reach(self) -> Counter[Root]:
         return _reach(self.previous or Snapshot())
 
+    def is_unfinished(self, holding: Holding) -> bool:
+        """Whether code that works on the holder has stopped halfway, or is still running."""
+        snapshot = self.snapshot
+        if not snapshot.running and self.cell.status == "ok" and snapshot.failure is None:
+            return False
+        texts = {self.cell.source or "", *(it.code.text for it in snapshot.stack)}
+        is_mentioned = any(holding.root.name in re.findall(r"\w+", it) for it in texts)
+        earlier = self.previous.holdings if self.previous and not is_mentioned else ()
+        return not any(
+            (it.path, it.identity, it.length) == (holding.path, holding.identity, holding.length) for it in earlier
+        )
+
     @property
-    def is_unfinished(self) -> bool:
-        """Whether some of the cell's code has not run."""
-        return self.snapshot.running or self.cell.status != "ok" or self.snapshot.failure is not None
+    def has_failed(self) -> bool:
+        """Whether the error that this scan follows is the present cell's, or is being explained."""
+        return self.cell.status != "ok" or self.snapshot.failure is not None
 
     @property
     def failed_device(self) -> str | None:

@@ -75,7 +75,9 @@ class _Detacher:
             trained = (it for it in self._program.trained if it.op == "store" and it.node is keep.node)
             if keep.expression is None or any(it.detail is keep.expression for it in trained):
                 raise CannotRewrite("the statement also serves training")
-            holds_items = keep in member.keeps and member.holding.length and not isinstance(keep.node, ast.AugAssign)
+            is_attribute = any(isinstance(it, ast.Attribute) for it in getattr(keep.node, "targets", ()))
+            is_item = not is_attribute and not isinstance(keep.node, ast.AugAssign)
+            holds_items = keep in member.keeps and member.holding.length and is_item
             self._cut(keep.expression, keep.place, member.facts.item if holds_items else "tensor")
 
     def _cut_at_call(self, keep: Keep, values: list[Value]) -> bool:

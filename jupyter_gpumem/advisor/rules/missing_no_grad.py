@@ -82,7 +82,7 @@ def _is_inference(case: Case, evidence: Evidence) -> bool:
         return False
     held = [store for keep in lead.keeps for store in keep.stores] or [lead.trace.start]
     handed_on = any((it.origin or it) in program.escaped for it in held)
-    if evidence.is_unfinished and (handed_on or not program.record.complete):
+    if (handed_on or not program.record.complete) and evidence.is_unfinished(lead.holding):
         return False
     set_for_inference = facts.training is False and not (facts.scalar or facts.hooked or facts.input_gradients)
     if lead.keeps:

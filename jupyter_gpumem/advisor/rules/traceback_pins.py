@@ -57,7 +57,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     if evidence.cell.status == "oom" and (earlier := _earlier_error(evidence)):
         yield Claim(earlier)
     elif sum(snapshot.exclusive_amounts(frames).values()) >= evidence.warn_above:
-        is_fresh = evidence.is_unfinished
+        is_fresh = evidence.has_failed
         # Graphs that piled up in the failed code are a fault of their own, which would come back with the next run.
         piled = {at for it in evidence.graph_cases if it.lead.keeps for at in it.holders} if is_fresh else set()
         amounts = total(it for it in snapshot.parts if it.holders <= frames and it.holders.isdisjoint(piled))

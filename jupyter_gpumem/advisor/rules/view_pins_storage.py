@@ -100,7 +100,7 @@ def _is_suspect(holding: Holding, evidence: Evidence) -> bool:
     if holding.pinned_storages >= _FEWEST_PILED:
         return not holding.graph or holding.graph.spent
     # In the middle of a cell, the base may belong to an iterator that no scan can see.
-    return not holding.graph and not evidence.is_unfinished and not holding.weight_bytes
+    return not holding.graph and not evidence.is_unfinished(holding) and not holding.weight_bytes
 
 
 def _stores(holding: Holding, evidence: Evidence) -> list[Value]:

@@ -17,6 +17,17 @@ PEAKS = {
             total.backward()
             opt.step()
     """),
+    "backward on a condition": ("total", IN_LOOP, """
+        def sweep(phase):
+            total = 0.0
+            for x, y in batches:
+                total += F.cross_entropy(net(x), y)  # <-
+            if phase == "fit":
+                opt.zero_grad()
+                total.backward()
+                opt.step()
+        sweep("fit")
+    """),
     "mean by a known count": ("total", IN_LOOP, """
         def step(data):
             opt.zero_grad()
@@ -127,6 +138,17 @@ PEAKS = {
         for x, _ in batches:
             score += rate(x)  # <-
         score.exp().backward()
+        opt.step()
+    """),
+    "copies of the weights, as in meta-learning": ("cost", CHECKPOINT, """
+        fast = {name: it.clone() for name, it in net.named_parameters()}
+        for _ in range(2):
+            cost = 0
+            for x, y in batches:
+                cost += F.cross_entropy(torch.func.functional_call(net, fast, x), y)  # <-
+            slopes = torch.autograd.grad(cost, list(fast.values()))
+            fast = {name: it - slope for (name, it), slope in zip(fast.items(), slopes)}
+        sum(it.pow(2).sum() for it in fast.values()).backward()
         opt.step()
     """),
     "chunks inside a model": ("pooled", CHECKPOINT, """

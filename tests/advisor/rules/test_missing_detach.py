@@ -203,3 +203,20 @@ def test_a_store_that_the_source_does_not_show_is_still_a_leak(notebook):
     (finding,) = played.report["findings"]
     assert (finding["rule"], finding["severity"], finding["holder"]) == ("missing-detach", "warning", "kept")
     assert finding["location"] is None and finding["fixes"][0]["keeps_results"] is None
+
+
+def test_a_moving_average_in_a_plain_class_beside_an_output_that_is_trained_on(notebook):
+    cell = """
+        class Centre:
+            mean = 0.0
+            def __call__(self, rows):
+                self.mean = 0.9 * self.mean + 0.1 * rows.tanh().mean(0)  # <-
+                self.out = rows - rows.mean(0)
+                return self.out
+        layers = [net[0], Centre(), Centre(), net[4]]
+        for x, y in batches:
+            for layer in layers:
+                x = layer(x)
+            opt.zero_grad(); F.cross_entropy(x, y).backward(); opt.step()
+    """
+    notebook.check_fix(notebook.play(SETUP, cell), "missing-detach", "layers", "[net, layers[1].mean]")

@@ -346,3 +346,21 @@ def test_an_encoder_whose_fast_path_zeroes_the_padding_is_detached_instead(noteb
     played = notebook.play(SETUP, cell)
     assert "padded positions" in played.first["fixes"][1]["remark"]
     assert ".detach()" in notebook.check_fix(played, "missing-no-grad", "outs", "outs")
+
+
+def test_one_large_pass_whose_answer_is_read_is_inference(notebook):
+    trained = "F.cross_entropy(net(batches[0][0]), batches[0][1]).backward(); opt.step()\nnet.eval();"
+    played = notebook.play(SETUP, trained, "votes = net(torch.ones(8192, 8))  # <-\nbest = votes.argmax(1)")
+    notebook.check_fix(played, "missing-no-grad", "votes", "votes")
+
+
+def test_one_large_pass_inside_a_function_is_seen_as_a_peak(notebook):
+    cell = """
+        def mark(rows):
+            guesses = net(rows)  # <-
+            return guesses.abs().mean().item()
+        grade = mark(torch.ones(8192, 8))
+    """
+    played = notebook.play(SETUP + "net.eval();", cell)
+    assert not played.first["standing"]
+    notebook.check_fix(played, "missing-no-grad", "guesses", "grade")

@@ -62,3 +62,9 @@ def test_a_view_is_reported_when_a_later_cell_deletes_its_base(notebook):
 def test_no_promise_when_the_base_is_written_to(notebook):
     played = notebook.play(SETUP, evaluating("rows = []", "rows.append(wide[0])", "wide.relu_()"))
     assert played.first["fixes"][0]["keeps_results"] is None
+
+
+def test_a_warning_outlives_an_unrelated_failure(notebook):
+    notebook.play(SETUP, "first = np.ones((2048, 2048))[0]")
+    notebook.run("raise MemoryError")
+    assert [it["holder"] for it in notebook.play("%gpumem").report["findings"]] == ["first"]

@@ -212,7 +212,9 @@ def _loaded(holding: Holding, evidence: Evidence) -> tuple[Value, Place] | None:
                 for it in stack
                 if it.code.text == call.place.code.text and it.function == (holding.root.function or "<module>")
             ]
-            is_ahead = evidence.is_unfinished and any(it.line <= (call.place.stmt.end_lineno or 0) for it in here)
+            is_ahead = evidence.is_unfinished(holding) and any(
+                it.line <= (call.place.stmt.end_lineno or 0) for it in here
+            )
             if not set(start.objects).isdisjoint(given) and not is_ahead:
                 return start, call.place
     return None
