@@ -147,6 +147,8 @@ class _Detacher:
             rewrite.surround(
                 node, "(", f"{self._call} if torch.is_tensor({rewrite.text(node)}) else {rewrite.text(node)})"
             )
+        elif item == "tensor":  # it may be no tensor, and must be computed only once
+            rewrite.surround(node, f"(lambda v: {each})(", ")")
         elif item == "dict" and isinstance(node, (*PATHS, ast.Call)):
             rewrite.surround(node, f"{{k: {each} for k, v in ", ".items()}")
         elif item in ("tuple", "list") and isinstance(node, (*PATHS, ast.Call)):
