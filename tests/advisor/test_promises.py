@@ -27,6 +27,12 @@ def test_backward_stays_where_it_is(notebook, name):
 TRAINS_ON_THE_SIDE = {
     "partial": (STEP + "go = functools.partial(step, y=batches[0][1])", "go(x)"),
     "an index": (STEP + "class Fit:\n    def __getitem__(self, it): step(*it)\nfit = Fit()", "fit[x, y]"),
+    "a test of truth": (
+        STEP + "class Fit:\n    def __bool__(self): return bool(step(x, y))\nfit = Fit()",
+        "if fit: pass",
+    ),
+    "an error's argument": (STEP, "try: raise ValueError(step(x, y))\n    except ValueError: pass"),
+    "a call of itself": (STEP + "def again(go=False):\n    if not go: return again(True)\n    step(x, y)", "again()"),
     "a timed magic": (STEP, "r = %time step(x, y)"),
     "a flag that other code sets": (
         STEP + "class On: train = False\non = On()\nvars(on)['train'] = True",
@@ -41,6 +47,19 @@ def test_no_grad_leaves_out_what_trains(notebook, name):
     helpers, line = TRAINS_ON_THE_SIDE[name]
     played = notebook.play(SETUP, helpers, OUTPUTS.format(line))
     assert "    with torch.no_grad():\n        outs" in notebook.check_fix(played, "missing-no-grad", "outs", GRADIENTS)
+
+
+WAYS_BACK = {
+    "picked at random": "import random; picked = random.choice([it.out for it in rows])",
+    "an attribute behind a slice": "picked = rows[1:][0].out",
+}
+
+
+@pytest.mark.parametrize("name", WAYS_BACK)
+def test_a_stored_value_that_a_later_backward_uses_is_not_cut(notebook, name):
+    cell = "from types import SimpleNamespace\nrows = [SimpleNamespace(out=net(x).sum()) for x, _ in batches]\n"
+    played = notebook.play(SETUP, f"{cell}{WAYS_BACK[name]}\n(picked + net[0].bias.sum()).backward(retain_graph=True)")
+    assert [it["rule"] for it in played.report["findings"]] == ["backward-outside-loop"]
 
 
 OBSTACLES = {

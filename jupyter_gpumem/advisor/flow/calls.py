@@ -154,7 +154,8 @@ class Calls(Libraries):
 
     def run_function(self, function: Function, node: ast.AST, arguments: Sequence[Value], keywords: Keywords) -> Value:
         caller, given = self.place, [*arguments, *keywords.values()]
-        recursive = any(place.scope.function is function for place in caller.chain())
+        # One inner call is entered, since it may pass other flags than the outer one did.
+        recursive = len({place.scope for place in caller.chain() if place.scope.function is function}) > 1
         if recursive or len(caller.scope.calls) >= _DEEPEST_CALLS or not self.record.complete:
             self.hand_on("callback" if recursive else "unknown", node, given, frozenset([function.node]))
             return self.derive(node, given)

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jupyter_gpumem.advisor.flow import vocabulary
-from jupyter_gpumem.advisor.flow.machine import Machine, carried
-from jupyter_gpumem.advisor.flow.values import Function, Method, Value, aliases, either
-from jupyter_gpumem.advisor.source.syntax import FunctionNode, has_yield, last_name, names_in
+from jupyter_gpumem.advisor.flow.machine import Machine, carried, records_in
+from jupyter_gpumem.advisor.flow.values import Function, Method, Value, aliases, either, upstream
+from jupyter_gpumem.advisor.source.syntax import COMPREHENSIONS, FunctionNode, has_yield, last_name, names_in, nodes_of
 from jupyter_gpumem.model.paths import Step
 
 Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
@@ -71,10 +71,13 @@ class Expressions(Machine, ABC):
                 return self._comprehension(node)
             case ast.IfExp():
                 known = self.settled(node.test)
+                if known is not None:
+                    self.ruled_out.update(nodes_of(ast.Call, node.orelse if known else node.body))
                 arms = [arm for arm, when in ((node.body, True), (node.orelse, False)) if known in (None, when)]
                 return either(map(self.evaluate, arms))
             case ast.BoolOp():
                 values = [self.evaluate(it) for it in node.values]
+                self.use(either(values), node)
                 deciding = isinstance(node.op, ast.Or)
                 settled = next((it for it in values if truth(it) is deciding), None)
                 open_ones = [it for it in values if truth(it) is None]
@@ -83,6 +86,7 @@ class Expressions(Machine, ABC):
                 return self._comparison(node)
             case ast.UnaryOp(op=ast.Not()):
                 known = truth(operand := self.evaluate(node.operand))
+                self.use(operand, node)
                 return Value("data", cut=True) if known is None else constant(not known, operand)
             case ast.NamedExpr():
                 self.assign(node.target, self.evaluate(node.value), node, node.value)
@@ -108,6 +112,7 @@ class Expressions(Machine, ABC):
     def settled(self, test: ast.expr) -> bool | None:
         """Whether a condition holds each time that it is reached in this way, if the source shows that."""
         known = truth(value := self.evaluate(test))
+        self.use(value, test)
         return None if known is None or self.may_be_outdated(value) else known
 
     def _chain(self, node: ast.BinOp) -> Value:
@@ -131,7 +136,7 @@ class Expressions(Machine, ABC):
         return constant_key(self.evaluate(node))
 
     def attribute(self, owner: Value, name: str, node: ast.AST) -> Value:
-        options = []
+        options: list[Value | None] = []
         if name == "grad" and owner.objects[0].op != "import":
             self.note("reads-grad", node, owner.objects)
         elif name in vocabulary.GRAPH_ATTRIBUTES and not any(it.op == "leaf" for it in aliases(owner)):
@@ -143,7 +148,7 @@ class Expressions(Machine, ABC):
             elif found is None and target.op == "import":
                 file = self.record.files.get(target.detail)
                 found = (file.variables.get(name) if file else None) or Value(
-                    "import", detail=f"{target.detail}.{name}"
+                    "import", detail=f"{target.detail}.{name}", is_unseen=name in ("modules", "__dict__")
                 )
             if found is None and target.is_model:
                 is_weight = name in vocabulary.WEIGHTS
@@ -152,12 +157,24 @@ class Expressions(Machine, ABC):
             elif found is None and target.op == "instance":
                 found = self.make("data", node, is_model=name in self.model_names)
                 self.use(target, node)
+            if found is None and target.op == "data":  # such as what `random.choice` gives
+                options += filter(
+                    None, (it.slots.get(Step(True, name)) for item in target.items for it in item.objects)
+                )
             options += [found, *filter(None, [target.slots.get(ANY_ATTRIBUTE)])]
         if None in options:
             part = self.derive(node, [owner], cut=name in vocabulary.CUT_ATTRIBUTES)
             part.detail, part.maker = Method(owner, name), owner.objects[-1].maker
             options.append(part)
-        return either(filter(None, options))
+        return self._read_from(owner, either(filter(None, options)), node)
+
+    def _read_from(self, record: Value, field: Value, node: ast.AST) -> Value:
+        """A tensor that is read out of a stored record comes by way of that store, which a backward pass then uses."""
+        if not field.graph or not all(it.op in ("data", "forward") for it in field.objects):
+            return field
+        ways = upstream([record, *record.objects[0].items], lambda it: it.op in ("store", "either"))
+        stores = [it for it in ways if it.had_graph and not it.graph and not _binds_name(it.node)]
+        return self.make("data", node, [field, *stores], graph=True) if stores else field
 
     def _class_attribute(self, target: Value, name: str, node: ast.AST) -> Value | None:
         found: Value | None = target.detail.find(name)
@@ -177,7 +194,7 @@ class Expressions(Machine, ABC):
         if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice):
             self.use(container, node)
             part = self.derive(node, [container])
-            part.is_model = all(it.is_model for it in container.objects)
+            part.is_model, part.items = all(it.is_model for it in container.objects), records_in([container])
             return part
         options = []
         for target in container.objects:
@@ -193,7 +210,7 @@ class Expressions(Machine, ABC):
                 options += target.items
             elif target.op != "const":  # the None that a variable began as
                 options.append(self.element(container, node))
-        return either(options)
+        return self._read_from(container, either(options), node)
 
     def container(self, node: ast.expr) -> Value:
         """Evaluate what is about to be changed. A part that we did not see being made is added to its owner."""
@@ -286,7 +303,9 @@ class Expressions(Machine, ABC):
                 iterable = first if part is node.generators[0] else self.evaluate(part.iter)
                 self.assign(part.target, self.element(iterable, part.iter, turn), part, None)
                 for condition in part.ifs:
-                    self.evaluate(condition)
+                    self.settled(condition)
+            if isinstance(node, ast.DictComp):
+                self.evaluate(node.key)
             box.items.append(self.stored(self.evaluate(kept), node, kept))
         for name, (value, history) in shadowed.items():
             scope.history[name] = history
@@ -302,6 +321,8 @@ class Expressions(Machine, ABC):
 
     def _comparison(self, node: ast.Compare) -> Value:
         sides = [self.evaluate(it) for it in (node.left, *node.comparators)]
+        if not isinstance(node.ops[0], (ast.Is, ast.IsNot)):
+            self.use(either(sides), node)
         compare = _COMPARISONS.get(type(node.ops[0]))
         if compare and len(sides) == 2 and all(len(it.objects) == 1 for it in sides):
             left, right = (it.objects[0] for it in sides)
@@ -329,3 +350,9 @@ def constant_key(value: Value) -> Step | None:
 def _is_flag(value: Value) -> bool:
     """A counter is a constant only in the first of the turns that we take, so numbers settle nothing."""
     return value.op == "const" and type(value.detail) not in (int, float)
+
+
+def _binds_name(node: ast.AST | None) -> bool:
+    if isinstance(node, ast.Assign):
+        return not any(nodes_of(ast.Subscript, it) for it in node.targets)
+    return not isinstance(node, (ast.Call, ast.AugAssign, *COMPREHENSIONS))

@@ -19,7 +19,7 @@ from jupyter_gpumem.advisor.flow.expressions import constant, truth
 from jupyter_gpumem.advisor.flow.machine import Record
 from jupyter_gpumem.advisor.flow.values import Backward, Class, Function, Place, Scope, Value, either, freeze
 from jupyter_gpumem.advisor.source.parsing import parse
-from jupyter_gpumem.advisor.source.syntax import last_name, nodes_of
+from jupyter_gpumem.advisor.source.syntax import last_name, nodes_of, own_calls
 from jupyter_gpumem.model.evidence import Code
 
 FindFile = Callable[[str], Code | None]  # the source of a module, if it is one of the user's
@@ -46,6 +46,7 @@ class Interpreter(Calls):
         super().__init__(model_names)
         self._find_file = find_file
         self._moments = count(1)
+        self._missed: dict[ast.stmt, list[ast.Call]] = {}
 
     def run(self, cells: Sequence[Code], whole: int) -> bool:
         """False if the earlier cells leave too little budget for the last."""
@@ -155,6 +156,16 @@ class Interpreter(Calls):
         return self.run_block(block, self.place.code, self.place)
 
     def _run(self, node: ast.stmt) -> bool:
+        """A call that no case below has evaluated is code that was not followed."""
+        has_ended = self._run_by_kind(node)
+        if node not in self._missed:
+            calls = (it for it in own_calls(node) if it not in self.ruled_out)
+            self._missed[node] = [it for it in calls if not self.record.values.get(it)]
+        for call in self._missed[node]:
+            self.note("unknown", call)
+        return has_ended
+
+    def _run_by_kind(self, node: ast.stmt) -> bool:
         if self.steps > _MOST_STEPS:
             self.record.complete = False
         match node:
@@ -186,10 +197,11 @@ class Interpreter(Calls):
             case ast.Return():
                 self.place.scope.results.append(self.evaluate(node.value) if node.value else constant(None))
                 return True
-            case ast.Break() | ast.Continue() | ast.Raise():
+            case ast.Break() | ast.Continue():
                 return True
-            case ast.Assert():
-                self.evaluate(node.test)
+            case ast.Assert() | ast.Raise():  # an error may be caught, so what follows may still run
+                for part in ast.iter_child_nodes(node):
+                    self.settled(cast(ast.expr, part))
             case ast.Global() | ast.Nonlocal():
                 self._declare(node)
             case ast.Delete():
@@ -237,7 +249,7 @@ class Interpreter(Calls):
             self.note("awaits", node)
         for turn in self.turns(node):
             if isinstance(node, ast.While):
-                self.evaluate(node.test)
+                self.settled(node.test)
             elif iterable is not None:
                 self.assign(node.target, self.element(iterable, node.iter, turn), node, None)
             self._run_inner(node.body)
@@ -295,6 +307,8 @@ class Interpreter(Calls):
         for method in (it for it in self.record.functions[known:] if it.scope is body):
             method.owner, method.scope = cls, start.scope  # methods do not see the class's names
         self.record.classes.append(cls)
+        for decorator in node.decorator_list:
+            self.use(self.evaluate(decorator), decorator)
         self.bind(node.name, self.make("class", node, detail=cls, cut=True))
 
     def _import(self, node: ast.Import | ast.ImportFrom) -> None:

@@ -8,7 +8,7 @@ from abc import abstractmethod
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.effects import Kind
 from jupyter_gpumem.advisor.flow.expressions import ANY_ATTRIBUTE, Expressions, Keywords, constant, constant_key, truth
-from jupyter_gpumem.advisor.flow.machine import carried
+from jupyter_gpumem.advisor.flow.machine import carried, records_in
 from jupyter_gpumem.advisor.flow.values import Backward, Call, Op, Partial, Value, either, freeze
 from jupyter_gpumem.advisor.source.syntax import is_switched_on
 from jupyter_gpumem.model.paths import Step
@@ -96,7 +96,7 @@ class Libraries(Expressions):
                 methods = (
                     it.variables.get(name) for it in self.record.classes if not target.maker and not target.graph
                 )
-                if code := carried([*given, *filter(None, methods)]):
+                if code := carried([target, *given, *filter(None, methods)]):
                     self.hand_on("callback", node, [receiver, *given], code)
                 self._note_by_name("torch", name, node)
 
@@ -215,13 +215,17 @@ class Libraries(Expressions):
             return constant(None)
         cuts = vocabulary.CUT_BUILTINS if package == "builtins" else vocabulary.CUT_METHODS
         op: Op = "forward" if name == "functional_call" else "data"
-        result = self.derive(node, given, op, cut=package in vocabulary.CUT_PACKAGES or name in cuts)
+        # These packages take no tensor that has a graph, but may pick from a list of them.
+        has_list = any(it.members and freeze(it).graph for value in given for it in value.objects)
+        result = self.derive(node, given, op, cut=(package in vocabulary.CUT_PACKAGES and not has_list) or name in cuts)
         result.is_model = vocabulary.makes_layer(dotted) or (name == "from_pretrained" and "Model" in dotted)
-        result.is_unseen |= package == "builtins" and name in vocabulary.RUNS_TEXT
+        result.is_unseen |= (package == "builtins" and name in vocabulary.RUNS_TEXT) or name == "get_ipython"
         # These give back objects that they were given or have read, so nothing is known of what they give.
         is_made = package not in _PASSES_OBJECTS_ON and dotted not in _LOADS_OBJECTS
         if is_made or name in ("Random", "namedtuple", "open"):
             result.maker, result.carries = dotted, carried(given)
+        elif not result.cut:
+            result.items = records_in(given)
         return result
 
     def _follow_library(self, dotted: str, node: ast.Call, arguments: list[Value], keywords: Keywords) -> Value | None:

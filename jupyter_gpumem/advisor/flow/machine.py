@@ -69,6 +69,7 @@ class Machine:
         self.model_names = model_names
         self.place: Place
         self.reads: dict[str, Value] = {}  # of the present cell
+        self.ruled_out: set[ast.AST] = set()  # the calls in an arm of `a if b else c` that a flag has left out
         self._last_unknown = 0  # how many effects there were, with the latest of that kind
         self._branches: list[Written] = []
 
@@ -174,6 +175,8 @@ class Machine:
                 continue
             if target.is_model:
                 self.record.handed |= carried([store])
+                if target.op != "instance" and any(it.op == "function" for it in store.objects):
+                    self.record.hooks.append((self.place, carried([store])))  # as in `layer.forward = patched`
             if step is None:
                 target.items = at_most([*target.items, store], _MOST_ITEMS)
             elif target.op == "class" and step.is_attribute:
@@ -267,6 +270,12 @@ def carried(values: Iterable[Value]) -> frozenset[ast.AST]:
         seen.update(inner)
         found += inner
     return frozenset[ast.AST]().union(*(it.carries for it in found))
+
+
+def records_in(values: Iterable[Value]) -> list[Value]:
+    """The objects with attributes among the items of these containers. What is made from those may give them back."""
+    members = (it for value in values for container in value.objects for it in container.members)
+    return [it for it in members if any(x.op == "instance" or x.slots for x in it.objects)]
 
 
 def _has_model(source: Value) -> bool:

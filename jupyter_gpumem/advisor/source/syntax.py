@@ -81,3 +81,17 @@ def method_statement(statement: ast.stmt, name: str) -> ast.expr | None:
         case ast.Expr(ast.Call(ast.Attribute(owner, attribute))) if attribute == name:
             return owner
     return None
+
+
+def own_calls(statement: ast.stmt) -> Iterator[ast.Call]:
+    """Those that the statement itself makes: not its inner statements, a lambda's body or an annotation."""
+    pending: list[ast.AST] = [statement]
+    for node in pending:
+        if isinstance(node, ast.Call):
+            yield node
+        skipped = (
+            getattr(node, "annotation", None),
+            getattr(node, "returns", None),
+            getattr(node, "body", None) if isinstance(node, ast.Lambda) else None,
+        )
+        pending += [it for it in ast.iter_child_nodes(node) if not isinstance(it, ast.stmt) and it not in skipped]
