@@ -26,8 +26,17 @@ def _covers(one: Finding, other: Finding) -> bool:
     """Two findings that send the user to one line, or to one edit, need only one mention."""
     if one.location is not None and one.location == other.location:
         return True
+    if one.rule == other.rule and one.standing and not other.standing and _is_earlier_sight(one, other):
+        return True
     edits = [[(fix.edits, fix.diff) for fix in it.fixes[:1] if fix.edits or fix.diff] for it in (one, other)]
     return one.rule == other.rule and bool(edits[0]) and edits[0] == edits[1]
+
+
+def _is_earlier_sight(standing: Finding, peak: Finding) -> bool:
+    """During a cell, the memory that stands at its end may have been seen under another name."""
+    cells = {it.location.execution_count if it.location else None for it in (standing, peak)}
+    is_within = standing.device == peak.device and 0 < (peak.bytes or 0) <= 1.1 * (standing.bytes or 0)
+    return is_within and len(cells) == 1 and None not in cells
 
 
 class Announced:

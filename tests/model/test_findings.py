@@ -38,3 +38,9 @@ def test_a_finding_is_announced_again_only_if_it_came_back_or_says_something_els
 def test_a_peak_is_announced_once_and_marked_in_the_history_each_time():
     assert announced([PEAK], [], [PEAK]) == [[PEAK], [], []]
     assert new_findings(reports([PEAK], [PEAK], [LEAK], [RERUN])) == [[PEAK], [PEAK], [LEAK], []]
+
+
+def test_memory_that_stands_is_not_also_listed_as_a_peak_under_another_name():
+    earlier = replace(PEAK, holder="item", location=Location(3, 7))
+    assert merge([LEAK], [earlier]) == [LEAK]
+    assert len(merge([LEAK], [replace(earlier, bytes=5)])) == 2
