@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from jupyter_gpumem.advisor.flow.fills import Keep
@@ -13,6 +13,7 @@ from jupyter_gpumem.advisor.flow.values import Backward, Place, Turn, Value
 from jupyter_gpumem.advisor.source.syntax import first_target
 from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.holdings import GraphFacts, Holding, common_path
+from jupyter_gpumem.model.paths import TEMPORARIES
 from jupyter_gpumem.model.report import Location
 
 Verdict = Literal[
@@ -120,6 +121,8 @@ def graph_cases(snapshot: Snapshot, warn_above: int, read_program: Callable[[], 
     program = read_program()
     groups: dict[object, list[Member]] = {}
     for member in members:
+        if _is_inside_evaluation(member, program, snapshot):
+            member.holding = replace(member.holding, root=TEMPORARIES, steps=())
         _judge(member, program, snapshot)
         if member.keeps or member.holding.root.kind != "temporary" or _is_one_evaluation(member):
             cause = member.turn.loop if member.turn else member.origin.stmt if member.origin else member.holding.root
@@ -139,6 +142,15 @@ def graph_cases(snapshot: Snapshot, warn_above: int, read_program: Callable[[], 
             cases.append(case)
             explained |= indices
     return sorted(cases, key=lambda case: -case.bytes)
+
+
+def _is_inside_evaluation(member: Member, program: Program, snapshot: Snapshot) -> bool:
+    """A layer's own variable is then only a stage of the result that the model's caller is waiting for."""
+    root, facts = member.holding.root, member.facts
+    is_in_layer = snapshot.running and root.kind == "local" and root.function == "forward"
+    return (
+        is_in_layer and facts.passes == 1 and facts.training is False and bool(program.running_passes(snapshot.stack))
+    )
 
 
 def _is_one_evaluation(member: Member) -> bool:

@@ -153,7 +153,7 @@ class Program:
         root = holding.root
         if root.kind == "temporary":
             built = [it for it in self.record.collections[::-1] if it.place and is_running(it.place, stack)][:8]
-            return built or self._running_passes(stack)
+            return built or self.running_passes(stack)
         found = [it for scope in self._scopes(holding, stack) for it in _bindings(scope.history.get(root.name, []))]
         for step in holding.steps:
             found = [inner for value in found for inner in _parts(value, step)]
@@ -166,7 +166,7 @@ class Program:
             found = self.candidates(replace(holding, steps=holding.steps[:-1]), stack)
         return found[:16]
 
-    def _running_passes(self, stack: Sequence[Frame]) -> list[Value]:
+    def running_passes(self, stack: Sequence[Frame]) -> list[Value]:
         """The outermost call of a model that is under way, outside any loop."""
         effects = (it for it in reversed(self.record.effects) if it.kind == "forward" and not it.place.turns)
         calls = (it for it in effects if all(is_running(place, stack) for place in it.place.chain()))

@@ -355,12 +355,20 @@ def test_one_large_pass_whose_answer_is_read_is_inference(notebook):
 
 
 def test_one_large_pass_inside_a_function_is_seen_as_a_peak(notebook):
+    setup = """
+        class Wide(nn.Module):
+            def forward(self, x):
+                wide = x.repeat(1, 64).tanh().tanh().tanh()
+                time.sleep(0)
+                return wide.mean(1)
+        tower = nn.Sequential(nn.Linear(8, 8), Wide()).eval()
+    """
     cell = """
         def mark(rows):
-            guesses = net(rows)  # <-
+            guesses = tower(rows)  # <-
             return guesses.abs().mean().item()
         grade = mark(torch.ones(8192, 8))
     """
-    played = notebook.play(SETUP + "net.eval();", cell)
+    played = notebook.play(SETUP, setup, cell)
     assert not played.first["standing"]
     notebook.check_fix(played, "missing-no-grad", "guesses", "grade")
