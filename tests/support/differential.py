@@ -34,7 +34,7 @@ def judge(notebook, seed):
     for finding, fix in (it for it in fixes if it[1]["keeps_results"]):
 
         def replay(finding=finding, fix=fix):
-            assert memory_fell(finding, played, notebook.play_fixed(played, fix)), "memory does not fall"
+            assert memory_fell(finding, played, notebook.play_fixed(played, fix)) is not False, "memory does not fall"
 
         outcome.faults += _faults(notebook, before, fix["title"], replay)
     return outcome

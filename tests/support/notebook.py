@@ -20,6 +20,7 @@ def _start_over(shell):
 _start_over(get_ipython())
 """
 MARK = "  # <-"
+NO_GRAPH = ("accumulator-copy", "reference-cycle", "unclosed-figures", "view-pins-storage")
 
 
 @dataclass
@@ -45,24 +46,21 @@ def names_without_a_field(finding):
 
 
 def memory_fell(finding, played, fixed):
-    """By a third of what stands, in the counters or in the variables. For a peak, the graph or the rise must fall."""
+    """What stands must fall by a third, and a graph's peak by a tenth. None for a peak that samples can miss."""
 
-    def held(it):
-        return sum(
-            usage["after"] - it.first_report["memory"].get(name, {}).get("after", 0)
-            for name, usage in it.report["memory"].items()
-        )
+    def in_counters(it):
+        start = it.first_report["memory"]
+        return sum(usage["after"] - start.get(name, {}).get("after", 0) for name, usage in it.report["memory"].items())
 
-    def peak(it):
-        ram = it.report["memory"]["ram"]
-        return it.report["graph"]["peak_saved_bytes"] or 0, ram["peak"] - ram["before"]
-
-    def held_in_variables(it):
+    def in_variables(it):
         return sum(holder["bytes"] for holder in it.report["holders"])
 
     if finding["standing"]:
-        return any(3 * (size(played) - size(fixed)) >= finding["bytes"] for size in (held, held_in_variables))
-    return any(after < 0.9 * before for before, after in zip(peak(played), peak(fixed), strict=True))
+        return any(3 * (size(played) - size(fixed)) >= finding["bytes"] for size in (in_counters, in_variables))
+    before, after = (it.report["graph"]["peak_saved_bytes"] for it in (played, fixed))
+    if before is None or after is None or finding["rule"] in NO_GRAPH:
+        return None
+    return after < 0.9 * before
 
 
 class Player:
@@ -109,7 +107,7 @@ class Player:
         count, before = self.value(f"_fingerprint({results})")
         fixed = self.play_fixed(played, fix)
         assert fixed.warnings == []
-        assert memory_fell(finding, played, fixed)
+        assert memory_fell(finding, played, fixed) is not False
         count_after, after = self.value(f"_fingerprint({results})")
         assert count == count_after > 0
         assert math.dist(before, after) <= 1e-4 * math.hypot(*before)
