@@ -18,7 +18,7 @@ class Pacer:
     def __init__(self, span: Span, warn_above: int, thorough: bool) -> None:
         self._span, self._thorough = span, thorough
         self._first_bytes = max(MIB, warn_above * 9 // 8)
-        self._allowance_s, self._share = (0.2, 0.06) if thorough else (0.05, 0.01)
+        self._allowance_s, self._share = (0.07, 0.02) if thorough else (0.05, 0.01)
         self._spent_s = 0.0
         self._rises: dict[str, int] = {}  # at the highest scan so far
         self._step_bytes = 0
@@ -27,8 +27,8 @@ class Pacer:
 
     @property
     def budget_s(self) -> float:
-        """For one scan."""
-        return min(1.0, self._allowance_s + self._share * self._span.seconds)
+        """For one scan. Under the magic a whole scan is worth more than several that are cut short."""
+        return min(1.0, (3 if self._thorough else 1) * (self._allowance_s + self._share * self._span.seconds))
 
     @property
     def wait_s(self) -> float:
