@@ -65,5 +65,17 @@ def _other_holders(case: Case, snapshot: Snapshot) -> list[tuple[Holding, str]]:
     return found
 
 
-def listed(words: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+def listed(words: Sequence[str], last: str = "and") -> str:
+    return f" {last} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def sentence(text: str) -> str:
+    return text[0].upper() + text[1:]
+
+
+def counted(number: int) -> str:
+    """Such as "6.74 billion"."""
+    for name, unit in (("trillion", 10**12), ("billion", 10**9), ("million", 10**6)):
+        if number >= unit:
+            return f"{number / unit:,.{2 if number < 10 * unit else 0}f} {name}"
+    return f"{number:,}"

@@ -18,12 +18,31 @@ class Claim:
 
     finding: Finding
     holders: frozenset[int] = frozenset()
+    is_waste: bool = False  # though it is only a note, the code that failed has no use for this memory
+    # Set by a claim that the failed code needs more than there is: the bytes that are missing. It is shown only if
+    # it is picked as the cause.
+    shortfall: int | None = None
+
+
+@dataclass(frozen=True)
+class Cause:
+    """A kind of reason to run out of memory."""
+
+    name: str  # in a report's `out_of_memory.cause`
+    piles_up: bool = False  # it fills any device in the end, so more room would not help
+
+
+LEAK = Cause("leak", piles_up=True)
+WASTE = Cause("waste")
+STEP = Cause("step")
+RESULT = Cause("result")
 
 
 @dataclass(frozen=True)
 class Rule:
     code: str
     check: Callable[[Evidence], Iterable[Claim]]
+    cause: Cause
     order: int = 50  # the more specific cause goes first
     while_running: bool = True  # whether it also judges the scans taken during a cell
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 from jupyter_gpumem.model.report import RAM, Activation, Breakdown
 
 if TYPE_CHECKING:  # `%load_ext` does without these
+    from jupyter_gpumem.model.facts.jobs import Facts
     from jupyter_gpumem.model.holdings import DeletedVariable, Holding, Part, SoleModel
 
 Amounts = Mapping[str, int]  # bytes by device
@@ -48,6 +49,7 @@ class Forward:
     training: bool | None = None  # the model's mode
     widths: tuple[int, ...] = ()  # the outputs of each layer with a weight matrix, in order; 0 for a convolution
     takes_ids: bool = False  # each element of the input becomes a row, as a token does
+    batch_axis: int = 0
     padding_share: float | None = None
     is_keras: bool = False
 
@@ -62,6 +64,8 @@ class Failure:
     cached_bytes: int | None = None  # reserved by the allocator, and free
     is_certain: bool = True  # False for an error that can have other causes too
     can_expand_segments: bool = True  # the allocator has that setting here, and it is off
+    shape: tuple[int, ...] | None = None  # of the array that was asked for, where the error gives it
+    dtype: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +116,7 @@ class Snapshot:
     stack: tuple[Frame, ...] = ()  # outermost first
     forward: Forward | None = None
     failure: Failure | None = None  # only in the scan that follows it
+    facts: Facts | None = None  # after a failure or a high peak
     first_input: tuple[int, ...] | None = None  # the shape of the first tensor that a live graph saved
     layers_done: int = 0  # matrix products and convolutions in graphs that no backward has reached
     largest_saved_bytes: int = 0

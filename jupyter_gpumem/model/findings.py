@@ -8,9 +8,10 @@ from jupyter_gpumem.model.report import Finding, Report
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(
-        findings, key=lambda it: (it.severity != "warning", it.severity == "note" and not it.standing, -(it.bytes or 0))
-    )
+    def rank(it: Finding) -> tuple[int, ...]:
+        return it.cause is None, it.severity != "warning", it.severity == "note" and not it.standing, -(it.bytes or 0)
+
+    return sorted(findings, key=rank)
 
 
 def merge(kept: Iterable[Finding], others: Iterable[Finding]) -> list[Finding]:

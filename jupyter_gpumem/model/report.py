@@ -164,6 +164,7 @@ class Fix:
     rerun: tuple[int, ...] = ()
     preview: str | None = None  # takes the place of `edits` and `diff` outside the kernel: a masked diff, only to read
     remark: str = ""  # whole sentences: why there is no edit, why a cell is not to be run again, or what that loses
+    example: str = ""  # code to adapt, for a fix that has no edit
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,6 +187,7 @@ class Finding:
     other_holders: tuple[str, ...] = ()
     deleted: tuple[str, ...] = ()  # variables that were deleted or replaced, and whose memory the holders keep
     model: str | None = None  # the name of its class
+    cause: str | None = None  # its kind of cause, in the one finding that is why the cell ran out of memory
 
     @property
     def key(self) -> str:
@@ -195,13 +197,18 @@ class Finding:
 
 @dataclass(frozen=True, slots=True)
 class OutOfMemory:
-    """The allocation that failed. `cause` is "leak", "step", "fragmentation", "other-process", or None if unknown."""
+    """The allocation that failed. `cause` is that of the first finding, or None if it is unknown."""
 
     device: str | None = None
     requested_bytes: int | None = None
     cause: str | None = None
     is_certain: bool = True  # False for an error that can have other causes too
     only_in_traceback: tuple[str, ...] = ()  # the models and optimizers that nothing else holds
+    operation: str | None = None  # in words, such as "a matrix product"
+    shape: tuple[int, ...] | None = None  # only one whose bytes match the request
+    dtype: str | None = None
+    location: Location | None = None  # of the user's innermost line, without its text
+    shares: Mapping[str, int] = field(default_factory=dict)  # they add up to what was in use at that moment
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from jupyter_gpumem.model.diff import preview_of
 from jupyter_gpumem.model.masking import MASK, keys_in, masked_code, masked_line, masked_sentence, short_path
-from jupyter_gpumem.model.report import Finding, Fix, Holder, Report
+from jupyter_gpumem.model.report import Finding, Fix, Holder, Location, Report
 
 _NAME = re.compile(r"%?[\w.:]+(\(\))?|%gpumem [\w -]+")
 _TITLE_CHARS = 200
@@ -27,7 +27,7 @@ def shared(report: Report, title: bool = False) -> Report:
         holders=tuple(shared_holder(it, keys) for it in report.holders),
         findings=tuple(shared_finding(it, keys) for it in report.findings),
         problems=tuple(masked_sentence(it, keys) for it in report.problems),
-        out_of_memory=failure and replace(failure, only_in_traceback=lost),
+        out_of_memory=failure and replace(failure, only_in_traceback=lost, location=_shared_location(failure.location)),
     )
 
 
@@ -43,7 +43,6 @@ def shared_holder(holder: Holder, keys: Container[str]) -> Holder:
 
 
 def shared_finding(finding: Finding, keys: Container[str]) -> Finding:
-    at = finding.location
     return replace(
         finding,
         message=masked_sentence(finding.message, keys),
@@ -51,9 +50,13 @@ def shared_finding(finding: Finding, keys: Container[str]) -> Finding:
         holder=finding.holder and _path(finding.holder, keys),
         other_holders=tuple(_path(it, keys) for it in finding.other_holders),
         deleted=tuple(_path(it, keys) for it in finding.deleted),
-        location=at and replace(at, file=at.file and short_path(at.file), text=at.text and masked_line(at.text)),
+        location=_shared_location(finding.location),
         fixes=tuple(_shared_fix(it, keys) for it in finding.fixes),
     )
+
+
+def _shared_location(at: Location | None) -> Location | None:
+    return at and replace(at, file=at.file and short_path(at.file), text=at.text and masked_line(at.text))
 
 
 def _shared_fix(fix: Fix, keys: Container[str]) -> Fix:
@@ -65,6 +68,7 @@ def _shared_fix(fix: Fix, keys: Container[str]) -> Fix:
         edits=(),
         diff=None,
         preview=fix.preview or preview_of(fix),
+        example=masked_code(fix.example),
         run=fix.run and masked_code(masked_sentence(fix.run, keys)),
     )
 
@@ -105,6 +109,7 @@ def _finding_without_code(finding: Finding) -> Finding:
             remark=names_only(it.remark),
             preview=None,
             run=None,
+            example="",
         )
         for it in finding.fixes
     )

@@ -197,6 +197,9 @@ def _fix(shown: Fix, fix: Fix) -> protocol.Fix:
         _listing(f"In {name}", lines, copy, is_edit=at < len(fix.edits))
         for at, ((name, lines), copy) in enumerate(zip(changes_of(shown), chain(copies, repeat(None)), strict=False))
     ]
+    if fix.example:
+        copy = protocol.Copy(label="Copy example", text=fix.example, hint="Adapt it to your code.")
+        listings.append(_listing("For example", [DiffLine(" ", line) for line in shown.example.splitlines()], copy))
     if fix.run:
         copy = protocol.Copy(label="Copy code", text=fix.run, hint="Paste it into a new cell and run that.")
         listings.append(_listing("Run once", [DiffLine(" ", line) for line in (shown.run or "").splitlines()], copy))

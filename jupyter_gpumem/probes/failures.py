@@ -32,7 +32,14 @@ _TEXT_BY_TYPE = {
     "ResourceExhaustedError": f"OOM when allocating|failed to allocate memory|{_OF_XLA}",
     "InternalError": "Dst tensor is not initialized",
 }
-_TENSORFLOW_ITEM_BYTES = {"half": 2, "bfloat16": 2, "float": 4, "int32": 4, "double": 8, "int64": 8}
+_TENSORFLOW_TYPES = {
+    "half": ("float16", 2),
+    "float": ("float32", 4),
+    "double": ("float64", 8),
+    "bfloat16": ("bfloat16", 2),
+    "int32": ("int32", 4),
+    "int64": ("int64", 8),
+}
 _INTERRUPTS = {"KeyboardInterrupt", "CancelledError"}
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
@@ -112,13 +119,16 @@ def describe_failure(error: BaseException, in_use: Collection[str] = ()) -> Fail
     if cached is None and reserved is not None and allocated is not None:
         cached = reserved - allocated
     requested = size("(?:(?:[Tt]ried|trying) to allocate|memory allocating|Requested +:|Invalid buffer size:) SIZE")
+    shape, dtype, array_bytes = _array(cause, text)
     return Failure(
         _device_of(cause, text, in_use),
-        requested or _array_bytes(cause, text),
+        requested or array_bytes,
         allocated,
         cached,
         is_certain=not re.search(_PROBABLE, text),
         can_expand_segments=_can_expand_segments(text),
+        shape=shape,
+        dtype=dtype,
     )
 
 
@@ -153,11 +163,14 @@ def _can_expand_segments(text: str) -> bool:
     return not (is_absent or is_on)
 
 
-def _array_bytes(error: BaseException, text: str) -> int | None:
-    """NumPy's error carries the shape and the type, and TensorFlow's text names them."""
+def _array(error: BaseException, text: str) -> tuple[tuple[int, ...] | None, str | None, int | None]:
+    """The shape, type and bytes that were asked for. NumPy's error carries them, and TensorFlow's text names them."""
     arguments = _field(error, "args")
     if type(error).__module__.startswith("numpy") and len(arguments) == 2 and type(arguments[0]) is tuple:
-        return int(math.prod(arguments[0]) * arguments[1].itemsize)
+        shape, dtype = tuple(map(int, arguments[0])), arguments[1]
+        return shape, dtype.name if dtype.names else str(dtype), math.prod(shape) * dtype.itemsize
     match = re.search(r"tensor with shape ?\[([\d,]+)\] and type (\w+)", text)
-    item_bytes = _TENSORFLOW_ITEM_BYTES.get(match[2]) if match else None
-    return math.prod(map(int, match[1].split(","))) * item_bytes if match and item_bytes else None
+    if match is None or match[2] not in _TENSORFLOW_TYPES:
+        return None, None, None
+    shape, (name, item_bytes) = tuple(map(int, match[1].split(","))), _TENSORFLOW_TYPES[match[2]]
+    return shape, name, math.prod(shape) * item_bytes

@@ -45,6 +45,17 @@ def arguments_of(frame: FrameType) -> list[Any]:
     return [*named, *more] if type(more) is tuple else named
 
 
+def package_of(frame: FrameType) -> str:
+    name = frame.f_globals.get("__name__")
+    return name.partition(".")[0] if type(name) is str else ""
+
+
+def locals_in(stack: Stack, package: str, *functions: str) -> dict[str, Any]:
+    """The variables of the outermost call of one of that package's functions. Empty if there is none."""
+    frames = (it for it, _ in stack if it.f_code.co_name in functions and package_of(it) == package)
+    return next(map(locals_of, frames), {})
+
+
 def is_top_level(frame: FrameType) -> bool:
     """Whether it runs a cell, a module or a string. Some versions of IPython rename a cell's `<module>`."""
     return frame.f_code.co_name.startswith("<") and not frame.f_code.co_flags & inspect.CO_OPTIMIZED

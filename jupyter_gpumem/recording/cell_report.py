@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from jupyter_gpumem.model.evidence import Failure, Snapshot
 from jupyter_gpumem.model.report import RAM, Cell, Children, Finding, GraphSize, Holder, OutOfMemory, Report, Usage
 from jupyter_gpumem.model.sizes import MIB
 from jupyter_gpumem.recording.live.run import Run, larger
 from jupyter_gpumem.recording.snapshots.summary import breakdown, unexplained
-
-_CAUSES = {
-    "backward-outside-loop": "step",
-    "fragmentation": "fragmentation",
-    "other-process": "other-process",
-    "oversized-batch": "step",
-}
 
 
 def cell_report(
@@ -26,7 +20,7 @@ def cell_report(
     memory: Mapping[str, Usage],
     findings: Sequence[Finding],
     problems: tuple[str, ...],
-    ran_out: bool,
+    failure: OutOfMemory | None,
     children: Children | None = None,
     typed_keys: tuple[str, ...] = (),
 ) -> Report:
@@ -50,7 +44,7 @@ def cell_report(
         problems=problems,
         children=children,
         typed_keys=typed_keys,
-        out_of_memory=out_of_memory(snapshot, findings) if ran_out else None,
+        out_of_memory=failure,
     )
 
 
@@ -63,11 +57,14 @@ def _near_peak(device: str, usage: Usage, run: Run, last: Snapshot | None) -> Sn
     return best
 
 
-def out_of_memory(snapshot: Snapshot, findings: Sequence[Finding]) -> OutOfMemory:
-    failure = snapshot.failure or Failure(RAM)
-    first = next((it for it in findings if it.rule != "traceback-pins"), None)
-    is_cause = first is not None and (first.severity == "warning" or first.rule == "growing-container")
-    device = failure.device or (first.device if first and first.device != RAM else None)
-    cause = _CAUSES.get(first.rule, "leak") if first and is_cause and first.device == device else None
-    lost = tuple(dict.fromkeys(it.path for it in snapshot.lost_with_traceback()))
-    return OutOfMemory(device, failure.requested_bytes, cause, failure.is_certain, lost)
+def out_of_memory(snapshot: Snapshot, findings: Sequence[Finding], described: OutOfMemory | None) -> OutOfMemory:
+    """`described` is what the advisor has found out about the request."""
+    failure, first = snapshot.failure or Failure(RAM), next((it for it in findings if it.cause), None)
+    return replace(
+        described or OutOfMemory(),
+        device=failure.device or (first.device if first else None),
+        requested_bytes=failure.requested_bytes,
+        cause=first.cause if first else None,
+        is_certain=failure.is_certain,
+        only_in_traceback=tuple(dict.fromkeys(it.path for it in snapshot.lost_with_traceback())),
+    )

@@ -7,12 +7,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING
 
 from jupyter_gpumem.model.evidence import CopiedList, Snapshot
 from jupyter_gpumem.model.findings import merge, ranked
-from jupyter_gpumem.model.report import Cell, Finding, Usage
+from jupyter_gpumem.model.report import Cell, Finding, OutOfMemory, Usage
 from jupyter_gpumem.recording.options import Options
 from jupyter_gpumem.recording.sources import Sources
+
+if TYPE_CHECKING:
+    from jupyter_gpumem.advisor.advise import Advice
 
 
 class Diagnosis:
@@ -21,14 +25,16 @@ class Diagnosis:
         self.snapshot: Snapshot | None = None  # the last one taken at the end of a cell, or for a command
         self.standing: tuple[Finding, ...] = ()  # at that snapshot
         self.passing: list[Finding] = []  # in the present cell, each as it was at its largest
+        self.failure: OutOfMemory | None = None  # what the present cell asked for in vain
+        self._cause: Finding | None = None  # of that
         self._trained_cells: set[int | None] = set()
 
     def begin_cell(self) -> None:
-        self.passing = []
+        self.passing, self.failure, self._cause = [], None, None
 
     def during_cell(self, snapshot: Snapshot, cell: Cell, memory: Mapping[str, Usage]) -> list[Finding]:
         """Gives what this one snapshot shows."""
-        findings = self._advise(snapshot, self.snapshot, self.standing, cell, memory)
+        findings = self._advise(snapshot, self.snapshot, self.standing, cell, memory).findings
         self.passing = merge([], sorted(ranked([*findings, *self.passing]), key=_is_seen_from_afar))
         return findings
 
@@ -36,7 +42,8 @@ class Diagnosis:
         self, snapshot: Snapshot, cell: Cell, memory: Mapping[str, Usage], is_asked: bool, untouched: Collection[str]
     ) -> None:
         """`untouched` are the variables that the cell does not mention."""
-        findings = self._advise(snapshot, self.snapshot, self.standing, cell, memory, is_asked)
+        advice = self._advise(snapshot, self.snapshot, self.standing, cell, memory, is_asked)
+        findings, self.failure, self._cause = advice.findings, advice.failure, advice.cause
         if snapshot.truncated and self.snapshot:  # it may not have got as far as what an earlier scan found
             roots = {it.path: it.root.name for it in self.snapshot.holdings}
             findings = merge([it for it in self.standing if roots.get(it.holder or "") in untouched], findings)
@@ -47,11 +54,14 @@ class Diagnosis:
         self.snapshot, self.standing = unknown, ()
 
     def of_workers(self, copied: tuple[CopiedList, ...], cell: Cell, memory: Mapping[str, Usage]) -> None:
-        self.passing = merge(self.passing, self._advise(Snapshot(copied=copied, running=True), None, (), cell, memory))
+        advice = self._advise(Snapshot(copied=copied, running=True), None, (), cell, memory)
+        self.passing = merge(self.passing, advice.findings)
 
     def findings(self) -> list[Finding]:
         """For the cell's report. Beside a warning, a note about a peak that has passed would only distract."""
         found = [it for it in merge(self.standing, self.passing) if not self.options.ignores(it)]
+        if cause := self._cause:
+            found = [cause, *(it for it in found if it.key != cause.key)]
         if any(it.severity == "warning" for it in found):
             return [it for it in found if it.standing or it.severity == "warning"]
         return found
@@ -64,7 +74,7 @@ class Diagnosis:
         cell: Cell,
         memory: Mapping[str, Usage],
         is_asked: bool = False,
-    ) -> list[Finding]:
+    ) -> Advice:
         # The advisor is a third of the package, which `%load_ext` does without.
         from jupyter_gpumem.advisor.advise import advise
         from jupyter_gpumem.advisor.analyses.evidence import Evidence
@@ -84,7 +94,7 @@ class Diagnosis:
             is_asked=is_asked,
             trained_cells=self._trained_cells,
         )
-        return [it for it in advise(evidence, self._on_problem) if not self.options.ignores(it)]
+        return advise(evidence, self._on_problem, self.options.ignores)
 
 
 def _is_seen_from_afar(finding: Finding) -> tuple[bool, bool]:

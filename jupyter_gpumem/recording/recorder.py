@@ -20,7 +20,7 @@ from jupyter_gpumem.probes.failures import describe_failure, status_of
 from jupyter_gpumem.probes.frames import Stack
 from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
 from jupyter_gpumem.probes.scan_thread import is_interruption, on_scan_thread
-from jupyter_gpumem.recording.cell_report import cell_report
+from jupyter_gpumem.recording.cell_report import cell_report, out_of_memory
 from jupyter_gpumem.recording.diagnosis import Diagnosis
 from jupyter_gpumem.recording.live.children import ChildWatch
 from jupyter_gpumem.recording.live.guard import Guard
@@ -45,6 +45,7 @@ _OWN_HISTORY = "_record_memory_history"  # a notebook that calls it has the allo
 class Recorder:
     def __init__(self, workspace: Workspace, options: Options) -> None:
         self.workspace, self.options = workspace, options
+        workspace.on_problem = self.note_problem
         self.reports: list[Report] = []
         self.run: Run | None = None
         self.devices = Devices(self.note_problem)
@@ -125,7 +126,7 @@ class Recorder:
                 run.span.add_peaks(self.devices.followed_peaks())
         cell, memory = run.cell(status), self._memory(run.span, run.thorough or status == "oom")
         try:
-            if budget_s := self._budget(run, cell):
+            if budget_s := self._budget(run, cell, memory):
                 self._scan(run, cell, memory, budget_s, error)
         finally:  # an interrupt ends the scan, and the cell still has its counters
             self._error_is_recent = status == "oom" or (self._error_is_recent and run.inspected)
@@ -218,7 +219,7 @@ class Recorder:
         run.pacer.scanned(clock.thread_time() - started, snapshot, has_warned, room)
         self._tell("scan")
 
-    def _budget(self, run: Run, cell: Cell) -> float:
+    def _budget(self, run: Run, cell: Cell, memory: Mapping[str, Usage]) -> float:
         """The CPU seconds that a scan at the cell's end has earned. 0 if nothing happened that it could show."""
         warn_above = self.options.warn_above
         since = self._levels or {device: run.span.before(device) for device in run.span.latest}
@@ -228,8 +229,13 @@ class Recorder:
         if run.thorough or cell.status == "oom" or moved >= warn_above:
             return _FULL_BUDGET_S
         built_graph = _graph_clock() != run.graph_clock and bool(_graph_clock())
-        may_differ = built_graph or self._mentions_holder(run) or cell.status != "ok" or run.latest
+        may_differ = built_graph or self._mentions_holder(run) or cell.status != "ok"
+        may_differ = may_differ or run.latest is not None or self._has_peaked(memory)
         return _QUICK_BUDGET_S + 0.01 * (cell.seconds or 0) if may_differ or moved >= max(MIB, warn_above // 8) else 0
+
+    def _has_peaked(self, memory: Mapping[str, Usage]) -> bool:
+        """Whether much memory came and went again."""
+        return any((it.peak or 0) - (it.after or 0) >= self.options.warn_above for it in memory.values())
 
     def _mentions_holder(self, run: Run) -> bool:
         """Whether the cell may have let go of something large, or tried to."""
@@ -256,6 +262,7 @@ class Recorder:
                 thorough=run.inspected,
                 enclosing=enclosing,
                 error=error,
+                has_peaked=cell.status == "ok" and not run.inspected and self._has_peaked(memory),
             )
             untouched = self.workspace.namespace.keys() - run.names
             self._diagnosis.after_cell(snapshot, cell, memory, run.inspected, untouched)
@@ -286,7 +293,8 @@ class Recorder:
         problems += (self._scan_problem,) if self._scan_problem and (run.thorough or run.was_scanned) else ()
         findings = self._diagnosis.findings()
         keys = keys_among(self.workspace.sources.typed_keys, self._holders, findings)
-        return cell_report(run, self.snapshot, self._holders, cell, memory, findings, problems, explain, children, keys)
+        failure = out_of_memory(self.snapshot or Snapshot(), findings, self._diagnosis.failure) if explain else None
+        return cell_report(run, self.snapshot, self._holders, cell, memory, findings, problems, failure, children, keys)
 
     def _memory(self, span: Span, fresh: bool = False) -> dict[str, Usage]:
         limit, children = self.options.ram_limit, self._children.bytes_now()

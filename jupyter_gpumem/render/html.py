@@ -13,6 +13,7 @@ from jupyter_gpumem.model.diff import DiffLine, changes_of
 from jupyter_gpumem.model.report import Finding, Fix, Report
 from jupyter_gpumem.model.sharing import shared
 from jupyter_gpumem.render import wording
+from jupyter_gpumem.render.post_mortem import post_mortem
 
 _MONO = "font-family:var(--jp-code-font-family,monospace);font-size:12px"
 _TINT = "rgba(127,127,127,.12)"
@@ -30,10 +31,9 @@ def report_html(report: Report, now: bool = False, hint: str = "") -> str:
     figures += "".join(paragraph(line, "opacity:.85") for line in wording.remarks(report, now))
     if any(it.severity == "warning" for it in report.findings) and not report.out_of_memory:
         figures = _folded("Memory figures and largest holders", figures)
-    post_mortem = paragraph(wording.post_mortem(report)) if report.out_of_memory else ""
     return page(
         _headline(wording.headline(report, now)),
-        post_mortem,
+        *map(paragraph, post_mortem(report)),
         _findings(report.findings),
         paragraph(hint, "opacity:.85") * bool(hint),
         figures,
@@ -110,8 +110,9 @@ def _fix(fix: Fix) -> str:
     parts = [paragraph(fix.title + (f", in {changes[0][0]}:" if len(changes) == 1 else "."), label="Fix:")]
     for name, lines in changes:
         parts += [paragraph(f"In {name}:") * (len(changes) > 1), _code("".join(map(_diff_line, lines)))]
+    parts.append(_plain_code(fix.example))
     if steps := wording.next_steps(fix):
-        parts.append(paragraph(steps, label="Then:"))
+        parts += [paragraph(steps, label="Then:"), _plain_code(wording.code_to_run(fix))]
     parts.append(paragraph(wording.keeps_results(fix), label="Keeps results:"))
     return "".join(parts)
 
@@ -119,6 +120,10 @@ def _fix(fix: Fix) -> str:
 def _diff_line(line: DiffLine) -> str:
     mark = f'<span style="user-select:none;opacity:.7">{line.mark} </span>'
     return f'<div style="padding:0 8px;background:{_LINE_TINTS.get(line.mark, "none")}">{mark}{escape(line.text)}</div>'
+
+
+def _plain_code(code: str) -> str:
+    return _code(f'<div style="padding:0 8px">{escape(code)}</div>') if code else ""
 
 
 def _code(content: str) -> str:

@@ -8,12 +8,13 @@ from jupyter_gpumem.model.diff import changes_of
 from jupyter_gpumem.model.report import Finding, Fix, Report
 from jupyter_gpumem.model.sharing import shared
 from jupyter_gpumem.render import wording
+from jupyter_gpumem.render.post_mortem import post_mortem
 
 
 def report_text(report: Report, now: bool = False) -> str:
     """With `now` it tells the present state and not a cell's change."""
     report = shared(report)
-    sections = [wording.headline(report, now), wording.post_mortem(report), *map(finding_text, report.findings)]
+    sections = [wording.headline(report, now), "\n".join(post_mortem(report)), *map(finding_text, report.findings)]
     sections += [*map(table_text, wording.tables(report, now)), "\n".join(wording.remarks(report, now))]
     return "\n\n".join(filter(None, sections))
 
@@ -41,8 +42,9 @@ def _fix_lines(fix: Fix, in_full: bool) -> list[str]:
     lines = [f"fix: {fix.title}."]
     for name, changes in changes_of(fix):
         lines += [f"  in {name}:", *(f"  {line.mark} {line.text}".rstrip() for line in changes)]
+    lines += [f"    {it}" for it in fix.example.splitlines()]
     if steps := wording.next_steps(fix):
-        lines.append(f"then: {steps}")
+        lines += [f"then: {steps}", *(f"    {it}" for it in wording.code_to_run(fix).splitlines())]
     return [*lines, f"keeps results: {wording.keeps_results(fix)}"]
 
 

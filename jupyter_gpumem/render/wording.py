@@ -22,20 +22,14 @@ from jupyter_gpumem.model.report import (
 from jupyter_gpumem.model.sizes import MIB, device_label, format_change, format_size, on_device
 
 _SHOWN_HOLDERS = 5
+_LONGEST_INLINE_CODE = 100
 _ENDINGS = {
     "error": "ended with an error",
     "interrupted": "was interrupted",
     "oom": "ran out of memory",
     "killed": "was running when the kernel died",
 }
-_CAUSES = {
-    "leak": "The cause is a leak: memory that piles up.",
-    "step": "The cause is one step that is too large.",
-    "fragmentation": "The cause is fragmentation.",
-    "other-process": "The cause is another process on the same card.",
-}
-_NOT_SCANNED = "The scan did not finish, so what holds the memory is unknown."
-_NO_KNOWN_CAUSE = "No leak was found. Delete variables that you no longer need, or work on the data in smaller pieces."
+NOT_SCANNED = "The scan did not finish, so what holds the memory is unknown."
 
 
 class Table(NamedTuple):
@@ -55,17 +49,24 @@ def keeps_results(fix: Fix) -> str:
 
 def next_steps(fix: Fix) -> str:
     """What it takes for a fix to have effect in the running kernel. Empty if nothing."""
-    commands = [f"`del {', '.join(fix.release)}`"] * bool(fix.release) + [
-        f"`{it}`" for it in (fix.run or "").splitlines()
-    ]
+    lines = (fix.run or "").splitlines()
+    commands = [f"`del {', '.join(fix.release)}`"] * bool(fix.release)
+    commands += ["the code below"] if code_to_run(fix) else [f"`{it}`" for it in lines]
     changes_a_file = any(not name.startswith("cell [") for name, _ in changes_of(fix))
     steps = ["Reload the file, or restart the kernel."] * bool(changes_a_file and (fix.rerun or fix.remark))
     if commands:
-        steps.append(f"Run {', then '.join(commands)} to get the memory back.")
+        only_frees = not any(" = " in it or it.startswith((" ", "import ")) for it in lines)
+        steps.append(f"Run {', then '.join(commands)}{' to get the memory back' * only_frees}.")
     edited = {name for name, _ in changes_of(fix)}
     cells = [f"the corrected {it}" if it in edited else f"{it} again" for it in map("cell [{}]".format, fix.rerun)]
     steps += [f"Run {', then '.join(cells)}."] * bool(cells)
     return " ".join([*steps, fix.remark]).strip()
+
+
+def code_to_run(fix: Fix) -> str:
+    """Its `run`, if that is too long to stand in a sentence."""
+    run = fix.run or ""
+    return run if "\n " in run or len(run) > _LONGEST_INLINE_CODE else ""
 
 
 def fix_hint(findings: Iterable[Finding]) -> str:
@@ -100,50 +101,27 @@ def headline(report: Report, now: bool = False) -> str:
     if any(it.severity == "warning" for it in report.findings) or cell.status == "killed" or report.out_of_memory:
         return f"{text}."
     largest = (
-        f" The largest holder is {_path(report.holders[0])}, with {format_size(report.holders[0].bytes)}."
+        f" The largest holder is {holder_name(report.holders[0])}, with {format_size(report.holders[0].bytes)}."
         if report.holders
         else ""
     )
     is_partial = report.truncated or report.unreadable or (report.graph.nodes and report.graph.saved_bytes is None)
     verdict = "No waste found in the part that could be scanned." if is_partial else "No waste found."
-    verdict = _NOT_SCANNED if _scan_failed(report) else _unaccounted(report) or verdict
+    verdict = NOT_SCANNED if scan_failed(report) else unaccounted(report) or verdict
     return f"{text}.{largest}" + ("" if report.findings else f" {verdict}")
 
 
-def post_mortem(report: Report) -> str:
-    """What was asked for, what held the rest, and which kind of trouble it was. Empty unless memory ran out."""
-    failure = report.out_of_memory
-    if failure is None:
-        return ""
-    usage, sentences = report.memory.get(failure.device or ""), []
-    if failure.device and usage:
-        size = failure.requested_bytes
-        asked = f"A request for {format_size(size)} failed" if size else "Memory ran out"
-        in_use = format_size(usage.metered) + (f" of {format_size(usage.limit)}" if usage.limit else "")
-        sentences.append(f"{asked} {on_device(failure.device)}, where {in_use} is now in use.")
-    elif failure.requested_bytes:
-        sentences.append(f"A request for {format_size(failure.requested_bytes)} failed.")
-    if not failure.is_certain:
-        sentences.append("This error mostly means that memory ran out, but it can have other causes.")
-    held = [f"{_path(it)} ({format_size(it.bytes)})" for it in report.holders if it.device == failure.device][:3]
-    if held:
-        sentences.append(f"The largest holders: {', '.join(held)}.")
-    unknown = _unaccounted(report) or _NO_KNOWN_CAUSE
-    sentences.append(_NOT_SCANNED if _scan_failed(report) else _CAUSES.get(failure.cause or "", unknown))
-    if lost := ", ".join(f"`{it}`" for it in failure.only_in_traceback):
-        sentences.append(f"Only the error's traceback holds {lost}. `%gpumem free` keeps such a model.")
-    return " ".join([*sentences, "Run `%gpumem free` before you try again: the error keeps its variables alive."])
-
-
-def _unaccounted(report: Report) -> str:
-    """Empty unless much of the memory is held by nothing that a scan can see."""
+def unaccounted(report: Report, only: str | None = None) -> str:
+    """Empty unless much of the memory is held by nothing that a scan can see. `only` is the one device to look at."""
     if report.truncated:
         return ""
-    amounts = [f"{format_size(size)} of the growth {on_device(it)}" for it, size in report.unexplained_change.items()]
+    grown = {it: size for it, size in report.unexplained_change.items() if only in (None, it)}
+    amounts = [f"{format_size(size)} of the growth {on_device(it)}" for it, size in grown.items()]
     for device, usage in used_devices(report).items():
         rest = report.unexplained.get(device) or 0
         if (
             device != RAM
+            and only in (None, device)
             and device not in report.unexplained_change
             and rest >= max(256 * MIB, (usage.after or 0) // 2)
         ):
@@ -154,7 +132,7 @@ def _unaccounted(report: Report) -> str:
     ) * bool(amounts)
 
 
-def _scan_failed(report: Report) -> bool:
+def scan_failed(report: Report) -> bool:
     return report.truncated and report.graph.nodes is None
 
 
@@ -227,7 +205,7 @@ def holder_table(holders: Iterable[Holder]) -> Table:
         return format_size(holder.graph_bytes) if holder.graph_bytes != 0 else ""
 
     rows: list[tuple[str, ...]] = [
-        (_path(it), it.kind, device_label(it.device), format_size(it.bytes), graph(it)) for it in holders
+        (holder_name(it), it.kind, device_label(it.device), format_size(it.bytes), graph(it)) for it in holders
     ]
     columns = 5 if any(row[4] for row in rows) else 4
     return Table(
@@ -235,7 +213,7 @@ def holder_table(holders: Iterable[Holder]) -> Table:
     )
 
 
-def _path(holder: Holder) -> str:
+def holder_name(holder: Holder) -> str:
     return f"`{holder.path}`" + (f" in `{holder.function}()`" if holder.function else "")
 
 
@@ -265,7 +243,7 @@ def remarks(report: Report, now: bool = False) -> list[str]:
 def gaps(report: Report) -> list[str]:
     """What the scan did not see, and why."""
     lines = []
-    if report.truncated and not _scan_failed(report):
+    if report.truncated and not scan_failed(report):
         lines.append("The scan reached its time budget, so sizes are lower bounds.")
     if report.unreadable:
         kinds = ", ".join(f"`{it}`" for it in report.unreadable[:5])

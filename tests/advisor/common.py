@@ -44,3 +44,21 @@ def evaluating(setup, *lines):
     step = textwrap.indent("\n".join(lines), " " * 8)
     loop = "with torch.no_grad():\n    for i, (x, y) in enumerate(batches):\n        wide = net[0](x)\n"
     return f"{textwrap.dedent(setup)}\n{loop}{step}"
+
+
+def llama(layers, width, vocabulary, device="cuda", dtype="float32"):
+    """A cell that makes `lm`."""
+    return f"""
+        from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments
+        config = LlamaConfig(vocab_size={vocabulary}, hidden_size={width}, intermediate_size={4 * width},
+                             num_hidden_layers={layers}, num_attention_heads={width // 64})
+        with torch.device("{device}"):
+            lm = AutoModelForCausalLM.from_config(config, dtype=torch.{dtype})
+    """
+
+
+def texts(count, length):
+    return f'texts = [{{"input_ids": [1] * {length}, "labels": [1] * {length}}} for _ in range({count})]'
+
+
+QUIET_TRAINER = 'tempfile.mkdtemp(), save_strategy="no", report_to=[], disable_tqdm=True'

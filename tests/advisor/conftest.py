@@ -7,9 +7,14 @@ import pytest
 from tests.support.kernel import GIB
 from tests.support.recordings import Recording, Replay, Shelf
 
-CRAMPED = f"""
-import time, torch
+SMALL_DEVICE = f"""
+import math, tempfile, time, torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
 torch.cuda.set_per_process_memory_fraction({GIB} / torch.cuda.get_device_properties(0).total_memory)
+"""
+CRAMPED = f"""{SMALL_DEVICE}
 net = torch.nn.Sequential(*[torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.ReLU()) for _ in range(8)]).cuda()
 optimizer = torch.optim.SGD(net.parameters(), 0.01)
 def batch(rows): return torch.randn(rows, 512, device="cuda")
@@ -56,6 +61,13 @@ def cuda_notebook(request):
     notebook = opened(request)
     notebook.ok("import torch\ntorch.cuda.set_per_process_memory_fraction(1.0)\ntorch.cuda.empty_cache()")
     return notebook
+
+
+@pytest.fixture
+def small_device(cuda_notebook):
+    """With torch's usual imports, on a device of 1 GiB."""
+    cuda_notebook.play(SMALL_DEVICE)
+    return cuda_notebook
 
 
 @pytest.fixture

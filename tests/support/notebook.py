@@ -66,13 +66,13 @@ def memory_fell(finding, played, fixed):
 class Player:
     """What a test does with a notebook, live or recorded. It needs `restart`, `ok`, `value` and `report`."""
 
-    def play(self, *cells):
+    def play(self, *cells, runs_out=False):
         """Run the cells. A line that ends in `# <-` is one that a finding may point at."""
         played = Played({}, set(), {}, [], "")
-        for cell in cells:
+        for number, cell in enumerate(cells, 1):
             lines = textwrap.dedent(cell).strip("\n").split("\n")
             source = "\n".join(line.removesuffix(MARK) for line in lines)
-            reply = self.ok(source)
+            reply = self.run(source) if runs_out and number == len(cells) else self.ok(source)
             played.cells[reply.execution_count] = source
             played.marked |= {(reply.execution_count, n) for n, line in enumerate(lines, 1) if line.endswith(MARK)}
             played.report = self.report()
@@ -82,6 +82,24 @@ class Player:
             played.warnings += [it for it in played.report["findings"] if it["severity"] == "warning"]
             played.shown += reply.shown
         return played
+
+    def run_out(self, rule, *cells):
+        """The last cell runs out of memory. The cause is that rule's finding, at a marked line."""
+        played = self.play(*cells, runs_out=True)
+        assert played.report["cell"]["status"] == "oom"
+        cause, at = played.first, played.first["location"]
+        assert (cause["rule"], cause["severity"]) == (rule, "warning"), played.shown
+        assert cause["cause"] == played.report["out_of_memory"]["cause"] is not None
+        assert not played.marked or (at["execution_count"], at["line"]) in played.marked
+        return played
+
+    def get_through(self, played, check):
+        """The first fix, followed once, takes the failed cell to its end. Gives the corrected code."""
+        fix = played.first["fixes"][0]
+        assert max(played.cells) in fix["rerun"], played.shown
+        self.follow(fix, played.cells)
+        assert self.value(f"bool({check})")
+        return "\n".join(edit["source"] for edit in fix["edits"])
 
     def play_fixed(self, played, fix):
         """Start over, and run the same cells with the fix's edits."""

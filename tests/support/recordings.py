@@ -12,6 +12,7 @@ from dataclasses import asdict, replace
 import pytest
 
 from jupyter_gpumem.model import evidence, holdings, paths, report
+from jupyter_gpumem.model.facts import jobs, values
 from jupyter_gpumem.model.findings import Announced
 from jupyter_gpumem.model.report import Report
 from jupyter_gpumem.model.sharing import shared
@@ -23,7 +24,9 @@ from jupyter_gpumem.render.text import findings_text
 from tests.support.kernel import ROOT, Kernel, Reply
 from tests.support.notebook import Player
 
-RECORDS = {"Options": Options} | vars(evidence) | vars(holdings) | vars(paths) | vars(report)
+RECORDS = (
+    {"Options": Options} | vars(evidence) | vars(holdings) | vars(paths) | vars(report) | vars(jobs) | vars(values)
+)
 REFRESH = "Run `make recordings`, or this test with `--record`."
 
 
@@ -115,7 +118,7 @@ class Replay(Player):
 
     def _with_findings(self, stored):
         findings = tuple(self._diagnosis.findings())
-        failure = stored.out_of_memory and out_of_memory(self._diagnosis.snapshot, findings)
+        failure = stored.out_of_memory and out_of_memory(self._diagnosis.snapshot, findings, self._diagnosis.failure)
         return replace(stored, findings=findings, out_of_memory=failure)
 
     def _next(self, *request):

@@ -6,17 +6,19 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, wraps
 from itertools import takewhile
+from typing import Any, TypeVar
 
 from jupyter_gpumem.advisor.analyses.graph_cases import Case, graph_cases
 from jupyter_gpumem.advisor.flow.program import Program, location_of
 from jupyter_gpumem.model.evidence import Code, Snapshot
+from jupyter_gpumem.model.facts.jobs import Facts
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.paths import Root
 from jupyter_gpumem.model.report import RAM, Cell, Finding, Location, Usage
 
-_NO_CAUSE = ("oversized-batch", "traceback-pins")  # they describe the failed step itself
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -34,6 +36,7 @@ class Evidence:
     is_asked: bool = False  # the user wants the present state, whichever cell brought it about
     trained_cells: Collection[int | None] = ()  # in which the run has shown weights or gradients to change
     explained: set[int] = field(default_factory=set)  # the holdings that the rules so far have claimed
+    results: dict[object, Any] = field(default_factory=dict)  # of the analyses that run `once`
 
     @cached_property
     def program(self) -> Program:
@@ -86,17 +89,20 @@ class Evidence:
         return location_of(outside[-1].code, outside[-1].line) if outside else None
 
     @property
-    def failure_is_explained(self) -> bool:
-        """Whether what has been found so far is large enough to be why memory ran out."""
-        device = self.failed_device
-        if device is None:
-            return False
-        usage = self.memory[device]
-        # Much of the RAM that a cell begins with is the interpreter and its libraries.
-        total = (usage.rise if device == RAM and (usage.rise or 0) > self.warn_above else usage.peak) or 0
-        found = (it for it in (*self.findings, *self.seen_earlier) if it.device == device and it.rule not in _NO_CAUSE)
-        causes = (it for it in found if it.severity == "warning" or it.rule == "growing-container")
-        return 4 * sum(it.bytes or 0 for it in causes) >= total > 0
+    def facts(self) -> Facts:
+        return self.snapshot.facts or Facts()
+
+
+def once(analysis: Callable[[Evidence], Result]) -> Callable[[Evidence], Result]:
+    """For an analysis that several rules ask for."""
+
+    @wraps(analysis)
+    def remembered(evidence: Evidence) -> Result:
+        if analysis not in evidence.results:
+            evidence.results[analysis] = analysis(evidence)
+        return evidence.results[analysis]  # type: ignore[no-any-return]
+
+    return remembered
 
 
 def _reach(snapshot: Snapshot) -> Counter[Root]:

@@ -43,6 +43,12 @@ class Draft:
         self, title: str, *conditions: Condition, holders: Collection[int] = (), in_place: Sequence[str] | None = None
     ) -> Fix:
         """`holders` must let go for the memory to come back. `in_place` is code that has them do so at once."""
+        fix = self.edits(title, *conditions)
+        cells = {*self._rewrites, *(it for place in self._places for it in _cells_that_use(place))}
+        return with_steps(fix, self.evidence, cells, holders, in_place)
+
+    def edits(self, title: str, *conditions: Condition) -> Fix:
+        """The fix without the steps that give it effect."""
         if not self._rewrites:
             raise CannotRewrite("the source does not show what to change")
         edits = []
@@ -54,13 +60,11 @@ class Draft:
                 edits.append(Edit(code.execution_count, source, code.text, code.cell_id))
             else:
                 diffs += difflib.unified_diff(_lines(code.text), _lines(source), code.file or "", code.file or "")
-        fix = replace(
+        return replace(
             offer(title, *conditions, *self.conditions),
             edits=tuple(sorted(edits, key=lambda edit: edit.execution_count)),
             diff="".join(diffs) or None,
         )
-        cells = {*self._rewrites, *(it for place in self._places for it in _cells_that_use(place))}
-        return with_steps(fix, self.evidence, cells, holders, in_place)
 
     def _require_same_display(self, code: Code, source: str) -> None:
         old, new = parse(code.text), parse(source)

@@ -31,16 +31,16 @@ def with_steps(
     wanted = _in_order([*cells, *(it for name in names for it in _makers(evidence, name))])
     obstacle, remarks = against_rerun(evidence, wanted), []
     rerun = _still_safe(evidence, _in_order(cells)) if obstacle else wanted
-    if obstacle and (failed := _failed_cell(evidence)) in cells and failed:
+    if obstacle and (failed := failed_cell(evidence)) in cells and failed:
         rerun = _in_order([*rerun, failed])
-        remarks.append(_what_is_repeated(evidence, failed))
+        remarks.append(what_is_repeated(evidence, failed))
     elif skipped := [f"[{it.execution_count}]" for it in _in_order(cells) if it not in rerun]:
         remarks.append(
             f"The edit counts from the next time that you run cell {' and '.join(skipped)}."
             f" Do not run it again just for this: {obstacle}."
         )
     precious = {it.root.name for it in evidence.snapshot.holdings if it.weight_bytes or it.is_model}
-    release = [it for it in names if it not in precious and _is_made_again(evidence, it, rerun)]
+    release = [it for it in names if it not in precious and is_made_again(evidence, it, rerun)]
     kept = [it for it in holdings if it.root.kind in ("global", "module") and it.root.name not in release]
     commands = [*(_detach(kept) if in_place is None else in_place if kept else ())]
     commands += [FREE] * any(it.root.is_pin for it in holdings)
@@ -89,14 +89,14 @@ def _still_safe(evidence: Evidence, cells: list[Code]) -> list[Code]:
     return next((cells[:count] for count in counts if not against_rerun(evidence, cells[:count])), [])
 
 
-def _is_made_again(evidence: Evidence, name: str, cells: list[Code]) -> bool:
+def is_made_again(evidence: Evidence, name: str, cells: list[Code]) -> bool:
     record = evidence.program.record
     reads = (record.reads.get(it, {}).get(name) for it in cells)
     now = record.notebook.history.get(name, [])[-1:]
     return bool(now) and all(is_made_by(it, cells) for it in (*now, *reads) if it)
 
 
-def _failed_cell(evidence: Evidence) -> Code | None:
+def failed_cell(evidence: Evidence) -> Code | None:
     """The one that ran out of memory, which has to run again in any case."""
     snapshot = evidence.snapshot
     if snapshot.failure is None or not snapshot.stack:
@@ -105,7 +105,7 @@ def _failed_cell(evidence: Evidence) -> Code | None:
     return next((it for it in evidence.program.record.reads if it.execution_count == count), None)
 
 
-def _what_is_repeated(evidence: Evidence, cell: Code) -> str:
+def what_is_repeated(evidence: Evidence, cell: Code) -> str:
     effects, name = evidence.program.effects.of_cells([cell]), f"Cell [{cell.execution_count}]"
     if cell.execution_count in evidence.trained_cells or first_of(effects, "step"):
         return f"{name} starts over, so any training steps that it took before it failed are taken a second time."

@@ -54,7 +54,10 @@ class Expressions(Machine, ABC):
             case ast.Name():
                 return self.look_up(node.id)
             case ast.Constant():
-                return constant(node.value)
+                value = constant(node.value)
+                if type(node.value) is int:
+                    self.record.numbers[value] = (node, self.place)
+                return value
             case ast.Call():
                 return self.call(node)
             case ast.Attribute():

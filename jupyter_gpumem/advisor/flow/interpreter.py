@@ -157,6 +157,7 @@ class Interpreter(Calls):
 
     def _run(self, node: ast.stmt) -> bool:
         """A call that no case below has evaluated is code that was not followed."""
+        self.record.places[node] = self.place
         has_ended = self._run_by_kind(node)
         if node not in self._missed:
             calls = (it for it in own_calls(node) if it not in self.ruled_out)

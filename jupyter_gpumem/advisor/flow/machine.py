@@ -48,6 +48,8 @@ class Record:
     attributes: defaultdict[str, list[Value]] = field(default_factory=lambda: defaultdict(list))  # stores, by name
     values: defaultdict[ast.AST, list[Value]] = field(default_factory=lambda: defaultdict(list))  # by expression
     stores: defaultdict[ast.AST, list[Value]] = field(default_factory=lambda: defaultdict(list))  # by their node
+    numbers: dict[Value, tuple[ast.Constant, Place]] = field(default_factory=dict)  # where each integer is written
+    places: dict[ast.stmt, Place] = field(default_factory=dict)  # the latest of each statement
     collections: list[Value] = field(default_factory=list)  # what comprehensions and `map` built
     calls: list[Call] = field(default_factory=list)
     backwards: list[Backward] = field(default_factory=list)

@@ -30,7 +30,9 @@ def change(text: str) -> Condition:
     return Condition("", False, text)
 
 
-def offer(title: str, *conditions: Condition, run: str | None = None, refusal: CannotRewrite | None = None) -> Fix:
+def offer(
+    title: str, *conditions: Condition, run: str | None = None, refusal: CannotRewrite | None = None, example: str = ""
+) -> Fix:
     """A fix that says yes only if it has conditions and all hold. `refusal` is why it has no edit."""
     remark = f"No edit is offered, since {refusal}." if refusal else ""
     failed = next((it for it in conditions if it.holds is False), None)
@@ -39,4 +41,6 @@ def offer(title: str, *conditions: Condition, run: str | None = None, refusal: C
         reason = conditions[0].claim if conditions else ""
     else:
         reason = f"they stay the same if {unmet.claim}, but {unmet.obstacle}" if unmet.claim else unmet.obstacle
-    return Fix(title, unmet.holds if unmet else bool(conditions) or None, reason, run=run, remark=remark)
+    return Fix(
+        title, unmet.holds if unmet else bool(conditions) or None, reason, run=run, remark=remark, example=example
+    )

@@ -48,7 +48,7 @@ from jupyter_gpumem.advisor.flow.values import Value, freeze, upstream
 from jupyter_gpumem.advisor.phrases import function_of, named
 from jupyter_gpumem.advisor.proof.conditions import offer
 from jupyter_gpumem.advisor.proof.obstacles import all_is_followed
-from jupyter_gpumem.advisor.rule import Claim, Rule
+from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import assigned_in, is_call_of, last_name, mentions, names_in, nodes_of
 from jupyter_gpumem.model.evidence import main_device
@@ -153,4 +153,4 @@ def _fix(store: Value, evidence: Evidence) -> Fix:
         return offer(f"{_TITLE}: {how}", refusal=refusal)
 
 
-RULE = Rule(CODE, check, order=30)
+RULE = Rule(CODE, check, WASTE, order=30)

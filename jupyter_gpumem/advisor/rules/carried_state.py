@@ -54,7 +54,7 @@ from jupyter_gpumem.advisor.flow.values import Backward, Place, Turn, Value, ups
 from jupyter_gpumem.advisor.phrases import function_of
 from jupyter_gpumem.advisor.proof.conditions import change, offer
 from jupyter_gpumem.advisor.proof.gradients import stops_at_state
-from jupyter_gpumem.advisor.rule import Claim, Rule
+from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import is_switched_on, last_name
 from jupyter_gpumem.model.evidence import main_device
@@ -235,4 +235,4 @@ def _fix(edge: Edge, cases: list[Case], evidence: Evidence) -> Fix:
         return offer(title, change(_TRUNCATES), refusal=refusal)
 
 
-RULE = Rule(CODE, check, order=20)
+RULE = Rule(CODE, check, LEAK, order=20)

@@ -42,7 +42,7 @@ from collections.abc import Iterator
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.proof.commands import leaves_the_notebook_alone
 from jupyter_gpumem.advisor.proof.conditions import offer
-from jupyter_gpumem.advisor.rule import Claim, Rule
+from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.model.report import Finding
 from jupyter_gpumem.model.sizes import format_size, on_device
 
@@ -54,7 +54,7 @@ _SETTING = 'os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"'
 
 def check(evidence: Evidence) -> Iterator[Claim]:
     failure, device = evidence.snapshot.failure, evidence.failed_device
-    if failure is None or device is None or evidence.failure_is_explained:
+    if failure is None or device is None:
         return
     cached, requested = failure.cached_bytes or 0, failure.requested_bytes
     if not requested or cached < max(requested, _LEAST_SHARE * (cached + (failure.allocated_bytes or 0))):
@@ -75,7 +75,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         fixes=fixes,
         standing=False,
     )
-    yield Claim(finding)
+    yield Claim(finding, shortfall=requested)
 
 
-RULE = Rule(CODE, check, order=71, while_running=False)
+RULE = Rule(CODE, check, Cause("fragmentation"), order=78, while_running=False)

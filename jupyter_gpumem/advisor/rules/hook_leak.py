@@ -57,7 +57,7 @@ from jupyter_gpumem.advisor.flow.program import Program, locate
 from jupyter_gpumem.advisor.flow.values import Call, Function, Partial, Place, Value
 from jupyter_gpumem.advisor.phrases import function_of
 from jupyter_gpumem.advisor.proof.conditions import doubt, offer
-from jupyter_gpumem.advisor.rule import Claim, Rule, recalled
+from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule, recalled
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import called_names, first_target, last_name
@@ -287,4 +287,4 @@ def _fixes(hook: Hook, holding: Holding, path: str, evidence: Evidence) -> Itera
     yield offer(title, doubt(reason), run=run)
 
 
-RULE = Rule(CODE, check, order=15)
+RULE = Rule(CODE, check, LEAK, order=15)

@@ -48,7 +48,7 @@ from jupyter_gpumem.advisor.fixes.steps import freeing
 from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.phrases import graph_finding
 from jupyter_gpumem.advisor.proof.conditions import doubt, offer
-from jupyter_gpumem.advisor.rule import Claim, Rule
+from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.report import Fix
 
@@ -80,4 +80,4 @@ def _fix(case: Case, evidence: Evidence) -> Fix:
         return offer(_SUGGESTION, condition, run=freeing(evidence, case.holders), refusal=refusal)
 
 
-RULE = Rule(CODE, check)
+RULE = Rule(CODE, check, LEAK)

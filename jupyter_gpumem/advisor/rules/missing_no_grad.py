@@ -51,7 +51,7 @@ from jupyter_gpumem.advisor.fixes.steps import freeing
 from jupyter_gpumem.advisor.flow.values import freeze, upstream
 from jupyter_gpumem.advisor.phrases import graph_finding
 from jupyter_gpumem.advisor.proof.conditions import doubt, offer
-from jupyter_gpumem.advisor.rule import Claim, Rule
+from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.report import Fix
 
@@ -131,4 +131,4 @@ def _fixes(case: Case, evidence: Evidence, is_certain: bool) -> list[Fix]:
     return fixes
 
 
-RULE = Rule(CODE, check)
+RULE = Rule(CODE, check, LEAK)

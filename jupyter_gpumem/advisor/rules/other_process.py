@@ -32,7 +32,7 @@ from collections.abc import Iterator
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.proof.commands import leaves_the_notebook_alone
 from jupyter_gpumem.advisor.proof.conditions import offer
-from jupyter_gpumem.advisor.rule import Claim, Rule
+from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.model.report import Finding
 from jupyter_gpumem.model.sizes import GIB, format_size
 
@@ -66,4 +66,4 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     yield Claim(finding)
 
 
-RULE = Rule(CODE, check, order=70, while_running=False)
+RULE = Rule(CODE, check, Cause("other-process"), order=70, while_running=False)

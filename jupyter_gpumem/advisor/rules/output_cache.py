@@ -40,7 +40,7 @@ from jupyter_gpumem.advisor.fixes.steps import FREE
 from jupyter_gpumem.advisor.phrases import listed
 from jupyter_gpumem.advisor.proof.commands import no_cell_reads_the_cache
 from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
-from jupyter_gpumem.advisor.rule import Claim, Rule
+from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.report import Finding
 from jupyter_gpumem.model.sizes import format_size, on_device
@@ -98,4 +98,4 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     yield Claim(finding, frozenset(entries))
 
 
-RULE = Rule(CODE, check, order=10, while_running=False)
+RULE = Rule(CODE, check, WASTE, order=10, while_running=False)

@@ -56,7 +56,7 @@ from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.flow.values import Backward, Value
 from jupyter_gpumem.advisor.proof.commands import has_no_finalizer
 from jupyter_gpumem.advisor.proof.conditions import doubt, offer
-from jupyter_gpumem.advisor.rule import Claim, Rule
+from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import is_call_of, is_switched_on
 from jupyter_gpumem.model.evidence import Cycle, main_device
@@ -161,4 +161,4 @@ def _of_contexts(cycle: Cycle, evidence: Evidence) -> tuple[str, str, Location |
     return subject, why, _at(store), replace(fix, run=_BREAK)
 
 
-RULE = Rule(CODE, check, order=45)
+RULE = Rule(CODE, check, LEAK, order=45)

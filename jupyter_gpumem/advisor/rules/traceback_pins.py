@@ -40,7 +40,7 @@ from jupyter_gpumem.advisor.flow.program import location_of
 from jupyter_gpumem.advisor.phrases import listed, named
 from jupyter_gpumem.advisor.proof.commands import only_frames_are_lost
 from jupyter_gpumem.advisor.proof.conditions import doubt, offer
-from jupyter_gpumem.advisor.rule import Claim, Rule
+from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule
 from jupyter_gpumem.model.evidence import Snapshot, main_device, total
 from jupyter_gpumem.model.report import Finding
 from jupyter_gpumem.model.sizes import format_size, on_device
@@ -55,7 +55,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     snapshot = evidence.snapshot
     frames = _frames(snapshot)
     if evidence.cell.status == "oom" and (earlier := _earlier_error(evidence)):
-        yield Claim(earlier)
+        yield Claim(earlier, is_waste=True)
     elif sum(snapshot.exclusive_amounts(frames).values()) >= evidence.warn_above:
         is_fresh = evidence.has_failed
         # Graphs that piled up in the failed code are a fault of their own, which would come back with the next run.
@@ -63,16 +63,20 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         amounts = total(it for it in snapshot.parts if it.holders <= frames and it.holders.isdisjoint(piled))
         if sum(amounts.values()) >= evidence.warn_above:
             is_aftermath = snapshot.failure is not None or evidence.cell.status == "oom"
-            yield Claim(_finding(snapshot, amounts, is_aftermath), frozenset() if is_aftermath else frames - piled)
+            yield Claim(_finding(evidence, amounts, is_aftermath), frozenset() if is_aftermath else frames - piled)
 
 
 def _frames(snapshot: Snapshot) -> frozenset[int]:
     return frozenset(at for at, it in enumerate(snapshot.holdings) if it.root.kind == "traceback")
 
 
-def _finding(snapshot: Snapshot, amounts: dict[str, int], is_aftermath: bool) -> Finding:
+def _finding(evidence: Evidence, amounts: dict[str, int], is_aftermath: bool) -> Finding:
+    snapshot = evidence.snapshot
     size, device = sum(amounts.values()), main_device(amounts)
     kept = [it.named for it in snapshot.sole_models if it.root.kind == "traceback"]
+    run = FREE
+    if evidence.facts.phase == "loading" and kept and not any(it.path for it in snapshot.sole_models):
+        kept, run = [], f"{FREE} --all"  # they are parts of the model that was being loaded
     lost = [f"{named(it)} ({it.kind})" for it in snapshot.lost_with_traceback() if not it.is_model]
     reasons = [f"only the traceback holds {listed(lost)}, which would be lost"] * bool(lost)
     reasons += [f"the only copy of {listed(kept)} is kept, with the line that binds it to a name"] * bool(kept)
@@ -87,7 +91,7 @@ def _finding(snapshot: Snapshot, amounts: dict[str, int], is_aftermath: bool) ->
         device,
         _HOLDER,
         location_of(frame.code, frame.line) if frame else None,
-        fixes=(offer("Drop the traceback, once you no longer need `%debug`", condition, run=FREE),),
+        fixes=(offer("Drop the traceback, once you no longer need `%debug`", condition, run=run),),
     )
 
 
@@ -103,4 +107,4 @@ def _earlier_error(evidence: Evidence) -> Finding | None:
     return Finding(CODE, "note", message, _WHY, size, device, _HOLDER, fixes=(fix,), standing=False)
 
 
-RULE = Rule(CODE, check, order=5, while_running=False)
+RULE = Rule(CODE, check, WASTE, order=5, while_running=False)

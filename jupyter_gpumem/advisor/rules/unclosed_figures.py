@@ -54,7 +54,7 @@ from jupyter_gpumem.advisor.flow.program import is_running, locate
 from jupyter_gpumem.advisor.flow.values import Call, Place, Value, freeze, upstream
 from jupyter_gpumem.advisor.proof.conditions import Condition, doubt, offer
 from jupyter_gpumem.advisor.proof.obstacles import all_is_followed, line_of
-from jupyter_gpumem.advisor.rule import Claim, Rule, recalled
+from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule, recalled
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import assigned_in, last_name
 from jupyter_gpumem.model.paths import FIGURES
@@ -202,4 +202,4 @@ def _figure_name(maker: Call, place: Place) -> str:
     return ""
 
 
-RULE = Rule(CODE, check, order=40)
+RULE = Rule(CODE, check, LEAK, order=40)

@@ -49,7 +49,7 @@ from jupyter_gpumem.advisor.phrases import function_of
 from jupyter_gpumem.advisor.proof.conditions import doubt, offer
 from jupyter_gpumem.advisor.proof.copies import nothing_writes_to
 from jupyter_gpumem.advisor.proof.gradients import graph_is_unused
-from jupyter_gpumem.advisor.rule import Claim, Rule, recalled
+from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule, recalled
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import first_target, is_call_of, last_name
 from jupyter_gpumem.model.evidence import main_device
@@ -271,4 +271,4 @@ def _is_surely_an_array(value: Value) -> bool:
     )
 
 
-RULE = Rule(CODE, check, order=55)
+RULE = Rule(CODE, check, LEAK, order=55)

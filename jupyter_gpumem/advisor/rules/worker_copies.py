@@ -43,7 +43,7 @@ from collections.abc import Iterator
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.program import location_of
 from jupyter_gpumem.advisor.proof.conditions import doubt, offer
-from jupyter_gpumem.advisor.rule import Claim, Rule
+from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule
 from jupyter_gpumem.model.evidence import CopiedList
 from jupyter_gpumem.model.report import Finding, Fix
 from jupyter_gpumem.model.sizes import format_size
@@ -84,4 +84,4 @@ def _fixes(copied: CopiedList) -> Iterator[Fix]:
     )
 
 
-RULE = Rule(CODE, check)
+RULE = Rule(CODE, check, LEAK)

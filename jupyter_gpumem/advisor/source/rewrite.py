@@ -133,7 +133,7 @@ class Rewrite:
                 output.append(self._shifted(line, self._indented[number]) if number in self._indented else line)
             output += self._after.get(number, ())
         newline = "\r\n" if "\r\n" in self.code.text else "\n"
-        source = newline.join(output) + newline * self.code.text.endswith("\n")
+        source = "\n".join(output).replace("\n", newline) + newline * self.code.text.endswith("\n")
         parsed = parse(source)
         if parsed is None or _comments(self._parsed) - _comments(parsed):
             raise CannotRewrite("the result would not parse, or would lose a comment")

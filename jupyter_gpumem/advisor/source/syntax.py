@@ -95,3 +95,35 @@ def own_calls(statement: ast.stmt) -> Iterator[ast.Call]:
             getattr(node, "body", None) if isinstance(node, ast.Lambda) else None,
         )
         pending += [it for it in ast.iter_child_nodes(node) if not isinstance(it, ast.stmt) and it not in skipped]
+
+
+def function_at(tree: ast.AST, line: int) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
+    """The innermost one whose body has that line."""
+    functions = (it for it in ast.walk(tree) if isinstance(it, (ast.FunctionDef, ast.AsyncFunctionDef)))
+    around = (it for it in functions if it.body[0].lineno <= line <= (it.end_lineno or 0))
+    return max(around, key=lambda it: it.lineno, default=None)
+
+
+def statements_at(tree: ast.Module, line: int) -> list[ast.stmt]:
+    """The one that has that line, after all that are around it."""
+    found = [it for it in nodes_of(ast.stmt, tree) if it.lineno <= line <= (it.end_lineno or 0)]
+    return sorted(found, key=lambda it: (it.lineno, it.col_offset))
+
+
+def own_expressions(statement: ast.stmt) -> list[ast.expr]:
+    """Those that the statement itself evaluates, such as the iterable of a loop."""
+    items = (it.context_expr for it in getattr(statement, "items", ()))
+    parts = (getattr(statement, name, None) for name in ("value", "iter", "test"))
+    return [it for it in (*items, *parts) if isinstance(it, ast.expr)]
+
+
+def root_name(node: ast.AST | None) -> str:
+    """`model` for `model.layers[0].to(device)`."""
+    while isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def argument(call: ast.Call, at: int, *names: str) -> ast.expr | None:
+    """What a call passes in that position, or under one of those names."""
+    return call.args[at] if 0 <= at < len(call.args) else next(filter(None, (keyword(call, it) for it in names)), None)

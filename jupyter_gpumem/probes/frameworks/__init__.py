@@ -18,6 +18,8 @@ from jupyter_gpumem.probes.user_code import is_imported
 if TYPE_CHECKING:  # `%load_ext` does without the scan
     from jupyter_gpumem.probes.scan.reader import Reader
 
+_OLD_NAMES = {"lightning": "pytorch_lightning"}
+
 
 def all_backends(nvml: Nvml) -> list[Backend]:
     counters = (import_module(f"{__name__}.{it.name}.counters") for it in _libraries() if it.ispkg)
@@ -32,7 +34,7 @@ class Readers:
 
     def loaded(self) -> list[Reader]:
         """One for each library that the user has imported."""
-        libraries = [it for it in _libraries() if is_imported(it.name)]
+        libraries = [it for it in _libraries() if is_imported(it.name) or is_imported(_OLD_NAMES.get(it.name, ""))]
         for library in libraries:
             if library.name not in self._made:
                 module = import_module(f"{__name__}.{library.name}" + ".reader" * library.ispkg)

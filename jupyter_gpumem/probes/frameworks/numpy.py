@@ -6,11 +6,12 @@ import sys
 from mmap import mmap
 from typing import Any
 
+from jupyter_gpumem.model.facts.values import Array, Described
 from jupyter_gpumem.model.report import RAM
 from jupyter_gpumem.probes.scan import plain_data
 from jupyter_gpumem.probes.scan.kinds import Form, Kind, LibraryType, Storage, buffer_address
 from jupyter_gpumem.probes.scan.position import Position
-from jupyter_gpumem.probes.scan.reader import Reader
+from jupyter_gpumem.probes.scan.reader import Describer, Reader
 from jupyter_gpumem.probes.scan.walk import Walk
 
 _SAMPLE = 128
@@ -19,6 +20,13 @@ _SAMPLE = 128
 class NumpyReader(Reader):
     def types(self) -> list[LibraryType]:
         return [LibraryType(sys.modules["numpy"].ndarray, Form.ARRAY, _array)]
+
+    def describe(self, value: object, describer: Describer) -> Described | None:
+        ndarray = sys.modules["numpy"].ndarray
+        if describer.kinds.of(value).base is not ndarray:
+            return None
+        dtype = ndarray.dtype.__get__(value)
+        return Array(ndarray.shape.__get__(value), dtype.name, dtype.itemsize)
 
 
 def _array(walk: Walk, array: Any, kind: Kind, position: Position) -> None:

@@ -155,6 +155,11 @@ def table(variables: dict[Any, Any], name: str) -> dict[Any, Any]:
     return dict(dict.items(found)) if issubclass(type(found), dict) else {}  # type: ignore[arg-type]
 
 
+def ancestry(cls: type) -> list[tuple[str, str]]:
+    """The package and the name of the class, and of each that it extends."""
+    return [(_module_of(it).partition(".")[0], _name(it)) for it in _mro(cls)]
+
+
 def _module_of(cls: type) -> str:
     module = class_variables(cls).get("__module__")
     return module if type(module) is str else ""

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from jupyter_gpumem.model.evidence import CycleWay, Forward, Snapshot
+from jupyter_gpumem.model.facts.jobs import Facts
+from jupyter_gpumem.model.facts.values import Array, Described, Lengths, Model
 from jupyter_gpumem.model.paths import Root
 from jupyter_gpumem.probes.frames import Stack
 from jupyter_gpumem.probes.scan.graphs import Graphs
@@ -22,6 +24,27 @@ class Circle(NamedTuple):
     attribute: str | None
     number: int
     objects: list[Any]  # which lead to its memory
+
+
+class Describer(Protocol):
+    """How one library's reader asks about the objects of another."""
+
+    kinds: Kinds
+
+    def describe(self, value: object) -> Described | None: ...
+
+    def get(self, value: object, *names: str) -> Any:
+        """Follows stored attributes and keys, and runs no property. None where one is missing."""
+
+    def is_a(self, value: object, package: str, name: str) -> bool:
+        """Whether its class is, or extends, the one of that name in that package."""
+
+    def model(self, value: object) -> Model | None: ...
+
+    def arrays(self, value: object) -> tuple[Array, ...]:
+        """Those in a batch or among a call's arguments."""
+
+    def lengths(self, dataset: object) -> Lengths | None: ...
 
 
 class Reader:
@@ -57,6 +80,18 @@ class Reader:
     def forward(self, stack: Stack) -> Forward | None:
         """The outermost forward pass that is under way in these frames."""
         return None
+
+    def describe(self, value: object, describer: Describer) -> Described | None:
+        """None for a value that is not this library's."""
+        return None
+
+    def amend(self, model: Model, value: object, describer: Describer) -> Model:
+        """Add what this library knows of a model that another has described."""
+        return model
+
+    def read_failure(self, facts: Facts, stack: Stack, describer: Describer) -> Facts:
+        """Add what this library was doing in the frames of an out-of-memory error."""
+        return facts
 
     def with_hidden_memory(self, snapshot: Snapshot) -> Snapshot:
         """Add what the library keeps where no walk can follow, as estimated from the counters in `snapshot`."""

@@ -26,6 +26,7 @@ def capture(
     running: Stack = (),
     enclosing: Stack = (),
     error: BaseException | None = None,
+    has_peaked: bool = False,
 ) -> Snapshot:
     """`mentioned` are the words of the cell, and `running` its frames if it has not ended."""
     levels, was_searched = span.levels, False
@@ -44,6 +45,7 @@ def capture(
         error=error,
         in_use=span.in_use,
         wants_cycles=wants_cycles,
+        has_peaked=has_peaked,
     )
     snapshot = replace(found, levels=levels)
     for reader in workspace.readers.loaded():

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import dropwhile
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jupyter_gpumem.model.evidence import Frame, Snapshot
 from jupyter_gpumem.model.paths import Root, RootKind
-from jupyter_gpumem.probes.failures import chain, describe_failure, traceback_of
+from jupyter_gpumem.probes.failures import chain, describe_failure, out_of_memory_cause, traceback_of
 from jupyter_gpumem.probes.frames import Stack, failed_stack, is_running, is_top_level, locals_of
 from jupyter_gpumem.probes.frameworks import Readers
+from jupyter_gpumem.probes.scan_thread import is_interruption
 from jupyter_gpumem.probes.user_code import module_variables, user_modules
 from jupyter_gpumem.recording.sources import Sources
+
+if TYPE_CHECKING:  # `%load_ext` does without these
+    from jupyter_gpumem.model.facts.jobs import Facts
+    from jupyter_gpumem.probes.scan.reader import Reader
 
 Roots = list[tuple[Root, object]]
 
@@ -32,6 +37,7 @@ class Workspace:
     errors: Callable[[], list[BaseException]] = list  # that the host keeps, latest first
     sources: Sources = field(default_factory=Sources)
     readers: Readers = field(default_factory=Readers)
+    on_problem: Callable[[str, Exception], None] = lambda what, error: None
 
     def scan(
         self,
@@ -45,6 +51,7 @@ class Workspace:
         in_use: Collection[str] = (),
         rescued: list[object] | None = None,
         wants_cycles: Callable[[Snapshot], bool] | None = None,
+        has_peaked: bool = False,
     ) -> Snapshot:
         """Scan everything, beginning with the frames and the names in `first`. The devices `in_use` hold memory."""
         from jupyter_gpumem.probes.scan.scanner import scan
@@ -79,6 +86,7 @@ class Workspace:
             stack=self.user_stack(running or failed or live),
             forward=next(filter(None, forwards), None),
             failure=failure,
+            facts=self._facts(error if failure else None, failed, readers) if failure or has_peaked else None,
             running=bool(running),
         )
 
@@ -102,6 +110,20 @@ class Workspace:
     def user_stack(self, stack: Stack) -> tuple[Frame, ...]:
         found = (self.sources.frame(frame, line, frame.f_globals is self.namespace) for frame, line in stack)
         return tuple(filter(None, found))
+
+    def _facts(self, error: BaseException | None, failed: Stack, readers: Sequence[Reader]) -> Facts | None:
+        from jupyter_gpumem.recording.snapshots.facts import failure_facts, peak_facts
+
+        try:
+            if error is None:
+                return peak_facts(self.sources.cells[-1], self.namespace, readers)
+            users = [self.sources.frame(frame, line, frame.f_globals is self.namespace) for frame, line in failed]
+            return failure_facts(failed, users, traceback_of(out_of_memory_cause(error) or error), readers)
+        except Exception as fault:  # one odd object costs these descriptions, and not the scan
+            if is_interruption(fault):
+                raise
+            self.on_problem("Reading the shapes", fault)
+            return None
 
     def _variables(self) -> Roots:
         hidden = self.hidden

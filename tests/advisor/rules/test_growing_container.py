@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 
 from jupyter_gpumem.advisor.flow.interpreter import Interpreter
-from tests.advisor.common import SETUP, TRAIN, evaluating, only_finding, play_late
+from tests.advisor.common import SETUP, TRAIN, evaluating, llama, only_finding, play_late
 
 
 @contextmanager
@@ -152,3 +152,77 @@ def test_a_hidden_cache_is_rewritten(notebook, name):
 def test_a_cycle_without_a_name_is_found_while_it_runs(notebook):
     cell = "for step, batch in zip(range(48), itertools.cycle(loader)):  # <-\n    time.sleep(0.02)"
     only_finding(notebook.play(SETUP, LAZY, cell), "growing-container", None, "note")
+
+
+def test_a_list_of_models_keeps_their_weights_on_the_cpu(small_device):
+    played = small_device.run_out(
+        "growing-container",
+        """
+        import copy
+        net, best = nn.Linear(8192, 4096).cuda(), {}
+        for epoch in range(8):
+            best[epoch] = copy.deepcopy(net)  # <-
+        """,
+    )
+    assert "argmax" not in played.shown
+    small_device.get_through(played, "len(best) == 8 and best[7].keys() == {'weight', 'bias'}")
+
+
+COLLECTING = {
+    ".clear()": """
+        seen = []
+        for epoch in range(8):
+            for step in range(4):
+                seen.append(wide(x))  # <-
+            score = sum(it.mean() for it in seen)
+    """,
+    ".argmax(1))": """
+        seen = []
+        for step in range(32):
+            seen.append(wide(x))  # <-
+        score = torch.cat(seen).argmax(1)
+    """,
+    ".cpu())": """
+        seen = []
+        for step in range(22):
+            seen.append(wide(x))  # <-
+        score = seen[3].std()
+    """,
+}
+
+
+@pytest.mark.parametrize("code", COLLECTING)
+def test_the_advice_goes_by_how_the_outputs_are_used(small_device, code):
+    setup = "wide, x = nn.Linear(8, 4096).cuda().requires_grad_(False), torch.ones(3000, 8).cuda()"
+    played = small_device.run_out("growing-container", setup, COLLECTING[code])
+    assert code in small_device.get_through(played, "score.numel()")
+
+
+def test_hidden_states_that_nobody_reads_are_not_asked_for(small_device):
+    played = small_device.run_out(
+        "growing-container",
+        llama(layers=8, width=256, vocabulary=10),
+        """
+        outputs = []
+        with torch.no_grad():
+            for step in range(16):
+                outputs.append(lm(torch.ones(32, 256).long().cuda(), use_cache=False, output_hidden_states=True))  # <-
+        """,
+    )
+    assert "output_hidden_states=False" in small_device.get_through(played, "len(outputs) == 16")
+
+
+def test_a_metric_is_reset(small_device):
+    played = small_device.run_out(
+        "growing-container",
+        """
+        from torchmetrics.regression import SpearmanCorrCoef
+        ranks = SpearmanCorrCoef().cuda()
+        ranks.compute = lambda: 0
+        for epoch in range(10):
+            for step in range(4):
+                ranks.update(torch.ones(2**22).cuda(), torch.ones(2**22).cuda())  # <-
+            score = ranks.compute()
+        """,
+    )
+    assert "ranks.reset()" in small_device.get_through(played, "epoch == 9")

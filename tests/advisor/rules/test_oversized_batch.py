@@ -1,5 +1,6 @@
 import pytest
 
+from tests.advisor.common import QUIET_TRAINER, llama, texts
 from tests.support.keras_models import setup
 from tests.support.kernel import MIB, Kernel
 from tests.support.small_net import SETUP
@@ -31,6 +32,207 @@ def test_the_batch_suggested_for_an_oversized_step_runs(cramped_notebook, step, 
     assert f"[{rows}, 512]" in finding["message"] and finding["suggested_batch"] >= least
     cramped_notebook.ok("%gpumem free")
     cramped_notebook.ok(f"step({finding['suggested_batch']})")
+
+
+NET = """
+    net = nn.Sequential(*[nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(24)], nn.Linear(256, 4)).cuda()
+    opt = torch.optim.Adam(net.parameters())
+    X, Y = torch.zeros(100_000, 256), torch.zeros(100_000, dtype=torch.long)
+    updates = []
+    opt.register_step_post_hook(lambda *_: updates.append(1));
+"""
+LOOPS = {
+    "a setting in an earlier cell": (
+        "settings = {'batch_size': 50_000, 'epochs': 1}\nevents = []",
+        "events.append('made')\nloader = DataLoader(range(100_000), settings['batch_size'], collate_fn=torch.tensor)",
+        """
+        for i, rows in enumerate(loader):
+            loss = F.cross_entropy(net(X[rows].cuda()), Y[rows].cuda())
+            opt.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+            opt.step()
+        assert events == ['made']
+        """,
+    ),
+    "a function's argument": (
+        """
+        def fit(model, size):
+            for x, y in zip(X.split(size), Y.split(size)):
+                opt.zero_grad()
+                F.cross_entropy(model(x.cuda()), y.cuda()).backward()
+                opt.step()
+        """,
+        "fit(net, 50_000)",
+    ),
+    "a loop that counts steps": (
+        """
+        BATCH_SIZE = 60_000
+        for it in range(2):
+            picked = torch.randint(len(X), (BATCH_SIZE,))
+            loss = F.cross_entropy(net(X[picked].cuda()), Y[picked].cuda())
+            opt.zero_grad(set_to_none=True)
+            loss.backward()
+            opt.step()
+        """,
+    ),
+    "a gradient scaler": (
+        """
+        scaler, bs = torch.amp.GradScaler(enabled=False), 75_000
+        for start in range(0, len(X), bs):
+            with torch.autocast("cuda", enabled=False):
+                loss = F.cross_entropy(net(X[start : start + bs].cuda()), Y[start : start + bs].cuda())
+            scaler.scale(loss).backward()
+            scaler.step(opt)
+            scaler.update()
+            opt.zero_grad()
+        """,
+    ),
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_the_batch_is_edited_where_it_is_set_and_the_optimizer_takes_as_many_steps(small_device, loop):
+    played = small_device.run_out("oversized-batch", NET, *LOOPS[loop])
+    small_device.get_through(played, "len(updates) == 2")
+
+
+def test_a_model_that_gets_all_the_data_at_once_gets_it_in_parts(small_device):
+    wide = (
+        "net = nn.Sequential(nn.Linear(8, 4096), nn.ReLU(), nn.Linear(4096, 3)).cuda()\nX ="
+        " torch.ones(50_000, 8).cuda()"
+    )
+    played = small_device.run_out(
+        "oversized-batch", wide, "with torch.no_grad():\n    guesses = net(X).argmax(1)  # <-"
+    )
+    assert "X.split(" in small_device.get_through(played, "guesses.shape == (50_000,)")
+
+
+def test_the_batch_is_the_second_axis_where_time_comes_first(small_device):
+    played = small_device.run_out(
+        "oversized-batch",
+        """
+        class Tagger(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.cell, self.head = nn.GRU(8, 512), nn.Linear(512, 2)
+            def forward(self, x):
+                return self.head(self.cell(x)[0])
+        tagger = Tagger().cuda()
+        """,
+        "tagger(torch.ones(500, 200, 8).cuda()).sum().backward()",
+    )
+    assert 16 <= played.first["suggested_batch"] < 200
+    small_device.ok("%gpumem free")
+    small_device.ok(f"tagger(torch.ones(500, {played.first['suggested_batch']}, 8).cuda()).sum().backward()")
+
+
+def test_a_graphs_nodes_are_no_batch(small_device):
+    played = small_device.run_out(
+        "oversized-batch",
+        """
+        class Deep(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layers = nn.ModuleList(nn.Linear(256, 256) for _ in range(40))
+            def forward(self, x, edges):
+                for layer in self.layers:
+                    x = layer(x).index_add(0, edges[1], x[edges[0]]).tanh()
+                return x
+        deep, x, edges = Deep().cuda(), torch.ones(30_000, 256).cuda(), torch.ones(2, 40_000).long().cuda()
+        """,
+        "deep(x, edges).sum().backward()",
+    )
+    assert played.first["suggested_batch"] is None and "batch of" not in played.shown
+
+
+def test_attention_by_hand_is_fused_and_gives_the_same(small_device):
+    played = small_device.run_out(
+        "oversized-batch",
+        """
+        class Mixer(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.qkv, self.drop = nn.Linear(64, 192), nn.Dropout(0.1)
+            def forward(self, x, allowed):
+                q, k, v = self.qkv(x).view(len(x), -1, 3, 4, 16).permute(2, 0, 3, 1, 4)
+                att = (q @ k.transpose(-2, -1)) * 0.3
+                att = att.masked_fill(allowed == 0, float("-inf"))
+                att = F.softmax(att, dim=-1)
+                att = self.drop(att)
+                return torch.matmul(att, v).transpose(1, 2).flatten(2)
+        def probe():
+            torch.manual_seed(0)
+            return Mixer().eval()(torch.randn(2, 5, 64), torch.ones(5, 5).tril())
+        """,
+        "before = probe()\nallowed = torch.ones(1, 1, 1, 8192).cuda()",
+        "mixer = Mixer().cuda()",
+        "mixer(torch.ones(1, 8192, 64).cuda(), allowed).sum().backward()",
+    )
+    assert "[1, 4, 8192, 8192]" in played.first["why"]
+    assert "scaled_dot_product_attention" in small_device.get_through(
+        played, "torch.allclose(before, probe(), atol=1e-5)"
+    )
+
+
+def test_a_trainer_gets_its_own_arguments_and_the_longest_sample_fits_too(small_device):
+    played = small_device.run_out(
+        "oversized-batch",
+        llama(layers=2, width=128, vocabulary=20_000),
+        texts(64, 256),
+        f"settings = TrainingArguments({QUIET_TRAINER}, max_steps=1,\n    per_device_train_batch_size=16,"
+        " gradient_accumulation_steps=2)",
+        "coach = Trainer(lm, settings, train_dataset=texts)\ncoach.train()  # <-",
+    )
+    assert "vocabulary's 20,000 words" in played.first["why"]
+    whole = "settings.per_device_train_batch_size * settings.gradient_accumulation_steps"
+    small_device.get_through(played, f"coach.state.global_step == 1 and {whole} == 32")
+
+
+def test_one_long_sample_is_named_and_sets_the_batch(small_device):
+    played = small_device.run_out(
+        "oversized-batch",
+        llama(layers=2, width=128, vocabulary=8_000),
+        """
+        samples = [torch.ones({9: 700, 40: 1400}.get(n, 30), dtype=torch.long) for n in range(64)]
+        opt = torch.optim.SGD(lm.parameters(), 0.1)
+        def pad(some): return nn.utils.rnn.pad_sequence(some, batch_first=True).cuda()
+        loader = DataLoader(samples, batch_size=32, collate_fn=pad)
+        """,
+        """
+        seen = 0
+        for ids in loader:
+            lm(ids, labels=ids).loss.backward()
+            opt.step()
+            opt.zero_grad()
+            seen += len(ids)
+        """,
+    )
+    assert "longest sample, of length 700, while half of the samples have at most 30" in played.first["why"]
+    small_device.get_through(played, "seen == 64")
+
+
+def test_lightning_accumulates_through_its_trainer(small_device):
+    played = small_device.run_out(
+        "oversized-batch",
+        """
+        import lightning as L
+        class Lit(L.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = nn.Sequential(*[nn.Sequential(nn.Conv1d(32, 32, 1), nn.Tanh()) for _ in range(16)])
+            def training_step(self, batch, number):
+                return self.net(batch[0]).mean()
+            def configure_optimizers(self):
+                return torch.optim.Adam(self.parameters())
+        lit, loader = Lit(), DataLoader(TensorDataset(torch.zeros(256, 32, 4096)), batch_size=128)
+        """,
+        """
+        coach = L.Trainer(max_epochs=1, devices=1, barebones=True)
+        coach.fit(lit, loader)
+        """,
+    )
+    assert "accumulate_grad_batches=" in small_device.get_through(played, "coach.global_step == 2")
 
 
 MODEL = setup(LENGTH=512, WIDTH=128, DEPTH=8, SAMPLES=1024, BATCH=1024)

@@ -61,7 +61,7 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Backward, Turn
 from jupyter_gpumem.advisor.phrases import graph_finding
 from jupyter_gpumem.advisor.proof.conditions import change, offer
-from jupyter_gpumem.advisor.rule import Claim, Rule
+from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.advisor.rules.backward_outside_loop.tapes import tapes_around_loops
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.evidence import main_device
@@ -122,4 +122,4 @@ def _fixes(case: Case, turn: Turn, backward: Backward, evidence: Evidence) -> It
         yield offer(title, condition, refusal=no_sum)
 
 
-RULE = Rule(CODE, check)
+RULE = Rule(CODE, check, Cause("step", piles_up=True))

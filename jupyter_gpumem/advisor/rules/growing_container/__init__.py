@@ -23,8 +23,18 @@ Reduce each item before you store it:
     scores.append(model(batch).argmax(-1))
 ```
 
-Or bound the container (`deque(maxlen=...)`, `lru_cache(maxsize=...)`), move the items off the GPU with `.cpu()`, or
-write them to disk. In place of `cycle(loader)`, go through the loader again:
+The advice goes by what is held:
+
+| It holds | Advice |
+|---|---|
+| Whole models | Keep each one's `state_dict` on the CPU |
+| Outputs that are read once an epoch | `clear()` it each epoch |
+| The inputs of a torchmetrics metric | `reset()` it after `compute()` |
+| Hidden states or attentions that no cell reads | Do not ask for them |
+| Scores of which only the `argmax` is used | Store that |
+
+Otherwise bound the container (`deque(maxlen=...)`, `lru_cache(maxsize=...)`), move the items off the GPU with
+`.cpu()`, or write them to disk. In place of `cycle(loader)`, go through the loader again:
 
 ```python
 endless = (batch for _ in itertools.count() for batch in loader)
@@ -32,7 +42,7 @@ endless = (batch for _ in itertools.count() for batch in loader)
 
 ## When results change
 
-Only you know which part of the data you need, so most of these fixes are suggestions, with no edit. A loader that
+Only you know which part of the data you need, so no fix here promises the same results. A loader that
 shuffles gives a new order on each pass, where `cycle` repeats the first.
 
 ## False alarms
@@ -51,19 +61,18 @@ from dataclasses import replace
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.growth import Suspect, amounts_of, is_written, sharers, suspects
 from jupyter_gpumem.advisor.phrases import function_of, named
-from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
-from jupyter_gpumem.advisor.rule import Claim, Rule, recalled
+from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule, recalled
 from jupyter_gpumem.advisor.rules.growing_container.causes import Cause, cause_of, cycle_in_flight
+from jupyter_gpumem.advisor.rules.growing_container.remedies import remedies
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.holdings import Holding, common_path
-from jupyter_gpumem.model.report import RAM, Finding, Fix, Severity
+from jupyter_gpumem.model.report import RAM, Finding, Severity
 from jupyter_gpumem.model.sizes import format_size, on_device
 
 CODE = "growing-container"
 
 _CACHES = ("_lru_cache_wrapper", "cycle")
 _JOIN = r"\b(cat|concat|concatenate|[vh]stack|column_stack|(np|numpy)\.append)\("
-_MOVED = "the numbers stay the same, but the code that uses them must fetch them from there"
 _FEWEST_UNNAMED_ITEMS = 6
 _FEWEST_HIDDEN_ARRAYS = 8  # in an object that is no collection
 
@@ -136,7 +145,7 @@ def _finding(cause: Cause, holdings: list[Holding], amounts: dict[str, int], evi
         device,
         path or None,
         cause.location,
-        fixes=(*cause.fixes, *_suggestions(device)) if cause.is_plain else cause.fixes,
+        fixes=(*cause.fixes, *remedies(evidence, lead, cause.store, device, size)) if cause.is_plain else cause.fixes,
         function=function_of(lead),
     )
 
@@ -153,14 +162,4 @@ def _severity(cause: Cause, holding: Holding, size: int, device: str, evidence: 
     return "warning" if cause.is_unintended else "note"
 
 
-def _suggestions(device: str) -> Iterator[Fix]:
-    yield offer("Reduce each item to what you need before you store it, such as its `argmax`, its mean or a metric")
-    if device != RAM:
-        yield offer("Move each item off the GPU as you store it, with `.cpu()`", doubt(_MOVED))
-    yield offer(
-        "Keep only the latest items, in a `collections.deque(maxlen=...)`", change("the older ones are dropped")
-    )
-    yield offer("Write the items to disk as they come, for example into a `numpy.memmap`", doubt(_MOVED))
-
-
-RULE = Rule(CODE, check, order=70)
+RULE = Rule(CODE, check, LEAK, order=70)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.growth import repeated_fill
@@ -14,6 +14,7 @@ from jupyter_gpumem.advisor.flow.fills import repeated_stores
 from jupyter_gpumem.advisor.flow.program import is_running, locate, location_of
 from jupyter_gpumem.advisor.flow.values import Call, Function, Value, freeze, upstream
 from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
+from jupyter_gpumem.advisor.rules.growing_container.remedies import reset_metric
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import COMPREHENSIONS, first_target, is_call_of, last_name
 from jupyter_gpumem.model.evidence import Snapshot
@@ -37,12 +38,15 @@ class Cause:
     is_plain: bool = True  # the user's own container, to which the general advice applies
     is_unintended: bool = False
     target: ast.expr | None = None  # the variable that a list under construction is for
+    store: Value | None = None  # the latest that added an item
 
 
 def cause_of(holding: Holding, evidence: Evidence) -> Cause | None:
     """None if nothing shows that it grows."""
     if holding.kind == "_lru_cache_wrapper":
         return _cache(holding, evidence)
+    if metric := _metric(holding, evidence):
+        return metric
     starts = evidence.program.candidates(holding, evidence.snapshot.stack)
     if holding.length is None and (call := _cycle_behind(holding, starts, evidence)):
         return None if _is_of_list(call) else _cycle(call, evidence, is_unintended=holding.kind == "cycle")
@@ -56,6 +60,20 @@ def cause_of(holding: Holding, evidence: Evidence) -> Cause | None:
     if _was_shorter(holding, evidence.previous):
         return Cause(None, "Items are added by code that is not in the notebook, and none are dropped.")
     return None
+
+
+def _metric(holding: Holding, evidence: Evidence) -> Cause | None:
+    """One of torchmetrics', which is computed in a loop and never reset."""
+    name, calls = holding.root.name, evidence.program.record.calls
+    made = evidence.program.candidates(replace(holding, steps=()), evidence.snapshot.stack)[:1]
+    if not any(it.maker.startswith("torchmetrics") for start in made for it in upstream([start], lambda _: True)[:6]):
+        return None
+    uses = {last_name(it.node): it for it in calls if ast.unparse(it.node.func).startswith(f"{name}.")}
+    if "reset" in uses or "compute" not in uses or not uses["compute"].place.turns:
+        return None
+    call = uses.get("update", uses["compute"])
+    why = "This metric keeps all its inputs until it is reset, so it still has those of the earlier epochs."
+    return Cause(locate(call.place, call.node), why, fixes=(reset_metric(evidence, name),), is_plain=False)
 
 
 def _filled(holding: Holding, stores: list[Value], evidence: Evidence) -> Cause | None:
@@ -76,12 +94,12 @@ def _filled(holding: Holding, stores: list[Value], evidence: Evidence) -> Cause 
         if holding.root.kind == "temporary" and not made_by.isdisjoint(_GIVE_NUMBERS):
             return None
         target = place.stmt.targets[0] if isinstance(place.stmt, ast.Assign) else None
-        return Cause(_location(stores[0]), "Every step's result is kept whole.", target=target)
+        return Cause(_location(stores[0]), "Every step's result is kept whole.", target=target, store=stores[0])
     if _rhythm(stores) == _EACH_RUN:
         fix = offer("Make the container anew at the top of that cell", change("the items of earlier runs are dropped"))
         why = "The container is made only once, so the items of earlier runs are still in it."
         return Cause(_location(stores[0]), why, _EACH_RUN, (fix,))
-    return Cause(_location(stores[0]), "Every step adds an item, and none is dropped.")
+    return Cause(_location(stores[0]), "Every step adds an item, and none is dropped.", store=stores[0])
 
 
 def _rhythm(stores: list[Value]) -> str:

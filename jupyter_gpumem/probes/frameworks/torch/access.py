@@ -14,6 +14,7 @@ from operator import attrgetter
 from types import CodeType
 from typing import Any
 
+from jupyter_gpumem.model.facts.values import Array
 from jupyter_gpumem.model.report import RAM
 from jupyter_gpumem.probes.frameworks.torch.old_versions import OldSlots
 from jupyter_gpumem.probes.frameworks.torch.threads import Gate
@@ -98,6 +99,28 @@ class Torch:
 
     def is_floating(self, tensor: Any) -> bool:
         return bool(self._base.is_floating_point(tensor))
+
+    def array(self, tensor: Any) -> Array:
+        base = self._base
+        device = base.device.__get__(tensor)
+        return Array(
+            self.shape(tensor),
+            str(base.dtype.__get__(tensor)).removeprefix("torch."),
+            base.element_size(tensor),
+            RAM if device.type == "cpu" else str(device),
+            "torch",
+            self.requires_grad(tensor),
+            str(base.layout.__get__(tensor)) in _SPARSE_PARTS,
+        )
+
+    def default_dtype(self) -> str:
+        return str(self._torch.get_default_dtype()).removeprefix("torch.")
+
+    def has_bfloat16(self) -> bool:
+        """Whether every card computes in it natively. `is_bf16_supported` would count emulation, and allocate."""
+        cuda = self._torch.cuda
+        cards = range(cuda.device_count()) if cuda.is_initialized() else ()
+        return bool(cards) and all(cuda.get_device_properties(it).major >= 8 for it in cards)
 
     def keeps_changing(self, tensor: Any) -> bool:
         """Whether it was written to in place more often than initialising and loading it take."""

@@ -8,6 +8,7 @@ from typing import Any
 from jupyter_gpumem.model.evidence import Forward
 from jupyter_gpumem.probes.frames import Stack, locals_of
 from jupyter_gpumem.probes.frameworks.torch.access import Torch
+from jupyter_gpumem.probes.frameworks.torch.descriptions import layers_of
 from jupyter_gpumem.probes.scan.kinds import Form, Kinds, table, variables_of
 
 _ENTRIES = ("_call_impl", "forward")
@@ -38,7 +39,7 @@ def _tensors(value: Any, kinds: Kinds, depth: int = 0) -> Iterator[Any]:
 def _describe(model: object, first: Any, torch: Torch, kinds: Kinds) -> Forward | None:
     weights: dict[int, tuple[int, str, bool]] = {}
     widths = []
-    for variables in _modules(model, kinds, set()):
+    for _, _, variables in layers_of(model, kinds, set()):
         for name, weight in table(variables, "_parameters").items():
             if kinds.of(weight).form is not Form.TENSOR:
                 continue
@@ -59,15 +60,6 @@ def _describe(model: object, first: Any, torch: Torch, kinds: Kinds) -> Forward 
         trainable_bytes=sum(size for size, on, trainable in weights.values() if on == device and trainable),
         training=variables_of(model, kinds.of(model)).get("training") is True,
         widths=tuple(widths),
+        batch_axis=int(len(shape) > 2 and variables_of(model, kinds.of(model)).get("batch_first") is False),
         takes_ids=not torch.is_floating(first),
     )
-
-
-def _modules(module: object, kinds: Kinds, seen: set[int]) -> Iterator[dict[Any, Any]]:
-    """In the order of their definition, which is mostly the order in which they run."""
-    if kinds.of(module).form is Form.MODEL and id(module) not in seen:
-        seen.add(id(module))
-        variables = variables_of(module, kinds.of(module))
-        yield variables
-        for inner in table(variables, "_modules").values():
-            yield from _modules(inner, kinds, seen)

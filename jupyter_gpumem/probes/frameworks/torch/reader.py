@@ -9,7 +9,10 @@ from itertools import chain, compress
 from typing import Any
 
 from jupyter_gpumem.model.evidence import Forward
+from jupyter_gpumem.model.facts.jobs import Facts
+from jupyter_gpumem.model.facts.values import Described
 from jupyter_gpumem.probes.frames import Stack
+from jupyter_gpumem.probes.frameworks.torch import descriptions
 from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
 from jupyter_gpumem.probes.frameworks.torch.circles import circles_among
 from jupyter_gpumem.probes.frameworks.torch.forward import forward_in
@@ -19,7 +22,7 @@ from jupyter_gpumem.probes.frameworks.torch.threads import Gate
 from jupyter_gpumem.probes.scan.graphs import Graphs
 from jupyter_gpumem.probes.scan.kinds import Kinds, LibraryType
 from jupyter_gpumem.probes.scan.ledger import Ledger
-from jupyter_gpumem.probes.scan.reader import Circle, Reader
+from jupyter_gpumem.probes.scan.reader import Circle, Describer, Reader
 
 
 class TorchReader(Reader):
@@ -63,6 +66,12 @@ class TorchReader(Reader):
 
     def forward(self, stack: Stack) -> Forward | None:
         return forward_in(stack, self._torch, Kinds(self.types()))
+
+    def describe(self, value: object, describer: Describer) -> Described | None:
+        return descriptions.describe(value, self._torch, describer)
+
+    def read_failure(self, facts: Facts, stack: Stack, describer: Describer) -> Facts:
+        return descriptions.read_failure(facts, stack, self._torch, describer)
 
 
 READER = TorchReader

@@ -1,0 +1,154 @@
+"""A loaded checkpoint that outlives its copy into the model. Which rule says so depends on where it lies."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.growth import is_written, sharers
+from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.fixes.retry import retry
+from jupyter_gpumem.advisor.fixes.steps import failed_cell
+from jupyter_gpumem.advisor.flow.program import locate
+from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, upstream
+from jupyter_gpumem.advisor.phrases import function_of, named
+from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.rule import Claim
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.syntax import is_call_of
+from jupyter_gpumem.model.evidence import main_device, total
+from jupyter_gpumem.model.holdings import Holding
+from jupyter_gpumem.model.paths import Root
+from jupyter_gpumem.model.report import Finding
+from jupyter_gpumem.model.sizes import format_size, on_device
+
+_LOADS = ("load", "load_file", "load_state_dict_from_url", "load_url", "loads")
+_MAPPINGS = ("dict", "OrderedDict")
+
+
+def loaded_checkpoints(evidence: Evidence, roots: set[Root], code: str) -> Iterator[Claim]:
+    """Among those variables, as notes of the rule `code`."""
+    snapshot = evidence.snapshot
+    for root in roots if roots and is_written(evidence, "load_state_dict") else ():
+        own = {at: it for at, it in enumerate(snapshot.holdings) if it.root == root}
+        if not any(it.kind in _MAPPINGS and it.arrays > 1 for it in own.values()) or any(
+            it.is_model for it in own.values()
+        ):
+            continue
+        # Its parts may have names of their own: `weights = checkpoint["model"]`.
+        parts = [
+            it
+            for it in snapshot.parts
+            if not it.holders.isdisjoint(own) and all(_is_plain(snapshot.holdings[at]) for at in it.holders)
+        ]
+        amounts = total(parts)
+        if sum(amounts.values()) >= evidence.warn_above and not own.keys() & evidence.explained:
+            others = (
+                snapshot.holdings[at] for part in parts if 16 * part.bytes >= evidence.warn_above for at in part.holders
+            )
+            group = {
+                it.root: it
+                for it in sorted(others, key=lambda it: (-it.arrays, len(it.steps)))[::-1]
+                if not it.root.is_pin
+            }
+            holders = list(group.values())[::-1]
+            holders.sort(key=lambda it: -it.arrays)
+            if holders and (found := _loaded(holders[0], evidence)):
+                finding = _finding(code, holders, amounts, *found, evidence)
+                yield Claim(finding, sharers(parts), is_waste=bool(finding.fixes[0].edits))
+
+
+def _is_plain(holding: Holding) -> bool:
+    return not holding.is_model and (not holding.weight_bytes or holding.kind in _MAPPINGS)
+
+
+def _loaded(holding: Holding, evidence: Evidence) -> tuple[Value, Place] | None:
+    """The store that gave the checkpoint its name, and the statement that has copied it into a model."""
+    program, stack = evidence.program, evidence.snapshot.stack
+    for start in program.candidates(replace(holding, steps=()), stack)[:1]:
+        if not any(is_call_of(it.node, *_LOADS) for it in upstream([start], lambda _: True)[:6]):
+            continue
+        for call in reversed(program.record.calls):
+            given = upstream(map(freeze, call.arguments), lambda _: True) if call.name == ".load_state_dict" else []
+            here = [
+                it
+                for it in stack
+                if it.code.text == call.place.code.text and it.function == (holding.root.function or "<module>")
+            ]
+            is_ahead = evidence.is_unfinished(holding) and any(
+                it.line <= (call.place.stmt.end_lineno or 0) for it in here
+            )
+            if not set(start.objects).isdisjoint(given) and not is_ahead:
+                return start, call.place
+    return None
+
+
+def _finding(
+    code: str, holders: list[Holding], amounts: dict[str, int], start: Value, copied: Place, evidence: Evidence
+) -> Finding:
+    size, device, lead = sum(amounts.values()), main_device(amounts), replace(holders[0], steps=())
+    names = [it.root.name for it in holders if (it.root.kind, it.root.function) == (lead.root.kind, lead.root.function)]
+    title, reason = (
+        "Delete the checkpoint after its last use",
+        "the model has its own copy, but a later cell may read it",
+    )
+    command = f"del {', '.join(names)}"
+    fix = (
+        offer(title, doubt(reason), run=command)
+        if lead.root.kind == "global"
+        else offer(f"{title}: `{command}`", doubt(reason))
+    )
+    with suppress(CannotRewrite):
+        if start.place and (last := _last_use(names, start.place, evidence)):
+            draft = Draft(evidence)
+            draft.at(start.place).insert_after(last, command)
+            if failed := failed_cell(evidence):
+                is_left = lead.root.kind == "global" and start.place.top.code is not failed
+                fix = retry(draft, title, doubt(reason), first=[command] * is_left)
+            else:
+                fix = replace(draft.edits(title, doubt(reason)), run=fix.run)
+    return Finding(
+        code,
+        "note",
+        f"{named(lead)} still holds the loaded checkpoint, {format_size(size)} {on_device(device)}",
+        "`load_state_dict` has copied it into the model, so the weights are in memory twice.",
+        size,
+        device,
+        lead.path,
+        locate(start.place or copied),
+        fixes=(fix,),
+        function=function_of(lead),
+    )
+
+
+def _last_use(names: list[str], made: Place, evidence: Evidence) -> ast.stmt | None:
+    """The statement after which nothing reads the names, if all that do stand in the block that binds them."""
+
+    def mentions(node: ast.AST) -> list[ast.Name]:
+        return [it for it in ast.walk(node) if isinstance(it, ast.Name) and it.id in names]
+
+    users = [it for it in made.block if mentions(it)]
+    inside = {it for statement in users for it in mentions(statement)}
+    bound = {
+        it.id
+        for statement in users
+        if isinstance(statement, ast.Assign)
+        for target in statement.targets
+        for it in mentions(target)
+    }
+    values, function = evidence.program.record.values, made.scope.function
+    stores = {it for name in names for it in made.scope.history.get(name, ())}
+    reads = {
+        node
+        for node, its in values.items()
+        if isinstance(node, ast.Name) and node.id in names and not stores.isdisjoint(its)
+    }
+    is_simple = users and not isinstance(users[-1], (ast.Return, ast.FunctionDef, ast.ClassDef)) and bound == set(names)
+    return (
+        users[-1]
+        if is_simple and reads <= inside and (function is None or set(mentions(function.node)) <= inside)
+        else None
+    )

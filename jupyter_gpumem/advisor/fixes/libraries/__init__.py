@@ -1,0 +1,22 @@
+"""Edits the arguments of a library's own calls. There is one module for each library, and none imports it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from jupyter_gpumem.advisor.analyses.batch_sizes import leading_to
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.failure import stops
+from jupyter_gpumem.advisor.flow.values import Call
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.syntax import last_name, own_expressions
+
+
+def nearest_call(evidence: Evidence, is_wanted: Callable[[str], bool], what: str) -> Call:
+    """The latest one of such a name that leads to the failed code, or else the latest of all."""
+    calls = [it for it in reversed(evidence.program.record.calls) if is_wanted(last_name(it.node))]
+    nodes = [node for stop in stops(evidence) for node in own_expressions(stop.statement)]
+    leading = {it.node for it in leading_to(evidence, nodes)}
+    if not calls:
+        raise CannotRewrite(f"the source does not show {what}")
+    return next((it for it in calls if it.node in leading), calls[0])

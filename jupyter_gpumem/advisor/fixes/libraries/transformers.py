@@ -1,0 +1,112 @@
+"""Edits the calls of transformers' `Trainer`, `from_pretrained` and `generate`."""
+
+from __future__ import annotations
+
+import ast
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.fixes.arguments import replace_node, set_keyword
+from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.fixes.libraries import nearest_call
+from jupyter_gpumem.advisor.flow.values import Call, Function
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.syntax import argument, is_call_of, keyword, mentions, nodes_of
+
+_TRL_CONFIGS = ("SFTConfig", "DPOConfig", "GRPOConfig", "KTOConfig", "ORPOConfig", "RewardConfig")
+LOADERS = ("from_pretrained", "from_config", "pipeline")
+
+
+def trainer_call(evidence: Evidence) -> Call:
+    return nearest_call(evidence, lambda it: it.endswith("Trainer"), "where the `Trainer` is made")
+
+
+def set_training_arguments(draft: Draft, **values: object) -> None:
+    """Each value is written as `str` gives it."""
+    call = nearest_call(
+        draft.evidence, lambda it: it.endswith("TrainingArguments") or it in _TRL_CONFIGS, "the `TrainingArguments`"
+    )
+    for name, value in values.items():
+        set_keyword(draft.at(call.place), call.node, name, str(value))
+
+
+def loading_call(statement: ast.stmt) -> ast.Call | None:
+    """A tokenizer's or a config's `from_pretrained` does not count."""
+    calls = (it for it in nodes_of(ast.Call, statement) if is_call_of(it, *LOADERS))
+    others = ("Tokenizer", "Config", "Processor", "Extractor")
+    return next((it for it in calls if not any(word in ast.unparse(it.func) for word in others)), None)
+
+
+def dtype_keyword(evidence: Evidence, call: ast.Call) -> str:
+    """The one that the call already has, or else that of the installed version."""
+    return next((it for it in ("dtype", "torch_dtype") if keyword(call, it)), evidence.facts.dtype_keyword)
+
+
+def set_generation_argument(draft: Draft, name: str, value: str) -> None:
+    call = nearest_call(draft.evidence, "generate".__eq__, "the call of `generate`")
+    if name == "max_new_tokens" and keyword(call.node, "min_new_tokens"):
+        raise CannotRewrite("the call also sets `min_new_tokens`")
+    set_keyword(draft.at(call.place), call.node, name, value)
+
+
+def reduce_logits(draft: Draft) -> None:
+    """Moves the `argmax` from `compute_metrics` to each batch, if that is all that the function takes of the logits."""
+    call = trainer_call(draft.evidence)
+    given = keyword(call.node, "compute_metrics")
+    values = draft.program.record.values.get(given, [])[-1:] if given else []
+    function = next((it.detail for value in values for it in value.objects if it.op == "function"), None)
+    if (
+        not isinstance(function, Function)
+        or not function.node.args.args
+        or keyword(call.node, "preprocess_logits_for_metrics")
+    ):
+        raise CannotRewrite("the source does not show what `compute_metrics` does with the logits")
+    rewrite = draft.at(function.place)
+    for taken, logits in _argmaxes(function):
+        replace_node(rewrite, taken, rewrite.text(logits))
+    set_keyword(
+        draft.at(call.place), call.node, "preprocess_logits_for_metrics", "lambda logits, labels: logits.argmax(-1)"
+    )
+
+
+def _argmaxes(function: Function) -> list[tuple[ast.Call, ast.expr]]:
+    """Each `argmax` over the last axis of the predictions, with its operand."""
+    node, name = function.node, function.node.args.args[0].arg
+    paths, passed_on = {f"{name}.predictions", f"{name}[0]"}, set[ast.AST]()
+    for statement in nodes_of(ast.Assign, node):
+        target, value = statement.targets[0], statement.value
+        if isinstance(target, ast.Tuple) and ast.unparse(value) == name:
+            paths.add(ast.unparse(target.elts[0]))
+            passed_on.add(value)
+        pairs = (
+            zip(target.elts, value.elts, strict=False)
+            if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple)
+            else [(target, value)]
+        )
+        for one, other in pairs:
+            if isinstance(one, ast.Name) and ast.unparse(other) in paths:
+                paths.add(one.id)
+                passed_on.add(other)
+    found = []
+    for call in (
+        it for it in nodes_of(ast.Call, node) if is_call_of(it, "argmax") and isinstance(it.func, ast.Attribute)
+    ):
+        owner = getattr(call.func, "value", call.func)
+        is_method = ast.unparse(owner) in paths
+        operand, axis = owner if is_method else argument(call, 0), argument(call, 1 - is_method, "axis", "dim")
+        if operand and axis and ast.unparse(operand) in paths and ast.unparse(axis) in ("-1", "2"):
+            found.append((call, operand))
+    # After `predictions = predictions.argmax(-1)` the name stands for the result.
+    results = {(ast.unparse(it.targets[0]), it.lineno) for it in nodes_of(ast.Assign, node) if it.value in dict(found)}
+    parts = [it for path in (*paths, f"{name}.label_ids", f"{name}[1]") for it in mentions(node, path)]
+    known = {*passed_on, *(it for _, it in found), *(getattr(it, "value", None) for it in parts)}
+    reads = (
+        it for path in (*paths, name) for it in mentions(node, path) if isinstance(getattr(it, "ctx", None), ast.Load)
+    )
+    others = [
+        it
+        for it in reads
+        if it not in known and not any(ast.unparse(it) == path and it.lineno > line for path, line in results)
+    ]
+    if not found or others:
+        raise CannotRewrite("`compute_metrics` takes more of the logits than their `argmax`")
+    return found

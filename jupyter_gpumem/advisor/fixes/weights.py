@@ -1,0 +1,104 @@
+"""Makes a model smaller where it stands: half precision, a leaner optimizer, or an adapter."""
+
+from __future__ import annotations
+
+import ast
+
+from jupyter_gpumem.advisor.analyses.failure import place_of, stops
+from jupyter_gpumem.advisor.analyses.step import Step
+from jupyter_gpumem.advisor.fixes.arguments import remove_keyword, replace_node, set_keyword
+from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.fixes.libraries import nearest_call, transformers
+from jupyter_gpumem.advisor.fixes.libraries.peft import add_lora
+from jupyter_gpumem.advisor.flow.values import Call
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.syntax import argument, is_call_of, nodes_of, root_name
+from jupyter_gpumem.model.facts.values import Model
+
+CASTS = {"float16": ".half()", "bfloat16": ".bfloat16()"}
+
+_ADAFACTOR_TAKES = ("params", "lr", "weight_decay", "maximize")
+
+
+def load_in_half(draft: Draft, dtype: str, model: Model) -> list[str]:
+    """Gives the code that takes a model that was moved halfway back, so that the cast has room."""
+    evidence = draft.evidence
+    stop = next(reversed(stops(evidence)), None) if evidence.facts.phase == "loading" else None
+    calls = nodes_of(ast.Call, stop.statement) if stop else []
+    move = next((it for it in calls if is_call_of(it, "cuda", "to") and isinstance(it.func, ast.Attribute)), None)
+    if stop and (call := transformers.loading_call(stop.statement)):
+        place = place_of(evidence, stop.statement)
+    elif stop and move:
+        moved = getattr(move.func, "value", move)
+        draft.at(place_of(evidence, stop.statement)).call_method(moved, CASTS[dtype])
+        is_named = stop.frame.function == "<module>" and isinstance(stop.variables.get(ast.unparse(moved)), Model)
+        is_kept = is_named and not any(
+            root_name(it) == root_name(moved)
+            for other in stop.body[: stop.body.index(stop.statements[0])]
+            for it in getattr(other, "targets", ())
+        )
+        return [f"{ast.unparse(moved)}.cpu()"] * is_kept
+    elif model.transformer and not stop:
+        found = nearest_call(evidence, transformers.LOADERS.__contains__, "where the model is loaded")
+        call, place = transformers.loading_call(found.place.stmt) or found.node, found.place
+    else:
+        raise CannotRewrite("the source does not show a call that takes a type")
+    draft.need(place, "torch")
+    set_keyword(draft.at(place), call, transformers.dtype_keyword(evidence, call), f"torch.{dtype}")
+    return []
+
+
+def fuse_optimizer(draft: Draft, step: Step) -> None:
+    if _is_made_by_trainer(draft, step):
+        transformers.set_training_arguments(draft, optim='"adamw_torch_fused"')
+        return
+    call = _optimizer_call(draft, step)
+    if any(it.arg == "foreach" for it in call.node.keywords):
+        remove_keyword(draft.at(call.place), call.node, "foreach")
+    set_keyword(draft.at(call.place), call.node, "fused", "True")
+
+
+def use_adafactor(draft: Draft, step: Step) -> None:
+    if _is_made_by_trainer(draft, step):
+        transformers.set_training_arguments(draft, optim='"adafactor"')
+        return
+    call = _optimizer_call(draft, step)
+    if len(call.node.args) > 2 or any(it.arg is None for it in call.node.keywords):
+        raise CannotRewrite("the optimizer has arguments that Adafactor may not take")
+    draft.need(call.place, "torch")
+    rewrite = draft.at(call.place)
+    replace_node(rewrite, call.node.func, "torch.optim.Adafactor")
+    for name in (it.arg for it in call.node.keywords if it.arg and it.arg not in _ADAFACTOR_TAKES):
+        remove_keyword(rewrite, call.node, name)
+
+
+def train_adapter(draft: Draft, step: Step, dtype: str) -> None:
+    """`dtype` is that of the frozen weights, or empty to leave them as they are."""
+    assert step.model is not None
+    if _is_made_by_trainer(draft, step):
+        call = transformers.trainer_call(draft.evidence)
+        given = argument(call.node, 0, "model")
+        if dtype and step.trainer and not step.trainer.is_mixed:
+            transformers.set_training_arguments(draft, **{"fp16" if dtype == "float16" else "bf16": True})
+    else:
+        call = _optimizer_call(draft, step)
+        weights = argument(call.node, 0, "params")
+        given = (
+            getattr(weights.func, "value", None)
+            if isinstance(weights, ast.Call) and is_call_of(weights, "parameters")
+            else None
+        )
+    if not isinstance(given, ast.Name) or call.place.scope.function:
+        raise CannotRewrite("the model is not a variable of the notebook")
+    add_lora(draft, call.place, step.model, given.id, CASTS.get(dtype, ""))
+
+
+def _is_made_by_trainer(draft: Draft, step: Step) -> bool:
+    if step.trainer is None or step.trainer.library != "transformers":
+        return False
+    return not any(it.arg == "optimizers" for it in transformers.trainer_call(draft.evidence).node.keywords)
+
+
+def _optimizer_call(draft: Draft, step: Step) -> Call:
+    kind = step.optimizer.kind if step.optimizer else ""
+    return nearest_call(draft.evidence, kind.__eq__, "where the optimizer is made")

@@ -1,0 +1,139 @@
+"""An evaluation keeps the whole output of every batch.
+
+## Why it costs memory
+
+With `compute_metrics`, transformers' `Trainer` collects the logits of the whole evaluation set on the device before it
+calls that function. A language model has a score for each word of its vocabulary at each position, so a hundred short
+texts can be several GiB. Each new batch is joined onto the rest, which for a moment takes twice as much. A smaller
+evaluation batch does not help.
+
+## Example
+
+```python
+def compute_metrics(result):
+    return {"accuracy": (result.predictions.argmax(-1) == result.label_ids).mean()}
+
+Trainer(model=model, args=args, eval_dataset=data, compute_metrics=compute_metrics).evaluate()
+```
+
+## Fix
+
+Reduce each batch as it comes, and take the `argmax` out of `compute_metrics`:
+
+```python
+Trainer(..., preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1))
+```
+
+If the metrics need the whole logits, `eval_accumulation_steps=1` moves each batch to RAM. That is offered only where
+they fit there.
+
+## When results change
+
+The metrics stay the same. `predict()` then gives the predicted ids in place of logits, and where batches differ in
+length, their padding is -100.
+
+## False alarms
+
+On a cell that succeeded, the size is that of the cell's peak, and the rule speaks only for a model with an output for
+each word. A loop of your own that collects outputs is a [growing-container](growing-container.md).
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from functools import partial
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.failure import free_ram
+from jupyter_gpumem.advisor.analyses.step import FULL_SHARE
+from jupyter_gpumem.advisor.fixes.libraries.transformers import reduce_logits, set_training_arguments
+from jupyter_gpumem.advisor.fixes.retry import attempt
+from jupyter_gpumem.advisor.flow.program import location_of
+from jupyter_gpumem.advisor.proof.conditions import doubt
+from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
+from jupyter_gpumem.advisor.source.parsing import parse
+from jupyter_gpumem.advisor.source.syntax import is_call_of, nodes_of
+from jupyter_gpumem.model.evidence import main_device
+from jupyter_gpumem.model.facts.jobs import Evaluation
+from jupyter_gpumem.model.facts.values import Trainer
+from jupyter_gpumem.model.report import RAM, Finding, Fix, Severity
+from jupyter_gpumem.model.sizes import format_size, on_device
+from jupyter_gpumem.sizing.steps import logit_bytes
+
+CODE = "gathered-logits"
+
+_WHY = (
+    "The `Trainer` keeps the logits of every batch until the evaluation ends, and joins each new batch onto a copy of"
+    " the rest. A smaller batch would not help."
+)
+_EXAMPLE = "Trainer(..., preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1))"
+
+
+def check(evidence: Evidence) -> Iterator[Claim]:
+    if isinstance(job := evidence.facts.job, Evaluation):
+        yield from _after_failure(evidence, job)
+    elif evidence.snapshot.failure is None:
+        yield from _after_peak(evidence)
+
+
+def _after_failure(evidence: Evidence, job: Evaluation) -> Iterator[Claim]:
+    device, gathered = evidence.failed_device or "", job.gathered
+    usage = evidence.memory.get(device)
+    if usage is None or not usage.limit or not gathered.shape or not gathered.shape[0]:
+        return
+    rows = max(job.rows or 0, gathered.shape[0])
+    size, shape = gathered.bytes * rows // gathered.shape[0], [rows, *gathered.shape[1:]]
+    missing = (usage.metered or 0) - gathered.bytes + 2 * size - FULL_SHARE * usage.limit
+    if 10 * size < usage.limit or (job.rows and missing <= 0 and 4 * gathered.bytes < usage.limit):
+        return
+    amount = f"{'' if job.rows else 'at least '}{format_size(size)}"
+    message = (
+        f"The evaluation gathers logits of shape {shape}, which is {amount}, and twice that does not fit"
+        f" {on_device(device)}"
+    )
+    fixes = _fixes(evidence, fits_in_ram=device != RAM and bool(job.rows) and 2.5 * size < free_ram(evidence))
+    finding = Finding(
+        CODE, "warning", message, _WHY, size, device, location=evidence.failed_line, fixes=fixes, standing=False
+    )
+    yield Claim(finding, shortfall=max(1, round(missing)))
+
+
+def _after_peak(evidence: Evidence) -> Iterator[Claim]:
+    variables = evidence.facts.notebook
+    trainers = {path: it for path, it in variables.items() if isinstance(it, Trainer) and it.gathers}
+    parsed = parse(evidence.cells[-1].text) if trainers else None
+    calls = nodes_of(ast.Call, parsed.tree) if parsed else []
+    for call in (it for it in calls if is_call_of(it, "evaluate", "predict") and isinstance(it.func, ast.Attribute)):
+        trainer = trainers.get(ast.unparse(getattr(call.func, "value", call)))
+        model = trainer and trainer.model
+        if not model or not logit_bytes(model, 1) or any(is_call_of(it, "train") for it in calls):
+            continue
+        device = main_device(model.on)
+        usage = evidence.memory.get(device)
+        size = (usage.peak or 0) - (usage.after or 0) if usage else 0
+        if size >= 2 * evidence.warn_above:
+            fixes = _fixes(evidence, fits_in_ram=False)
+            severity: Severity = "warning" if fixes[0].edits and size >= 4 * evidence.warn_above else "note"
+            message = (
+                f"The evaluation gathered all its logits, and took {format_size(size)} {on_device(device)} at its peak"
+            )
+            location = location_of(evidence.cells[-1], call.lineno)
+            yield Claim(
+                Finding(CODE, severity, message, _WHY, size, device, None, location, fixes=fixes, standing=False)
+            )
+            return
+
+
+def _fixes(evidence: Evidence, fits_in_ram: bool) -> tuple[Fix, ...]:
+    title = "Keep only what the metrics need of each batch, with `preprocess_logits_for_metrics`"
+    same = doubt("the metrics get the same ids, but `predict()` then gives ids in place of logits")
+    fixes = [attempt(evidence, title, same, reduce_logits, _EXAMPLE)]
+    if fits_in_ram:
+        title = "Move each batch's logits to RAM, with `eval_accumulation_steps=1`"
+        edit = partial(set_training_arguments, eval_accumulation_steps=1)
+        fixes.append(attempt(evidence, title, doubt("the same logits are gathered in another place"), edit))
+    return tuple(sorted(fixes, key=lambda it: not it.edits))
+
+
+RULE = Rule(CODE, check, Cause("outputs"), order=74, while_running=False)

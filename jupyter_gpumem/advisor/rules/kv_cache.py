@@ -1,0 +1,116 @@
+"""Generation's cache of keys and values outgrows the device.
+
+## Why it costs memory
+
+To make each new token, a transformer looks at the keys and values of all the tokens before it, in every layer.
+`generate` keeps those in its KV cache, which grows with each token of each row. For a 7B model that can be half a MiB
+a token, so a batch that starts well fails in the middle of its answers. Each beam is a row of its own.
+
+## Example
+
+```python
+model.generate(prompts, max_new_tokens=500)   # 64 prompts at once
+```
+
+## Fix
+
+Generate for fewer prompts at a time. Where the code has no batch size to edit, `cache_implementation="offloaded"` keeps
+the cache in RAM if it fits there. Otherwise the edit lowers `max_new_tokens`.
+
+## When results change
+
+Greedy decoding gives the same answers in smaller batches, up to rounding. Sampling draws other numbers. Fewer new
+tokens cut the answers short.
+
+## False alarms
+
+The figure is for answers of the greatest length that the call allows. Yours may end sooner.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.failure import free_ram
+from jupyter_gpumem.advisor.analyses.step import FULL_SHARE, Step, failed_step
+from jupyter_gpumem.advisor.fixes.batch import set_batch_size
+from jupyter_gpumem.advisor.fixes.libraries.transformers import set_generation_argument
+from jupyter_gpumem.advisor.fixes.retry import attempt
+from jupyter_gpumem.advisor.proof.conditions import change, doubt
+from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
+from jupyter_gpumem.model.facts.jobs import Generation
+from jupyter_gpumem.model.report import RAM, Finding, Fix
+from jupyter_gpumem.model.sizes import format_size, on_device
+from jupyter_gpumem.sizing import steps
+
+CODE = "kv-cache"
+
+_USABLE_SHARE = 0.75  # of the room; a cache that is built anew for each token leaves more gaps than a step does
+
+
+def check(evidence: Evidence) -> Iterator[Claim]:
+    job = evidence.facts.job
+    if not isinstance(job, Generation) or not job.model.transformer or not (step := failed_step(evidence)):
+        return
+    config, token = job.model.transformer, steps.cache_bytes(job.model)
+    cache = job.rows * steps.cached_tokens(config, job.most_tokens) * token
+    rest = job.rows * steps.prompt_bytes(job.model, job.prompt_tokens)
+    whole = max(step.reached, cache + 2 * cache // config.layers + rest)
+    if 3 * cache < whole:
+        return
+    batch = steps.batch_that_fits(job.prompts, _USABLE_SHARE * step.room, whole)
+    fixes = sorted(_fixes(evidence, step, job, batch, cache, rest), key=lambda it: not it.edits)
+    if not fixes:
+        return
+    message = (
+        f"The KV cache for {job.rows:,} row{'s' * (job.rows > 1)} of {job.most_tokens:,} tokens takes"
+        f" {format_size(cache)},"
+        f" and {format_size(max(0, step.room))} is free {on_device(step.device)}"
+    )
+    why = (
+        f"`generate` keeps {format_size(token)} of keys and values for each token of each row."
+        f" It failed at token {job.tokens:,}, the prompt's {job.prompt_tokens:,} included."
+    )
+    why += f" Each prompt has {job.rows // job.prompts} rows, for its beams or answers." * (job.rows > job.prompts)
+    finding = Finding(
+        CODE,
+        "warning",
+        message,
+        why,
+        cache,
+        step.device,
+        None,
+        evidence.failed_line,
+        batch,
+        tuple(fixes),
+        standing=False,
+    )
+    yield Claim(finding, shortfall=max(1, round(step.held + whole - FULL_SHARE * step.limit)))
+
+
+def _fixes(evidence: Evidence, step: Step, job: Generation, batch: int | None, cache: int, rest: int) -> Iterator[Fix]:
+    room, layers = _USABLE_SHARE * step.room - rest, job.model.transformer.layers if job.model.transformer else 1
+    if batch:
+        same = doubt("greedy decoding gives the same answers up to rounding, but sampling draws other numbers")
+        yield attempt(
+            evidence,
+            f"Generate for {batch} prompt{'s' * (batch > 1)} at a time",
+            same,
+            partial(set_batch_size, step=step, batch=batch),
+        )
+    if job.can_offload and step.device != RAM and 3 * cache < free_ram(evidence) and 4 * cache / layers < room:
+        edit = partial(set_generation_argument, name="cache_implementation", value='"offloaded"')
+        yield attempt(
+            evidence,
+            "Keep the cache in RAM, which is slower",
+            doubt("the same numbers are kept in another place"),
+            edit,
+        )
+    if (tokens := int(room / (1 + 2 / layers) / (job.rows * steps.cache_bytes(job.model))) - job.prompt_tokens) > 0:
+        edit = partial(set_generation_argument, name="max_new_tokens", value=str(tokens))
+        yield attempt(evidence, f"Generate at most {tokens:,} new tokens", change("longer answers are cut short"), edit)
+
+
+RULE = Rule(CODE, check, Cause("cache"), order=75, while_running=False)

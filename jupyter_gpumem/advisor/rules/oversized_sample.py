@@ -1,0 +1,105 @@
+"""One image or recording is too large for the model, so no batch is small enough.
+
+## Why it costs memory
+
+A convolution's output has a number for each of its channels at each position. With 180 channels, a photo of 12 million
+pixels becomes 8 GiB in a single layer. The memory grows with the area of an image, and with the length of a recording.
+
+## Example
+
+```python
+with torch.no_grad():
+    enlarged = upscaler(photo)   # of shape [1, 3, 3000, 4000]
+```
+
+## Fix
+
+Give the model one tile, or one chunk of a recording, at a time, and join the outputs. The finding has the size that
+fits, and an example. For training, crop or resize the samples.
+
+## When results change
+
+The model sees less around the edge of each tile. Let the tiles overlap and cut the overlap off, or seams may show. A
+model that pools over the whole input, as a classifier does, gives something else for tiles: resize its input.
+
+## False alarms
+
+The size assumes that memory grows in step with the number of positions, and errs on the small side.
+"""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Iterator
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.step import Step, failed_step, model_call
+from jupyter_gpumem.advisor.proof.conditions import change, offer
+from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
+from jupyter_gpumem.model.report import Finding, Fix
+from jupyter_gpumem.model.sizes import format_size, on_device
+
+CODE = "oversized-sample"
+
+_USABLE_SHARE = 0.4  # of the room; the layers that were not reached may be wider
+_SHORTEST_SIDE = 32
+_TILES = """rows = []
+with torch.no_grad():
+    for strip in {input}.split({side}, dim=-2):
+        rows.append(torch.cat([{model}(tile).cpu() for tile in strip.split({side}, dim=-1)], dim=-1))
+result = torch.cat(rows, dim=-2)"""
+_CHUNKS = """with torch.no_grad():
+    results = [{model}(chunk).cpu() for chunk in {input}.split({side}, dim={axis})]"""
+
+
+def check(evidence: Evidence) -> Iterator[Claim]:
+    step = failed_step(evidence)
+    if step is None or step.model is None or step.axis is None or not step.model.convolves or step.room <= 0:
+        return
+    sides = step.shape[2:] if len(step.shape) > 2 else step.shape[1:]
+    sample = step.whole / step.batch
+    if not sides or step.batch_for(step.room) or (step.batch > 1 and sample <= step.room):
+        return
+    positions = math.prod(sides) * min(0.5, _USABLE_SHARE * step.room / sample)
+    side = 1 << max(0, int(math.log2(max(1, positions)) / len(sides)))
+    if side < _SHORTEST_SIDE:
+        return
+    kind = "recording" if len(sides) == 1 else "image" if len(sides) == 2 else "volume"
+    finding = Finding(
+        CODE,
+        "warning",
+        f"One {kind} of {' x '.join(f'{it:,}' for it in sides)} is too large for `{step.model.kind}`"
+        f" {on_device(step.device)}",
+        "Each layer's output has all its channels at every position. That had come to"
+        f" {format_size(step.reached)} when it"
+        f" failed, and {format_size(step.room)} is free for it.",
+        step.reached,
+        step.device,
+        location=evidence.failed_line,
+        fixes=(_fix(evidence, step, len(sides), side),),
+        standing=False,
+        model=step.model.kind,
+    )
+    yield Claim(finding, shortfall=step.shortfall)
+
+
+def _fix(evidence: Evidence, step: Step, axes: int, side: int) -> Fix:
+    size, call = " x ".join([f"{side:,}"] * axes), model_call(evidence)
+    names = {"model": "model", "input": "x", "side": side, "axis": -1}
+    if call and call.operands and isinstance(call.node, ast.Call):
+        names |= {"model": ast.unparse(call.node.func), "input": ast.unparse(call.operands[0][0])}
+    alone = ", one at a time" * (step.batch > 1)
+    if step.trains or (axes > 1 and step.model and step.model.out_features):
+        crop = f"{names['input']}[..., {', '.join([f'start_{it} : start_{it} + {side}' for it in 'zyx'[-axes:]])}]"
+        resized = f"torch.nn.functional.interpolate({names['input']}, size={(side,) * axes})"
+        title = f"Crop or resize the samples to {size}{alone}"
+        return offer(title, change("the model sees a part, or fewer details"), example=crop if axes == 1 else resized)
+    title = f"Give the model {'chunks' if axes == 1 else 'tiles'} of {size}{alone}, and join the results"
+    example = (_CHUNKS if axes == 1 else _TILES if axes == 2 else "").format(**names)
+    return offer(
+        title, change("it sees less around each edge, so let the pieces overlap if seams show"), example=example
+    )
+
+
+RULE = Rule(CODE, check, Cause("sample"), order=80, while_running=False)

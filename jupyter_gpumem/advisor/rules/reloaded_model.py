@@ -1,0 +1,222 @@
+"""A model is loaded while the one that it replaces, or its checkpoint, is still on the device.
+
+## Why it costs memory
+
+In `model = load()` the name lets go of the old model only after the new one is complete, so for a moment there are two.
+That is why a loading cell works once and fails when it is run again. A trainer, an optimizer or a pipeline that was
+made from the old model keeps it even after that.
+
+`torch.load` puts a checkpoint on the device that it was saved from. `load_state_dict` copies it into the model, and the
+checkpoint stays beside it.
+
+## Example
+
+```python
+model = AutoModelForCausalLM.from_pretrained(name, device_map="cuda")   # run for the second time
+```
+
+## Fix
+
+Let go of the old model, and of all that holds it, before you load the new one:
+
+```python
+model = trainer = None
+gc.collect()
+model = AutoModelForCausalLM.from_pretrained(name, device_map="cuda")
+```
+
+Load a checkpoint with `map_location="cpu"`, and delete it after its last use.
+
+## When results change
+
+No number changes, but the old model is gone, with any training that you have not saved.
+
+## False alarms
+
+If the new model would not fit alone either, the finding is [oversized-model](oversized-model.md). A cell in which two
+copies did fit gets a note, or a warning if they took more than half of the memory.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.failure import missing_bytes, place_of, stops
+from jupyter_gpumem.advisor.analyses.growth import changed_roots, sharers
+from jupyter_gpumem.advisor.checkpoints import loaded_checkpoints
+from jupyter_gpumem.advisor.fixes.arguments import set_keyword
+from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.fixes.retry import attempt, retry
+from jupyter_gpumem.advisor.fixes.steps import FREE
+from jupyter_gpumem.advisor.flow.program import locate
+from jupyter_gpumem.advisor.flow.values import Place
+from jupyter_gpumem.advisor.phrases import listed
+from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule, recalled
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.syntax import assigned_in, called_names, is_call_of, names_in, nodes_of
+from jupyter_gpumem.model.evidence import Snapshot, main_device
+from jupyter_gpumem.model.facts.jobs import Loading
+from jupyter_gpumem.model.holdings import Holding
+from jupyter_gpumem.model.paths import Root
+from jupyter_gpumem.model.report import RAM, Finding, Fix, Severity
+from jupyter_gpumem.model.sizes import format_size, on_device
+
+CODE = "reloaded-model"
+
+_TWO_AT_ONCE = "A name lets go of the old model only after the new one is complete, so for a moment there are two."
+_LOST = "no number changes, but the old model is lost, with any training that you have not saved"
+
+
+def check(evidence: Evidence) -> Iterator[Claim]:
+    if evidence.facts.phase == "loading":
+        yield from _beside_the_old(evidence)
+    elif evidence.snapshot.failure:
+        yield from _checkpoint_did_not_fit(evidence)
+    elif evidence.facts.notebook and evidence.previous:
+        yield from _replaced(evidence, evidence.previous)
+    yield from _checkpoints(evidence)
+
+
+def _checkpoints(evidence: Evidence) -> Iterator[Claim]:
+    snapshot = evidence.snapshot
+    there = {it.root for it in snapshot.holdings if it.owned and main_device(it.owned) != RAM and not it.root.is_pin}
+    large = {it for it in there if evidence.reach[it] >= evidence.warn_above}
+    is_news = snapshot.failure or "load_state_dict" in (evidence.cell.source or "")
+    changed = large if is_news else changed_roots(evidence, large)
+    yield from loaded_checkpoints(evidence, changed, CODE)
+    yield from recalled(evidence, CODE, (it for it in snapshot.holdings if it.root in large - changed))
+
+
+def _checkpoint_did_not_fit(evidence: Evidence) -> Iterator[Claim]:
+    stop, device, failure = next(reversed(stops(evidence)), None), evidence.failed_device, evidence.snapshot.failure
+    if not (stop and failure and device and device != RAM and "persistent_load" in evidence.facts.functions):
+        return
+    call = next((it for it in nodes_of(ast.Call, stop.statement) if is_call_of(it, "load")), None)
+    if call is None or len(call.args) > 1 or "load_state_dict" not in called_names(stop.body):
+        return
+    fix = attempt(
+        evidence,
+        'Load the checkpoint into RAM, with `map_location="cpu"`',
+        doubt(
+            "`load_state_dict` copies the same weights to the device, but the checkpoint's other tensors stay in RAM"
+        ),
+        lambda draft: set_keyword(draft.at(place_of(evidence, stop.statement)), call, "map_location", '"cpu"'),
+    )
+    message = f"The checkpoint does not fit {on_device(device)} beside the model that it is for"
+    why = "`torch.load` puts it on the device that it was saved from, so the weights would be there twice."
+    finding = Finding(CODE, "warning", message, why, None, device, location=stop.location, fixes=(fix,), standing=False)
+    yield Claim(finding, shortfall=missing_bytes(evidence, failure.requested_bytes or 0))
+
+
+def _beside_the_old(evidence: Evidence) -> Iterator[Claim]:
+    snapshot, device, job = evidence.snapshot, evidence.failed_device or "", evidence.facts.job
+    owners = [it for it in snapshot.holdings if it.weight_bytes and it.root.kind in ("global", "traceback")]
+    for stop in stops(evidence):
+        function = None if stop.frame.function == "<module>" else stop.frame.function
+        targets = assigned_in(stop.statement) - names_in(getattr(stop.statement, "value", []))
+        twins = (it for it in owners if isinstance(job, Loading) and it.kind == job.kind and not it.steps)
+        unused = [it.root for it in twins if it.root.kind == "global" and it.root.name not in names_in(stop.body)]
+        replaced = [it.root for it in owners if it.root.name in targets and it.root.function == function]
+        for old in [*replaced, *(unused if function is None else ())][:1]:
+            holders = _holders(snapshot, old, device)
+            size = snapshot.exclusive_amounts(holders).get(device, 0)
+            roots = list(dict.fromkeys([old, *(snapshot.holdings[at].root for at in sorted(holders))]))
+            names = [it.name for it in roots if it.function == function and it.kind == old.kind]
+            # A list of models, or a variable that this code cannot reach, has it on purpose.
+            is_kept = any(_is_collection(snapshot.holdings[at]) for at in holders)
+            if size < evidence.warn_above or is_kept or any(not it.is_pin and it.name not in names for it in roots):
+                continue
+            fix = _release_first(evidence, stop.statement, names, old.kind == "global", is_replaced=bool(replaced))
+            holding = f"{listed([f'`{it}`' for it in names])} still hold{'s' * (len(names) == 1)}"
+            message = (
+                f"{holding} the old model, {format_size(size)} {on_device(device)},"
+                " and the new one does not fit beside it"
+            )
+            why = (
+                _TWO_AT_ONCE if replaced else "This cell loads a model of the same class, and does not use the old one."
+            )
+            why += " What was made from the old model keeps it too." * (len(names) > 1)
+            finding = Finding(CODE, "warning", message, why, size, device, names[0], stop.location, fixes=(fix,))
+            yield Claim(
+                replace(finding, severity="note", standing=False, other_holders=tuple(names[1:])), is_waste=True
+            )
+            return
+
+
+def _holders(snapshot: Snapshot, old: Root, device: str) -> frozenset[int]:
+    """Every holding of each variable that has a noticeable part of the model."""
+    own = {at for at, it in enumerate(snapshot.holdings) if it.root == old}
+    parts = [it for it in snapshot.parts if it.device == device and not own.isdisjoint(it.holders)]
+    roots = {snapshot.holdings[at].root for at in sharers(parts)}
+    return frozenset(at for at, it in enumerate(snapshot.holdings) if it.root in roots)
+
+
+def _is_collection(holding: Holding) -> bool:
+    return (
+        holding.kind in ("list", "dict") and not holding.steps and not holding.root.is_pin and holding.weight_bytes > 0
+    )
+
+
+def _release_first(
+    evidence: Evidence, statement: ast.stmt, names: list[str], is_global: bool, is_replaced: bool
+) -> Fix:
+    title, command = "Let go of the old model before you load the new one", f"del {', '.join(names)}"
+    try:
+        if not is_replaced:
+            return offer(title + ", if you no longer need it", doubt(_LOST), run=f"{command}\n{FREE}")
+        _let_go(draft := Draft(evidence), place_of(evidence, statement), names)
+        fix = retry(draft, title, doubt(_LOST))
+        return replace(fix, release=tuple(dict.fromkeys([*names * is_global, *fix.release])))
+    except CannotRewrite as refusal:
+        return offer(title, doubt(_LOST), run=f"{command}\n{FREE}" if is_global else None, refusal=refusal)
+
+
+def _let_go(draft: Draft, place: Place, names: list[str]) -> None:
+    draft.need(place, "gc")
+    draft.at(place).insert_before(place.stmt, f"{' = '.join(names)} = None", "gc.collect()")
+
+
+def _replaced(evidence: Evidence, previous: Snapshot) -> Iterator[Claim]:
+    """The peak shows both copies, and the end of the cell only one."""
+    before = {it.path: it for it in previous.holdings if it.is_model and not it.steps and it.root.kind == "global"}
+    for new in (it for it in evidence.snapshot.holdings if it.is_model and it.path in before and it.owned):
+        old, device = before[new.path], main_device(new.owned)
+        usage, size = evidence.memory[device], min(new.weight_bytes, old.weight_bytes)
+        fell = (usage.peak or 0) - (usage.after or 0)
+        if old.identity == new.identity or size < evidence.warn_above or min(fell, usage.rise or 0) < 0.8 * size:
+            continue
+        stores = evidence.program.record.notebook.history.get(new.path, [])
+        place = next((it.place for it in stores if it.place and it.place.top.code is evidence.cells[-1]), None)
+        if (
+            place is None
+            or new.path in evidence.program.record.reads.get(place.top.code, {})
+            or not nodes_of(ast.Call, place.stmt)
+        ):
+            continue
+        fix = attempt(
+            evidence, "Let go of the old model first", doubt(_LOST), partial(_let_go, place=place, names=[new.path])
+        )
+        message = f"`{new.path}` was loaded while the old model still took {format_size(size)} {on_device(device)}"
+        severity: Severity = "warning" if 2 * (usage.peak or 0) > (usage.limit or 0) > 0 else "note"
+        yield Claim(
+            Finding(
+                CODE,
+                severity,
+                message,
+                _TWO_AT_ONCE,
+                size,
+                device,
+                new.path,
+                locate(place),
+                fixes=(fix,),
+                standing=False,
+            )
+        )
+
+
+RULE = Rule(CODE, check, WASTE, order=58, while_running=False)

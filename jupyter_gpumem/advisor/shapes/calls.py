@@ -1,0 +1,135 @@
+"""The results of the calls whose shapes are known. A method's receiver counts as its first argument."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jupyter_gpumem.model.facts.values import Array, Model, Shape
+from jupyter_gpumem.sizing import shapes
+from jupyter_gpumem.sizing.shapes import ITEM_BYTES
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+VIEWS = _words("contiguous detach expand_dims flatten permute ravel reshape squeeze t transpose unsqueeze view")
+REDUCTIONS = _words("all amax amin any argmax argmin logsumexp max mean min norm prod std sum var")
+PRODUCTS = _words("bmm dot matmul mm")
+LOSSES = _words("huber_loss l1_loss mse_loss smooth_l1_loss")
+PAIRED = LOSSES | _words("add div divide eq maximum minimum mul multiply sub subtract")
+MOVES = _words("cpu cuda to")
+_SAME = MOVES | _words(
+    "abs array as_tensor asarray clamp clip clone copy cos dropout exp from_numpy gelu log log_softmax masked_fill"
+    " normalize numpy ones_like pow relu sigmoid sin softmax sqrt square tanh tensor zeros_like"
+)
+_CASTS = {"bfloat16": "bfloat16", "double": "float64", "float": "float32", "half": "float16", "long": "int64"}
+_MAKERS = _words("empty full ones rand randn zeros")
+
+
+def with_type(array: Array, dtype: str) -> Array:
+    return replace(array, dtype=dtype, item_bytes=ITEM_BYTES[dtype])
+
+
+def combined(operands: Sequence[Array], shape: Shape | None) -> Array | None:
+    """A result of that shape, in the widest of the operands' types."""
+    widest = max(operands, key=lambda it: (it.is_floating, bool(it.shape), it.item_bytes))
+    has_graph = any(it.has_graph for it in operands)
+    return None if shape is None else replace(widest, shape=shape, has_graph=has_graph, is_sparse=False)
+
+
+def output_of(model: Model, first: Array) -> Array | None:
+    """A guess from the model's last linear layer, which only the bytes of a request can confirm."""
+    if not model.parameters:
+        return first
+    if model.out_features is None or model.dtype not in ITEM_BYTES:
+        return None
+    rows = first.shape[:1] if model.convolves else first.shape[:-1] if first.is_floating else first.shape
+    return replace(
+        with_type(first, model.dtype), shape=(*rows, model.out_features), has_graph=model.trainable_bytes > 0
+    )
+
+
+def result_of(name: str, package: str, given: Sequence[Any], named: Mapping[str, Any]) -> Any:
+    """`package` is "torch" or "numpy" for a function of either, and else empty."""
+    if name in _MAKERS and package and (sizes := _sizes(given[:1] if name == "full" or package == "numpy" else given)):
+        dtype = named.get("dtype", "float32" if package == "torch" else "float64")
+        return Array(sizes, dtype, ITEM_BYTES[dtype], library=package) if _is_type(dtype) else None
+    arrays = [it for it in given if isinstance(it, Array)]
+    if name == "einsum" and arrays and isinstance(given[0], str):
+        return combined(arrays, shapes.einsum(given[0], [it.shape for it in arrays]))
+    if not given or not isinstance(first := given[0], Array):
+        return None
+    if name in ("len", "size"):
+        at = given[1] if len(given) > 1 else 0 if name == "len" else None
+        return first.shape if at is None else first.shape[at] if _is_axis(at, first.shape) else None
+    if name in _SAME or name in _CASTS or name == "astype":
+        dtype = _CASTS.get(name) or next((it for it in (*given[1:], named.get("dtype")) if _is_type(it)), None)
+        return with_type(first, dtype) if dtype else first
+    if name in REDUCTIONS and len(arrays) == 1:
+        axes = axes_of(given, named, first.shape)
+        keeps = named.get("keepdim") is True or named.get("keepdims") is True
+        result = combined(arrays, shapes.reduced(first.shape, axes, keeps)) if axes is not None else None
+        return with_type(result, "int64") if result and name.startswith("arg") else result
+    if name in VIEWS:
+        return combined([first], _viewed(name, first.shape, _sizes([*given[1:], *named.values()])))
+    return _of_two(name, arrays[0], arrays[1]) if len(arrays) > 1 else None
+
+
+def axes_of(given: Sequence[Any], named: Mapping[str, Any], shape: Shape) -> Shape | None:
+    """Those that a reduction takes away. None if they are not known."""
+    axes = [it for key, it in named.items() if key in ("dim", "axis")] or given[1:2]
+    return (_sizes(axes) or None) if axes else tuple(range(len(shape)))
+
+
+def _of_two(name: str, one: Array, other: Array) -> Array | None:
+    if name in PRODUCTS:
+        shape = shapes.product(one.shape, other.shape)
+    elif name in PAIRED:
+        shape = shapes.broadcast(one.shape, other.shape)
+    elif name == "cdist" and len(other.shape) > 1:
+        shape = (*one.shape[:-1], other.shape[-2])
+    elif name == "outer":
+        shape = (math.prod(one.shape), math.prod(other.shape))
+    else:
+        return None
+    return combined([one, other], shape)
+
+
+def _viewed(name: str, shape: Shape, numbers: Shape) -> Shape | None:
+    match name, numbers:
+        case (("unsqueeze" | "expand_dims"), (at,)):
+            return shapes.with_axis(shape, at)
+        case "squeeze", _:
+            gone = {it % len(shape) for it in numbers} if numbers and shape else range(len(shape))
+            return tuple(size for at, size in enumerate(shape) if size != 1 or at not in gone)
+        case (("reshape" | "view"), (_, *_)):
+            return shapes.reshaped(shape, numbers)
+        case (("flatten" | "ravel"), (() | (_,))):
+            return shapes.reshaped(shape, (*shape[: sum(numbers)], -1))
+        case (("t" | "transpose"), ()):
+            return shape[::-1]
+        case "transpose", (one, other):
+            return shapes.swapped(shape, one, other)
+        case (("permute" | "transpose"), _) if len(numbers) == len(shape) and all(
+            _is_axis(it, shape) for it in numbers
+        ):
+            return tuple(shape[it] for it in numbers)
+    return shape if name in ("contiguous", "detach") else None
+
+
+def _sizes(values: Sequence[Any]) -> Shape:
+    """From `f(2, 3)` or `f((2, 3))`. Empty unless all are known."""
+    flat = values[0] if len(values) == 1 and type(values[0]) is tuple else values
+    return tuple(flat) if all(type(it) is int for it in flat) else ()
+
+
+def _is_type(value: object) -> bool:
+    return type(value) is str and value in ITEM_BYTES
+
+
+def _is_axis(at: object, shape: Shape) -> bool:
+    return type(at) is int and -len(shape) <= at < len(shape)

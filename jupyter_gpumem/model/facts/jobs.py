@@ -1,0 +1,74 @@
+"""What the frames of a failure say beyond the user's lines."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from jupyter_gpumem.model.facts.values import Array, Model, Trainer, Transformer, Variables
+
+Phase = Literal["loading", "forward", "backward", "optimizer"]
+
+
+@dataclass(frozen=True, slots=True)
+class Loading:
+    """A model is being built, loaded or moved."""
+
+    kind: str  # the name of its class
+    model: Model | None = None  # None while only a part of it exists
+    transformer: Transformer | None = None
+    dtype: str = "float32"
+
+
+@dataclass(frozen=True, slots=True)
+class Training:
+    trainer: Trainer
+    inputs: tuple[Array, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Evaluation:
+    """A trainer's loop that has gathered the outputs of some batches."""
+
+    trainer: Trainer
+    gathered: Array
+    rows: int | None = None  # of the whole data set
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    model: Model
+    prompts: int
+    rows: int  # one for each beam or returned sequence of each prompt
+    prompt_tokens: int
+    tokens: int  # so far, the prompt included
+    most_tokens: int
+    can_offload: bool = False  # the installed version can keep the cache in RAM, and this call does not
+
+
+Job = Loading | Training | Evaluation | Generation
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A model's or a layer's call that was under way."""
+
+    model: Model
+    inputs: tuple[Array, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    """After a failure it has all fields. After a high peak it has only `notebook`."""
+
+    notebook: Variables = field(default_factory=dict)  # what the cell mentions
+    frames: tuple[Variables, ...] = ()  # what the code of each frame of `Snapshot.stack` mentions
+    span: tuple[int, int, int, int] | None = None  # of the user's expression that failed, as `ast` counts
+    functions: tuple[str, ...] = ()  # of libraries, that were running below the user's last line
+    phase: Phase | None = None
+    outermost: Call | None = None
+    innermost: Call | None = None
+    job: Job | None = None
+    installed: frozenset[str] = frozenset()  # of the libraries that a fix may import
+    dtype_keyword: str = "dtype"  # as the installed transformers spells it
+    has_bfloat16: bool = False  # the device computes in it natively

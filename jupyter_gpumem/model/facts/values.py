@@ -1,0 +1,124 @@
+"""Descriptions of the values that code mentions. They hold sizes and settings, and none of the data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from jupyter_gpumem.model.report import RAM
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Array:
+    """A tensor, an array, a sparse matrix or a data frame."""
+
+    shape: Shape
+    dtype: str  # as NumPy spells it
+    item_bytes: int
+    device: str = RAM
+    library: str = "numpy"
+    has_graph: bool = False
+    is_sparse: bool = False
+
+    @property
+    def bytes(self) -> int:
+        """As a dense array."""
+        return math.prod(self.shape) * self.item_bytes
+
+    @property
+    def is_floating(self) -> bool:
+        return "float" in self.dtype
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """The largest tensor of a model."""
+
+    layer: str  # the path to its layer, such as `.head[0]`
+    kind: str  # the name of that layer's class
+    shape: Shape
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Transformer:
+    """What a transformer's config says of its size."""
+
+    layers: int
+    hidden: int
+    heads: int
+    key_heads: int
+    head_size: int
+    intermediate: int  # the width of its feed-forward layers
+    vocabulary: int = 0
+    experts: int = 1
+    is_gated: bool = False  # a feed-forward block has three matrices
+    is_tied: bool = True  # the output layer shares the embedding's weights
+    is_eager: bool = False  # attention builds the whole table of scores
+    window: int | None = None  # the most tokens that every layer caches
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    """A model or one layer."""
+
+    kind: str  # the name of its class
+    parameters: int = 0
+    bytes: int = 0  # of its weights, wherever they are or are to be
+    dtype: str = "float32"  # that most of them have
+    on: Mapping[str, int] = field(default_factory=dict)  # bytes by device
+    trainable_bytes: int = 0
+    largest: Weight | None = None
+    matrix_sides: int = 0  # the rows and columns of all its linear layers, which LoRA has for each unit of rank
+    out_features: int | None = None  # of its last linear layer
+    recurrent_width: int = 0  # the hidden sizes of all recurrent layers and directions
+    convolves: bool = False
+    has_batch_norm: bool = False
+    is_time_first: bool = False  # a layer takes [time, batch, features]
+    is_checkpointed: bool = False
+    has_adapter: bool = False
+    transformer: Transformer | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Optimizer:
+    kind: str  # the name of its class
+    weight_bytes: int
+    has_momentum: bool = False
+    is_amsgrad: bool = False
+    is_foreach: bool = False  # its step works on all weights at once, and so needs a temporary as large as they are
+
+
+@dataclass(frozen=True, slots=True)
+class Lengths:
+    """Of the samples of a data set."""
+
+    median: int
+    longest: int
+
+
+@dataclass(frozen=True, slots=True)
+class Loader:
+    batch: int | None
+    lengths: Lengths | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Trainer:
+    """A library's object that runs the loops."""
+
+    library: str
+    model: Model | None = None
+    optimizer: Optimizer | None = None
+    batch: int | None = None
+    accumulation: int = 1
+    lengths: Lengths | None = None
+    is_mixed: bool = False  # it trains in mixed precision
+    gathers: bool = False  # an evaluation keeps each batch's whole output for its metrics
+
+
+Described = Array | Model | Optimizer | Loader | Trainer | int
+Variables = Mapping[str, Described]  # by path, as `ast.unparse` writes it

@@ -1,0 +1,42 @@
+"""Reads Lightning's `Trainer`, under either of its import names."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from jupyter_gpumem.model.facts.jobs import Facts, Training
+from jupyter_gpumem.model.facts.values import Loader, Optimizer, Trainer
+from jupyter_gpumem.probes.frames import Stack, locals_in
+from jupyter_gpumem.probes.scan.reader import Describer, Reader
+
+_PACKAGES = ("lightning", "pytorch_lightning")
+
+
+class LightningReader(Reader):
+    def read_failure(self, facts: Facts, stack: Stack, describer: Describer) -> Facts:
+        for package in _PACKAGES:
+            fit = locals_in(stack, package, "_fit_impl")
+            if not fit or facts.phase == "loading" or locals_in(stack, package, "_evaluation_step"):
+                continue
+            trainer = fit.get("self")
+            optimizers = describer.get(trainer, "strategy", "_optimizers")
+            optimizer = describer.describe(optimizers[0]) if type(optimizers) is list and optimizers else None
+            loader = describer.describe(fit.get("train_dataloaders"))
+            accumulation = describer.get(trainer, "accumulate_grad_batches")
+            precision = describer.get(trainer, "strategy", "_precision_plugin", "precision")
+            described = Trainer(
+                "lightning",
+                describer.model(fit.get("model")),
+                optimizer if isinstance(optimizer, Optimizer) else None,
+                loader.batch if isinstance(loader, Loader) else None,
+                accumulation if type(accumulation) is int else 1,
+                loader.lengths if isinstance(loader, Loader) else None,
+                is_mixed=type(precision) is str and "mixed" in precision,
+            )
+            loops = [it for it in stack if it[0].f_code.co_filename.endswith("training_epoch_loop.py")]
+            inputs = describer.arrays(locals_in(loops, package, "advance").get("batch"))
+            return replace(facts, job=Training(described, inputs))
+        return facts
+
+
+READER = LightningReader

@@ -1,0 +1,145 @@
+"""Describes torch's models, optimizers and loaders, and what torch was doing when memory ran out."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from jupyter_gpumem.model.facts.jobs import Call, Facts, Loading, Phase
+from jupyter_gpumem.model.facts.values import Array, Described, Loader, Model, Optimizer, Weight
+from jupyter_gpumem.model.report import RAM
+from jupyter_gpumem.probes.frames import Stack, locals_of, package_of
+from jupyter_gpumem.probes.frameworks.torch.access import Torch
+from jupyter_gpumem.probes.scan.kinds import Form, Kinds, table, variables_of
+from jupyter_gpumem.probes.scan.reader import Describer
+
+_CALLS = ("_call_impl", "forward")
+_WRAPPED = ("module", "_orig_mod")  # where DataParallel and torch.compile keep the user's model
+
+
+def describe(value: Any, torch: Torch, describer: Describer) -> Described | None:
+    kind = describer.kinds.of(value)
+    if kind.base is torch.tensor_type:
+        return torch.array(value)
+    if kind.base is torch.module_type:
+        return _model(value, torch, describer.kinds)
+    if kind.base is torch.optimizer_type:
+        wrapped = (describer.get(value, it) for it in ("optimizer", "_optimizer"))  # by accelerate or Lightning
+        return _optimizer(next((it for it in wrapped if it is not None), value), describer)
+    if describer.is_a(value, "torch", "DataLoader"):
+        batch = describer.get(value, "batch_size") or describer.get(value, "batch_sampler", "batch_size")
+        return Loader(batch if type(batch) is int else None, describer.lengths(describer.get(value, "dataset")))
+    return None
+
+
+def layers_of(module: object, kinds: Kinds, seen: set[int], path: str = "") -> Iterator[tuple[str, str, Any]]:
+    """The path, class and attributes of each, in the order of their definition. That is mostly the order of calls."""
+    kind = kinds.of(module)
+    if kind.form is Form.MODEL and id(module) not in seen:
+        seen.add(id(module))
+        variables = variables_of(module, kind)
+        yield path, kind.name, variables
+        for name, inner in table(variables, "_modules").items():
+            step = "" if name in _WRAPPED and not kind.is_users else f"[{name}]" if name.isdecimal() else f".{name}"
+            yield from layers_of(inner, kinds, seen, path + step)
+
+
+def _model(module: object, torch: Torch, kinds: Kinds) -> Model:
+    weights: dict[int, tuple[Array, Weight]] = {}
+    sides, outputs, recurrent = 0, None, 0
+    layers = list(layers_of(module, kinds, set()))
+    for path, kind, variables in layers:
+        for name, weight in table(variables, "_parameters").items():
+            if kinds.of(weight).form is not Form.TENSOR:
+                continue
+            array = torch.array(weight)
+            weights.setdefault(id(weight), (array, Weight(path, kind, array.shape, array.bytes)))
+            if name == "weight" and len(array.shape) == 2 and "num_embeddings" not in variables:
+                sides, outputs = sides + sum(array.shape), array.shape[1 if "nf" in variables else 0]
+            elif name.startswith("weight_hh") and "num_layers" in variables:
+                recurrent += array.shape[-1]
+    on, dtypes = Counter[str](), Counter[str]()
+    for array, _ in weights.values():
+        on[array.device] += array.bytes
+        dtypes[array.dtype] += array.bytes
+    own = [it for _, _, it in layers]
+    return Model(
+        kinds.of(module).name,
+        parameters=sum(math.prod(it.shape) for it, _ in weights.values()),
+        bytes=on.total(),
+        dtype=max(dtypes, key=dtypes.__getitem__, default="float32"),
+        on={device: size for device, size in on.items() if device != "meta"},
+        trainable_bytes=sum(it.bytes for it, _ in weights.values() if it.has_graph),
+        largest=max((it for _, it in weights.values()), key=lambda it: it.bytes, default=None),
+        matrix_sides=sides,
+        out_features=outputs,
+        recurrent_width=recurrent,
+        convolves=any("out_channels" in it and "kernel_size" in it for it in own),
+        has_batch_norm=any(it.get("track_running_stats") is True for it in own),
+        is_time_first=any(it.get("batch_first") is False for it in own),
+        is_checkpointed=any(
+            it.get(name) is True for it in own for name in ("gradient_checkpointing", "activation_checkpointing")
+        ),
+    )
+
+
+def _optimizer(optimizer: object, describer: Describer) -> Optimizer | None:
+    groups = describer.get(optimizer, "param_groups")
+    if type(groups) is not list or not groups or type(first := groups[0]) is not dict:
+        return None
+    weights = [it for group in groups if type(group) is dict for it in group.get("params", ())]
+    arrays = [it for it in map(describer.describe, weights) if isinstance(it, Array) and it.has_graph]
+    is_default = "foreach" in first and first["foreach"] is None and first.get("fused") is not True
+    return Optimizer(
+        describer.kinds.of(optimizer).name,
+        sum(it.bytes for it in arrays),
+        has_momentum=type(momentum := first.get("momentum")) in (int, float) and momentum != 0,
+        is_amsgrad=first.get("amsgrad") is True,
+        is_foreach=first.get("foreach") is True or (is_default and any(it.device != RAM for it in arrays[:1])),
+    )
+
+
+def read_failure(facts: Facts, stack: Stack, torch: Torch, describer: Describer) -> Facts:
+    calls: list[Call] = []
+    phase: Phase | None = None
+    loading = None
+    for frame, _ in stack:
+        function = frame.f_code.co_name
+        if function == "_engine_run_backward" and package_of(frame) == "torch":
+            phase = "backward"
+        if function not in (*_CALLS, "__init__", "_apply", "step", "load_state_dict"):
+            continue
+        variables = locals_of(frame)
+        owner = variables.pop("self", None)
+        if describer.kinds.of(owner).form is Form.OPTIMIZER:
+            phase = "optimizer"
+        elif (model := describer.model(owner)) is None:
+            continue
+        elif function in _CALLS:
+            inputs = _inputs(variables, function, describer)
+            calls += [Call(model, inputs)] * bool(inputs)
+            phase = "backward" if phase == "backward" else "forward"  # checkpointing calls layers in backward
+        elif function in ("__init__", "_apply") and loading is None and phase is None:
+            whole = model if function == "_apply" else None
+            phase, loading = (
+                "loading",
+                Loading(model.kind, whole, dtype=whole.dtype if whole else torch.default_dtype()),
+            )
+    return replace(
+        facts,
+        phase=facts.phase or phase,
+        outermost=next((it for it in calls if it.model.parameters), None),
+        innermost=calls[-1] if calls else None,
+        job=facts.job or loading,
+        has_bfloat16=torch.has_bfloat16(),
+    )
+
+
+def _inputs(variables: dict[str, Any], function: str, describer: Describer) -> tuple[Array, ...]:
+    """A `forward` may have rebound its arguments, or added to them. `_call_impl` still has them as they came."""
+    if function == "forward":
+        return describer.arrays(variables)[:1]
+    return describer.arrays([variables.get("args"), variables.get("kwargs")])

@@ -1,0 +1,165 @@
+"""Reads transformers' configs, its `Trainer`, and the frames of loading, training, evaluation and `generate`."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+from jupyter_gpumem.model.facts.jobs import Evaluation, Facts, Generation, Job, Loading, Training
+from jupyter_gpumem.model.facts.values import Array, Described, Model, Optimizer, Trainer, Transformer
+from jupyter_gpumem.probes.frames import Stack, locals_in
+from jupyter_gpumem.probes.scan.reader import Describer, Reader
+from jupyter_gpumem.probes.user_code import module_variables
+
+_PACKAGE = "transformers"
+# What the configs of different architectures call each size.
+_SIZES = {
+    "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers"),
+    "hidden": ("hidden_size", "n_embd", "d_model", "dim"),
+    "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads"),
+    "key_heads": ("num_key_value_heads",),
+    "head_size": ("head_dim", "d_kv"),
+    "intermediate": ("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", "d_ff", "decoder_ffn_dim"),
+    "vocabulary": ("vocab_size",),
+    "experts": ("num_local_experts", "num_experts", "n_routed_experts"),
+}
+_FIRST_WITH_DTYPE = (4, 56)  # before it, the keyword was `torch_dtype`
+
+
+class TransformersReader(Reader):
+    def describe(self, value: object, describer: Describer) -> Described | None:
+        return _trainer(value, describer) if describer.is_a(value, _PACKAGE, "Trainer") else None
+
+    def amend(self, model: Model, value: object, describer: Describer) -> Model:
+        if not describer.is_a(value, _PACKAGE, "PreTrainedModel"):
+            return model
+        return replace(model, transformer=_transformer(describer.get(value, "config"), describer))
+
+    def read_failure(self, facts: Facts, stack: Stack, describer: Describer) -> Facts:
+        version = module_variables(sys.modules.get(_PACKAGE)).get("__version__")
+        if type(version) is str and tuple(map(int, version.split(".")[:2])) < _FIRST_WITH_DTYPE:
+            facts = replace(facts, dtype_keyword="torch_dtype")
+        readers = (_loading, _generation, _evaluation, _training)
+        job = next(filter(None, (read(stack, describer) for read in readers)), None)
+        if isinstance(job, Loading):
+            return replace(facts, job=job, phase="loading")
+        return facts if job is None else replace(facts, job=job)
+
+
+def _transformer(config: object, describer: Describer) -> Transformer | None:
+    if (text := describer.get(config, "text_config")) is not None:
+        config = text
+    size = {
+        field: next((it for name in names if type(it := describer.get(config, name)) is int), 0)
+        for field, names in _SIZES.items()
+    }
+    if not (size["layers"] and size["hidden"] and size["heads"]):
+        return None
+    activation = describer.get(config, "hidden_act") or describer.get(config, "hidden_activation")
+    window, kinds = describer.get(config, "sliding_window"), describer.get(config, "layer_types")
+    all_slide = kinds is None or (type(kinds) is list and "full_attention" not in kinds)
+    return Transformer(
+        size["layers"],
+        size["hidden"],
+        size["heads"],
+        size["key_heads"] or (1 if describer.get(config, "multi_query") is True else size["heads"]),
+        size["head_size"] or size["hidden"] // size["heads"],
+        size["intermediate"] or 4 * size["hidden"],
+        size["vocabulary"],
+        size["experts"] or 1,
+        is_gated=activation in ("silu", "swish") or describer.get(config, "rms_norm_eps") is not None,
+        is_tied=describer.get(config, "tie_word_embeddings") is not False,
+        is_eager=describer.get(config, "_attn_implementation_internal") == "eager",
+        window=window if type(window) is int and all_slide else None,
+    )
+
+
+def _trainer(trainer: object, describer: Describer) -> Trainer:
+    def argument(name: str) -> Any:
+        return describer.get(trainer, "args", name)
+
+    optimizer = describer.describe(describer.get(trainer, "optimizer"))
+    batch, accumulation = argument("per_device_train_batch_size"), argument("gradient_accumulation_steps")
+    return Trainer(
+        _PACKAGE,
+        describer.model(describer.get(trainer, "model")),
+        optimizer if isinstance(optimizer, Optimizer) else None,
+        batch if type(batch) is int else None,
+        accumulation if type(accumulation) is int else 1,
+        describer.lengths(describer.get(trainer, "train_dataset")),
+        is_mixed=argument("fp16") is True or argument("bf16") is True,
+        gathers=describer.get(trainer, "compute_metrics") is not None
+        and describer.get(trainer, "preprocess_logits_for_metrics") is None
+        and argument("batch_eval_metrics") is not True,
+    )
+
+
+def _loading(stack: Stack, describer: Describer) -> Job | None:
+    """`from_pretrained` has the whole model before it has any weights. A constructor has only the config."""
+    built = [locals_in([it], _PACKAGE, "from_pretrained", "_from_config", "__init__") for it in stack]
+    model = next(filter(None, (describer.model(it.get("model")) for it in built if "cls" in it)), None)
+    part = next((it["self"] for it in built if describer.is_a(it.get("self"), _PACKAGE, "PreTrainedModel")), None)
+    if model is not None:
+        return Loading(model.kind, model, model.transformer, model.dtype)
+    if part is None:
+        return None
+    begun = (describer.model(it.get("self")) for it in built)
+    dtype = next((it.dtype for it in begun if it and it.parameters), "float32")
+    config = _transformer(describer.get(part, "config"), describer)
+    return Loading(describer.kinds.of(part).name, None, config, dtype)
+
+
+def _generation(stack: Stack, describer: Describer) -> Job | None:
+    loop = locals_in(stack, _PACKAGE, "_sample", "_beam_search")
+    model, ids = describer.model(loop.get("self")), describer.describe(loop.get("input_ids"))
+
+    def setting(name: str) -> Any:
+        return describer.get(loop.get("generation_config"), name)
+
+    def number(value: object) -> int:
+        return value if type(value) is int else 0
+
+    most, new = number(setting("max_length")), number(setting("max_new_tokens"))
+    if not (model and isinstance(ids, Array) and len(ids.shape) == 2 and most) or setting("use_cache") is False:
+        return None
+    offered = module_variables(sys.modules.get(f"{_PACKAGE}.generation.configuration_utils"))
+    is_plain = setting("cache_implementation") in (None, "dynamic")
+    return Generation(
+        model,
+        prompts=ids.shape[0] // max(1, number(setting("num_beams")), number(setting("num_return_sequences"))),
+        rows=ids.shape[0],
+        prompt_tokens=most - new if new else ids.shape[1],
+        tokens=max(ids.shape[1], number(loop.get("cur_len"))),
+        most_tokens=most,
+        can_offload=is_plain and "offloaded" in offered.get("ALL_CACHE_IMPLEMENTATIONS", ()),
+    )
+
+
+def _evaluation(stack: Stack, describer: Describer) -> Job | None:
+    loop = locals_in(stack, _PACKAGE, "evaluation_loop")
+    gathered = describer.arrays([describer.get(loop.get("all_preds"), it) for it in ("tensors", "arrays")])
+    if not gathered:
+        return None
+    dataset = loop.get("eval_dataset")
+    rows = len(dataset) if type(dataset) in (list, tuple) else _arrow_rows(dataset, describer)  # type: ignore[arg-type]
+    return Evaluation(_trainer(loop.get("self"), describer), max(gathered, key=lambda it: it.bytes), rows)
+
+
+def _arrow_rows(dataset: object, describer: Describer) -> int | None:
+    """Of a `datasets.Dataset`. After a shuffle or a selection, a table of indices says which rows it has."""
+    tables = (describer.get(dataset, it, "table") for it in ("_indices", "_data"))
+    return next((int(it.num_rows) for it in tables if describer.is_a(it, "pyarrow", "Table")), None)
+
+
+def _training(stack: Stack, describer: Describer) -> Job | None:
+    loop = locals_in(stack, _PACKAGE, "_run_epoch") or locals_in(stack, _PACKAGE, "_inner_training_loop")
+    if not loop or locals_in(stack, _PACKAGE, "evaluation_loop"):
+        return None
+    inputs = loop.get("inputs")
+    return Training(
+        _trainer(loop.get("self"), describer), describer.arrays([describer.get(inputs, "input_ids"), inputs])
+    )
+
+
+READER = TransformersReader

@@ -1,0 +1,100 @@
+"""Describes what the code that failed or peaked was working on. The source says which values are worth a look."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.machinery import PathFinder
+from itertools import islice
+from types import FrameType, TracebackType
+from typing import Any
+
+from jupyter_gpumem.advisor.source.parsing import parse
+from jupyter_gpumem.advisor.source.syntax import PATHS, function_at, walk
+from jupyter_gpumem.model.evidence import Code, Frame
+from jupyter_gpumem.model.facts.jobs import Facts
+from jupyter_gpumem.model.facts.values import Variables
+from jupyter_gpumem.probes.describer import Describer
+from jupyter_gpumem.probes.frames import Stack, locals_of
+from jupyter_gpumem.probes.scan.reader import Reader
+
+_MOST_PATHS = 300
+_MOST_FRAMES = 12
+_FOR_FIXES = ("bitsandbytes", "peft")
+
+
+def peak_facts(cell: Code, namespace: Mapping[str, Any], readers: Sequence[Reader]) -> Facts:
+    with _describing(readers) as describer:
+        return Facts(_mentioned(cell, 0, [namespace], describer))
+
+
+def failure_facts(
+    stack: Stack, users: Sequence[Frame | None], traceback: TracebackType | None, readers: Sequence[Reader]
+) -> Facts:
+    """`users` has each frame of `stack` as the user sees it, and None for a library's."""
+    own = [(at, frame, it) for at, ((frame, _), it) in enumerate(zip(stack, users, strict=True)) if it]
+    below = [frame for frame, _ in stack[own[-1][0] + 1 if own else 0 :]]
+    with _describing(readers) as describer:
+        frames = tuple(
+            _mentioned(it.code, it.line, [locals_of(frame), frame.f_globals], describer)
+            if min(number, len(own) - number) < _MOST_FRAMES
+            else {}
+            for number, (_, frame, it) in enumerate(own)
+        )
+        facts = Facts(
+            notebook=frames[0] if frames else {},
+            frames=frames,
+            span=_span(traceback, *own[-1][1:]) if own else None,
+            functions=tuple(dict.fromkeys(it.f_code.co_name for it in below)),
+            installed=frozenset(it for it in _FOR_FIXES if PathFinder.find_spec(it)),
+        )
+        for reader in readers:
+            facts = reader.read_failure(facts, stack, describer)
+    return facts
+
+
+@contextmanager
+def _describing(readers: Sequence[Reader]) -> Iterator[Describer]:
+    with ExitStack() as entered:
+        for reader in readers:
+            entered.enter_context(reader.reading())
+        yield Describer(readers)
+
+
+def _mentioned(code: Code, line: int, scopes: Sequence[Mapping[str, Any]], describer: Describer) -> Variables:
+    """The values in the function around a line, or else in the whole cell. Those nearest to the line come first."""
+    if (parsed := parse(code.text)) is None:
+        return {}
+    nodes = [it for it in walk(function_at(parsed.tree, line) or parsed.tree) if isinstance(it, PATHS)]
+    paths = {keys: it for it in sorted(nodes, key=lambda it: abs(it.lineno - line)) if (keys := _keys(it))}
+    found = {}
+    for (name, *steps), node in islice(paths.items(), _MOST_PATHS):
+        start = next((it[str(name)] for it in scopes if name in it), None)
+        if (described := describer.describe(describer.follow(start, steps))) is not None:
+            found[ast.unparse(node)] = described
+    return found
+
+
+def _keys(node: ast.expr) -> tuple[str | int, ...]:
+    """Empty unless the node is a name, followed by attributes and constant keys."""
+    match node:
+        case ast.Name(name):
+            return (name,)
+        case ast.Attribute(owner, key) | ast.Subscript(owner, ast.Constant(str(key) | int(key))) if keys := _keys(
+            owner
+        ):
+            return (*keys, key)
+    return ()
+
+
+def _span(traceback: TracebackType | None, frame: FrameType, user: Frame) -> tuple[int, int, int, int] | None:
+    """Python has kept the columns of each instruction since 3.11."""
+    while traceback is not None and traceback.tb_frame is not frame:
+        traceback = traceback.tb_next
+    if traceback is None or (positions := getattr(frame.f_code, "co_positions", None)) is None:
+        return None
+    first, last, start, end = next(islice(positions(), traceback.tb_lasti // 2, None), (None,) * 4)
+    if first is None or last is None or start is None or end is None:
+        return None
+    return user.line, start, user.line + last - first, end

@@ -1,0 +1,1 @@
+"""The arithmetic of shapes, weights and steps. It needs no framework, and runs no model."""

@@ -1,0 +1,76 @@
+"""The shapes of results, by NumPy's and torch's rules. None stands for operands that do not go together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from itertools import zip_longest
+
+from jupyter_gpumem.model.facts.values import Shape
+from jupyter_gpumem.model.report import RAM
+from jupyter_gpumem.model.sizes import GIB, MIB
+
+ITEM_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "int64": 8, "int32": 4, "uint8": 1, "bool": 1}
+
+_ROUNDING_BYTES = 2 * MIB
+_SHARED_SEGMENT_BYTES = 20 * MIB  # torch asks the driver for this much for any tensor of 1 to 10 MiB
+
+
+def is_request(size: int, requested: int | None, device: str) -> bool:
+    """Whether an error's figure stands for that many bytes. A GPU's is rounded up, and printed with two decimals."""
+    if not requested or not size:
+        return False
+    if device == RAM:
+        return 0 <= requested - size <= 64
+    printed = 0.006 * (GIB if requested >= GIB else MIB)
+    return requested > _SHARED_SEGMENT_BYTES and -printed <= requested - size <= _ROUNDING_BYTES + printed
+
+
+def broadcast(*shapes: Shape) -> Shape | None:
+    sizes = [set(it) - {1} for it in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)]
+    return None if any(len(it) > 1 for it in sizes) else tuple(min(it, default=1) for it in reversed(sizes))
+
+
+def product(left: Shape, right: Shape) -> Shape | None:
+    """Of `left @ right`."""
+    if not left or not right or left[-1] != right[-2 if len(right) > 1 else 0]:
+        return None
+    batch = broadcast(left[:-2], right[:-2])
+    return None if batch is None else (*batch, *left[-2:-1], *right[-1:] * (len(right) > 1))
+
+
+def reduced(shape: Shape, axes: Collection[int], keeps_axes: bool) -> Shape | None:
+    if not all(-len(shape) <= it < len(shape) for it in axes):
+        return None
+    gone = {it % len(shape) for it in axes}
+    return tuple(1 if at in gone else size for at, size in enumerate(shape) if keeps_axes or at not in gone)
+
+
+def reshaped(shape: Shape, sizes: Sequence[int]) -> Shape | None:
+    count, known = math.prod(shape), math.prod(it for it in sizes if it != -1)
+    result = tuple(count // known if it == -1 else it for it in sizes) if known else ()
+    return result if math.prod(result) == count else None
+
+
+def with_axis(shape: Shape, at: int) -> Shape:
+    at %= len(shape) + 1
+    return (*shape[:at], 1, *shape[at:])
+
+
+def swapped(shape: Shape, one: int, other: int) -> Shape | None:
+    if not all(-len(shape) <= it < len(shape) for it in (one, other)):
+        return None
+    sizes = list(shape)
+    sizes[one], sizes[other] = sizes[other], sizes[one]
+    return tuple(sizes)
+
+
+def einsum(formula: str, shapes: Sequence[Shape]) -> Shape | None:
+    inputs, arrow, output = formula.replace(" ", "").partition("->")
+    letters = inputs.split(",")
+    if not arrow or list(map(len, letters)) != list(map(len, shapes)):
+        return None
+    sizes = {
+        it: size for word, shape in zip(letters, shapes, strict=True) for it, size in zip(word, shape, strict=True)
+    }
+    return tuple(sizes[it] for it in output) if set(output) <= sizes.keys() else None

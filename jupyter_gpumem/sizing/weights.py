@@ -1,0 +1,63 @@
+"""What a model takes before it has seen any input: weights, gradients and the optimizer's state."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from jupyter_gpumem.model.facts.values import Model, Optimizer, Transformer
+
+LORA_RANK = 16
+# Bytes for each weight in bitsandbytes' formats, with their scales and with the embeddings left in 16 bits.
+QUANTIZED_BYTES = {8: 1.1, 4: 0.65}
+
+# Copies of the weights that an optimizer keeps, by a part of its name. Any other is taken to keep one.
+_STATE_COPIES = {"8bit": 0.5, "adafactor": 0, "adam": 2, "lamb": 2, "adadelta": 2, "sgd": 0}
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The bytes that stay from step to step."""
+
+    weights: int
+    gradients: int = 0
+    state: int = 0
+    update: int = 0  # temporaries of the optimizer's step, when the activations are gone
+
+    @property
+    def bytes(self) -> int:
+        return self.weights + self.gradients + self.state
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.bytes + self.update
+
+
+def state_copies(optimizer: Optimizer) -> float:
+    name = optimizer.kind.lower()
+    copies = next((count for part, count in _STATE_COPIES.items() if part in name), 1)
+    return copies + optimizer.has_momentum + optimizer.is_amsgrad
+
+
+def for_training(model: Model, optimizer: Optimizer | None) -> Standing:
+    if optimizer is None:
+        return Standing(model.bytes, model.trainable_bytes)
+    trained, largest = optimizer.weight_bytes, min(optimizer.weight_bytes, model.largest.bytes if model.largest else 0)
+    if "adafactor" in optimizer.kind.lower():
+        update = 3 * largest
+    else:
+        update = trained if optimizer.is_foreach and state_copies(optimizer) > optimizer.has_momentum else 0
+    return Standing(model.bytes, max(trained, model.trainable_bytes), round(state_copies(optimizer) * trained), update)
+
+
+def with_lora(model: Model, weight_bytes: int) -> Standing:
+    """An adapter in float32 on every linear layer, trained with AdamW."""
+    adapter = 4 * LORA_RANK * model.matrix_sides
+    return Standing(weight_bytes + adapter, adapter, 2 * adapter, adapter)
+
+
+def parameters_of(config: Transformer) -> int:
+    """For a model that could not be built. Biases and norms are left out."""
+    attention = 2 * config.hidden * config.head_size * (config.heads + config.key_heads)
+    feed_forward = (3 if config.is_gated else 2) * config.hidden * config.intermediate * config.experts
+    embeddings = config.vocabulary * config.hidden * (1 if config.is_tied else 2)
+    return config.layers * (attention + feed_forward) + embeddings

@@ -1,0 +1,57 @@
+import pytest
+
+from tests.advisor.common import SETUP
+
+REGRESSION = "head, X, y = nn.Linear(4, 1), torch.randn({rows}, 4), torch.randn({rows})"
+POINTS = "rng = np.random.default_rng(0)\na, b = rng.normal(size=(160, 128)), rng.normal(size=(500, 128))"
+TENSORS = "torch.manual_seed(0)\na, b = torch.randn(320, 128), torch.randn(500, 128)"
+
+
+@pytest.mark.parametrize("loss", ["F.mse_loss(head(X), y)", "criterion(head(X), y)", "((y - head(X)) ** 2).mean()"])
+def test_a_column_against_a_vector_is_a_slip(notebook, loss):
+    setup = REGRESSION.format(rows=2_000_000) + "\ncriterion = nn.MSELoss()"
+    played = notebook.run_out("broadcast-blowup", SETUP, setup, f"loss = {loss}  # <-")
+    assert "[2000000, 1]" in played.first["message"] and "batch" not in str(played.first["fixes"])
+    assert played.first["fixes"][0]["keeps_results"] is False
+    notebook.get_through(played, "torch.isclose(loss, (head(X)[:, 0] - y).square().mean())")
+
+
+def test_a_slip_that_fitted_is_a_warning(notebook):
+    played = notebook.play(SETUP, REGRESSION.format(rows=4000), "%%gpumem\nloss = (head(X) - y).abs().mean().item()")
+    assert (played.first["rule"], played.first["severity"]) == ("broadcast-blowup", "warning")
+
+
+@pytest.mark.parametrize(
+    ("setup", "cell", "code"),
+    [
+        (POINTS, "d = np.abs(a[:, np.newaxis] - b).max(axis=2)", "np.concatenate("),
+        (
+            POINTS,
+            "def gaps(p, q):\n    return np.linalg.norm(p[:, None, :] - q[None], axis=-1)\nd = gaps(a, b)",
+            "p[start :",
+        ),
+        (TENSORS, "d = (a.unsqueeze(1) - b.unsqueeze(0)).pow(2).sum(2)", "torch.cdist(a, b).square()"),
+        (TENSORS, "d = (b[None] - a[:, None]).abs().sum(-1)", "torch.cdist(a, b, p=1)"),
+        (TENSORS, "d = (a[:, None] * b).tanh().mean(-1)", "torch.cat("),
+    ],
+)
+def test_a_table_that_is_only_reduced_is_never_built_and_the_result_stays(notebook, setup, cell, code):
+    played = notebook.play(SETUP, setup, f"%%gpumem\n{cell}")
+    assert played.first["rule"] == "broadcast-blowup"
+    fix, before = played.first["fixes"][0], notebook.value("_fingerprint(d)")
+    assert code in fix["edits"][0]["source"]
+    assert notebook.play_fixed(played, fix).report["findings"] == []
+    after = notebook.value("_fingerprint(d)")
+    assert after[0] == before[0] and after[1] == pytest.approx(before[1], rel=1e-3, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "d = a[:, None] - b[None]; d = d * 2",  # the table is the result
+        "d = (np.ones((160, 500, 128)) - b).sum(-1)",  # one operand is as large already
+        "t = np.arange(3000.0); d = np.exp(-np.abs(t[:, None] - t))",
+    ],
+)
+def test_a_table_that_is_wanted_is_left_alone(notebook, cell):
+    assert notebook.play(SETUP, POINTS, f"%%gpumem\n{cell}").report["findings"] == []

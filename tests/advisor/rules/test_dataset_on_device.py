@@ -1,0 +1,41 @@
+import pytest
+
+NET = """
+    device = torch.device("cuda")
+    net = nn.Sequential(*[nn.Sequential(nn.Linear(1024, 1024), nn.Tanh()) for _ in range(8)]).to(device)
+"""
+WAYS = {
+    "a loader": (
+        "X, y = torch.zeros(200_000, 1024).to(device), torch.zeros(200_000).to(device)  # <-",
+        "data = TensorDataset(X, y)\nloader = DataLoader(data, 8000)",
+        "for number, (rows, targets) in enumerate(loader):\n    net(rows).mean().backward()\n    break",
+    ),
+    "indices on the device": (
+        """
+        X = torch.zeros(200_000, 1024, device=device)  # <-
+        for picked in torch.arange(len(X), device=device).split(8000)[:2]:
+            net(X[picked]).mean().backward()
+        """,
+    ),
+    "the move fails": (
+        "X = torch.empty(300_000, 1024)",
+        """
+        X = X.cuda()  # <-
+        for start in range(0, 2000, 1000):
+            net(X[start : start + 1000]).mean().backward()
+        """,
+    ),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_data_stays_in_ram_and_each_batch_is_moved(small_device, way):
+    played = small_device.run_out("dataset-on-device", NET, *WAYS[way])
+    assert played.first["holder"] == "X"
+    small_device.get_through(played, "not X.is_cuda and net[0][0].weight.grad is not None")
+
+
+def test_data_that_leaves_room_is_not_mentioned_and_a_step_that_would_fail_anyway_is_the_cause(small_device):
+    loop = "for x in X.split({}):\n    net(x).mean().backward()"
+    assert small_device.play(NET, "X = torch.zeros(80_000, 1024).cuda()", loop.format(4000)).warnings == []
+    small_device.get_through(small_device.run_out("oversized-batch", loop.format(40_000)), "X.is_cuda")

@@ -1,0 +1,45 @@
+from tests.advisor.common import llama
+
+# Whether all rows have ended is read from the device, and a simulated one has only zeros. So the host tells.
+ENDS = """
+    import transformers
+    if not hasattr(transformers.MaxLengthCriteria, "ended"):
+        def note(self, ids, *args, check=transformers.MaxLengthCriteria.__call__, **more):
+            type(self).ended[:] = [ids.shape[1] >= self.max_length]
+            return check(self, ids, *args, **more)
+        transformers.MaxLengthCriteria.ended, transformers.MaxLengthCriteria.__call__ = [], note
+        def goes_on(*args, ended=transformers.MaxLengthCriteria.ended, **more):
+            return not (ended and ended.pop())
+        transformers.GenerationMixin._has_unfinished_sequences = goes_on
+"""
+MODEL = llama(layers=8, width=512, vocabulary=500)  # 32 KiB a token
+
+
+def test_fewer_prompts_at_a_time_get_through(small_device):
+    played = small_device.run_out(
+        "kv-cache",
+        ENDS,
+        MODEL,
+        """
+        prompts, outputs = torch.ones(400, 4).long(), []
+        for group in DataLoader(prompts, batch_size=400):
+            outputs.append(lm.generate(group.cuda(), max_new_tokens=40, do_sample=True, num_return_sequences=2))  # <-
+        """,
+    )
+    assert played.first["bytes"] == 800 * 44 * 32 * 1024
+    small_device.get_through(played, "torch.cat(outputs).shape == (800, 44)")
+
+
+def test_without_a_batch_to_edit_the_call_itself_is(small_device):
+    call = "answers = lm.generate(torch.ones(800, 4).long().cuda(), max_new_tokens=40, do_sample=False)  # <-"
+    played = small_device.run_out("kv-cache", ENDS, MODEL, call)
+    assert "lm.generate(" in small_device.get_through(played, "len(answers) == 800 and answers.shape[1] > 16")
+
+
+def test_long_prompts_to_a_shallow_model_are_a_batch(small_device):
+    call = (
+        "batch_size = 64\nfor it in torch.ones(64, 1000).long().cuda().split(batch_size):\n    last ="
+        " lm.generate(it, max_new_tokens=2)"
+    )
+    played = small_device.run_out("oversized-batch", ENDS, llama(layers=1, width=512, vocabulary=500), call)
+    small_device.get_through(played, "last.shape[1] == 1002")

@@ -1,0 +1,25 @@
+import pytest
+
+NET = (
+    "net = nn.Sequential(nn.Conv{n}d(1, 64, 1), nn.GELU(), nn.Conv{n}d(64, 128, 1), nn.GELU(),"
+    " nn.Conv{n}d(128, 1, 1)).cuda()"
+)
+
+
+@pytest.mark.parametrize(
+    ("shape", "says"), [((1500, 2000), "image of 1,500 x 2,000"), ((3_000_000,), "recording of 3,000,000")]
+)
+def test_the_example_gets_the_sample_through(small_device, shape, says):
+    setup = f"{NET.format(n=len(shape))}\nscan = torch.ones(1, 1, *{shape}).cuda()"
+    played = small_device.run_out("oversized-sample", setup, "with torch.no_grad():\n    clean = net(scan)  # <-")
+    assert says in played.first["message"] and "batch of" not in played.shown
+    small_device.ok("%gpumem free")
+    small_device.ok(played.first["fixes"][0]["example"])
+    assert small_device.value(
+        "list(result.shape[2:])" if len(shape) == 2 else "[sum(it.numel() for it in results)]"
+    ) == list(shape)
+
+
+def test_many_small_images_are_a_batch(small_device):
+    setup = f"{NET.format(n=2)}\nscans = torch.ones(300, 1, 100, 100).cuda()"
+    small_device.run_out("oversized-batch", setup, "with torch.no_grad():\n    clean = net(scans)")
