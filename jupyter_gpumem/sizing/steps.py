@@ -64,13 +64,13 @@ def prompt_bytes(model: Model, length: int) -> int:
     return layer + 3 * attention_bytes(model, 1, length) + 8 * logit_bytes(model, 1)
 
 
-def batch_that_fits(batch: int, room: float, whole: float) -> int | None:
-    """Smaller than `batch`, whose step takes `whole`. A divisor of it where one is near, so that it adds up again."""
+def batch_that_fits(batch: int, room: float, whole: float, divides: bool = False) -> int | None:
+    """Smaller than `batch`, whose step takes `whole`. With `divides`, a divisor of it where one is near."""
     most = min(batch - 1, math.floor(batch * room / whole)) if whole else 0
     if most < 1:
         return None
     power = 1 << (most.bit_length() - 1)
-    if most >= 8 and batch % power == 0:
-        return power
+    if not divides or (most >= 8 and batch % power == 0):
+        return most if most < 8 else power
     parts = range(math.ceil(batch / most), 2 * batch // most + 1)
     return next((batch // it for it in parts[:1000] if batch % it == 0), most if most < 8 else power)

@@ -50,6 +50,7 @@ def llama(layers, width, vocabulary, device="cuda", dtype="float32"):
     """A cell that makes `lm`."""
     return f"""
         from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments
+        TrainingArguments.n_gpu = 1  # or a Trainer would use every card
         config = LlamaConfig(vocab_size={vocabulary}, hidden_size={width}, intermediate_size={4 * width},
                              num_hidden_layers={layers}, num_attention_heads={width // 64})
         with torch.device("{device}"):

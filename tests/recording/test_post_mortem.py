@@ -31,12 +31,18 @@ def test_a_failed_allocation_is_explained_with_no_memory_left(loaded):
         assert kernel.value("__import__('sys').last_type.__name__") == "RuntimeError"
 
 
-def test_one_request_that_could_never_fit_is_not_called_a_leak(notebook):
+def test_one_request_that_could_never_fit_is_its_own_cause(notebook):
     reply = notebook.run("import numpy\ntable = numpy.ones((2**20, 2**20))")
-    assert (
-        notebook.report()["out_of_memory"].items() >= {"device": "ram", "requested_bytes": 2**43, "cause": None}.items()
-    )
-    assert "8.00 TiB" in reply.shown and "No leak was found" in reply.shown
+    failure = notebook.report()["out_of_memory"]
+    asked = {"device": "ram", "requested_bytes": 2**43, "cause": "result", "shape": [2**20, 2**20], "dtype": "float64"}
+    assert failure.items() >= asked.items() and failure["location"]["line"] == 2
+    assert sum(failure["shares"].values()) == notebook.report()["memory"]["ram"]["rss"]
+    assert "8.00 TiB" in reply.shown and "leak" not in reply.shown
+
+
+def test_a_failure_of_which_nothing_is_known_says_so(notebook):
+    assert "The cause is unknown" in notebook.run("raise MemoryError").shown
+    assert notebook.report()["out_of_memory"].items() >= {"cause": None, "shape": None}.items()
 
 
 @pytest.mark.parametrize(

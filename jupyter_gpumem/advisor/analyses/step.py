@@ -64,7 +64,7 @@ class Step:
         return for_training(self.model, self.optimizer) if self.trains else Standing(self.model.bytes)
 
     def batch_for(self, room: float) -> int | None:
-        return steps.batch_that_fits(self.batch, room * steps.USABLE_SHARE, self.whole)
+        return steps.batch_that_fits(self.batch, room * steps.USABLE_SHARE, self.whole, divides=self.trains)
 
 
 @once

@@ -88,7 +88,7 @@ def retry(
 
 
 def freeing_the_error(evidence: Evidence) -> tuple[str, str]:
-    """The command, and a sentence on what it loses. A large model that only the error holds is in a second try's way."""
+    """The command, and a sentence on what it loses. A large model that only the error holds would be in the way."""
     limit = evidence.memory[evidence.failed_device].limit if evidence.failed_device else None
     held = [it for it in evidence.snapshot.sole_models if it.root.kind == "traceback"]
     if evidence.facts.phase == "loading" and all(it.path is None for it in held):  # a part of the one being loaded

@@ -56,12 +56,16 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         return
     config, token = job.model.transformer, steps.cache_bytes(job.model)
     cache = job.rows * steps.cached_tokens(config, job.most_tokens) * token
-    rest = job.rows * steps.prompt_bytes(job.model, job.prompt_tokens)
-    whole = max(step.reached, cache + 2 * cache // config.layers + rest)
+    rest = job.rows * steps.prompt_bytes(job.model, 1)
+    prompt = job.rows * (job.prompt_tokens * token + steps.prompt_bytes(job.model, job.prompt_tokens))
+    whole = max(step.reached, prompt, cache + 2 * cache // config.layers + rest)
     if 3 * cache < whole:
         return
     batch = steps.batch_that_fits(job.prompts, _USABLE_SHARE * step.room, whole)
-    fixes = sorted(_fixes(evidence, step, job, batch, cache, rest), key=lambda it: not it.edits)
+    fixes = sorted(
+        _fixes(evidence, step, job, batch, cache, rest, prompt - job.rows * job.prompt_tokens * token),
+        key=lambda it: not it.edits,
+    )
     if not fixes:
         return
     message = (
@@ -90,7 +94,9 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     yield Claim(finding, shortfall=max(1, round(step.held + whole - FULL_SHARE * step.limit)))
 
 
-def _fixes(evidence: Evidence, step: Step, job: Generation, batch: int | None, cache: int, rest: int) -> Iterator[Fix]:
+def _fixes(
+    evidence: Evidence, step: Step, job: Generation, batch: int | None, cache: int, rest: int, prompt: int
+) -> Iterator[Fix]:
     room, layers = _USABLE_SHARE * step.room - rest, job.model.transformer.layers if job.model.transformer else 1
     if batch:
         same = doubt("greedy decoding gives the same answers up to rounding, but sampling draws other numbers")
@@ -100,7 +106,9 @@ def _fixes(evidence: Evidence, step: Step, job: Generation, batch: int | None, c
             same,
             partial(set_batch_size, step=step, batch=batch),
         )
-    if job.can_offload and step.device != RAM and 3 * cache < free_ram(evidence) and 4 * cache / layers < room:
+    if prompt > _USABLE_SHARE * step.room:  # reading the prompts is too much already
+        return
+    if job.can_offload and step.device != RAM and 3 * cache < free_ram(evidence) and 3 * cache / layers < room:
         edit = partial(set_generation_argument, name="cache_implementation", value='"offloaded"')
         yield attempt(
             evidence,

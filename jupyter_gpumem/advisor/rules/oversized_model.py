@@ -161,7 +161,9 @@ def _finding(
     if largest and largest.layer and 2 * largest.bytes > model.bytes:
         share = f"{largest.bytes / model.bytes:.0%}".replace("100%", "Nearly all")
         why += (
-            f" {share} of them are in one layer, `{largest.layer.lstrip('.')}`, whose weight has the shape"
+            f" {share} of them are in one layer,"
+            f" `{largest.layer[1:] if largest.layer[0] == '.' else 'model' + largest.layer}`, whose weight"
+            " has the shape"
             f" {list(largest.shape)}."
         )
         fixes.insert(0, offer(_shrinking(model), change("it is another model")))

@@ -131,7 +131,7 @@ def _merge(it: _Request) -> _Explanation | None:
 
 
 def _dummies(it: _Request) -> _Explanation | None:
-    sizes = [size for size in it.array.shape if size not in it.rows] if it.array else []
+    sizes = [size for size in it.array.shape if size not in it.rows] or it.array.shape[-1:] if it.array else ()
     why = (
         "It makes a column for each "
         + (f"of {min(sizes):,} distinct values" if sizes else "distinct value")

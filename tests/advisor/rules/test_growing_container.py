@@ -216,13 +216,12 @@ def test_a_metric_is_reset(small_device):
     played = small_device.run_out(
         "growing-container",
         """
-        from torchmetrics.regression import SpearmanCorrCoef
-        ranks = SpearmanCorrCoef().cuda()
-        ranks.compute = lambda: 0
+        from torchmetrics.regression import CosineSimilarity
+        likeness = CosineSimilarity().cuda()
         for epoch in range(10):
             for step in range(4):
-                ranks.update(torch.ones(2**22).cuda(), torch.ones(2**22).cuda())  # <-
-            score = ranks.compute()
+                likeness.update(torch.ones(2**11, 2**11).cuda(), torch.ones(2**11, 2**11).cuda())  # <-
+            score = likeness.compute()
         """,
     )
-    assert "ranks.reset()" in small_device.get_through(played, "epoch == 9")
+    assert "likeness.reset()" in small_device.get_through(played, "epoch == 9")

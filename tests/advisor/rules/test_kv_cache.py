@@ -33,7 +33,14 @@ def test_fewer_prompts_at_a_time_get_through(small_device):
 def test_without_a_batch_to_edit_the_call_itself_is(small_device):
     call = "answers = lm.generate(torch.ones(800, 4).long().cuda(), max_new_tokens=40, do_sample=False)  # <-"
     played = small_device.run_out("kv-cache", ENDS, MODEL, call)
-    assert "lm.generate(" in small_device.get_through(played, "len(answers) == 800 and answers.shape[1] > 16")
+    assert "offloaded" in small_device.get_through(played, "answers.shape == (800, 44)")
+
+
+def test_the_longest_answers_that_fit_do(small_device):
+    call = "answers = lm.generate(torch.ones(800, 4).long().cuda(), max_new_tokens=2000, do_sample=False)  # <-"
+    played = small_device.run_out("kv-cache", ENDS, MODEL, call)
+    assert played.first["fixes"][0]["keeps_results"] is False
+    small_device.get_through(played, "answers.shape[1] > 14")
 
 
 def test_long_prompts_to_a_shallow_model_are_a_batch(small_device):

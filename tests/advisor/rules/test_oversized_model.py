@@ -63,7 +63,7 @@ def test_a_layer_with_most_of_the_weights_is_named(small_device):
         " torch.optim.Adam(net.parameters())"
     )
     played = small_device.run_out("oversized-model", net, TRAIN)
-    assert "`[0]`" not in played.first["why"] and "[40000, 2048]" in played.first["why"]
+    assert "`model[0]`" in played.first["why"] and "[40000, 2048]" in played.first["why"]
     assert "batch of" not in played.shown
 
 

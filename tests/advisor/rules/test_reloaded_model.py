@@ -35,7 +35,7 @@ def test_a_checkpoint_that_does_not_fit_goes_to_ram(small_device):
     assert 'map_location="cpu"' in small_device.get_through(played, "disk.tell() > 0")
 
 
-@pytest.mark.parametrize(("rows", "rule"), [(2_500, "reloaded-model"), (20_000, "oversized-batch")])
+@pytest.mark.parametrize(("rows", "rule"), [(4_200, "reloaded-model"), (20_000, "oversized-batch")])
 def test_a_checkpoint_on_the_device_is_the_cause_only_if_the_step_fits_without_it(small_device, rows, rule):
     load = "disk.seek(0)\nstate = torch.load(disk)\nnet.load_state_dict(state);"
     step = f"net(torch.ones({rows}, 2048, device='cuda')).mean().backward()"
@@ -45,7 +45,7 @@ def test_a_checkpoint_on_the_device_is_the_cause_only_if_the_step_fits_without_i
 
 
 def test_two_copies_that_fitted_are_a_note_and_one_copy_is_nothing(small_device):
-    played = small_device.play(BUILD, "net = build(8)", "net = build(8)  # <-")
+    played = small_device.play(BUILD, "net = build(8)", "%%gpumem\nnet = build(8)  # <-")
     assert (played.first["rule"], played.first["severity"], played.first["holder"]) == ("reloaded-model", "note", "net")
     small_device.follow(played.first["fixes"][0], played.cells)
     assert small_device.play(played.first["fixes"][0]["edits"][0]["source"]).report["findings"] == []

@@ -54,18 +54,19 @@ growth is what ran a cell out of memory.
 from __future__ import annotations
 
 import ast
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.growth import Suspect, amounts_of, is_written, sharers, suspects
+from jupyter_gpumem.advisor.analyses.growth import Suspect, amounts_of, changed_roots, is_written, sharers, suspects
 from jupyter_gpumem.advisor.phrases import function_of, named
 from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule, recalled
 from jupyter_gpumem.advisor.rules.growing_container.causes import Cause, cause_of, cycle_in_flight
 from jupyter_gpumem.advisor.rules.growing_container.remedies import remedies
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.holdings import Holding, common_path
+from jupyter_gpumem.model.paths import Root, Step
 from jupyter_gpumem.model.report import RAM, Finding, Severity
 from jupyter_gpumem.model.sizes import format_size, on_device
 
@@ -74,11 +75,16 @@ CODE = "growing-container"
 _CACHES = ("_lru_cache_wrapper", "cycle")
 _JOIN = r"\b(cat|concat|concatenate|[vh]stack|column_stack|(np|numpy)\.append)\("
 _FEWEST_UNNAMED_ITEMS = 6
+_FEWEST_MODELS = 2
 _FEWEST_HIDDEN_ARRAYS = 8  # in an object that is no collection
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
-    found = [it for it in suspects(evidence) if 2 * _unexplained_bytes(it, evidence) > it.bytes]
+    found = [
+        it
+        for it in (*suspects(evidence), *_dicts_of_models(evidence))
+        if 2 * _unexplained_bytes(it, evidence) > it.bytes
+    ]
     found = [it for it in found if it.holding.root.kind != "temporary" or _is_pile(it)]
     taken: set[int] = set()
     for claim in recalled(evidence, CODE, (it.holding for it in found if not it.is_news)):
@@ -99,6 +105,20 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         cause, size = unnamed
         message = f"`itertools.cycle` keeps every item, and the cell has grown by {format_size(size)} that has no name"
         yield Claim(Finding(CODE, "note", message, cause.why, size, RAM, None, cause.location, fixes=cause.fixes))
+
+
+def _dicts_of_models(evidence: Evidence) -> Iterator[Suspect]:
+    """A scan names each model in a small dict, so the dict has to be put together again."""
+    snapshot = evidence.snapshot
+    groups: defaultdict[tuple[Root, tuple[Step, ...]], list[int]] = defaultdict(list)
+    for at, it in enumerate(snapshot.holdings):
+        if it.is_model and it.steps and not it.steps[-1].is_attribute and not it.root.is_pin:
+            groups[it.root, it.steps[:-1]].append(at)
+    for (root, steps), members in (it for it in groups.items() if len(it[1]) >= _FEWEST_MODELS):
+        whole = replace(snapshot.holdings[members[0]], steps=steps, kind="dict", length=len(members), is_model=False)
+        parts = tuple(it for it in snapshot.parts if it.holders <= set(members) and not it.is_graph)
+        if sum(it.bytes for it in parts) >= evidence.warn_above:
+            yield Suspect(members[0], whole, parts, bool(changed_roots(evidence, [root])))
 
 
 def _unexplained_bytes(suspect: Suspect, evidence: Evidence) -> int:
