@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from jupyter_gpumem.model.facts.jobs import Loading
 from jupyter_gpumem.model.facts.values import Model, Optimizer, Transformer
+from jupyter_gpumem.sizing.shapes import ITEM_BYTES
 
 LORA_RANK = 16
 # Bytes for each weight in bitsandbytes' formats, with their scales and with the embeddings left in 16 bits.
@@ -53,6 +55,13 @@ def with_lora(model: Model, weight_bytes: int) -> Standing:
     """An adapter in float32 on every linear layer, trained with AdamW."""
     adapter = 4 * LORA_RANK * model.matrix_sides
     return Standing(weight_bytes + adapter, adapter, 2 * adapter, adapter)
+
+
+def bytes_to_load(job: Loading) -> int:
+    """0 for a model that does not exist yet, and has no config."""
+    if job.model is not None:
+        return job.model.bytes
+    return parameters_of(job.transformer) * ITEM_BYTES.get(job.dtype, 4) if job.transformer else 0
 
 
 def parameters_of(config: Transformer) -> int:

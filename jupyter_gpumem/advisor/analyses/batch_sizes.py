@@ -27,13 +27,28 @@ class BatchSize(NamedTuple):
 def batch_sizes(evidence: Evidence) -> list[BatchSize]:
     """The numbers that are used as a batch size and lead to the failed code, nearest first."""
     record = evidence.program.record
-    used = {it for node in _uses(evidence) for value in record.values.get(node, ()) for it in value.objects}
+    used = _used(evidence)
     found: dict[ast.AST, BatchSize] = {}
     for nodes in _surroundings(evidence):
         for value in (it for start in leading_to(evidence, nodes) for it in start.objects):
             if value in used and (written := record.numbers.get(value)) and isinstance(written[0].value, int):
                 found.setdefault(written[0], BatchSize(written[0].value, *written, value))
     return list(found.values())
+
+
+def sole_batch_sizes(evidence: Evidence) -> list[BatchSize]:
+    """Those that are written only once in the whole notebook. A library may call the code that uses them."""
+    found: dict[int, dict[str, BatchSize]] = {}
+    for value, (node, place) in evidence.program.record.numbers.items():
+        if value in _used(evidence) and isinstance(node.value, int):  # a cell that ran again counts once
+            found.setdefault(node.value, {})[ast.unparse(place.stmt)] = BatchSize(node.value, node, place, value)
+    return [it for its in found.values() if len(its) == 1 for it in its.values()]
+
+
+@once
+def _used(evidence: Evidence) -> set[Value]:
+    values = evidence.program.record.values
+    return {it for node in _uses(evidence) for value in values.get(node, ()) for it in value.objects}
 
 
 def leading_to(evidence: Evidence, nodes: Iterable[ast.AST]) -> list[Value]:

@@ -87,12 +87,16 @@ def functions(evidence: Evidence) -> Functions:
     return {it.name: (code, it) for code, body in bodies for it in body if isinstance(it, ast.FunctionDef)}
 
 
-def operations_at(evidence: Evidence, stop: Stop, with_earlier: bool = False) -> list[Operation]:
-    """Of the statement that was running. `with_earlier` adds those above it in its loop, or else in its function."""
+def operations_at(
+    evidence: Evidence, stop: Stop, with_earlier: bool = False, with_later: bool = False
+) -> list[Operation]:
+    """Of the statement that was running, and of those above or below it in its loop, or else in its function."""
     evaluation = Evaluation(stop.frame.code, stop.variables, functions(evidence))
     scope = stop.loop.body if stop.loop and stop.loop is not stop.statement else stop.body
-    above = (it for it in nodes_of(ast.stmt, _without_definitions(scope)) if it.lineno <= stop.statement.lineno)
-    evaluation.run(sorted(above, key=lambda it: it.lineno) if with_earlier else [stop.statement])
+    line = stop.statement.lineno
+    others = (it for it in nodes_of(ast.stmt, _without_definitions(scope)) if it is not stop.statement)
+    wanted = [it for it in others if (with_earlier if it.lineno <= line else with_later)]
+    evaluation.run(sorted([*wanted, stop.statement], key=lambda it: (it.lineno, it.col_offset)))
     return evaluation.operations
 
 
@@ -161,6 +165,20 @@ def in_use_at_failure(evidence: Evidence) -> int:
     """Temporaries are freed while the error unwinds, so on a GPU the error's own figure counts."""
     usage, failure = evidence.memory.get(evidence.failed_device or ""), evidence.snapshot.failure
     return max((usage and usage.metered) or 0, (failure and failure.allocated_bytes) or 0)
+
+
+def earlier_traceback_bytes(evidence: Evidence) -> int:
+    """What the error before this one held while the cell ran. It was let go when this one took its place."""
+    previous = evidence.previous if evidence.cell.status == "oom" else None
+    frames = [at for at, it in enumerate(previous.holdings) if it.root.kind == "traceback"] if previous else []
+    return previous.exclusive_amounts(frames).get(evidence.failed_device or "", 0) if previous else 0
+
+
+def held_bytes(evidence: Evidence) -> int:
+    """What is in use now, without the earlier error's frames. As garbage, those may still wait for the collector."""
+    device = evidence.failed_device or ""
+    after = evidence.memory[device].after or 0
+    return after - min(earlier_traceback_bytes(evidence), max(0, after - evidence.snapshot.reached.get(device, 0)))
 
 
 def missing_bytes(evidence: Evidence, needed: int) -> int:

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
-from jupyter_gpumem.advisor.analyses.batch_sizes import BatchSize, batch_sizes
+from jupyter_gpumem.advisor.analyses.batch_sizes import BatchSize, batch_sizes, sole_batch_sizes
 from jupyter_gpumem.advisor.analyses.evidence import Evidence, once
-from jupyter_gpumem.advisor.analyses.failure import calling_stop, operations_at, stops
+from jupyter_gpumem.advisor.analyses.failure import (
+    calling_stop,
+    earlier_traceback_bytes,
+    held_bytes,
+    operations_at,
+    stops,
+)
+from jupyter_gpumem.advisor.analyses.step_size import growing_bytes, projected_bytes
 from jupyter_gpumem.advisor.shapes.evaluation import Operation
-from jupyter_gpumem.advisor.source.syntax import names_in
+from jupyter_gpumem.advisor.source.syntax import called_names, names_in, own_expressions
 from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.facts.jobs import Call, Generation, Training
 from jupyter_gpumem.model.facts.values import Array, Lengths, Loader, Model, Optimizer, Shape, Trainer
 from jupyter_gpumem.model.report import Breakdown
-from jupyter_gpumem.model.sizes import median
 from jupyter_gpumem.sizing import steps
 from jupyter_gpumem.sizing.weights import Standing, for_training
 
 Kind = TypeVar("Kind")
 
 FULL_SHARE = 0.97  # of a device, that tensors can fill
-
-_FLOAT_BYTES = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +45,12 @@ class Step:
     held: int  # when it failed: all that does not grow with the batch
     reached: int  # and all that does, with the request
     whole: float  # what that would have come to
-    to_come: int  # gradients and optimizer state that did not exist yet
+    gradients_to_come: int  # that did not exist yet
+    state_to_come: int  # the same for the optimizer
     others: int  # the part of `held` that is not this model's
+    has_needless_graph: bool = False  # it builds one and does not train, so `whole` is for a pass without it
+    earlier: int = 0  # what the error before this one held meanwhile, which `held` leaves out
+    checkpointed: float | None = None  # `whole` with activation checkpointing, where that can be switched on
 
     @property
     def batch(self) -> int:
@@ -51,11 +59,14 @@ class Step:
     @property
     def room(self) -> int:
         """For what grows with the batch."""
-        return self.limit - self.held - self.to_come
+        return self.limit - self.held - self.gradients_to_come - self.state_to_come
 
     @property
     def shortfall(self) -> int:
-        return max(1, round(self.held + self.to_come + self.whole - FULL_SHARE * self.limit))
+        """Where layers are alike, backward frees activations as fast as it makes gradients."""
+        is_even = self.model is not None and not self.model.convolves and not self.model.transformer
+        passes = self.whole + self.gradients_to_come - is_even * min(self.whole, self.gradients_to_come) / 2
+        return max(1, round(self.earlier + self.held + self.state_to_come + passes - FULL_SHARE * self.limit))
 
     @property
     def standing(self) -> Standing:
@@ -77,12 +88,14 @@ def failed_step(evidence: Evidence) -> Step | None:
     trainer = facts.job.trainer if isinstance(facts.job, Training) else None
     call, forward = _call(evidence), snapshot.forward
     model = (trainer and trainer.model) or (call and call.model) or _model_of_scan(snapshot)
-    parts, seen = snapshot.breakdown.get(device, Breakdown()), _own_bytes(evidence, device, usage.after)
+    parts, seen = snapshot.breakdown.get(device, Breakdown()), _own_bytes(evidence, device, held_bytes(evidence))
     trains = trainer is not None or facts.phase in ("backward", "optimizer") or _builds_graph(evidence, model)
     if not (facts.phase or forward or trainer or (trains and (call or 10 * seen >= usage.after))):
         return None
+    has_needless_graph = trains and _wants_no_gradients(evidence)
+    trains = trains and not has_needless_graph
     model = model or max(_described(evidence, Model), key=lambda it: it.bytes, default=None)
-    held = usage.after - seen
+    held = held_bytes(evidence) - seen
     if model and model.on and device not in model.on:  # Lightning moves it off the device after an error
         held += model.bytes
         parts = replace(parts, parameters=parts.parameters + model.bytes)
@@ -93,6 +106,8 @@ def failed_step(evidence: Evidence) -> Step | None:
     axis, setting = _batch_axis(evidence, shape, inputs, model)
     optimizer = (trainer and trainer.optimizer) or _optimizer(evidence, parts, model)
     standing = for_training(model, optimizer) if model and trains else Standing(model.bytes if model else 0)
+    optimizers = {it for it in _described(evidence, Optimizer) if trains and _later_models(evidence)} - {optimizer}
+    trained = [standing, *(for_training(Model(""), it) for it in optimizers)]
     lengths = (trainer and trainer.lengths) or _lengths(evidence)
     own = min(parts.parameters, standing.weights) + (parts.gradients or 0) + parts.optimizer
     step = Step(
@@ -109,45 +124,13 @@ def failed_step(evidence: Evidence) -> Step | None:
         held,
         reached,
         reached,
-        to_come=max(0, standing.gradients - (parts.gradients or 0)) + max(0, standing.state - parts.optimizer),
+        gradients_to_come=max(0, sum(it.gradients for it in trained) - (parts.gradients or 0)),
+        state_to_come=max(0, sum(it.state for it in trained) - parts.optimizer),
         others=max(0, held - own),
+        has_needless_graph=has_needless_graph,
+        earlier=earlier_traceback_bytes(evidence),
     )
-    return replace(step, whole=_whole(evidence, step, takes_ids=bool(inputs) and not inputs[0].is_floating))
-
-
-def earlier_traceback_bytes(evidence: Evidence) -> int:
-    """What the error before this one held while the cell ran. It was let go when this one took its place."""
-    previous = evidence.previous if evidence.cell.status == "oom" else None
-    frames = [at for at, it in enumerate(previous.holdings) if it.root.kind == "traceback"] if previous else []
-    return previous.exclusive_amounts(frames).get(evidence.failed_device or "", 0) if previous else 0
-
-
-def growing_bytes(snapshot: Snapshot, device: str) -> int:
-    """Of what a scan saw, the part that belongs to the step under way."""
-    in_flight = (it for it in snapshot.holdings if it.root.kind in ("temporary", "traceback"))
-    unnamed = sum(it.owned.get(device, 0) for it in in_flight if not it.is_model and it.kind not in snapshot.optimizers)
-    return max(snapshot.breakdown.get(device, Breakdown()).activations or 0, unnamed)
-
-
-def projected_bytes(snapshot: Snapshot, shape: Shape, trains: bool, reached: int, requested: int) -> float:
-    """What a step needs by its end, from how far it has come."""
-    forward = snapshot.forward
-    widths = forward.widths if forward else ()
-    rows = math.prod(shape if forward and forward.takes_ids else shape[:-1])
-    widest = rows * max(widths, default=0) * _FLOAT_BYTES * (0 not in widths)
-    widest = max(requested, snapshot.largest_saved_bytes, widest)
-    if not trains:
-        # A functional Keras model keeps every layer's output until its call returns.
-        outputs = rows * sum(widths) * _FLOAT_BYTES if forward and forward.is_keras else 0
-        return max(1.5 * reached, 3 * widest + outputs)
-    done, ahead = widths[: snapshot.layers_done + 1], widths[snapshot.layers_done + 1 :]
-    if 0 in widths:  # convolutions, whose output size we cannot tell from their weights
-        rest = reached * len(ahead) / len(done)
-    else:
-        # A vocabulary's layer keeps its scores and their softmax. Any other is taken to cost as those before it did.
-        wide = 8 * median(widths) if widths else 0
-        rest = sum(2 * rows * it * _FLOAT_BYTES if it > wide else reached * it / sum(done) for it in ahead)
-    return reached + rest + 2 * widest  # backward has two gradients in flight
+    return _with_sizes(evidence, step, bool(inputs) and not inputs[0].is_floating)
 
 
 def model_call(evidence: Evidence) -> Operation | None:
@@ -231,7 +214,8 @@ def _batch_axis(
     is_time_first = bool(model and model.is_time_first and takes_time_first and len(shape) > 1)
     axes = [1, 0] if is_time_first else [0, 1][: len(shape)]
     sizes = batch_sizes(evidence) if stops(evidence) else []
-    found = next(((at, it) for at in axes for it in sizes if it.size == shape[at]), None)
+    options = (sizes, sole_batch_sizes(evidence) if stops(evidence) else [])
+    found = next(((at, it) for some in options for at in axes for it in some if it.size == shape[at]), None)
     # A data set that is smaller than its batch size comes as one batch.
     return found or (axes[0], next((it for it in sizes[:1] if it.size > shape[axes[0]] > 1), None))
 
@@ -241,27 +225,57 @@ def _is_edge_list(array: Array, nodes: Shape) -> bool:
     return not array.is_floating and len(array.shape) == 2 and 2 in array.shape and nodes[0] not in array.shape
 
 
-def _whole(evidence: Evidence, step: Step, takes_ids: bool) -> float:
-    snapshot, model, shape, failure = evidence.snapshot, step.model, step.shape, evidence.snapshot.failure
-    requested = (failure and failure.requested_bytes) or 0
-    is_padded = step.lengths and step.axis is not None and len(shape) > 1 and step.lengths.median < step.lengths.longest
-    longer = (
-        max(1, step.lengths.longest / shape[1 - step.axis])
-        if is_padded and step.lengths and step.axis is not None
-        else 1
+def _wants_no_gradients(evidence: Evidence) -> bool:
+    """The model is in eval mode or its graph is dropped at once, and no code leads from there to a backward pass."""
+    stop, forward = calling_stop(evidence), evidence.snapshot.forward
+    if stop is None or forward is None or forward.is_keras or evidence.facts.phase != "forward" or evidence.facts.job:
+        return False
+    program = evidence.program
+    results = [it for node in own_expressions(stop.statement) for it in program.record.values.get(node, [])[-1:]]
+    is_dropped = bool(results) and all(it.cut for it in results)
+    is_trained = stop.statement in program.training_statements or "backward" in called_names(stop.body)
+    return (forward.training is False or is_dropped) and not is_trained
+
+
+def _later_models(evidence: Evidence) -> list[Model]:
+    """One for each call in the rest of the step, as a GAN has."""
+    stop = calling_stop(evidence)
+    if stop is None or evidence.facts.phase != "forward":
+        return []
+    later = (
+        it for it in operations_at(evidence, stop, with_later=True) if it.node.lineno > (stop.statement.end_lineno or 0)
     )
-    if evidence.facts.phase == "optimizer":  # the activations are gone, and did fit
-        measured = 0.0
-    elif model and model.transformer and takes_ids and len(shape) == 2:
-        measured = step.reached + requested
-    else:
-        measured = projected_bytes(snapshot, shape, step.trains, step.reached, requested)
+    return [it.model for it in later if it.model and it.model.trainable_bytes] if stop.loop else []
+
+
+def _with_sizes(evidence: Evidence, step: Step, takes_ids: bool) -> Step:
+    snapshot, model, shape, failure = evidence.snapshot, step.model, step.shape, evidence.snapshot.failure
+    requested, longer = (failure and failure.requested_bytes) or 0, 1.0
+    if step.lengths and step.axis is not None and len(shape) > 1 and step.lengths.median < step.lengths.longest:
+        longer = max(1, step.lengths.longest / shape[1 - step.axis])
+    # In the optimizer's step the activations are gone, and did fit. Without its graph, a pass needs less than it had.
+    reached = 0 if evidence.facts.phase == "optimizer" or step.has_needless_graph else step.reached
     if model and model.transformer and takes_ids and len(shape) == 2:
         is_mixed = bool(step.trainer and step.trainer.is_mixed) or any(
             "autocast" in it.code.text for it in snapshot.stack
         )
-        return max(
-            measured * longer, steps.transformer_step(model, shape[0], round(shape[1] * longer), step.trains, is_mixed)
+        size = partial(
+            steps.transformer_step,
+            rows=shape[0],
+            length=round(shape[1] * longer),
+            trains=step.trains,
+            is_mixed=is_mixed,
         )
-    is_recurrent = model and step.trains and len(shape) > 1 and measured
-    return longer * max(measured, steps.recurrent_step(model, shape[0] * shape[1]) if model and is_recurrent else 0)
+        can_checkpoint = step.trains and not model.is_checkpointed
+        checkpointed = size(replace(model, is_checkpointed=True)) if can_checkpoint else None
+        return replace(
+            step, whole=max(longer * (reached and reached + requested), size(model)), checkpointed=checkpointed
+        )
+    if evidence.facts.phase == "optimizer":
+        return replace(step, whole=0)
+    whole = projected_bytes(snapshot, shape, step.trains, reached, requested)
+    if model and step.trains and len(shape) > 1:
+        whole = max(whole, steps.recurrent_step(model, shape[0] * shape[1]))
+    if model and model.matrix_sides and step.trains:
+        whole *= 1 + sum(it.matrix_sides for it in _later_models(evidence)) / model.matrix_sides
+    return replace(step, whole=longer * whole)

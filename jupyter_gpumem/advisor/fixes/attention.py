@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from dataclasses import dataclass, replace
 
 from jupyter_gpumem.advisor.analyses.failure import place_of
@@ -12,6 +13,8 @@ from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import argument, assigned_in, is_call_of, last_name, names_in, nodes_of
 
 _SWAPS_LAST_AXES = {("-2", "-1"), ("-1", "-2"), ("2", "3"), ("3", "2"), ("1", "2"), ("2", "1")}
+_COMPARES = re.compile(r"([\w.]*)(\w)(\w),\1(\w)\3->\1\2\4")  # as einsum writes `q @ k.mT`
+_MIXES = re.compile(r"([\w.]*)(\w)(\w),\1\3(\w)->\1\2\4")  # and `weights @ v`
 _LARGE_NEGATIVE = ("-inf", "-1e", "-1000", "finfo", "-math.inf", "-torch.inf", "-float(")
 
 
@@ -84,14 +87,21 @@ def _product(node: ast.expr) -> tuple[ast.expr, ast.expr] | None:
             return left, right
         case ast.Call(ast.Attribute(left, "matmul" | "bmm"), [right]):
             return left, right
+        case ast.Call(ast.Attribute(_, "einsum"), [ast.Constant(str(formula)), left, right]) if _MIXES.fullmatch(
+            formula.replace(" ", "")
+        ):
+            return left, right
     return None
 
 
 def _scores(node: ast.expr, known: dict[str, _Scores]) -> _Scores | None:
     if isinstance(node, ast.Name):
         return known.get(node.id)
+    match node:
+        case ast.Call(ast.Attribute(_, "einsum"), [ast.Constant(str(formula)), query, key]):
+            return _Scores(query, key) if _COMPARES.fullmatch(formula.replace(" ", "")) else None
     if sides := _product(node):
-        return _Scores(sides[0], key) if (key := _transposed(sides[1])) else None
+        return _Scores(sides[0], keys) if (keys := _transposed(sides[1])) else None
     if isinstance(node, ast.BinOp):
         return _with_arithmetic(node, known)
     if not isinstance(node, ast.Call):

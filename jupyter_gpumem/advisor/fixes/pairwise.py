@@ -7,9 +7,10 @@ import ast
 from jupyter_gpumem.advisor.analyses.failure import place_of, statement_with
 from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.shapes.evaluation import Operation, is_new_axis
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import PATHS, is_call_of, keyword, last_name, nodes_of
+from jupyter_gpumem.advisor.source.syntax import PATHS, first_target, is_call_of, keyword, last_name, mentions, nodes_of
 
 
 def has_new_axis(node: ast.expr) -> bool:
@@ -19,32 +20,37 @@ def has_new_axis(node: ast.expr) -> bool:
 
 def use_cdist(draft: Draft, difference: Operation, reduction: Operation) -> None:
     table, node = difference.result, reduction.node
-    is_pairs = (
-        table
-        and len(table.shape) > 2
-        and reduction.axes == (len(table.shape) - 1,)
-        and table.dtype in ("float32", "float64")
-    )
-    if (
-        not is_pairs
-        or not isinstance(getattr(difference.node, "op", None), ast.Sub)
-        or not reduction.result
-        or not table
-    ):
+    if table is None or reduction.result is None or not isinstance(getattr(difference.node, "op", None), ast.Sub):
         raise CannotRewrite("it is not a distance")
-    form = _distance(node, reduction.operands[0][0], difference.node)
+    axes = len(table.shape)
+    if axes < 3 or reduction.axes != (axes - 1,) or len(reduction.result.shape) == axes or "16" in table.dtype:
+        raise CannotRewrite("it is not a distance")
     rows, columns = sorted(difference.operands, key=lambda it: len(it[1].shape) < 3 or it[1].shape[-2] != 1)
-    is_crossed = len(rows[1].shape) == len(table.shape) and rows[1].shape[-2] == 1 and (1, *columns[1].shape)[-3] == 1
-    is_plain = has_new_axis(rows[0]) and (has_new_axis(columns[0]) or len(columns[1].shape) == 2)
-    if not is_crossed or not is_plain or any(is_call_of(it, "reshape", "view") for it, _ in difference.operands):
+    is_crossed = len(rows[1].shape) == axes and rows[1].shape[-2] == 1 and (1, *columns[1].shape)[-3] == 1
+    is_plain = all(_without_new_axis(at) is not at or len(it.shape) == 2 for at, it in (rows, columns))
+    if not is_crossed or not is_plain or not table.is_floating:
         raise CannotRewrite("the source does not show the two sets of points")
-    if _without_new_axis(rows[0]) is rows[0] or len(reduction.result.shape) == len(table.shape):
-        raise CannotRewrite("the source does not show the two sets of points")
-    place = place_of(draft.evidence, statement_with(reduction.code, node))
+    first, last = (statement_with(reduction.code, it) for it in (difference.node, node))
+    place = place_of(draft.evidence, last)
+    form = _distance(
+        node, reduction.operands[0][0], difference.node if first is last else _only_use(first, difference.node, place)
+    )
     draft.need(place, "torch")
     rewrite = draft.at(place)
     points = ", ".join(rewrite.text(_without_new_axis(it)) for it, _ in (rows, columns))
     replace_node(rewrite, node, form.format(points))
+    if first is not last:
+        rewrite.replace_statement(first)
+
+
+def _only_use(statement: ast.stmt, value: ast.expr, user: Place) -> ast.expr:
+    """Of a name that the statement just above gives to the value."""
+    at = user.block.index(user.stmt)
+    is_named = isinstance(statement, ast.Assign) and statement.value is value and user.block[at - 1 : at] == [statement]
+    uses = mentions(user.block[at:], first_target(statement) or "") if is_named else []
+    if len(uses) != 1:
+        raise CannotRewrite("other code uses the differences")
+    return uses[0]
 
 
 def in_blocks(draft: Draft, reduction: Operation, operations: list[Operation], rows: int) -> None:

@@ -14,6 +14,7 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.steps import FREE, failed_cell, is_made_again, what_is_repeated
 from jupyter_gpumem.advisor.flow.effects import first_of
+from jupyter_gpumem.advisor.phrases import listed
 from jupyter_gpumem.advisor.proof.conditions import Condition, offer
 from jupyter_gpumem.advisor.source.parsing import MAGIC, parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
@@ -49,11 +50,16 @@ class _Statement:
 
 
 def retry(
-    draft: Draft, title: str, *conditions: Condition, first: Sequence[str] = (), changed: Collection[str] = ()
+    draft: Draft,
+    title: str,
+    *conditions: Condition,
+    first: Sequence[str] = (),
+    changed: Collection[str] = (),
+    release: Sequence[str] = (),
 ) -> Fix:
     """`first` is code that changes the live kernel as the edits would have, and `changed` are the names that it sets.
 
-    The edits' own statements that set those names are not run again.
+    The edits' own statements that set those names are not run again. The names in `release` are deleted in any case.
     """
     evidence = draft.evidence
     if (failed := failed_cell(evidence)) is None or failed.execution_count is None:
@@ -71,34 +77,41 @@ def retry(
     if any(MAGIC in it for it in code):
         raise CannotRewrite("a magic would have to run again")
     renewed = {name for it in again for name in it.binds - it.reads}
-    release = [it for it in _large_names(evidence) if it in renewed or is_made_again(evidence, it, [failed])]
-    earlier = [it for it in fix.edits if it.execution_count != failed.execution_count and not (is_whole and cells)]
-    remarks = [f"Cell [{it.execution_count}] need not run again." for it in earlier]
-    free, lost = freeing_the_error(evidence)
+    in_the_way = (it for it in _large_names(evidence) if it in renewed or is_made_again(evidence, it, [failed]))
+    release = list(dict.fromkeys([*release, *in_the_way]))
+    rerun = tuple(it.execution_count for it in (*cells * is_whole, failed) if it.execution_count)
+    earlier = [f"[{it.execution_count}]" for it in fix.edits if it.execution_count not in rerun]
+    remarks = [
+        f"That brings the edit of cell {' and '.join(earlier)} into the kernel, without all else that is done there."
+    ] * bool(earlier)
+    free, lost = _freeing(evidence, release)
     remarks += [lost] * bool(lost)
     effects = evidence.program.effects.of_cells([failed])
     is_repeated = first_of(effects, "step", "outside") and not _makes_own_model(evidence, release)
+    is_repeated = is_repeated and not _is_before_first_step(evidence)
     return replace(
         fix,
         release=tuple(release),
-        run="\n".join([*_clearing_gradients(evidence, release), *first, *code, free]),
-        rerun=tuple(it.execution_count for it in (*cells * is_whole, failed) if it.execution_count),
+        run="\n".join([*_clearing_gradients(evidence, release), *first, free, *code]),
+        rerun=rerun,
         remark=" ".join([*remarks, *[what_is_repeated(evidence, failed)] * bool(is_repeated)]),
     )
 
 
-def freeing_the_error(evidence: Evidence) -> tuple[str, str]:
-    """The command, and a sentence on what it loses. A large model that only the error holds would be in the way."""
-    limit = evidence.memory[evidence.failed_device].limit if evidence.failed_device else None
-    held = [it for it in evidence.snapshot.sole_models if it.root.kind == "traceback"]
-    if evidence.facts.phase == "loading" and all(it.path is None for it in held):  # a part of the one being loaded
-        return FREE + " --all" * bool(held), ""
-    if not limit or 50 * sum(it.bytes for it in held) < limit:
-        return FREE, ""
-    return (
-        f"{FREE} --all",
-        f"`--all` drops {held[0].named}, which only the error holds. Without it, you can save that first.",
+def _freeing(evidence: Evidence, release: Collection[str]) -> tuple[str, str]:
+    """The command, and a sentence on what it loses. Without `--all` it would keep a model that is in the way."""
+    snapshot, limit = (
+        evidence.snapshot,
+        evidence.memory[evidence.failed_device].limit if evidence.failed_device else None,
     )
+    in_error = sum(it.bytes for it in snapshot.sole_models if it.root.kind == "traceback")
+    is_released = any(it.is_model and it.root.kind == "global" and it.root.name in release for it in snapshot.holdings)
+    is_loading = evidence.facts.phase == "loading"
+    if not (is_released or (in_error and (is_loading or 50 * in_error > (limit or 0)))):
+        return FREE, ""
+    # What a failed load has left are parts of the model that it is to load again.
+    lost = [it.named for it in snapshot.sole_models if not (is_loading and it.root.kind == "traceback" and not it.path)]
+    return f"{FREE} --all", f"`--all` drops {listed(lost)}, of which there is no other copy." * bool(lost)
 
 
 def _earlier_statements(evidence: Evidence, fix: Fix, failed: Code) -> list[_Statement]:
@@ -142,11 +155,23 @@ def _to_run_again(
     for it in reversed(statements):
         if not needed.isdisjoint(it.binds):
             needed |= it.reads
-    return [it for it in found if not needed.isdisjoint(it.binds) or (not it.binds and it.reads & needed)]
+    again = [it for it in found if not needed.isdisjoint(it.binds) or (not it.binds and it.reads & needed)]
+    for at, it in enumerate(again):
+        renewed = {name for other in again[:at] for name in other.binds}
+        if it.old is not None and isinstance(it.node, ast.Assign) and (twice := (it.binds & it.reads) - renewed):
+            raise CannotRewrite(f"cell [{it.cell.execution_count}] would change `{min(twice)}` a second time")
+    return again
 
 
 def _is_model(evidence: Evidence, name: str) -> bool:
     return any(it.is_model and not it.steps and it.path == name for it in evidence.snapshot.holdings)
+
+
+def _is_before_first_step(evidence: Evidence) -> bool:
+    """Every optimizer is one that keeps state, and none has any."""
+    snapshot = evidence.snapshot
+    keeps_state = bool(snapshot.optimizers) and all("Adam" in it for it in snapshot.optimizers)
+    return keeps_state and not snapshot.truncated and not any(it.optimizer for it in snapshot.breakdown.values())
 
 
 def _makes_own_model(evidence: Evidence, release: list[str]) -> bool:

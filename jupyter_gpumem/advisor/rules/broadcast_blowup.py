@@ -73,10 +73,20 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         yield from _after_peak(evidence)
         return
     device = evidence.failed_device
-    operations = operations_at(evidence, stops(evidence)[-1], with_earlier=True) if stops(evidence) else []
+    operations = (
+        operations_at(evidence, stops(evidence)[-1], with_earlier=True, with_later=True) if stops(evidence) else []
+    )
     for operation, table in reversed(list(_blowups(operations))):
         limit = evidence.memory[device].limit or 0 if device else 0
-        if device and as_requested(evidence, table) and (_is_slip(operation, operations) or 8 * table.bytes > limit):
+        has_run = operation.code is not stops(evidence)[-1].frame.code or operation.node.lineno <= (
+            stops(evidence)[-1].statement.end_lineno or 0
+        )
+        if (
+            device
+            and has_run
+            and as_requested(evidence, table)
+            and (_is_slip(operation, operations) or 8 * table.bytes > limit)
+        ):
             finding = _finding(evidence, operation, operations, table, device, "warning")
             yield Claim(finding, shortfall=missing_bytes(evidence, table.bytes))
             return

@@ -24,21 +24,24 @@ tokens cut the answers short.
 
 ## False alarms
 
-The figure is for answers of the greatest length that the call allows. Yours may end sooner.
+The figure is for answers of the greatest length that the call allows. Yours may end sooner. For a loop of your own that
+passes `past_key_values` on, it is for all of that loop's turns, or for twice the tokens so far if those are not known.
 """
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.failure import free_ram
+from jupyter_gpumem.advisor.analyses.failure import calling_stop, free_ram
 from jupyter_gpumem.advisor.analyses.step import FULL_SHARE, Step, failed_step
 from jupyter_gpumem.advisor.fixes.batch import set_batch_size
 from jupyter_gpumem.advisor.fixes.libraries.transformers import set_generation_argument
 from jupyter_gpumem.advisor.fixes.retry import attempt
-from jupyter_gpumem.advisor.proof.conditions import change, doubt
+from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
 from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.model.facts.jobs import Generation
 from jupyter_gpumem.model.report import RAM, Finding, Fix
@@ -54,6 +57,8 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     job = evidence.facts.job
     if not isinstance(job, Generation) or not job.model.transformer or not (step := failed_step(evidence)):
         return
+    if not job.most_tokens:
+        job = replace(job, most_tokens=job.tokens + _steps_of_loop(evidence, job.tokens))
     config, token = job.model.transformer, steps.cache_bytes(job.model)
     cache = job.rows * steps.cached_tokens(config, job.most_tokens) * token
     rest = job.rows * steps.prompt_bytes(job.model, 1)
@@ -74,8 +79,8 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         f" and {format_size(max(0, step.room))} is free {on_device(step.device)}"
     )
     why = (
-        f"`generate` keeps {format_size(token)} of keys and values for each token of each row."
-        f" It failed at token {job.tokens:,}, the prompt's {job.prompt_tokens:,} included."
+        f"The model keeps {format_size(token)} of keys and values for each token of each row."
+        f" It failed at token {job.tokens:,}, the prompt included."
     )
     why += f" Each prompt has {job.rows // job.prompts} rows, for its beams or answers." * (job.rows > job.prompts)
     finding = Finding(
@@ -91,7 +96,20 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         tuple(fixes),
         standing=False,
     )
-    yield Claim(finding, shortfall=max(1, round(step.held + whole - FULL_SHARE * step.limit)))
+    yield Claim(finding, shortfall=max(1, round(step.earlier + step.held + whole - FULL_SHARE * step.limit)))
+
+
+def _steps_of_loop(evidence: Evidence, otherwise: int) -> int:
+    """The most turns of the user's own loop over new tokens."""
+    stop = calling_stop(evidence)
+    match stop.loop.iter if stop and stop.loop else None:
+        case ast.Call(ast.Name("range"), [ast.Constant(int(count))]):
+            return count
+        case ast.Call(ast.Name("range"), [size]) if (
+            stop and type(known := stop.variables.get(ast.unparse(size))) is int
+        ):
+            return known
+    return otherwise
 
 
 def _fixes(
@@ -116,7 +134,11 @@ def _fixes(
             doubt("the same numbers are kept in another place"),
             edit,
         )
-    if (tokens := int(room / (1 + 2 / layers) / (job.rows * steps.cache_bytes(job.model))) - job.prompt_tokens) > 0:
+    if job.is_by_hand:
+        yield offer(
+            f"Stop before {job.tokens:,} tokens, or drop the oldest from the cache", change("the answers differ")
+        )
+    elif (tokens := int(room / (1 + 2 / layers) / (job.rows * steps.cache_bytes(job.model))) - job.prompt_tokens) > 0:
         edit = partial(set_generation_argument, name="max_new_tokens", value=str(tokens))
         yield attempt(evidence, f"Generate at most {tokens:,} new tokens", change("longer answers are cut short"), edit)
 

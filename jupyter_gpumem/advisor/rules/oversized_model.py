@@ -44,10 +44,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.failure import in_use_at_failure
+from jupyter_gpumem.advisor.analyses.failure import earlier_traceback_bytes, held_bytes, in_use_at_failure
 from jupyter_gpumem.advisor.analyses.step import FULL_SHARE, Step, failed_step
 from jupyter_gpumem.advisor.fixes import weights as edits
-from jupyter_gpumem.advisor.fixes.batch import set_batch_size, shrink_training_batch
+from jupyter_gpumem.advisor.fixes.batch import make_room
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries.peft import lora_lines
 from jupyter_gpumem.advisor.fixes.retry import retry
@@ -99,15 +99,20 @@ def check(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _when_loading(evidence: Evidence, job: Loading, device: str, limit: int) -> Iterator[Claim]:
-    snapshot, usage = evidence.snapshot, evidence.memory[device]
+    snapshot, earlier = evidence.snapshot, earlier_traceback_bytes(evidence)
     frames = [at for at, it in enumerate(snapshot.holdings) if it.root.kind == "traceback"]
     begun = max(snapshot.exclusive_amounts(frames).get(device, 0), job.model.on.get(device, 0) if job.model else 0)
-    others, item_bytes = max(0, (usage.after or 0) - begun), ITEM_BYTES.get(job.dtype, 4)
+    others, item_bytes = max(0, held_bytes(evidence) - begun), ITEM_BYTES.get(job.dtype, 4)
     if job.model:
         model, hedge = job.model, ""
     else:
-        so_far = in_use_at_failure(evidence) - others + ((snapshot.failure and snapshot.failure.requested_bytes) or 0)
-        by_config = weights.parameters_of(job.transformer) * item_bytes if job.transformer else 0
+        so_far = (
+            in_use_at_failure(evidence)
+            - earlier
+            - others
+            + ((snapshot.failure and snapshot.failure.requested_bytes) or 0)
+        )
+        by_config = weights.bytes_to_load(job)
         size, hedge = (by_config, "about ") if by_config >= 0.95 * so_far else (so_far, "at least ")
         model = Model(job.kind, size // item_bytes, size, job.dtype, transformer=job.transformer)
     if 4 * model.bytes < limit:
@@ -117,14 +122,17 @@ def _when_loading(evidence: Evidence, job: Loading, device: str, limit: int) -> 
     why = f"It has {hedge}{counted(model.parameters)} weights, of {item_bytes} bytes each in {model.dtype}."
     fixes = [_fix(evidence, it, None) for it in ways]
     finding = _finding(evidence, model, f"take {hedge}{format_size(model.bytes)}", model.bytes, others, why, fixes)
-    yield Claim(finding, shortfall=max(1, round(model.bytes - room)))
+    yield Claim(finding, shortfall=max(1, round(earlier + model.bytes - room)))
 
 
 def _in_a_step(evidence: Evidence, step: Step, model: Model) -> Iterator[Claim]:
     standing, sample = step.standing, step.whole / step.batch
+    least = (step.checkpointed or step.whole) / step.batch
     room = FULL_SHARE * step.limit - step.others
-    is_too_large = standing.bytes + max(standing.update, sample) > room or evidence.facts.phase == "optimizer"
-    if not is_too_large or 2 * standing.peak_bytes < step.limit or sample > standing.bytes:
+    is_too_large = (
+        standing.bytes + max(standing.update, least / USABLE_SHARE) > room or evidence.facts.phase == "optimizer"
+    )
+    if not is_too_large or 2 * standing.peak_bytes < step.limit or least > standing.bytes:
         return
     parts = [f"weights {format_size(standing.weights)}"]
     if step.trains:
@@ -144,7 +152,7 @@ def _in_a_step(evidence: Evidence, step: Step, model: Model) -> Iterator[Claim]:
         size, what = max(needs)
         why += f" {what} needs about {format_size(size)} more."
     options = _ways_to_train(evidence, step, model) if step.trains else _ways_to_load(evidence, model)
-    ways = [it for it in options if it.standing.bytes + max(it.standing.update, sample / USABLE_SHARE) <= room]
+    ways = [it for it in options if it.standing.bytes + max(it.standing.update, least / USABLE_SHARE) <= room]
     verb = f"take {format_size(standing.bytes)}" + " with their gradients and the optimizer's state" * step.trains
     finding = _finding(
         evidence, model, verb, standing.bytes, step.others, why, [_fix(evidence, it, step) for it in ways]
@@ -174,7 +182,8 @@ def _finding(
     return Finding(
         CODE,
         "warning",
-        f"`{model.kind}` is too large: its weights {verb}, and there is {format_size(limit)} {on_device(device)}",
+        f"`{model.kind}` {'is too large' if size > limit else 'leaves too little room'}: its weights"
+        f" {verb}, and there is {format_size(limit)} {on_device(device)}",
         why,
         size,
         device,
@@ -251,19 +260,13 @@ def _half(evidence: Evidence) -> str:
 
 def _fix(evidence: Evidence, way: _Way, step: Step | None) -> Fix:
     title = f"{way.title}. It then takes about {format_size(way.standing.bytes)}"
-    room = step.limit - step.others - way.standing.bytes if step else 0
-    batch = step.batch_for(room) if step and step.whole > USABLE_SHARE * room else None
-    if way.edit is None:
-        return offer(title + f", with room for a batch of {batch}" * bool(batch), way.condition, example=way.example)
     try:
+        if way.edit is None:
+            return offer(title, way.condition, example=way.example)
         draft = Draft(evidence)
         first = way.edit(draft) or []
-        if step and batch and step.trains:
-            title += f". Also {shrink_training_batch(draft, step, batch)[0]}"
-        elif step and batch:
-            set_batch_size(draft, step, batch)
-            title += f". Also use a batch of {batch}"
-        return retry(draft, title, way.condition, first=first)
+        also = make_room(draft, step, step.limit - step.others - way.standing.bytes)[0] if step else ""
+        return retry(draft, title + f". Also {also}" * bool(also), way.condition, first=first)
     except CannotRewrite as refusal:
         return offer(title, way.condition, refusal=refusal, example=way.example)
 

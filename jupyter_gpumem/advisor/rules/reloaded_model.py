@@ -40,6 +40,7 @@ copies did fit gets a note, or a warning if they took more than half of the memo
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -65,6 +66,7 @@ from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.paths import Root
 from jupyter_gpumem.model.report import RAM, Finding, Fix, Severity
 from jupyter_gpumem.model.sizes import format_size, on_device
+from jupyter_gpumem.sizing.weights import bytes_to_load
 
 CODE = "reloaded-model"
 
@@ -119,7 +121,7 @@ def _beside_the_old(evidence: Evidence) -> Iterator[Claim]:
     for stop in stops(evidence):
         function = None if stop.frame.function == "<module>" else stop.frame.function
         targets = assigned_in(stop.statement) - names_in(getattr(stop.statement, "value", []))
-        twins = (it for it in owners if isinstance(job, Loading) and it.kind == job.kind and not it.steps)
+        twins = (it for it in owners if isinstance(job, Loading) and _is_twin(it, job))
         unused = [it.root for it in twins if it.root.kind == "global" and it.root.name not in names_in(stop.body)]
         replaced = [it.root for it in owners if it.root.name in targets and it.root.function == function]
         for old in [*replaced, *(unused if function is None else ())][:1]:
@@ -138,7 +140,9 @@ def _beside_the_old(evidence: Evidence) -> Iterator[Claim]:
                 " and the new one does not fit beside it"
             )
             why = (
-                _TWO_AT_ONCE if replaced else "This cell loads a model of the same class, and does not use the old one."
+                _TWO_AT_ONCE
+                if replaced
+                else "This cell loads a model of the same class and size, and does not use the old one."
             )
             why += " What was made from the old model keeps it too." * (len(names) > 1)
             finding = Finding(CODE, "warning", message, why, size, device, names[0], stop.location, fixes=(fix,))
@@ -146,6 +150,14 @@ def _beside_the_old(evidence: Evidence) -> Iterator[Claim]:
                 replace(finding, severity="note", standing=False, other_holders=tuple(names[1:])), is_waste=True
             )
             return
+
+
+def _is_twin(holding: Holding, job: Loading) -> bool:
+    return (
+        holding.kind == job.kind
+        and not holding.steps
+        and math.isclose(holding.weight_bytes, bytes_to_load(job), rel_tol=0.05)
+    )
 
 
 def _holders(snapshot: Snapshot, old: Root, device: str) -> frozenset[int]:
@@ -168,12 +180,11 @@ def _release_first(
     title, command = "Let go of the old model before you load the new one", f"del {', '.join(names)}"
     try:
         if not is_replaced:
-            return offer(title + ", if you no longer need it", doubt(_LOST), run=f"{command}\n{FREE}")
+            return offer(title + ", if you no longer need it", doubt(_LOST), run=f"{command}\n{FREE} --all")
         _let_go(draft := Draft(evidence), place_of(evidence, statement), names)
-        fix = retry(draft, title, doubt(_LOST))
-        return replace(fix, release=tuple(dict.fromkeys([*names * is_global, *fix.release])))
+        return retry(draft, title, doubt(_LOST), release=names * is_global)
     except CannotRewrite as refusal:
-        return offer(title, doubt(_LOST), run=f"{command}\n{FREE}" if is_global else None, refusal=refusal)
+        return offer(title, doubt(_LOST), run=f"{command}\n{FREE} --all" if is_global else None, refusal=refusal)
 
 
 def _let_go(draft: Draft, place: Place, names: list[str]) -> None:

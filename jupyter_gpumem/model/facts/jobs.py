@@ -42,7 +42,8 @@ class Generation:
     rows: int  # one for each beam or returned sequence of each prompt
     prompt_tokens: int
     tokens: int  # so far, the prompt included
-    most_tokens: int
+    most_tokens: int  # 0 if that is not known
+    is_by_hand: bool = False  # the loop is the user's, and not `generate`
     can_offload: bool = False  # the installed version can keep the cache in RAM, and this call does not
 
 
@@ -71,4 +72,5 @@ class Facts:
     job: Job | None = None
     installed: frozenset[str] = frozenset()  # of the libraries that a fix may import
     dtype_keyword: str = "dtype"  # as the installed transformers spells it
+    checkpointing_keyword: str = "gradient_checkpointing"
     has_bfloat16: bool = False  # the device computes in it natively

@@ -9,6 +9,7 @@ from typing import Any
 from jupyter_gpumem.model.facts.jobs import Evaluation, Facts, Generation, Job, Loading, Training
 from jupyter_gpumem.model.facts.values import Array, Described, Model, Optimizer, Trainer, Transformer
 from jupyter_gpumem.probes.frames import Stack, locals_in
+from jupyter_gpumem.probes.scan.kinds import class_variables
 from jupyter_gpumem.probes.scan.reader import Describer, Reader
 from jupyter_gpumem.probes.user_code import module_variables
 
@@ -40,7 +41,10 @@ class TransformersReader(Reader):
         version = module_variables(sys.modules.get(_PACKAGE)).get("__version__")
         if type(version) is str and tuple(map(int, version.split(".")[:2])) < _FIRST_WITH_DTYPE:
             facts = replace(facts, dtype_keyword="torch_dtype")
-        readers = (_loading, _generation, _evaluation, _training)
+        base = module_variables(sys.modules.get(f"{_PACKAGE}.modeling_utils")).get("PreTrainedModel")
+        if isinstance(base, type) and "activation_checkpointing_enable" in class_variables(base):
+            facts = replace(facts, checkpointing_keyword="activation_checkpointing")
+        readers = (_loading, _generation, _evaluation, _training, _decoding)
         job = next(filter(None, (read(stack, describer) for read in readers)), None)
         if isinstance(job, Loading):
             return replace(facts, job=job, phase="loading")
@@ -134,6 +138,18 @@ def _generation(stack: Stack, describer: Describer) -> Job | None:
         most_tokens=most,
         can_offload=is_plain and "offloaded" in offered.get("ALL_CACHE_IMPLEMENTATIONS", ()),
     )
+
+
+def _decoding(stack: Stack, describer: Describer) -> Job | None:
+    """A model's call that was given the cache of earlier calls."""
+    call = locals_in(stack, _PACKAGE, "forward")
+    model, ids = describer.model(call.get("self")), describer.describe(call.get("input_ids"))
+    layers = describer.get(call.get("past_key_values"), "layers")
+    keys = describer.describe(describer.get(layers[0], "keys")) if type(layers) is list and layers else None
+    if not (model and isinstance(ids, Array) and isinstance(keys, Array)) or len(keys.shape) != 4 or keys.has_graph:
+        return None
+    rows, tokens = keys.shape[0], keys.shape[2]
+    return Generation(model, rows, rows, ids.shape[-1], tokens, 0, is_by_hand=True) if tokens > ids.shape[-1] else None
 
 
 def _evaluation(stack: Stack, describer: Describer) -> Job | None:

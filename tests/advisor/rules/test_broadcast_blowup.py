@@ -55,3 +55,10 @@ def test_a_table_that_is_only_reduced_is_never_built_and_the_result_stays(notebo
 )
 def test_a_table_that_is_wanted_is_left_alone(notebook, cell):
     assert notebook.play(SETUP, POINTS, f"%%gpumem\n{cell}").report["findings"] == []
+
+
+def test_differences_with_a_name_of_their_own_go_with_their_line(small_device):
+    points = "known, asked = torch.ones(5000, 784).cuda(), torch.ones(500, 784).cuda()"
+    cell = "gap = asked.unsqueeze(1) - known.unsqueeze(0)  # <-\nnearest = torch.norm(gap, dim=2).argmin(1)"
+    played = small_device.run_out("broadcast-blowup", points, cell)
+    assert small_device.get_through(played, "len(nearest) == 500") == "nearest = torch.cdist(asked, known).argmin(1)"

@@ -225,3 +225,29 @@ def test_a_metric_is_reset(small_device):
         """,
     )
     assert "likeness.reset()" in small_device.get_through(played, "epoch == 9")
+
+
+def test_a_lightning_module_clears_its_outputs_at_the_end_of_each_epoch(small_device):
+    played = small_device.run_out(
+        "growing-container",
+        """
+        import lightning as L
+        class Lit(L.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net, self.outputs = nn.Linear(8, 16384), []
+            def training_step(self, batch, number):
+                y = self.net(batch[0])
+                self.outputs.append(y.detach())  # <-
+                return y.mean()
+            def on_train_epoch_end(self):
+                self.score = sum(it.mean() for it in self.outputs)
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+        """,
+        """
+        lit, coach = Lit(), L.Trainer(max_epochs=8, devices=1, barebones=True)
+        coach.fit(lit, DataLoader(TensorDataset(torch.zeros(4096, 8)), 1024))
+        """,
+    )
+    assert "self.outputs.clear()" in small_device.get_through(played, "coach.global_step == 32")

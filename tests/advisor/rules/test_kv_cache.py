@@ -50,3 +50,16 @@ def test_long_prompts_to_a_shallow_model_are_a_batch(small_device):
     )
     played = small_device.run_out("oversized-batch", ENDS, llama(layers=1, width=512, vocabulary=500), call)
     small_device.get_through(played, "last.shape[1] == 1002")
+
+
+def test_a_loop_of_ones_own_has_the_same_cache(small_device):
+    loop = """
+        batch_size, past = 800, None
+        ids = torch.ones(batch_size, 4).long().cuda()
+        with torch.no_grad():
+            for turn in range(50):
+                out = lm(ids, past_key_values=past, use_cache=True)  # <-
+                past, ids = out.past_key_values, out.logits[:, -1:].argmax(-1)
+    """
+    played = small_device.run_out("kv-cache", MODEL, loop)
+    small_device.get_through(played, "turn == 49")

@@ -1,3 +1,5 @@
+import textwrap
+
 import pytest
 
 from tests.advisor.common import QUIET_TRAINER, llama, texts
@@ -212,7 +214,94 @@ def test_one_long_sample_is_named_and_sets_the_batch(small_device):
     small_device.get_through(played, "seen == 64")
 
 
-def test_lightning_accumulates_through_its_trainer(small_device):
+@pytest.mark.parametrize(
+    ("cell", "code"),
+    [
+        (
+            f"coach = Trainer(lm, TrainingArguments({QUIET_TRAINER}, max_steps=1,"
+            " per_device_train_batch_size=1), train_dataset=texts)\ncoach.train()",
+            "checkpointing=True",
+        ),
+        ("ids = torch.ones(1, 2048).long().cuda()\nlm(ids, labels=ids).loss.backward()", "checkpointing_enable()"),
+    ],
+    ids=["trainer", "by hand"],
+)
+def test_a_transformer_for_which_one_sample_is_too_much_is_checkpointed(small_device, cell, code):
+    played = small_device.run_out("oversized-batch", llama(layers=24, width=256, vocabulary=100), texts(2, 2048), cell)
+    assert played.first["suggested_batch"] is None and code in small_device.get_through(played, "lm.training")
+
+
+def test_eager_attention_is_loaded_as_sdpa(small_device):
+    model = llama(layers=1, width=256, vocabulary=100).replace("dtype=", 'attn_implementation="eager", dtype=')
+    played = small_device.run_out(
+        "oversized-batch", model, "with torch.no_grad():\n    out = lm(torch.ones(1, 8000).long().cuda())"
+    )
+    small_device.get_through(played, "out.logits.shape[1] == 8000")
+
+
+def test_a_pass_that_does_not_train_loses_its_graph(small_device):
+    played = small_device.run_out("oversized-batch", NET, "test = X.cuda()\nguesses = net(test).argmax(1)  # <-")
+    assert "gradients of" not in played.shown
+    assert "torch.no_grad()" in small_device.get_through(played, "guesses.shape == (100_000,)")
+
+
+def test_the_inputs_of_a_dict_are_cut_into_parts_together(small_device):
+    played = small_device.run_out(
+        "oversized-batch",
+        llama(layers=1, width=256, vocabulary=10),
+        "enc = {'input_ids': torch.ones(800, 128).long().cuda(), 'position_ids': torch.ones(800, 128).long().cuda()}",
+        "with torch.no_grad():\n    vectors = lm.model(**enc, use_cache=False).last_hidden_state[:, -1]",
+    )
+    small_device.get_through(played, "vectors.shape == (800, 256)")
+
+
+def test_the_models_that_the_step_had_not_reached_count_too(small_device):
+    played = small_device.run_out(
+        "oversized-batch",
+        """
+        def stack(depth):
+            return nn.Sequential(*[nn.Sequential(nn.Linear(256, 256), nn.ReLU()) for _ in range(depth)]).cuda()
+        maker, critic, batch_size = stack(8), stack(24), 131_072
+        """,
+        """
+        for it in range(2):
+            fake = maker(torch.ones(batch_size, 256, device="cuda"))
+            critic(fake.detach()).mean().backward()
+            critic(fake).mean().backward()
+        """,
+    )
+    assert played.first["fixes"][0]["keeps_results"] is False
+    small_device.get_through(played, "it == 1")
+
+
+def test_attention_by_einsum_outside_any_model(small_device):
+    attend = """
+        def attend(q, k, v):
+            sim = torch.einsum("b h i d, b h j d -> b h i j", q, k) / 4
+            return torch.einsum("bhij,bhjd->bhid", sim.softmax(dim=-1), v)
+    """
+    probe = "small = torch.randn(3, 1, 2, 5, 16)\nbefore = attend(*small)"
+    played = small_device.run_out(
+        "oversized-batch", attend, probe, "out = attend(*torch.ones(3, 1, 8, 8000, 16).cuda())"
+    )
+    small_device.get_through(played, "torch.allclose(before, attend(*small), atol=1e-5)")
+
+
+def test_a_retry_that_failed_beside_the_error_before_it_is_told_so(small_device):
+    small_device.ok(textwrap.dedent(NET) + "def step(rows): net(X[:rows].cuda()).mean().backward()")
+    assert small_device.run("step(100_000)").status == "error"
+    small_device.run_out("traceback-pins", "step(20_000)")
+    small_device.play("%gpumem free", "step(20_000)")
+
+
+def test_the_steps_never_apply_a_line_to_its_own_result(small_device):
+    earlier = "batch_size = 50_000\nX = X.split(batch_size)"
+    played = small_device.run_out("oversized-batch", NET, earlier, "for x in X:\n    net(x.cuda()).mean().backward()")
+    fix = played.first["fixes"][0]
+    assert fix["edits"] == [] and "would change `X` a second time" in fix["remark"]
+
+
+def test_lightning_accumulates_through_its_trainer_and_its_own_loader_is_found(small_device):
     played = small_device.run_out(
         "oversized-batch",
         """
@@ -225,11 +314,13 @@ def test_lightning_accumulates_through_its_trainer(small_device):
                 return self.net(batch[0]).mean()
             def configure_optimizers(self):
                 return torch.optim.Adam(self.parameters())
-        lit, loader = Lit(), DataLoader(TensorDataset(torch.zeros(256, 32, 4096)), batch_size=128)
+            def train_dataloader(self):
+                return DataLoader(TensorDataset(torch.zeros(256, 32, 4096)), batch_size=128)
+        lit = Lit()
         """,
         """
         coach = L.Trainer(max_epochs=1, devices=1, barebones=True)
-        coach.fit(lit, loader)
+        coach.fit(lit)
         """,
     )
     assert "accumulate_grad_batches=" in small_device.get_through(played, "coach.global_step == 2")

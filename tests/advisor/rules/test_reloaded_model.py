@@ -35,7 +35,7 @@ def test_a_checkpoint_that_does_not_fit_goes_to_ram(small_device):
     assert 'map_location="cpu"' in small_device.get_through(played, "disk.tell() > 0")
 
 
-@pytest.mark.parametrize(("rows", "rule"), [(4_200, "reloaded-model"), (20_000, "oversized-batch")])
+@pytest.mark.parametrize(("rows", "rule"), [(3_200, "reloaded-model"), (20_000, "oversized-batch")])
 def test_a_checkpoint_on_the_device_is_the_cause_only_if_the_step_fits_without_it(small_device, rows, rule):
     load = "disk.seek(0)\nstate = torch.load(disk)\nnet.load_state_dict(state);"
     step = f"net(torch.ones({rows}, 2048, device='cuda')).mean().backward()"
@@ -50,3 +50,14 @@ def test_two_copies_that_fitted_are_a_note_and_one_copy_is_nothing(small_device)
     small_device.follow(played.first["fixes"][0], played.cells)
     assert small_device.play(played.first["fixes"][0]["edits"][0]["source"]).report["findings"] == []
     assert small_device.play("net = net.half()").report["findings"] == []
+
+
+def test_an_old_model_that_was_once_displayed_is_released_from_there_too(small_device):
+    played = small_device.run_out("reloaded-model", BUILD, "net = build(36)\nnet", "net = build(37)  # <-")
+    small_device.get_through(played, "len(net) == 37")
+
+
+def test_another_model_of_the_same_class_is_no_old_copy(small_device):
+    student = "student = nn.Sequential(*[nn.utils.skip_init(nn.Linear, 2048, 2048) for _ in range(30)]).cuda()"
+    played = small_device.run_out("oversized-model", BUILD, "teacher = build(40)", student)
+    small_device.get_through(played, "teacher[0].weight.is_cuda and student[-1].weight.is_cuda")

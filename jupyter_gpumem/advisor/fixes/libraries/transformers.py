@@ -5,6 +5,9 @@ from __future__ import annotations
 import ast
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.failure import calling_stop, place_of
+from jupyter_gpumem.advisor.analyses.growth import is_written
+from jupyter_gpumem.advisor.analyses.step import model_call
 from jupyter_gpumem.advisor.fixes.arguments import replace_node, set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries import nearest_call
@@ -110,3 +113,27 @@ def _argmaxes(function: Function) -> list[tuple[ast.Call, ast.expr]]:
     if not found or others:
         raise CannotRewrite("`compute_metrics` takes more of the logits than their `argmax`")
     return found
+
+
+def switch_on_checkpointing(draft: Draft, has_trainer: bool) -> None:
+    """Through the `Trainer`'s arguments, or else on the model, before the loop that calls it."""
+    evidence, name = draft.evidence, draft.evidence.facts.checkpointing_keyword
+    if has_trainer:
+        set_training_arguments(draft, **{name: True})
+        return
+    stop, call = calling_stop(evidence), model_call(evidence)
+    if stop is None or call is None or not isinstance(call.node, ast.Call):
+        raise CannotRewrite("the source does not show the model's call")
+    if evidence.snapshot.forward and evidence.snapshot.forward.training is False:
+        raise CannotRewrite("checkpointing works only after `train()`, and the model is in eval mode")
+    statement = stop.statements[0]
+    model = ast.unparse(call.node.func)
+    draft.at(place_of(evidence, statement)).insert_before(statement, f"{model}.{name}_enable()")
+
+
+def use_fused_attention(draft: Draft) -> None:
+    found = nearest_call(draft.evidence, LOADERS.__contains__, "where the model is loaded")
+    call = loading_call(found.place.stmt) or found.node
+    if keyword(call, "attn_implementation") is None or is_written(draft.evidence, "output_attentions"):
+        raise CannotRewrite("the model may need its eager attention")
+    set_keyword(draft.at(found.place), call, "attn_implementation", '"sdpa"')

@@ -111,10 +111,12 @@ def _container(node: ast.AST | None) -> str:
 
 def _for_models(fill: _Fill | None, device: str) -> Iterator[Fix]:
     def edit(draft: Draft) -> None:
-        if fill is None or fill.reads or not any(it.is_model for it in fill.store.objects):
+        if fill is None or fill.reads:
             raise CannotRewrite("the code that uses the models would have to load their weights")
         model, rewrite = fill.item, draft.at(fill.place)
         model = model.args[0] if isinstance(model, ast.Call) and is_call_of(model, "deepcopy") and model.args else model
+        if not any(it.is_model for value in draft.program.record.values.get(model, [])[-1:] for it in value.objects):
+            raise CannotRewrite("what is stored may be more than a model")
         copy = ".cpu()" if device != RAM else ".clone()"
         replace_node(
             rewrite,

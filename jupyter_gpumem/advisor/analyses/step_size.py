@@ -1,0 +1,40 @@
+"""What a step that was seen halfway needs by its end."""
+
+from __future__ import annotations
+
+import math
+
+from jupyter_gpumem.model.evidence import Snapshot
+from jupyter_gpumem.model.facts.values import Shape
+from jupyter_gpumem.model.report import Breakdown
+from jupyter_gpumem.model.sizes import median
+
+_FLOAT_BYTES = 4
+
+
+def growing_bytes(snapshot: Snapshot, device: str) -> int:
+    """Of what a scan saw, the part that belongs to the step under way."""
+    in_flight = (it for it in snapshot.holdings if it.root.kind in ("temporary", "traceback"))
+    unnamed = sum(it.owned.get(device, 0) for it in in_flight if not it.is_model and it.kind not in snapshot.optimizers)
+    return max(snapshot.breakdown.get(device, Breakdown()).activations or 0, unnamed)
+
+
+def projected_bytes(snapshot: Snapshot, shape: Shape, trains: bool, reached: int, requested: int) -> float:
+    """What a step needs by its end, from how far it has come."""
+    forward = snapshot.forward
+    widths = forward.widths if forward else ()
+    rows = math.prod(shape if forward and forward.takes_ids else shape[:-1])
+    widest = rows * max(widths, default=0) * _FLOAT_BYTES * (0 not in widths)
+    widest = max(requested, snapshot.largest_saved_bytes, widest)
+    if not trains:
+        # A functional Keras model keeps every layer's output until its call returns.
+        outputs = rows * sum(widths) * _FLOAT_BYTES if forward and forward.is_keras else 0
+        return max(1.5 * reached, 3 * widest + outputs)
+    done, ahead = widths[: snapshot.layers_done + 1], widths[snapshot.layers_done + 1 :]
+    if 0 in widths:  # convolutions, whose output size we cannot tell from their weights
+        rest = reached * len(ahead) / len(done)
+    else:
+        # A vocabulary's layer keeps its scores and their softmax. Any other is taken to cost as those before it did.
+        wide = 8 * median(widths) if widths else 0
+        rest = sum(2 * rows * it * _FLOAT_BYTES if it > wide else reached * it / sum(done) for it in ahead)
+    return reached + rest + 2 * widest  # backward has two gradients in flight

@@ -1,0 +1,128 @@
+"""Nothing leaks: one step is too large.
+
+## Why it costs memory
+
+A training step keeps the intermediate results of every layer for every sample, until `backward()` has used them. That
+grows with the batch size and the sequence length, and is often many times the size of the weights. Inference keeps only
+a layer or two at a time, but a whole data set in one call is enough. Three things make a step larger than it looks:
+
+- A language model holds a score for each word of its vocabulary at each position, several times over.
+- Attention that is written by hand builds a table of every position against every other.
+- A batch is padded to its longest sample, so one long text makes all of its batch long.
+
+## Example
+
+```python
+for tokens in DataLoader(data, batch_size=16):
+    model(tokens, labels=tokens).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+```
+
+## Fix
+
+Use the suggested batch size. To train as with the larger one, add up the gradients of several batches before each step:
+
+```python
+for i, tokens in enumerate(DataLoader(data, batch_size=2), 1):
+    (model(tokens, labels=tokens).loss / 8).backward()
+    if i % 8 == 0:
+        optimizer.step()
+        optimizer.zero_grad()
+```
+
+With transformers' `Trainer` the edit sets `per_device_train_batch_size` and `gradient_accumulation_steps`, and with
+Lightning's, `accumulate_grad_batches`. Attention by hand becomes `scaled_dot_product_attention`. Where even one
+sample is too much for a transformer, activation checkpointing is switched on. A pass that builds a graph and does not
+train goes under `torch.no_grad()`.
+
+The suggestion comes from what was seen. A step that failed halfway is scaled up by the layers that it had not reached,
+or for a transformer worked out from its config. Gradients and optimizer state that did not exist yet are added. It
+holds for inputs of the length that failed, or for the longest sample if the data set is a list, and errs on the small
+side. `jupyter_gpumem.largest_batch()` gives a closer figure.
+
+## When results change
+
+A smaller batch changes training, unless you accumulate gradients. Even then, BatchNorm sees smaller batches, and a
+schedule that counts batches needs a new total. Fused attention rounds differently.
+
+## False alarms
+
+It is a warning only after a cell has run out of memory. A large step that fitted is a note, and needs no action.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.failure import missing_bytes
+from jupyter_gpumem.advisor.analyses.step import Step, failed_step
+from jupyter_gpumem.advisor.rule import STEP, Claim, Rule
+from jupyter_gpumem.advisor.rules.oversized_batch.attention import ByHand, attention_by_hand
+from jupyter_gpumem.advisor.rules.oversized_batch.peak import at_peak
+from jupyter_gpumem.advisor.rules.oversized_batch.reasons import reasons, verdict
+from jupyter_gpumem.advisor.rules.oversized_batch.ways import ways_out
+from jupyter_gpumem.model.report import Finding
+from jupyter_gpumem.model.sizes import format_size, on_device
+from jupyter_gpumem.sizing.steps import USABLE_SHARE
+
+CODE = "oversized-batch"
+
+
+def check(evidence: Evidence) -> Iterator[Claim]:
+    snapshot, device = evidence.snapshot, evidence.failed_device
+    if snapshot.failure and device:
+        step, attention = failed_step(evidence), attention_by_hand(evidence)
+        if attention and not (step and (evidence.facts.outermost or step.setting)):  # no input is known
+            size = snapshot.failure.requested_bytes or 0
+            message = f"Attention over {attention.table[-1]:,} positions does not fit {on_device(device)}"
+            finding = Finding(
+                CODE,
+                "warning",
+                message,
+                attention.why,
+                size,
+                device,
+                None,
+                evidence.failed_line,
+                None,
+                (attention.fix,),
+                False,
+            )
+            yield Claim(finding, shortfall=missing_bytes(evidence, 2 * size))
+        elif step and step.shape:
+            yield Claim(_after_failure(evidence, step, attention), shortfall=step.shortfall)
+    elif snapshot.running and (forward := snapshot.forward) and not evidence.findings:
+        usage = evidence.memory.get(forward.device)
+        yield from at_peak(evidence, usage, forward, CODE) if usage else ()
+
+
+def _after_failure(evidence: Evidence, step: Step, attention: ByHand | None) -> Finding:
+    fits_without_graph = step.has_needless_graph and step.whole <= USABLE_SHARE * step.room
+    batch = None if fits_without_graph else step.batch_for(step.room)
+    subject = f"One {'step' if step.trains else 'forward pass'} on input of shape {list(step.shape)}"
+    why = (
+        f"{verdict(evidence, step.device)} the step had come to {format_size(step.reached)} when it failed, beside "
+        f"{format_size(step.held)} of weights, optimizer state and other variables."
+    )
+    why += " It keeps every layer's results for a backward pass, and none follows." * step.has_needless_graph
+    fixes = ways_out(evidence, step, batch)
+    if attention:
+        why += f" {attention.why}"
+        fixes.insert(0 if attention.fix.edits or not any(it.edits for it in fixes) else 1, attention.fix)
+    return Finding(
+        CODE,
+        "warning",
+        f"{subject} does not fit {on_device(step.device)}" + f"; a batch of about {batch} should" * bool(batch),
+        " ".join([why, *reasons(evidence, step)]),
+        step.reached,
+        step.device,
+        location=evidence.failed_line,
+        suggested_batch=batch,
+        fixes=tuple(fixes),
+        standing=False,
+    )
+
+
+RULE = Rule(CODE, check, STEP, order=90)

@@ -1,0 +1,53 @@
+"""Attention that is written by hand, as the reason why a step is large."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.failure import request, stops
+from jupyter_gpumem.advisor.fixes.attention import find_attention, fuse_attention
+from jupyter_gpumem.advisor.fixes.retry import attempt
+from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.syntax import called_names
+from jupyter_gpumem.model.facts.values import Shape
+from jupyter_gpumem.model.report import Fix
+
+_SHORTEST_TABLE = 256  # positions; a smaller square is more likely an image's
+
+
+class ByHand(NamedTuple):
+    table: Shape
+    why: str
+    fix: Fix
+
+
+def attention_by_hand(evidence: Evidence) -> ByHand | None:
+    """If its table of scores is what was asked for, or is much of what the graph has saved."""
+    asked, saved = request(evidence), evidence.snapshot.activations.get(evidence.failed_device or "", ())
+    most = [
+        it.shape for it in saved if "softmax" in it.operation.lower() and 4 * it.bytes > sum(x.bytes for x in saved)
+    ]
+    shapes = [asked.shape] if asked else []
+    table = next((it for it in (*shapes, *most) if len(it) > 1 and it[-1] == it[-2] >= _SHORTEST_TABLE), None)
+    if table is None:
+        return None
+    running = [it.body for it in reversed(stops(evidence))]
+    defined = [it.node.body for it in reversed(evidence.program.record.functions) if isinstance(it.node.body, list)]
+    found = next(((it, body) for body in running + defined * bool(most) if (it := find_attention(body))), None)
+    title = "Use `scaled_dot_product_attention`, which never builds that table"
+    condition = doubt("it computes the same, but rounds differently and draws other numbers for any dropout")
+    if found:
+        fix = attempt(evidence, title, condition, lambda draft: fuse_attention(draft, *found, len(table)))
+    elif running and "softmax" in called_names(running[0]):
+        fix = offer(
+            title, condition, refusal=CannotRewrite("it has more steps than a scale, a mask, a softmax and dropout")
+        )
+    else:
+        return None
+    why = (
+        f"Attention that is written by hand builds a table of shape {list(table)}, of every position"
+        " against every other."
+    )
+    return ByHand(table, why, fix)

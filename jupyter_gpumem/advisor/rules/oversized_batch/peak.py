@@ -1,0 +1,68 @@
+"""The note on a large step that did fit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.step_size import growing_bytes, projected_bytes
+from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.rule import Claim
+from jupyter_gpumem.advisor.rules.oversized_batch.reasons import is_tensorflow, padding, verdict
+from jupyter_gpumem.model.evidence import Forward, Snapshot
+from jupyter_gpumem.model.report import Finding, Fix, Usage
+from jupyter_gpumem.model.sizes import format_size, on_device
+from jupyter_gpumem.sizing import steps
+
+_COMFORTABLE_SHARE = 0.7  # of the limit
+_LARGE_BATCH = 16
+
+
+def at_peak(evidence: Evidence, usage: Usage, forward: Forward, code: str) -> Iterator[Claim]:
+    snapshot, shape, device = evidence.snapshot, forward.input_shape, forward.device
+    seen, limit, in_use = growing_bytes(snapshot, device), usage.limit or math.inf, usage.after or 0
+    trains, rows = (
+        snapshot.layers_done > 0 or snapshot.first_input is not None,
+        shape[forward.batch_axis] if shape else 0,
+    )
+    is_tight = in_use > 0.85 * limit and seen > in_use / 4
+    is_large = rows >= _LARGE_BATCH and seen >= max(2 * evidence.warn_above, 4 * forward.weight_bytes)
+    if rows < 2 or not (is_tight or is_large) or 2 * _piled_bytes(snapshot, device) > seen:
+        return
+    whole = projected_bytes(snapshot, shape, trains, seen, 0)
+    batch = steps.batch_that_fits(rows, limit * _COMFORTABLE_SHARE - (in_use - seen) if is_tight else whole / 4, whole)
+    why = f"{verdict(evidence, device)} this memory grows with the batch size, and comes back after the step."
+    finding = Finding(
+        code,
+        "note",
+        f"One {'step' if trains else 'pass'} of `{forward.model}` on input of shape {list(shape)}"
+        f" took at least {format_size(seen)} {on_device(device)}",
+        why + padding(forward),
+        seen,
+        device,
+        location=evidence.failed_line,
+        suggested_batch=batch,
+        fixes=(_if_tight(snapshot, rows, batch, trains),) if batch else (),
+        model=forward.model,
+    )
+    yield Claim(finding)
+
+
+def _if_tight(snapshot: Snapshot, rows: int, batch: int, trains: bool) -> Fix:
+    if trains:
+        times = math.ceil(rows / batch)
+        title = f"use a batch of {batch}, and add up the gradients of {times} batches before each optimizer step"
+        reason = f"training stays the same if each loss is divided by {times} and the model has no BatchNorm"
+    else:
+        title = f"feed the model {batch} rows at a time, and join the results"
+        reason = "they stay the same " + (
+            "with `training=False`" if is_tensorflow(snapshot) else "for a model in `eval()` mode"
+        )
+    return offer(f"If memory gets tight, {title}", doubt(reason))
+
+
+def _piled_bytes(snapshot: Snapshot, device: str) -> int:
+    """Of the graphs that hold many passes. Those are not the cost of one batch."""
+    piles = [at for at, it in enumerate(snapshot.holdings) if it.graph and it.graph.is_pile]
+    return snapshot.graph_amounts(piles).get(device, 0)
