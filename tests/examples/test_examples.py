@@ -31,6 +31,14 @@ def test_gpt2_runs_out_and_then_trains():
     example.check("oversized-batch", most_left=0.7)
 
 
+@pytest.mark.cuda
+def test_lora_runs_out_and_then_trains_with_the_cell_that_the_fix_gave():
+    example = play_example("lora_fine_tuning")
+    example.check("oversized-batch", most_left=0.7)
+    assert example.fault["findings"][0]["fixes"][0]["edits"][0]["source"] == example.fixed["cell"]["source"]
+    assert "Steps: 4." in example.printed
+
+
 @pytest.mark.tensorflow
 def test_tensorflow_accumulation():
     example = play_example("tensorflow_accumulation")

@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -44,7 +45,7 @@ FORMS = [
     (RuntimeError("HIP out of memory. Tried to allocate 2.00 MiB. GPU 0 has"), Failure("cuda:0", 2 * MIB)),
     (
         ResourceExhaustedError("OOM when allocating tensor with shape[32,512] and type float on /device:GPU:0"),
-        Failure("gpu:0", 32 * 512 * 4),
+        Failure("gpu:0", 32 * 512 * 4, shape=(32, 512), dtype="float32"),
     ),
     (MemoryError(), Failure("ram")),
     (RuntimeError("Invalid buffer size: 16.00 GB"), Failure("mps:0", 16 * GIB)),
@@ -80,7 +81,7 @@ def test_each_form_is_read_bare_chained_and_wrapped(error, expected):
 def test_real_failures_give_the_size_that_was_asked_for(allocate):
     with pytest.raises((RuntimeError, MemoryError)) as caught:
         allocate(2**58)
-    assert describe_failure(caught.value) == Failure("ram", 2**58)
+    assert replace(describe_failure(caught.value), shape=None, dtype=None) == Failure("ram", 2**58)
 
 
 @pytest.mark.parametrize(

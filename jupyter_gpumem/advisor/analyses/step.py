@@ -89,6 +89,12 @@ def failed_step(evidence: Evidence) -> Step | None:
     call, forward = _call(evidence), snapshot.forward
     model = (trainer and trainer.model) or (call and call.model) or _model_of_scan(snapshot)
     parts, seen = snapshot.breakdown.get(device, Breakdown()), _own_bytes(evidence, device, held_bytes(evidence))
+    if (
+        isinstance(job := facts.job, Generation) and job.is_by_hand
+    ):  # its cache has a name, and yet grows with the batch
+        seen += min(
+            job.rows * job.tokens * steps.cache_bytes(job.model), held_bytes(evidence) - seen - parts.parameters
+        )
     trains = trainer is not None or facts.phase in ("backward", "optimizer") or _builds_graph(evidence, model)
     if not (facts.phase or forward or trainer or (trains and (call or 10 * seen >= usage.after))):
         return None

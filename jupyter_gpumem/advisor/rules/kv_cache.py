@@ -57,9 +57,9 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     job = evidence.facts.job
     if not isinstance(job, Generation) or not job.model.transformer or not (step := failed_step(evidence)):
         return
+    config, token = job.model.transformer, steps.cache_bytes(job.model)
     if not job.most_tokens:
         job = replace(job, most_tokens=job.tokens + _steps_of_loop(evidence, job.tokens))
-    config, token = job.model.transformer, steps.cache_bytes(job.model)
     cache = job.rows * steps.cached_tokens(config, job.most_tokens) * token
     rest = job.rows * steps.prompt_bytes(job.model, 1)
     prompt = job.rows * (job.prompt_tokens * token + steps.prompt_bytes(job.model, job.prompt_tokens))

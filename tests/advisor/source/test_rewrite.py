@@ -87,7 +87,7 @@ def findings_for(source, name):
     def fail(what, error):
         raise error
 
-    return advise(Evidence(snapshot, 32 * MIB, sources.program, Cell(2)), fail)
+    return advise(Evidence(snapshot, 32 * MIB, sources.program, Cell(2)), fail, lambda _: False).findings
 
 
 def strings(source):
