@@ -144,7 +144,7 @@ def _decoding(stack: Stack, describer: Describer) -> Job | None:
     """A model's call that was given the cache of earlier calls."""
     call = locals_in(stack, _PACKAGE, "forward")
     model, ids = describer.model(call.get("self")), describer.describe(call.get("input_ids"))
-    layers = describer.get(call.get("past_key_values"), "layers")
+    layers = describer.get(next((it for it in call.values() if describer.is_a(it, _PACKAGE, "Cache")), None), "layers")
     keys = describer.describe(describer.get(layers[0], "keys")) if type(layers) is list and layers else None
     if not (model and isinstance(ids, Array) and isinstance(keys, Array)) or len(keys.shape) != 4 or keys.has_graph:
         return None
