@@ -23,6 +23,10 @@ def merge(kept: Iterable[Finding], others: Iterable[Finding]) -> list[Finding]:
     return ranked(merged)
 
 
+def is_same_fault(one: Finding, other: Finding) -> bool:
+    return one.key == other.key or (one.rule == other.rule and _covers(one, other))
+
+
 def _covers(one: Finding, other: Finding) -> bool:
     """Two findings that send the user to one line, or to one edit, need only one mention."""
     if one.location is not None and one.location == other.location:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from jupyter_gpumem.model.report import RAM, Usage
 from jupyter_gpumem.probes.counters.limits import ram_limit
@@ -47,17 +48,17 @@ class Devices:
         self, device: str, reading: Reading, configured_limit: int | None, children: int = 0, fresh: bool = False
     ) -> Usage:
         """`children` are the bytes of RAM that child processes use."""
-        ram = Usage(rss=reading.footprint, children=children or None, droppable=reading.droppable or None)
+        ram = partial(Usage, rss=reading.footprint, children=children or None, droppable=reading.droppable or None)
         try:
             if device == RAM:
-                limit = ram_limit(configured_limit, ram.metered)
-                return replace(ram, limit=limit.bytes, limit_source=limit.source)
+                limit = ram_limit(configured_limit, (reading.footprint or 0) + children)
+                return ram(limit=limit.bytes, limit_source=limit.source)
             backend = self._backend_of[device]
             others = (it.reserves_the_card for it in list(self._backend_of.values()) if it is not backend)
             return replace(backend.describe(device, reading, fresh), shared_with=next(filter(None, others), None))
         except Exception as error:
             self._on_problem(f"The limit of {device}", error)
-            return ram if device == RAM else Usage(reserved=reading.footprint)
+            return ram() if device == RAM else Usage(reserved=reading.footprint)
 
     def follow_peaks(self) -> None:
         """Until `followed_peaks`. Only for a cell whose report was asked for: it costs time for each allocation."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
 from jupyter_gpumem.model.evidence import CopiedList, Snapshot
-from jupyter_gpumem.model.findings import merge, ranked
+from jupyter_gpumem.model.findings import is_same_fault, merge, ranked
 from jupyter_gpumem.model.report import Cell, Finding, OutOfMemory, Usage
 from jupyter_gpumem.recording.options import Options
 from jupyter_gpumem.recording.sources import Sources
@@ -61,7 +61,7 @@ class Diagnosis:
         """For the cell's report. Beside a warning, a note about a peak that has passed would only distract."""
         found = [it for it in merge(self.standing, self.passing) if not self.options.ignores(it)]
         if cause := self._cause:
-            found = [cause, *(it for it in found if it.key != cause.key)]
+            found = [cause, *(it for it in found if not is_same_fault(cause, it))]
         if any(it.severity == "warning" for it in found):
             return [it for it in found if it.standing or it.severity == "warning"]
         return found

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Literal
 
 from jupyter_gpumem.model.evidence import Amounts, Code, Snapshot
@@ -40,6 +40,23 @@ _FULL_BUDGET_S = 2.2
 _QUICK_BUDGET_S = 0.04
 _PEAKS = "Following the allocator's peak"
 _OWN_HISTORY = "_record_memory_history"  # a notebook that calls it has the allocator's history to itself
+
+
+class _Contained:
+    """A class, since each cell enters several and a generator costs more."""
+
+    __slots__ = ("_note", "_what")
+
+    def __init__(self, what: str, note: Callable[[str, Exception], None]) -> None:
+        self._what, self._note = what, note
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self._note(self._what, error)
+        return isinstance(error, Exception)
 
 
 class Recorder:
@@ -172,13 +189,9 @@ class Recorder:
         """As last sampled. Safe from any thread."""
         return self._memory(run.span)
 
-    @contextmanager
-    def contained(self, what: str) -> Iterator[None]:
+    def contained(self, what: str) -> AbstractContextManager[None]:
         """A fault of ours costs the figures of `what`, and never reaches the user's cell."""
-        try:
-            yield
-        except Exception as error:
-            self.note_problem(what, error)
+        return _Contained(what, self.note_problem)
 
     def note_problem(self, what: str, error: Exception) -> None:
         if is_interruption(error):

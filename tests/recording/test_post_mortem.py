@@ -72,3 +72,45 @@ def test_each_model_that_only_the_traceback_holds_is_named(notebook):
     raise MemoryError
 fit(net)""").shown
     assert "Only the error's traceback holds `teacher`, `student`." in shown
+
+
+NOSY = """
+import gc, weakref, numpy as np, pandas as pd, torch
+touched = []
+def nosy(base):
+    def note(name):
+        return lambda self, *args: touched.append(name) or getattr(base, name)(self, *args)
+    names = ("__len__", "__iter__", "__getitem__", "__getattribute__", "__eq__")
+    return type("Nosy", (base,), {"__hash__": base.__hash__, **{it: note(it) for it in names if hasattr(base, it)}})
+class Lazy:
+    @property
+    def rows(self):
+        touched.append("rows")
+items, table, array = nosy(list)([[1, 2]]), nosy(dict)(a=1), np.ones(3).view(nosy(np.ndarray))
+layer, frame = nosy(torch.nn.Linear)(2, 2), nosy(pd.DataFrame)({"a": [1]})
+loader, optimizer, lazy = torch.utils.data.DataLoader(items), nosy(torch.optim.SGD)(layer.parameters()), Lazy()
+def work():
+    global seen
+    local = torch.ones(4)
+    seen = weakref.ref(local)
+    if not local.any():
+        print(items[0], table["a"], table.a, array.shape, layer.weight, frame.a, loader, optimizer, lazy.rows)
+    touched.clear()
+    return np.ones((2**20, 2**20))
+"""
+
+
+def test_reading_the_shapes_runs_none_of_the_users_code_and_keeps_nothing(notebook):
+    notebook.ok(NOSY)
+    assert "oversized-result" in notebook.run("work()").shown
+    assert notebook.value("touched") == [] and notebook.report()["problems"] == []
+    notebook.run("1 / 0")
+    notebook.ok("gc.collect();")
+    assert notebook.value("seen() is None")
+
+
+def test_a_failure_from_before_the_extension_gets_its_cause_and_its_edit(notebook):
+    notebook.restart(extension=False)
+    notebook.ok("import numpy as np\ntall = np.ones((2_000_000, 3))")
+    notebook.run("u, s, v = np.linalg.svd(tall)")
+    assert "+ u, s, v = np.linalg.svd(tall, full_matrices=False)" in notebook.ok("%load_ext jupyter_gpumem").shown

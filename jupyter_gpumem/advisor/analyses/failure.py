@@ -195,7 +195,7 @@ def free_ram(evidence: Evidence) -> int:
 def describe_failure(evidence: Evidence) -> OutOfMemory:
     facts, operation, array = evidence.facts, failed_operation(evidence), request(evidence)
     name = _PHASES.get(facts.phase or "") or (operation and operation.name)
-    if facts.phase == "forward" and facts.innermost and (not operation or operation.kind == "model"):
+    if facts.phase == "forward" and facts.innermost and not {"forward", "_call_impl"}.isdisjoint(facts.functions):
         name = f"a call of `{facts.innermost.model.kind}`"
     frame = next(reversed(evidence.snapshot.stack), None)
     return OutOfMemory(

@@ -6,12 +6,13 @@ import ast
 from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.failure import place_of
 from jupyter_gpumem.advisor.analyses.graph_cases import Member
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.proof.gradients import computed_by, graph_is_unused, needs_gradients
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
-from jupyter_gpumem.advisor.source.syntax import has_yield, is_call_of
+from jupyter_gpumem.advisor.source.syntax import called_names, has_yield, is_call_of
 
 Region = tuple[Place, list[ast.stmt]]
 
@@ -52,6 +53,15 @@ def switch_off_gradients(draft: Draft, members: list[Member], name: str) -> None
             draft.at(place).insert_before(function.place.stmt, "@torch.no_grad()")
         else:
             draft.at(place).wrap(statements, "with torch.no_grad():")
+
+
+def wrap_statement(draft: Draft, statement: ast.stmt) -> None:
+    """For one that has failed, of whose graph nothing is left to prove anything by."""
+    place = place_of(draft.evidence, statement)
+    if "backward" in called_names(statement):
+        raise CannotRewrite("that statement also trains")
+    draft.need(place, "torch")
+    draft.at(place).wrap([statement], "with torch.no_grad():")
 
 
 def _runs_elsewhere(node: ast.AST, statement: ast.stmt) -> bool:

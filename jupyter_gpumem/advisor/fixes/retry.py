@@ -81,9 +81,7 @@ def retry(
     release = list(dict.fromkeys([*release, *in_the_way]))
     rerun = tuple(it.execution_count for it in (*cells * is_whole, failed) if it.execution_count)
     earlier = [f"[{it.execution_count}]" for it in fix.edits if it.execution_count not in rerun]
-    remarks = [
-        f"That brings the edit of cell {' and '.join(earlier)} into the kernel, without all else that is done there."
-    ] * bool(earlier)
+    remarks = [f"Cell {' and '.join(earlier)} need not run again as a whole."] * bool(earlier)
     free, lost = _freeing(evidence, release)
     remarks += [lost] * bool(lost)
     effects = evidence.program.effects.of_cells([failed])
@@ -105,7 +103,8 @@ def _freeing(evidence: Evidence, release: Collection[str]) -> tuple[str, str]:
         evidence.memory[evidence.failed_device].limit if evidence.failed_device else None,
     )
     in_error = sum(it.bytes for it in snapshot.sole_models if it.root.kind == "traceback")
-    is_released = any(it.is_model and it.root.kind == "global" and it.root.name in release for it in snapshot.holdings)
+    models = [it for it in snapshot.holdings if it.is_model and not it.root.is_pin]
+    is_released = bool({it.identity for it in models} - {it.identity for it in models if it.root.name not in release})
     is_loading = evidence.facts.phase == "loading"
     if not (is_released or (in_error and (is_loading or 50 * in_error > (limit or 0)))):
         return FREE, ""

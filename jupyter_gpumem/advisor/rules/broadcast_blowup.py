@@ -30,7 +30,8 @@ lie close together. Blocks give the same numbers.
 
 ## False alarms
 
-A column minus a vector may be meant. It is called a slip only where neither has been given its extra axis on that line.
+A column minus a vector may be meant. It is called a slip only in a loss function, or where the code has not itself
+added the extra axis.
 On a cell that succeeded, the shapes are those of the variables at its end, and count only if they agree with its peak.
 """
 
@@ -85,7 +86,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
             device
             and has_run
             and as_requested(evidence, table)
-            and (_is_slip(operation, operations) or 8 * table.bytes > limit)
+            and (_is_slip(evidence, operation, operations) or 8 * table.bytes > limit)
         ):
             finding = _finding(evidence, operation, operations, table, device, "warning")
             yield Claim(finding, shortfall=missing_bytes(evidence, table.bytes))
@@ -95,7 +96,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
 def _after_peak(evidence: Evidence) -> Iterator[Claim]:
     operations = peak_operations(evidence)
     for operation, table in _blowups(operations):
-        usage, is_slip = evidence.memory.get(table.device), _is_slip(operation, operations)
+        usage, is_slip = evidence.memory.get(table.device), _is_slip(evidence, operation, operations)
         rise = (usage.rise or 0) if usage else 0
         agrees = rise / 6 <= table.bytes <= rise * (1.1 if usage and usage.peak_exact else 2)
         if agrees and table.bytes >= evidence.warn_above and (is_slip or _reduction(operation, operations)):
@@ -117,13 +118,18 @@ def _blowups(operations: list[Operation]) -> Iterator[tuple[Operation, Array]]:
             yield it, it.result
 
 
-def _is_slip(operation: Operation, operations: list[Operation]) -> bool:
+def _is_slip(evidence: Evidence, operation: Operation, operations: list[Operation]) -> bool:
     """A column against a vector of the same length, in a loss, or on its way to a single number."""
     shapes = sorted((it.shape for _, it in operation.operands), key=len)
     if shapes[1] != (*shapes[0], 1) or len(shapes[0]) != 1 or any(has_new_axis(it) for it, _ in operation.operands):
         return False
     reduction = _reduction(operation, operations)
     is_loss = isinstance(operation.node, ast.Call) and "loss" in operation.name.lower()
+    values = (value for node, _ in operation.operands for value in evidence.program.record.values.get(node, [])[-1:])
+    if not is_loss and any(
+        isinstance(it.node, ast.expr) and has_new_axis(it.node) for value in values for it in value.objects
+    ):
+        return False  # an earlier line has made the column, perhaps for this very purpose
     is_total = bool(reduction and reduction.result and not reduction.result.shape)
     return is_loss or is_total or (reduction is None and any(it.has_graph for _, it in operation.operands))
 
@@ -147,7 +153,7 @@ def _finding(
         f" {format_size(size)} {on_device(device)}"
     )
     is_column = sorted([one, other], key=len) == [[table.shape[0]], [table.shape[0], 1]]
-    if _is_slip(operation, operations):
+    if _is_slip(evidence, operation, operations):
         why = (
             "This pairs every row with every other row, not each with its own. So the result is wrong too, at any size."
         )
@@ -155,7 +161,7 @@ def _finding(
     else:
         why = "It builds an entry for every pair, though the code may need only a sum over them, or a part at a time."
         fixes = list(_without_the_table(evidence, operation, operations, table))
-        if is_column and not any(has_new_axis(it) for it, _ in operation.operands):
+        if failure and is_column and not any(has_new_axis(it) for it, _ in operation.operands):
             why = "This pairs every row with every other row. If you meant each with its own, the result is wrong too."
             fixes.insert(0, _squeezed(evidence, operation, ", unless you do want all pairs"))
     location = location_of(operation.code, operation.node.lineno)

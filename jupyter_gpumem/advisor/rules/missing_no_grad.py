@@ -41,18 +41,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.graph_cases import Case
 from jupyter_gpumem.advisor.fixes.detach import detach_where_kept
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.fixes.no_grad import switch_off_gradients
+from jupyter_gpumem.advisor.fixes.no_grad import switch_off_gradients, wrap_statement
+from jupyter_gpumem.advisor.fixes.retry import attempt
 from jupyter_gpumem.advisor.fixes.steps import freeing
 from jupyter_gpumem.advisor.flow.values import freeze, upstream
 from jupyter_gpumem.advisor.phrases import graph_finding
 from jupyter_gpumem.advisor.proof.conditions import doubt, offer
 from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.unfinished_list import unfinished_list
 from jupyter_gpumem.model.report import Fix
 
 CODE = "missing-no-grad"
@@ -63,6 +66,11 @@ _WHY_IF_UNSURE = "It keeps the intermediate results of a forward pass, which onl
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
+    if (lost := unfinished_list(evidence)) and lost.items == "unused graphs":
+        why = "Each item keeps all the intermediate results of its forward pass, for a backward pass that never runs."
+        same = doubt("they stay the same as long as no later cell takes gradients through it")
+        edit = partial(wrap_statement, statement=lost.stop.statement)
+        yield Claim(lost.finding(CODE, why, attempt(evidence, "Run the model under `torch.no_grad()`", same, edit)))
     for case in evidence.graph_cases:
         if case.lead.verdict != "unused":
             continue

@@ -103,15 +103,11 @@ def _when_loading(evidence: Evidence, job: Loading, device: str, limit: int) -> 
     frames = [at for at, it in enumerate(snapshot.holdings) if it.root.kind == "traceback"]
     begun = max(snapshot.exclusive_amounts(frames).get(device, 0), job.model.on.get(device, 0) if job.model else 0)
     others, item_bytes = max(0, held_bytes(evidence) - begun), ITEM_BYTES.get(job.dtype, 4)
+    requested = (snapshot.failure and snapshot.failure.requested_bytes) or 0
     if job.model:
         model, hedge = job.model, ""
     else:
-        so_far = (
-            in_use_at_failure(evidence)
-            - earlier
-            - others
-            + ((snapshot.failure and snapshot.failure.requested_bytes) or 0)
-        )
+        so_far = in_use_at_failure(evidence) - earlier - others + requested
         by_config = weights.bytes_to_load(job)
         size, hedge = (by_config, "about ") if by_config >= 0.95 * so_far else (so_far, "at least ")
         model = Model(job.kind, size // item_bytes, size, job.dtype, transformer=job.transformer)
@@ -121,6 +117,9 @@ def _when_loading(evidence: Evidence, job: Loading, device: str, limit: int) -> 
     ways = [it for it in _ways_to_load(evidence, model) if it.standing.bytes + limit // 20 <= room]
     why = f"It has {hedge}{counted(model.parameters)} weights, of {item_bytes} bytes each in {model.dtype}."
     fixes = [_fix(evidence, it, None) for it in ways]
+    if model.largest is None and not job.transformer and 2 * requested > model.bytes:
+        why += f" The layer that this line makes has {counted(requested // item_bytes)} of them."
+        fixes.insert(0, offer(_shrinking(model), change("it is another model")))
     finding = _finding(evidence, model, f"take {hedge}{format_size(model.bytes)}", model.bytes, others, why, fixes)
     yield Claim(finding, shortfall=max(1, round(earlier + model.bytes - room)))
 
@@ -202,7 +201,7 @@ def _shrinking(model: Model) -> str:
             "Give that layer fewer inputs: pool before you flatten, as with `nn.AdaptiveAvgPool2d(4)`, and"
             " lower `in_features` to match"
         )
-    return "Give that layer fewer inputs or outputs, or make it two layers with a narrow one between them"
+    return "Give that layer fewer inputs or outputs, by pooling before it or with a narrow layer in between"
 
 
 def _ways_to_load(evidence: Evidence, model: Model) -> Iterator[_Way]:
@@ -259,14 +258,14 @@ def _half(evidence: Evidence) -> str:
 
 
 def _fix(evidence: Evidence, way: _Way, step: Step | None) -> Fix:
-    title = f"{way.title}. It then takes about {format_size(way.standing.bytes)}"
+    title = f"Get it down to about {format_size(way.standing.bytes)}: {way.title[0].lower()}{way.title[1:]}"
     try:
         if way.edit is None:
             return offer(title, way.condition, example=way.example)
         draft = Draft(evidence)
         first = way.edit(draft) or []
         also = make_room(draft, step, step.limit - step.others - way.standing.bytes)[0] if step else ""
-        return retry(draft, title + f". Also {also}" * bool(also), way.condition, first=first)
+        return retry(draft, title + f", and {also}" * bool(also), way.condition, first=first)
     except CannotRewrite as refusal:
         return offer(title, way.condition, refusal=refusal, example=way.example)
 

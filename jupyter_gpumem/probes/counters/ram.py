@@ -19,7 +19,8 @@ from jupyter_gpumem.probes.counters.reading import Reading
 
 _STATUS = re.compile(rb"VmHWM:\s*(\d+).*?VmRSS:\s*(\d+).*?RssAnon:\s*(\d+).*?RssFile:\s*(\d+)", re.DOTALL)
 _AVAILABLE = re.compile(rb"MemAvailable:\s*(\d+)")
-_STATUS_BYTES = 8192
+_Buffer = ctypes.c_char * 8192
+_READ_BYTES = ctypes.c_size_t(ctypes.sizeof(_Buffer) - 1)
 _START_BRK = 44  # among the fields of /proc/self/stat that follow the name
 _LIBC = ctypes.PyDLL(None, use_errno=True) if sys.platform == "linux" else None
 _HEAP_TIME_SHARE = 0.003  # of the time, the most that routine readings spend walking malloc's free lists
@@ -121,8 +122,8 @@ def _read(path: bytes) -> bytes:
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
-        buffer = ctypes.create_string_buffer(_STATUS_BYTES)
-        _LIBC.read(descriptor, buffer, ctypes.c_size_t(_STATUS_BYTES - 1))
+        buffer = _Buffer()
+        _LIBC.read(descriptor, buffer, _READ_BYTES)
         return buffer.value
     finally:
         _LIBC.close(descriptor)
@@ -131,9 +132,8 @@ def _read(path: bytes) -> bytes:
 def _resident() -> tuple[int, int | None, int, int]:
     """RSS, its high-water mark, and the parts of it that are the process's own and that map files."""
     if sys.platform == "linux":
-        if match := _STATUS.search(
-            _read(b"/proc/self/status")
-        ):  # sandboxes such as gVisor leave some of these lines out
+        # Sandboxes such as gVisor leave some of these lines out.
+        if match := _STATUS.search(_read(b"/proc/self/status")):
             high_water, rss, anonymous, files = (int(kib) * 1024 for kib in match.groups())
             return rss, high_water, anonymous, files
     rss = psutil.Process().memory_info().rss

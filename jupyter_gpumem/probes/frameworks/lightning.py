@@ -6,13 +6,25 @@ from dataclasses import replace
 
 from jupyter_gpumem.model.facts.jobs import Facts, Training
 from jupyter_gpumem.model.facts.values import Loader, Optimizer, Trainer
+from jupyter_gpumem.model.holdings import Holding
+from jupyter_gpumem.model.paths import Step
 from jupyter_gpumem.probes.frames import Stack, locals_in
 from jupyter_gpumem.probes.scan.reader import Describer, Reader
 
 _PACKAGES = ("lightning", "pytorch_lightning")
+_WAYS_TO_THE_MODULE = (
+    ("_data_connector", "_datahook_selector", "model"),
+    ("_accelerator_connector", "strategy", "_lightning_module"),
+    ("_accelerator_connector", "strategy", "_model"),
+)
 
 
 class LightningReader(Reader):
+    def typed_steps(self, holding: Holding, root_kind: str) -> tuple[Step, ...]:
+        keys = tuple(it.key for it in holding.steps)
+        way = next((it for it in _WAYS_TO_THE_MODULE if keys[: len(it)] == it), None)
+        return (Step(True, "lightning_module"), *holding.steps[len(way) :]) if way else holding.steps
+
     def read_failure(self, facts: Facts, stack: Stack, describer: Describer) -> Facts:
         for package in _PACKAGES:
             fit = locals_in(stack, package, "_fit_impl")

@@ -5,10 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 
 from jupyter_gpumem.model.facts.values import Model
+from jupyter_gpumem.model.holdings import Holding
+from jupyter_gpumem.model.paths import Step
 from jupyter_gpumem.probes.scan.reader import Describer, Reader
 
 
 class PeftReader(Reader):
+    def typed_steps(self, holding: Holding, root_kind: str) -> tuple[Step, ...]:
+        """A wrapper hands on the reading of attributes, and not their setting. So only a collection is named by it."""
+        keys = [it.key for it in holding.steps[:3]]
+        is_inside = root_kind.startswith("PeftModel") and keys[:2] == ["base_model", "model"] and len(keys) == 3
+        return holding.steps[2:] if is_inside and keys[2] != "model" and holding.length is not None else holding.steps
+
     def amend(self, model: Model, value: object, describer: Describer) -> Model:
         """A wrapper is described as the model inside it, which also has the adapter's weights."""
         if describer.is_a(value, "peft", "PeftModel"):

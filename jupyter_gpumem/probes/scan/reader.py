@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Protocol
 from jupyter_gpumem.model.evidence import CycleWay, Forward, Snapshot
 from jupyter_gpumem.model.facts.jobs import Facts
 from jupyter_gpumem.model.facts.values import Array, Described, Lengths, Model
-from jupyter_gpumem.model.paths import Root
+from jupyter_gpumem.model.holdings import Holding
+from jupyter_gpumem.model.paths import Root, Step
 from jupyter_gpumem.probes.frames import Stack
 from jupyter_gpumem.probes.scan.graphs import Graphs
 from jupyter_gpumem.probes.scan.kinds import Kinds, LibraryType
@@ -80,6 +81,10 @@ class Reader:
     def forward(self, stack: Stack) -> Forward | None:
         """The outermost forward pass that is under way in these frames."""
         return None
+
+    def typed_steps(self, holding: Holding, root_kind: str) -> tuple[Step, ...]:
+        """The path as a user would type it, past the insides of this library's wrappers."""
+        return holding.steps
 
     def describe(self, value: object, describer: Describer) -> Described | None:
         """None for a value that is not this library's."""

@@ -20,6 +20,7 @@ from jupyter_gpumem.recording.sources import Sources
 
 if TYPE_CHECKING:  # `%load_ext` does without these
     from jupyter_gpumem.model.facts.jobs import Facts
+    from jupyter_gpumem.model.holdings import Holding
     from jupyter_gpumem.probes.scan.reader import Reader
 
 Roots = list[tuple[Root, object]]
@@ -83,6 +84,7 @@ class Workspace:
         forwards = (reader.forward(running or failed) for reader in readers) if running or failure else ()
         return replace(
             found,
+            holdings=_as_typed(found.holdings, readers),
             stack=self.user_stack(running or failed or live),
             forward=next(filter(None, forwards), None),
             failure=failure,
@@ -147,3 +149,15 @@ class Workspace:
                 for name, value in locals_of(frame).items():
                     if name.isidentifier():
                         yield Root(name, kind, frame.f_code.co_name), value
+
+
+def _as_typed(holdings: tuple[Holding, ...], readers: Sequence[Reader]) -> tuple[Holding, ...]:
+    kinds = {it.root: it.kind for it in holdings if not it.steps}
+
+    def typed(holding: Holding) -> Holding:
+        for reader in readers if len(holding.steps) > 1 else ():
+            if (steps := reader.typed_steps(holding, kinds.get(holding.root, ""))) != holding.steps:
+                holding = replace(holding, steps=steps)
+        return holding
+
+    return tuple(map(typed, holdings))

@@ -57,6 +57,12 @@ def test_a_table_that_is_wanted_is_left_alone(notebook, cell):
     assert notebook.play(SETUP, POINTS, f"%%gpumem\n{cell}").report["findings"] == []
 
 
+def test_a_column_that_the_code_has_made_is_not_called_a_slip(notebook):
+    ranking = "better = torch.randn(4000).unsqueeze(1)\nworse = torch.randn(4000)"
+    played = notebook.play(SETUP, ranking, "%%gpumem\nauc = (better - worse).sigmoid().mean()")
+    assert played.warnings == [] and "squeeze" not in played.first["fixes"][0]["title"]
+
+
 def test_differences_with_a_name_of_their_own_go_with_their_line(small_device):
     points = "known, asked = torch.ones(5000, 784).cuda(), torch.ones(500, 784).cuda()"
     cell = "gap = asked.unsqueeze(1) - known.unsqueeze(0)  # <-\nnearest = torch.norm(gap, dim=2).argmin(1)"

@@ -365,3 +365,22 @@ def test_after_running_out_the_suggested_batch_runs():
         assert finding["suggested_batch"] >= 32
         kernel.ok(finding["fixes"][0]["run"])
         kernel.ok(f"train(tweets[:{finding['suggested_batch']}])")
+
+
+@pytest.mark.parametrize(
+    ("cell", "rule"),
+    [
+        ("kept = [net(X[:500].cuda()).mean() for _ in range(200)]", "missing-no-grad"),
+        ("sum([net(X[:500].cuda()).mean() for _ in range(200)]).backward()", "backward-outside-loop"),
+        (
+            "with torch.no_grad():\n    kept = torch.cat([net[0](X[:9000].cuda()) for _ in range(200)])",
+            "growing-container",
+        ),
+        ("kept = [net(X.cuda()).mean() for _ in range(2)]", "oversized-batch"),
+    ],
+)
+def test_a_comprehension_that_the_error_has_freed_is_not_taken_for_one_step(small_device, cell, rule):
+    played = small_device.run_out(rule, NET, cell + "  # <-")
+    assert [it["rule"] for it in played.report["findings"]].count(rule) == 1
+    if rule == "missing-no-grad":
+        small_device.get_through(played, "len(kept) == 200")

@@ -70,3 +70,16 @@ def test_a_layer_with_most_of_the_weights_is_named(small_device):
 def test_a_large_model_that_fits_is_not_blamed_for_a_large_batch(small_device):
     setup = f"{STACK.format(layers=32)}\nnet.requires_grad_(False);"
     small_device.run_out("oversized-batch", setup, "net(torch.ones(30_000, 2048, device='cuda'))")
+
+
+def test_a_layer_that_cannot_even_be_made_is_found_by_its_line(notebook):
+    net = """
+        import torch
+        class Net(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.stem = torch.nn.Conv2d(3, 8, 3)
+                self.head = torch.nn.Linear(8 * 2048 * 2048, 100_000)  # <-
+    """
+    finding = notebook.run_out("oversized-model", net, "net = Net()").first
+    assert "3.36 trillion of them" in finding["why"] and "fewer inputs" in finding["fixes"][0]["title"]

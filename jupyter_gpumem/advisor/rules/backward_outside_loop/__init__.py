@@ -60,10 +60,11 @@ from jupyter_gpumem.advisor.fixes.checkpoint import MOST_INPUTS, checkpoint_each
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Backward, Turn
 from jupyter_gpumem.advisor.phrases import graph_finding
-from jupyter_gpumem.advisor.proof.conditions import change, offer
+from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
 from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.advisor.rules.backward_outside_loop.tapes import tapes_around_loops
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.unfinished_list import unfinished_list
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.holdings import FEWEST_PILED_PASSES
 from jupyter_gpumem.model.report import RAM, Fix, Severity
@@ -74,6 +75,14 @@ _LEAST_REPEATED_SHARE = 0.6  # less means a head that runs on several outputs of
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
+    if (lost := unfinished_list(evidence)) and lost.items == "trained graphs":
+        why = "Each item keeps the graph of its forward pass until the one backward pass after the last."
+        title = "Make it a loop that calls `backward()` on each item, or call the model through `checkpoint`"
+        yield Claim(
+            lost.finding(
+                CODE, why, offer(title, doubt("backward on each item is the same only if the loss is their sum"))
+            )
+        )
     yield from tapes_around_loops(evidence, CODE, FEWEST_PILED_PASSES)
     for case in evidence.graph_cases:
         lead, facts = case.lead, case.lead.facts

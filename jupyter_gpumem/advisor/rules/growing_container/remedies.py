@@ -26,6 +26,7 @@ from jupyter_gpumem.advisor.source.syntax import (
     mentions,
     nodes_of,
 )
+from jupyter_gpumem.advisor.unfinished_list import UnfinishedList
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.report import RAM, Fix
 
@@ -88,6 +89,13 @@ def remedies(evidence: Evidence, holding: Holding, store: Value | None, device: 
         )
         general.insert(0 if moved.edits or particular else 1, moved)
     return [*particular, *general]
+
+
+def for_unfinished(lost: UnfinishedList) -> list[Fix]:
+    """How long it was to become is not known, so moving it to RAM is only a suggestion."""
+    reduce = offer("Reduce each item to what you need before you store it, such as its mean or a metric")
+    moved = offer("Move each item off the GPU as you store it, with `.cpu()`", doubt(_MOVED))
+    return [reduce, *[moved] * (lost.device != RAM), offer("Use a generator, and work on one item at a time")]
 
 
 def reset_metric(evidence: Evidence, name: str) -> Fix:

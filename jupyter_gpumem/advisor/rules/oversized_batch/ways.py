@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.failure import calling_stop, place_of
+from jupyter_gpumem.advisor.analyses.failure import calling_stop
 from jupyter_gpumem.advisor.analyses.step import (
     Step,
 )
@@ -17,6 +17,7 @@ from jupyter_gpumem.advisor.fixes.batch import (
 )
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries.transformers import use_fused_attention
+from jupyter_gpumem.advisor.fixes.no_grad import wrap_statement
 from jupyter_gpumem.advisor.fixes.retry import attempt, retry
 from jupyter_gpumem.advisor.fixes.steps import FREE
 from jupyter_gpumem.advisor.phrases import listed, sentence
@@ -51,9 +52,7 @@ def _smaller(evidence: Evidence, step: Step, batch: int | None) -> Iterator[Fix]
         room = step.room if lead else min(step.room, int(step.whole / steps.USABLE_SHARE) - 1)
         title, condition = make_room(draft, step, room)
         if lead and (stop := calling_stop(evidence)):
-            place = place_of(evidence, stop.statement)
-            draft.need(place, "torch")
-            draft.at(place).wrap([stop.statement], "with torch.no_grad():")
+            wrap_statement(draft, stop.statement)
             condition = doubt("they stay the same up to rounding, as long as no later cell takes gradients through it")
         yield retry(draft, sentence(", and ".join(filter(None, [lead, title]))), condition)
     except CannotRewrite as refusal:

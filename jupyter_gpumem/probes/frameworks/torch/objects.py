@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from dataclasses import replace
 from itertools import filterfalse
+from types import MethodType
 from typing import Any
 
 from jupyter_gpumem.model.paths import HOOK_TABLES, Step
@@ -109,6 +110,9 @@ class TorchObjects:
             else:
                 self._tensor(walk, buffer, found, position)
                 state.stateful |= training and self._torch.keeps_changing(buffer)
+        # A wrapper may keep a method of the model inside it, and that is no name for the model.
+        if methods := [others.pop(name) for name, it in list(others.items()) if type(it) is MethodType]:
+            walk.unnamed(methods, position)
         if others:
             walk.attributes(others, position)
         inner = variables.get("_modules")  # TorchScript wraps that table

@@ -11,6 +11,8 @@ from typing import Any
 from jupyter_gpumem.model.evidence import Forward
 from jupyter_gpumem.model.facts.jobs import Facts
 from jupyter_gpumem.model.facts.values import Described
+from jupyter_gpumem.model.holdings import Holding
+from jupyter_gpumem.model.paths import Step
 from jupyter_gpumem.probes.frames import Stack
 from jupyter_gpumem.probes.frameworks.torch import descriptions
 from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
@@ -66,6 +68,10 @@ class TorchReader(Reader):
 
     def forward(self, stack: Stack) -> Forward | None:
         return forward_in(stack, self._torch, Kinds(self.types()))
+
+    def typed_steps(self, holding: Holding, root_kind: str) -> tuple[Step, ...]:
+        """A compiled model hands its attributes on."""
+        return tuple(it for it in holding.steps[:-1] if it != Step(True, "_orig_mod")) + holding.steps[-1:]
 
     def describe(self, value: object, describer: Describer) -> Described | None:
         return descriptions.describe(value, self._torch, describer)

@@ -1,0 +1,69 @@
+"""A list that a comprehension was still building when memory ran out.
+
+It has no name yet, and is freed as the error comes up. So only the counters and the source show it. Which rule says so
+depends on what its items are.
+"""
+
+from __future__ import annotations
+
+import ast
+import math
+from typing import Literal, NamedTuple
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence, once
+from jupyter_gpumem.advisor.analyses.failure import Stop, in_use_at_failure, stops
+from jupyter_gpumem.advisor.analyses.step_size import growing_bytes
+from jupyter_gpumem.advisor.flow.values import freeze
+from jupyter_gpumem.advisor.source.syntax import first_target, nodes_of, own_expressions
+from jupyter_gpumem.model.report import RAM, Finding, Fix
+from jupyter_gpumem.model.sizes import format_size, on_device
+from jupyter_gpumem.sizing import steps
+
+_FEWEST_ITEMS = 4
+
+
+class UnfinishedList(NamedTuple):
+    stop: Stop
+    items: Literal["data", "unused graphs", "trained graphs"]
+    bytes: int
+    device: str
+
+    def finding(self, code: str, why: str, *fixes: Fix) -> Finding:
+        name = first_target(self.stop.statement)
+        subject = f"The list that is built for `{name}`" if name else "The list that this line builds"
+        message = f"{subject} had grown to {format_size(self.bytes)} {on_device(self.device)}"
+        return Finding(
+            code, "warning", message, why, self.bytes, self.device, name, self.stop.location, None, fixes, False
+        )
+
+
+@once
+def unfinished_list(evidence: Evidence) -> UnfinishedList | None:
+    device, failure = evidence.failed_device, evidence.snapshot.failure
+    if device is None or failure is None or evidence.facts.phase == "loading" or evidence.facts.job:
+        return None
+    usage = evidence.memory[device]
+    highest = max(in_use_at_failure(evidence), usage.peak or 0 if device == RAM else 0)
+    freed = highest - (usage.after or 0)
+    if 2 * freed < highest or freed < _FEWEST_ITEMS * _one_item(evidence, device, failure.requested_bytes or 0):
+        return None
+    for stop in stops(evidence):
+        lists = (
+            it
+            for it in nodes_of(ast.expr, own_expressions(stop.statement))
+            if isinstance(it, (ast.ListComp, ast.DictComp))
+        )
+        if (found := next(lists, None)) is not None:
+            item, program = found.elt if isinstance(found, ast.ListComp) else found.value, evidence.program
+            values = [freeze(it) for it in program.record.values.get(item, [])[-1:]]
+            if not any(it.graph for it in values):
+                return UnfinishedList(stop, "data", freed, device)
+            is_trained = stop.statement in program.training_statements
+            return UnfinishedList(stop, "trained graphs" if is_trained else "unused graphs", freed, device)
+    return None
+
+
+def _one_item(evidence: Evidence, device: str, requested: int) -> int:
+    """What the turn that failed had taken. A recurrent layer's graph is lost with the error too."""
+    call, size = evidence.facts.outermost, growing_bytes(evidence.snapshot, device) + 2 * requested
+    return size + (steps.recurrent_step(call.model, math.prod(call.inputs[0].shape[:2])) if call else 0)
