@@ -42,8 +42,8 @@ def advise(
     found = ranked(it for it in findings if not is_ignored(it))
     if snapshot.failure is None:
         return Advice(found)
-    causes, keys = {it.code: it.cause for it in all_rules()}, {it.rule for it in findings}
-    candidates += [Candidate(causes[it.rule], Claim(it)) for it in evidence.seen_earlier if it.rule not in keys]
+    causes, keys = {it.code: it.cause for it in all_rules()}, {it.key for it in findings}
+    candidates += [Candidate(causes[it.rule], Claim(it)) for it in evidence.seen_earlier if it.key not in keys]
     try:
         cause = pick_cause(evidence, [it for it in candidates if not is_ignored(it.claim.finding)])
         return Advice(found, cause, describe_failure(evidence))

@@ -79,3 +79,7 @@ def counted(number: int) -> str:
         if number >= unit:
             return f"{number / unit:,.{2 if number < 10 * unit else 0}f} {name}"
     return f"{number:,}"
+
+
+def rows_of(count: int) -> str:
+    return f"{count:,} row{'s' * (count != 1)}"

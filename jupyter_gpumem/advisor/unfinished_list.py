@@ -30,7 +30,7 @@ class UnfinishedList(NamedTuple):
 
     def finding(self, code: str, why: str, *fixes: Fix) -> Finding:
         name = first_target(self.stop.statement)
-        subject = f"The list that is built for `{name}`" if name else "The list that this line builds"
+        subject = f"What this line collects for `{name}`" if name else "What this line collects"
         message = f"{subject} had grown to {format_size(self.bytes)} {on_device(self.device)}"
         return Finding(
             code, "warning", message, why, self.bytes, self.device, name, self.stop.location, None, fixes, False
@@ -51,10 +51,10 @@ def unfinished_list(evidence: Evidence) -> UnfinishedList | None:
         lists = (
             it
             for it in nodes_of(ast.expr, own_expressions(stop.statement))
-            if isinstance(it, (ast.ListComp, ast.DictComp))
+            if isinstance(it, (ast.ListComp, ast.DictComp, ast.GeneratorExp))
         )
         if (found := next(lists, None)) is not None:
-            item, program = found.elt if isinstance(found, ast.ListComp) else found.value, evidence.program
+            item, program = found.value if isinstance(found, ast.DictComp) else found.elt, evidence.program
             values = [freeze(it) for it in program.record.values.get(item, [])[-1:]]
             if not any(it.graph for it in values):
                 return UnfinishedList(stop, "data", freed, device)

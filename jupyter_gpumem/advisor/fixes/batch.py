@@ -14,6 +14,7 @@ from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries.lightning import set_trainer_arguments
 from jupyter_gpumem.advisor.fixes.libraries.transformers import set_training_arguments, switch_on_checkpointing
+from jupyter_gpumem.advisor.phrases import rows_of
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, doubt
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import PATHS, nodes_of
@@ -36,7 +37,7 @@ def make_room(draft: Draft, step: Step, room: int) -> tuple[str, Condition]:
             title, condition = shrink_training_batch(draft, step, batch)
         else:
             (set_batch_size if step.setting else feed_in_parts)(draft, step, batch)
-            title, condition = f"feed the model {batch:,} rows at a time", in_parts("for a model in `eval()` mode")
+            title, condition = f"feed the model {rows_of(batch)} at a time", in_parts("for a model in `eval()` mode")
         done.append(title)
     return ", and ".join(done), condition
 

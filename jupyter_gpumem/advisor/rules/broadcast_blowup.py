@@ -55,6 +55,7 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.pairwise import has_new_axis, in_blocks, use_cdist
 from jupyter_gpumem.advisor.fixes.retry import attempt
 from jupyter_gpumem.advisor.flow.program import location_of
+from jupyter_gpumem.advisor.phrases import rows_of
 from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
 from jupyter_gpumem.advisor.rule import RESULT, Claim, Rule
 from jupyter_gpumem.advisor.shapes.evaluation import Operation
@@ -183,7 +184,7 @@ def _without_the_table(
 ) -> Iterator[Fix]:
     reduction = _reduction(operation, operations)
     rows = max(1, min(table.shape[0] // 16, _BLOCK_BYTES * table.shape[0] // table.bytes))
-    blocks = f"Work on a block of {rows:,} row{'s' * (rows > 1)} at a time"
+    blocks = f"Work on a block of {rows_of(rows)} at a time"
     usage = evidence.memory.get(evidence.failed_device or table.device)
     if reduction is None or reduction.result is None or 3 * reduction.result.bytes > ((usage and usage.limit) or 0):
         yield offer(f"{blocks}, and keep only what you need of each, such as its nearest neighbours")

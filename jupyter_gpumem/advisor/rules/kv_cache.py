@@ -41,6 +41,7 @@ from jupyter_gpumem.advisor.analyses.step import FULL_SHARE, Step, failed_step
 from jupyter_gpumem.advisor.fixes.batch import set_batch_size
 from jupyter_gpumem.advisor.fixes.libraries.transformers import set_generation_argument
 from jupyter_gpumem.advisor.fixes.retry import attempt
+from jupyter_gpumem.advisor.phrases import rows_of
 from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
 from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.model.facts.jobs import Generation
@@ -71,10 +72,14 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         _fixes(evidence, step, job, batch, cache, rest, prompt - job.rows * job.prompt_tokens * token),
         key=lambda it: not it.edits,
     )
-    if not fixes:
-        return
+    less = (
+        "Use fewer beams, shorter prompts, or a model with smaller weights"
+        if job.rows > job.prompts
+        else "Use shorter prompts, or a model with smaller weights"
+    )
+    fixes = fixes or [offer(less, change("the answers differ"))]
     message = (
-        f"The KV cache for {job.rows:,} row{'s' * (job.rows > 1)} of {job.most_tokens:,} tokens takes"
+        f"The KV cache for {rows_of(job.rows)} of {job.most_tokens:,} tokens takes"
         f" {format_size(cache)},"
         f" and {format_size(max(0, step.room))} is free {on_device(step.device)}"
     )

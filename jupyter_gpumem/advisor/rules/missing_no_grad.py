@@ -67,7 +67,7 @@ _WHY_IF_UNSURE = "It keeps the intermediate results of a forward pass, which onl
 
 def check(evidence: Evidence) -> Iterator[Claim]:
     if (lost := unfinished_list(evidence)) and lost.items == "unused graphs":
-        why = "Each item keeps all the intermediate results of its forward pass, for a backward pass that never runs."
+        why = "Each item keeps all the intermediate results of its forward pass, and no code so far runs backward."
         same = doubt("they stay the same as long as no later cell takes gradients through it")
         edit = partial(wrap_statement, statement=lost.stop.statement)
         yield Claim(lost.finding(CODE, why, attempt(evidence, "Run the model under `torch.no_grad()`", same, edit)))

@@ -47,10 +47,10 @@ _SHORTEST_SIDE = 32
 _TILES = """rows = []
 with torch.no_grad():
     for strip in {input}.split({side}, dim=-2):
-        rows.append(torch.cat([{model}(tile).cpu() for tile in strip.split({side}, dim=-1)], dim=-1))
+        rows.append(torch.cat([{model}(tile){field}.cpu() for tile in strip.split({side}, dim=-1)], dim=-1))
 result = torch.cat(rows, dim=-2)"""
 _CHUNKS = """with torch.no_grad():
-    results = [{model}(chunk).cpu() for chunk in {input}.split({side}, dim={axis})]"""
+    results = [{model}(chunk){field}.cpu() for chunk in {input}.split({side}, dim=-1)]"""
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
@@ -86,7 +86,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
 
 def _fix(evidence: Evidence, step: Step, axes: int, side: int) -> Fix:
     size, call = " x ".join([f"{side:,}"] * axes), model_call(evidence)
-    names = {"model": "model", "input": "x", "side": side, "axis": -1}
+    names = {"model": "model", "input": "x", "side": side, "field": "[0]" * bool(step.model and step.model.transformer)}
     if call and call.operands and isinstance(call.node, ast.Call):
         names |= {"model": ast.unparse(call.node.func), "input": ast.unparse(call.operands[0][0])}
     alone = ", one at a time" * (step.batch > 1)

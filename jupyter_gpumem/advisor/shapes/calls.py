@@ -7,27 +7,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from jupyter_gpumem.advisor.source.syntax import words
 from jupyter_gpumem.model.facts.values import Array, Model, Shape
 from jupyter_gpumem.sizing import shapes
 from jupyter_gpumem.sizing.shapes import ITEM_BYTES
 
-
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-VIEWS = _words("contiguous detach expand_dims flatten permute ravel reshape squeeze t transpose unsqueeze view")
-REDUCTIONS = _words("all amax amin any argmax argmin logsumexp max mean min norm prod std sum var")
-PRODUCTS = _words("bmm dot matmul mm")
-LOSSES = _words("huber_loss l1_loss mse_loss smooth_l1_loss")
-PAIRED = LOSSES | _words("add div divide eq maximum minimum mul multiply sub subtract")
-MOVES = _words("cpu cuda to")
-_SAME = MOVES | _words(
+VIEWS = words("contiguous detach expand_dims flatten permute ravel reshape squeeze t transpose unsqueeze view")
+REDUCTIONS = words("all amax amin any argmax argmin logsumexp max mean min norm prod std sum var")
+PRODUCTS = words("bmm dot matmul mm")
+LOSSES = words("huber_loss l1_loss mse_loss smooth_l1_loss")
+PAIRED = LOSSES | words("add div divide eq maximum minimum mul multiply sub subtract")
+MOVES = words("cpu cuda to")
+_SAME = MOVES | words(
     "abs array as_tensor asarray clamp clip clone copy cos dropout exp from_numpy gelu log log_softmax masked_fill"
     " normalize numpy ones_like pow relu sigmoid sin softmax sqrt square tanh tensor zeros_like"
 )
 _CASTS = {"bfloat16": "bfloat16", "double": "float64", "float": "float32", "half": "float16", "long": "int64"}
-_MAKERS = _words("empty full ones rand randn zeros")
+_MAKERS = words("empty full ones rand randn zeros")
 
 
 def with_type(array: Array, dtype: str) -> Array:

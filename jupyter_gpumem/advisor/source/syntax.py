@@ -14,6 +14,11 @@ PATHS = (ast.Name, ast.Attribute, ast.Subscript)
 COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)
 
 
+def words(text: str) -> frozenset[str]:
+    """For a table of names."""
+    return frozenset(text.split())
+
+
 def walk(nodes: Nodes) -> Iterator[ast.AST]:
     return (it for node in ([nodes] if isinstance(nodes, ast.AST) else nodes) for it in ast.walk(node))
 

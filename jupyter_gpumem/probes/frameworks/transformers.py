@@ -60,6 +60,8 @@ def _transformer(config: object, describer: Describer) -> Transformer | None:
     }
     if not (size["layers"] and size["hidden"] and size["heads"]):
         return None
+    if describer.get(config, "is_encoder_decoder") is True:  # two stacks, of which one has attention twice
+        size["layers"] = size["layers"] * 5 // 2
     activation = describer.get(config, "hidden_act") or describer.get(config, "hidden_activation")
     window, kinds = describer.get(config, "sliding_window"), describer.get(config, "layer_types")
     all_slide = kinds is None or (type(kinds) is list and "full_attention" not in kinds)

@@ -29,7 +29,8 @@ def run(context: Context, arguments: list[str]) -> None:
         listing = ", ".join(f"{at} ({it.rule})" for at, it in enumerate(findings, 1))
         raise UsageError(f"%gpumem fix: there is no finding {number}. Choose from {listing}.")
     finding = findings[number - 1]
-    source, lead = _new_cell(finding.fixes[0] if finding.fixes else Fix(""))
+    fix = finding.fixes[0] if finding.fixes else Fix("")
+    source, lead = _second_try(fix, context) if finding.cause and _skips_an_edit(fix) else _new_cell(fix)
     if source is not None and context.panels.on_colab:  # which ignores the request for a new cell
         show_code(source, "Copy this into a cell, and run it. Nothing has been run.")
         lead = ""
@@ -48,6 +49,21 @@ def _last_findings(context: Context) -> tuple[Finding, ...]:
         if report.findings or not (report.cell.source or "").lstrip().startswith("%gpumem"):
             return report.findings
     return ()
+
+
+def _skips_an_edit(fix: Fix) -> bool:
+    return bool(fix.run and fix.rerun) and any(it.execution_count not in fix.rerun for it in fix.edits)
+
+
+def _second_try(fix: Fix, context: Context) -> tuple[str, str]:
+    """Running the edited cells whole could make a model anew, so the new cell has the steps in their place."""
+    sources = {it.execution_count: it.text for it in context.recorder.workspace.sources.cells}
+    sources |= {it.execution_count: it.source for it in fix.edits}
+    cells = [_OUR_MAGIC.sub("", sources.get(it, "")) for it in fix.rerun]
+    cells = [] if any(it.lstrip().startswith("%%") for it in cells) else cells
+    steps = "\n".join(filter(None, [f"del {', '.join(fix.release)}" * bool(fix.release), fix.run]))
+    lead = f"The steps{' and the second try' * bool(cells)} are in a new cell below. Nothing has been run."
+    return "\n\n".join([steps, *cells]), f"{lead} Make the change in your own cells too, for their next run."
 
 
 def _new_cell(fix: Fix) -> tuple[str | None, str]:

@@ -17,6 +17,16 @@ WAYS = {
             net(X[picked]).mean().backward()
         """,
     ),
+    "moved on the way into a TensorDataset": (
+        "raw = torch.empty(200_000, 1024)",
+        "X = TensorDataset(raw.cuda(), raw[:, 0].cuda())  # <-",
+        "loader = DataLoader(X, 8000)",
+        "for rows, targets in loader:\n    net(rows).mean().backward()\n    break",
+    ),
+    "a list of batches": (
+        "X = [part.to(device) for part in torch.empty(200_000, 1024).split(8000)]  # <-",
+        "for rows in X:\n    net(rows).mean().backward()\n    break",
+    ),
     "the move fails": (
         "X = torch.empty(300_000, 1024)",
         """
@@ -32,7 +42,7 @@ WAYS = {
 def test_the_data_stays_in_ram_and_each_batch_is_moved(small_device, way):
     played = small_device.run_out("dataset-on-device", NET, *WAYS[way])
     assert played.first["holder"] == "X"
-    small_device.get_through(played, "not X.is_cuda and net[0][0].weight.grad is not None")
+    small_device.get_through(played, "not X[0][0].is_cuda and net[0][0].weight.grad is not None")
 
 
 def test_data_that_leaves_room_is_not_mentioned_and_a_step_that_would_fail_anyway_is_the_cause(small_device):

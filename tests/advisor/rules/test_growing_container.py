@@ -180,7 +180,8 @@ COLLECTING = {
         seen = []
         for step in range(32):
             seen.append(wide(x))  # <-
-        score = torch.cat(seen).argmax(1)
+        joined = torch.cat(seen, dim=0)
+        score = joined.argmax(1)
     """,
     ".cpu())": """
         seen = []

@@ -63,3 +63,9 @@ def test_a_loop_of_ones_own_has_the_same_cache(small_device):
     """
     played = small_device.run_out("kv-cache", MODEL, loop)
     small_device.get_through(played, "turn == 49")
+
+
+def test_no_batch_is_suggested_where_one_prompts_beams_are_too_much(small_device):
+    call = "lm.generate(torch.ones(2, 2000).long().cuda(), max_new_tokens=20, num_beams=16)"
+    finding = small_device.run_out("kv-cache", MODEL, call).first
+    assert finding["suggested_batch"] is None and "fewer beams" in finding["fixes"][0]["title"]

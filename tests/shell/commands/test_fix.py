@@ -18,3 +18,18 @@ def test_fix_offers_a_command_or_words_where_there_is_no_edit(notebook):
     assert notebook.ok("%gpumem fix 1").payload[0]["text"] == "%gpumem free"
     reply = notebook.ok("%gpumem fix 2")
     assert reply.payload == [] and "suggestion" in reply.shown and "Reduce each item" in reply.shown
+
+
+def test_after_running_out_the_new_cell_runs_only_what_an_earlier_edit_needs(notebook):
+    notebook.ok("""
+        import numpy as np
+        made, words = [], ["a"] * 200_000 + ["b" * 5_000_000]
+        made.append(1)
+        def column():
+            return np.array(words)
+    """)
+    notebook.ok("made.append(2)")
+    assert notebook.run("result = column()").status == "error"
+    (payload,) = notebook.ok("%gpumem fix").payload
+    notebook.ok(payload["text"])
+    assert notebook.value("[made, len(result)]") == [[1, 2], 200_001]

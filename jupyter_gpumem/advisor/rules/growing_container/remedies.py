@@ -20,9 +20,9 @@ from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import (
     argument,
     assigned_in,
+    first_target,
     is_call_of,
     is_switched_on,
-    last_name,
     mentions,
     nodes_of,
 )
@@ -195,25 +195,28 @@ def _unread_extras(fill: _Fill) -> Fix | None:
 
 
 def _only_argmax(fill: _Fill) -> Fix | None:
-    """Its one use is such as `torch.cat(scores).argmax(-1)`."""
+    """Its one use is such as `torch.cat(scores).argmax(-1)`, with or without a name for what was joined."""
     parsed, reads = parse(fill.place.code.text), fill.reads
-    for call in nodes_of(ast.Call, parsed.tree) if parsed and len(reads) == 1 else ():
-        joined, axis = getattr(call.func, "value", None), argument(call, 0, "dim", "axis")
-        is_joined = (
-            isinstance(joined, ast.Call) and last_name(joined) in ("cat", "concatenate") and joined.args == reads
-        )
-        if is_call_of(call, "argmax") and is_joined and axis and ast.unparse(axis) in ("1", "-1"):
+    if parsed is None or len(reads) != 1:
+        return None
+    joins = (it for it in nodes_of(ast.Call, parsed.tree) if is_call_of(it, "cat", "concatenate") and it.args == reads)
+    joined: ast.expr | None = next(joins, None)
+    if name := next((first_target(it) for it in nodes_of(ast.Assign, parsed.tree) if it.value is joined), None):
+        uses = [it for it in mentions(parsed.tree, name) if isinstance(getattr(it, "ctx", None), ast.Load)]
+        joined = uses[0] if len(uses) == 1 else None
+    calls = (it for it in nodes_of(ast.Call, parsed.tree) if is_call_of(it, "argmax"))
+    call = next((it for it in calls if joined and getattr(it.func, "value", None) is joined), None)
+    axis = argument(call, 0, "dim", "axis") if call else None
+    if not (call and joined and axis) or ast.unparse(axis) not in ("1", "-1"):
+        return None
 
-            def edit(
-                draft: Draft, call: ast.Call = call, joined: ast.expr = joined or call, axis: ast.expr = axis
-            ) -> None:
-                draft.at(fill.place).call_method(fill.item, f".argmax({ast.unparse(axis)})")
-                rewrite = draft.at(place_of(fill.evidence, statement_with(fill.place.code, call)))
-                rewrite.replace(rewrite.end(joined), rewrite.end(call), "")
+    def edit(draft: Draft) -> None:
+        draft.at(fill.place).call_method(fill.item, f".argmax({ast.unparse(axis)})")
+        rewrite = draft.at(place_of(fill.evidence, statement_with(fill.place.code, call)))
+        rewrite.replace(rewrite.end(joined), rewrite.end(call), "")
 
-            condition = doubt("this cell takes only the `argmax`, but a later one may need the scores")
-            return attempt(fill.evidence, "Store only the `argmax` of each batch", condition, edit)
-    return None
+    condition = doubt("this cell takes only the `argmax`, but a later one may need the scores")
+    return attempt(fill.evidence, "Store only the `argmax` of each batch", condition, edit)
 
 
 def _move(draft: Draft, fill: _Fill | None) -> None:

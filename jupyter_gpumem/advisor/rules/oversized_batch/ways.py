@@ -20,7 +20,7 @@ from jupyter_gpumem.advisor.fixes.libraries.transformers import use_fused_attent
 from jupyter_gpumem.advisor.fixes.no_grad import wrap_statement
 from jupyter_gpumem.advisor.fixes.retry import attempt, retry
 from jupyter_gpumem.advisor.fixes.steps import FREE
-from jupyter_gpumem.advisor.phrases import listed, sentence
+from jupyter_gpumem.advisor.phrases import listed, rows_of, sentence
 from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
 from jupyter_gpumem.advisor.rules.oversized_batch.reasons import is_padded, is_tensorflow
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
@@ -57,7 +57,7 @@ def _smaller(evidence: Evidence, step: Step, batch: int | None) -> Iterator[Fix]
         yield retry(draft, sentence(", and ".join(filter(None, [lead, title]))), condition)
     except CannotRewrite as refusal:
         mode = "with `training=False`" if is_tensorflow(evidence.snapshot) else "for a model in `eval()` mode"
-        title, condition = f"feed the model {batch:,} rows at a time" if batch else "", in_parts(mode)
+        title, condition = f"feed the model {rows_of(batch)} at a time" if batch else "", in_parts(mode)
         if batch and step.trains:
             title, condition = accumulating(step, batch)
         if title := ", and ".join(filter(None, [lead, title])):

@@ -1,48 +1,10 @@
-"""One call builds something far larger than its inputs.
-
-## Why it costs memory
-
-Nothing has piled up, and freeing memory would not help. The result grows with the product of two sizes:
-
-| The call | Builds | Instead |
-|---|---|---|
-| `merge` or `join` on keys that repeat on both sides | A row for each pair of matching rows | Make one side unique |
-| `get_dummies` or `one_hot` of ids | A column for each id | `sparse=True`, or the ids themselves |
-| `toarray()` or `to_dense()` | Every zero of a sparse matrix | Leave it sparse |
-| `X @ X.T`, or all similarities | Every row against every other | A block of rows at a time |
-| `hidden[edges[0]]` | A row for each edge of a graph | A sparse product |
-| `groupby` on several categories | A group for each combination, seen or not | `observed=True` |
-| `pivot`, `unstack` or `crosstab` | A cell for each row and column | Keep the long form |
-| `np.array(texts)` | Every string padded to the longest | `dtype=object` |
-| `svd` | A square matrix as large as the longer side | `full_matrices=False` |
-
-Any other single result that takes more than half of the memory is reported with its shape.
-
-## Example
-
-```python
-both = orders.merge(visits, on="region")   # a million rows each, and four regions
-```
-
-## Fix
-
-The finding has the edit where one argument is enough, and otherwise an example.
-
-## When results change
-
-Each fix changes the form of the result, so the code that uses it may have to change too.
-
-## False alarms
-
-The rule speaks only after a request has failed. If the system grants the memory and then kills the kernel, see
-[the crash record](../crash-record.md).
-"""
+"""The calls that are known to build far more than they are given, each with its words and its fix."""
 
 from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,11 +13,7 @@ from jupyter_gpumem.advisor.analyses.failure import (
     Stop,
     as_requested,
     failed_operation,
-    missing_bytes,
-    operations_at,
     place_of,
-    request,
-    stops,
 )
 from jupyter_gpumem.advisor.fixes.arguments import set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
@@ -63,15 +21,11 @@ from jupyter_gpumem.advisor.fixes.libraries import nearest_call
 from jupyter_gpumem.advisor.fixes.retry import attempt
 from jupyter_gpumem.advisor.phrases import counted
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, doubt, offer
-from jupyter_gpumem.advisor.rule import RESULT, Claim, Rule
 from jupyter_gpumem.advisor.shapes.evaluation import Operation
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import called_names, is_call_of, keyword, nodes_of, paths_in
+from jupyter_gpumem.advisor.source.syntax import called_names, is_call_of, keyword, nodes_of
 from jupyter_gpumem.model.facts.values import Array
-from jupyter_gpumem.model.report import Finding, Fix
-from jupyter_gpumem.model.sizes import format_size, on_device
-
-CODE = "oversized-result"
+from jupyter_gpumem.model.report import Fix
 
 _LEAST_FACTOR = 4  # by which the result is larger than any input
 _BLOCKS = """for start in range(0, len({left}), {rows}):
@@ -82,7 +36,7 @@ summed = torch.sparse.mm(adjacency, {nodes})"""
 
 
 @dataclass(frozen=True)
-class _Request:
+class Request:
     evidence: Evidence
     stop: Stop
     size: int
@@ -106,14 +60,14 @@ class _Request:
         return attempt(self.evidence, title, condition, edit)
 
 
-class _Explanation(NamedTuple):
+class Explanation(NamedTuple):
     subject: str
     why: str
     fixes: list[Fix]
     array: Array | None = None  # where it knows better than the error
 
 
-def _merge(it: _Request) -> _Explanation | None:
+def _merge(it: Request) -> Explanation | None:
     if not it.array or max(it.array.shape) <= _LEAST_FACTOR * sum(it.rows):
         return None
     sides = f"Tables of {' and '.join(f'{rows:,}' for rows in it.rows)} rows give" if len(it.rows) == 2 else "It gives"
@@ -125,12 +79,12 @@ def _merge(it: _Request) -> _Explanation | None:
         "Merge on more columns, or first reduce one side to one row for each key, with `drop_duplicates` or `groupby`"
     )
     example = "right = right.drop_duplicates(keys)\nboth = left.merge(right, on=keys)"
-    return _Explanation(
+    return Explanation(
         "The merge", why, [offer(title, change("only you know which of the duplicates are meant"), example=example)]
     )
 
 
-def _dummies(it: _Request) -> _Explanation | None:
+def _dummies(it: Request) -> Explanation | None:
     sizes = [size for size in it.array.shape if size not in it.rows] or it.array.shape[-1:] if it.array else ()
     why = (
         "It makes a column for each "
@@ -141,16 +95,16 @@ def _dummies(it: _Request) -> _Explanation | None:
         "Keep the ids as a `category` column, or give them to an embedding or to a loss that takes class numbers"
     )
     if "get_dummies" not in it.evidence.facts.functions:
-        return _Explanation("The one-hot table", why, [ids])
+        return Explanation("The one-hot table", why, [ids])
     same = doubt("the table has the same values, but code that makes it dense again will fail too")
-    return _Explanation(
+    return Explanation(
         "The table of dummies",
         why,
         [it.with_keyword("Store only the ones, with `sparse=True`", same, ("get_dummies",), "sparse", "True"), ids],
     )
 
 
-def _dense(it: _Request) -> _Explanation | None:
+def _dense(it: Request) -> Explanation | None:
     call = next((node for node in nodes_of(ast.Call, it.stop.statement) if is_call_of(node, *_MAKE_DENSE)), None)
 
     def edit(draft: Draft) -> None:
@@ -163,11 +117,11 @@ def _dense(it: _Request) -> _Explanation | None:
     same = doubt("it has the same values, but not all code takes a sparse matrix; most of scikit-learn does")
     sparse = next((array for array in it.inputs if array.is_sparse and as_requested(it.evidence, array)), None)
     why = "A sparse matrix stores only the entries that are not 0, and a dense one stores all the others too."
-    return _Explanation("The dense matrix", why, [attempt(it.evidence, "Leave the matrix sparse", same, edit)], sparse)
+    return Explanation("The dense matrix", why, [attempt(it.evidence, "Leave the matrix sparse", same, edit)], sparse)
 
 
-def _groups(it: _Request) -> _Explanation | None:
-    calls = [call.node for call in it.evidence.program.record.calls if is_call_of(call.node, *_GROUP)]
+def _groups(it: Request) -> Explanation | None:
+    calls = [call.node for call in it.evidence.program.record.calls if is_call_of(call.node, *GROUP)]
     observed = keyword(calls[-1], "observed") if calls else None
     is_all = (
         ast.unparse(observed) == "False"
@@ -181,28 +135,28 @@ def _groups(it: _Request) -> _Explanation | None:
         " that no row has."
     )
     left_out = change("the combinations that no row has are left out")
-    fix = it.with_keyword("Keep only the groups that occur, with `observed=True`", left_out, _GROUP, "observed", "True")
-    return _Explanation("The table of all groups", why, [fix])
+    fix = it.with_keyword("Keep only the groups that occur, with `observed=True`", left_out, GROUP, "observed", "True")
+    return Explanation("The table of all groups", why, [fix])
 
 
-def _pivot(it: _Request) -> _Explanation | None:
+def _pivot(it: Request) -> Explanation | None:
     why = "It has a cell for every pair of a row and a column, and most of them are empty."
     title = (
         "Keep the long form, with `groupby([...]).sum()`, or build a `scipy.sparse.coo_array` from the columns' codes"
     )
-    return _Explanation("The wide table", why, [offer(title)])
+    return Explanation("The wide table", why, [offer(title)])
 
 
-def _svd(it: _Request) -> _Explanation | None:
+def _svd(it: Request) -> Explanation | None:
     if it.array and (len(it.array.shape) < 2 or it.array.shape[-1] != it.array.shape[-2]):
         return None
     why = "A full SVD makes a square matrix as large as the longer side of its input."
     fewer = change("the singular values stay the same, and the vectors that belong to none of them are left out")
     fix = it.with_keyword("Use the reduced form, with `full_matrices=False`", fewer, ("svd",), "full_matrices", "False")
-    return _Explanation("The full SVD", why, [fix])
+    return Explanation("The full SVD", why, [fix])
 
 
-def _strings(it: _Request) -> _Explanation | None:
+def _strings(it: Request) -> Explanation | None:
     if not it.array or not it.array.dtype.startswith(("<U", "|S")):
         return None
     why = f"NumPy pads every string to the longest, which has {int(it.array.dtype[2:]):,} characters."
@@ -211,14 +165,14 @@ def _strings(it: _Request) -> _Explanation | None:
         doubt("the texts are the same, but NumPy's string functions do not take them"),
     )
     is_made_here = not called_names(it.stop.statement).isdisjoint(_MAKE_ARRAY)
-    return _Explanation(
+    return Explanation(
         "The array of strings",
         why,
         [it.with_keyword(title, same, _MAKE_ARRAY, "dtype", "object") if is_made_here else offer(title, same)],
     )
 
 
-def _edges(it: _Request) -> _Explanation | None:
+def _edges(it: Request) -> Explanation | None:
     lookups = (found for found in it.operations if found.kind == "lookup" and found.result and len(found.operands) == 2)
     lookup = next(
         (
@@ -241,10 +195,10 @@ def _edges(it: _Request) -> _Explanation | None:
     )
     example = _SPARSE.format(nodes=ast.unparse(lookup.operands[0][0]) if lookup else "x")
     fix = offer(title, doubt("a sparse product gives the same sums, up to rounding"), example=example)
-    return _Explanation("A row for each edge", why, [fix], lookup.result if lookup else None)
+    return Explanation("A row for each edge", why, [fix], lookup.result if lookup else None)
 
 
-def _all_pairs(it: _Request) -> _Explanation | None:
+def _all_pairs(it: Request) -> Explanation | None:
     product = next((found for found in it.operations if found.kind == "product" and len(found.operands) == 2), None)
     array = product.result if product else it.array
     is_named = not set(_COMPARE_ALL).isdisjoint({*it.evidence.facts.functions, *called_names(it.stop.statement)})
@@ -261,10 +215,10 @@ def _all_pairs(it: _Request) -> _Explanation | None:
     fix = offer(
         title, doubt("each block has the same numbers"), example=_BLOCKS.format(left=left, right=right, rows=rows)
     )
-    return _Explanation("The table of all pairs", "It has an entry for every row against every other.", [fix], array)
+    return Explanation("The table of all pairs", "It has an entry for every row against every other.", [fix], array)
 
 
-def _any(it: _Request) -> _Explanation | None:
+def _any(it: Request) -> Explanation | None:
     limit = it.evidence.memory[it.evidence.failed_device or ""].limit or 0
     operation = failed_operation(it.evidence)
     if (
@@ -281,20 +235,20 @@ def _any(it: _Request) -> _Explanation | None:
         fixes.append(
             offer(f"Use {it.array.dtype.replace('64', '32')}, which takes half as much", change("it has fewer digits"))
         )
-    return _Explanation("One result", "It is a single request, so nothing has piled up.", fixes)
+    return Explanation("One result", "It is a single request, so nothing has piled up.", fixes)
 
 
 _MAKE_DENSE = ("toarray", "todense", "to_dense")
 _MAKE_ARRAY = ("array", "asarray")
-_GROUP = ("groupby", "pivot_table")
+GROUP = ("groupby", "pivot_table")
 _COMPARE_ALL = ("cdist", "corrcoef", "cosine_similarity", "linear_kernel", "outer", "pairwise_distances", "rbf_kernel")
 
 # An entry is tried if a library was running one of its functions, or the statement calls one. With none, it always is.
-_KNOWN: list[tuple[tuple[str, ...], Callable[[_Request], _Explanation | None]]] = [
+KNOWN: list[tuple[tuple[str, ...], Callable[[Request], Explanation | None]]] = [
     (("merge", "join"), _merge),
     (("get_dummies", "one_hot", "to_categorical"), _dummies),
     (_MAKE_DENSE, _dense),
-    ((*_GROUP, "result_index_and_ids", "_reindex_output"), _groups),
+    ((*GROUP, "result_index_and_ids", "_reindex_output"), _groups),
     (("pivot", "pivot_table", "unstack", "crosstab"), _pivot),
     (("svd",), _svd),
     ((), _strings),
@@ -302,44 +256,3 @@ _KNOWN: list[tuple[tuple[str, ...], Callable[[_Request], _Explanation | None]]] 
     ((), _all_pairs),
     ((), _any),
 ]
-
-
-def check(evidence: Evidence) -> Iterator[Claim]:
-    failure, device = evidence.snapshot.failure, evidence.failed_device
-    if failure is None or device is None or not stops(evidence):
-        return
-    stop, size = stops(evidence)[-1], failure.requested_bytes or 0
-    if 4 * size < (evidence.memory[device].limit or 0) or not size:
-        return
-    variables = (stop.variables.get(it) for it in sorted(paths_in(stop.statement)))
-    operations = [it for it in operations_at(evidence, stop, with_earlier=True) if as_requested(evidence, it.result)]
-    asked = _Request(
-        evidence, stop, size, request(evidence), [it for it in variables if isinstance(it, Array)], operations
-    )
-    running = evidence.facts.functions or called_names(stop.statement)
-    words = {*running, *called_names(stop.statement).intersection(_GROUP)}
-    for names, explain in _KNOWN:
-        if (not names or not words.isdisjoint(names)) and (found := explain(asked)):
-            array = found.array or asked.array
-            shape = f", of shape {list(array.shape)}," if array and len(array.shape) > 1 else ""
-            message = (
-                f"{found.subject}{shape} takes {'' if shape else 'at least '}{format_size(size)} {on_device(device)}"
-            )
-            finding = Finding(
-                CODE,
-                "warning",
-                message,
-                found.why,
-                size,
-                device,
-                None,
-                stop.location,
-                None,
-                tuple(found.fixes),
-                standing=False,
-            )
-            yield Claim(finding, shortfall=missing_bytes(evidence, size))
-            return
-
-
-RULE = Rule(CODE, check, RESULT, order=73, while_running=False)
