@@ -41,18 +41,18 @@ from __future__ import annotations
 
 import ast
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import missing_bytes, place_of, stops
-from jupyter_gpumem.advisor.analyses.growth import changed_roots, sharers
+from jupyter_gpumem.advisor.analyses.growth import changed_roots
 from jupyter_gpumem.advisor.checkpoints import loaded_checkpoints
 from jupyter_gpumem.advisor.fixes.arguments import set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.fixes.retry import attempt, retry
-from jupyter_gpumem.advisor.fixes.steps import FREE
+from jupyter_gpumem.advisor.fixes.retry import attempt, freeing_models, retry
 from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.phrases import listed
@@ -125,7 +125,7 @@ def _beside_the_old(evidence: Evidence) -> Iterator[Claim]:
         unused = [it.root for it in twins if it.root.kind == "global" and it.root.name not in names_in(stop.body)]
         replaced = [it.root for it in owners if it.root.name in targets and it.root.function == function]
         for old in [*replaced, *(unused if function is None else ())][:1]:
-            holders = _holders(snapshot, old, device)
+            holders = _holders(snapshot, old, device, names_in(getattr(stop.statement, "value", [])))
             size = snapshot.exclusive_amounts(holders).get(device, 0)
             roots = list(dict.fromkeys([old, *(snapshot.holdings[at].root for at in sorted(holders))]))
             names = [it.name for it in roots if it.function == function and it.kind == old.kind]
@@ -160,11 +160,17 @@ def _is_twin(holding: Holding, job: Loading) -> bool:
     )
 
 
-def _holders(snapshot: Snapshot, old: Root, device: str) -> frozenset[int]:
-    """Every holding of each variable that has a noticeable part of the model."""
+def _holders(snapshot: Snapshot, old: Root, device: str, needed: set[str]) -> frozenset[int]:
+    """Every holding of each variable that has a noticeable part of the model, and that is not `needed` by the code."""
     own = {at for at, it in enumerate(snapshot.holdings) if it.root == old}
-    parts = [it for it in snapshot.parts if it.device == device and not own.isdisjoint(it.holders)]
-    roots = {snapshot.holdings[at].root for at in sharers(parts)}
+    reach = Counter[Root]()
+    for part in (it for it in snapshot.parts if it.device == device and not own.isdisjoint(it.holders)):
+        reach.update(dict.fromkeys({snapshot.holdings[at].root for at in part.holders}, part.bytes))
+    roots = {
+        it
+        for it, size in reach.items()
+        if it == old or it.is_pin or (16 * size >= reach[old] and it.name not in needed)
+    }
     return frozenset(at for at, it in enumerate(snapshot.holdings) if it.root in roots)
 
 
@@ -177,14 +183,19 @@ def _is_collection(holding: Holding) -> bool:
 def _release_first(
     evidence: Evidence, statement: ast.stmt, names: list[str], is_global: bool, is_replaced: bool
 ) -> Fix:
-    title, command = "Let go of the old model before you load the new one", f"del {', '.join(names)}"
+    title = "Let go of the old model before you load the new one"
+    others = listed([f"`{it}`" for it in names[1:]])
+    lost = doubt(_LOST + f", and so is all else in {others}" * bool(others))
+    free, remark = freeing_models(evidence, names)
+    run = f"del {', '.join(names)}\n{free}" if is_global else None
     try:
         if not is_replaced:
-            return offer(title + ", if you no longer need it", doubt(_LOST), run=f"{command}\n{FREE} --all")
+            return replace(offer(f"{title}, if you no longer need it", lost, run=run), remark=remark)
         _let_go(draft := Draft(evidence), place_of(evidence, statement), names)
-        return retry(draft, title, doubt(_LOST), release=names * is_global)
+        return retry(draft, title, lost, release=names * is_global)
     except CannotRewrite as refusal:
-        return offer(title, doubt(_LOST), run=f"{command}\n{FREE} --all" if is_global else None, refusal=refusal)
+        fix = offer(title, lost, run=run, refusal=refusal)
+        return replace(fix, remark=f"{fix.remark} {remark}".strip())
 
 
 def _let_go(draft: Draft, place: Place, names: list[str]) -> None:

@@ -294,6 +294,41 @@ def test_a_retry_that_failed_beside_the_error_before_it_is_told_so(small_device)
     small_device.play("%gpumem free", "step(20_000)")
 
 
+def test_a_changed_setting_leaves_the_optimizer_that_reads_another_as_it_is(small_device):
+    setup = """
+        class Config:
+            batch_size = 50_000
+            rate = 0.1
+        opt = torch.optim.Adam(net.parameters(), Config.rate)
+        parts = X.split(Config.batch_size)
+        net(X[:1].cuda()).sum().backward(); opt.step()
+        first = id(opt)
+    """
+    loop = "for x in parts:\n    opt.zero_grad()\n    net(x.cuda()).mean().backward()\n    opt.step()"
+    played = small_device.run_out("oversized-batch", NET, setup, loop)
+    assert "Adam" not in played.first["fixes"][0]["run"]
+    small_device.get_through(played, "id(opt) == first")
+
+
+def test_no_edit_makes_a_model_anew_that_an_interrupted_cell_has_trained(small_device):
+    small_device.play(
+        NET,
+        """
+        def build(batch_size):
+            return nn.Sequential(*[nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(24)]).cuda()
+        batch_size = 50_000
+        net = build(batch_size)
+        opt = torch.optim.SGD(net.parameters(), 0.1)
+        """,
+    )
+    small_device.run("while True:\n    net(X[:1].cuda()).sum().backward()\n    opt.step()\n    raise KeyboardInterrupt")
+    played = small_device.run_out(
+        "oversized-batch", "for x in X.split(batch_size):\n    net(x.cuda()).mean().backward()"
+    )
+    fix = played.first["fixes"][0]
+    assert fix["edits"] == [] and "`net` would have to be made anew" in fix["remark"]
+
+
 def test_the_steps_never_apply_a_line_to_its_own_result(small_device):
     earlier = "batch_size = 50_000\nX = X.split(batch_size)"
     played = small_device.run_out("oversized-batch", NET, earlier, "for x in X:\n    net(x.cuda()).mean().backward()")
