@@ -9,7 +9,7 @@ from jupyter_gpumem.probes import headroom as _headroom
 with _headroom.RoomToLoad():  # people often load us because memory has just run out
     from jupyter_gpumem.model.errors import MemoryGuardError
     from jupyter_gpumem.model.report import RENDERERS, Report
-    from jupyter_gpumem.shell.planning import estimate, largest_batch
+    from jupyter_gpumem.shell.planning import estimate, largest_batch, plan
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
@@ -29,6 +29,7 @@ __all__ = [
     "largest_batch",
     "last_crash",
     "last_report",
+    "plan",
     "watch",
     "watch_ranks",
 ]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import describe_failure
+from jupyter_gpumem.advisor.analyses.plan_line import plan_line
 from jupyter_gpumem.advisor.cause import Candidate, pick_cause
 from jupyter_gpumem.advisor.rule import Claim
 from jupyter_gpumem.advisor.rules import all_rules
@@ -46,7 +47,7 @@ def advise(
     candidates += [Candidate(causes[it.rule], Claim(it)) for it in evidence.seen_earlier if it.key not in keys]
     try:
         cause = pick_cause(evidence, [it for it in candidates if not is_ignored(it.claim.finding)])
-        return Advice(found, cause, describe_failure(evidence))
+        return Advice(found, cause, replace(describe_failure(evidence), plan=plan_line(evidence)))
     except Exception as error:
         on_problem("The post-mortem", error)
         return Advice(found)

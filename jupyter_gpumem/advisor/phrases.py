@@ -73,13 +73,5 @@ def sentence(text: str) -> str:
     return text[0].upper() + text[1:]
 
 
-def counted(number: int) -> str:
-    """Such as "6.74 billion"."""
-    for name, unit in (("trillion", 10**12), ("billion", 10**9), ("million", 10**6)):
-        if number >= unit:
-            return f"{number / unit:,.{2 if number < 10 * unit else 0}f} {name}"
-    return f"{number:,}"
-
-
 def rows_of(count: int) -> str:
     return f"{count:,} row{'s' * (count != 1)}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import io
+import json
 import os
 import signal
 import sys
@@ -15,11 +16,17 @@ from typing import NoReturn
 
 from jupyter_gpumem.cli.errors import CannotRun, need_packages
 from jupyter_gpumem.model.sizes import parse_size
+from jupyter_gpumem.planner.configs.job import PlanError
+from jupyter_gpumem.planner.configs.options import SUMMARY, add_options, keywords
+from jupyter_gpumem.planner.configs.start import start
+from jupyter_gpumem.planner.progress import in_log
 
 _EXIT_CODES = (
     "Exit status 0: no warning. 1: a warning, an out-of-memory failure, or a peak over --max-peak. "
     "2: the notebook could not be run to its end."
 )
+
+_PLAN_EXIT_CODES = "Exit status 0: it fits, or there is no limit. 1: it does not fit. 2: it could not be planned."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,6 +40,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     parser = _parser()
     options = parser.parse_args(arguments)
+    return _plan(parser, options) if options.command == "plan" else _run(parser, options)
+
+
+def _plan(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
+    try:
+        said = start(options.model, in_log, **keywords(options))
+        print(json.dumps(said.to_dict(), indent=2) if options.json else repr(said))
+    except PlanError as error:
+        parser.exit(2, f"{parser.prog}: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, f"{parser.prog}: stopped.\n")
+    return int(said.fits is False)
+
+
+def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     try:
         need_packages("running a notebook", "nbclient", "nbformat", "ipykernel")
         from jupyter_gpumem.cli.reading import read_notebook
@@ -69,6 +91,11 @@ def _parser() -> argparse.ArgumentParser:
         code.add_argument(flag, dest="source", action="store_const", const=source, default="findings", help=words)
     run.add_argument("--force", action="store_true", help="replace files that are not reports of this command")
     run.add_argument("--kernel", metavar="NAME", help="the kernel to use in place of the notebook's own")
+    plan = commands.add_parser(
+        "plan", help=f"{SUMMARY}.", description=f"{SUMMARY}.", epilog=_PLAN_EXIT_CODES, allow_abbrev=False
+    )
+    add_options(plan)
+    plan.add_argument("--json", action="store_true", help="print the plan as JSON")
     return parser
 
 

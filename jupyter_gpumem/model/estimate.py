@@ -1,9 +1,9 @@
-"""The predicted peak of one training step. Sizes are bytes."""
+"""The predicted peak of a step or a job. Sizes are bytes."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from jupyter_gpumem.model.plain import to_plain
@@ -15,6 +15,7 @@ class Budget:
     limit_bytes: int
     usable_bytes: int  # the limit less what the step cannot have: the CUDA context, other tensors and programs
     source: str
+    card: str = ""  # its name, where that is known
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,14 +25,37 @@ class Point:
 
 
 @dataclass(frozen=True, slots=True)
-class Way:
-    """One way to lower the peak."""
+class ModuleShare:
+    """What one module has at the peak, or all the repeats of one layer together."""
 
-    kind: str  # accumulation, shorter, mixed-precision or checkpointing
+    name: str  # `*` stands for the number of a repeated layer
+    count: int
+    parts: Breakdown
+
+    @property
+    def bytes(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """Weights, gradients, optimizer, activations and the rest."""
+        return tuple(it or 0 for it in astuple(self.parts))
+
+
+@dataclass(frozen=True, slots=True)
+class Way:
+    """One or more savings that lower the peak."""
+
+    kind: str  # their names in `sizing.savings`, joined with "+"
     title: str
     how: str  # code stands between backticks; where the peak is unknown, this says why
     peak_bytes: int | None = None
     fits: bool | None = None
+    tight: bool = False
+    cost: str = ""
+    computed: bool = False  # the peak is worked out from the trace of another way
+    trainer_code: str = ""
+    torch_code: str = ""
 
 
 @dataclass(frozen=True)
@@ -39,7 +63,7 @@ class Prediction:
     peak_bytes: int
     device: str  # `ram`, a device of this machine, or `cuda` for a card that is only planned for
     sizes: Mapping[str, str]
-    phase: str  # where the peak lies: forward, backward or optimizer
+    phase: str  # where the peak lies: forward, backward, optimizer, prompt or token
     breakdown: Breakdown
     activations: tuple[Activation, ...] = ()
     batch: int | None = None
@@ -50,7 +74,12 @@ class Prediction:
     ways: tuple[Way, ...] = ()
     measured: bool = False
     notes: tuple[str, ...] = ()
+    job: str = "One step"
+    tight: bool = False  # it fits, with little to spare
+    room_bytes: int | None = None  # the peak up to which a batch fits
+    modules: tuple[ModuleShare, ...] = ()
+    smallest_card: str | None = None  # that holds the job as it was asked for
+    advice: str = ""  # on the ways as a whole
 
     def to_dict(self) -> dict[str, Any]:
-        """The prediction as plain JSON."""
         return dict(to_plain(self))

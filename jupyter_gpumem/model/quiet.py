@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import warnings
 from collections.abc import Iterator
@@ -19,3 +20,15 @@ def warnings_ignored(module: str = "") -> Iterator[None]:
         yield
     finally:
         filters[:] = [it for it in filters if it is not ours]
+
+
+@contextmanager
+def libraries_silenced() -> Iterator[None]:
+    """They would warn and log about settings that the user has not chosen."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings_ignored():
+            yield
+    finally:
+        logging.disable(level)

@@ -209,6 +209,7 @@ class OutOfMemory:
     dtype: str | None = None
     location: Location | None = None  # of the user's innermost line, without its text
     shares: Mapping[str, int] = field(default_factory=dict)  # they add up to what was in use at that moment
+    plan: str | None = None  # the `%gpumem plan` line for the job that failed
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,7 +27,8 @@ def shared(report: Report, title: bool = False) -> Report:
         holders=tuple(shared_holder(it, keys) for it in report.holders),
         findings=tuple(shared_finding(it, keys) for it in report.findings),
         problems=tuple(masked_sentence(it, keys) for it in report.problems),
-        out_of_memory=failure and replace(failure, only_in_traceback=lost, location=_shared_location(failure.location)),
+        out_of_memory=failure
+        and replace(failure, only_in_traceback=lost, location=_shared_location(failure.location), plan=None),
     )
 
 

@@ -57,6 +57,14 @@ def format_change(change_bytes: int | None) -> str:
     return ("+" if change_bytes and change_bytes > 0 else "") + format_size(change_bytes)
 
 
+def counted(number: int) -> str:
+    """Such as "6.74 billion"."""
+    for name, unit in (("trillion", 10**12), ("billion", 10**9), ("million", 10**6)):
+        if number >= unit:
+            return f"{number / unit:,.{2 if number < 10 * unit else 0}f} {name}"
+    return f"{number:,}"
+
+
 def device_label(device: str) -> str:
     return "RAM" if device == "ram" else device
 

@@ -1,1 +1,1 @@
-"""Predicts the peak of a training step without allocating it."""
+"""Predicts the peak of a step or a whole job without allocating it."""

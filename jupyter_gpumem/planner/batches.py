@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Callable
 
 from jupyter_gpumem.planner.tracing.errors import TraceError
 from jupyter_gpumem.planner.tracing.timeline import Step, extrapolate
-from jupyter_gpumem.planner.tracing.tracer import Tracer, Variant
 
 MOST = 2**24
 _SMALL = (2, 4)  # a batch of 1 is no guide: it needs fewer copies, and batch norm refuses it
@@ -17,24 +14,24 @@ _ROUNDS = 8
 
 
 class Batches:
-    def __init__(self, tracer: Tracer, sizes: Mapping[str, Any], name: str, variant: Variant = nullcontext) -> None:
-        self.tracer, self.sizes, self.name, self.variant = tracer, sizes, name, variant
+    def __init__(self, trace: Callable[[int], Step], is_real: bool = False) -> None:
+        self._trace_anew, self._is_real = trace, is_real
         self.traced: dict[int, Step] = {}
 
     def _trace(self, batch: int) -> Step:
         if batch not in self.traced:
-            self.traced[batch] = self.tracer.trace({**self.sizes, self.name: batch}, self.variant)
+            self.traced[batch] = self._trace_anew(batch)
         return self.traced[batch]
 
     def at(self, batch: int) -> Step:
         """Traced at this very size, unless that would be a large real run."""
-        return self.near(batch) if self.tracer.measure and batch > _SMALL[0] else self._trace(batch)
+        return self.near(batch) if self._is_real and batch > _SMALL[0] else self._trace(batch)
 
     def near(self, batch: int) -> Step:
         """Extrapolated from the two nearest traces."""
         if batch in self.traced:
             return self.traced[batch]
-        for small in (2, 3) if self.tracer.measure else _SMALL:
+        for small in (2, 3) if self._is_real else _SMALL:
             if len(self.traced.keys() - {1}) < 2:
                 self._trace(small)
         near, far = sorted(self.traced.keys() - {1}, key=lambda known: abs(known - batch))[:2]
@@ -50,7 +47,7 @@ class Batches:
             if batch == MOST:
                 return None
             trial = max(1, min(batch, most_traced))
-            if self.tracer.measure or trial in self.traced:
+            if self._is_real or trial in self.traced:
                 break
             guess = self.near(trial).peak_bytes
             try:

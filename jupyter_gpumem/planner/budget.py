@@ -2,48 +2,79 @@
 
 from __future__ import annotations
 
+from contextlib import closing
+from typing import NamedTuple
+
 import psutil
 import torch
 
 from jupyter_gpumem.model.estimate import Budget
-from jupyter_gpumem.model.sizes import MIB, format_size
+from jupyter_gpumem.model.sizes import format_size
 from jupyter_gpumem.planner.tracing.allocator import runs_within
 from jupyter_gpumem.planner.tracing.timeline import Step
-from jupyter_gpumem.planner.tracing.tracer import Tracer
 from jupyter_gpumem.probes.counters.limits import ram_limit
+from jupyter_gpumem.probes.counters.nvml import Nvml
+from jupyter_gpumem.sizing.cards import COMMON, FULL_SHARE, OVERHEAD_BYTES, USABLE_SHARE, Card
 
-CARD_OVERHEAD_BYTES = 600 * MIB  # the driver's reserve and the CUDA context; real ones vary with the card
-_SPARE = 0.02  # for scratch inside kernels, which no trace sees
-
-
-def find_budget(tracer: Tracer, memory_bytes: int | None, ram_limit_bytes: int | None) -> Budget | None:
-    if memory_bytes is not None:
-        overhead = CARD_OVERHEAD_BYTES if tracer.for_cuda else 0
-        source = f"a card of that size, less {format_size(overhead)} for CUDA itself" if overhead else "as given"
-        return Budget(memory_bytes, max(0, memory_bytes - overhead), source)
-    if tracer.device.type == "cuda":
-        return _this_card(tracer)
-    if tracer.as_cuda or tracer.device.type != "cpu":
-        return None
-    limit = ram_limit(ram_limit_bytes).bytes
-    held, used = tracer.held_bytes(), psutil.Process().memory_info().rss
-    usable = min(limit - max(0, used - held), psutil.virtual_memory().available + held)
-    return Budget(limit, max(0, usable), "RAM, less what else is in use")
+_IN_USE = "less what else is in use"
 
 
-def _this_card(tracer: Tracer) -> Budget:
-    device = tracer.device
-    free, total = torch.cuda.mem_get_info(device)  # the model is there, so the context exists already
+class Room(NamedTuple):
+    budget: Budget
+    on_cuda: bool = True
+    has_bfloat16: bool | None = None
+
+    @property
+    def bytes(self) -> int:
+        return int(self.budget.usable_bytes * FULL_SHARE)
+
+    def fits(self, step: Step) -> bool:
+        if step.peak_bytes > self.bytes:
+            return False
+        # The gaps between tensors turn on details that no model has, so a layout that only just works is not trusted.
+        rooms = (self.bytes, self.budget.usable_bytes) if self.on_cuda else ()
+        return all(runs_within(step, room, cold=cold) for room in rooms for cold in (True, False))
+
+    def fits_easily(self, step: Step) -> bool:
+        return step.peak_bytes <= self.bytes * USABLE_SHARE and self.fits(step)
+
+
+def empty_card(card: Card) -> Room:
+    source = f"an empty {card.name or 'card of that size'}, less {format_size(OVERHEAD_BYTES)} for CUDA itself"
+    return Room(Budget(card.bytes, max(0, card.bytes - OVERHEAD_BYTES), source, card.name), True, card.has_bfloat16)
+
+
+def smallest_card(step: Step, needs_bfloat16: bool = False) -> str | None:
+    cards = (it for it in COMMON if it.has_bfloat16 or not needs_bfloat16)
+    return next((it.name for it in cards if empty_card(it).fits_easily(step)), None)
+
+
+def room_in_ram(limit_bytes: int | None, held_bytes: int) -> Room:
+    limit, used = ram_limit(limit_bytes).bytes, psutil.Process().memory_info().rss
+    usable = min(limit - max(0, used - held_bytes), psutil.virtual_memory().available + held_bytes)
+    return Room(Budget(limit, max(0, usable), f"RAM, {_IN_USE}"), on_cuda=False)
+
+
+def room_on(device: torch.device, held_bytes: int) -> Room:
+    """Of a device that has tensors, and so a context, already. `held_bytes` of those belong to the step."""
+    free, total = torch.cuda.mem_get_info(device)
     with torch.cuda.device(device):  # torch 2.6 to 2.9 would leave that device the current one
         allowed = round(total * torch.cuda.get_per_process_memory_fraction(device))
-    others = max(0, torch.cuda.memory_allocated(device) - tracer.held_bytes())
+    others = max(0, torch.cuda.memory_allocated(device) - held_bytes)
     usable = min(allowed, free + torch.cuda.memory_reserved(device)) - others
-    return Budget(allowed, max(0, usable), f"{device}, less what else is in use")
+    budget = Budget(allowed, max(0, usable), f"{device}, {_IN_USE}")
+    return Room(budget, True, torch.cuda.get_device_properties(device).major >= 8)
 
 
-def fits(step: Step, budget: Budget, *, on_cuda: bool) -> bool:
-    if step.peak_bytes > budget.usable_bytes * (1 - _SPARE):
-        return False
-    # The gaps between tensors turn on details that no model has, so a layout that only just works is not trusted.
-    rooms = int(budget.usable_bytes * (1 - _SPARE)), budget.usable_bytes
-    return not on_cuda or all(runs_within(step, room, cold=cold) for room in rooms for cold in (True, False))
+def room_on_this_gpu() -> Room | None:
+    """It starts nothing on the GPU. A card whose generation is unknown counts as old, which takes more memory."""
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved():
+        return room_on(torch.device("cuda", torch.cuda.current_device()), 0)
+    with closing(Nvml()) as nvml:
+        uuid, name, generation = nvml.first_visible() or ("", "", None)
+        card = nvml.card(uuid) if uuid else None
+    if not (card and card.total):
+        return None
+    usable = max(0, card.total - OVERHEAD_BYTES - (card.used or 0))
+    source = f"this machine's {name}, less {format_size(OVERHEAD_BYTES)} for CUDA itself and what is in use"
+    return Room(Budget(card.total, usable, source), True, (generation or 0) >= 8)

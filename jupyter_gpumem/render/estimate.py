@@ -4,100 +4,179 @@ from __future__ import annotations
 
 import re
 from html import escape
+from textwrap import indent
 
-from jupyter_gpumem.model.estimate import Prediction
+from jupyter_gpumem.model.estimate import Prediction, Way
 from jupyter_gpumem.model.sizes import format_size, on_device
 
-_PHASES = {"forward": "the forward pass", "backward": "the backward pass", "optimizer": "the optimizer's step"}
-_VERDICTS = {True: "fits", False: "does not fit", None: ""}
-_COLOURS = {"fits": "var(--jp-success-color1,#388e3c)", "does not fit": "var(--jp-error-color1,#d32f2f)"}
-_CELL = "padding:2px 12px 2px 0;vertical-align:top;background:none;text-align:"
+ROLES = ("Weights", "Gradients", "Optimizer", "Activations", "Scratch")
+
+_Rows = list[list[str]]
+_PHASES = {
+    "forward": "in the forward pass",
+    "backward": "in the backward pass",
+    "optimizer": "in the optimizer's step",
+    "prompt": "while it reads the prompts",
+    "token": "while it adds a token",
+}
+_COLOURS = {
+    "fits": "var(--jp-success-color1,#388e3c)",
+    "tight": "var(--jp-warn-color1,#f57c00)",
+    "does not fit": "var(--jp-error-color1,#d32f2f)",
+}
+_CELL = "padding:2px 12px 2px 0;vertical-align:top;background:none;max-width:none;text-align:"
+_MOST_MODULES = 8
+_COMPUTED = "This figure is computed, and not traced."
+_TIGHT = "Tight means that padding, another version of torch or a few other tensors may be too much."
 
 
 def headline(prediction: Prediction) -> str:
     sizes = ", ".join(f"{name}={value}" for name, value in prediction.sizes.items())
     where = "on a GPU" if prediction.device == "cuda" else on_device(prediction.device)
-    line = f"One step{f' at {sizes}' if sizes else ''} peaks at about {format_size(prediction.peak_bytes)} {where}."
-    if prediction.budget:
-        line += (
-            f" It {_VERDICTS[prediction.fits] or 'may or may not fit'} in {format_size(prediction.budget.limit_bytes)}."
-        )
+    line = (
+        f"{prediction.job}{f' at {sizes}' * bool(sizes)} peaks at about {format_size(prediction.peak_bytes)} {where}."
+    )
+    if budget := prediction.budget:
+        verdict = {True: "fits", False: "does not fit", None: "may or may not fit"}[prediction.fits]
+        size = format_size(budget.limit_bytes)
+        line += f" It {verdict} " + (f"on the {budget.card} ({size})" if budget.card else f"in {size}")
+        line += ", but it is tight." if prediction.tight else "."
     if prediction.largest_batch is not None:
         largest = prediction.largest_batch
         line += f" The largest batch that fits is {largest}." if largest else " Not even a batch of 1 fits."
+    if prediction.smallest_card:
+        line += f" The smallest common card that holds it unchanged is the {prediction.smallest_card}."
     return line
 
 
-def _parts(prediction: Prediction) -> list[list[str]]:
+def _parts(prediction: Prediction) -> _Rows:
     parts, peak = prediction.breakdown, max(1, prediction.peak_bytes)
     largest = [
         (f"\u2003from {item.operation} {list(item.shape) or ''}".rstrip(), item.bytes)
         for item in prediction.activations[:3]
         if item.bytes > peak / 50
     ]
-    rows = [
-        ("Parameters", parts.parameters),
-        ("Gradients", parts.gradients),
-        ("Optimizer", parts.optimizer),
-        ("Activations", parts.activations),
-        *largest,
-        ("Scratch and buffers", parts.other),
-    ]
-    head = [f"At the peak, in {_PHASES[prediction.phase]}", "Size", "Share"]
+    sizes = (parts.parameters, parts.gradients, parts.optimizer, parts.activations)
+    rows = [*zip(ROLES, sizes, strict=False), *largest, ("Scratch and buffers", parts.other)]
+    head = [f"At the peak, {_PHASES[prediction.phase]}", "Size", "Share"]
     return [head, *([name, format_size(size), f"{size / peak:.0%}"] for name, size in rows if size)]
 
 
-def _ways(prediction: Prediction) -> list[list[str]]:
-    rows = [["Way out", "Peak", "", "How"]]
-    for way in prediction.ways:
-        helps = way.peak_bytes is None or way.peak_bytes < 0.99 * prediction.peak_bytes
-        how = way.how if helps else "It does not lower this peak."
-        rows.append([way.title, format_size(way.peak_bytes), _VERDICTS[way.fits], how])
-    return rows if prediction.ways else []
+def module_rows(prediction: Prediction) -> list[tuple[str, tuple[int, ...]]]:
+    """The largest modules, each with its bytes for each of `ROLES`, and then the rest together."""
+    modules = prediction.modules
+    shown = [it for it in modules[:_MOST_MODULES] if 200 * it.bytes >= prediction.peak_bytes]
+    rows = [(it.name + f" ({it.count} layers)" * (it.count > 1), it.sizes) for it in shown]
+    if rest := modules[len(shown) :]:
+        rows.append(("all others", tuple(map(sum, zip(*(it.sizes for it in rest), strict=True)))))
+    return rows
+
+
+def _modules(prediction: Prediction) -> _Rows:
+    rows = module_rows(prediction)
+    used = [at for at in range(len(ROLES)) if any(sizes[at] for _, sizes in rows)]
+    body = [
+        [name, *(format_size(sizes[at]) if sizes[at] else "" for at in used), format_size(sum(sizes))]
+        for name, sizes in rows
+    ]
+    return [["By module", *(ROLES[at] for at in used), "Total"], *body] if len(rows) > 1 else []
+
+
+def _verdict(way: Way) -> str:
+    return "tight" if way.tight else {True: "fits", False: "does not fit", None: ""}[way.fits]
+
+
+def _remarks(prediction: Prediction, way: Way) -> str:
+    if way.peak_bytes is not None and way.peak_bytes >= 0.99 * prediction.peak_bytes:
+        return "It does not lower this peak."
+    return " ".join(filter(None, [way.how, way.cost, _COMPUTED * way.computed]))
+
+
+def _codes(way: Way) -> list[tuple[str, str]]:
+    return [it for it in (("With Trainer", way.trainer_code), ("In plain torch", way.torch_code)) if it[1]]
 
 
 def _notes(prediction: Prediction) -> list[str]:
     notes = list(prediction.notes)
     if budget := prediction.budget:
-        notes.append(f"The step can have {format_size(budget.usable_bytes)} ({budget.source}).")
+        notes.append(f"There is room for {format_size(budget.usable_bytes)} ({budget.source}).")
         if prediction.fits is False and prediction.peak_bytes <= budget.usable_bytes:
             notes.append("The peak is below that, but leaves too little for the gaps between tensors.")
+    if prediction.tight or any(it.tight for it in prediction.ways):
+        notes.append(_TIGHT)
     if prediction.measured:
         notes.append("Extrapolated from small real runs.")
     return notes
 
 
+def _aligned(rows: _Rows) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = (
+        "  ".join(
+            text.rjust(width) if at else text.ljust(width)
+            for at, (text, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in rows
+    )
+    return "\n".join(it.rstrip() for it in lines)
+
+
 def as_text(prediction: Prediction) -> str:
-    lines = [headline(prediction)]
-    for rows in filter(None, (_parts(prediction), _ways(prediction))):
-        width = max(len(row[0]) for row in rows)
-        lines.append("")
-        for number, (name, size, remark, *how) in enumerate(rows):
-            lines.append(f"{name:{width}}  {size:>9}  {remark:>5}".rstrip())
-            lines += [f"    {text}" for text in how if number]
-    return "\n".join([*lines, "", *_notes(prediction)]).rstrip()
+    ways = [
+        f"{number}. {it.title}: {', '.join(filter(None, [format_size(it.peak_bytes), _verdict(it)]))}\n"
+        + indent(_remarks(prediction, it), "   ")
+        for number, it in enumerate(prediction.ways, 1)
+    ]
+    codes = [f"Way 1. {title}:\n\n{indent(code, '    ')}" for it in prediction.ways[:1] for title, code in _codes(it)]
+    others = "The code of the other ways is in `ways`, or in the JSON." * (bool(codes) and len(ways) > 1)
+    paragraphs = [
+        headline(prediction),
+        prediction.advice,
+        "\n".join(["Ways out:", *ways]) * bool(ways),
+        _aligned(_parts(prediction)),
+        _aligned(_modules(prediction)),
+        "\n".join(_notes(prediction)),
+        *codes,
+        others,
+    ]
+    return "\n\n".join(filter(None, paragraphs))
 
 
 def _marked_up(text: str) -> str:
     return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))
 
 
-def _table(rows: list[list[str]]) -> str:
+def _table(rows: _Rows) -> str:
     body = ""
     for number, row in enumerate(rows):
         tag = "td" if number else "th"
-        body += "<tr style='background:none'>"
-        for column, text in enumerate(row):
-            style = _CELL + ("right" if column in (1, 2) else "left") + (";white-space:nowrap" if column < 3 else "")
-            colour = f";color:{_COLOURS[text]}" if text in _COLOURS else ""
-            body += f"<{tag} style='{style};max-width:none{colour}'>{_marked_up(text)}</{tag}>"
-        body += "</tr>"
+        cells = (
+            f"<{tag} style='{_CELL}{'right' if at else 'left'};white-space:nowrap'>{escape(text)}</{tag}>"
+            for at, text in enumerate(row)
+        )
+        body += f"<tr style='background:none'>{''.join(cells)}</tr>"
     return f"<table style='margin:8px 0;border-collapse:collapse;table-layout:auto'>{body}</table>" if rows else ""
 
 
+def _way_html(prediction: Prediction, way: Way) -> str:
+    verdict = _verdict(way) and f", <b style='color:{_COLOURS[_verdict(way)]}'>{_verdict(way)}</b>"
+    codes = "".join(
+        f"<details><summary style='cursor:pointer'>{title}</summary>"
+        f"<pre style='margin:4px 0;padding:6px;background:rgba(128,128,128,.12)'>{escape(code)}</pre></details>"
+        for title, code in _codes(way)
+    )
+    return (
+        f"<li style='margin-bottom:6px'><b>{escape(way.title)}</b>: {format_size(way.peak_bytes)}{verdict}"
+        f"<div>{_marked_up(_remarks(prediction, way))}</div>{codes}</li>"
+    )
+
+
 def as_html(prediction: Prediction) -> str:
+    ways = "".join(_way_html(prediction, it) for it in prediction.ways)
     return (
         f"<div class='gpumem-estimate'><div><b>{escape(headline(prediction))}</b></div>"
-        f"{_table(_parts(prediction))}{_table(_ways(prediction))}"
+        + f"<div style='margin-top:8px'>{_marked_up(prediction.advice)}</div>" * bool(prediction.advice)
+        + f"<div style='margin-top:8px'>Ways out:</div><ol style='margin:4px 0'>{ways}</ol>" * bool(ways)
+        + f"{_table(_parts(prediction))}{_table(_modules(prediction))}"
         f"<div style='opacity:.75'>{_marked_up(' '.join(_notes(prediction)))}</div></div>"
     )

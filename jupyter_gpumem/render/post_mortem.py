@@ -18,6 +18,7 @@ _CAUSES = {
     "fragmentation": "The cause is fragmentation.",
     "other-process": "The cause is another process on the same card.",
 }
+_PLANNED = ("step", "model", "cache")
 _SHARES = {
     "parameters": "weights",
     "gradients": "gradients",
@@ -49,6 +50,10 @@ def post_mortem(report: Report) -> list[str]:
             _cause(report, failure),
             f"Only the error's traceback holds {lost}. `%gpumem free` keeps such a model." * bool(lost),
             _FREE * (not is_in_fix),
+        ],
+        [
+            f"To compare the ways to make it fit, run `{failure.plan}`"
+            * bool(failure.plan and failure.cause in _PLANNED)
         ],
     )
     return [text for it in paragraphs if (text := " ".join(filter(None, it)))]

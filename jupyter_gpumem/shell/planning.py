@@ -1,4 +1,4 @@
-"""`estimate()` and `largest_batch()`: the planner, with the notebook's settings. The first call imports it."""
+"""`plan()`, `estimate()` and `largest_batch()`: the planner, which their first call imports."""
 
 from __future__ import annotations
 
@@ -9,8 +9,37 @@ from typing import TYPE_CHECKING, Any
 from jupyter_gpumem.shell.ipython_compat import running_shell
 
 if TYPE_CHECKING:
-    from jupyter_gpumem.planner.plan import Plan
+    from jupyter_gpumem.planner.own_step import OwnStep
     from jupyter_gpumem.planner.result import Estimate
+
+
+def plan(
+    model: Any,
+    *,
+    task: str = "train",
+    batch: int = 1,
+    length: int | None = None,
+    new_tokens: int | None = None,
+    memory: int | str | None = None,
+    dtype: Any = "float32",
+    optimizer: str = "adamw",
+    lora: int | None = None,
+    checkpointing: bool = False,
+) -> Estimate:
+    """Whether a transformers model fits on an NVIDIA GPU, and if not, the ways that do. It needs no weights and no GPU.
+
+    model: a name on the Hugging Face hub, a folder with a config.json, or a config. Only the config is fetched.
+    task: "train" or "generate".
+    length: the tokens in a sample or a prompt, or the side of an image.
+    memory: a card such as "T4", or a size such as "24GiB". By default, this machine's GPU.
+    dtype: of the weights: "float32", "float16" or "bfloat16".
+    optimizer: "adamw", "adafactor" or "sgd".
+    lora: the rank of a LoRA adapter to train in place of the weights.
+    """
+    from jupyter_gpumem.planner.configs.start import start
+
+    sizes: dict[str, Any] = {"batch": batch, "length": length, "new_tokens": new_tokens, "memory": memory}
+    return start(model, task=task, dtype=dtype, optimizer=optimizer, lora=lora, checkpointing=checkpointing, **sizes)
 
 
 def estimate(
@@ -28,11 +57,11 @@ def estimate(
     `step(**sizes)` builds a batch and returns the loss. The model, the optimizer and the random state end as they
     began. The result shows as a table and a chart, and has the figure as `peak_bytes`.
 
-    memory: the limit, such as "15GiB". By default, that of the device which the model is on.
+    memory: the limit, such as "15GiB" or "T4". By default, that of the device which the model is on.
     target: "cuda" predicts for an NVIDIA GPU, even on a machine that has none.
     measure: extrapolate from real runs of 2 and 3 samples, for a step that needs its data.
     """
-    return _plan(step, model, optimizer, memory, target, measure).estimate(sizes)
+    return _own_step(step, model, optimizer, memory, target, measure).estimate(sizes)
 
 
 def largest_batch(
@@ -49,15 +78,17 @@ def largest_batch(
 
     The arguments are those of `estimate`.
     """
-    return _plan(step, model, optimizer, memory, target, measure).largest_batch(sizes)
+    return _own_step(step, model, optimizer, memory, target, measure).largest_batch(sizes)
 
 
-def _plan(step: Any, model: Any, optimizer: Any, memory: int | str | None, target: str | None, measure: bool) -> Plan:
+def _own_step(
+    step: Any, model: Any, optimizer: Any, memory: int | str | None, target: str | None, measure: bool
+) -> OwnStep:
     if "torch" not in sys.modules:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    from jupyter_gpumem.planner.plan import Plan
+    from jupyter_gpumem.planner.own_step import OwnStep
 
-    return Plan(step, model, optimizer, memory, target, measure, _configured_ram_limit())
+    return OwnStep(step, model, optimizer, memory, target, measure, _configured_ram_limit())
 
 
 def _configured_ram_limit() -> int | None:

@@ -7,8 +7,6 @@ import math
 from jupyter_gpumem.model.facts.values import Model, Transformer
 from jupyter_gpumem.sizing.shapes import ITEM_BYTES
 
-USABLE_SHARE = 0.9  # of the room; the allocator's rounding and fragmentation take the rest
-
 _FLOAT_BYTES = 4
 _LOGIT_COPIES = 4  # the logits, their log-softmax, and the gradient of each
 _RECURRENT_COPIES = 11  # of the hidden state: the gates before and after their functions, cell, output, gradients

@@ -23,11 +23,10 @@ from jupyter_gpumem.model.facts.jobs import Call, Generation, Training
 from jupyter_gpumem.model.facts.values import Array, Lengths, Loader, Model, Optimizer, Shape, Trainer
 from jupyter_gpumem.model.report import Breakdown
 from jupyter_gpumem.sizing import steps
+from jupyter_gpumem.sizing.cards import FULL_SHARE, USABLE_SHARE
 from jupyter_gpumem.sizing.weights import Standing, for_training
 
 Kind = TypeVar("Kind")
-
-FULL_SHARE = 0.97  # of a device, that tensors can fill
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +74,7 @@ class Step:
         return for_training(self.model, self.optimizer) if self.trains else Standing(self.model.bytes)
 
     def batch_for(self, room: float) -> int | None:
-        return steps.batch_that_fits(self.batch, room * steps.USABLE_SHARE, self.whole, divides=self.trains)
+        return steps.batch_that_fits(self.batch, room * USABLE_SHARE, self.whole, divides=self.trains)
 
 
 @once

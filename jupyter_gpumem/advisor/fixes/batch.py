@@ -18,7 +18,8 @@ from jupyter_gpumem.advisor.phrases import rows_of
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, doubt
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import PATHS, nodes_of
-from jupyter_gpumem.sizing.steps import USABLE_SHARE, logit_bytes
+from jupyter_gpumem.sizing.cards import USABLE_SHARE
+from jupyter_gpumem.sizing.steps import logit_bytes
 
 
 def make_room(draft: Draft, step: Step, room: int) -> tuple[str, Condition]:

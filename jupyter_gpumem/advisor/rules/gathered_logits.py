@@ -46,7 +46,6 @@ from functools import partial
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import free_ram
-from jupyter_gpumem.advisor.analyses.step import FULL_SHARE
 from jupyter_gpumem.advisor.fixes.libraries.transformers import reduce_logits, set_training_arguments
 from jupyter_gpumem.advisor.fixes.retry import attempt
 from jupyter_gpumem.advisor.flow.program import location_of
@@ -59,6 +58,7 @@ from jupyter_gpumem.model.facts.jobs import Evaluation
 from jupyter_gpumem.model.facts.values import Trainer
 from jupyter_gpumem.model.report import RAM, Finding, Fix, Severity
 from jupyter_gpumem.model.sizes import format_size, on_device
+from jupyter_gpumem.sizing.cards import FULL_SHARE
 from jupyter_gpumem.sizing.steps import logit_bytes
 
 CODE = "gathered-logits"

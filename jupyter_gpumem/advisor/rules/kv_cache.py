@@ -37,7 +37,7 @@ from functools import partial
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import calling_stop, free_ram
-from jupyter_gpumem.advisor.analyses.step import FULL_SHARE, Step, failed_step
+from jupyter_gpumem.advisor.analyses.step import Step, failed_step
 from jupyter_gpumem.advisor.fixes.batch import set_batch_size
 from jupyter_gpumem.advisor.fixes.libraries.transformers import set_generation_argument
 from jupyter_gpumem.advisor.fixes.retry import attempt
@@ -48,6 +48,7 @@ from jupyter_gpumem.model.facts.jobs import Generation
 from jupyter_gpumem.model.report import RAM, Finding, Fix
 from jupyter_gpumem.model.sizes import format_size, on_device
 from jupyter_gpumem.sizing import steps
+from jupyter_gpumem.sizing.cards import FULL_SHARE
 
 CODE = "kv-cache"
 

@@ -45,23 +45,23 @@ from functools import partial
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import earlier_traceback_bytes, held_bytes, in_use_at_failure
-from jupyter_gpumem.advisor.analyses.step import FULL_SHARE, Step, failed_step
+from jupyter_gpumem.advisor.analyses.step import Step, failed_step
 from jupyter_gpumem.advisor.fixes import weights as edits
 from jupyter_gpumem.advisor.fixes.batch import make_room
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries.peft import lora_lines
 from jupyter_gpumem.advisor.fixes.retry import retry
-from jupyter_gpumem.advisor.phrases import counted
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, doubt, offer
 from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.facts.jobs import Loading
 from jupyter_gpumem.model.facts.values import Model, Optimizer
 from jupyter_gpumem.model.report import Finding, Fix
-from jupyter_gpumem.model.sizes import format_size, on_device
+from jupyter_gpumem.model.sizes import counted, format_size, on_device
 from jupyter_gpumem.sizing import weights
+from jupyter_gpumem.sizing.cards import FULL_SHARE, USABLE_SHARE
+from jupyter_gpumem.sizing.savings import rank
 from jupyter_gpumem.sizing.shapes import ITEM_BYTES
-from jupyter_gpumem.sizing.steps import USABLE_SHARE
 from jupyter_gpumem.sizing.weights import Standing
 
 CODE = "oversized-model"
@@ -73,6 +73,7 @@ model = transformers.{kind}.from_pretrained(name, quantization_config=quantizati
 
 @dataclass(frozen=True)
 class _Way:
+    savings: tuple[str, ...]
     title: str
     standing: Standing
     condition: Condition
@@ -116,7 +117,7 @@ def _when_loading(evidence: Evidence, job: Loading, device: str, limit: int) -> 
     room = FULL_SHARE * limit - others
     ways = [it for it in _ways_to_load(evidence, model) if it.standing.bytes + limit // 20 <= room]
     why = f"It has {hedge}{counted(model.parameters)} weights, of {item_bytes} bytes each in {model.dtype}."
-    fixes = [_fix(evidence, it, None) for it in ways]
+    fixes = _fixes(evidence, ways, None)
     if model.largest is None and not job.transformer and 2 * requested > model.bytes:
         why += f" The layer that this line makes has {counted(requested // item_bytes)} of them."
         fixes.insert(0, offer(_shrinking(model), change("it is another model")))
@@ -153,9 +154,7 @@ def _in_a_step(evidence: Evidence, step: Step, model: Model) -> Iterator[Claim]:
     options = _ways_to_train(evidence, step, model) if step.trains else _ways_to_load(evidence, model)
     ways = [it for it in options if it.standing.bytes + max(it.standing.update, least / USABLE_SHARE) <= room]
     verb = f"take {format_size(standing.bytes)}" + " with their gradients and the optimizer's state" * step.trains
-    finding = _finding(
-        evidence, model, verb, standing.bytes, step.others, why, [_fix(evidence, it, step) for it in ways]
-    )
+    finding = _finding(evidence, model, verb, standing.bytes, step.others, why, _fixes(evidence, ways, step))
     yield Claim(finding, shortfall=max(step.shortfall, round(standing.peak_bytes - room)))
 
 
@@ -209,11 +208,13 @@ def _ways_to_load(evidence: Evidence, model: Model) -> Iterator[_Way]:
     if ITEM_BYTES.get(model.dtype, 0) > 2:
         inputs = "" if model.transformer else f", and its inputs must be {half} too"
         edit = partial(edits.load_in_half, dtype=half, model=model)
-        yield _Way(f"Load it in {half}", Standing(2 * model.parameters), change(_ROUNDED + inputs), edit)
+        yield _Way(("half",), f"Load it in {half}", Standing(2 * model.parameters), change(_ROUNDED + inputs), edit)
     for bits, size in weights.QUANTIZED_BYTES.items() if model.transformer and "float" in model.dtype else ():
         example = _QUANTIZED.format(bits=bits, kind=model.kind)
         title = f"Load it with {bits}-bit weights, which needs the package bitsandbytes"
-        yield _Way(title, Standing(round(size * model.parameters)), change(_ROUNDED), example=example)
+        yield _Way(
+            ("half", f"{bits}-bit"), title, Standing(round(size * model.parameters)), change(_ROUNDED), example=example
+        )
 
 
 def _ways_to_train(evidence: Evidence, step: Step, model: Model) -> Iterator[_Way]:
@@ -221,11 +222,12 @@ def _ways_to_train(evidence: Evidence, step: Step, model: Model) -> Iterator[_Wa
     if optimizer and optimizer.is_foreach and optimizer.kind in ("Adam", "AdamW"):
         same = doubt("it takes the same steps, up to rounding")
         title = f"Use the fused form of {optimizer.kind}, which needs no temporary copy"
-        yield _Way(title, replace(now, update=0), same, partial(edits.fuse_optimizer, step=step))
+        yield _Way(("fused",), title, replace(now, update=0), same, partial(edits.fuse_optimizer, step=step))
     if optimizer and now.state and not model.has_adapter:
         other = change(f"Adafactor takes other steps than {optimizer.kind}, and may need another learning rate")
         lean = weights.for_training(model, Optimizer("Adafactor", optimizer.weight_bytes))
         yield _Way(
+            ("adafactor",),
             "Use Adafactor, an optimizer that keeps almost no state",
             lean,
             other,
@@ -240,21 +242,29 @@ def _ways_to_train(evidence: Evidence, step: Step, model: Model) -> Iterator[_Wa
         title = "Train a LoRA adapter with PEFT, and leave the weights frozen" + f" in {dtype}" * bool(dtype)
         example = "\n".join(lora_lines(model, "model", edits.CASTS.get(dtype, "")))
         edit = partial(edits.train_adapter, step=step, dtype=dtype) if "peft" in evidence.facts.installed else None
-        yield _Way(title, weights.with_lora(model, size), adapter, edit, example)
+        yield _Way(("lora", "half")[: 1 + bool(dtype)], title, weights.with_lora(model, size), adapter, edit, example)
     if model.has_adapter and is_wide:
         cast = partial(edits.load_in_half, dtype=half, model=model)
         yield _Way(
-            f"Load the frozen weights in {half}", replace(now, weights=2 * model.parameters), change(_ROUNDED), cast
+            ("half",),
+            f"Load the frozen weights in {half}",
+            replace(now, weights=2 * model.parameters),
+            change(_ROUNDED),
+            cast,
         )
     if "float" in model.dtype:
         lines = [_QUANTIZED.format(bits=4, kind=model.kind), *lora_lines(model, "model")]
         size = round(weights.QUANTIZED_BYTES[4] * model.parameters)
         title = "Train a LoRA adapter on 4-bit weights, which needs the packages peft and bitsandbytes"
-        yield _Way(title, weights.with_lora(model, size), adapter, example="\n".join(lines))
+        yield _Way(("half", "lora", "4-bit"), title, weights.with_lora(model, size), adapter, example="\n".join(lines))
 
 
 def _half(evidence: Evidence) -> str:
     return "bfloat16" if evidence.facts.has_bfloat16 or evidence.failed_device == "ram" else "float16"
+
+
+def _fixes(evidence: Evidence, ways: list[_Way], step: Step | None) -> list[Fix]:
+    return [_fix(evidence, it, step) for it in sorted(ways, key=lambda it: rank(it.savings))]
 
 
 def _fix(evidence: Evidence, way: _Way, step: Step | None) -> Fix:

@@ -18,6 +18,7 @@ class Loading:
     model: Model | None = None  # None while only a part of it exists
     transformer: Transformer | None = None
     dtype: str = "float32"
+    hub_name: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,8 @@ from jupyter_gpumem.model.report import RAM
 
 Shape = tuple[int, ...]
 
+HUB_NAME = r"(?a:\w[\w.-]{0,95}(?:/\w[\w.-]{0,95})?)"  # of a model on the Hugging Face hub
+
 
 @dataclass(frozen=True, slots=True)
 class Array:
@@ -81,6 +83,7 @@ class Model:
     is_checkpointed: bool = False
     has_adapter: bool = False
     transformer: Transformer | None = None
+    hub_name: str = ""  # that it was loaded by
 
 
 @dataclass(frozen=True, slots=True)

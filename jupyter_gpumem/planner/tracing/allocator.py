@@ -95,10 +95,14 @@ def runs_within(step: Step, capacity_bytes: int, *, cold: bool) -> bool:
     On a `cold` device the workspaces arrive in mid-step, where one can land in a large segment and pin it.
     """
     allocator = _Allocator(capacity_bytes)
+    later = [step.later_passes()] * 2 if step.accumulates else []
     try:
         allocator.play(step.resident, () if cold else step.workspaces)
         for number in range(_STEPS):
             gradients = allocator.play(step.passes, step.workspaces if cold and number == 0 else ())
+            for passes in later:
+                for span in allocator.play(passes):
+                    allocator.give_back(span)
             if number == 0:
                 allocator.play(step.state)
             for span in (*allocator.play(step.update), *gradients):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -15,7 +15,6 @@ from jupyter_gpumem.planner.tracing.tracker import Tracker, map_tensors
 _CPU = torch.device("cpu")
 _HALF = (torch.float16, torch.bfloat16)
 _MASK_ALIGNMENT = 8
-_FUSES_GROUPS = torch.torch_version.TorchVersion(torch.__version__) >= "2.14"  # before, only in half precision
 # Autocast runs these in float32 on CUDA, and leaves them in half precision on a CPU.
 _IN_FLOAT32 = {
     *("layer_norm", "group_norm", "rms_norm", "norm", "normalize", "cosine_similarity", "softplus", "logsumexp"),
@@ -24,13 +23,21 @@ _IN_FLOAT32 = {
 }
 
 
+class Kernels(NamedTuple):
+    """What decides whether attention is fused, or builds its whole table of scores."""
+
+    has_bfloat16: bool = True  # flash attention came with the same cards
+    # Heads that share their keys. Before, only flash attention took them, which needs half precision.
+    fuses_groups: bool = torch.torch_version.TorchVersion(torch.__version__) >= "2.14"
+
+
 def _is_device(value: object, kind: str = "") -> bool:
     return isinstance(value, (str, torch.device)) and str(value).startswith(kind)
 
 
 class AsCuda:
-    def __init__(self, tracker: Tracker) -> None:
-        self.tracker = tracker
+    def __init__(self, tracker: Tracker, kernels: Kernels) -> None:
+        self.tracker, self.kernels = tracker, kernels
 
     def __call__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
@@ -45,7 +52,7 @@ class AsCuda:
         if func is functional.dropout:
             return _dropout(*args, **kwargs)
         if func is functional.scaled_dot_product_attention:
-            return _attention(*args, **kwargs)
+            return _attention(self.kernels, *args, **kwargs)
         if name in _IN_FLOAT32 and torch.is_autocast_enabled("cpu") and kwargs.get("dtype") is None:
             args = map_tensors(lambda tensor: tensor.float() if tensor.dtype in _HALF else tensor, args)
         return func(*args, **kwargs)
@@ -64,6 +71,7 @@ def _dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace
 
 
 def _attention(
+    kernels: Kernels,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -87,12 +95,12 @@ def _attention(
         query.dim() == 4
         and query.dtype is not torch.float64
         and all(tensor.shape[-1] * tensor.element_size() % 16 == 0 for tensor in (query, value))
-        and (not grouped or query.dtype in _HALF or _FUSES_GROUPS)
+        and (query.dtype is not torch.bfloat16 or kernels.has_bfloat16)
+        and (not grouped or kernels.fuses_groups or (query.dtype in _HALF and kernels.has_bfloat16))
     )
     with torch.autocast("cpu", enabled=False):
         if not fused:
-            plain = torch.ops.aten._scaled_dot_product_attention_math
-            return plain(query, key, value, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)[0]  # type: ignore[no-any-return]
+            return _unfused_attention(query, key, value, mask, dropout_p, is_causal, scale)
         if mask is not None:
             keys = key.shape[-2]
             if any(stride % _MASK_ALIGNMENT for stride in mask.stride()[:-1]) or mask.stride(-1) != 1:
@@ -101,6 +109,30 @@ def _attention(
         training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value))
         efficient = torch.ops.aten._scaled_dot_product_efficient_attention
         return efficient(query, key, value, mask, training, dropout_p, is_causal, scale=scale)[0]  # type: ignore[no-any-return]
+
+
+def _unfused_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> torch.Tensor:
+    """torch's own fallback works in float32 too, but on CPU tensors it would take the CPU's dropout."""
+    dtype, root = query.dtype, (query.shape[-1] ** -0.5 if scale is None else scale) ** 0.5
+    wide = [it.float() if dtype in _HALF else it for it in (query, key, value)]
+    scaled, keys, values = wide[0] * root, wide[1], wide[2]
+    if is_causal:
+        mask = scaled.new_full((query.shape[-2], key.shape[-2]), -torch.inf).triu_(1)
+    if query.dim() > 3 and (groups := query.shape[-3] // key.shape[-3]) > 1:
+        keys, values = keys.repeat_interleave(groups, -3), values.repeat_interleave(groups, -3)
+    scores = scaled @ (keys.transpose(-2, -1) * root)
+    if mask is not None:
+        scores += mask
+    scores = _dropout(torch.ops.aten._safe_softmax(scores, -1), dropout_p)
+    return (scores.to(dtype), (scores @ values).to(dtype))[1]
 
 
 @contextmanager

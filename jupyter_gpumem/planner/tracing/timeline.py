@@ -3,15 +3,29 @@
 from __future__ import annotations
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import cached_property
+from typing import Literal, NamedTuple
 
+from jupyter_gpumem.model.estimate import ModuleShare
 from jupyter_gpumem.model.report import Activation, Breakdown
 
 Role = Literal["parameters", "gradients", "optimizer", "activations", "other"]
 NEVER = math.inf
 ALLOWANCE = "allowance"  # the operation of a block that is assumed, not traced
+MARK = "mark"  # the operation of an empty block, which only notes a moment
+
+
+class Place(NamedTuple):
+    """A module, or all the repeats of one layer."""
+
+    name: str
+    repeats: int = 1
+
+
+OUTSIDE, UPDATE = Place("(outside the modules)"), Place("(the optimizer's step)")
 
 
 @dataclass(slots=True)
@@ -23,6 +37,8 @@ class Block:
     died: float = NEVER
     operation: str = ""
     shape: tuple[int, ...] = ()
+    place: Place = OUTSIDE
+    tensor: int = 0  # the id of a weight or a buffer
 
 
 def events(blocks: Sequence[Block]) -> Iterator[tuple[int, bool]]:
@@ -43,7 +59,7 @@ def highest(blocks: Sequence[Block]) -> tuple[int, Block | None]:
     return peak, last
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Step:
     """zero_grad, forward, backward and the optimizer's step, in the steady state."""
 
@@ -52,14 +68,26 @@ class Step:
     state: Sequence[Block] = ()  # the optimizer's
     update: Sequence[Block] = ()  # scratch of the optimizer's step
     workspaces: Sequence[Block] = ()  # born in the first step, and kept
+    trained: frozenset[int] = frozenset()  # the ids of the weights that get a gradient
+    accumulates: bool = False  # the passes run several times for each update
 
     def blocks(self) -> list[Block]:
         end = max((block.born if block.died == NEVER else block.died for block in self.passes), default=0) + 1
         update = [replace(block, born=block.born + end, died=block.died + end) for block in self.update]
         kept = [replace(block, born=0) for block in (*self.state, *self.workspaces)]
-        return [*self.resident, *kept, *self.passes, *update]
+        if not self.accumulates:
+            return [*self.resident, *kept, *self.passes, *update]
+        kept += [replace(block, born=0) for block in self.passes if block.role == "gradients"]
+        return [*self.resident, *kept, *self.later_passes(), *update]
 
-    @property
+    def later_passes(self) -> list[Block]:
+        """When the gradients of an earlier batch are still there, and the new ones are added to them."""
+        return [
+            replace(block, role="other", died=block.born + 0.5) if block.role == "gradients" else block
+            for block in self.passes
+        ]
+
+    @cached_property
     def peak_bytes(self) -> int:
         return highest(self.blocks())[0]
 
@@ -68,30 +96,37 @@ class Step:
         """Without the allowances."""
         return highest([block for block in self.blocks() if block.operation != ALLOWANCE])[0]
 
-    def at_peak(self) -> tuple[str, Breakdown, tuple[Activation, ...]]:
-        """The phase of the peak, its parts, and its activations by operation and shape."""
+    def at_peak(self) -> Peak:
         blocks = self.blocks()
         last = highest(blocks)[1]
         live = [block for block in blocks if last and block.born <= last.born < block.died]
-        parts: dict[str, int] = {"other": 0}
-        groups: dict[tuple[str, tuple[int, ...]], int] = {}
+        groups: Counter[tuple[str, tuple[int, ...]]] = Counter()
+        places = defaultdict(list)
         for block in live:
-            parts[block.role] = parts.get(block.role, 0) + block.size_bytes
+            places[block.place].append(block)
             if block.role == "activations":
-                key = block.operation, block.shape
-                groups[key] = groups.get(key, 0) + block.size_bytes
-        ranked = sorted(groups.items(), key=lambda group: -group[1])
-        activations = tuple(Activation(operation, size, shape) for (operation, shape), size in ranked)
-        return (last and last.phase) or "forward", Breakdown(**parts), activations
+                groups[block.operation, block.shape] += block.size_bytes
+        modules = (ModuleShare(*place, _breakdown(some)) for place, some in places.items())
+        return Peak(
+            (last and last.phase) or "forward",
+            _breakdown(live),
+            tuple(Activation(operation, size, shape) for (operation, shape), size in groups.most_common(5)),
+            tuple(sorted((it for it in modules if it.bytes), key=lambda it: -it.bytes)),
+        )
 
-    def accumulating(self) -> Step:
-        """The same step when the gradients of an earlier batch are still there, and the new ones are added to them."""
-        kept = [Block(block.size_bytes, "gradients") for block in self.passes if block.role == "gradients"]
-        passes = [
-            replace(block, role="other", died=block.born + 0.5) if block.role == "gradients" else block
-            for block in self.passes
-        ]
-        return replace(self, resident=[*self.resident, *kept], passes=passes)
+
+class Peak(NamedTuple):
+    phase: str
+    breakdown: Breakdown
+    activations: tuple[Activation, ...]  # the largest, by operation and shape
+    modules: tuple[ModuleShare, ...]
+
+
+def _breakdown(blocks: Iterable[Block]) -> Breakdown:
+    parts: dict[str, int] = {"other": 0}
+    for block in blocks:
+        parts[block.role] = parts.get(block.role, 0) + block.size_bytes
+    return Breakdown(**parts)
 
 
 def extrapolate(near: tuple[int, Step], far: tuple[int, Step], batch: int) -> Step:

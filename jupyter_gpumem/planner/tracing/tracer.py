@@ -17,18 +17,21 @@ import torch
 from torch._subclasses import fake_tensor
 
 from jupyter_gpumem.model.sizes import KIB, MIB
-from jupyter_gpumem.planner.tracing.as_cuda import AsCuda, autocast_redirected
+from jupyter_gpumem.planner.tracing.as_cuda import AsCuda, Kernels, autocast_redirected
 from jupyter_gpumem.planner.tracing.errors import NO_GPU, TraceError
 from jupyter_gpumem.planner.tracing.files import FileGuard
+from jupyter_gpumem.planner.tracing.interrupts import interrupts_deferred
+from jupyter_gpumem.planner.tracing.places import Places
 from jupyter_gpumem.planner.tracing.stand_ins import StandIns, random_state_kept
 from jupyter_gpumem.planner.tracing.surroundings import Surroundings, refuse_leftovers
-from jupyter_gpumem.planner.tracing.timeline import NEVER, Block, Step
+from jupyter_gpumem.planner.tracing.timeline import NEVER, OUTSIDE, Block, Step
 from jupyter_gpumem.planner.tracing.tracker import Tracker, storage_key, tensors_in
 
 Variant = Callable[[], AbstractContextManager[object]]
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
 _WORKSPACE_BYTES = 8 * MIB + 128 * KIB
+_USUAL_KERNELS = Kernels()
 _LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), str(Path(__file__).parent))
 
 
@@ -40,7 +43,11 @@ class Tracer:
         optimizer: torch.optim.Optimizer | None,
         target: str | None,
         measure: bool,
+        kernels: Kernels = _USUAL_KERNELS,
+        says_no: bool = False,
     ) -> None:
+        """With `says_no`, `if tensor:` is false. That suits a library's checks for padding, NaN and the last token."""
+        self._kernels, self._says_no, self._places = kernels, says_no, Places(model)
         self.step, self.model, self.optimizer, self.measure = step, model, optimizer, measure
         weights: Counter[torch.device] = Counter()
         for parameter in model.parameters():
@@ -55,19 +62,20 @@ class Tracer:
         self._fake_mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._files = FileGuard()
         self._fakes: list[weakref.ref[Any]] = []
-        self._updates: dict[frozenset[int], tuple[list[Block], list[Block]]] = {}
+        self._updates: dict[tuple[frozenset[int], type], tuple[list[Block], list[Block]]] = {}
+        self.built_a_graph = False  # for a result of the step
+        self.mark: Callable[[], None] = lambda: None  # notes a moment of the trace that is under way
 
     def trace(self, sizes: Mapping[str, Any], variant: Variant = nullcontext) -> Step:
         """One step at these sizes. `variant` is entered around the forward pass, and may alter the model."""
-        with self._sandbox(real=self.measure) as (tracker, stand_ins):
+        with self._sandbox(self.optimizer, real=self.measure) as (tracker, stand_ins):
             try:
                 with tracker, stand_ins, torch.enable_grad():
                     with variant():
                         tracker.begin_preparation()
                         loss = self.step(**sizes)
-                    self._check(loss)
                     tracker.phase = "backward"
-                    if loss.requires_grad:
+                    if self._is_loss(loss):
                         loss.backward()
                     del loss
             except TraceError:
@@ -79,15 +87,21 @@ class Tracer:
                     raise TraceError(_explain(reason, error)) from None
                 raise
             trained = set()
-            for key, (_, stand_in) in stand_ins.pairs.items():
+            for key, (weight, stand_in) in stand_ins.pairs.items():
                 if stand_in.requires_grad and stand_in.grad is not None:
                     trained.add(key)
                     if block := tracker.block_of(stand_in.grad):
-                        block.role = "gradients"
+                        block.role, block.place = "gradients", self._places.of(weight)
             resident = self._resident(stand_ins)
-        if (key_set := frozenset(trained)) not in self._updates:
-            self._updates[key_set] = self._trace_update(key_set)
-        return Step(resident, tracker.blocks, *self._updates[key_set], self._workspaces(tracker.blocks))
+        step = Step(resident, tracker.blocks, workspaces=self._workspaces(tracker.blocks), trained=frozenset(trained))
+        return step if self.optimizer is None else self.updated(step, self.optimizer)
+
+    def updated(self, step: Step, optimizer: torch.optim.Optimizer) -> Step:
+        """The same passes, followed by the step of this optimizer."""
+        if (key := (step.trained, type(optimizer))) not in self._updates:
+            self._updates[key] = self._trace_update(optimizer, step.trained)
+        state, update = self._updates[key]
+        return replace(step, state=state, update=update)
 
     def check_nothing_is_left(self) -> None:
         """After the last trace."""
@@ -95,47 +109,57 @@ class Tracer:
             refuse_leftovers(self.step, lambda it: type(it) is fake_tensor.FakeTensor and storage_key(it) in left)
 
     @contextmanager
-    def _sandbox(self, *, real: bool) -> Iterator[tuple[Tracker, StandIns]]:
-        with ExitStack() as exits:
+    def _sandbox(self, optimizer: torch.optim.Optimizer | None, *, real: bool) -> Iterator[tuple[Tracker, StandIns]]:
+        with interrupts_deferred() as check_interrupt, ExitStack() as exits:
             exits.enter_context(random_state_kept())
             if "torch._dynamo" in sys.modules:  # a compiled model would compile again, for the stand-ins
                 exits.enter_context(torch.compiler.set_stance("force_eager"))
             if self.as_cuda:
                 exits.enter_context(autocast_redirected())
-            tracker = Tracker(
-                self._fake_mode, self.device, real=real, in_ram=not self.for_cuda and self.device.type == "cpu"
-            )
+            in_ram = not self.for_cuda and self.device.type == "cpu"
+            tracker = Tracker(self._fake_mode, self.device, self._places, real=real, in_ram=in_ram)
+            tracker.says_no, tracker.check_interrupt = self._says_no, check_interrupt
+            exits.callback(setattr, self, "mark", self.mark)
+            self.mark = tracker.mark
             exits.callback(lambda: self._fakes.extend(it for it in tracker.fakes if it() is not None))
             surroundings = Surroundings(self.step, exits)
             tracker.old_arrays = surroundings.arrays
             self._files.enter(exits)
-            stand_ins = StandIns(tracker, AsCuda(tracker) if self.as_cuda else None, exits)
+            stand_ins = StandIns(tracker, AsCuda(tracker, self._kernels) if self.as_cuda else None, exits)
             stand_ins.move_into(self.model)
-            if self.optimizer is not None:
-                stand_ins.move_into(self.optimizer)
+            if optimizer is not None:
+                stand_ins.move_into(optimizer)
                 self.model.train()  # as a trainer would; the exit puts each module's mode back
             for model in surroundings.models:
                 stand_ins.move_into(model)
             exits.callback(tracker.close)
             yield tracker, stand_ins
 
-    def _check(self, loss: object) -> None:
-        if not isinstance(loss, torch.Tensor):
-            hint = " Return its `.loss`." if hasattr(loss, "loss") else ""
-            raise TypeError(f"step must return the loss as a tensor, but it returned {type(loss).__name__}.{hint}")
-        if loss.requires_grad and loss.numel() != 1:
-            raise ValueError(f"step must return one number as the loss, but its shape is {list(loss.shape)}.")
-        if not loss.requires_grad and self.optimizer is not None:
+    def _is_loss(self, result: Any) -> bool:
+        """Whether a backward pass follows. Without an optimizer, a step may return whatever it likes."""
+        is_tensor = isinstance(result, torch.Tensor)
+        if self.optimizer is None:
+            results = tensors_in(list(result.values()) if isinstance(result, Mapping) else result)
+            self.built_a_graph |= any(it.grad_fn for it in results)
+            return bool(is_tensor and result.requires_grad and result.numel() == 1)
+        if not is_tensor:
+            hint = " Return its `.loss`." if hasattr(result, "loss") else ""
+            raise TypeError(f"step must return the loss as a tensor, but it returned {type(result).__name__}.{hint}")
+        if not result.requires_grad:
             raise ValueError("The loss has no gradient, so there is nothing to train. For inference, omit optimizer.")
-
-    def _state_tensors(self) -> Iterator[torch.Tensor]:
-        for state in self.optimizer.state.values() if self.optimizer is not None else ():
-            yield from tensors_in(list(state.values()) if isinstance(state, dict) else state)
+        if result.numel() != 1:
+            raise ValueError(f"step must return one number as the loss, but its shape is {list(result.shape)}.")
+        return True
 
     def _resident(self, stand_ins: StandIns) -> list[Block]:
-        state = set(map(id, self._state_tensors()))
+        state = {id(tensor) for _, tensor in _state(self.optimizer)}
         return [
-            Block(size, "parameters" if isinstance(tensor, torch.nn.Parameter) else "other")
+            Block(
+                size,
+                "parameters" if isinstance(tensor, torch.nn.Parameter) else "other",
+                place=self._places.of(tensor),
+                tensor=id(tensor),
+            )
             for tensor, size in stand_ins.resident()
             if id(stand_ins.of(tensor)) not in state
         ]
@@ -145,45 +169,60 @@ class Tracer:
         first = {block.phase: block for block in reversed(passes) if self.for_cuda and block.operation in _PRODUCTS}
         return [Block(_WORKSPACE_BYTES, "other", born=block.born + 0.25) for block in first.values()]
 
-    def _trace_update(self, trained: frozenset[int]) -> tuple[list[Block], list[Block]]:
+    def _trace_update(self, optimizer: Any, trained: frozenset[int]) -> tuple[list[Block], list[Block]]:
         """The optimizer's state and the scratch of its second step. Always on fake tensors: no weight is written."""
-        if self.optimizer is None:
-            return [], []
-        with self._sandbox(real=False) as (tracker, stand_ins):
+        with self._sandbox(optimizer, real=False) as (tracker, stand_ins):
+            places = {id(stand_in): self._places.of(weight) for weight, stand_in in stand_ins.pairs.values()}
             for key in trained.intersection(stand_ins.pairs):
                 stand_in = stand_ins.pairs[key][1]
                 stand_in.grad = tracker.fake_like(stand_in)
-            for group in self.optimizer.param_groups:
-                # Real CUDA weights take the `foreach` path by default, and fake ones would not.
-                if self.for_cuda and group.get("foreach", False) is None and not group.get("fused"):
+            # Real CUDA weights take the `foreach` path by default, and fake ones would not.
+            is_foreach = self.for_cuda and not isinstance(optimizer, torch.optim.Adafactor)
+            for group in optimizer.param_groups:
+                if is_foreach and group.get("foreach", False) is None and not group.get("fused"):
                     group["foreach"] = not group.get("differentiable")
             for check in ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check"):
-                setattr(self.optimizer, check, lambda: None)  # it would start CUDA
+                setattr(optimizer, check, lambda: None)  # it would start CUDA
             tracker.phase = "optimizer"
             try:
                 with tracker, stand_ins:
-                    self.optimizer.step()
+                    _first_step(optimizer)
                     first = len(tracker.blocks)
-                    self.optimizer.step()
+                    optimizer.step()
             except Exception as error:
-                name, reason = type(self.optimizer).__name__, _obstacle(error) or f"it raises {error!r}"
+                name, reason = type(optimizer).__name__, _obstacle(error) or f"it raises {error!r}"
                 raise TraceError(
                     f"The step of {name} cannot be traced: {reason}. Omit optimizer to predict the rest."
                 ) from None
-            sizes = {
-                storage_key(tensor): tensor.untyped_storage().nbytes()
-                for tensor in self._state_tensors()
-                if tensor.device == self.device
+            state = {
+                storage_key(it): Block(it.untyped_storage().nbytes(), "optimizer", place=places.get(id(key), OUTSIDE))
+                for key, it in _state(optimizer)
+                if it.device == self.device
             }
             scratch = [replace(block) for block in tracker.blocks[first:] if block.died != NEVER]
-        return [Block(size, "optimizer") for size in sizes.values()], scratch
+        return list(state.values()), scratch
 
     def held_bytes(self) -> int:
         """What the model, its gradients and the optimizer take on the device now."""
-        weights = list(self.model.parameters())
-        tensors = tensors_in([weights, [w.grad for w in weights], [*self.model.buffers(), *self._state_tensors()]])
+        weights, state = list(self.model.parameters()), [tensor for _, tensor in _state(self.optimizer)]
+        tensors = tensors_in([weights, [w.grad for w in weights], [*self.model.buffers(), *state]])
         present = [tensor for tensor in tensors if tensor.device == self.device and tensor.layout is torch.strided]
         return sum({storage_key(tensor): tensor.untyped_storage().nbytes() for tensor in present}.values())
+
+
+def _state(optimizer: torch.optim.Optimizer | None) -> Iterator[tuple[object, torch.Tensor]]:
+    """Each tensor of the state, after the weight that it is for."""
+    for weight, state in optimizer.state.items() if optimizer is not None else ():
+        for tensor in tensors_in(list(state.values()) if isinstance(state, dict) else state):
+            yield weight, tensor
+
+
+def _first_step(optimizer: torch.optim.Optimizer) -> None:
+    try:
+        optimizer.step()
+    except KeyError:  # memory ran out while it built its state; this is only the sandbox's copy of that
+        optimizer.state.clear()
+        optimizer.step()
 
 
 def _obstacle(error: Exception) -> str | None:
@@ -207,7 +246,7 @@ def _explain(reason: str, error: Exception) -> str:
     own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
     outside_torch = [frame for frame in frames if not frame.filename.startswith((torch_folder, *_LIBRARIES[2:]))]
     places = {f"  in {frame.name}, line {frame.lineno}: {frame.line}\n": 0 for frame in own[-1:] + outside_torch[-1:]}
-    return (
-        f"The step cannot be traced without its data: {reason}.\n{''.join(places)}"
-        "Pass measure=True to extrapolate from small real runs instead."
-    )
+    instead = "Pass measure=True to extrapolate from small real runs instead."
+    if any(frame.name == "generate" and frame not in own for frame in frames):
+        instead = 'For `generate`, use `jupyter_gpumem.plan(model.config, task="generate", ...)` instead.'
+    return f"The step cannot be traced without its data: {reason}.\n{''.join(places)}{instead}"

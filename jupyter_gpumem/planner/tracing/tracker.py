@@ -23,12 +23,13 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
 )
-from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jupyter_gpumem.model.sizes import MIB
 from jupyter_gpumem.planner.tracing.errors import NO_GPU, TraceError
-from jupyter_gpumem.planner.tracing.timeline import ALLOWANCE, Block, Role
+from jupyter_gpumem.planner.tracing.places import Places
+from jupyter_gpumem.planner.tracing.repeats import fake_of, run_remembered
+from jupyter_gpumem.planner.tracing.timeline import ALLOWANCE, MARK, OUTSIDE, UPDATE, Block, Place, Role
 from jupyter_gpumem.planner.tracing.workspaces import convolution_scratch
 
 aten = torch.ops.aten
@@ -73,10 +74,18 @@ def _written_arguments(operation: Any) -> tuple[tuple[int, str], ...]:
     )
 
 
+def _reads_a_flag(operation: Any, arguments: Any) -> bool:
+    return operation is aten._local_scalar_dense.default and arguments[0].dtype is torch.bool
+
+
 class Tracker(TorchDispatchMode):
-    def __init__(self, fake_mode: FakeTensorMode, device: torch.device, *, real: bool, in_ram: bool) -> None:
+    def __init__(
+        self, fake_mode: FakeTensorMode, device: torch.device, places: Places, *, real: bool, in_ram: bool
+    ) -> None:
         super().__init__()
-        self.fake_mode, self.device, self.real = fake_mode, device, real
+        self.fake_mode, self.device, self.places, self.real = fake_mode, device, places, real
+        self.says_no = False  # to `if tensor:`, where the value is unknown
+        self.check_interrupt: Callable[[], None] = lambda: None
         self.in_ram = in_ram  # False when the CPU only stands in for a GPU
         self.old_arrays: list[tuple[int, int]] = []
         self.fakes: list[weakref.ref[Any]] = []  # the storages of all fake tensors that the step has seen
@@ -86,9 +95,14 @@ class Tracker(TorchDispatchMode):
         self.blocks: list[Block] = []
         self._clock = itertools.count(1)
         self._made: dict[int, tuple[Block, weakref.ref[Any]]] = {}
+        self._node_places: dict[int, Place] = {}
         self._real_bytes = 0
         self._unknown: dict[int, weakref.ref[Any]] = {}  # real storages that a fake operation wrote to
         self._undo: dict[int, Callable[[], object]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # a trace compiles nothing, and the guard against it is slow
 
     def block_of(self, tensor: torch.Tensor) -> Block | None:
         """The block of a tensor that the step made."""
@@ -99,10 +113,9 @@ class Tracker(TorchDispatchMode):
         with torch._C.DisableTorchFunction():
             if tensor.layout is not torch.strided:
                 return self.fake_mode.from_tensor(tensor)
-            with no_dispatch():
-                empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-                self.fakes.append(weakref.ref(empty.untyped_storage()))
-                return FakeTensor(self.fake_mode, empty, device or tensor.device)
+            fake = fake_of(self.fake_mode, tensor.shape, tensor.stride(), tensor.dtype, device or tensor.device)
+            self.fakes.append(weakref.ref(fake.untyped_storage()))
+            return fake
 
     def begin_preparation(self) -> None:
         """Until torch's first call, follow what NumPy and Python allocate while the step builds its batch."""
@@ -119,10 +132,15 @@ class Tracker(TorchDispatchMode):
     def allow(self, size: int, lasts: bool = False) -> None:
         """Count memory that an operation takes unseen. One that `lasts` is kept for the backward pass."""
         if size:
-            self.blocks.append(Block(size, "other", self.phase, next(self._clock), operation=ALLOWANCE))
+            place = self.places.running()
+            self.blocks.append(Block(size, "other", self.phase, next(self._clock), operation=ALLOWANCE, place=place))
             self._allowances.append(self.blocks[-1])
             if not lasts:
                 self._allowances.pop().died = next(self._clock)
+
+    def mark(self) -> None:
+        moment = next(self._clock)
+        self.blocks.append(Block(0, "other", self.phase, moment, moment + 0.5, MARK))
 
     def close(self) -> None:
         """Stop the clock, and undo what real operations did to the user's tensors and generators."""
@@ -136,6 +154,7 @@ class Tracker(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _DEVICE:
             return args[0].fake_device
+        self.check_interrupt()
         self.end_preparation()
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
@@ -186,6 +205,8 @@ class Tracker(TorchDispatchMode):
                 return self._run_real(func, args, kwargs, written)
             if self.phase == "optimizer" and func is aten._local_scalar_dense.default:
                 return 1  # Adafactor and its kin read norms, which scale the update and not its size
+            if self.says_no and (func is aten.equal.default or _reads_a_flag(func, args)):
+                return False
             raise
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in([result, written]))
         if known and size <= _REAL_RESULT_BYTES and (size < 1024 or self._real_bytes <= _REAL_TOTAL_BYTES):
@@ -210,8 +231,7 @@ class Tracker(TorchDispatchMode):
         if (device := kwargs.get("device")) and device.type == "cuda" and self.device.type != "cuda":
             # Without a GPU, autograd on a fake CUDA tensor aborts the process.
             raise TraceError(NO_GPU)
-        with self.fake_mode:
-            result = func(*args, **kwargs)
+        result = run_remembered(self.fake_mode, func, args, kwargs)
         return map_tensors(lambda tensor: originals.get(id(tensor), tensor), result) if originals else result
 
     def _run_real(self, func: Any, args: Any, kwargs: dict[str, Any], written: list[torch.Tensor]) -> Any:
@@ -240,12 +260,23 @@ class Tracker(TorchDispatchMode):
             )
         return result
 
+    def _owner(self, running: Place) -> Place:
+        """Scratch of the backward pass belongs to the module whose operation it goes back through."""
+        if self.phase == "forward":  # autograd has numbered this operation's node already
+            self._node_places.setdefault(torch._C._autograd._get_sequence_nr() - 1, running)
+        elif running is OUTSIDE and (node := torch._C._current_autograd_node()):
+            return self._node_places.get(node._sequence_nr(), OUTSIDE)
+        return UPDATE if self.phase == "optimizer" else running
+
     def _note(self, tensor: torch.Tensor, operation: str) -> None:
         storage = tensor.untyped_storage()
         key, size = storage._cdata, storage.nbytes()
         if key in self._made:
             return
-        block = Block(size, _ROLES[self.phase], self.phase, next(self._clock), operation=operation)
+        place = self.places.running()
+        # A module runs in the backward pass only to make its checkpointed activations again.
+        role = _ROLES[self.phase] if place is OUTSIDE else "activations"
+        block = Block(size, role, self.phase, next(self._clock), operation=operation, place=self._owner(place))
         block.shape = tuple(tensor.shape)
         real_bytes = 0 if isinstance(tensor, FakeTensor) else size
         self._real_bytes += real_bytes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 
@@ -37,16 +38,31 @@ class Nvml:
         ours = next((process.usedGpuMemory for process in processes if process.pid == os.getpid()), None)
         return Card(memory.total, memory.used, memory.free, ours or None)
 
+    def first_visible(self) -> tuple[str, str, int | None] | None:
+        """The UUID, name and generation of the card that CUDA would take. Asking CUDA itself would fix its choice."""
+        api, first = self._started(), os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
+        for index in range(self._ask(lambda: api.nvmlDeviceGetCount()) or 0):
+            handle = self._ask(partial(api.nvmlDeviceGetHandleByIndex, index))
+            uuid, name = (self._ask(partial(it, handle)) for it in (api.nvmlDeviceGetUUID, api.nvmlDeviceGetName))
+            uuid, name = os.fsdecode(uuid or ""), os.fsdecode(name or "")  # an old binding gives bytes
+            if first == str(index) or (first.startswith("GPU-") and uuid.startswith(first)):
+                generation = self._ask(partial(api.nvmlDeviceGetCudaComputeCapability, handle))
+                return uuid, name, generation and generation[0]
+        return None
+
     def close(self) -> None:
         if self._api is not None:
             self._ask(self._api.nvmlShutdown)
         self._api, self._tried, self._handles = None, False, {}
 
-    def _handle(self, uuid: str) -> Any:
+    def _started(self) -> Any:
         if not self._tried:
             self._tried = True
             self._api = self._ask(_start)
-        if self._api is not None and uuid not in self._handles:
+        return self._api
+
+    def _handle(self, uuid: str) -> Any:
+        if self._started() is not None and uuid not in self._handles:
             bare = uuid.removeprefix("GPU-").removeprefix("MIG-")
             by_uuid = self._api.nvmlDeviceGetHandleByUUID
             self._handles[uuid] = self._ask(lambda: by_uuid(f"GPU-{bare}")) or self._ask(lambda: by_uuid(f"MIG-{bare}"))

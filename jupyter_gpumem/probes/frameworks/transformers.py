@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from dataclasses import replace
 from typing import Any
 
 from jupyter_gpumem.model.facts.jobs import Evaluation, Facts, Generation, Job, Loading, Training
-from jupyter_gpumem.model.facts.values import Array, Described, Model, Optimizer, Trainer, Transformer
+from jupyter_gpumem.model.facts.values import HUB_NAME, Array, Described, Model, Optimizer, Trainer, Transformer
 from jupyter_gpumem.probes.frames import Stack, locals_in
 from jupyter_gpumem.probes.scan.kinds import class_variables
 from jupyter_gpumem.probes.scan.reader import Describer, Reader
@@ -35,7 +36,8 @@ class TransformersReader(Reader):
     def amend(self, model: Model, value: object, describer: Describer) -> Model:
         if not describer.is_a(value, _PACKAGE, "PreTrainedModel"):
             return model
-        return replace(model, transformer=_transformer(describer.get(value, "config"), describer))
+        config = describer.get(value, "config")
+        return replace(model, transformer=_transformer(config, describer), hub_name=_hub_name(config, describer))
 
     def read_failure(self, facts: Facts, stack: Stack, describer: Describer) -> Facts:
         version = module_variables(sys.modules.get(_PACKAGE)).get("__version__")
@@ -49,6 +51,12 @@ class TransformersReader(Reader):
         if isinstance(job, Loading):
             return replace(facts, job=job, phase="loading")
         return facts if job is None else replace(facts, job=job)
+
+
+def _hub_name(config: object, describer: Describer) -> str:
+    """A longer path is left out, since it may be private."""
+    name = describer.get(config, "_name_or_path")
+    return name if type(name) is str and re.fullmatch(HUB_NAME, name) else ""
 
 
 def _transformer(config: object, describer: Describer) -> Transformer | None:
@@ -107,13 +115,13 @@ def _loading(stack: Stack, describer: Describer) -> Job | None:
     model = next(filter(None, (describer.model(it.get("model")) for it in built if "cls" in it)), None)
     part = next((it["self"] for it in built if describer.is_a(it.get("self"), _PACKAGE, "PreTrainedModel")), None)
     if model is not None:
-        return Loading(model.kind, model, model.transformer, model.dtype)
+        return Loading(model.kind, model, model.transformer, model.dtype, model.hub_name)
     if part is None:
         return None
     begun = (describer.model(it.get("self")) for it in built)
     dtype = next((it.dtype for it in begun if it and it.parameters), "float32")
-    config = _transformer(describer.get(part, "config"), describer)
-    return Loading(describer.kinds.of(part).name, None, config, dtype)
+    config, kind = describer.get(part, "config"), describer.kinds.of(part).name
+    return Loading(kind, None, _transformer(config, describer), dtype, _hub_name(config, describer))
 
 
 def _generation(stack: Stack, describer: Describer) -> Job | None:

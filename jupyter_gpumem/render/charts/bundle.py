@@ -6,7 +6,10 @@ import json
 from typing import Any
 from uuid import uuid4
 
+from jupyter_gpumem.render.charts.svg import GREY
+
 CONFIG = {"displaylogo": False, "showSendToCloud": False}  # that button would upload the chart
+ON_ANY_PAGE = {"font_color": GREY, "paper_bgcolor": "rgba(0,0,0,0)", "plot_bgcolor": "rgba(0,0,0,0)"}
 
 
 def chart_bundle(figure: Any, drawing: str, text: str, on_colab: bool) -> dict[str, Any]:

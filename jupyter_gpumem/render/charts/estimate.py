@@ -1,4 +1,4 @@
-"""Peak against batch size, with the limit drawn in."""
+"""Peak against batch size, with the limit that the verdict used."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 from jupyter_gpumem.model.estimate import Prediction
 from jupyter_gpumem.model.sizes import GIB, MIB, format_size
-from jupyter_gpumem.render.charts.bundle import chart_bundle
+from jupyter_gpumem.render.charts.bundle import ON_ANY_PAGE, chart_bundle
 from jupyter_gpumem.render.charts.svg import BLUE, GREY, ORANGE, svg_image
 
 _GRID, _LIMIT = "rgba(128,128,128,.25)", "#e53935"
@@ -15,9 +15,14 @@ _WIDTH, _HEIGHT = 640, 280
 
 def _axis(prediction: Prediction) -> tuple[str, int, float]:
     """The unit, its size, and the top of the axis in bytes."""
-    limit = prediction.budget.limit_bytes if prediction.budget else 0
+    limit = prediction.room_bytes or 0
     top = 1.1 * max(1, limit, prediction.peak_bytes, *(point.peak_bytes for point in prediction.curve))
     return ("GiB", GIB, top) if top > 2 * GIB else ("MiB", MIB, top)
+
+
+def _label(prediction: Prediction) -> str:
+    whole = f" of {format_size(prediction.budget.limit_bytes)}" if prediction.budget else ""
+    return f"limit: {format_size(prediction.room_bytes)}{whole} is safe to use"
 
 
 def figure(prediction: Prediction) -> Any:
@@ -30,17 +35,15 @@ def figure(prediction: Prediction) -> Any:
     chart = go.Figure(layout={"template": "none"})
     chart.add_scatter(x=batches, y=peaks, name="predicted peak", line_color=BLUE, hovertemplate=hover)
     own = {"x": [prediction.batch], "y": [prediction.peak_bytes / factor], "marker": {"color": ORANGE, "size": 11}}
-    chart.add_scatter(**own, name="this step", mode="markers", hovertemplate=hover)
-    if budget := prediction.budget:
-        label = {"annotation_text": f"limit {format_size(budget.limit_bytes)}", "annotation_position": "top left"}
-        chart.add_hline(budget.limit_bytes / factor, line={"color": _LIMIT, "dash": "dash"}, **label)
+    chart.add_scatter(**own, name="this batch", mode="markers", hovertemplate=hover)
+    if (room := prediction.room_bytes) is not None:
+        label = {"annotation_text": _label(prediction), "annotation_position": "top left"}
+        chart.add_hline(room / factor, line={"color": _LIMIT, "dash": "dash"}, **label)
     axis = {"gridcolor": _GRID, "zerolinecolor": GREY, "rangemode": "tozero"}
     return chart.update_layout(
+        **ON_ANY_PAGE,
         height=_HEIGHT + 40,
         margin={"l": 60, "r": 20, "t": 20, "b": 50},
-        font_color=GREY,
-        paper_bgcolor="rgba(0,0,0,0)",
-        plot_bgcolor="rgba(0,0,0,0)",
         xaxis={"title": {"text": "batch size"}, **axis},
         yaxis={"title": {"text": f"peak ({unit})"}, "range": [0, top / factor], **axis},
     )
@@ -68,11 +71,11 @@ def _drawing(prediction: Prediction) -> str:
     shapes.append(f'<polyline points="{points}" fill="none" stroke="{BLUE}" stroke-width="2"/>')
     own_x, own_y = x(prediction.batch or 0), y(prediction.peak_bytes)
     shapes.append(f'<circle cx="{own_x}" cy="{own_y}" r="5" fill="{ORANGE}"/>')
-    shapes.append(text(own_x + 8, own_y + 14, "this step", "start", ORANGE))
-    if budget := prediction.budget:
-        level = y(budget.limit_bytes)
+    shapes.append(text(own_x + 8, own_y + 14, "this batch", "start", ORANGE))
+    if (room := prediction.room_bytes) is not None:
+        level = y(room)
         shapes.append(f'<path d="M{left} {level}H{right}" stroke="{_LIMIT}" stroke-width="2" stroke-dasharray="6"/>')
-        shapes.append(text(left + 4, level - 5, f"limit {format_size(budget.limit_bytes)}", "start", _LIMIT))
+        shapes.append(text(left + 4, level - 5, _label(prediction), "start", _LIMIT))
     return svg_image("".join(shapes), _WIDTH, _HEIGHT, "The predicted peak for each batch size")
 
 

@@ -65,7 +65,7 @@ from jupyter_gpumem.advisor.rules.oversized_batch.reasons import reasons, verdic
 from jupyter_gpumem.advisor.rules.oversized_batch.ways import ways_out
 from jupyter_gpumem.model.report import Finding
 from jupyter_gpumem.model.sizes import format_size, on_device
-from jupyter_gpumem.sizing.steps import USABLE_SHARE
+from jupyter_gpumem.sizing.cards import USABLE_SHARE
 
 CODE = "oversized-batch"
 

@@ -27,6 +27,7 @@ from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.report import Fix
 from jupyter_gpumem.sizing import steps
+from jupyter_gpumem.sizing.cards import USABLE_SHARE
 
 
 def ways_out(evidence: Evidence, step: Step, batch: int | None) -> list[Fix]:
@@ -39,7 +40,7 @@ def _fused(evidence: Evidence, step: Step) -> Iterator[Fix]:
     table = steps.attention_bytes(model, *step.shape) if model and len(step.shape) == 2 else 0
     if model and model.transformer and table:
         lean = replace(model, transformer=replace(model.transformer, is_eager=False))
-        if steps.transformer_step(lean, step.shape[0], step.shape[1], step.trains) <= steps.USABLE_SHARE * step.room:
+        if steps.transformer_step(lean, step.shape[0], step.shape[1], step.trains) <= USABLE_SHARE * step.room:
             title = 'Load the model with `attn_implementation="sdpa"`'
             yield attempt(evidence, title, doubt("it computes the same, but rounds differently"), use_fused_attention)
 
@@ -49,7 +50,7 @@ def _smaller(evidence: Evidence, step: Step, batch: int | None) -> Iterator[Fix]
     try:
         draft = Draft(evidence)
         # The step did fail, so a smaller batch is due even where the estimate has room for this one.
-        room = step.room if lead else min(step.room, int(step.whole / steps.USABLE_SHARE) - 1)
+        room = step.room if lead else min(step.room, int(step.whole / USABLE_SHARE) - 1)
         title, condition = make_room(draft, step, room)
         if lead and (stop := calling_stop(evidence)):
             wrap_statement(draft, stop.statement)

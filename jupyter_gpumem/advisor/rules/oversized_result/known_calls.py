@@ -19,13 +19,13 @@ from jupyter_gpumem.advisor.fixes.arguments import set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries import nearest_call
 from jupyter_gpumem.advisor.fixes.retry import attempt
-from jupyter_gpumem.advisor.phrases import counted
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, doubt, offer
 from jupyter_gpumem.advisor.shapes.evaluation import Operation
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import called_names, is_call_of, keyword, nodes_of
 from jupyter_gpumem.model.facts.values import Array
 from jupyter_gpumem.model.report import Fix
+from jupyter_gpumem.model.sizes import counted
 
 _LEAST_FACTOR = 4  # by which the result is larger than any input
 _BLOCKS = """for start in range(0, len({left}), {rows}):

@@ -1,4 +1,4 @@
-"""From the user's arguments to a prediction."""
+"""`estimate()` and `largest_batch()`: from the user's own step to a prediction."""
 
 from __future__ import annotations
 
@@ -10,22 +10,24 @@ from typing import Any
 
 import torch
 
-from jupyter_gpumem.model.estimate import Point
+from jupyter_gpumem.model.estimate import Budget, Prediction
 from jupyter_gpumem.model.report import RAM
-from jupyter_gpumem.model.sizes import format_size, parse_size
+from jupyter_gpumem.model.sizes import format_size
 from jupyter_gpumem.planner.batches import MOST, Batches
-from jupyter_gpumem.planner.budget import find_budget, fits
+from jupyter_gpumem.planner.budget import Room, empty_card, room_in_ram, room_on, smallest_card
+from jupyter_gpumem.planner.outlook import outlook
+from jupyter_gpumem.planner.own_ways import OwnWays
 from jupyter_gpumem.planner.result import Estimate
+from jupyter_gpumem.planner.tracing.as_cuda import Kernels
 from jupyter_gpumem.planner.tracing.timeline import Step
 from jupyter_gpumem.planner.tracing.tracer import Tracer
-from jupyter_gpumem.planner.ways import ways_out
+from jupyter_gpumem.sizing.cards import Card, parse_memory
 
 _BATCH_NAMES = ("batch", "batch_size")
-_POINTS = 12
 _MOST_TRACED = 64  # where no batch size was asked for
 
 
-class Plan:
+class OwnStep:
     def __init__(
         self,
         step: Callable[..., Any],
@@ -37,20 +39,21 @@ class Plan:
         ram_limit_bytes: int | None = None,
     ) -> None:
         _check(step, model, optimizer, target)
-        memory_bytes = None if memory is None else parse_size(memory)
-        self.tracer = Tracer(step, model, optimizer, target, measure)
-        self.budget = find_budget(self.tracer, memory_bytes, ram_limit_bytes)
-        self.fits = partial(fits, budget=self.budget, on_cuda=self.tracer.for_cuda) if self.budget else None
+        card = None if memory is None else parse_memory(memory)
+        kernels = Kernels(has_bfloat16=not (card and card.has_bfloat16 is False))
+        self.tracer = Tracer(step, model, optimizer, "cuda" if card and card.name else target, measure, kernels)
+        self.room = _room(self.tracer, card, ram_limit_bytes)
 
     def largest_batch(self, sizes: dict[str, Any]) -> int:
-        if self.fits is None:
+        if self.room is None:
             raise ValueError('There is no device here to take the limit from. Give its size, as in memory="15GiB".')
         if given := next((name for name in _BATCH_NAMES if name in sizes), None):
             raise TypeError(f"largest_batch() chooses {given} itself, so leave it out.")
         parameters = inspect.signature(self.tracer.step).parameters
         name = next((name for name in _BATCH_NAMES if name in parameters), "batch")
         _check_call(self.tracer.step, {**sizes, name: 1})
-        batch = Batches(self.tracer, sizes, name).largest(self.fits, _MOST_TRACED)
+        batches = Batches(lambda size: self.tracer.trace({**sizes, name: size}), self.tracer.measure)
+        batch = batches.largest(self.room.fits, _MOST_TRACED)
         self.tracer.check_nothing_is_left()
         if batch is None:
             raise ValueError(
@@ -59,61 +62,73 @@ class Plan:
         return batch
 
     def estimate(self, sizes: dict[str, Any]) -> Estimate:
-        tracer = self.tracer
+        tracer, room = self.tracer, self.room
         _check_call(tracer.step, sizes)
-        more: dict[str, Any] = {}
-        if name := next((name for name in _BATCH_NAMES if name in sizes), None):
-            batches, batch = Batches(tracer, sizes, name), _whole(name, sizes[name])
-            step = batches.at(batch)
-            more = self._around(batches, batch)
-        else:
-            step = tracer.trace(sizes)
+        name = next((name for name in _BATCH_NAMES if name in sizes), None)
+        batch = _whole(name, sizes[name]) if name else 1
+        ways = OwnWays(tracer, sizes, name, batch)
+        batches = Batches(partial(ways.trace, frozenset()), tracer.measure)
+        step = batches.at(batch)
+        more: dict[str, Any] = {"room_bytes": room.bytes if room else None}
+        if name:
+            try:
+                more = outlook(batches, batch, room)
+            except Exception:  # the step runs at the user's batch size and not at ours, which leaves its peak as it is
+                name = ""
+            else:
+                more |= ways.find(step, room)
         tracer.check_nothing_is_left()
-        verdict = self.fits(step) if self.fits else None
-        if self.budget and not verdict and step.traced_peak_bytes < min(step.peak_bytes, self.budget.usable_bytes):
-            verdict = None  # only the allowance stands in the way
-        if verdict and tracer.spread and not tracer.as_cuda:
-            verdict = None  # the other devices were not traced
-        phase, breakdown, activations = step.at_peak()
+        verdict, peak = self._verdict(step), step.at_peak()
         return Estimate(
-            peak_bytes=step.peak_bytes,
-            device="cuda" if tracer.as_cuda else RAM if tracer.device.type == "cpu" else str(tracer.device),
-            sizes={name: _brief(value) for name, value in sizes.items()},
-            phase=phase,
-            breakdown=breakdown,
-            activations=activations[:5],
-            budget=self.budget,
-            fits=verdict,
-            measured=tracer.measure,
-            notes=tuple(self._notes(name, step)),
-            **more,
+            Prediction(
+                peak_bytes=step.peak_bytes,
+                device="cuda" if tracer.as_cuda else RAM if tracer.device.type == "cpu" else str(tracer.device),
+                sizes={name: _brief(value) for name, value in sizes.items()},
+                batch=None if name is None else batch,
+                budget=room.budget if room else None,
+                fits=verdict,
+                tight=bool(room and verdict and not room.fits_easily(step)),
+                smallest_card=smallest_card(step) if tracer.for_cuda and not verdict else None,
+                measured=tracer.measure,
+                notes=tuple(self._notes(name, step)),
+                **peak._asdict(),
+                **more,
+            )
         )
 
-    def _around(self, batches: Batches, batch: int) -> dict[str, Any]:
-        """The curve, the largest batch and the ways out."""
-        try:
-            largest = batches.largest(self.fits, max(4, 2 * batch)) if self.fits else None
-            end = max(8, batch, largest or batch * 2) * 5 // 4
-            marks = {1, batch, largest or 1, *(max(1, end * n // _POINTS) for n in range(1, _POINTS + 1))}
-            curve = tuple(Point(mark, batches.near(mark).peak_bytes) for mark in sorted(marks))
-        except Exception:  # the step runs at the user's batch size and not at ours, which takes nothing from its peak
-            return {"batch": batch}
-        ways = tuple(ways_out(batches, batch, self.fits))
-        return {"batch": batch, "largest_batch": largest, "curve": curve, "ways": ways}
+    def _verdict(self, step: Step) -> bool | None:
+        if self.room is None:
+            return None
+        if self.room.fits(step):
+            return None if self.tracer.spread and not self.tracer.as_cuda else True  # other devices were not traced
+        only_by_allowance = step.traced_peak_bytes < min(step.peak_bytes, self.room.budget.usable_bytes)
+        return None if only_by_allowance else False
 
     def _notes(self, batch_name: str | None, step: Step) -> Iterator[str]:
         if self.tracer.spread and not self.tracer.as_cuda:
             yield f"The model is spread over several devices. This is {self.tracer.device}, which holds the most."
-        if self.tracer.optimizer is None:
-            yield "No optimizer was given, so its state and its step are left out."
+        if self.tracer.optimizer is None and step.trained:
+            yield "No optimizer was given, so this is the forward and the backward pass alone."
+        if self.tracer.optimizer is None and self.tracer.built_a_graph:
+            yield "The step builds an autograd graph. For inference, `torch.no_grad()` around it saves that."
         if not self.tracer.model.training and self.tracer.optimizer is not None:
             yield "The model is in eval mode. This plans for `model.train()`, in which dropout takes more."
         if (allowed := step.peak_bytes - step.traced_peak_bytes) > step.peak_bytes / 50:
             yield f"Of the peak, {format_size(allowed)} is an allowance for workspaces that cannot be traced."
-        if self.budget is None:
-            yield 'To see whether it fits, give the size of the card, as in `memory="15GiB"`.'
+        if self.room is None:
+            yield 'To see whether it fits, give the card or its size, as in `memory="T4"`.'
         if batch_name is None:
             yield "To compare batch sizes and ways out, let the step take `batch`."
+
+
+def _room(tracer: Tracer, card: Card | None, ram_limit_bytes: int | None) -> Room | None:
+    if card:
+        return empty_card(card) if tracer.for_cuda else Room(Budget(card.bytes, card.bytes, "as given"), on_cuda=False)
+    if tracer.device.type == "cuda":
+        return room_on(tracer.device, tracer.held_bytes())
+    if tracer.as_cuda or tracer.device.type != "cpu":
+        return None
+    return room_in_ram(ram_limit_bytes, tracer.held_bytes())
 
 
 def _check(step: object, model: object, optimizer: object, target: object) -> None:

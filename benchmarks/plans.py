@@ -1,0 +1,194 @@
+"""`plan()` beside `accelerate estimate-memory` and the allocator's true peak, on one 15 GiB device. Exits 1 on a miss.
+
+    python -m benchmarks.plans cost                                  # in the CPU environment
+    python -m benchmarks.plans laptop > laptop.json                  # in the CPU environment
+    SIMULATED_GPU_COUNT=1 tests/simulated-gpu/with-gpu python -m benchmarks.plans peaks --laptop laptop.json
+    SIMULATED_GPU_COUNT=1 tests/simulated-gpu/with-gpu python -m benchmarks.plans ways
+
+`peaks` also runs each job at the largest batch that is said to fit. `ways` runs the code of each way that is said to
+fit; those with quantized weights need bitsandbytes. The RAM figure of `cost` needs Linux.
+"""
+
+import argparse
+import json
+import sys
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import median
+
+import peft  # noqa: F401  (so that `cost` leaves out the imports)
+import transformers
+from transformers import Gemma2Config, LlamaConfig, MistralConfig, Qwen2Config
+
+from benchmarks.estimates import MIB, TOLERANCE, reset_resident_peak, resident_bytes
+from jupyter_gpumem import plan
+from tests.support.true_jobs import model_of, peak_of_code, true_peak
+
+MEMORY = "15GiB"
+SHARED = {"num_key_value_heads": 8, "vocab_size": 128256, "intermediate_size": 8192, "tie_word_embeddings": True}
+MODELS = {
+    "gpt2": "openai-community/gpt2",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "bert": "google-bert/bert-base-uncased",
+    "roberta": "FacebookAI/roberta-base",
+    "t5": "google-t5/t5-small",
+    "flan-t5": "google/flan-t5-base",
+    "bart": "facebook/bart-large-cnn",
+    "vit": "google/vit-base-patch16-224",
+    "resnet": "microsoft/resnet-50",
+    "llama-1b": LlamaConfig(hidden_size=2048, num_hidden_layers=16, num_attention_heads=32, **SHARED),
+    "llama-3b": LlamaConfig(hidden_size=3072, num_hidden_layers=28, num_attention_heads=24, **SHARED),
+    "llama-7b": LlamaConfig(max_position_embeddings=4096),
+    "qwen-0.5b": Qwen2Config(
+        hidden_size=896, intermediate_size=4864, num_hidden_layers=24, num_attention_heads=14, num_key_value_heads=2
+    ),
+    "mistral-1b": MistralConfig(hidden_size=2048, intermediate_size=5632, num_hidden_layers=16, sliding_window=256),
+    "gemma2-2b": Gemma2Config(),
+}
+HALF, GENERATE = {"dtype": "float16"}, {"task": "generate"}
+JOBS = [
+    ("gpt2", {"batch": 4, "length": 800}),
+    ("gpt2", {"batch": 16, "length": 1024, "checkpointing": True}),
+    ("gpt2", {"batch": 8, "length": 512, "optimizer": "sgd", "dtype": "bfloat16"}),
+    ("gpt2", {"batch": 128, "length": 16, "new_tokens": 200, **GENERATE}),
+    ("smollm2", {"batch": 4, "length": 1024}),
+    ("smollm2", {"batch": 64, "length": 100, "new_tokens": 100, **GENERATE, **HALF}),
+    ("qwen-0.5b", {"batch": 1, "length": 512, "optimizer": "adafactor"}),
+    ("llama-1b", {"batch": 2, "length": 1024, "lora": 16, **HALF}),
+    ("llama-1b", {"batch": 1, "length": 512, "optimizer": "adafactor", "checkpointing": True}),
+    ("llama-3b", {"batch": 1, "length": 2048, "lora": 8, "checkpointing": True, **HALF}),
+    ("llama-3b", {"batch": 32, "length": 512, "new_tokens": 32, **GENERATE, **HALF}),
+    ("llama-7b", {"batch": 1, "length": 1024, "new_tokens": 64, **GENERATE, **HALF}),
+    ("mistral-1b", {"batch": 32, "length": 200, "new_tokens": 120, **GENERATE, **HALF}),
+    ("gemma2-2b", {"batch": 1, "length": 512, "lora": 16, **HALF}),
+    ("bert", {"batch": 16, "length": 512}),
+    ("bert", {"batch": 32, "length": 128, "lora": 8}),
+    ("roberta", {"batch": 16, "length": 256, "checkpointing": True}),
+    ("t5", {"batch": 16, "length": 512}),
+    ("flan-t5", {"batch": 4, "length": 256, "lora": 16}),
+    ("flan-t5", {"batch": 32, "length": 512, "new_tokens": 64, **GENERATE}),
+    ("bart", {"batch": 2, "length": 512}),
+    ("bart", {"batch": 16, "length": 1000, "new_tokens": 100, **GENERATE, **HALF}),
+    ("vit", {"batch": 32, "length": 224}),
+    ("vit", {"batch": 16, "length": 384, "checkpointing": True}),
+    ("resnet", {"batch": 64, "length": 224, "optimizer": "sgd"}),
+    ("resnet", {"batch": 16, "length": 448}),
+]
+# None of these fits as it stands. A smaller card is a share of the device.
+TOO_LARGE = [
+    ("gpt2", {"batch": 16, "length": 1024}, 15360),
+    ("gpt2", {"batch": 8, "length": 1024}, 3072),
+    ("gpt2", {"batch": 512, "length": 256, "new_tokens": 128, **GENERATE}, 8192),
+    ("smollm2", {"batch": 4, "length": 2048}, 2400),
+    ("smollm2", {"batch": 2, "length": 256}, 1100),
+    ("bert", {"batch": 32, "length": 512}, 8192),
+    ("flan-t5", {"batch": 4, "length": 512}, 4096),
+    ("vit", {"batch": 16, "length": 448}, 2048),
+    ("resnet", {"batch": 128, "length": 224}, 6144),
+    ("llama-1b", {"batch": 4, "length": 1024}, 15360),
+    ("llama-3b", {"batch": 4, "length": 2048}, 15360),
+    ("llama-7b", {"batch": 2, "length": 512, "new_tokens": 32, **GENERATE}, 15360),
+]
+
+
+def label(name, job):
+    return f"{name} " + " ".join(f"{key}={value}" for key, value in job.items())
+
+
+def by_accelerate(model, job):
+    """The figure of its table: the total size for inference, and "Training using Adam" for training."""
+    from accelerate.commands import estimate
+
+    empty = model_of(model, "float32", "meta")
+    estimate.create_empty_model = lambda *arguments, **keywords: empty  # the command takes only names on the hub
+    dtype = "float32" if job.get("dtype", "float32") == "float32" else "float16"
+    ((_, _, total, training),) = estimate.gather_data(
+        argparse.Namespace(model_name="", library_name="transformers", trust_remote_code=False, dtypes=[dtype])
+    )
+    return total if job.get("task") == "generate" else max(training.values())
+
+
+def peaks(chosen, laptop):
+    errors = {"plan()": [], "accelerate": [], "laptop": []}
+    verdicts = wrong = timid = 0
+    for name, job in chosen(JOBS):
+        model = MODELS[name]
+        said, true = plan(model, memory=MEMORY, **job), true_peak(model, **job)
+        claims = [true] * said.fits
+        if largest := said.largest_batch:
+            claims.append(true_peak(model, **job | {"batch": largest}))
+            timid += bool(true_peak(model, **job | {"batch": largest * 5 // 4 + 1}))
+        verdicts, wrong = verdicts + len(claims), wrong + claims.count(None)
+        line = f"{label(name, job):75} said {said.peak_bytes / MIB:6.0f} MiB, fits: {said.fits}"
+        if true:
+            errors["plan()"].append(said.peak_bytes / true - 1)
+            errors["accelerate"].append(by_accelerate(model, job) / true - 1)
+            line += f"; off {errors['plan()'][-1]:+.1%}, accelerate {errors['accelerate'][-1]:+.0%}"
+        if elsewhere := laptop.get(label(name, job)):
+            errors["laptop"].append(elsewhere / said.peak_bytes - 1)
+        print(f"{line}; largest {largest}{' FAILS' * (None in claims)}; cautious so far: {timid}", flush=True)
+    for who, some in errors.items():
+        if some:
+            print(
+                f"{who}: {len(some)} jobs, median error {median(map(abs, some)):.1%}, worst {max(some, key=abs):+.1%}"
+            )
+    print(f'"Fits" was wrong {wrong} times in {verdicts}. A quarter more than the largest batch ran {timid} times.')
+    return not wrong and all(abs(it) <= TOLERANCE for it in errors["plan()"] + errors["laptop"])
+
+
+def ways(chosen, laptop):
+    ran = []
+    for name, job, size in chosen(TOO_LARGE):
+        said = plan(MODELS[name], memory=f"{size}MiB", **job)
+        print(f"{label(name, job)} in {size} MiB: fits {said.fits}. {said.advice}", flush=True)
+        ran += [False] * said.fits
+        for way in (it for it in said.ways if it.fits):
+            line = f"  {way.title}{' (tight)' * way.tight}: said {way.peak_bytes / MIB:.0f} MiB"
+            if way.computed and ("NAME_OR_FOLDER" in way.torch_code or not find_spec("bitsandbytes")):
+                print(f"{line}; not run, for want of weights or bitsandbytes")
+                continue
+            true = [peak_of_code(it, said.budget.usable_bytes) for it in (way.torch_code, way.trainer_code) if it]
+            print(f"{line}; true {', '.join(f'{it / MIB:.0f}' if it else 'FAILS' for it in true)}", flush=True)
+            ran += map(bool, true)
+    print(f"{sum(ran)} of {len(ran)} pieces of code ran.")
+    return all(ran)
+
+
+def on_laptop(chosen, laptop):
+    print(
+        json.dumps({label(name, job): plan(MODELS[name], memory="T4", **job).peak_bytes for name, job in chosen(JOBS)})
+    )
+    return True
+
+
+def cost(chosen, laptop):
+    transformers.LlamaForCausalLM  # noqa: B018  (imports it)
+    reset_resident_peak()
+    before, held = resident_bytes("VmRSS"), True
+    for memory, job in (("T4", {}), ("A100-80GB", {}), ("T4", {"new_tokens": 1024, **GENERATE})):
+        start = time.perf_counter()
+        said = plan(MODELS["llama-7b"], batch=8, length=2048, memory=memory, **job)
+        for_peak = time.perf_counter() - start
+        said.to_dict()
+        in_all, rise = time.perf_counter() - start, resident_bytes("VmHWM") - before
+        print(f"{said.job} on {memory}: peak {for_peak:.1f} s, with the search {in_all:.1f} s, {rise / MIB:.0f} MiB")
+        held &= for_peak < 10 and in_all < 40 and rise < 400 * MIB
+    return held
+
+
+def main():
+    kinds = {"peaks": peaks, "ways": ways, "laptop": on_laptop, "cost": cost}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("kind", choices=kinds)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--laptop", type=Path, help="what `laptop` printed, to hold against the plans made here")
+    options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    laptop = json.loads(options.laptop.read_text()) if options.laptop else {}
+    return int(not kinds[options.kind](lambda jobs: [it for it in jobs if it[0] in options.models], laptop))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,56 @@
+"""How to switch on activation checkpointing in a model, for one trace and in the user's code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from jupyter_gpumem.planner.tracing.tracer import Variant
+
+
+def checkpointing(model: torch.nn.Module) -> tuple[str, Variant] | None:
+    """Both variants alter modules only inside a trace, which puts their attributes back."""
+    for path, module in model.named_modules():
+        if getattr(module, "supports_gradient_checkpointing", False):
+            if any(getattr(part, "gradient_checkpointing", False) for part in module.modules()):
+                return None
+            method, name = f"{switch_name(module)}_enable", f"model.{path}" if path else "model"
+            return f"Call `{name}.{method}()`.", partial(_built_in, getattr(module, method))
+    if not (stacks := dict(_stacks(model, "model"))):
+        return None
+    names = ", ".join(f"`{name}`" for name in stacks)
+    how = f"Call each block of {names} as `torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)`."
+    return how, partial(_each_block, [block for stack in stacks.values() for block in stack])
+
+
+def switch_name(model: object) -> str:
+    """transformers is renaming it, in the model's method and in the trainer's argument."""
+    return "activation_checkpointing" if hasattr(model, "activation_checkpointing_enable") else "gradient_checkpointing"
+
+
+def _stacks(module: torch.nn.Module, path: str) -> Iterator[tuple[str, list[torch.nn.Module]]]:
+    """The outermost lists of blocks. A block has layers of its own: checkpointing a lone layer saves nothing."""
+    if isinstance(module, (torch.nn.ModuleList, torch.nn.Sequential)):
+        blocks = [child for child in module if any(True for _ in child.children())]
+        if len(blocks) > 1 and not any(isinstance(block, torch.nn.ModuleList) for block in blocks):
+            yield path, blocks
+            return
+    for name, child in module.named_children():
+        yield from _stacks(child, f"{path}[{name}]" if name.isdigit() else f"{path}.{name}")
+
+
+@contextmanager
+def _built_in(enable: Callable[[], object]) -> Iterator[None]:
+    enable()
+    yield
+
+
+@contextmanager
+def _each_block(blocks: list[torch.nn.Module]) -> Iterator[None]:
+    for block in blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    yield

@@ -1,0 +1,68 @@
+"""Builds a model with no weights, on the `meta` device."""
+
+from __future__ import annotations
+
+import copy
+import os
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import transformers
+import transformers.modeling_utils  # some versions read the switch for kernels at import, and keep it
+from huggingface_hub import constants
+
+from jupyter_gpumem.planner.configs.heads import Head
+from jupyter_gpumem.planner.tracing.interrupts import interrupts_deferred
+from jupyter_gpumem.planner.tracing.stand_ins import random_state_kept
+
+
+def build(config: Any, head: Head, dtype: str, as_loaded: bool, lora: int) -> tuple[Any, Any]:
+    """The model, and what to call: PEFT's wrapper around it, or the model again."""
+    config = copy.deepcopy(config)
+    if config._attn_implementation not in ("eager", "sdpa"):  # any other is a package, or a kernel from the hub
+        config._attn_implementation = None
+    with interrupts_deferred(), random_state_kept(), _hub_closed(), torch.device("meta"):
+        model = getattr(transformers, head.loader).from_config(
+            config, dtype=getattr(torch, dtype), trust_remote_code=False
+        )
+        for module in kept_in_float32(model) if as_loaded and dtype == "float16" else ():
+            module.float()
+        if not lora:
+            return model, model
+        import peft
+
+        return model, peft.get_peft_model(model, peft.LoraConfig(**adapter_settings(model, head, lora)))
+
+
+def kept_in_float32(model: Any) -> list[torch.nn.Module]:
+    """The layers that overflow in float16, and that `from_pretrained` therefore leaves wide."""
+    names = getattr(model, "_keep_in_fp32_modules", None) or ()
+    pattern = re.compile("|".join(rf"(^|\.){re.escape(it)}$" for it in names))
+    return [module for name, module in model.named_modules() if names and pattern.search(name)]
+
+
+def adapter_settings(model: Any, head: Head, rank: int) -> dict[str, Any]:
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as known
+
+    settings: dict[str, Any] = {"r": rank} | ({"task_type": head.adapter_task} if head.adapter_task else {})
+    if model.config.model_type not in known:
+        settings["target_modules"] = "all-linear"
+    if head.takes_images:
+        settings["modules_to_save"] = ["classifier"]
+    return settings
+
+
+@contextmanager
+def _hub_closed() -> Iterator[None]:
+    """Some models fetch a kernel or a backbone while they are built."""
+    with ExitStack() as exits:
+        exits.callback(setattr, constants, "HF_HUB_OFFLINE", constants.HF_HUB_OFFLINE)
+        if (before := os.environ.get("USE_HUB_KERNELS")) is None:
+            exits.callback(os.environ.pop, "USE_HUB_KERNELS", None)
+        else:
+            exits.callback(os.environ.update, USE_HUB_KERNELS=before)
+        constants.HF_HUB_OFFLINE, os.environ["USE_HUB_KERNELS"] = True, "NO"
+        yield

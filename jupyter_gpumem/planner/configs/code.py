@@ -1,0 +1,159 @@
+"""A way as code that runs as it stands, on made-up data of the planned size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from jupyter_gpumem.planner.checkpointing import switch_name
+from jupyter_gpumem.planner.configs.building import adapter_settings
+from jupyter_gpumem.planner.configs.heads import Head, image_config, must_interpolate
+from jupyter_gpumem.planner.configs.job import OPTIMIZERS, Job
+from jupyter_gpumem.planner.configs.recipe import Recipe
+from jupyter_gpumem.planner.configs.source import Source
+
+_NO_SIZES = {"transformers_version", "_name_or_path", "architectures", "model_type", "id2label", "label2id", "dtype"}
+_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Code:
+    source: Source
+    head: Head
+    model: Any
+    job: Job
+    recipe: Recipe
+    part: int
+
+    def for_trainer(self) -> str:
+        if not self.job.trains:
+            return ""
+        recipe = self.recipe
+        settings: dict[str, Any] = {"per_device_train_batch_size": self.part}
+        settings |= {"gradient_accumulation_steps": self._times} if self._times > 1 else {}
+        if recipe.checkpointing:
+            settings |= {switch_name(self.model): True, f"{switch_name(self.model)}_kwargs": {"use_reentrant": False}}
+        settings |= {"fp16" if recipe.autocast == "float16" else "bf16": True} if recipe.autocast else {}
+        settings["optim"] = recipe.optimizer + "_torch" * (recipe.optimizer == "adamw") + "_fused" * recipe.is_fused
+        settings |= {"learning_rate": 2e-4} if recipe.lora else {}
+        lines = ["arguments = transformers.TrainingArguments(", *(f"    {it}," for it in _keywords(settings))]
+        lines += ['    save_strategy="no",  # take this out to keep what your own data trains', ")"]
+        collator = []
+        if self._interpolates:
+            lines += ["", "def collate(rows):", "    batch = transformers.default_data_collator(rows)"]
+            lines += ['    return {**batch, "interpolate_pos_encoding": True}', ""]
+            collator = ["data_collator=collate"]
+        lines.append(
+            f"transformers.Trainer({', '.join(['model', 'arguments', 'train_dataset=dataset', *collator])}).train()"
+        )
+        return "\n".join([*self._model(), "", *self._data(), "", *lines])
+
+    def for_torch(self) -> str:
+        return "\n".join(
+            [*self._model(), "", *self._data(), "", *(self._loop() if self.job.trains else self._sampling())]
+        )
+
+    @property
+    def _times(self) -> int:
+        return -(-self.job.batch // self.part)
+
+    @property
+    def _interpolates(self) -> bool:
+        return self.head.takes_images and must_interpolate(self.model, self.recipe.length)
+
+    def _model(self) -> Iterator[str]:
+        source, recipe, loader = self.source, self.recipe, f"transformers.{self.head.loader}"
+        dtype = f"dtype=torch.{recipe.dtype}"
+        yield from ["import peft"] * bool(recipe.lora) + ["import torch", "import transformers", ""]
+        if recipe.bits:
+            four = ['bnb_4bit_quant_type="nf4"', f"bnb_4bit_compute_dtype=torch.{recipe.dtype}"] * (recipe.bits == 4)
+            yield _call("quantization = transformers.BitsAndBytesConfig", f"load_in_{recipe.bits}bit=True", *four)
+            yield from ["# Only saved weights can be quantized. Put their name here."] * (not source.has_weights)
+        if source.has_weights or recipe.bits:
+            name = _literal(source.name if source.has_weights else "NAME_OR_FOLDER")
+            more = ["quantization_config=quantization"] * bool(recipe.bits)
+            yield _call(f"model = {loader}.from_pretrained", name, dtype, 'device_map="cuda"', *more)
+        else:
+            yield self._config()
+            yield 'with torch.device("cuda"):  # new weights; `from_pretrained` loads trained ones'
+            yield f"    model = {loader}.from_config(config, {dtype})"
+        if recipe.lora:
+            yield _call("adapter = peft.LoraConfig", *_keywords(adapter_settings(self.model, self.head, recipe.lora)))
+            yield "model = peft.get_peft_model(model, adapter)"
+
+    def _config(self) -> str:
+        config = self.source.config
+        if self.source.name:
+            return f"config = transformers.AutoConfig.from_pretrained({_literal(self.source.name)})"
+        usual = {}
+        with suppress(Exception):  # some configs have no defaults
+            usual = type(config)().to_dict()
+        own = {key: it for key, it in config.to_dict().items() if key not in _NO_SIZES and usual.get(key) != it}
+        own |= {} if self.head.predicts_tokens else {"num_labels": config.num_labels}
+        own |= {"attn_implementation": "eager"} if config._attn_implementation == "eager" else {}
+        return _call("config = transformers.AutoConfig.for_model", _literal(config.model_type), *_keywords(own))
+
+    def _data(self) -> list[str]:
+        count, length = self.part * self._times * (2 if self.job.trains else 1), self.recipe.length
+        if self.head.takes_images:
+            shape = f"{count}, {image_config(self.source.config)[0]}, {length}, {length}"
+            dtype = f", dtype=torch.{self.recipe.dtype}" * (self.recipe.dtype != "float32")
+            return [
+                f"# Made-up data. Put your own here, with images of {length} by {length} pixels.",
+                f'dataset = [{{"pixel_values": image, "labels": 0}} for image in torch.rand({shape}{dtype})]',
+            ]
+        labels = f', "labels": {"row" if self.head.predicts_tokens else 0}' * self.job.trains
+        return [
+            f"# Made-up data. Put your own here, with at most {length} tokens in a sample.",
+            f"rows = torch.randint(10, 50, ({count}, {length}))",
+            f'dataset = [{{"input_ids": row, "attention_mask": torch.ones_like(row){labels}}} for row in rows]',
+        ]
+
+    def _loop(self) -> Iterator[str]:
+        recipe, times = self.recipe, self._times
+        if recipe.checkpointing:
+            yield f'model.{switch_name(self.model)}_enable({{"use_reentrant": False}})'
+        rate = "" if recipe.optimizer != "adamw" else ", lr=2e-4" if recipe.lora else ", lr=5e-5"
+        yield "trained = [weight for weight in model.train().parameters() if weight.requires_grad]"
+        yield f"optimizer = torch.optim.{OPTIMIZERS[recipe.optimizer]}(trained{rate}{', fused=True' * recipe.is_fused})"
+        if scales := recipe.autocast == "float16":
+            yield "scaler = torch.amp.GradScaler()"
+        loader = f"torch.utils.data.DataLoader(dataset, batch_size={self.part}, shuffle=True)"
+        yield f"for number, batch in enumerate({loader}, 1):" if times > 1 else f"for batch in {loader}:"
+        yield '    batch = {name: value.to("cuda") for name, value in batch.items()}'
+        if recipe.autocast:
+            yield f'    with torch.autocast("cuda", dtype=torch.{recipe.autocast}):'
+        forward = f"loss = model(**batch{', interpolate_pos_encoding=True' * self._interpolates}).loss"
+        yield "    " * (1 + bool(recipe.autocast)) + forward + f" / {times}" * (times > 1)
+        yield "    scaler.scale(loss).backward()" if scales else "    loss.backward()"
+        yield from [f"    if number % {times} == 0:"] * (times > 1)
+        update = ["scaler.step(optimizer)", "scaler.update()"] if scales else ["optimizer.step()"]
+        yield from ("    " * (1 + (times > 1)) + it for it in (*update, "optimizer.zero_grad()"))
+
+    def _sampling(self) -> list[str]:
+        settings = f"max_new_tokens={self.job.new_tokens}, do_sample=False, num_beams=1"
+        return [
+            "answers = []",
+            f"for batch in torch.utils.data.DataLoader(dataset, batch_size={self.part}):",
+            '    batch = {name: value.to("cuda") for name, value in batch.items()}',
+            f"    answers += model.eval().generate(**batch, {settings}).tolist()",
+        ]
+
+
+def _literal(value: object) -> str:
+    text = repr(value)
+    return text if '"' in text or "\\" in text else text.replace("'", '"')
+
+
+def _keywords(settings: dict[str, Any]) -> list[str]:
+    """A config's keys are the user's text, so one that is no name must not pass for code."""
+    return [
+        f"{key}={_literal(it)}" if key.isidentifier() else f"**{_literal({key: it})}" for key, it in settings.items()
+    ]
+
+
+def _call(start: str, *arguments: str) -> str:
+    line = f"{start}({', '.join(arguments)})"
+    return line if len(line) <= _WIDTH else "\n".join([f"{start}(", *(f"    {it}," for it in arguments), ")"])

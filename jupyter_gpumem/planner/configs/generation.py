@@ -1,0 +1,108 @@
+"""The memory of `generate`, from two short runs of it: one from the prompt, and one near the last token.
+
+The tokens in between repeat the last one's operations, at sizes between those of the two runs. They do not raise the
+peak, but they decide the gaps that a growing cache leaves in the allocator.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from transformers import LogitsProcessorList
+
+from jupyter_gpumem.planner.configs.heads import unknown
+from jupyter_gpumem.planner.tracing.timeline import MARK, NEVER, Block, Step
+
+_CACHE = "the cache of keys and values"
+_STEADY = 3  # the first token that is made as all later ones are, and lets go of what another such token made
+_MOST_TOKENS = 48  # in the timeline
+
+
+class _Enough(Exception):
+    pass
+
+
+def generate(model: Any, mark: Callable[[], None], batch: int, length: int, skipped: int, tokens: int) -> None:
+    """A step for the tracer: greedy, on padded prompts, as if `skipped` tokens had been made already."""
+    left = tokens
+
+    def count(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        nonlocal left
+        mark()
+        if (left := left - 1) == 0:
+            raise _Enough
+        return scores
+
+    inputs: dict[str, Any] = {}
+    if not model.config.is_encoder_decoder:
+        length += skipped
+    elif skipped:
+        inputs["decoder_input_ids"] = unknown(model, batch, skipped)  # `generate` puts the start token before them
+    inputs |= {"input_ids": unknown(model, batch, length), "attention_mask": unknown(model, batch, length)}
+    with suppress(_Enough):
+        model.eval().generate(
+            **inputs, max_new_tokens=tokens, do_sample=False, num_beams=1, logits_processor=LogitsProcessorList([count])
+        )
+
+
+def whole_run(trace: Callable[[int, int], Step], new_tokens: int) -> Step:
+    """`trace` takes the tokens to skip and those to make. In the result, the nth token is made from time n to n + 1."""
+    start = trace(0, min(new_tokens, _STEADY))
+    blocks = _by_token(start)
+    if new_tokens > _STEADY:
+        first = _of_token(blocks, _STEADY)
+        last = _of_token(_by_token(trace(new_tokens - _STEADY, _STEADY + 1)), _STEADY)
+        blocks = [it for it in blocks if it.born < _STEADY]
+        blocks += _repeated(first, last, min(new_tokens - _STEADY + 1, _MOST_TOKENS))
+    end = int(max(it.born for it in blocks)) + 1
+    passes = [replace(it, died=min(it.died, end)) for it in blocks]
+    return replace(start, passes=passes, workspaces=[replace(it, born=1.5) for it in start.workspaces])
+
+
+def _by_token(step: Step) -> list[Block]:
+    marks = [0, *(it.born for it in step.passes if it.operation == MARK)]
+
+    def moment(time: float) -> float:
+        token = bisect_right(marks, time)
+        return token + (time - marks[token - 1]) / (marks[token] - marks[token - 1]) if token < len(marks) else NEVER
+
+    blocks = []
+    for block in step.passes:
+        born, died = moment(block.born), moment(block.died)
+        if born != NEVER and block.operation != MARK:
+            if born >= 2:  # the scores go just after the next token's mark, which may be the last one
+                died = min(died, int(born) + 2)
+            operation = _CACHE if died >= int(born) + 1 and len(block.shape) == 4 else block.operation
+            blocks.append(replace(block, born=born, died=died, operation=operation, phase=_phase(born)))
+    return blocks
+
+
+def _phase(moment: float) -> str:
+    return "prompt" if moment < 2 else "token"
+
+
+def _of_token(blocks: list[Block], token: int) -> dict[Hashable, Block]:
+    """By keys that are the same for every token, although a mask is padded for some lengths only."""
+    seen: Counter[Hashable] = Counter()
+    found: dict[Hashable, Block] = {}
+    for block in blocks:
+        if int(block.born) == token:
+            seen[kind := (block.place, block.operation, len(block.shape))] += 1
+            found[kind, seen[kind]] = block
+    return found
+
+
+def _repeated(first: dict[Hashable, Block], last: dict[Hashable, Block], count: int) -> Iterator[Block]:
+    for number in range(count):
+        for key, block in last.items():
+            growth = block.size_bytes - first.get(key, block).size_bytes
+            # Scratch that stays the same takes the same place each time.
+            if growth or block.died >= _STEADY + 1 or number == count - 1:
+                size = block.size_bytes - growth * (count - 1 - number) // (count - 1)
+                yield replace(block, size_bytes=size, born=block.born + number, died=block.died + number)

@@ -1,0 +1,184 @@
+"""From a job to its prediction. The peak comes at once, and the rest when it is read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from jupyter_gpumem.model.estimate import Prediction
+from jupyter_gpumem.model.quiet import libraries_silenced
+from jupyter_gpumem.model.sizes import counted
+from jupyter_gpumem.planner import outlook, search
+from jupyter_gpumem.planner.batches import Batches
+from jupyter_gpumem.planner.budget import Room, empty_card, room_on_this_gpu, smallest_card
+from jupyter_gpumem.planner.configs import heads
+from jupyter_gpumem.planner.configs.job import OPTIMIZERS, Job, PlanError
+from jupyter_gpumem.planner.configs.source import find_source
+from jupyter_gpumem.planner.configs.traces import Traces, shares_keys
+from jupyter_gpumem.planner.configs.ways import JobWays
+from jupyter_gpumem.planner.progress import Progress, Say
+from jupyter_gpumem.planner.result import Estimate
+from jupyter_gpumem.planner.tracing.as_cuda import Kernels
+from jupyter_gpumem.planner.tracing.errors import TraceError
+from jupyter_gpumem.sizing.cards import Card
+
+_USUAL_LENGTH, _USUAL_NEW_TOKENS = 512, 256
+_AS_ASKED: frozenset[str] = frozenset()
+
+
+class Plan:
+    def __init__(self, model: object, job: Job, say: Say) -> None:
+        self._room = _room(job.card)
+        with libraries_silenced():
+            self._source = find_source(model, say)
+            config = self._source.config
+            self._head = heads.head_of(config)
+            # A CPU build is not the torch that will run the job, so its version says nothing.
+            kernels = Kernels() if torch.version.cuda else Kernels(fuses_groups=True)
+            has_bfloat16 = self._room.has_bfloat16 if self._room else None
+            self._traces = Traces(config, self._head, kernels._replace(has_bfloat16=has_bfloat16 is not False), 0)
+            say("Building the model with no weights")
+            try:
+                self._model = self._traces.built(job.dtype, job.lora).model
+                self._job = job = _completed(job, self._head, self._model)
+                self._traces.new_tokens, self._traces.say = job.new_tokens, say
+                self._ways = JobWays(self._source, self._head, job, self._traces, bool(has_bfloat16))
+                self._batches = Batches(partial(self._traces.exact, self._ways.recipe(_AS_ASKED)))
+                self._step = self._batches.at(job.batch)
+            except TraceError as error:
+                raise PlanError(
+                    f"This {config.model_type} model cannot be planned with these settings. {error}"
+                ) from None
+
+    def estimate(self, progress: Progress) -> Estimate:
+        job, step, room = self._job, self._step, self._room
+        sizes = {"batch": job.batch, "length": job.length} | ({} if job.trains else {"new_tokens": job.new_tokens})
+        known = Prediction(
+            peak_bytes=step.peak_bytes,
+            device="cuda",
+            job=self._in_words(),
+            sizes={name: str(size) for name, size in sizes.items()},
+            batch=job.batch,
+            budget=room.budget if room else None,
+            fits=self._fits,
+            notes=tuple(self._notes()),
+            **step.at_peak()._asdict(),
+        )
+        later: dict[tuple[str, ...], Callable[[], dict[str, Any]]] = {
+            outlook.FIELDS: self._outlook,
+            ("tight", "smallest_card"): self._margin,
+            ("ways", "advice"): self._search,
+        }
+        return Estimate(known, {names: self._working(progress)(work) for names, work in later.items()})
+
+    @contextmanager
+    def _working(self, progress: Progress) -> Iterator[None]:
+        with progress() as self._traces.say, libraries_silenced():
+            yield
+
+    @cached_property
+    def _fits(self) -> bool | None:
+        return self._room.fits(self._step) if self._room else None
+
+    @cached_property
+    def _is_tight(self) -> bool:
+        """Also where it fits only as long as no sample is padded."""
+        if not (self._room and self._fits) or 3 * self._step.peak_bytes < self._room.bytes:
+            return False
+        steps = (self._step, self._ways.trace(_AS_ASKED, self._job.batch))
+        return not all(map(self._room.fits_easily, steps))
+
+    def _outlook(self) -> dict[str, Any]:
+        return outlook.outlook(self._batches, self._job.batch, self._room)
+
+    def _margin(self) -> dict[str, Any]:
+        card = None if self._fits else smallest_card(self._step, self._job.dtype == "bfloat16")
+        return {"tight": self._is_tight, "smallest_card": card}
+
+    def _search(self) -> dict[str, Any]:
+        if self._room is None or (self._fits and not self._is_tight):
+            return {}
+        trials, advice = search.search(self._ways, self._room), ""
+        if not trials and not self._fits:
+            advice = "No combination of savings fits."
+            if found := search.last_resort(self._ways):
+                trials = [found[0]]
+                advice += (
+                    f" The smallest common card for the leanest one is the {found[1]}."
+                    if found[1]
+                    else " Even the leanest one needs more than any one common card has."
+                )
+        if self._job.trains and find_spec("peft") is None:
+            advice += " LoRA was not tried, because the package peft is not installed."
+        return {"ways": tuple(search.as_way(self._ways, it, self._room) for it in trials), "advice": advice.strip()}
+
+    def _in_words(self) -> str:
+        job, model = self._job, self._model
+        weights = sum(it.numel() for name, it in model.named_parameters() if "lora_" not in name)
+        name = f"{type(model).__name__} ({counted(weights)} weights in {job.dtype})"
+        if not job.trains:
+            return f"Generating with {name}"
+        extras = [OPTIMIZERS[job.optimizer], *[f"LoRA of rank {job.lora}"] * bool(job.lora)]
+        return f"Training {name} with {' and '.join(extras + ['checkpointing'] * job.checkpointing)}"
+
+    def _notes(self) -> Iterator[str]:
+        job, config, room = self._job, self._source.config, self._room
+        if room is None:
+            yield 'This machine has no NVIDIA GPU. To see whether it fits, give a card or size as `memory`, like "T4".'
+        if job.dtype == "bfloat16" and room and not room.has_bfloat16:
+            yield (
+                "This takes a card that computes in bfloat16, which a T4 or a V100 does not."
+                if room.has_bfloat16 is None
+                else "This card does not compute in bfloat16, so float16 is faster and takes less."
+            )
+        if job.dtype == "float16" and job.trains and not job.lora:
+            yield "Training weights that are in float16 mostly ends in NaN. Use mixed precision, bfloat16 or LoRA."
+        if (saved := str(getattr(config, "dtype", "")).removeprefix("torch.")) in (
+            "float16",
+            "bfloat16",
+        ) and job.dtype == "float32":
+            yield f"The weights are saved in {saved}. This plan is for float32, and `dtype` changes that."
+        if getattr(config, "quantization_config", None):
+            yield f"The checkpoint is quantized. This plan is for its weights in {job.dtype}, which take more."
+        if not job.trains:
+            yield "This is for greedy decoding. Each further beam or answer for a prompt counts as one more sample."
+        if job.trains and not torch.version.cuda and shares_keys(config):
+            yield "This is for torch 2.14 or later. Before that, this model's attention can take far more: plan there."
+
+
+def _room(card: Card | None) -> Room | None:
+    if card and card.name:
+        return empty_card(card)
+    here = room_on_this_gpu()
+    if card is None:
+        return here
+    is_this_card = here and abs(here.budget.limit_bytes - card.bytes) < card.bytes / 10
+    return empty_card(card._replace(has_bfloat16=here.has_bfloat16) if here and is_this_card else card)
+
+
+def _completed(job: Job, head: heads.Head, model: Any) -> Job:
+    """With the sizes that were left out, and checked against the model."""
+    kind = type(model).__name__
+    if not (job.trains or head.generates):
+        raise PlanError(f'{kind} does not generate text, so only the task "train" can be planned for it.')
+    if job.checkpointing and not model.supports_gradient_checkpointing:
+        raise PlanError(f"{kind} has no switch for activation checkpointing.")
+    if head.takes_images:
+        return replace(job, length=job.length or heads.image_config(model.config)[1])
+    most = heads.most_positions(model) or 2**62
+    is_shared = not job.trains and head is not heads.SEQUENCES  # the prompt and the answer have one set of positions
+    length = job.length or min(_USUAL_LENGTH, max(1, most - (job.new_tokens or most // 2)) if is_shared else most)
+    new_tokens = 0 if job.trains else job.new_tokens or max(1, min(_USUAL_NEW_TOKENS, most - length * is_shared))
+    if is_shared and length + new_tokens > most:
+        raise PlanError(
+            f"{kind} has {most:,} positions, and {length:,} tokens of prompt with {new_tokens:,} new ones need more."
+        )
+    if max(length, new_tokens) > most:
+        raise PlanError(f"{kind} has {most:,} positions, so it cannot take {max(length, new_tokens):,} tokens.")
+    return replace(job, length=length, new_tokens=new_tokens)

@@ -1,0 +1,135 @@
+"""Traces a job, as it was asked for and with savings. Each model is built once, and each trace is made once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import transformers.optimization
+
+from jupyter_gpumem.planner.checkpointing import switch_name
+from jupyter_gpumem.planner.configs import generation
+from jupyter_gpumem.planner.configs.building import build, kept_in_float32
+from jupyter_gpumem.planner.configs.heads import Head, training_batch
+from jupyter_gpumem.planner.configs.job import OPTIMIZERS
+from jupyter_gpumem.planner.configs.quantized import quantized
+from jupyter_gpumem.planner.configs.recipe import Recipe
+from jupyter_gpumem.planner.progress import Say
+from jupyter_gpumem.planner.tracing.as_cuda import Kernels
+from jupyter_gpumem.planner.tracing.errors import TraceError
+from jupyter_gpumem.planner.tracing.timeline import Step
+from jupyter_gpumem.planner.tracing.tracer import Tracer
+
+
+class Built(NamedTuple):
+    model: Any
+    tracer: Tracer
+
+
+class Traces:
+    def __init__(self, config: Any, head: Head, kernels: Kernels, new_tokens: int) -> None:
+        self._config, self._head, self._kernels, self.new_tokens = config, head, kernels, new_tokens
+        self._built: dict[tuple[str, int, bool], Built | str] = {}
+        self._passes: dict[tuple[object, ...], Step | str] = {}
+        self.say: Say = lambda text: None
+
+    def built(self, dtype: str, lora: int = 0, as_loaded: bool = False) -> Built:
+        as_loaded = as_loaded and dtype == "float16" and any(map(kept_in_float32, self._models()))
+        if (key := (dtype, lora, as_loaded)) not in self._built:
+            try:
+                model, called = build(self._config, self._head, dtype, as_loaded, lora)
+            except Exception as error:
+                self._built[key] = _first_line(error)
+            else:
+                step = partial(_run, self._head, model, called)
+                self._built[key] = Built(model, Tracer(step, model, None, "cuda", False, self._kernels, says_no=True))
+        if isinstance(found := self._built[key], str):
+            raise TraceError(found)
+        return found
+
+    def _models(self) -> Iterator[Any]:
+        return (it.model for it in self._built.values() if isinstance(it, Built))
+
+    def exact(self, recipe: Recipe, batch: int) -> Step:
+        """For a model from `from_config`, and samples that all have the full length."""
+        built = self.built(recipe.dtype, recipe.lora)
+        step = self._traced(built, recipe, batch, is_padded=False)
+        return self._updated(built, step, recipe, getattr(torch.optim, OPTIMIZERS[recipe.optimizer]))
+
+    def at_worst(self, recipe: Recipe, batch: int) -> Step:
+        """For any way to run it: from a checkpoint, with padding, and in a `Trainer`, whose Adafactor takes more."""
+        built = self.built(recipe.dtype, recipe.lora, as_loaded=True)
+        step = self._traced(built, recipe, batch, is_padded=not self._head.takes_images)
+        if shares_keys(self._config) and not self._kernels.fuses_groups:  # which padding gets round
+            step = max(step, self._traced(built, recipe, batch, is_padded=False), key=lambda it: it.peak_bytes)
+        kind = getattr(
+            transformers.optimization if recipe.optimizer == "adafactor" else torch.optim, OPTIMIZERS[recipe.optimizer]
+        )
+        step = self._updated(built, step, recipe, kind)
+        return quantized(step, built.model, recipe.bits) if recipe.bits else step
+
+    def _updated(self, built: Built, step: Step, recipe: Recipe, kind: Any) -> Step:
+        if self.new_tokens:
+            return step
+        step = built.tracer.updated(step, kind([it for it in built.model.parameters() if it.requires_grad]))
+        return replace(step, update=()) if recipe.is_fused else step
+
+    def _traced(self, built: Built, recipe: Recipe, batch: int, is_padded: bool) -> Step:
+        is_padded = is_padded or bool(self.new_tokens)
+        key = (id(built), recipe.length, recipe.checkpointing, recipe.autocast, batch, is_padded)
+        if key not in self._passes:
+            self.say(_doing(recipe, batch))
+            sizes = {"tracer": built.tracer, "recipe": recipe, "batch": batch, "is_padded": is_padded}
+            try:
+                if self.new_tokens:
+                    self._passes[key] = generation.whole_run(
+                        lambda *tokens: built.tracer.trace(sizes | {"tokens": tokens}), self.new_tokens
+                    )
+                else:
+                    self._passes[key] = built.tracer.trace(sizes)
+            except Exception as error:
+                self._passes[key] = _first_line(error)
+        if isinstance(found := self._passes[key], str):
+            raise TraceError(found)
+        return found
+
+
+def shares_keys(config: Any) -> bool:
+    """Whether several heads of attention share their keys and values."""
+    config = config.get_text_config()
+    return 0 < (getattr(config, "num_key_value_heads", None) or 0) < getattr(config, "num_attention_heads", 0)
+
+
+def _run(
+    head: Head,
+    model: Any,
+    called: Any,
+    tracer: Tracer,
+    recipe: Recipe,
+    batch: int,
+    is_padded: bool,
+    tokens: tuple[int, int] | None = None,
+) -> Any:
+    """The tracer puts back what this sets in the model."""
+    if tokens:
+        return generation.generate(model, tracer.mark, batch, recipe.length, *tokens)
+    if recipe.checkpointing:
+        getattr(model, f"{switch_name(model)}_enable")({"use_reentrant": False})
+    inputs = training_batch(head, model.train(), batch, recipe.length, is_padded)
+    with torch.autocast("cuda", dtype=getattr(torch, recipe.autocast)) if recipe.autocast else nullcontext():
+        return called(**inputs).loss
+
+
+def _doing(recipe: Recipe, batch: int) -> str:
+    extras = {"LoRA": recipe.lora, "mixed precision": recipe.autocast, "checkpointing": recipe.checkpointing}
+    words = [f"batch {batch}", f"length {recipe.length}", recipe.dtype, *filter(extras.get, extras)]
+    return "Tracing " + ", ".join(words)
+
+
+def _first_line(error: Exception) -> str:
+    text = str(error).partition("\n")[0][:300]
+    return text if isinstance(error, TraceError) else f"{type(error).__name__}: {text}"

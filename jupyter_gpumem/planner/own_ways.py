@@ -1,0 +1,152 @@
+"""The savings that can be tried on the user's own step. Each is traced, not guessed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from jupyter_gpumem.model.estimate import Way
+from jupyter_gpumem.model.quiet import libraries_silenced
+from jupyter_gpumem.planner import search
+from jupyter_gpumem.planner.budget import Room
+from jupyter_gpumem.planner.checkpointing import checkpointing
+from jupyter_gpumem.planner.progress import Say, on_screen
+from jupyter_gpumem.planner.tracing.errors import TraceError
+from jupyter_gpumem.planner.tracing.timeline import Step
+from jupyter_gpumem.planner.tracing.tracer import Tracer
+from jupyter_gpumem.sizing.savings import Savings, in_order
+
+_LENGTHS = ("length", "seq_len", "seq_length", "sequence_length", "max_length", "max_len", "block_size", "tokens")
+_SIDES = ("side", "crop", "crop_size", "image_size", "img_size", "resolution")
+_IN_THE_PASSES = frozenset({"checkpointing", "mixed-precision", "shorter", "shortest"})
+_ALONE = ("accumulation", "smaller-batch", "shorter", "mixed-precision", "checkpointing")
+
+
+class OwnWays:
+    def __init__(self, tracer: Tracer, sizes: Mapping[str, Any], batch_name: str | None, batch: int) -> None:
+        self.batch, self.is_real = batch, tracer.measure
+        self._tracer, self._sizes, self._batch_name = tracer, sizes, batch_name
+        self._length = next((it for it in _LENGTHS + _SIDES if type(sizes.get(it)) is int and sizes[it] > 1), None)
+        self._checkpointing = checkpointing(tracer.model) if tracer.optimizer is not None else None
+        self._device = "cuda" if tracer.for_cuda else tracer.device.type
+        self._low = torch.bfloat16 if self._device == "cpu" else torch.float16
+        self._traced: dict[tuple[Savings, int], Step | str] = {}
+        self._say: Say = lambda text: None
+        self._has_state = False
+
+    def find(self, step: Step, room: Room | None) -> dict[str, Any]:
+        """The combinations that fit, if the step does not. Then each of the common savings alone."""
+        self._has_state = 4 * sum(it.size_bytes for it in step.state) > sum(it.size_bytes for it in step.resident)
+        ways, advice = [], ""
+        with on_screen() as say, libraries_silenced():
+            if room and not room.fits_easily(step):
+                self._say = say
+                ways = [search.as_way(self, it, room) for it in search.search(self, room)]
+                advice = "" if ways or room.fits(step) else self._when_nothing_fits()
+            options = set(self.options())
+            alone = [it for it in _ALONE if frozenset({it}) in options and it not in (way.kind for way in ways)]
+            ways += [self._alone(it, room) for it in alone]
+        return {"ways": tuple(ways), "advice": advice}
+
+    def _alone(self, kind: str, room: Room | None) -> Way:
+        savings = frozenset({kind})
+        try:
+            return search.as_way(self, search.trial_of(self, savings, room), room)
+        except TraceError as error:
+            return Way(kind, self.describe(savings, 1).title, f"This step does not run that way ({error})")
+
+    def _when_nothing_fits(self) -> str:
+        found = search.last_resort(self) if self._tracer.for_cuda else None
+        advice = "No combination of these savings fits."
+        if found and found[1]:
+            advice += f" With all of them, the smallest common card that holds it is the {found[1]}."
+        if hasattr(self._tracer.model, "from_pretrained"):
+            advice += " `jupyter_gpumem.plan(model.config, ...)` also tries LoRA and quantized weights."
+        return advice
+
+    def options(self) -> Iterator[Savings]:
+        tracer, optimizer = self._tracer, self._tracer.optimizer
+        is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+        can_fuse = optimizer is not None and is_adam and tracer.for_cuda and not optimizer.defaults["fused"]
+        return search.combinations(
+            ["smaller-batch" if optimizer is None else "accumulation"] * (self.batch > 1),
+            ["checkpointing"] * bool(self._checkpointing),
+            ["mixed-precision"] * any(it.dtype is torch.float32 for it in tracer.model.parameters()),
+            ["fused"] * can_fuse + ["adafactor"] * self._has_state,
+            ["shorter", "shorter+shortest"] * bool(self._length),
+        )
+
+    def least_bytes(self, savings: Savings) -> int:
+        step = next(it for it in self._traced.values() if isinstance(it, Step))
+        gradients = (it for it in step.passes if it.role == "gradients")
+        return sum(
+            it.size_bytes for it in (*step.resident, *gradients, *(() if "adafactor" in savings else step.state))
+        )
+
+    def trace(self, savings: Savings, batch: int) -> Step:
+        """With no savings, the step's own errors come through as they are."""
+        key = (savings & _IN_THE_PASSES, batch)
+        if key not in self._traced:
+            self._say(f"Looking for a way that fits: {self.describe(key[0], batch).title or 'smaller batches'}")
+            sizes = {**self._sizes, **self._shortened(savings)}
+            sizes |= {self._batch_name: batch} if self._batch_name else {}
+            try:
+                self._traced[key] = self._tracer.trace(sizes, partial(self._variant, savings))
+            except Exception as error:
+                if not savings:
+                    raise
+                first_line = str(error).partition("\n")[0]
+                self._traced[key] = f"{type(error).__name__}: {first_line:.200}"
+        if isinstance(step := self._traced[key], str):
+            raise TraceError(step)
+        if "adafactor" in savings:
+            return self._tracer.updated(step, self._adafactor)
+        return replace(step, update=()) if "fused" in savings else step
+
+    @cached_property
+    def _adafactor(self) -> torch.optim.Optimizer:
+        assert self._tracer.optimizer is not None
+        return torch.optim.Adafactor([it for group in self._tracer.optimizer.param_groups for it in group["params"]])
+
+    def _shortened(self, savings: Savings) -> dict[str, int]:
+        name = self._length
+        return {name: search.shortened(self._sizes[name], savings, name in _SIDES)} if name else {}
+
+    @contextmanager
+    def _variant(self, savings: Savings) -> Iterator[None]:
+        with ExitStack() as exits:
+            if "checkpointing" in savings and self._checkpointing:
+                exits.enter_context(self._checkpointing[1]())
+            if "mixed-precision" in savings:
+                exits.enter_context(torch.autocast(self._device, dtype=self._low))
+            yield
+
+    def describe(self, savings: Savings, part: int) -> Way:
+        words = [self._words(it, savings, part) for it in in_order(savings - {"shortest"})]
+        return Way("", search.title_of(title for title, _ in words), " ".join(how for _, how in words))
+
+    def _words(self, kind: str, savings: Savings, part: int) -> tuple[str, str]:
+        if kind == "accumulation":
+            share = f"* len(part) / {self.batch}" if self.batch % part else f"/ {self.batch // part}"
+            how = f"Call `(loss {share}).backward()` on each part, then `optimizer.step()` once."
+            return search.accumulated(self.batch, part), how
+        if kind == "smaller-batch":
+            return f"batches of {part}", f"Go through the samples {part} at a time."
+        if kind == "checkpointing" and self._checkpointing:
+            return "activation checkpointing", self._checkpointing[0]
+        if kind == "mixed-precision":
+            how = f'Run the forward pass under `torch.autocast("{self._device}", dtype={self._low})`'
+            return "mixed precision", how + ", with a `torch.amp.GradScaler`" * (self._device != "cpu") + "."
+        if kind == "fused":
+            return "fused optimizer", "Make the optimizer with `fused=True`."
+        if kind == "adafactor":
+            return "Adafactor", "Use `torch.optim.Adafactor` as the optimizer."
+        ((name, size),) = self._shortened(savings).items()
+        if name in _SIDES:
+            return f"smaller images: {name}={size}", "Crop or resize the images."
+        return f"shorter sequences: {name}={size}", "Truncate, or pad only to the longest sample of each batch."

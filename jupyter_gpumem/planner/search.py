@@ -1,0 +1,148 @@
+"""Finds the combinations of savings that fit, with the least change first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import groupby, product
+from typing import NamedTuple, Protocol
+
+from jupyter_gpumem.model.estimate import Way
+from jupyter_gpumem.planner.batches import Batches, last_true
+from jupyter_gpumem.planner.budget import Room, smallest_card
+from jupyter_gpumem.planner.tracing.errors import TraceError
+from jupyter_gpumem.planner.tracing.timeline import Step
+from jupyter_gpumem.sizing.savings import Savings, cost_of, in_order, rank, that_change_the_job
+
+SPLITS = frozenset({"accumulation", "smaller-batch"})
+_MOST = 4
+
+
+class Subject(Protocol):
+    """A step or a job that can be traced with savings."""
+
+    batch: int
+    is_real: bool  # a trace is a real run, and must stay small
+
+    def options(self) -> Iterable[Savings]:
+        """Each combination that makes sense."""
+
+    def least_bytes(self, savings: Savings) -> int:
+        """A lower bound that needs no trace."""
+
+    def trace(self, savings: Savings, batch: int) -> Step:
+        """Raises TraceError where the savings do not work."""
+
+    def describe(self, savings: Savings, part: int) -> Way:
+        """Its title and its code."""
+
+
+class Trial(NamedTuple):
+    savings: Savings
+    part: int  # the samples in one pass
+    step: Step
+
+
+def combinations(*choices: Iterable[str]) -> Iterator[Savings]:
+    """None or one from each choice. "a+b" stands for two savings that go together."""
+    for picked in product(*(["", *it] for it in choices)):
+        yield frozenset(kind for it in picked for kind in it.split("+") if kind)
+
+
+def search(subject: Subject, room: Room) -> list[Trial]:
+    """A combination is left out if a part of it fits easily, or if it changes the job more than one that does."""
+    found: list[Trial] = []
+    enough: list[Savings] = []
+    ranked = sorted(filter(None, subject.options()), key=rank)
+    for changes, members in groupby(ranked, that_change_the_job):
+        family = [it for it in members if subject.least_bytes(it) <= room.bytes]
+        if any(that_change_the_job(it) <= changes for it in enough) or not _has_hope(subject, family, room):
+            continue
+        for savings in family:
+            # Of the ways that change the job alike, the first is the one to take.
+            if any(it <= savings or (changes and that_change_the_job(it) == changes) for it in enough):
+                continue
+            trial = _attempt(subject, savings, room)
+            if trial and room.fits_easily(trial.step):
+                enough.append(savings)
+                found.append(trial)
+            elif trial and len(found) == len(enough) and room.fits(trial.step):  # one tight way is enough
+                found.append(trial)
+            if len(found) == _MOST:
+                return found
+    return found
+
+
+def _has_hope(subject: Subject, family: list[Savings], room: Room) -> bool:
+    """Whether all its savings together fit. Mixed precision copies the weights, so it can also take more."""
+    fullest = [it for it in family if not any(it < other and other - it != {"mixed-precision"} for other in family)]
+    return any((trial := _attempt(subject, it, None, part=1)) and room.fits(trial.step) for it in fullest)
+
+
+def _attempt(subject: Subject, savings: Savings, room: Room | None, part: int | None = None) -> Trial | None:
+    try:
+        return trial_of(subject, savings, room, part)
+    except TraceError:
+        return None
+
+
+def trial_of(subject: Subject, savings: Savings, room: Room | None, part: int | None = None) -> Trial:
+    batches, batch = Batches(partial(subject.trace, savings), subject.is_real), subject.batch
+    if not savings & SPLITS:
+        return Trial(savings, batch, batches.at(batch))
+
+    def step(size: int) -> Step:
+        return replace(batches.near(size), accumulates="accumulation" in savings)
+
+    most = part or -(-batch // 2)
+    try:
+        batches.at(1)
+    except TraceError:  # batch norm refuses a single sample
+        most = max(2, most)
+    if most > 1:
+        batches.at(batch)
+    if room and most > 1:
+        most = last_true(lambda size: room.fits_easily(step(size)), most) or 1
+    # An even share, if one is near.
+    part = next((size for size in range(most, most // 2, -1) if batch % size == 0), most)
+    return Trial(savings, part, step(part))
+
+
+def as_way(subject: Subject, trial: Trial, room: Room | None) -> Way:
+    fits = room.fits(trial.step) if room else None
+    return replace(
+        subject.describe(trial.savings, trial.part),
+        kind="+".join(in_order(trial.savings - {"shortest"})),
+        peak_bytes=trial.step.peak_bytes,
+        fits=fits,
+        tight=bool(room and fits and not room.fits_easily(trial.step)),
+        cost=cost_of(trial.savings),
+    )
+
+
+def last_resort(subject: Subject) -> tuple[Trial, str | None] | None:
+    """Where nothing fits: the leanest combination that keeps the samples whole, and the smallest card for it."""
+    options = [it for it in subject.options() if it and not it & {"shorter", "mixed-precision"}]
+    options.sort(key=lambda it: (subject.least_bytes(it), -rank(it)))
+    trial = next(filter(None, (_attempt(subject, it, None, part=1) for it in options[:_MOST])), None)
+    return (trial, smallest_card(trial.step)) if trial else None
+
+
+def title_of(phrases: Iterable[str]) -> str:
+    text = "; ".join(phrases)
+    return text[:1].upper() + text[1:]
+
+
+def accumulated(batch: int, part: int) -> str:
+    return f"batch {part}, accumulated {-(-batch // part)} times"
+
+
+def shortened(size: int, savings: Savings, is_side: bool) -> int:
+    """An image's side stays a multiple of 32, which patches and strides divide."""
+    if "shorter" not in savings:
+        return size
+    if is_side:
+        side = size // 2 if "shortest" in savings else size * 3 // 4
+        return side // 32 * 32 or max(1, side)
+    return max(1, size // (4 if "shortest" in savings else 2))

@@ -1,0 +1,101 @@
+"""Runs on a CUDA device what `plan()` predicts. Each function gives the allocator's peak, or None if memory ran out."""
+
+import gc
+import io
+import tempfile
+from contextlib import chdir, redirect_stderr, redirect_stdout
+from unittest import mock
+
+import peft
+import torch
+import transformers
+from accelerate.state import AcceleratorState
+
+_LOADERS = {
+    ("bert", "roberta"): "MaskedLM",
+    ("t5", "bart"): "Seq2SeqLM",
+    ("vit", "resnet"): "ImageClassification",
+}
+_OPTIMIZERS = {"adamw": torch.optim.AdamW, "adafactor": torch.optim.Adafactor, "sgd": torch.optim.SGD}
+_TASKS = {"CausalLM": "CAUSAL_LM", "Seq2SeqLM": "SEQ_2_SEQ_LM"}
+
+
+def _loader(config):
+    return next((name for kinds, name in _LOADERS.items() if config.model_type in kinds), "CausalLM")
+
+
+def model_of(model, dtype, device):
+    config = (
+        transformers.AutoConfig.from_pretrained(model) if isinstance(model, str) else type(model)(**model.to_dict())
+    )
+    with torch.device(device):
+        return getattr(transformers, f"AutoModelFor{_loader(config)}").from_config(config, dtype=getattr(torch, dtype))
+
+
+def true_peak(model, task="train", dtype="float32", **job):
+    return _peak(lambda: {"train": _train, "generate": _generate}[task](model_of(model, dtype, "cuda"), **job))
+
+
+def peak_of_code(code, usable_bytes):
+    def run():
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            chdir(folder),
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+        ):
+            exec(code, {})
+
+    torch.cuda.set_per_process_memory_fraction(min(1.0, usable_bytes / torch.cuda.mem_get_info()[1]))
+    try:
+        return _peak(run)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def _peak(work):
+    AcceleratorState._reset_state(True)  # it would keep the mixed precision of an earlier trainer
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_allocated() < 2**20, "an earlier job is still on the device"
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        with mock.patch.object(transformers.GenerationMixin, "generate", _generate_and_stop):
+            work()
+    except torch.OutOfMemoryError:
+        return None
+    return torch.cuda.max_memory_allocated()
+
+
+def _generate_and_stop(model, *arguments, _generate=transformers.GenerationMixin.generate, **keywords):
+    """Every value on the simulated device is 0, so it never tells `generate` that it has finished."""
+    turns = iter(range(keywords["max_new_tokens"], -1, -1))
+    model._has_unfinished_sequences = lambda *_, **__: next(turns) > 0
+    return _generate(model, *arguments, **keywords)
+
+
+def _train(model, batch, length, optimizer="adamw", lora=None, checkpointing=False):
+    loader, dtype = _loader(model.config), model.dtype
+    if checkpointing:
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)({"use_reentrant": False})
+    more = {"interpolate_pos_encoding": True} if length != getattr(model.config, "image_size", length) else {}
+    if lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=lora, task_type=_TASKS.get(loader)))
+    optimizer = _OPTIMIZERS[optimizer]([it for it in model.train().parameters() if it.requires_grad])
+    if loader == "ImageClassification":
+        inputs = torch.rand(batch, 3, length, length, device="cuda", dtype=dtype)
+        labels = torch.zeros(batch, dtype=torch.long, device="cuda")
+    else:
+        inputs = labels = torch.randint(5, 99, (batch, length), device="cuda")
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(inputs, labels=labels, **more).loss.backward()
+        optimizer.step()
+
+
+def _generate(model, batch, length, new_tokens):
+    tokens = torch.randint(5, 99, (batch, length), device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    mask = torch.ones_like(tokens)
+    model.eval().generate(tokens, attention_mask=mask, max_new_tokens=new_tokens, do_sample=False, num_beams=1)
