@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable
 
+from jupyter_gpumem.planner.budget import Room
 from jupyter_gpumem.planner.tracing.errors import TraceError
 from jupyter_gpumem.planner.tracing.timeline import Step, extrapolate
 
@@ -37,13 +38,13 @@ class Batches:
         near, far = sorted(self.traced.keys() - {1}, key=lambda known: abs(known - batch))[:2]
         return extrapolate((near, self.traced[near]), (far, self.traced[far]), batch)
 
-    def largest(self, fits: Callable[[Step], bool], most_traced: int) -> int | None:
+    def largest(self, room: Room, most_traced: int) -> int | None:
         """The largest batch that fits: 0 if none does, and None if the peak stops growing before the limit.
 
         What a step builds outside torch is real, so above `most_traced` the answer is extrapolated.
         """
         for _ in range(_ROUNDS):
-            batch = last_true(lambda size: fits(self.near(size)), MOST)
+            batch = largest_within(self.near, room.bytes, room.fits, MOST)
             if batch == MOST:
                 return None
             trial = max(1, min(batch, most_traced))
@@ -60,7 +61,15 @@ class Batches:
         return batch
 
 
-def last_true(holds: Callable[[int], bool], most: int) -> int:
+def largest_within(step: Callable[[int], Step], peak_bytes: int, fits: Callable[[Step], bool], most: int) -> int:
+    """The peak narrows it down first, since `fits` takes far longer."""
+    high = _last_true(lambda size: step(size).peak_bytes <= peak_bytes, most)
+    if high == 0 or fits(step(high)):
+        return high
+    return bisect_left(range(1, high), True, key=lambda size: not fits(step(size)))
+
+
+def _last_true(holds: Callable[[int], bool], most: int) -> int:
     """The largest number from 1 to `most` that `holds`, or 0."""
     high = 2
     while high < most and holds(high):

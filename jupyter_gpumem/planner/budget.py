@@ -32,11 +32,14 @@ class Room(NamedTuple):
         if step.peak_bytes > self.bytes:
             return False
         # The gaps between tensors turn on details that no model has, so a layout that only just works is not trusted.
-        rooms = (self.bytes, self.budget.usable_bytes) if self.on_cuda else ()
-        return all(runs_within(step, room, cold=cold) for room in rooms for cold in (True, False))
+        return not self.on_cuda or runs_within(step, (self.bytes, self.budget.usable_bytes))
+
+    @property
+    def easy_bytes(self) -> int:
+        return int(self.bytes * USABLE_SHARE)
 
     def fits_easily(self, step: Step) -> bool:
-        return step.peak_bytes <= self.bytes * USABLE_SHARE and self.fits(step)
+        return step.peak_bytes <= self.easy_bytes and self.fits(step)
 
 
 def empty_card(card: Card) -> Room:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from jupyter_gpumem.model.estimate import Point
-from jupyter_gpumem.planner.batches import Batches, last_true
+from jupyter_gpumem.planner.batches import Batches, largest_within
 from jupyter_gpumem.planner.budget import Room
 
 FIELDS = ("largest_batch", "curve", "room_bytes")
@@ -26,9 +26,9 @@ def outlook(batches: Batches, batch: int, room: Room | None) -> dict[str, Any]:
 
 def _largest(batches: Batches, batch: int, room: Room) -> int | None:
     """The gaps between tensors do not grow evenly with the batch. The answer must agree with the verdict on `batch`."""
-    largest = batches.largest(room.fits, max(4, 2 * batch))
+    largest = batches.largest(room, max(4, 2 * batch))
     if largest is None:
         return None
     if room.fits(batches.at(batch)):
         return max(batch, largest)
-    return largest if largest < batch else last_true(lambda size: room.fits(batches.near(size)), batch - 1)
+    return largest if largest < batch else largest_within(batches.near, room.bytes, room.fits, batch - 1)

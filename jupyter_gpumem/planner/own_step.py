@@ -53,7 +53,7 @@ class OwnStep:
         name = next((name for name in _BATCH_NAMES if name in parameters), "batch")
         _check_call(self.tracer.step, {**sizes, name: 1})
         batches = Batches(lambda size: self.tracer.trace({**sizes, name: size}), self.tracer.measure)
-        batch = batches.largest(self.room.fits, _MOST_TRACED)
+        batch = batches.largest(self.room, _MOST_TRACED)
         self.tracer.check_nothing_is_left()
         if batch is None:
             raise ValueError(

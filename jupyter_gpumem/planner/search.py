@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import groupby, product
 from typing import NamedTuple, Protocol
 
 from jupyter_gpumem.model.estimate import Way
-from jupyter_gpumem.planner.batches import Batches, last_true
+from jupyter_gpumem.planner.batches import Batches, largest_within
 from jupyter_gpumem.planner.budget import Room, smallest_card
 from jupyter_gpumem.planner.tracing.errors import TraceError
 from jupyter_gpumem.planner.tracing.timeline import Step
 from jupyter_gpumem.sizing.savings import Savings, cost_of, in_order, rank, that_change_the_job
 
 SPLITS = frozenset({"accumulation", "smaller-batch"})
-_MOST = 4
+_MOST = 3
 
 
 class Subject(Protocol):
@@ -56,10 +56,10 @@ def search(subject: Subject, room: Room) -> list[Trial]:
     enough: list[Savings] = []
     ranked = sorted(filter(None, subject.options()), key=rank)
     for changes, members in groupby(ranked, that_change_the_job):
-        family = [it for it in members if subject.least_bytes(it) <= room.bytes]
-        if any(that_change_the_job(it) <= changes for it in enough) or not _has_hope(subject, family, room):
+        if any(that_change_the_job(it) <= changes for it in enough) or (enough and "shortest" in changes):
             continue
-        for savings in family:
+        family = [it for it in members if subject.least_bytes(it) <= room.bytes]
+        for savings in family if _has_hope(subject, family, room) else ():
             # Of the ways that change the job alike, the first is the one to take.
             if any(it <= savings or (changes and that_change_the_job(it) == changes) for it in enough):
                 continue
@@ -67,7 +67,7 @@ def search(subject: Subject, room: Room) -> list[Trial]:
             if trial and room.fits_easily(trial.step):
                 enough.append(savings)
                 found.append(trial)
-            elif trial and len(found) == len(enough) and room.fits(trial.step):  # one tight way is enough
+            elif trial and not found and room.fits(trial.step):  # a tight way counts only as the least change of all
                 found.append(trial)
             if len(found) == _MOST:
                 return found
@@ -77,7 +77,7 @@ def search(subject: Subject, room: Room) -> list[Trial]:
 def _has_hope(subject: Subject, family: list[Savings], room: Room) -> bool:
     """Whether all its savings together fit. Mixed precision copies the weights, so it can also take more."""
     fullest = [it for it in family if not any(it < other and other - it != {"mixed-precision"} for other in family)]
-    return any((trial := _attempt(subject, it, None, part=1)) and room.fits(trial.step) for it in fullest)
+    return any((trial := _attempt(subject, it, None, part=1)) and trial.step.peak_bytes <= room.bytes for it in fullest)
 
 
 def _attempt(subject: Subject, savings: Savings, room: Room | None, part: int | None = None) -> Trial | None:
@@ -92,6 +92,7 @@ def trial_of(subject: Subject, savings: Savings, room: Room | None, part: int | 
     if not savings & SPLITS:
         return Trial(savings, batch, batches.at(batch))
 
+    @cache
     def step(size: int) -> Step:
         return replace(batches.near(size), accumulates="accumulation" in savings)
 
@@ -103,7 +104,7 @@ def trial_of(subject: Subject, savings: Savings, room: Room | None, part: int | 
     if most > 1:
         batches.at(batch)
     if room and most > 1:
-        most = last_true(lambda size: room.fits_easily(step(size)), most) or 1
+        most = largest_within(step, room.easy_bytes, room.fits, most) or 1
     # An even share, if one is near.
     part = next((size for size in range(most, most // 2, -1) if batch % size == 0), most)
     return Trial(savings, part, step(part))

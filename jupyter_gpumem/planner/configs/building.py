@@ -15,13 +15,14 @@ import transformers.modeling_utils  # some versions read the switch for kernels 
 from huggingface_hub import constants
 
 from jupyter_gpumem.planner.configs.heads import Head
+from jupyter_gpumem.planner.configs.source import Source
 from jupyter_gpumem.planner.tracing.interrupts import interrupts_deferred
 from jupyter_gpumem.planner.tracing.stand_ins import random_state_kept
 
 
-def build(config: Any, head: Head, dtype: str, as_loaded: bool, lora: int) -> tuple[Any, Any]:
+def build(source: Source, head: Head, dtype: str, as_loaded: bool, lora: int) -> tuple[Any, Any]:
     """The model, and what to call: PEFT's wrapper around it, or the model again."""
-    config = copy.deepcopy(config)
+    config = copy.deepcopy(source.config)
     if config._attn_implementation not in ("eager", "sdpa"):  # any other is a package, or a kernel from the hub
         config._attn_implementation = None
     with interrupts_deferred(), random_state_kept(), _hub_closed(), torch.device("meta"):
@@ -30,6 +31,8 @@ def build(config: Any, head: Head, dtype: str, as_loaded: bool, lora: int) -> tu
         )
         for module in kept_in_float32(model) if as_loaded and dtype == "float16" else ():
             module.float()
+        if as_loaded and source.unties and (output := model.get_output_embeddings()):
+            output.weight = torch.nn.Parameter(torch.empty_like(output.weight))
         if not lora:
             return model, model
         import peft

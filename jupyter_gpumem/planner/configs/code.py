@@ -128,6 +128,7 @@ class Code:
         forward = f"loss = model(**batch{', interpolate_pos_encoding=True' * self._interpolates}).loss"
         yield "    " * (1 + bool(recipe.autocast)) + forward + f" / {times}" * (times > 1)
         yield "    scaler.scale(loss).backward()" if scales else "    loss.backward()"
+        yield from ["    del loss  # 8-bit layers keep their inputs for as long as it lives"] * (recipe.bits == 8)
         yield from [f"    if number % {times} == 0:"] * (times > 1)
         update = ["scaler.step(optimizer)", "scaler.update()"] if scales else ["optimizer.step()"]
         yield from ("    " * (1 + (times > 1)) + it for it in (*update, "optimizer.zero_grad()"))

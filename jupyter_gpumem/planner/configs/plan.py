@@ -42,7 +42,7 @@ class Plan:
             # A CPU build is not the torch that will run the job, so its version says nothing.
             kernels = Kernels() if torch.version.cuda else Kernels(fuses_groups=True)
             has_bfloat16 = self._room.has_bfloat16 if self._room else None
-            self._traces = Traces(config, self._head, kernels._replace(has_bfloat16=has_bfloat16 is not False), 0)
+            self._traces = Traces(self._source, self._head, kernels._replace(has_bfloat16=has_bfloat16 is not False))
             say("Building the model with no weights")
             try:
                 self._model = self._traces.built(job.dtype, job.lora).model

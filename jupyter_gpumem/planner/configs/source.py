@@ -23,6 +23,7 @@ class Source(NamedTuple):
     config: Any
     name: str = ""  # what `from_pretrained` takes; empty for a config that was given as an object
     has_weights: bool = False
+    unties: bool = False  # the checkpoint has an output layer of its own, though its class's config ties that
 
 
 def find_source(model: object, say: Say) -> Source:
@@ -40,7 +41,7 @@ def find_source(model: object, say: Say) -> Source:
     if not (isinstance(model, str) and (match := _HUB_NAME.fullmatch(text)) and not text.endswith(".json")):
         raise PlanError(f"{text!r:.200} is no folder here, and no hub name like 'openai-community/gpt2'.")
     say(f"Fetching the config of {match[1]}")
-    return Source(_read(match[1]), match[1], has_weights=True)
+    return _read(match[1], has_weights=True)
 
 
 def _from_disk(path: Path) -> Source:
@@ -50,14 +51,17 @@ def _from_disk(path: Path) -> Source:
     if not path.is_dir() and path.suffix != ".json":
         raise PlanError(f"{path} is no config. Pass the folder that has the model's config.json.")
     path = path.parent if path.name == "config.json" else path
-    return Source(_read(str(path)), str(path), any(path.glob("*.safetensors")) or any(path.glob("pytorch_model*.bin")))
+    return _read(str(path), any(path.glob("*.safetensors")) or any(path.glob("pytorch_model*.bin")))
 
 
-def _read(name: str) -> Any:
+def _read(name: str, has_weights: bool) -> Source:
     try:
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        saved = config.get_config_dict(name, local_files_only=True)[0]
     except Exception as error:
         raise PlanError(_why(name, error)) from None
+    unties = saved.get("tie_word_embeddings") is False and getattr(config, "tie_word_embeddings", False)
+    return Source(config, name, has_weights, unties)
 
 
 def _why(name: str, error: BaseException) -> str:

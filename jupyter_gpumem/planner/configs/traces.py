@@ -18,11 +18,14 @@ from jupyter_gpumem.planner.configs.heads import Head, training_batch
 from jupyter_gpumem.planner.configs.job import OPTIMIZERS
 from jupyter_gpumem.planner.configs.quantized import quantized
 from jupyter_gpumem.planner.configs.recipe import Recipe
+from jupyter_gpumem.planner.configs.source import Source
 from jupyter_gpumem.planner.progress import Say
 from jupyter_gpumem.planner.tracing.as_cuda import Kernels
 from jupyter_gpumem.planner.tracing.errors import TraceError
-from jupyter_gpumem.planner.tracing.timeline import Step
+from jupyter_gpumem.planner.tracing.timeline import Step, rescaled
 from jupyter_gpumem.planner.tracing.tracer import Tracer
+
+_PRIMES = (10_007, 10_009, 10_037, 10_039)
 
 
 class Built(NamedTuple):
@@ -31,17 +34,19 @@ class Built(NamedTuple):
 
 
 class Traces:
-    def __init__(self, config: Any, head: Head, kernels: Kernels, new_tokens: int) -> None:
-        self._config, self._head, self._kernels, self.new_tokens = config, head, kernels, new_tokens
+    def __init__(self, source: Source, head: Head, kernels: Kernels) -> None:
+        self._source, self._config, self._head, self._kernels = source, source.config, head, kernels
+        self.new_tokens = 0
         self._built: dict[tuple[str, int, bool], Built | str] = {}
         self._passes: dict[tuple[object, ...], Step | str] = {}
         self.say: Say = lambda text: None
 
     def built(self, dtype: str, lora: int = 0, as_loaded: bool = False) -> Built:
-        as_loaded = as_loaded and dtype == "float16" and any(map(kept_in_float32, self._models()))
+        keeps_some_wide = dtype == "float16" and any(map(kept_in_float32, self._models()))
+        as_loaded = as_loaded and (keeps_some_wide or self._source.unties)
         if (key := (dtype, lora, as_loaded)) not in self._built:
             try:
-                model, called = build(self._config, self._head, dtype, as_loaded, lora)
+                model, called = build(self._source, self._head, dtype, as_loaded, lora)
             except Exception as error:
                 self._built[key] = _first_line(error)
             else:
@@ -61,11 +66,17 @@ class Traces:
         return self._updated(built, step, recipe, getattr(torch.optim, OPTIMIZERS[recipe.optimizer]))
 
     def at_worst(self, recipe: Recipe, batch: int) -> Step:
-        """For any way to run it: from a checkpoint, with padding, and in a `Trainer`, whose Adafactor takes more."""
+        """For any way to run it: from a checkpoint, with padding, and in a `Trainer`, whose Adafactor takes more.
+
+        One trace serves all batch sizes.
+        """
         built = self.built(recipe.dtype, recipe.lora, as_loaded=True)
-        step = self._traced(built, recipe, batch, is_padded=not self._head.takes_images)
-        if shares_keys(self._config) and not self._kernels.fuses_groups:  # which padding gets round
-            step = max(step, self._traced(built, recipe, batch, is_padded=False), key=lambda it: it.peak_bytes)
+        sizes = (recipe.length, *(it.numel() for it in built.model.parameters()))
+        prime = next(it for it in _PRIMES if all(size % it for size in sizes))
+        # Padding takes a mask. But where shared keys are not fused, that mask leads round a larger table of scores.
+        forms = [not self._head.takes_images, *[False] * (shares_keys(self._config) and not self._kernels.fuses_groups)]
+        steps = [rescaled(self._traced(built, recipe, prime, it), prime, batch) for it in forms]
+        step = max(steps, key=lambda it: it.peak_bytes) if steps[1:] else steps[0]
         kind = getattr(
             transformers.optimization if recipe.optimizer == "adafactor" else torch.optim, OPTIMIZERS[recipe.optimizer]
         )
@@ -126,7 +137,12 @@ def _run(
 
 def _doing(recipe: Recipe, batch: int) -> str:
     extras = {"LoRA": recipe.lora, "mixed precision": recipe.autocast, "checkpointing": recipe.checkpointing}
-    words = [f"batch {batch}", f"length {recipe.length}", recipe.dtype, *filter(extras.get, extras)]
+    words = [
+        *[f"batch {batch}"] * (batch not in _PRIMES),
+        f"length {recipe.length}",
+        recipe.dtype,
+        *filter(extras.get, extras),
+    ]
     return "Tracing " + ", ".join(words)
 
 

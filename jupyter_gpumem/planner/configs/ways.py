@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.util import find_spec
 
 from jupyter_gpumem.model.estimate import Way
 from jupyter_gpumem.planner import search
 from jupyter_gpumem.planner.configs.code import Code
-from jupyter_gpumem.planner.configs.heads import Head
+from jupyter_gpumem.planner.configs.heads import Head, image_config
 from jupyter_gpumem.planner.configs.job import Job
 from jupyter_gpumem.planner.configs.quantized import quantized_sizes
 from jupyter_gpumem.planner.configs.recipe import Recipe, recipe_of
 from jupyter_gpumem.planner.configs.source import Source
 from jupyter_gpumem.planner.configs.traces import Traces
-from jupyter_gpumem.planner.tracing.timeline import Step
+from jupyter_gpumem.planner.tracing.timeline import Block, Step
 from jupyter_gpumem.sizing.savings import Savings, in_order
 from jupyter_gpumem.sizing.shapes import ITEM_BYTES
 
@@ -62,7 +63,13 @@ class JobWays:
         return weights * (2 if recipe.optimizer != "adamw" else 4 if recipe.is_fused else 5)
 
     def trace(self, savings: Savings, batch: int) -> Step:
-        return self._traces.at_worst(self.recipe(savings), batch)
+        recipe = self.recipe(savings)
+        step = self._traces.at_worst(recipe, batch)
+        if not (self._head.takes_images and "accumulation" in savings):
+            return step
+        # A `Trainer` moves all the parts of a batch to the device at once.
+        pixels = self.batch * image_config(self._source.config)[0] * recipe.length**2
+        return replace(step, resident=[*step.resident, Block(pixels * ITEM_BYTES[recipe.dtype], "other")])
 
     def describe(self, savings: Savings, part: int) -> Way:
         recipe = self.recipe(savings)

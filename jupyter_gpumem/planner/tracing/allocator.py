@@ -10,13 +10,15 @@ from bisect import bisect_left, insort
 from collections.abc import Sequence
 
 from jupyter_gpumem.model.sizes import MIB
-from jupyter_gpumem.planner.tracing.timeline import Block, Step, events
+from jupyter_gpumem.planner.tracing.timeline import Block, Step, events, highest
 
 _GRAIN, _SMALL, _MEDIUM = 512, MIB, 10 * MIB
 _SMALL_SEGMENT, _MEDIUM_SEGMENT, _LARGE_GRAIN = 2 * MIB, 20 * MIB, 2 * MIB
+_SMALL_GAPS = 1.25  # small blocks have a pool of their own, which is allowed for and not replayed
 _STEPS = 4  # the layout has usually settled by the third
 
-_Span = tuple[int, int, bool]  # size, address, and whether it belongs to the pool of small blocks
+_Span = tuple[int, int]  # size and address
+_Script = list[tuple[int, int]]  # in the order of time: a block's key, and its size or 0 when it is given back
 
 
 class _Full(Exception):
@@ -30,83 +32,99 @@ def _round_up(size_bytes: int, grain: int) -> int:
 class _Allocator:
     def __init__(self, capacity_bytes: int) -> None:
         self.room_bytes = capacity_bytes
+        self.was_full = False
         self.next_address = 0
         self.segments: set[_Span] = set()
-        self.pools: dict[bool, list[_Span]] = {True: [], False: []}
+        self.pool: list[_Span] = []
         self.free_from: dict[int, _Span] = {}
         self.free_until: dict[int, _Span] = {}
 
-    def take(self, size_bytes: int) -> _Span:
-        size = _round_up(max(size_bytes, 1), _GRAIN)
-        small = size <= _SMALL
-        pool = self.pools[small]
-        best = bisect_left(pool, (size, 0, False))
-        found, address, _ = self._unlist(pool[best]) if best < len(pool) else self._new_segment(size, small)
-        if found - size < (_GRAIN if small else _SMALL + 1):
-            return found, address, small
-        self._list((found - size, address + size, small))
-        return size, address, small
+    def take(self, size: int) -> _Span:
+        best = bisect_left(self.pool, (size, 0))
+        found, address = self._unlist(self.pool[best]) if best < len(self.pool) else self._new_segment(size)
+        if found - size <= _SMALL:
+            return found, address
+        self._list((found - size, address + size))
+        return size, address
 
     def give_back(self, span: _Span) -> None:
-        size, address, small = span
+        size, address = span
         if after := self.free_from.get(address + size):
             size += self._unlist(after)[0]
         if before := self.free_until.get(address):
             size, address = size + self._unlist(before)[0], before[1]
-        self._list((size, address, small))
+        self._list((size, address))
 
-    def _new_segment(self, size: int, small: bool) -> _Span:
-        size = _SMALL_SEGMENT if small else _MEDIUM_SEGMENT if size < _MEDIUM else _round_up(size, _LARGE_GRAIN)
+    def _new_segment(self, size: int) -> _Span:
+        size = _MEDIUM_SEGMENT if size < _MEDIUM else _round_up(size, _LARGE_GRAIN)
         if size > self.room_bytes:
-            for idle in self.segments.intersection(self.free_from.values()):
+            self.was_full = True
+            for idle in self.segments.intersection(self.pool):
                 self.segments.remove(self._unlist(idle))
                 self.room_bytes += idle[0]
         if size > self.room_bytes:
             raise _Full
-        segment = size, self.next_address, small
+        segment = size, self.next_address
         self.segments.add(segment)
         self.room_bytes -= size
         self.next_address += size + _GRAIN  # the gap keeps segments from merging
         return segment
 
     def _list(self, span: _Span) -> None:
-        insort(self.pools[span[2]], span)
+        insort(self.pool, span)
         self.free_from[span[1]] = self.free_until[span[1] + span[0]] = span
 
     def _unlist(self, span: _Span) -> _Span:
-        pool = self.pools[span[2]]
-        del pool[bisect_left(pool, span)], self.free_from[span[1]], self.free_until[span[1] + span[0]]
+        del self.pool[bisect_left(self.pool, span)], self.free_from[span[1]], self.free_until[span[1] + span[0]]
         return span
 
-    def play(self, blocks: Sequence[Block], for_good: Sequence[Block] = ()) -> list[_Span]:
-        """Returns those of `blocks` that are still held at the end."""
-        held, both = {}, [*blocks, *for_good]
-        for index, taken in events(both):
-            if taken:
-                held[index] = self.take(both[index].size_bytes)
+    def play(self, script: _Script) -> list[_Span]:
+        """Returns what is still held at the end, except for the blocks that are there for good."""
+        held = {}
+        for key, size in script:
+            if size:
+                held[key] = self.take(size)
             else:
-                self.give_back(held.pop(index))
-        return [span for index, span in held.items() if index < len(blocks)]
+                self.give_back(held.pop(key))
+        return [span for key, span in held.items() if key >= 0]
 
 
-def runs_within(step: Step, capacity_bytes: int, *, cold: bool) -> bool:
-    """Whether the first few steps of training find room.
+def _script(blocks: Sequence[Block], for_good: Sequence[Block] = ()) -> _Script:
+    """A block that is there for good has a negative key."""
+    both = [*for_good, *(it for it in blocks if it.size_bytes > _SMALL)]
+    return [(at - len(for_good), taken and _round_up(both[at].size_bytes, _GRAIN)) for at, taken in events(both)]
 
-    On a `cold` device the workspaces arrive in mid-step, where one can land in a large segment and pin it.
-    """
-    allocator = _Allocator(capacity_bytes)
-    later = [step.later_passes()] * 2 if step.accumulates else []
-    try:
-        allocator.play(step.resident, () if cold else step.workspaces)
+
+def runs_within(step: Step, capacities: Sequence[int]) -> bool:
+    """Whether the first few steps find room in each of these, from the smallest up."""
+    small = highest([it for it in step.blocks() if it.size_bytes <= _SMALL])[0]
+    reserved = _round_up(int(small * _SMALL_GAPS), _SMALL_SEGMENT)
+    passes, state, update = _script(step.passes), _script(step.state), _script(step.update)
+    later = [_script(step.later_passes())] * 2 if step.accumulates else []
+    # On a device that has not been used, the workspaces arrive in mid-step, where one can pin a large segment.
+    cold = _script(step.resident), _script(step.passes, step.workspaces)
+    warm = _script(step.resident, step.workspaces), passes
+
+    def play(allocator: _Allocator, resident: _Script, first: _Script) -> None:
+        allocator.play(resident)
         for number in range(_STEPS):
-            gradients = allocator.play(step.passes, step.workspaces if cold and number == 0 else ())
-            for passes in later:
-                for span in allocator.play(passes):
-                    allocator.give_back(span)
-            if number == 0:
-                allocator.play(step.state)
-            for span in (*allocator.play(step.update), *gradients):
+            before = allocator.next_address
+            gradients = allocator.play(passes if number else first)
+            for span in (it for script in later for it in allocator.play(script)):
                 allocator.give_back(span)
-    except _Full:
-        return False
+            if number == 0:
+                allocator.play(state)
+            for span in (*allocator.play(update), *gradients):
+                allocator.give_back(span)
+            if number and allocator.next_address == before:  # each further step would be the same
+                return
+
+    for start in (cold, warm):
+        for capacity in capacities:
+            try:
+                play(allocator := _Allocator(capacity - reserved), *start)
+            except _Full:
+                return False
+            if not allocator.was_full:  # more room would change nothing
+                break
     return True

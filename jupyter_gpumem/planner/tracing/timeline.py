@@ -157,5 +157,15 @@ def extrapolate(near: tuple[int, Step], far: tuple[int, Step], batch: int) -> St
     return replace(near_step, passes=passes)
 
 
+def rescaled(step: Step, prime: int, batch: int) -> Step:
+    """The step at `batch`, from one at a large prime that divides only the sizes which grow with the batch."""
+
+    def scale(size: int) -> int:
+        return scale(size // prime) * batch if size and size % prime == 0 else size
+
+    passes = [replace(it, size_bytes=scale(it.size_bytes), shape=tuple(map(scale, it.shape))) for it in step.passes]
+    return replace(step, passes=passes)
+
+
 def _outline(blocks: Iterable[Block]) -> list[str]:
     return [block.operation for block in blocks]
