@@ -4,6 +4,7 @@
     python -m benchmarks.plans laptop > laptop.json                  # in the CPU environment
     SIMULATED_GPU_COUNT=1 tests/simulated-gpu/with-gpu python -m benchmarks.plans peaks --laptop laptop.json
     SIMULATED_GPU_COUNT=1 tests/simulated-gpu/with-gpu python -m benchmarks.plans ways
+    SIMULATED_GPU_COUNT=1 tests/simulated-gpu/with-gpu python -m benchmarks.plans limits
 
 `peaks` also runs each job at the largest batch that is said to fit. `ways` runs the code of each way that is said to
 fit; those with quantized weights need bitsandbytes. The RAM figure of `cost` needs Linux.
@@ -11,21 +12,24 @@ fit; those with quantized weights need bitsandbytes. The RAM figure of `cost` ne
 
 import argparse
 import json
+import random
 import sys
 import time
+from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
 import peft  # noqa: F401  (so that `cost` leaves out the imports)
 import transformers
-from transformers import Gemma2Config, LlamaConfig, MistralConfig, Qwen2Config
+from transformers import BertConfig, Gemma2Config, GPT2Config, LlamaConfig, MistralConfig, Qwen2Config
 
 from benchmarks.estimates import MIB, TOLERANCE, reset_resident_peak, resident_bytes
 from jupyter_gpumem import plan
-from tests.support.true_jobs import model_of, peak_of_code, true_peak
+from tests.support.true_jobs import card_of, model_of, peak_of_code, true_peak
 
 MEMORY = "15GiB"
+DRIVER_MIB = 556  # what the simulated device keeps from tensors
 SHARED = {"num_key_value_heads": 8, "vocab_size": 128256, "intermediate_size": 8192, "tie_word_embeddings": True}
 MODELS = {
     "gpt2": "openai-community/gpt2",
@@ -127,7 +131,7 @@ def peaks(chosen, laptop):
             line += f"; off {errors['plan()'][-1]:+.1%}, accelerate {errors['accelerate'][-1]:+.0%}"
         if elsewhere := laptop.get(label(name, job)):
             errors["laptop"].append(elsewhere / said.peak_bytes - 1)
-        print(f"{line}; largest {largest}{' FAILS' * (None in claims)}; cautious so far: {timid}", flush=True)
+        print(f"{line}; largest {largest}{' FAILS' * (None in claims)}", flush=True)
     for who, some in errors.items():
         if some:
             print(
@@ -155,6 +159,44 @@ def ways(chosen, laptop):
     return all(ran)
 
 
+def is_easy(said):
+    return said.fits and not said.tight
+
+
+def limits(chosen, laptop):
+    """Seeded small models on cards of any size, where the gaps between tensors matter most."""
+    pick, ran = random.Random(0).choice, defaultdict(list)
+    for _ in range(100):
+        width, generates = pick([256, 512, 768, 1024]), pick([True, False])
+        config = pick([LlamaConfig, GPT2Config, *[BertConfig] * (not generates)])(
+            hidden_size=width,
+            intermediate_size=4 * width,
+            num_attention_heads=8,
+            num_hidden_layers=pick([2, 4, 6]),
+            vocab_size=pick([8000, 32000, 100_000]),
+            max_position_embeddings=2048,
+            tie_word_embeddings=pick([True, False]),
+        )
+        job = {"length": pick([24, 100, 256, 700]), "dtype": pick(["float32", "float16"])}
+        if generates:
+            job |= {"new_tokens": pick([8, 60, 150]), **GENERATE}
+        else:
+            job |= {"optimizer": pick(["adamw", "sgd", "adafactor"]), "checkpointing": pick([True, False])}
+        size = pick(range(2000, 15000))
+        if not (batch := plan(config, memory=f"{size}MiB", **job).largest_batch):
+            continue
+        smaller = (batch * share // 100 for share in range(100, 50, -4))
+        easy = next((it for it in smaller if it and is_easy(plan(config, memory=f"{size}MiB", batch=it, **job))), 0)
+        batches = {"largest": batch, "not tight": easy, "a quarter larger": batch * 5 // 4 + 1}
+        with card_of((size - DRIVER_MIB) * MIB):
+            runs = {name: bool(true_peak(config, batch=it, **job)) for name, it in batches.items() if it}
+        print(f"{label(config.model_type, job)} in {size} MiB: {batches}; runs: {runs}", flush=True)
+        for name, has_run in runs.items():
+            ran[name].append(has_run)
+    print("; ".join(f"{name}: {sum(it)} of {len(it)} ran" for name, it in ran.items()))
+    return all(ran["not tight"])
+
+
 def on_laptop(chosen, laptop):
     print(
         json.dumps({label(name, job): plan(MODELS[name], memory="T4", **job).peak_bytes for name, job in chosen(JOBS)})
@@ -178,7 +220,7 @@ def cost(chosen, laptop):
 
 
 def main():
-    kinds = {"peaks": peaks, "ways": ways, "laptop": on_laptop, "cost": cost}
+    kinds = {"peaks": peaks, "ways": ways, "limits": limits, "laptop": on_laptop, "cost": cost}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kind", choices=kinds)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))

@@ -17,18 +17,19 @@ _NAME = re.compile(r"%?[\w.:]+(\(\))?|%gpumem [\w -]+")
 _TITLE_CHARS = 200
 
 
-def shared(report: Report, title: bool = False) -> Report:
-    """With `title`, the cell's source is its first line. Otherwise it is left out."""
+def shared(report: Report, title: bool = False, plan: bool = False) -> Report:
+    """With `title`, the cell's source is its first line, and `plan` keeps the line with the model's name."""
     keys, failure = report.typed_keys, report.out_of_memory
-    lost = tuple(_path(it, keys) for it in failure.only_in_traceback) if failure else ()
+    if failure:
+        lost, line = tuple(_path(it, keys) for it in failure.only_in_traceback), failure.plan if plan else None
+        failure = replace(failure, only_in_traceback=lost, location=_shared_location(failure.location), plan=line)
     return replace(
         report,
         cell=replace(report.cell, source=title_of(report.cell.source) if title else None),
         holders=tuple(shared_holder(it, keys) for it in report.holders),
         findings=tuple(shared_finding(it, keys) for it in report.findings),
         problems=tuple(masked_sentence(it, keys) for it in report.problems),
-        out_of_memory=failure
-        and replace(failure, only_in_traceback=lost, location=_shared_location(failure.location), plan=None),
+        out_of_memory=failure,
     )
 
 

@@ -32,14 +32,17 @@ class Room(NamedTuple):
         if step.peak_bytes > self.bytes:
             return False
         # The gaps between tensors turn on details that no model has, so a layout that only just works is not trusted.
-        return not self.on_cuda or runs_within(step, (self.bytes, self.budget.usable_bytes))
+        passing = max(0, step.peak_bytes - step.standing_bytes)
+        less = self.bytes - int(passing * (1 - USABLE_SHARE))
+        return not self.on_cuda or runs_within(step, (less, self.bytes, self.budget.usable_bytes))
 
     @property
     def easy_bytes(self) -> int:
         return int(self.bytes * USABLE_SHARE)
 
     def fits_easily(self, step: Step) -> bool:
-        return step.peak_bytes <= self.easy_bytes and self.fits(step)
+        has_room = step.peak_bytes <= self.easy_bytes and (not self.on_cuda or runs_within(step, [self.easy_bytes]))
+        return has_room and self.fits(step)
 
 
 def empty_card(card: Card) -> Room:

@@ -98,13 +98,13 @@ def trial_of(subject: Subject, savings: Savings, room: Room | None, part: int | 
 
     most = part or -(-batch // 2)
     try:
-        batches.at(1)
+        batches.near(1) if subject.is_real else batches.at(1)
     except TraceError:  # batch norm refuses a single sample
         most = max(2, most)
     if most > 1:
         batches.at(batch)
     if room and most > 1:
-        most = largest_within(step, room.easy_bytes, room.fits, most) or 1
+        most = largest_within(step, room.easy_bytes, room.fits_easily, most) or 1
     # An even share, if one is near.
     part = next((size for size in range(most, most // 2, -1) if batch % size == 0), most)
     return Trial(savings, part, step(part))

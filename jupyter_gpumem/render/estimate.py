@@ -27,7 +27,10 @@ _COLOURS = {
 _CELL = "padding:2px 12px 2px 0;vertical-align:top;background:none;max-width:none;text-align:"
 _MOST_MODULES = 8
 _COMPUTED = "This figure is computed, and not traced."
-_TIGHT = "Tight means that padding, another version of torch or a few other tensors may be too much."
+_TIGHT = (
+    "Tight means that padding, a few other tensors or the gaps between tensors may be too much. The gaps shrink if you"
+    " set the environment variable `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` before torch starts."
+)
 
 
 def headline(prediction: Prediction) -> str:

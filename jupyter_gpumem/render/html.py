@@ -26,7 +26,7 @@ _SHOWN_FINDINGS = 3
 
 def report_html(report: Report, now: bool = False, hint: str = "") -> str:
     """With `now` it tells the present state and not a cell's change."""
-    report = shared(report)
+    report = shared(report, plan=True)
     figures = "".join(map(table_html, wording.tables(report, now)))
     figures += "".join(paragraph(line, "opacity:.85") for line in wording.remarks(report, now))
     if any(it.severity == "warning" for it in report.findings) and not report.out_of_memory:

@@ -13,7 +13,7 @@ from jupyter_gpumem.render.post_mortem import post_mortem
 
 def report_text(report: Report, now: bool = False) -> str:
     """With `now` it tells the present state and not a cell's change."""
-    report = shared(report)
+    report = shared(report, plan=True)
     sections = [wording.headline(report, now), "\n".join(post_mortem(report)), *map(finding_text, report.findings)]
     sections += [*map(table_text, wording.tables(report, now)), "\n".join(wording.remarks(report, now))]
     return "\n\n".join(filter(None, sections))

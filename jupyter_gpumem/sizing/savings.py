@@ -9,7 +9,7 @@ Savings = frozenset[str]
 # From the least change to the most.
 COSTS = {
     "fused": "The fused optimizer takes the same steps, up to rounding.",
-    "accumulation": "Accumulation gives the same gradients and is a little slower. Batch norm sees only one part.",
+    "accumulation": "Accumulation gives the same gradients, but batch norm and in-batch negatives see only one part.",
     "smaller-batch": "Smaller batches give the same answers, and take longer in all.",
     "checkpointing": "Checkpointing gives the same results, and runs the forward pass twice.",
     "mixed-precision": "Mixed precision changes the results slightly.",

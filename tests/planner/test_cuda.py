@@ -1,5 +1,7 @@
 """Predictions against torch's CUDA allocator."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.support.kernel import MIB, Kernel
@@ -56,3 +58,74 @@ def test_the_largest_batch_runs_in_what_is_left_and_a_quarter_more_does_not():
             peak(batch=batch)
         """)
         assert "OutOfMemoryError" in kernel.run("peak(batch=batch * 5 // 4)").error
+
+
+TRUE_JOBS = f"""
+import sys, torch, transformers, jupyter_gpumem
+sys.path.insert(0, {str(Path(__file__).parents[2])!r})
+from tests.support.true_jobs import peak_of_code, true_peak
+text = dict(vocab_size=8000, hidden_size=256, intermediate_size=1024, num_hidden_layers=3, num_attention_heads=4)
+llama, bert = transformers.LlamaConfig(num_key_value_heads=2, **text), transformers.BertConfig(**text)
+t5 = transformers.T5Config(vocab_size=8000, d_model=256, num_layers=2, decoder_start_token_id=0)
+vit = transformers.ViTConfig(hidden_size=256, intermediate_size=1024, num_hidden_layers=3, num_attention_heads=4)
+"""
+
+
+def test_plans_match_the_allocator_and_start_nothing_on_the_device():
+    jobs = [
+        "llama, batch=16, length=256",
+        "llama, batch=16, length=256, dtype='float16', lora=8, checkpointing=True",
+        "bert, batch=16, length=256, optimizer='adafactor', dtype='bfloat16'",
+        "t5, batch=8, length=256, optimizer='sgd'",
+        "vit, batch=16, length=320",
+        "llama, task='generate', batch=256, length=8, new_tokens=100",
+        "llama, task='generate', batch=64, length=500, new_tokens=2",
+        "t5, task='generate', batch=256, length=16, new_tokens=60",
+    ]
+    with Kernel(extension=False) as kernel:
+        kernel.ok(TRUE_JOBS)
+        kernel.ok(f"plans = [{', '.join(f'jupyter_gpumem.plan({it})' for it in jobs)}]")
+        assert kernel.value("[it.fits for it in plans]") == [True] * len(jobs)
+        assert not kernel.value("torch.cuda.is_initialized()")
+        for job, said in zip(jobs, kernel.value("[it.peak_bytes for it in plans]"), strict=True):
+            assert said == pytest.approx(kernel.value(f"true_peak({job})"), rel=0.05), job
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        "llama, batch=4, length=2048, memory='850MiB'",
+        "vit, batch=8, length=448, memory='760MiB'",
+        "t5, task='generate', batch=64, length=256, new_tokens=12, memory='800MiB'",
+    ],
+)
+def test_the_code_of_each_way_runs_as_given_within_the_limit(job):
+    with Kernel(extension=False) as kernel:
+        kernel.ok(TRUE_JOBS + f"said = jupyter_gpumem.plan({job})")
+        said = kernel.value("said.to_dict()")
+        ways = [it for it in said["ways"] if it["fits"] and not it["computed"]]
+        assert said["fits"] is False and ways
+        for way in ways:
+            for code in filter(None, (way["torch_code"], way["trainer_code"])):
+                true = kernel.value(f"peak_of_code({code!r}, said.budget.usable_bytes)")
+                assert true == pytest.approx(way["peak_bytes"], rel=0.15), code
+
+
+def test_the_post_mortem_gives_a_plan_line_that_runs(tmp_path):
+    with Kernel() as kernel:
+        kernel.ok(f"""
+            import os, torch, transformers
+            os.chdir({str(tmp_path)!r})
+            transformers.GPT2LMHeadModel(transformers.{GPT2}).save_pretrained("small-gpt")
+            torch.cuda.set_per_process_memory_fraction({1500 * MIB} / torch.cuda.mem_get_info()[1])
+            model = transformers.AutoModelForCausalLM.from_pretrained("small-gpt").cuda().train()
+            optimizer = torch.optim.SGD(model.parameters())
+            tokens = torch.randint(999, (64, 512), device="cuda")
+        """)
+        failed = kernel.run("loss = model(tokens, labels=tokens).loss\nloss.backward()\noptimizer.step()")
+        line = kernel.value("__import__('jupyter_gpumem').last_report().out_of_memory.plan")
+        assert line == "%gpumem plan small-gpt --batch 64 --length 512 --optimizer sgd --memory 1500MiB"
+        assert line in failed.shown
+        kernel.ok("%gpumem export memory.html")
+        assert "small-gpt" not in (tmp_path / "memory.html").read_text()
+        assert "It does not fit in 1.46 GiB" in kernel.ok(line).shown

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.kernel
 def test_an_estimate_shows_a_table_and_a_chart_with_the_limit():
     with Kernel(extension=False) as kernel:
         kernel.ok("import jupyter_gpumem, sys; assert not {'torch', 'plotly'} & set(sys.modules)")
-        table, chart = kernel.ok("""
+        *progress, table, chart, modules = kernel.ok("""
             import torch
             model = torch.nn.Linear(1024, 1024)
             def step(batch, tag): return model(torch.randn(batch, 512, 1024)).relu().mean()
@@ -23,10 +23,15 @@ def test_an_estimate_shows_a_table_and_a_chart_with_the_limit():
         assert "Batch 333, accumulated 3 times" in table[form]
     assert "<i>" not in table["text/html"]
     figure = chart["application/vnd.plotly.v1+json"]
-    assert figure["layout"]["shapes"][0]["y0"] == 4
-    assert min(figure["data"][0]["y"]) < 4 < max(figure["data"][0]["y"])
+    limit, (batches, peaks) = figure["layout"]["shapes"][0]["y0"], (figure["data"][0][it] for it in "xy")
+    assert limit == pytest.approx(3.88)
+    largest = max(batch for batch, peak in zip(batches, peaks, strict=True) if peak <= limit)
+    assert f"The largest batch that fits is {largest}." in table["text/plain"]
+    assert progress[0]["text/plain"].startswith("Looking for a way") and progress[-1] == {"text/plain": ""}
     drawing = b64decode(chart["text/html"].partition("base64,")[2].partition('"')[0])
-    assert "limit 4.00 GiB" in ElementTree.fromstring(drawing).itertext()
+    assert "limit: 3.88 GiB of 4.00 GiB is safe to use" in ElementTree.fromstring(drawing).itertext()
+    bars = {it["name"]: it for it in modules["application/vnd.plotly.v1+json"]["data"]}
+    assert sum(bars["Weights"]["x"]) == pytest.approx(4 / 1024, rel=0.01)
 
 
 def test_the_configured_ram_limit_is_the_default():

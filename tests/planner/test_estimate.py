@@ -51,7 +51,7 @@ def test_peak_matches_a_real_step(name, batch):
 def test_each_way_out_matches_doing_it():
     model = mlp()
     optimizer, step = torch.optim.AdamW(model.parameters()), plain_step(model)
-    said = estimate(step, model=model, optimizer=optimizer, batch=32, length=64, memory="64MiB")
+    said = estimate(step, model=model, optimizer=optimizer, batch=32, length=64, memory="72MiB")
     ways = {way.kind: way for way in said.ways}
 
     def checkpointed():
@@ -202,3 +202,52 @@ def test_largest_batch_refuses_what_has_no_answer():
         largest_batch(plain_step(model), model=model, target="cuda")
     with pytest.raises(TypeError, match="chooses batch"):
         largest_batch(plain_step(model), model=model, batch=3)
+
+
+def test_savings_are_combined_where_none_is_enough_alone():
+    with torch.device("meta"):
+        model = nn.Sequential(
+            *(nn.Sequential(nn.Linear(512, 4096), nn.GELU(), nn.Linear(4096, 512)) for _ in range(12))
+        )
+
+    def step(batch, crop):
+        return model(torch.randn(batch, crop * crop, 512)).mean()
+
+    optimizer = torch.optim.AdamW(model.parameters())
+    said = estimate(step, model=model, optimizer=optimizer, batch=8, crop=224, memory="T4")
+    assert said.device == "cuda" and said.fits is False
+    assert [it.kind for it in said.ways if it.fits] == ["accumulation+checkpointing", "accumulation+mixed-precision"]
+    assert "Smaller images: crop=160" in [it.title for it in said.ways if not it.fits]
+    assert {it.name: it.count for it in said.modules}["*.0"] == 12
+
+
+def test_an_optimizer_whose_state_a_failure_left_half_built():
+    model = nn.Linear(256, 256)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def peak():
+        return estimate(lambda: model(torch.ones(256)).sum(), model=model, optimizer=optimizer).peak_bytes
+
+    whole = peak()
+    optimizer.state[model.weight].update(step=torch.tensor(0.0), exp_avg=torch.zeros(256, 256))
+    assert peak() == whole
+    assert list(optimizer.state[model.weight]) == ["step", "exp_avg"]
+
+
+def test_an_inference_step_returns_what_it_likes_and_a_needless_graph_is_pointed_out():
+    model = nn.Sequential(*(it for _ in range(8) for it in (nn.Linear(64, 64), nn.Tanh()))).eval()
+
+    def step(batch):
+        return {"scores": model(torch.randn(batch, 64))}
+
+    kept, lean = (estimate(it, model=model, batch=2**16) for it in (step, torch.no_grad()(step)))
+    assert kept.peak_bytes == pytest.approx(10 * 2**24, rel=0.01)
+    assert lean.peak_bytes == pytest.approx(3 * 2**24, rel=0.01)
+    assert ["no_grad" in repr(it) for it in (kept, lean)] == [True, False]
+    assert lean.ways[0].title == "Batches of 32768"
+
+
+def test_a_bare_number_is_no_size_of_a_card():
+    model = nn.Linear(2, 2)
+    with pytest.raises(ValueError, match="no unit"):
+        estimate(lambda: model(torch.ones(2)).sum(), model=model, memory=15)

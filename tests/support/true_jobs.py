@@ -3,7 +3,7 @@
 import gc
 import io
 import tempfile
-from contextlib import chdir, redirect_stderr, redirect_stdout
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from unittest import mock
 
 import peft
@@ -46,9 +46,15 @@ def peak_of_code(code, usable_bytes):
         ):
             exec(code, {})
 
+    with card_of(usable_bytes):
+        return _peak(run)
+
+
+@contextmanager
+def card_of(usable_bytes):
     torch.cuda.set_per_process_memory_fraction(min(1.0, usable_bytes / torch.cuda.mem_get_info()[1]))
     try:
-        return _peak(run)
+        yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
 

@@ -25,6 +25,8 @@ def build(source: Source, head: Head, dtype: str, as_loaded: bool, lora: int) ->
     config = copy.deepcopy(source.config)
     if config._attn_implementation not in ("eager", "sdpa"):  # any other is a package, or a kernel from the hub
         config._attn_implementation = None
+    for name in [it for it in vars(config) if it.endswith("layerdrop")]:
+        setattr(config, name, 0.0)  # the step that skips no layer is the largest
     with interrupts_deferred(), random_state_kept(), _hub_closed(), torch.device("meta"):
         model = getattr(transformers, head.loader).from_config(
             config, dtype=getattr(torch, dtype), trust_remote_code=False

@@ -6,6 +6,7 @@ peak, but they decide the gaps that a growing cache leaves in the allocator.
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
@@ -21,7 +22,7 @@ from jupyter_gpumem.planner.tracing.timeline import MARK, NEVER, Block, Step
 
 _CACHE = "the cache of keys and values"
 _STEADY = 3  # the first token that is made as all later ones are, and lets go of what another such token made
-_MOST_TOKENS = 48  # in the timeline
+_MOST_TOKENS = 200  # in the timeline
 
 
 class _Enough(Exception):
@@ -104,5 +105,6 @@ def _repeated(first: dict[Hashable, Block], last: dict[Hashable, Block], count: 
             growth = block.size_bytes - first.get(key, block).size_bytes
             # Scratch that stays the same takes the same place each time.
             if growth or block.died >= _STEADY + 1 or number == count - 1:
-                size = block.size_bytes - growth * (count - 1 - number) // (count - 1)
+                unit = math.gcd(block.size_bytes, growth) or 1  # so that it stays a multiple of the batch
+                size = block.size_bytes - unit * (growth // unit * (count - 1 - number) // (count - 1))
                 yield replace(block, size_bytes=size, born=block.born + number, died=block.died + number)

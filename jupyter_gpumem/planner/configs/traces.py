@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ from jupyter_gpumem.planner.tracing.errors import TraceError
 from jupyter_gpumem.planner.tracing.timeline import Step, rescaled
 from jupyter_gpumem.planner.tracing.tracer import Tracer
 
-_PRIMES = (10_007, 10_009, 10_037, 10_039)
+_PRIMES = (100_003, 100_019, 100_043, 100_049)
 
 
 class Built(NamedTuple):
@@ -66,22 +66,27 @@ class Traces:
         return self._updated(built, step, recipe, getattr(torch.optim, OPTIMIZERS[recipe.optimizer]))
 
     def at_worst(self, recipe: Recipe, batch: int) -> Step:
-        """For any way to run it: from a checkpoint, with padding, and in a `Trainer`, whose Adafactor takes more.
-
-        One trace serves all batch sizes.
-        """
+        """For any way to run it: from a checkpoint, with padding, and in a `Trainer`, whose Adafactor takes more."""
         built = self.built(recipe.dtype, recipe.lora, as_loaded=True)
-        sizes = (recipe.length, *(it.numel() for it in built.model.parameters()))
-        prime = next(it for it in _PRIMES if all(size % it for size in sizes))
         # Padding takes a mask. But where shared keys are not fused, that mask leads round a larger table of scores.
         forms = [not self._head.takes_images, *[False] * (shares_keys(self._config) and not self._kernels.fuses_groups)]
-        steps = [rescaled(self._traced(built, recipe, prime, it), prime, batch) for it in forms]
+        steps = [self._scaled(built, recipe, batch, it) for it in forms]
         step = max(steps, key=lambda it: it.peak_bytes) if steps[1:] else steps[0]
         kind = getattr(
             transformers.optimization if recipe.optimizer == "adafactor" else torch.optim, OPTIMIZERS[recipe.optimizer]
         )
         step = self._updated(built, step, recipe, kind)
         return quantized(step, built.model, recipe.bits) if recipe.bits else step
+
+    def _scaled(self, built: Built, recipe: Recipe, batch: int, is_padded: bool) -> Step:
+        """One trace serves all batch sizes, unless some side of a tensor is neither a weight's nor a multiple."""
+        sides = {recipe.length, *(side for it in built.model.parameters() for side in it.shape)}
+        prime = next(it for it in _PRIMES if all(side % it for side in sides))
+        with suppress(TraceError):  # a kernel may refuse so large a batch
+            step = self._traced(built, recipe, prime, is_padded)
+            if all(side < prime or side % prime == 0 or side in sides for it in step.passes for side in it.shape):
+                return rescaled(step, prime, batch)
+        return self._traced(built, recipe, batch, is_padded)
 
     def _updated(self, built: Built, step: Step, recipe: Recipe, kind: Any) -> Step:
         if self.new_tokens:

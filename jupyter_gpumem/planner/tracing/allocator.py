@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from jupyter_gpumem.model.sizes import MIB
 from jupyter_gpumem.planner.tracing.timeline import Block, Step, events, highest
@@ -95,34 +96,48 @@ def _script(blocks: Sequence[Block], for_good: Sequence[Block] = ()) -> _Script:
     return [(at - len(for_good), taken and _round_up(both[at].size_bytes, _GRAIN)) for at, taken in events(both)]
 
 
-def runs_within(step: Step, capacities: Sequence[int]) -> bool:
-    """Whether the first few steps find room in each of these, from the smallest up."""
-    small = highest([it for it in step.blocks() if it.size_bytes <= _SMALL])[0]
-    reserved = _round_up(int(small * _SMALL_GAPS), _SMALL_SEGMENT)
-    passes, state, update = _script(step.passes), _script(step.state), _script(step.update)
-    later = [_script(step.later_passes())] * 2 if step.accumulates else []
-    # On a device that has not been used, the workspaces arrive in mid-step, where one can pin a large segment.
-    cold = _script(step.resident), _script(step.passes, step.workspaces)
-    warm = _script(step.resident, step.workspaces), passes
+class _Run(NamedTuple):
+    loading: _Script
+    first: _Script  # the passes of the first step
+    passes: _Script
+    later: list[_Script]  # the passes that add to the gradients
+    state: _Script
+    update: _Script
 
-    def play(allocator: _Allocator, resident: _Script, first: _Script) -> None:
-        allocator.play(resident)
+    def play(self, allocator: _Allocator) -> None:
+        allocator.play(self.loading)
         for number in range(_STEPS):
             before = allocator.next_address
-            gradients = allocator.play(passes if number else first)
-            for span in (it for script in later for it in allocator.play(script)):
+            gradients = allocator.play(self.passes if number else self.first)
+            for span in (it for script in self.later for it in allocator.play(script)):
                 allocator.give_back(span)
             if number == 0:
-                allocator.play(state)
-            for span in (*allocator.play(update), *gradients):
+                allocator.play(self.state)
+            for span in (*allocator.play(self.update), *gradients):
                 allocator.give_back(span)
             if number and allocator.next_address == before:  # each further step would be the same
                 return
 
-    for start in (cold, warm):
+
+def _runs(step: Step) -> list[_Run]:
+    passes, later = _script(step.passes), [_script(step.later_passes())] * 2 if step.accumulates else []
+    # On a device that has not been used, the workspaces arrive in mid-step, where one can pin a large segment.
+    first = _script(step.passes, step.workspaces)
+    cold = _Run(_script(step.resident), first, passes, later, _script(step.state), _script(step.update))
+    # Tying or converting a weight leaves a free segment of its size.
+    spare = Block(max((it.size_bytes for it in step.resident), default=0), "other", born=1, died=2)
+    untidy = cold._replace(loading=_script([*step.resident, spare]))
+    return [untidy, cold, cold._replace(loading=_script(step.resident, step.workspaces), first=passes)]
+
+
+def runs_within(step: Step, capacities: Sequence[int]) -> bool:
+    """Whether the first few steps find room in each of these, from the smallest up."""
+    small = highest([it for it in step.blocks() if it.size_bytes <= _SMALL])[0]
+    reserved = _round_up(int(small * _SMALL_GAPS), _SMALL_SEGMENT)
+    for run in _runs(step):
         for capacity in capacities:
             try:
-                play(allocator := _Allocator(capacity - reserved), *start)
+                run.play(allocator := _Allocator(capacity - reserved))
             except _Full:
                 return False
             if not allocator.was_full:  # more room would change nothing

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import functional
 
 from jupyter_gpumem.planner.tracing.tracker import Tracker, map_tensors
@@ -15,6 +16,7 @@ from jupyter_gpumem.planner.tracing.tracker import Tracker, map_tensors
 _CPU = torch.device("cpu")
 _HALF = (torch.float16, torch.bfloat16)
 _MASK_ALIGNMENT = 8
+_FUSES_GROUPS = torch.torch_version.TorchVersion(torch.__version__) >= "2.14"
 # Autocast runs these in float32 on CUDA, and leaves them in half precision on a CPU.
 _IN_FLOAT32 = {
     *("layer_norm", "group_norm", "rms_norm", "norm", "normalize", "cosine_similarity", "softplus", "logsumexp"),
@@ -28,7 +30,7 @@ class Kernels(NamedTuple):
 
     has_bfloat16: bool = True  # flash attention came with the same cards
     # Heads that share their keys. Before, only flash attention took them, which needs half precision.
-    fuses_groups: bool = torch.torch_version.TorchVersion(torch.__version__) >= "2.14"
+    fuses_groups: bool = _FUSES_GROUPS
 
 
 def _is_device(value: object, kind: str = "") -> bool:
@@ -106,9 +108,18 @@ def _attention(
             if any(stride % _MASK_ALIGNMENT for stride in mask.stride()[:-1]) or mask.stride(-1) != 1:
                 mask = functional.pad(mask, (0, _MASK_ALIGNMENT - mask.shape[-1] % _MASK_ALIGNMENT))[..., :keys]
             mask = mask.expand(*query.shape[:-1], keys)
+        if grouped and not _FUSES_GROUPS:  # this torch's operation cannot go back through shared keys
+            key, value = (_for_each_head(it, query.shape[1]) for it in (key, value))
         training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value))
         efficient = torch.ops.aten._scaled_dot_product_efficient_attention
         return efficient(query, key, value, mask, training, dropout_p, is_causal, scale=scale)[0]  # type: ignore[no-any-return]
+
+
+def _for_each_head(shared: torch.Tensor, heads: int) -> torch.Tensor:
+    """Where values do not matter, a view keeps the same memory alive as a kernel that takes shared keys."""
+    if isinstance(shared, FakeTensor):
+        return shared[:, :1].expand(-1, heads, -1, -1)
+    return shared.repeat_interleave(heads // shared.shape[1], 1)
 
 
 def _unfused_attention(

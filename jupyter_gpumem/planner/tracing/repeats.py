@@ -41,6 +41,15 @@ def fake_of(
         return FakeTensor(mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), device)
 
 
+def _grouped_product(left: torch.Tensor, right: torch.Tensor, offs: Any = None, *_: Any, **__: Any) -> torch.Tensor:
+    """The product of a mixture of experts. On fake tensors torch refuses types that its real kernels take."""
+    groups = (len(offs if left.dim() == 2 else left),) if left.dim() == right.dim() else ()
+    return left.new_empty((*groups, left.shape[-2], right.shape[-1]))
+
+
+_SHAPES = {"aten::_grouped_mm": _grouped_product}
+
+
 def run_remembered(mode: FakeTensorMode, operation: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
     inputs: list[FakeTensor] = []
     try:
@@ -51,7 +60,7 @@ def run_remembered(mode: FakeTensorMode, operation: Any, arguments: Any, keyword
     if key in _results:
         return _make(mode, _results[key], inputs)
     with mode:
-        result = operation(*arguments, **keywords)
+        result = _SHAPES.get(operation.name(), operation)(*arguments, **keywords)
     if key is not None:
         if len(_results) >= _MOST:
             _results.clear()

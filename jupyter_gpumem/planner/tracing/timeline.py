@@ -92,6 +92,12 @@ class Step:
         return highest(self.blocks())[0]
 
     @property
+    def standing_bytes(self) -> int:
+        """What does not grow with the batch: the weights, their gradients, and all that the optimizer takes."""
+        gradients = (it for it in self.passes if it.role == "gradients")
+        return sum(it.size_bytes for it in (*self.resident, *self.state, *gradients)) + highest(self.update)[0]
+
+    @property
     def traced_peak_bytes(self) -> int:
         """Without the allowances."""
         return highest([block for block in self.blocks() if block.operation != ALLOWANCE])[0]

@@ -1,0 +1,218 @@
+"""`plan()` on a machine with no GPU. `test_cuda.py` holds its figures against the allocator."""
+
+import ast
+import json
+import os
+import pickle
+import random
+import signal
+import sys
+
+import pytest
+import torch
+import transformers
+
+from jupyter_gpumem import plan
+from jupyter_gpumem.model.sizes import GIB
+from jupyter_gpumem.planner.configs.job import PlanError
+from jupyter_gpumem.sizing.savings import rank
+
+TEXT = {"vocab_size": 8000, "hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
+
+
+def llama(layers=2, **more):
+    return transformers.LlamaConfig(num_hidden_layers=layers, **TEXT | more)
+
+
+def wide():
+    """1.35 billion weights in two layers, which trace fast."""
+    return llama(hidden_size=8192, intermediate_size=16384, num_attention_heads=64, vocab_size=1000)
+
+
+@pytest.mark.parametrize(
+    ("config", "kind"),
+    [
+        (llama(), "LlamaForCausalLM"),
+        (transformers.BertConfig(num_hidden_layers=1, **TEXT), "BertForMaskedLM"),
+        (transformers.BertConfig(num_hidden_layers=1, is_decoder=True, **TEXT), "BertLMHeadModel"),
+        (
+            transformers.BertConfig(num_hidden_layers=1, architectures=["BertForSequenceClassification"], **TEXT),
+            "BertForSequenceClassification",
+        ),
+        (transformers.BartConfig(encoder_layers=1, decoder_layers=1), "BartForConditionalGeneration"),
+        (transformers.ResNetConfig(depths=[1, 1, 1, 1]), "ResNetForImageClassification"),
+        (transformers.MixtralConfig(num_hidden_layers=1, num_key_value_heads=2, **TEXT), "MixtralForCausalLM"),
+    ],
+)
+def test_the_weights_and_the_state_are_those_of_the_real_model(config, kind):
+    said = plan(config, batch=2)
+    with torch.device("meta"):
+        weights = sum(it.nbytes for it in getattr(transformers, kind)(config).parameters())
+    assert said.job.startswith(f"Training {kind} ")
+    assert said.breakdown.parameters == weights
+    assert said.breakdown.optimizer >= 2 * weights
+    assert sum(it.bytes for it in said.modules) == said.peak_bytes
+    assert (said.fits, said.largest_batch, said.ways, said.smallest_card) == (None, None, (), "T4")
+
+
+def test_repeated_layers_are_folded_and_each_has_its_own_share():
+    modules = {it.name: it for it in plan(llama(3), batch=8, length=512).modules}
+    mlp = modules["model.layers.*.mlp"]
+    assert (mlp.count, mlp.parts.parameters, mlp.parts.optimizer // mlp.parts.parameters) == (
+        3,
+        3 * 3 * 256 * 512 * 4,
+        2,
+    )
+    assert mlp.parts.activations == 3 * 8 * 512 * (4 * 512) * 4
+    assert modules["LlamaForCausalLM itself"].parts.other >= 2 * 8 * 512 * 8000 * 4  # the gradients of the loss
+
+
+def test_a_long_generation_ends_with_the_whole_cache():
+    said = plan(llama(4), task="generate", batch=64, length=8, new_tokens=2000, dtype="fp16")
+    cache = sum(it.bytes for it in said.activations if "cache" in it.operation)
+    assert said.phase == "token"
+    assert 1 <= cache / (2 * 4 * 64 * 2007 * 256 * 2) <= 1.25  # one layer of the four is being copied
+    assert plan(llama(4), task="generate", batch=64, length=2000, new_tokens=8).phase == "prompt"
+
+
+def test_a_sliding_window_stops_the_cache():
+    config = transformers.MistralConfig(num_hidden_layers=2, num_key_value_heads=4, sliding_window=64, **TEXT)
+    short, long = (plan(config, task="generate", batch=64, length=8, new_tokens=it).peak_bytes for it in (100, 1000))
+    assert long < 1.05 * short
+
+
+def test_savings_are_combined_and_the_least_change_comes_first():
+    said = plan(wide(), batch=8, length=1024, memory="T4")
+    assert (said.fits, said.largest_batch, said.smallest_card) == (False, 0, "A100-40GB")
+    kinds = [set(it.kind.split("+")) for it in said.ways]
+    assert kinds[0] >= {"accumulation", "adafactor"} and "lora" in kinds[1]
+    assert [rank(it) for it in kinds] == sorted(map(rank, kinds))
+    for way in said.ways:
+        assert way.fits and way.cost and way.peak_bytes < 15 * GIB
+        assert "TrainingArguments(" in way.trainer_code and "optimizer.zero_grad()" in way.torch_code
+        assert ast.parse(way.trainer_code).body and ast.parse(way.torch_code).body
+        assert "bfloat16" not in way.torch_code  # a T4 does not compute in it
+
+
+def test_quantized_figures_are_labelled_and_weights_in_float16_are_never_trained():
+    said = plan(wide(), batch=1, length=128, memory="3GiB")
+    assert said.ways and all(it.computed and "lora" in it.kind for it in said.ways)
+    assert "computed, and not traced" in repr(said)
+
+
+def test_where_nothing_fits_it_names_the_card_that_would():
+    said = plan(wide(), task="generate", new_tokens=2, memory="1GiB")
+    assert [(it.kind, it.fits) for it in said.ways] == [("half+4-bit", False)]
+    assert "smallest common card for the leanest one is the T4" in said.advice
+
+
+def test_it_is_tight_near_the_limit_and_the_chart_divides_the_batches_as_the_verdict_does():
+    job = {"length": 512, "memory": "4GiB"}
+    largest = plan(llama(), **job).largest_batch
+    easy, tight, over = (plan(llama(), batch=it, **job) for it in (largest // 2, largest, largest + 1))
+    assert [(it.fits, it.tight) for it in (easy, tight, over)] == [(True, False), (True, True), (False, False)]
+    assert "but it is tight" in repr(tight) and tight.ways[0].kind == "accumulation"
+    assert tight.peak_bytes <= over.figure().layout.shapes[0].y0 * GIB < over.peak_bytes
+
+
+def test_a_card_without_bfloat16_builds_the_table_of_scores():
+    old, new = (plan(llama(), length=2048, dtype=torch.bfloat16, memory=it) for it in ("T4", "L4"))
+    assert old.peak_bytes - new.peak_bytes > 2 * 4 * 2048**2 * 4
+    assert "does not compute in bfloat16" in repr(old)
+
+
+def test_it_leaves_the_config_and_the_process_as_they_were(capfd):
+    config = transformers.OPTConfig(num_hidden_layers=2, layerdrop=0.9)
+    before = config.to_dict(), random.getstate(), torch.get_rng_state().tolist(), dict(os.environ)
+    first = plan(config, dtype="float16", lora=4, memory="T4")
+    assert pickle.loads(pickle.dumps(first)) == first
+    assert (config.to_dict(), random.getstate(), torch.get_rng_state().tolist(), dict(os.environ)) == before
+    assert torch.ones(1).dtype is torch.float32 and capfd.readouterr() == ("", "")
+    config.layerdrop = 0.0
+    assert plan(config, dtype="float16", lora=4).peak_bytes == first.peak_bytes
+
+
+def test_ctrl_c_at_any_moment_stops_it_cleanly_and_the_work_can_go_on():
+    def job():
+        return plan(llama(1), batch=64, length=512, memory="2GiB")
+
+    def interrupted(work, at):
+        calls = 0
+
+        def count(frame, event, argument):
+            nonlocal calls
+            if event == "call" and (calls := calls + 1) == at:
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGINT)
+
+        sys.setprofile(count)
+        try:
+            work()
+        finally:
+            sys.setprofile(None)
+
+    whole, said = job().to_dict(), job()
+    for at in random.Random(0).sample(range(5000, 30_000), 12):
+        with pytest.raises(KeyboardInterrupt):
+            interrupted(job, at)
+        assert (torch.ones(2) * 2).tolist() == [2, 2] and torch.is_grad_enabled()
+        assert not torch._C._len_torch_dispatch_stack() and not torch._C._len_torch_function_stack()
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    with pytest.raises(KeyboardInterrupt):
+        interrupted(said.to_dict, 30_000)
+    assert said.to_dict() == whole
+
+
+@pytest.mark.parametrize(
+    ("model", "job", "words"),
+    [
+        (llama(), {"length": 4000}, "has 2,048 positions, so it cannot take 4,000"),
+        (llama(), {"task": "generate", "length": 2000, "new_tokens": 49}, "2,000 tokens of prompt with 49 new"),
+        (
+            transformers.RobertaConfig(num_hidden_layers=1, max_position_embeddings=514),
+            {"length": 513},
+            "512 positions",
+        ),
+        (llama(), {"memory": 15}, "no unit"),
+        (llama(), {"memory": "T5"}, "not a known card"),
+        (llama(), {"task": "tune"}, "'train' or 'generate', not 'tune'"),
+        (llama(), {"dtype": "int8"}, "dtype must be"),
+        (llama(), {"batch": 0}, "batch must be a whole number"),
+        (llama(), {"lora": True}, "the adapter's rank"),
+        (llama(), {"new_tokens": 5}, 'is for the task "generate"'),
+        (llama(), {"task": "generate", "checkpointing": True}, 'are for the task "train"'),
+        (transformers.BertConfig(num_hidden_layers=1), {"task": "generate"}, "does not generate"),
+        (transformers.WhisperConfig(), {}, "no language model and no image classifier"),
+        (torch.nn.Linear(2, 2), {}, "use `estimate"),
+        ("./no/such/folder", {}, "is no folder here"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(model, job, words):
+    with pytest.raises(PlanError, match=words):
+        plan(model, **job)
+
+
+def test_a_folder_its_file_and_a_live_model_give_the_same_plan(tmp_path):
+    llama().save_pretrained(folder := tmp_path / "it's mine")
+    models = (llama(), folder, f"{folder}/", folder / "config.json", transformers.LlamaForCausalLM(llama()))
+    assert len({plan(it).peak_bytes for it in models}) == 1
+    assert repr(str(folder)) in plan(folder, batch=64, memory="2GiB").ways[0].torch_code
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("config.json", {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "needs code from the hub"),
+        ("config.json", {"model_type": "unheard-of"}, "does not know the architecture"),
+        ("config.json", {"hidden_size": 8}, "with a `model_type`"),
+        ("config.json", '\ufeff{"model_type": "gpt2"}', "not JSON in plain UTF-8"),
+        ("adapter_config.json", {}, "has an adapter"),
+    ],
+)
+def test_a_folder_that_cannot_be_planned_says_why_and_runs_no_code(tmp_path_factory, name, content, words):
+    folder = tmp_path_factory.mktemp("folder")
+    (folder / name).write_text(content if isinstance(content, str) else json.dumps(content), "utf-8")
+    (folder / "mine.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    with pytest.raises(PlanError, match=words):
+        plan(folder)
+    assert not (folder / "ran").exists()
