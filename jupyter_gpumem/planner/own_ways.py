@@ -46,7 +46,7 @@ class OwnWays:
         with on_screen() as say, libraries_silenced():
             if room and not room.fits_easily(step):
                 self._say = say
-                ways = [search.as_way(self, it, room) for it in search.search(self, room)]
+                ways = [search.as_way(self, it, room) for it in search.search(self, room, step.peak_bytes)]
                 advice = "" if ways or room.fits(step) else self._when_nothing_fits()
             options = set(self.options())
             alone = [it for it in _ALONE if frozenset({it}) in options and it not in (way.kind for way in ways)]

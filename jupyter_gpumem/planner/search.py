@@ -50,7 +50,7 @@ def combinations(*choices: Iterable[str]) -> Iterator[Savings]:
         yield frozenset(kind for it in picked for kind in it.split("+") if kind)
 
 
-def search(subject: Subject, room: Room) -> list[Trial]:
+def search(subject: Subject, room: Room, peak_bytes: int) -> list[Trial]:
     """A combination is left out if a part of it fits easily, or if it changes the job more than one that does."""
     found: list[Trial] = []
     enough: list[Savings] = []
@@ -64,10 +64,12 @@ def search(subject: Subject, room: Room) -> list[Trial]:
             if any(it <= savings or (changes and that_change_the_job(it) == changes) for it in enough):
                 continue
             trial = _attempt(subject, savings, room)
-            if trial and room.fits_easily(trial.step):
+            if trial is None or trial.step.peak_bytes >= 0.99 * peak_bytes:  # it could fit only by a lucky layout
+                continue
+            if room.fits_easily(trial.step):
                 enough.append(savings)
                 found.append(trial)
-            elif trial and not found and room.fits(trial.step):  # a tight way counts only as the least change of all
+            elif not found and room.fits(trial.step):  # a tight way counts only as the least change of all
                 found.append(trial)
             if len(found) == _MOST:
                 return found

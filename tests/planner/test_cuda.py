@@ -108,7 +108,7 @@ def test_the_code_of_each_way_runs_as_given_within_the_limit(job):
         for way in ways:
             for code in filter(None, (way["torch_code"], way["trainer_code"])):
                 true = kernel.value(f"peak_of_code({code!r}, said.budget.usable_bytes)")
-                assert true == pytest.approx(way["peak_bytes"], rel=0.15), code
+                assert 0.75 * way["peak_bytes"] < true < 1.1 * way["peak_bytes"], code
 
 
 def test_the_post_mortem_gives_a_plan_line_that_runs(tmp_path):

@@ -123,6 +123,7 @@ def test_a_card_without_bfloat16_builds_the_table_of_scores():
 
 def test_it_leaves_the_config_and_the_process_as_they_were(capfd):
     config = transformers.OPTConfig(num_hidden_layers=2, layerdrop=0.9)
+    plan(llama(), lora=4)  # the libraries set variables when they are imported
     before = config.to_dict(), random.getstate(), torch.get_rng_state().tolist(), dict(os.environ)
     first = plan(config, dtype="float16", lora=4, memory="T4")
     assert pickle.loads(pickle.dumps(first)) == first
@@ -143,7 +144,7 @@ def test_ctrl_c_at_any_moment_stops_it_cleanly_and_the_work_can_go_on():
             nonlocal calls
             if event == "call" and (calls := calls + 1) == at:
                 sys.setprofile(None)
-                signal.raise_signal(signal.SIGINT)
+                signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)  # as if the signal came in that frame
 
         sys.setprofile(count)
         try:

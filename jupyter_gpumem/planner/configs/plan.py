@@ -104,7 +104,7 @@ class Plan:
     def _search(self) -> dict[str, Any]:
         if self._room is None or (self._fits and not self._is_tight):
             return {}
-        trials, advice = search.search(self._ways, self._room), ""
+        trials, advice = search.search(self._ways, self._room, self._step.peak_bytes), ""
         if not trials and not self._fits:
             advice = "No combination of savings fits."
             if found := search.last_resort(self._ways):

@@ -44,8 +44,11 @@ def _without_handover(function: Any) -> Any:
 class StandIns(TorchFunctionMode):
     """Gives the step a stand-in for each of the user's tensors that a backward pass could reach."""
 
-    def __init__(self, tracker: Tracker, call: Call | None, exits: ExitStack) -> None:
+    def __init__(
+        self, tracker: Tracker, call: Call | None, exits: ExitStack, check_interrupt: Callable[[], None]
+    ) -> None:
         super().__init__()
+        self._check_interrupt = check_interrupt
         self.tracker, self.call, self.exits = tracker, call, exits
         self.pairs: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._stand_ins: set[int] = set()
@@ -122,6 +125,8 @@ class StandIns(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = map_tensors(self._swap, (tuple(args), kwargs or {}))
         self.tracker.end_preparation()
+        if getattr(func, "__name__", "") != "__get__":  # C++ may read an attribute where it cannot take an exception
+            self._check_interrupt()
         if func in RECURRENT:
             self.tracker.allow(
                 recurrent_workspace(func, args, on_cuda=self.call is not None or args[0].is_cuda),

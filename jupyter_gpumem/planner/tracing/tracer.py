@@ -118,14 +118,16 @@ class Tracer:
                 exits.enter_context(autocast_redirected())
             in_ram = not self.for_cuda and self.device.type == "cpu"
             tracker = Tracker(self._fake_mode, self.device, self._places, real=real, in_ram=in_ram)
-            tracker.says_no, tracker.check_interrupt = self._says_no, check_interrupt
+            tracker.says_no = self._says_no
             exits.callback(setattr, self, "mark", self.mark)
             self.mark = tracker.mark
             exits.callback(lambda: self._fakes.extend(it for it in tracker.fakes if it() is not None))
             surroundings = Surroundings(self.step, exits)
             tracker.old_arrays = surroundings.arrays
             self._files.enter(exits)
-            stand_ins = StandIns(tracker, AsCuda(tracker, self._kernels) if self.as_cuda else None, exits)
+            stand_ins = StandIns(
+                tracker, AsCuda(tracker, self._kernels) if self.as_cuda else None, exits, check_interrupt
+            )
             stand_ins.move_into(self.model)
             if optimizer is not None:
                 stand_ins.move_into(optimizer)

@@ -85,7 +85,6 @@ class Tracker(TorchDispatchMode):
         super().__init__()
         self.fake_mode, self.device, self.places, self.real = fake_mode, device, places, real
         self.says_no = False  # to `if tensor:`, where the value is unknown
-        self.check_interrupt: Callable[[], None] = lambda: None
         self.in_ram = in_ram  # False when the CPU only stands in for a GPU
         self.old_arrays: list[tuple[int, int]] = []
         self.fakes: list[weakref.ref[Any]] = []  # the storages of all fake tensors that the step has seen
@@ -154,7 +153,6 @@ class Tracker(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is _DEVICE:
             return args[0].fake_device
-        self.check_interrupt()
         self.end_preparation()
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
