@@ -14,7 +14,7 @@ _POINTS = 12
 
 def outlook(batches: Batches, batch: int, room: Room | None) -> dict[str, Any]:
     largest = _largest(batches, batch, room) if room else None
-    end = max(8, batch, largest or batch * 2) * 5 // 4
+    end = max(8, batch, batch * 2 if largest is None else largest) * 5 // 4
     marks = {1, batch, largest or 1, *(max(1, end * n // _POINTS) for n in range(1, _POINTS + 1))}
     curve = tuple(Point(mark, batches.near(mark).peak_bytes) for mark in sorted(marks))
     room_bytes = room.bytes if room else None

@@ -217,3 +217,13 @@ def test_a_folder_that_cannot_be_planned_says_why_and_runs_no_code(tmp_path_fact
     with pytest.raises(PlanError, match=words):
         plan(folder)
     assert not (folder / "ran").exists()
+
+
+def test_a_way_counts_an_output_layer_that_only_the_checkpoint_has(tmp_path):
+    settings = {"model_type": "t5", "num_layers": 1, "vocab_size": 100_000, "decoder_start_token_id": 0}
+    peaks = []
+    for is_tied in (True, False):
+        (tmp_path / "config.json").write_text(json.dumps(settings | {"tie_word_embeddings": is_tied}))
+        said = plan(tmp_path, task="generate", length=8, new_tokens=2, memory="601MiB")
+        peaks.append(said.ways[0].peak_bytes)
+    assert peaks[1] - peaks[0] == pytest.approx(100_000 * 512 * 2, rel=0.05)

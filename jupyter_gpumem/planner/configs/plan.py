@@ -130,7 +130,7 @@ class Plan:
     def _notes(self) -> Iterator[str]:
         job, config, room = self._job, self._source.config, self._room
         if room is None:
-            yield 'This machine has no NVIDIA GPU. To see whether it fits, give a card or size as `memory`, like "T4".'
+            yield 'No NVIDIA GPU was found here. To see whether it fits, give a card or size as `memory`, like "T4".'
         if job.dtype == "bfloat16" and room and not room.has_bfloat16:
             yield (
                 "This takes a card that computes in bfloat16, which a T4 or a V100 does not."
@@ -139,17 +139,17 @@ class Plan:
             )
         if job.dtype == "float16" and job.trains and not job.lora:
             yield "Training weights that are in float16 mostly ends in NaN. Use mixed precision, bfloat16 or LoRA."
-        if (saved := str(getattr(config, "dtype", "")).removeprefix("torch.")) in (
-            "float16",
-            "bfloat16",
-        ) and job.dtype == "float32":
+        saved = str(getattr(config, "dtype", "")).removeprefix("torch.")
+        if saved.endswith("float16") and job.dtype == "float32":
             yield f"The weights are saved in {saved}. This plan is for float32, and `dtype` changes that."
+        if self._source.unties:
+            yield "The checkpoint has an output layer of its own, which its config hides. Only the ways count that."
         if getattr(config, "quantization_config", None):
             yield f"The checkpoint is quantized. This plan is for its weights in {job.dtype}, which take more."
         if not job.trains:
             yield "This is for greedy decoding. Each further beam or answer for a prompt counts as one more sample."
         if job.trains and not torch.version.cuda and shares_keys(config):
-            yield "This is for torch 2.14 or later. Before that, this model's attention can take far more: plan there."
+            yield "This is for torch 2.14 or later. With an older one, this model's attention can take far more."
 
 
 def _room(card: Card | None) -> Room | None:

@@ -37,7 +37,8 @@ def figure(prediction: Prediction) -> Any:
     own = {"x": [prediction.batch], "y": [prediction.peak_bytes / factor], "marker": {"color": ORANGE, "size": 11}}
     chart.add_scatter(**own, name="this batch", mode="markers", hovertemplate=hover)
     if (room := prediction.room_bytes) is not None:
-        label = {"annotation_text": _label(prediction), "annotation_position": "top left"}
+        side = "right" if 2 * room < top else "left"  # away from the curve
+        label = {"annotation_text": _label(prediction), "annotation_position": f"top {side}"}
         chart.add_hline(room / factor, line={"color": _LIMIT, "dash": "dash"}, **label)
     axis = {"gridcolor": _GRID, "zerolinecolor": GREY, "rangemode": "tozero"}
     return chart.update_layout(
@@ -75,7 +76,8 @@ def _drawing(prediction: Prediction) -> str:
     if (room := prediction.room_bytes) is not None:
         level = y(room)
         shapes.append(f'<path d="M{left} {level}H{right}" stroke="{_LIMIT}" stroke-width="2" stroke-dasharray="6"/>')
-        shapes.append(text(left + 4, level - 5, _label(prediction), "start", _LIMIT))
+        at_x, anchor = (right - 4, "end") if 2 * room < top else (left + 4, "start")
+        shapes.append(text(at_x, level - 5, _label(prediction), anchor, _LIMIT))
     return svg_image("".join(shapes), _WIDTH, _HEIGHT, "The predicted peak for each batch size")
 
 
