@@ -227,3 +227,10 @@ def test_a_way_counts_an_output_layer_that_only_the_checkpoint_has(tmp_path):
         said = plan(tmp_path, task="generate", length=8, new_tokens=2, memory="601MiB")
         peaks.append(said.ways[0].peak_bytes)
     assert peaks[1] - peaks[0] == pytest.approx(100_000 * 512 * 2, rel=0.05)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_modes_of_the_caller_change_nothing(mode):
+    with mode():
+        inside = plan(llama(), batch=8).peak_bytes
+    assert inside == plan(llama(), batch=8).peak_bytes

@@ -35,7 +35,7 @@ _AS_ASKED: frozenset[str] = frozenset()
 class Plan:
     def __init__(self, model: object, job: Job, say: Say) -> None:
         self._room = _room(job.card)
-        with libraries_silenced():
+        with _apart_from_the_caller():
             self._source = find_source(model, say)
             config = self._source.config
             self._head = heads.head_of(config)
@@ -79,7 +79,7 @@ class Plan:
 
     @contextmanager
     def _working(self, progress: Progress) -> Iterator[None]:
-        with progress() as self._traces.say, libraries_silenced():
+        with progress() as self._traces.say, _apart_from_the_caller():
             yield
 
     @cached_property
@@ -150,6 +150,12 @@ class Plan:
             yield "This is for greedy decoding. Each further beam or answer for a prompt counts as one more sample."
         if job.trains and not torch.version.cuda and shares_keys(config):
             yield "This is for torch 2.14 or later. With an older one, this model's attention can take far more."
+
+
+@contextmanager
+def _apart_from_the_caller() -> Iterator[None]:
+    with libraries_silenced(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+        yield
 
 
 def _room(card: Card | None) -> Room | None:
