@@ -22,7 +22,7 @@ from jupyter_gpumem.planner.tracing.timeline import MARK, NEVER, Block, Step
 
 _CACHE = "the cache of keys and values"
 _STEADY = 3  # the first token that is made as all later ones are, and lets go of what another such token made
-_MOST_TOKENS = 200  # in the timeline
+_MOST_TOKENS, _MOST_BLOCKS = 200, 100_000  # in the timeline; a deep model gets fewer tokens, spread as evenly
 
 
 class _Enough(Exception):
@@ -60,7 +60,8 @@ def whole_run(trace: Callable[[int, int], Step], new_tokens: int) -> Step:
         first = _of_token(blocks, _STEADY)
         last = _of_token(_by_token(trace(new_tokens - _STEADY, _STEADY + 1)), _STEADY)
         blocks = [it for it in blocks if it.born < _STEADY]
-        blocks += _repeated(first, last, min(new_tokens - _STEADY + 1, _MOST_TOKENS))
+        count = min(new_tokens - _STEADY + 1, _MOST_TOKENS, max(32, _MOST_BLOCKS // len(last)))
+        blocks += _repeated(first, last, count)
     end = int(max(it.born for it in blocks)) + 1
     passes = [replace(it, died=min(it.died, end)) for it in blocks]
     return replace(start, passes=passes, workspaces=[replace(it, born=1.5) for it in start.workspaces])
