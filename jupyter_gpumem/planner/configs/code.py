@@ -40,6 +40,8 @@ class Code:
         settings |= {"learning_rate": 2e-4} if recipe.lora else {}
         lines = ["arguments = transformers.TrainingArguments(", *(f"    {it}," for it in _keywords(settings))]
         lines += ['    save_strategy="no",  # take this out to keep what your own data trains', ")"]
+        # It has no public switch, and CUDA_VISIBLE_DEVICES does nothing in a kernel that has started CUDA.
+        lines += ["arguments._n_gpu = 1  # the plan is for one GPU; with several, each would get a batch of this size"]
         collator = []
         if self._interpolates:
             lines += ["", "def collate(rows):", "    batch = transformers.default_data_collator(rows)"]
