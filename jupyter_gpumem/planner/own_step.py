@@ -17,6 +17,7 @@ from jupyter_gpumem.planner.batches import MOST, Batches
 from jupyter_gpumem.planner.budget import Room, empty_card, room_in_ram, room_on, smallest_card
 from jupyter_gpumem.planner.outlook import outlook
 from jupyter_gpumem.planner.own_ways import OwnWays
+from jupyter_gpumem.planner.progress import Progress
 from jupyter_gpumem.planner.result import Estimate
 from jupyter_gpumem.planner.tracing.as_cuda import Kernels
 from jupyter_gpumem.planner.tracing.timeline import Step
@@ -61,7 +62,7 @@ class OwnStep:
             )
         return batch
 
-    def estimate(self, sizes: dict[str, Any]) -> Estimate:
+    def estimate(self, sizes: dict[str, Any], progress: Progress) -> Estimate:
         tracer, room = self.tracer, self.room
         _check_call(tracer.step, sizes)
         name = next((name for name in _BATCH_NAMES if name in sizes), None)
@@ -76,7 +77,7 @@ class OwnStep:
             except Exception:  # the step runs at the user's batch size and not at ours, which leaves its peak as it is
                 name = ""
             else:
-                more |= ways.find(step, room)
+                more |= ways.find(step, room, progress)
         tracer.check_nothing_is_left()
         verdict, peak = self._verdict(step), step.at_peak()
         return Estimate(

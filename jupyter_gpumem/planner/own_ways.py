@@ -15,7 +15,7 @@ from jupyter_gpumem.model.quiet import libraries_silenced
 from jupyter_gpumem.planner import search
 from jupyter_gpumem.planner.budget import Room
 from jupyter_gpumem.planner.checkpointing import checkpointing
-from jupyter_gpumem.planner.progress import Say, on_screen
+from jupyter_gpumem.planner.progress import Progress, Say
 from jupyter_gpumem.planner.tracing.errors import TraceError
 from jupyter_gpumem.planner.tracing.timeline import Step
 from jupyter_gpumem.planner.tracing.tracer import Tracer
@@ -39,11 +39,11 @@ class OwnWays:
         self._say: Say = lambda text: None
         self._has_state = False
 
-    def find(self, step: Step, room: Room | None) -> dict[str, Any]:
+    def find(self, step: Step, room: Room | None, progress: Progress) -> dict[str, Any]:
         """The combinations that fit, if the step does not. Then each of the common savings alone."""
         self._has_state = 4 * sum(it.size_bytes for it in step.state) > sum(it.size_bytes for it in step.resident)
         ways, advice = [], ""
-        with on_screen() as say, libraries_silenced():
+        with progress() as say, libraries_silenced():
             if room and not room.fits_easily(step):
                 self._say = say
                 ways = [search.as_way(self, it, room) for it in search.search(self, room, step.peak_bytes)]

@@ -37,9 +37,11 @@ def plan(
     lora: the rank of a LoRA adapter to train in place of the weights.
     """
     from jupyter_gpumem.planner.configs.start import start
+    from jupyter_gpumem.shell.progress import on_screen
 
     sizes: dict[str, Any] = {"batch": batch, "length": length, "new_tokens": new_tokens, "memory": memory}
-    return start(model, task=task, dtype=dtype, optimizer=optimizer, lora=lora, checkpointing=checkpointing, **sizes)
+    training: dict[str, Any] = {"optimizer": optimizer, "lora": lora, "checkpointing": checkpointing}
+    return start(model, on_screen, task=task, dtype=dtype, **training, **sizes)
 
 
 def estimate(
@@ -61,7 +63,9 @@ def estimate(
     target: "cuda" predicts for an NVIDIA GPU, even on a machine that has none.
     measure: extrapolate from real runs of 2 and 3 samples, for a step that needs its data.
     """
-    return _own_step(step, model, optimizer, memory, target, measure).estimate(sizes)
+    from jupyter_gpumem.shell.progress import on_screen
+
+    return _own_step(step, model, optimizer, memory, target, measure).estimate(sizes, on_screen)
 
 
 def largest_batch(

@@ -6,11 +6,11 @@ import sys
 from typing import Any
 
 from jupyter_gpumem.planner.configs.job import read_job
-from jupyter_gpumem.planner.progress import Progress, on_screen
+from jupyter_gpumem.planner.progress import Progress
 from jupyter_gpumem.planner.result import Estimate
 
 
-def start(model: object, progress: Progress = on_screen, **keywords: Any) -> Estimate:
+def start(model: object, progress: Progress, **keywords: Any) -> Estimate:
     job = read_job(**keywords)
     with progress() as say:
         if "transformers.modeling_utils" not in sys.modules:

@@ -20,6 +20,7 @@ class _Parser(argparse.ArgumentParser):
 
 def run(context: Context, words: list[str]) -> None:
     from jupyter_gpumem.planner.configs.start import start
+    from jupyter_gpumem.shell.progress import on_screen
 
     parser = _Parser(prog="%gpumem plan", description=f"{SUMMARY}.", allow_abbrev=False)
     add_options(parser)
@@ -28,7 +29,7 @@ def run(context: Context, words: list[str]) -> None:
     check_options(COMMAND, [it.partition("=")[0].replace("_", "-") for it in words if it.startswith("--")])
     options = parser.parse_args(words)
     try:
-        said = start(options.model, **keywords(options))
+        said = start(options.model, on_screen, **keywords(options))
         said.to_dict()  # all the work, here: `display` would swallow an error in it
     except PlanError as error:
         raise UsageError(f"%gpumem plan: {error}") from None
