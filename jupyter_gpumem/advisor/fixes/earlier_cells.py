@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.effects import first_of
-from jupyter_gpumem.advisor.source.parsing import parse
-from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.parsing import MAGIC, parse
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
 from jupyter_gpumem.advisor.source.syntax import is_call_of, names_in, nodes_of, root_name
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.report import Fix
@@ -28,6 +28,13 @@ class Statement:
     cell: Code
     node: ast.stmt
     old: ast.stmt | None  # None if an edit has changed or added it
+    source: str = ""  # the cell after the edits
+
+    @property
+    def text(self) -> str:
+        if MAGIC in self.reads:
+            raise CannotRewrite("a magic would have to run again")
+        return Rewrite(Code(self.source)).as_written(self.node)
 
     @property
     def binds(self) -> set[str]:
@@ -54,12 +61,13 @@ def earlier_statements(evidence: Evidence, fix: Fix, failed: Code) -> list[State
     latest = {it.cell_id or it.text: it for it in cells[: cells.index(failed) + 1]}
     found = []
     for cell in (it for it in cells if it is not failed and (it in latest.values() or it.execution_count in sources)):
-        old, new = parse(cell.text), parse(sources.get(cell.execution_count or 0, cell.text))
+        source = sources.get(cell.execution_count or 0, cell.text)
+        old, new = parse(cell.text), parse(source)
         if old and new:
             ran = [it for it in old.tree.body if cell.stopped_at is None or (it.end_lineno or 0) < cell.stopped_at]
             same = {ast.dump(it): it for it in old.tree.body} if old is not new else {}
             pairs = ((it, it if old is new else same.get(ast.dump(it))) for it in new.tree.body)
-            found += [Statement(cell, node, before) for node, before in pairs if before is None or before in ran]
+            found += [Statement(cell, node, was, source) for node, was in pairs if was is None or was in ran]
     return found
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
@@ -13,7 +12,6 @@ from jupyter_gpumem.advisor.fixes.steps import FREE, failed_cell, is_made_again,
 from jupyter_gpumem.advisor.flow.effects import first_of
 from jupyter_gpumem.advisor.phrases import listed
 from jupyter_gpumem.advisor.proof.conditions import Condition, offer
-from jupyter_gpumem.advisor.source.parsing import MAGIC
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.facts.jobs import Training
@@ -43,9 +41,7 @@ def retry(
     _require_no_lost_training(evidence, failed, again)
     cells = list(dict.fromkeys(it.cell for it in again))
     is_whole = all(it in again or it.is_import for it in statements if it.cell in cells)
-    code = [] if is_whole else [ast.unparse(it.node) for it in again]
-    if any(MAGIC in it for it in code):
-        raise CannotRewrite("a magic would have to run again")
+    code = [] if is_whole else [it.text for it in again]
     renewed = {name for it in again for name in it.binds - it.reads}
     in_the_way = (it for it in _large_names(evidence) if it in renewed or is_made_again(evidence, it, [failed]))
     release = list(dict.fromkeys([*release, *in_the_way]))

@@ -45,7 +45,18 @@ class Rewrite:
     def text(self, node: Node) -> str:
         """The node as it is written, if that is on one line."""
         (line, start), (last, end) = self.start(node), self.end(node)
-        return self._lines[line - 1][start:end] if line == last else ast.unparse(node)
+        if line == last:
+            return self._lines[line - 1][start:end]
+        if any(self._lines[at].strip() != self._parsed.lines[at].strip() for at in range(line - 1, last)):
+            raise CannotRewrite("the code has pasted data or a magic in it")  # which its syntax tree lacks
+        return ast.unparse(node)
+
+    def as_written(self, statement: ast.stmt) -> str:
+        """A statement at the top level, to run by itself."""
+        first, (last, end) = self._first_line(statement), self.end(statement)
+        lines = [*self._lines[first - 1 : last - 1], self._lines[last - 1][:end]]
+        margin = lines[0][: self._parsed.margin]
+        return "\n".join([lines[0][self.start(statement)[1] :], *(it.removeprefix(margin) for it in lines[1:])])
 
     def operand(self, node: ast.expr) -> str:
         return self.text(node) if isinstance(node, _BINDS_TIGHTLY) else f"({self.text(node)})"

@@ -1,13 +1,16 @@
 """Whatever the layout, each rewrite parses, keeps every comment and string, and changes only what it means to."""
 
 import ast
+import textwrap
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jupyter_gpumem.advisor.advise import advise
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.source.parsing import parse
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
 from jupyter_gpumem.model.evidence import Code, Snapshot
 from jupyter_gpumem.model.holdings import GraphFacts, Holding, Part
 from jupyter_gpumem.model.paths import Root
@@ -107,3 +110,30 @@ def test_each_rewrite_parses_and_keeps_the_users_text(notebook):
         assert strings(source) <= strings(edit.source)
         assert all(edit.source.count(magic) == source.count(magic) for magic in ("%%gpumem", "%%time", "%env", "!echo"))
         assert ("\r\n" in edit.source) == ("\r\n" in source)
+
+
+PASTED = f"[{', '.join(map(str, range(2000)))}]"
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        f"loader = DataLoader({PASTED}, batch_size=8)",
+        "a, é = (\n    1,  # why\n    '''x\n  y''',\n)",
+        "@decorated\ndef step(size=8):\n    return size",
+        "%time model = Net('ß')",
+    ],
+    ids=["pasted data", "comment", "decorator", "timed"],
+)
+@pytest.mark.parametrize("margin", ["", "  "])
+def test_a_statement_that_runs_again_is_what_the_user_wrote(statement, margin):
+    text = textwrap.indent(f"first = 'ü'\n{statement}\nlast = 2", margin)
+    assert Rewrite(Code(text)).as_written(parse(text).tree.body[1]) == statement
+
+
+def test_pasted_data_is_never_written_out_from_the_syntax_tree():
+    text = f"x = 1; y = f({PASTED},\n    2)  # z"
+    rewrite, statement = Rewrite(Code(text)), parse(text).tree.body[1]
+    assert rewrite.as_written(statement) == f"y = f({PASTED},\n    2)"
+    with pytest.raises(CannotRewrite, match="pasted data"):
+        rewrite.text(statement.value)
