@@ -17,12 +17,8 @@ Result = TypeVar("Result")
 
 _SPARES = 60_000  # the first scan imports the advisor, which makes about half as many
 
-
-class _Spare:
-    __slots__ = ("unused",)  # with a slot the collector counts it, and unlike a list or a tuple it is never recycled
-
-
-_spares: list[_Spare] = []
+# The collector counts an empty dict, and before Python 3.14 it neither visits one nor lists it in `gc.get_objects()`.
+_spares: list[dict[None, None]] = []
 
 
 def stock_up() -> None:
@@ -48,13 +44,14 @@ def unnoticed(work: Callable[[], Result]) -> Result:
         gc.disable()
         return work()
     finally:
-        excess = gc.get_count()[0] - count
-        if excess > 0:
-            del _spares[-excess:]
-        _add(-excess)
+        for _ in range(2):  # Python recycles a few dicts without counting them, which the second turn makes up for
+            excess = gc.get_count()[0] - count
+            if excess > 0:
+                del _spares[-excess:]
+            _add(-excess)
         if enabled:
             gc.enable()
 
 
 def _add(count: int) -> None:
-    _spares.extend(map(object.__new__, repeat(_Spare, count)))
+    _spares.extend(map(dict.copy, repeat({}, count)))

@@ -87,3 +87,11 @@ def test_the_next_collection_comes_when_it_would_have(made):
     collector.unnoticed(lambda: things.extend(Thing() for _ in range(made)) if made > 0 else things.clear())
     after = gc.get_count()
     assert abs(after[0] - before[0]) < 10 and after[1:] == before[1:] and kept
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="the collector then visits every dict")
+def test_the_spare_objects_are_not_among_those_that_the_collector_visits():
+    collector.release_spares()
+    before = len(gc.get_objects())
+    collector.stock_up()
+    assert len(gc.get_objects()) - before < 1000
