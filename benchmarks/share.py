@@ -1,7 +1,7 @@
 """The CPU time that the extension takes, as a share of the cell's own: python -m benchmarks.share
 
 Two kernels run the same loop at speeds that differ by more than this cost. So each cell is held against itself: all
-that its process spent outside the cell's code, and in scans during it, less what a bare kernel spends outside it.
+that its process spent outside the cell's code, less what a bare kernel spends there. Scans have their own thread.
 That leaves out indirect costs, such as a colder cache after each sample.
 """
 
@@ -11,25 +11,16 @@ from benchmarks.peers import LOOPS, SETUP, STEPS
 from tests.support.kernel import Kernel
 
 ROUNDS = 5
-CLOCKS = "from time import process_time, thread_time\nscans = []"
-TIME_THE_SCANS = """
-def time_the_scans(monitor=__import__("jupyter_gpumem")._recorder()._monitor):
-    def timed(*arguments, scan=monitor._scan):
-        started = thread_time()
-        scan(*arguments)
-        scans.append(thread_time() - started)
-    monitor._scan = timed
-time_the_scans()
-"""
+CLOCKS = "from time import process_time, thread_time"
 
 
 def split_seconds(kernel, code, magic):
     """The median CPU time of the cell's own code, and of everything else."""
     own, rest = [], []
     for _ in range(ROUNDS + 1):
-        before = kernel.value("scans.clear() or process_time()")
+        before = kernel.value("process_time()")
         kernel.ok(f"{magic}started = thread_time()\n{code}\nseconds = thread_time() - started")
-        after, seconds = kernel.value("[process_time(), seconds - sum(scans)]")
+        after, seconds = kernel.value("[process_time(), seconds]")
         own.append(seconds)
         rest.append(after - before - seconds)
     return median(own[1:]), median(rest[1:])
@@ -41,7 +32,6 @@ def main():
         for kernel in (bare, loaded):
             kernel.ok(f"import torch, transformers\nbert = transformers.BertModel(transformers.BertConfig()){SETUP}")
             kernel.ok(CLOCKS)
-        loaded.ok(TIME_THE_SCANS)
         for name, loop in LOOPS.items():
             code = loop.format(steps=2 * STEPS[name])
             seconds, usual = split_seconds(bare, code, "")
