@@ -1,3 +1,4 @@
+import signal
 from contextlib import ExitStack
 from importlib.util import find_spec
 
@@ -37,6 +38,14 @@ def scratch_journals(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JUPYTER_GPUMEM_DIR", str(tmp_path_factory.mktemp("journals")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c():
+    """A run that a script starts in the background ignores SIGINT, and would pass that on to what it starts."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture(scope="session")
