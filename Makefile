@@ -43,7 +43,7 @@ lint: .venv/ready
 
 .venv-cuda/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-cuda
-	.venv-cuda/bin/python $(PIP_INSTALL) torch==2.14.1 accelerate lightning peft --editable ".[test]"
+	.venv-cuda/bin/python $(PIP_INSTALL) torch==2.14.1 accelerate bitsandbytes lightning peft --editable ".[test]"
 	touch $@
 
 -include make/*.mk

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -39,7 +40,10 @@ def build(source: Source, head: Head, dtype: str, as_loaded: bool, lora: int) ->
             return model, model
         import peft
 
-        return model, peft.get_peft_model(model, peft.LoraConfig(**adapter_settings(model, head, lora)))
+        # PEFT would import bitsandbytes, which starts CUDA. After that, a process that the user forks has no GPU.
+        absent: dict[str, Any] = dict.fromkeys(("is_bnb_available", "is_bnb_4bit_available"), lambda: False)
+        with mock.patch.multiple(peft.tuners.lora.model, create=True, **absent):
+            return model, peft.get_peft_model(model, peft.LoraConfig(**adapter_settings(model, head, lora)))
 
 
 def kept_in_float32(model: Any) -> list[torch.nn.Module]:
