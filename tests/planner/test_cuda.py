@@ -67,6 +67,7 @@ from tests.support.true_jobs import peak_of_code, true_peak
 text = dict(vocab_size=8000, hidden_size=256, intermediate_size=1024, num_hidden_layers=3, num_attention_heads=4)
 llama, bert = transformers.LlamaConfig(num_key_value_heads=2, **text), transformers.BertConfig(**text)
 t5 = transformers.T5Config(vocab_size=8000, d_model=256, num_layers=2, decoder_start_token_id=0)
+wordy_t5 = transformers.T5Config(vocab_size=64000, d_model=512, num_layers=8, decoder_start_token_id=0)
 vit = transformers.ViTConfig(hidden_size=256, intermediate_size=1024, num_hidden_layers=3, num_attention_heads=4)
 """
 
@@ -77,6 +78,7 @@ def test_plans_match_the_allocator_and_start_nothing_on_the_device():
         "llama, batch=16, length=256, dtype='float16', lora=8, checkpointing=True",
         "bert, batch=16, length=256, optimizer='adafactor', dtype='bfloat16'",
         "t5, batch=8, length=256, optimizer='sgd'",
+        "wordy_t5, batch=2, length=32, optimizer='sgd'",  # at its peak while one embedding's three gradients are summed
         "vit, batch=16, length=320",
         "llama, task='generate', batch=256, length=8, new_tokens=100",
         "llama, task='generate', batch=64, length=500, new_tokens=2",

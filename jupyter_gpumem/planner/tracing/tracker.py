@@ -157,6 +157,8 @@ class Tracker(TorchDispatchMode):
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
             inputs = list(tensors_in([args, list(kwargs.values())]))
+            if func is aten.add.Tensor and self._is_sum_of_gradients(args[0]):
+                func = aten.add_.Tensor
             result = self._run(func, args, kwargs, inputs)
             # `torch.tensor` and `torch.from_numpy` show their new tensors only here.
             fresh = func is aten.lift_fresh.default and self._is_new(result.untyped_storage())
@@ -168,6 +170,17 @@ class Tracker(TorchDispatchMode):
             if self.in_ram and func in _CONVOLUTIONS:
                 self.allow(convolution_scratch([*inputs, *tensors_in(result)]))
         return result
+
+    def _is_sum_of_gradients(self, value: Any) -> bool:
+        """Autograd adds to the running sum of a shared weight's gradients in place, but not under a dispatch mode."""
+        node = torch._C._current_autograd_node()
+        if not node or torch.is_grad_enabled() or not isinstance(value, FakeTensor):
+            return False
+        block = self.block_of(value)
+        if not block or (block.phase, block.operation) != ("backward", "add"):
+            return False
+        weights = (getattr(it, "variable", None) for it, _ in node.next_functions)
+        return any(it is not None and it.shape == value.shape for it in weights)
 
     def _is_new(self, storage: Any) -> bool:
         """One over a NumPy array is not resizable, and may be a slice of data that was there before."""
