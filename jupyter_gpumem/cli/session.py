@@ -10,8 +10,9 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ _SAVE = "__import__('pathlib').Path({path!a}).write_text({text})"
 _AS_SCRIPT = "__import__('IPython').get_ipython().push({{'__file__': {path!a}}}, interactive=False)"
 _ARGUMENTS = "setattr(__import__('sys'), 'argv', [{path!a}])"
 _JOURNALS = "journals"
+_MOST_STARTS = 4
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -120,7 +122,21 @@ def start(notebook: Notebook, kernel: str | None, say: Callable[[str], None]) ->
     """In the notebook's folder, as Jupyter does, and with a journal folder that no other kernel sees."""
     quiet = logging.Logger("jupyter gpumem")  # every failure is told in our own line
     quiet.addHandler(logging.NullHandler())
-    manager = _manager(kernel, notebook.kernel, say, quiet)
+    new_manager = _manager(kernel, notebook.kernel, say, quiet)
+    with ExitStack() as stack:
+        # Jupyter picks the kernel's ports before the kernel binds them, and another program can take one in between.
+        for tries_left in reversed(range(_MOST_STARTS)):
+            try:
+                session = stack.enter_context(_started(notebook, new_manager(), quiet))
+                break
+            except CannotRun as failure:
+                if not tries_left or "ZMQError" not in str(failure):
+                    raise
+        yield session
+
+
+@contextmanager
+def _started(notebook: Notebook, manager: Any, quiet: logging.Logger) -> Iterator[Session]:
     cells = [
         new_code_cell(it.source, metadata={"tags": sorted(set(it.tags) & {"raises-exception"})})
         for it in notebook.cells
@@ -155,12 +171,14 @@ def start(notebook: Notebook, kernel: str | None, say: Callable[[str], None]) ->
                 run_sync(manager.shutdown_kernel)(now=not gently)
 
 
-def _manager(chosen: str | None, named: str | None, say: Callable[[str], None], log: logging.Logger) -> Any:
+def _manager(
+    chosen: str | None, named: str | None, say: Callable[[str], None], log: logging.Logger
+) -> Callable[[], Any]:
     specs = KernelSpecManager(log=log)
     if name := chosen or named:
         try:
             specs.get_kernel_spec(name)
-            return AsyncKernelManager(kernel_name=name, kernel_spec_manager=specs, log=log)
+            return partial(AsyncKernelManager, kernel_name=name, kernel_spec_manager=specs, log=log)
         except NoSuchKernel:
             if chosen:
                 installed = ", ".join(sorted(specs.find_kernel_specs())) or "none"
@@ -168,7 +186,7 @@ def _manager(chosen: str | None, named: str | None, say: Callable[[str], None], 
             say(f"The notebook's kernel {name!r} is not installed here, so it runs on {sys.executable}.")
         except (OSError, ValueError) as error:
             raise CannotRun(f"the kernel {name!r} has a broken kernel.json: {error}") from None
-    return AsyncKernelManager(kernel_spec_manager=_ThisPython(log=log), log=log)
+    return partial(AsyncKernelManager, kernel_spec_manager=_ThisPython(log=log), log=log)
 
 
 class _ThisPython(KernelSpecManager):

@@ -144,6 +144,23 @@ def test_a_kernel_that_cannot_be_used_gets_one_line(tmp_path):
         assert cause in done.err
 
 
+TAKES_A_PORT = """import json, os, runpy, socket, sys
+ports = json.load(open(sys.argv[2]))
+if not os.path.exists("taken"):
+    open("taken", "w").close()
+    other_program = socket.create_server((ports["ip"], ports["shell_port"]))
+runpy.run_module("ipykernel_launcher", run_name="__main__")"""
+
+
+def test_a_kernel_whose_port_was_taken_starts_again(tmp_path):
+    spec = tmp_path / "kernels" / "unlucky"
+    spec.mkdir(parents=True)
+    argv = [sys.executable, "-c", TAKES_A_PORT, "-f", "{connection_file}"]
+    (spec / "kernel.json").write_text(json.dumps({"argv": argv, "display_name": "Unlucky", "language": "python"}))
+    done = run(tmp_path / "any.py", "pass", "--kernel", "unlucky", JUPYTER_PATH=str(tmp_path))
+    assert (done.status, len(done.reports), (tmp_path / "taken").exists()) == (0, 1, True), done.err
+
+
 def test_a_cancelled_run_ends_its_kernel_and_keeps_the_reports_so_far(tmp_path):
     (tmp_path / "long.py").write_text(percent("import time", "open('began', 'w').close()\ntime.sleep(600)"))
     arguments = [*COMMAND, "long.py", "--json", "reports.json"]

@@ -56,7 +56,9 @@ class Kernel:
         # A folder of its own, so that no test hears of another's crash, or writes to the user's Jupyter folder.
         self._journals = tempfile.TemporaryDirectory(prefix="gpumem-journals-")
         env = {"JUPYTER_GPUMEM_DIR": self._journals.name, **(env or {})}
-        self.manager = KernelManager()
+        # A TCP port can be taken by a test beside this one between its choice and its use.
+        self._sockets = tempfile.TemporaryDirectory(prefix="gpumem-")
+        self.manager = KernelManager(transport="ipc", ip=f"{self._sockets.name}/kernel")
         self.manager._kernel_spec = KernelSpec(
             argv=[sys.executable, "-m", launcher, "-f", "{connection_file}"], language="python"
         )
@@ -124,6 +126,7 @@ class Kernel:
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
         self._journals.cleanup()
+        self._sockets.cleanup()
 
     def __enter__(self):
         return self

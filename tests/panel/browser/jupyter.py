@@ -5,8 +5,10 @@ import os
 import secrets
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
+from pathlib import Path
 
 import nbformat
 
@@ -39,6 +41,7 @@ class Server:
     def __init__(self, folder):
         self.files, self.data, self.token = folder / "files", folder / "data", secrets.token_hex(16)
         self.files.mkdir()
+        self._runtime = tempfile.TemporaryDirectory(prefix="gpumem-")  # a socket's path must be short
         extensions = self.data / "labextensions"
         extensions.mkdir(parents=True)
         (extensions / "jupyter-gpumem").symlink_to(ROOT / "labextension/prebuilt/jupyter-gpumem")
@@ -50,6 +53,7 @@ class Server:
         options = {
             "ServerApp.ip": "127.0.0.1",
             "ServerApp.port": 0,
+            "KernelManager.transport": "ipc",  # no test beside this one can take a kernel's port
             "ServerApp.allow_root": True,
             "ServerApp.root_dir": self.files,
             "IdentityProvider.token": self.token,
@@ -58,7 +62,7 @@ class Server:
             "LabApp.extension_manager": "readonly",
         }
         folders = {"JUPYTER_PATH": self.data, "JUPYTER_DATA_DIR": self.data, "JUPYTER_CONFIG_DIR": folder / "config"}
-        folders |= {"JUPYTER_RUNTIME_DIR": folder / "runtime", "IPYTHONDIR": folder / "ipython", "PYTHONPATH": ROOT}
+        folders |= {"JUPYTER_RUNTIME_DIR": self._runtime.name, "IPYTHONDIR": folder / "ipython", "PYTHONPATH": ROOT}
         log = folder / "server.log"
         with log.open("w") as output:
             self.process = subprocess.Popen(
@@ -73,7 +77,7 @@ class Server:
                 self.stop()
                 raise RuntimeError(log.read_text())
             time.sleep(0.1)
-        [info] = (folder / "runtime").glob("jpserver-*.json")
+        [info] = Path(self._runtime.name).glob("jpserver-*.json")
         self.url = f"http://127.0.0.1:{json.loads(info.read_text())['port']}"
 
     def add_kernel(self, name, python, env=None):
@@ -107,6 +111,7 @@ class Server:
     def stop(self):
         self.process.terminate()
         self.process.wait(timeout=60)
+        self._runtime.cleanup()
 
     def _request(self, method, route):
         headers = {"Authorization": f"token {self.token}"}
