@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.growth import sharers
@@ -54,4 +54,6 @@ def recalled(evidence: Evidence, code: str, unchanged: Iterable[Holding]) -> Ite
     for finding in (it for it in evidence.earlier if it.rule == code and not snapshot.running):
         if root := next((it for it in roots if is_within(finding.holder or "", path_text(it, ()))), None):
             own = {at for at, it in enumerate(snapshot.holdings) if it.root == root}
+            if evidence.is_asked:  # a rerun may follow, and what showed that to be safe is out of date
+                finding = replace(finding, fixes=tuple(replace(it, is_lossless=False) for it in finding.fixes))
             yield Claim(finding, sharers(part for part in snapshot.parts if not part.holders.isdisjoint(own)))

@@ -40,7 +40,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     parser = _parser()
     options = parser.parse_args(arguments)
-    return _plan(parser, options) if options.command == "plan" else _run(parser, options)
+    return {"plan": _plan, "run": _run}.get(options.command, _switch)(parser, options)
+
+
+def _switch(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
+    from jupyter_gpumem.cli.startup import disable, enable
+
+    try:
+        print(enable() if options.command == "enable" else disable())
+    except CannotRun as error:
+        parser.exit(2, f"{parser.prog}: {error}\n")
+    return 0
 
 
 def _plan(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
@@ -96,6 +106,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     add_options(plan)
     plan.add_argument("--json", action="store_true", help="print the plan as JSON")
+    for name, words in (("enable", "Load the extension in every notebook."), ("disable", "Undo `enable`.")):
+        commands.add_parser(name, help=words, description=words)
     return parser
 
 

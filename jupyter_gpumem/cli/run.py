@@ -136,7 +136,7 @@ def _tell(outcome: session.Outcome, source: Source, results: Results) -> None:
 def _for_a_new_run(finding: Finding) -> Finding:
     """The kernel ends with the command, so there is nothing to release in it."""
     fixes = (replace(it, run=None, remark="") if it.edits or it.diff else it for it in finding.fixes)
-    return replace(finding, fixes=tuple(replace(it, release=(), rerun=()) for it in fixes))
+    return replace(finding, number=None, fixes=tuple(replace(it, release=(), rerun=()) for it in fixes))
 
 
 def _figures(report: Report | None) -> str:

@@ -23,6 +23,11 @@ def merge(kept: Iterable[Finding], others: Iterable[Finding]) -> list[Finding]:
     return ranked(merged)
 
 
+def name_of(finding: Finding) -> str:
+    """Tells it from all others of a kernel, also from one about a local of the same name in another function."""
+    return f"{finding.key} {finding.function}"
+
+
 def is_same_fault(one: Finding, other: Finding) -> bool:
     return one.key == other.key or (one.rule == other.rule and _covers(one, other))
 

@@ -48,6 +48,7 @@ class Usage:
     rss: int | None = None  # RAM only: resident bytes, which meters and the operating system go by
     children: int | None = None  # RAM only: what child processes use besides, at their last reading
     droppable: int | None = None  # RAM only: the part of `rss` that maps files, which the system can take back
+    returnable: int | None = None  # freed, and kept by an allocator that can be asked to hand it back
     # Devices only. after + (reserved - after) + context + other_processes == device_used.
     name: str | None = None
     reserved: int | None = None
@@ -165,6 +166,7 @@ class Fix:
     preview: str | None = None  # takes the place of `edits` and `diff` outside the kernel: a masked diff, only to read
     remark: str = ""  # whole sentences: why there is no edit, why a cell is not to be run again, or what that loses
     example: str = ""  # code to adapt, for a fix that has no edit
+    is_lossless: bool = False  # `release`, `run` and `rerun` give the edits effect, and lose or repeat no work
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,11 +190,27 @@ class Finding:
     deleted: tuple[str, ...] = ()  # variables that were deleted or replaced, and whose memory the holders keep
     model: str | None = None  # the name of its class
     cause: str | None = None  # its kind of cause, in the one finding that is why the cell ran out of memory
+    number: int | None = None  # what `%gpumem fix N` takes. It stays the same from cell to cell.
 
     @property
     def key(self) -> str:
         """What makes two findings the same one. No edit or rerun of a cell changes it, and no size does."""
         return f"{self.rule} {self.holder or self.device}"
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """What became of a finding when its cell ran again with other code."""
+
+    rule: str
+    holder: str | None
+    bytes_before: int | None
+    bytes_after: int | None
+    device: str = RAM
+    # "peak" is what the cell took for a while, and "limit" its whole peak, after a run that ran out of memory.
+    measure: Literal["holder", "peak", "limit"] = "holder"
+    is_exact: bool = True  # False if `bytes_after` is from samples, and so a lower bound
+    is_left_over: bool = False  # the holder was not made anew, and has not grown
 
 
 @dataclass(frozen=True, slots=True)
@@ -233,6 +251,9 @@ class Report:
     children: Children | None = None  # None if no child process was seen
     out_of_memory: OutOfMemory | None = None
     typed_keys: tuple[str, ...] = ()  # the keys in its paths that the notebook's code spells out
+    resolved: tuple[Outcome, ...] = ()
+    unresolved: tuple[Outcome, ...] = ()  # the findings that the other code has not ended
+    is_scanned: bool = True  # False if its holders and graph are those of an earlier cell
 
     def __str__(self) -> str:
         return RENDERERS["text/plain"](self)
@@ -266,6 +287,18 @@ class EarlyWarning:
 
 
 @dataclass(frozen=True, slots=True)
+class Followed:
+    """A finding that is still of use to the user, and how far they are with it."""
+
+    finding: Finding
+    cells: tuple[Cell, ...] = ()  # those that it and its fixes are about, as they ran
+    is_current: bool = True  # False once the latest report no longer has it
+    is_dismissed: bool = False
+    chosen: str | None = None  # the title of the fix that the user has begun
+    done: frozenset[str | int] = frozenset()  # of its steps: "release", "run", and the numbers of cells
+
+
+@dataclass(frozen=True, slots=True)
 class Live:
     """The present state, for a panel. While a cell runs, `after` is now and the rest is from the latest scan."""
 
@@ -277,3 +310,4 @@ class Live:
     truncated: bool = False
     early_warning: EarlyWarning | None = None
     typed_keys: tuple[str, ...] = ()
+    followed: tuple[Followed, ...] = ()

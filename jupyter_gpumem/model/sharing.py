@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from jupyter_gpumem.model.diff import preview_of
 from jupyter_gpumem.model.masking import MASK, keys_in, masked_code, masked_line, masked_sentence, short_path
-from jupyter_gpumem.model.report import Finding, Fix, Holder, Location, Report
+from jupyter_gpumem.model.report import Finding, Fix, Holder, Location, Outcome, Report
 
 _NAME = re.compile(r"%?[\w.:]+(\(\))?|%gpumem [\w -]+")
 _TITLE_CHARS = 200
@@ -30,7 +30,13 @@ def shared(report: Report, title: bool = False, plan: bool = False) -> Report:
         findings=tuple(shared_finding(it, keys) for it in report.findings),
         problems=tuple(masked_sentence(it, keys) for it in report.problems),
         out_of_memory=failure,
+        resolved=tuple(_shared_outcome(it, keys) for it in report.resolved),
+        unresolved=tuple(_shared_outcome(it, keys) for it in report.unresolved),
     )
+
+
+def _shared_outcome(outcome: Outcome, keys: Container[str]) -> Outcome:
+    return replace(outcome, holder=outcome.holder and _path(outcome.holder, keys))
 
 
 def title_of(source: str | None) -> str:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from contextvars import copy_context
 from typing import TYPE_CHECKING
 
+from jupyter_gpumem.model.crash import Crash
 from jupyter_gpumem.model.report import Live, Report
 from jupyter_gpumem.panel import frame
 from jupyter_gpumem.panel.curve import Trail
@@ -27,8 +28,8 @@ class Feed:
 
     THREAD = "gpumem-panel"
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, crash: Callable[[], Crash | None]) -> None:
+        self._recorder, self._crash = recorder, crash
         self._watchers: list[Watcher] = []
         self._lock = threading.RLock()
         self._busy = threading.Event()
@@ -48,6 +49,11 @@ class Feed:
         if self._recorder.snapshot is None:  # loaded late, the panel would claim that there are no large variables
             self._recorder.inspect()
         self._follow(self._publish(only=watcher))
+
+    def refresh(self) -> None:
+        """After a button has changed something."""
+        if self._watchers:
+            self._publish()
 
     def send_once(self, watcher: Watcher) -> None:
         """The present frame of a running cell, from any thread."""
@@ -107,9 +113,10 @@ class Feed:
             live, reports = self._recorder.live(), self._recorder.reports
             self._trail.add(live)
             self._take_in(reports)
-            basis = (live.holders, live.findings, live.truncated, id(self._last))
+            rest = self._crash(), self._recorder.options.always_report
+            basis = (live.holders, live.findings, live.followed, live.truncated, id(self._last), id(rest[0]), rest[1])
             if self._details is None or self._details[0] != basis:
-                self._details = basis, frame.details(live, self._grown.values())
+                self._details = basis, frame.details(live, self._grown.values(), self._last, *rest)
             last = self._last.cell if self._last else None
             now = frame.now(live, last, lambda device: self._trail.curve(device, reports, live))
             for watcher in [only] if only else self._watchers:

@@ -5,26 +5,31 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from heapq import nlargest
-from itertools import chain, repeat
 
-from jupyter_gpumem.model.diff import DiffLine, changes_of
+from jupyter_gpumem.model.crash import Crash
 from jupyter_gpumem.model.masking import masked_sentence
-from jupyter_gpumem.model.report import RAM, Cell, Edit, Finding, Fix, GraphSize, Holder, Live, Report, Usage
-from jupyter_gpumem.model.sharing import shared_finding, shared_holder
+from jupyter_gpumem.model.report import RAM, Cell, Followed, GraphSize, Holder, Live, Report, Usage
+from jupyter_gpumem.model.sharing import shared, shared_holder
 from jupyter_gpumem.model.sizes import MIB, device_label, format_change, format_size, on_device
 from jupyter_gpumem.panel import protocol
+from jupyter_gpumem.panel.findings import (
+    MOST_LINE_CHARS,
+    finding_for_view,
+    findings_for_view,
+    id_of,
+    masked_only,
+    place_of,
+)
+from jupyter_gpumem.render.crash import crash_story
 from jupyter_gpumem.render.labels import cell_label, clip, first_line
-from jupyter_gpumem.render.wording import early_warning_sentence, format_peak, keeps_results, next_steps, where
+from jupyter_gpumem.render.outcomes import kept_memory, outcome_lines
+from jupyter_gpumem.render.wording import early_warning_sentence, format_peak
 
 _NEARLY_FULL = 0.9
 _LEAST_GROWTH_BYTES = MIB
 # A frame is sent again and again, and may be saved in the notebook, so everything in it is bounded.
 _MOST_RANKED = 6
-_MOST_FINDINGS = 5
-_MOST_FIXES = 3
-_MOST_LINES = 60
-_MOST_LINE_CHARS = 200
-_MOST_EDIT_CHARS = 100_000
+_MOST_SOURCE_CHARS = 2000
 
 
 def now(live: Live, last: Cell | None, curve_of: Callable[[str], protocol.Curve | None]) -> protocol.Now:
@@ -39,33 +44,47 @@ def now(live: Live, last: Cell | None, curve_of: Callable[[str], protocol.Curve 
         "alert": masked_sentence(early_warning_sentence(live.early_warning), live.typed_keys)
         if live.early_warning
         else None,
+        "kept": None if live.running else kept_memory(live.memory) or None,
         "meters": [_meter(device, live.memory[device], curve_of(device)) for device in devices],
         "graph": _graph(live.graph),
     }
 
 
-def details(live: Live, reports: Iterable[Report]) -> protocol.Details:
+def details(
+    live: Live,
+    reports: Iterable[Report],
+    last: Report | None = None,
+    crash: Crash | None = None,
+    always_report: bool = False,
+) -> protocol.Details:
     """`reports` are the candidates for the ranking of cells."""
-    holders = nlargest(
-        _MOST_RANKED, (shared_holder(it, live.typed_keys) for it in live.holders), key=lambda holder: holder.bytes
-    )
+    holders = nlargest(_MOST_RANKED, live.holders, key=lambda holder: holder.bytes)
     grown = nlargest(_MOST_RANKED, reports, key=growth)
+    findings, more = findings_for_view(live)
+    outcomes = outcome_lines(shared(last)) if last and (last.resolved or last.unresolved) else []
     return {
-        "findings": [_finding(finding, live.typed_keys) for finding in live.findings[:_MOST_FINDINGS]],
-        "more_findings": len(live.findings[_MOST_FINDINGS:]),
-        "holders": [_holder(holder, holders[0].bytes) for holder in holders],
+        "outcomes": [{"done": done, "text": text} for done, text in outcomes],
+        "findings": findings,
+        "more_findings": more,
+        "holders": [_holder(holder, holders[0].bytes, live.typed_keys) for holder in holders],
         "truncated": live.truncated,
         "cells": [_grown_cell(report, growth(grown[0]), len(live.memory) > 1) for report in grown],
+        "crash": _crash(crash) if crash else None,
+        "always_report": always_report,
     }
 
 
 def without_true_text(details: protocol.Details) -> protocol.Details:
     """For a widget's state, which a front end may save in the notebook."""
+    cells: list[protocol.RankedCell] = [{**it, "place": {**it["place"], "source": None}} for it in details["cells"]]
+    return {**details, "findings": list(map(masked_only, details["findings"])), "cells": cells}
 
-    def bare(fix: protocol.Fix) -> protocol.Fix:
-        return {**fix, "edits": [], "listings": [{**it, "copy": None} for it in fix["listings"]]}
 
-    return {**details, "findings": [{**it, "fixes": list(map(bare, it["fixes"]))} for it in details["findings"]]}
+def _crash(crash: Crash) -> protocol.Crash:
+    lines, findings = crash_story(crash, "The last measured kernel")
+    shown = (finding_for_view(Followed(it), ()) for it in findings[:1])
+    # Its cell numbers and its steps belong to the dead kernel.
+    return {"lines": lines, "findings": [{**masked_only(it), "place": None, "state": None} for it in shown]}
 
 
 def growth(report: Report) -> int:
@@ -138,14 +157,20 @@ def _graph(graph: GraphSize) -> str:
     return f"{graph.nodes:,} node{'' if graph.nodes == 1 else 's'}, {saved}"
 
 
-def _holder(holder: Holder, largest_bytes: int) -> protocol.Ranked:
+def holder_id(holder: Holder) -> str:
+    return id_of(f"{holder.path} {holder.function}")
+
+
+def _holder(true: Holder, largest_bytes: int, typed_keys: Container[str]) -> protocol.RankedHolder:
+    holder = shared_holder(true, typed_keys)
     note = f"{holder.kind} {on_device(holder.device)}".strip()
     if holder.function:
         note += f", local to `{holder.function}`"
     if holder.graph_bytes:
         note += f", {format_size(holder.graph_bytes)} of it graph"
     return {
-        "name": clip(holder.path, _MOST_LINE_CHARS),
+        "id": holder_id(true),
+        "name": clip(holder.path, MOST_LINE_CHARS),
         "size": format_size(holder.bytes),
         "percent": _percent(holder.bytes, largest_bytes),
         "note": note,
@@ -158,79 +183,14 @@ def _grown_cell(report: Report, largest_bytes: int, name_devices: bool) -> proto
     grown = [device for device in sorted(changes, key=lambda one: -changes[one]) if changes[device] >= MIB]
     note = ", ".join([on_device(grown[0])] + [f"{format_change(changes[one])} {on_device(one)}" for one in grown[1:]])
     return {
-        "name": clip(f"{cell_label(cell)} {first_line(cell)}", _MOST_LINE_CHARS),
+        "name": clip(f"{cell_label(cell)} {first_line(cell)}", MOST_LINE_CHARS),
         "size": format_change(growth(report)),
         "percent": _percent(growth(report), largest_bytes),
         "note": note if name_devices else "",
-        "place": {"cell_id": cell.id, "count": cell.execution_count, "line": None},
+        "place": place_of(
+            replace(cell, source=None) if cell.id or len(cell.source or "") > _MOST_SOURCE_CHARS else cell
+        ),
     }
-
-
-def _finding(true: Finding, typed_keys: Container[str]) -> protocol.Finding:
-    """All that the view draws is masked. Only what its buttons apply or copy is the true text."""
-    finding = shared_finding(true, typed_keys)
-    location = finding.location
-    place: protocol.Place | None = None
-    if location and not location.file:
-        place = {"cell_id": location.cell_id, "count": location.execution_count, "line": location.line}
-    return {
-        "key": f"{finding.key} {hash(true.key)}",
-        "rule": finding.rule,
-        "severity": finding.severity,
-        "message": finding.message,
-        "why": finding.why,
-        "where": where(location) if location else None,
-        "place": place,
-        "fixes": list(map(_fix, finding.fixes[:_MOST_FIXES], true.fixes)),
-    }
-
-
-def _fix(shown: Fix, fix: Fix) -> protocol.Fix:
-    steps = next_steps(shown)
-    if sum(len(edit.source) for edit in fix.edits) > _MOST_EDIT_CHARS:
-        title = f"{shown.title} (too long to show here: `%gpumem fix` gives the code)"
-        shown, fix = replace(shown, title=title, preview=None), replace(fix, edits=())
-    copies = [_copy_of_edit(edit, steps, alone=len(fix.edits) == 1) for edit in fix.edits]
-    if fix.diff:
-        copies.append({"label": "Copy diff", "text": fix.diff, "hint": f"Make this change in the file. {steps}"})
-    listings = [
-        _listing(f"In {name}", lines, copy, is_edit=at < len(fix.edits))
-        for at, ((name, lines), copy) in enumerate(zip(changes_of(shown), chain(copies, repeat(None)), strict=False))
-    ]
-    if fix.example:
-        copy = protocol.Copy(label="Copy example", text=fix.example, hint="Adapt it to your code.")
-        listings.append(_listing("For example", [DiffLine(" ", line) for line in shown.example.splitlines()], copy))
-    if fix.run:
-        copy = protocol.Copy(label="Copy code", text=fix.run, hint="Paste it into a new cell and run that.")
-        listings.append(_listing("Run once", [DiffLine(" ", line) for line in (shown.run or "").splitlines()], copy))
-    return {
-        "title": shown.title,
-        "keeps_results": f"Keeps results: {keeps_results(shown)}",
-        "next_steps": steps,
-        "edits": [
-            {"cell_id": edit.cell_id, "count": edit.execution_count, "original": edit.original, "source": edit.source}
-            for edit in fix.edits
-        ],
-        "listings": listings,
-    }
-
-
-def _copy_of_edit(edit: Edit, steps: str, alone: bool) -> protocol.Copy:
-    cell = f"[{edit.execution_count}]"
-    return {
-        "label": "Copy fix" if alone else f"Copy fix for {cell}",
-        "text": edit.source,
-        "hint": f"Paste it over all of cell {cell}. {steps}",
-    }
-
-
-def _listing(
-    caption: str, lines: Iterable[DiffLine], copy: protocol.Copy | None, is_edit: bool = False
-) -> protocol.Listing:
-    shown = [protocol.Line(mark=mark, text=clip(text, _MOST_LINE_CHARS)) for mark, text in lines]
-    if len(shown) > _MOST_LINES:
-        shown[_MOST_LINES:] = [{"mark": "…", "text": f"{len(shown) - _MOST_LINES} more lines"}]
-    return {"caption": caption, "lines": shown, "copy": copy, "is_edit": is_edit}
 
 
 def _percent(part: int, whole: int | None) -> float:

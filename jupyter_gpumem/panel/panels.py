@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from jupyter_gpumem.panel.protocol import Answer, Request
 from jupyter_gpumem.panel.sidebar import Send, Sidebars
 
 if TYPE_CHECKING:
+    from jupyter_gpumem.model.crash import Crash
     from jupyter_gpumem.panel.feed import Feed
     from jupyter_gpumem.panel.server import PanelServer
     from jupyter_gpumem.panel.widget import OutputPanel
@@ -15,11 +18,19 @@ if TYPE_CHECKING:
 
 
 class Panels:
-    def __init__(self, recorder: Recorder, on_colab: bool, meta: dict[str, Any], send: Send) -> None:
-        """`meta` and `send` are the kernel's ends of the line to the sidebar."""
+    def __init__(
+        self,
+        recorder: Recorder,
+        on_colab: bool,
+        meta: dict[str, Any],
+        send: Send,
+        answer: Callable[[Request], Answer],
+        crash: Callable[[], Crash | None],
+    ) -> None:
+        """`meta` and `send` are the kernel's ends of the line to the sidebar. `answer` does what a button asks."""
         self.on_colab = on_colab
-        self._recorder = recorder
-        self.sidebars = Sidebars(meta, send, recorder, lambda: self._feed)
+        self._recorder, self._press, self._crash = recorder, answer, crash
+        self.sidebars = Sidebars(meta, send, recorder, lambda: self._feed, self._answer)
         self._outputs: dict[bool, OutputPanel] = {}
         self._server: PanelServer | None = None
 
@@ -27,7 +38,14 @@ class Panels:
     def _feed(self) -> Feed:
         from jupyter_gpumem.panel.feed import Feed
 
-        return Feed(self._recorder)
+        return Feed(self._recorder, self._crash)
+
+    def _answer(self, request: Request) -> Answer:
+        """The panels have their new frame by the time that the answer arrives."""
+        answer = self._press(request)
+        self._feed.refresh()
+        self.sidebars.send_badges(0)
+        return answer
 
     @property
     def is_serving(self) -> bool:
@@ -38,7 +56,7 @@ class Panels:
 
         if narrow not in self._outputs:
             # Colab drops a widget's updates from other threads, and would then miss what they changed.
-            self._outputs[narrow] = OutputPanel(self._feed, narrow, ticks=not self.on_colab)
+            self._outputs[narrow] = OutputPanel(self._feed, self._answer, narrow, ticks=not self.on_colab)
         self._outputs[narrow].show()
 
     def show_live_page(self) -> None:

@@ -24,7 +24,8 @@ def picture_html(shown: Frame, css_class: str) -> str:
         if meter["curve"]:
             blocks.append(_curve(meter["curve"]))
     blocks.append(f"<div><b>Autograd graph:</b> {escape(now['graph'])}</div>")
-    blocks += [_finding(finding) for finding in details["findings"]]
+    blocks += [f'<div style="margin-top:8px">{inline(it["text"])}</div>' for it in details["outcomes"]]
+    blocks += map(_finding, _standing(details))
     for title, ranked in _rankings(details):
         blocks.append(f'<div style="margin-top:8px"><b>{title}</b></div>')
         blocks += [_row(f"<code>{escape(item['name'][:60])}</code>", escape(item["size"])) for item in ranked]
@@ -36,10 +37,15 @@ def picture_text(shown: Frame) -> str:
     now, details = shown["now"], shown["details"]
     lines = [f"Memory. {_caption(now)}", *(f"{meter['label']}: {meter['text']}" for meter in now["meters"])]
     lines.append(f"Autograd graph: {now['graph']}")
-    lines += [f"{one['severity']}[{one['rule']}]: {one['message']}" for one in details["findings"]]
+    lines += [it["text"] for it in details["outcomes"]]
+    lines += [f"{one['severity']}[{one['rule']}]: {one['message']}" for one in _standing(details)]
     for title, ranked in _rankings(details):
         lines += [f"{title}:", *(f"  {item['size']:>10}  {item['name']}" for item in ranked)]
     return "\n".join(lines)
+
+
+def _standing(details: Details) -> list[Finding]:
+    return [it for it in details["findings"] if not it["is_dismissed"] and not it["state"]]
 
 
 def _caption(now: Now) -> str:

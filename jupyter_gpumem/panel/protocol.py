@@ -1,5 +1,6 @@
-"""All that a kernel sends to the view. `make protocol` writes `labextension/src/protocol.ts` from this file.
+"""All that a kernel and the view send each other.
 
+`make protocol` writes `labextension/src/protocol.ts` from this file.
 Python words everything, and the view only draws it. In sentences, code stands between backticks.
 """
 
@@ -8,6 +9,7 @@ from typing import Literal, TypedDict
 COMM_ID = "jupyter-gpumem"
 SIDEBARS_KEY = "gpumem_sidebars"
 GREET_KEY = "gpumem_greet"
+ASK_KEY = "gpumem_ask"
 
 
 class MeterPart(TypedDict):
@@ -50,14 +52,18 @@ class Now(TypedDict):
     running: bool
     status: str
     alert: str | None
+    kept: str | None
     meters: list[Meter]
     graph: str
 
 
 class Place(TypedDict):
+    """A cell as it ran. Without an id, it is found by its `source`."""
+
     cell_id: str | None
     count: int | None
     line: int | None
+    source: str | None
 
 
 class Ranked(TypedDict):
@@ -67,14 +73,16 @@ class Ranked(TypedDict):
     note: str
 
 
+class RankedHolder(Ranked):
+    id: str
+
+
 class RankedCell(Ranked):
     place: Place
 
 
 class Edit(TypedDict):
-    cell_id: str | None
-    count: int
-    original: str | None
+    place: Place
     source: str
 
 
@@ -98,33 +106,97 @@ class Listing(TypedDict):
     is_edit: bool
 
 
+class Step(TypedDict):
+    """Something to run after a fix's edits: either `code`, or the cell at `place`."""
+
+    text: str
+    code: str | None
+    place: Place | None
+    is_done: bool
+
+
 class Fix(TypedDict):
+    """`is_lossless` offers "Apply and run", and `is_begun` says that the user has chosen this fix."""
+
+    id: str
     title: str
     keeps_results: str
-    next_steps: str
     edits: list[Edit]
     listings: list[Listing]
+    steps: list[Step]
+    remark: str
+    is_lossless: bool
+    is_begun: bool
 
 
 class Finding(TypedDict):
-    key: str
+    """`cells` are those that its evidence comes from. `state` says so if its memory is no longer held."""
+
+    id: str
+    number: int | None
     rule: str
     severity: Literal["warning", "note"]
     message: str
     why: str
     where: str | None
     place: Place | None
+    cells: list[Place]
+    state: str | None
     fixes: list[Fix]
+    is_dismissed: bool
+
+
+class Outcome(TypedDict):
+    done: bool
+    text: str
+
+
+class Crash(TypedDict):
+    lines: list[str]
+    findings: list[Finding]
 
 
 class Details(TypedDict):
     """The part that changes with a scan, or when a cell ends."""
 
+    outcomes: list[Outcome]
     findings: list[Finding]
     more_findings: int
-    holders: list[Ranked]
+    holders: list[RankedHolder]
     truncated: bool
     cells: list[RankedCell]
+    crash: Crash | None
+    always_report: bool
+
+
+class Request(TypedDict):
+    """What a button asks of the kernel. `target` and `fix` are ids from a frame or an answer, or a switch's state."""
+
+    id: str
+    action: Literal[
+        "begin",
+        "begin-and-run",
+        "dismiss",
+        "bring-back",
+        "preview-free",
+        "free",
+        "return",
+        "why",
+        "switch",
+        "forget-crash",
+    ]
+    target: str
+    fix: str
+
+
+class Answer(TypedDict):
+    """To the request with that `id`. A `fix` is up to date, and `target` is for the request that follows."""
+
+    id: str
+    done: bool
+    lines: list[str]
+    fix: Fix | None
+    target: str
 
 
 class Frame(TypedDict):
@@ -153,12 +225,19 @@ class Badge(TypedDict):
 
 
 class SidebarMessage(Update, total=False):
-    """`paused` says that no sidebar is open, so that only badges follow."""
+    """`paused` says that no sidebar is open, so that only badges and the number of warnings follow."""
 
     badges: list[Badge]
+    warnings: int
+    answer: Answer
     open: bool
     paused: bool
     unloaded: bool
+
+
+class WidgetMessage(TypedDict, total=False):
+    details: Details
+    answer: Answer
 
 
 class WidgetState(Frame):

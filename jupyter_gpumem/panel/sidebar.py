@@ -2,7 +2,8 @@
 
 A request from the browser waits behind every queued cell, so a sidebar cannot wait for `%load_ext` and then ask for
 figures. It leaves word as soon as it connects: a silent request sets `shell.meta["gpumem_sidebars"][its id]` to
-whether it is open, and calls `shell.meta["gpumem_greet"]` if that exists.
+whether it is open, and calls `shell.meta["gpumem_greet"]` if that exists. A button's request is a silent call of
+`shell.meta["gpumem_ask"]`.
 
 The kernel answers with `comm_msg` messages that belong to no open comm, which other clients ignore. A page that has
 been reloaded knows no comm, but sees them all the same.
@@ -13,7 +14,17 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from jupyter_gpumem.panel.protocol import COMM_ID, GREET_KEY, SIDEBARS_KEY, Details, Frame, SidebarMessage
+from jupyter_gpumem.panel.protocol import (
+    ASK_KEY,
+    COMM_ID,
+    GREET_KEY,
+    SIDEBARS_KEY,
+    Answer,
+    Details,
+    Frame,
+    Request,
+    SidebarMessage,
+)
 from jupyter_gpumem.probes import clock
 
 if TYPE_CHECKING:
@@ -30,7 +41,15 @@ _PREVIEW_AFTER_S, _PREVIEW_S, _SLOWEST_PREVIEW_S = 2.0, 0.45, 5.0
 
 
 class Sidebars:
-    def __init__(self, meta: dict[str, Any], send: Send, recorder: Recorder, feed: Callable[[], Feed]) -> None:
+    def __init__(
+        self,
+        meta: dict[str, Any],
+        send: Send,
+        recorder: Recorder,
+        feed: Callable[[], Feed],
+        answer: Callable[[Request], Answer],
+    ) -> None:
+        self._answer = answer
         self._meta, self._send_comm_message, self._recorder, self._feed = meta, send, recorder, feed
         self._unsubscribe: Callable[[], None] | None = None
         self._sent_details: Details | None = None
@@ -39,6 +58,7 @@ class Sidebars:
 
     def connect(self) -> None:
         self._meta[GREET_KEY] = self._greet
+        self._meta[ASK_KEY] = lambda request: self._send({"answer": self._answer(request)})
         if self._known:
             self._greet()
 
@@ -53,6 +73,7 @@ class Sidebars:
 
     def close(self) -> None:
         self._meta.pop(GREET_KEY, None)
+        self._meta.pop(ASK_KEY, None)
         if self._unsubscribe:
             self._feed().unwatch(self._on_frame)
             self._unsubscribe()
@@ -67,19 +88,19 @@ class Sidebars:
         if self._unsubscribe is None:
             self._unsubscribe = self._recorder.subscribe(self._on_event)
             self._recorder.on_sample(self._preview)
-        self._send_badges(_MOST_BADGES)
         if any(self._known.values()):
             self._sent_details = None
             self._feed().watch(self._on_frame)
         else:
             self._feed().unwatch(self._on_frame)
             self._send({"paused": True})
+        self.send_badges(_MOST_BADGES)
         return True
 
     def _on_event(self, event: str) -> None:
         if event == "finish" and self._known:
             self._repeat_s = _REPEAT_S
-            self._send_badges(1)
+            self.send_badges(1)
             if self._preview_at_s > _PREVIEW_AFTER_S:
                 self._preview_at_s = _PREVIEW_AFTER_S
                 self._send({"paused": True})
@@ -101,11 +122,17 @@ class Sidebars:
         self._repeat_s = min(self._repeat_s * _REPEAT_GROWTH, _LONGEST_REPEAT_S)
         self._send({"now": shown["now"], "details": shown["details"]})
 
-    def _send_badges(self, count: int) -> None:
+    def send_badges(self, count: int) -> None:
+        """Those of the latest cells, and the number of warnings for the mark on the icon."""
+        if not self._known:
+            return
         from jupyter_gpumem.panel import frame
 
-        latest = {report.cell.id: report for report in self._recorder.reports[-count:] if report.cell.id}
-        self._send({"badges": [frame.badge(*it) for it in latest.items()]})
+        reports, findings = self._recorder.reports[-count:] if count else [], self._recorder.open_findings
+        latest = {report.cell.id: report for report in reports if report.cell.id}
+        self._send(
+            {"badges": [frame.badge(*it) for it in latest.items()], "warnings": findings.warnings if findings else 0}
+        )
 
     def _send(self, data: SidebarMessage) -> None:
         self._send_comm_message(COMM_ID, data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import cast
 from uuid import uuid4
 
@@ -13,7 +14,7 @@ from traitlets import Bool, Dict, Unicode
 from jupyter_gpumem.panel.feed import Feed
 from jupyter_gpumem.panel.frame import without_true_text
 from jupyter_gpumem.panel.picture import picture_html, picture_text
-from jupyter_gpumem.panel.protocol import Details, Frame
+from jupyter_gpumem.panel.protocol import Answer, Details, Frame, Request, WidgetMessage
 from jupyter_gpumem.panel.scripts import script
 
 
@@ -31,13 +32,13 @@ class OutputPanel:
     They are two outputs, because replacing a widget's output would rebuild its view after every cell.
     """
 
-    def __init__(self, feed: Feed, narrow: bool, ticks: bool) -> None:
-        self._feed, self._ticks = feed, ticks
+    def __init__(self, feed: Feed, answer: Callable[[Request], Answer], narrow: bool, ticks: bool) -> None:
+        self._feed, self._answer, self._ticks = feed, answer, ticks
         self._name = f"gpumem-{uuid4().hex}"
         self._widget = PanelWidget(narrow=narrow, picture_class=self._name)
         self._displayed = False
         self._details: Details | None = None
-        self._widget.on_msg(lambda *request: self._send_details())  # a new view asks for them
+        self._widget.on_msg(self._on_message)
 
     def show(self) -> None:
         self._feed.watch(self._on_frame)
@@ -52,6 +53,12 @@ class OutputPanel:
         self._feed.unwatch(self._on_frame)
         self._widget.layout.close()
         self._widget.close()
+
+    def _on_message(self, widget: object, request: Request, buffers: object) -> None:
+        if request:
+            self._widget.send(WidgetMessage(answer=self._answer(request)))
+        else:  # from a new view
+            self._send_details()
 
     def _on_frame(self, shown: Frame) -> None:
         is_tick = threading.current_thread().name == Feed.THREAD
@@ -68,7 +75,7 @@ class OutputPanel:
     def _send_details(self) -> None:
         """With the code that the buttons apply and copy. Unlike the widget's state, a message is never saved."""
         if self._details is not None:
-            self._widget.send(self._details)
+            self._widget.send(WidgetMessage(details=self._details))
 
     def _picture(self) -> dict[str, str]:
         shown = cast(Frame, self._widget.get_state(["now", "details"]))

@@ -21,6 +21,8 @@ class Devices:
         self._backends = all_backends(self._nvml)
         self._backend_of: dict[str, Backend] = {}
         self._on_problem = on_problem
+        self._pooled_bytes = 0  # of RAM, in a framework's pool that never shrinks
+        self._stuck: dict[str, int] = {}  # what each allocator kept when it was last asked to hand all back
 
     @property
     def exact_cost_s(self) -> float:
@@ -38,6 +40,7 @@ class Devices:
                 continue
             readings.update(found)
             self._backend_of.update(dict.fromkeys(found, backend))
+        self._pooled_bytes = cached_bytes
         try:
             return {RAM: self._ram.read(exact, cached_bytes), **readings}
         except OSError as error:  # no file descriptor left, for one
@@ -48,14 +51,22 @@ class Devices:
         self, device: str, reading: Reading, configured_limit: int | None, children: int = 0, fresh: bool = False
     ) -> Usage:
         """`children` are the bytes of RAM that child processes use."""
-        ram = partial(Usage, rss=reading.footprint, children=children or None, droppable=reading.droppable or None)
+        returnable = self._returnable(device, reading)
+        ram = partial(
+            Usage,
+            rss=reading.footprint,
+            children=children or None,
+            droppable=reading.droppable or None,
+            returnable=returnable,
+        )
         try:
             if device == RAM:
                 limit = ram_limit(configured_limit, (reading.footprint or 0) + children)
                 return ram(limit=limit.bytes, limit_source=limit.source)
             backend = self._backend_of[device]
             others = (it.reserves_the_card for it in list(self._backend_of.values()) if it is not backend)
-            return replace(backend.describe(device, reading, fresh), shared_with=next(filter(None, others), None))
+            usage = backend.describe(device, reading, fresh)
+            return replace(usage, shared_with=next(filter(None, others), None), returnable=returnable)
         except Exception as error:
             self._on_problem(f"The limit of {device}", error)
             return ram() if device == RAM else Usage(reserved=reading.footprint)
@@ -73,6 +84,15 @@ class Devices:
         for backend in self._backends:
             backend.empty_cache()
         self._ram.trim()
+        self._stuck = {device: self._kept(device, it) for device, it in self.read().items()}
+
+    def _returnable(self, device: str, reading: Reading) -> int | None:
+        if reading.footprint is None or (device == RAM and not self._ram.can_trim):
+            return None
+        return max(0, self._kept(device, reading) - self._stuck.get(device, 0))
+
+    def _kept(self, device: str, reading: Reading) -> int:
+        return max(0, (reading.footprint or 0) - reading.level - self._pooled_bytes * (device == RAM))
 
     def close(self) -> None:
         self.followed_peaks()

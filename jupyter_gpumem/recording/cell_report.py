@@ -45,6 +45,7 @@ def cell_report(
         children=children,
         typed_keys=typed_keys,
         out_of_memory=failure,
+        is_scanned=run.was_scanned,
     )
 
 

@@ -18,6 +18,8 @@ from jupyter_gpumem.recording.sources import Sources
 if TYPE_CHECKING:
     from jupyter_gpumem.advisor.advise import Advice
 
+_FAINT_BYTES = 2**18
+
 
 class Diagnosis:
     def __init__(self, sources: Sources, options: Options, on_problem: Callable[[str, Exception], None]) -> None:
@@ -66,6 +68,10 @@ class Diagnosis:
             return [it for it in found if it.standing or it.severity == "warning"]
         return found
 
+    def faint(self, cell: Cell, memory: Mapping[str, Usage]) -> list[Finding]:
+        """What the last snapshot shows, down to sizes that are too small to report."""
+        return self._advise(self.snapshot or Snapshot(), None, (), cell, memory, least_bytes=_FAINT_BYTES).findings
+
     def _advise(
         self,
         snapshot: Snapshot,
@@ -74,6 +80,7 @@ class Diagnosis:
         cell: Cell,
         memory: Mapping[str, Usage],
         is_asked: bool = False,
+        least_bytes: int | None = None,
     ) -> Advice:
         # The advisor is a third of the package, which `%load_ext` does without.
         from jupyter_gpumem.advisor.advise import advise
@@ -83,7 +90,7 @@ class Diagnosis:
             self._trained_cells.add(cell.execution_count)
         evidence = Evidence(
             snapshot,
-            self.options.warn_above,
+            least_bytes or self.options.warn_above,
             self.sources.program,
             cell,
             memory,

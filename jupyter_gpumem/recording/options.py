@@ -16,6 +16,7 @@ class Options:
     warn_above: int = 32 * MIB
     ram_limit: int | None = None
     guard: bool = False
+    always_report: bool = False
     ignore: tuple[str, ...] = ()
 
     def ignores(self, finding: Finding) -> bool:

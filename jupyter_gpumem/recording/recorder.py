@@ -6,6 +6,8 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 from jupyter_gpumem.model.evidence import Amounts, Code, Snapshot
@@ -22,6 +24,7 @@ from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
 from jupyter_gpumem.probes.scan_thread import is_interruption, on_scan_thread
 from jupyter_gpumem.recording.cell_report import cell_report, out_of_memory
 from jupyter_gpumem.recording.diagnosis import Diagnosis
+from jupyter_gpumem.recording.follow_up.open_findings import OpenFindings
 from jupyter_gpumem.recording.live.children import ChildWatch
 from jupyter_gpumem.recording.live.guard import Guard
 from jupyter_gpumem.recording.live.monitor import Monitor
@@ -39,6 +42,7 @@ Event = Literal["start", "scan", "finish"]
 _FULL_BUDGET_S = 2.2
 _QUICK_BUDGET_S = 0.04
 _PEAKS = "Following the allocator's peak"
+_FOLLOWING = "Following the findings"
 _OWN_HISTORY = "_record_memory_history"  # a notebook that calls it has the allocator's history to itself
 
 
@@ -60,8 +64,9 @@ class _Contained:
 
 
 class Recorder:
-    def __init__(self, workspace: Workspace, options: Options) -> None:
-        self.workspace, self.options = workspace, options
+    def __init__(self, workspace: Workspace, options: Options, open_findings: OpenFindings | None = None) -> None:
+        """Only a notebook has `open_findings`, since only there does code run again."""
+        self.workspace, self.options, self.open_findings = workspace, options, open_findings
         workspace.on_problem = self.note_problem
         self.reports: list[Report] = []
         self.run: Run | None = None
@@ -111,7 +116,10 @@ class Recorder:
     def start(self, code: Code, thorough: bool = False) -> None:
         self.workspace.sources.add(code)
         self._reserve.take()
-        self.run = self._new_run(code, thorough)
+        is_awaited = False
+        with self.contained(_FOLLOWING):
+            is_awaited = self.open_findings is not None and self.open_findings.awaits(code)
+        self.run = self._new_run(code, thorough, is_awaited)
         if thorough and not any(_OWN_HISTORY in it.text for it in self.workspace.sources.cells):
             with self.contained(_PEAKS):
                 self.devices.follow_peaks()
@@ -137,7 +145,7 @@ class Recorder:
         # An exact reading walks malloc's free lists, which a trivial cell beside a fragmented heap should not pay for.
         # Without one, what a short cell took from those lists would go unseen.
         can_pay = run.span.seconds > min(0.005, self.devices.exact_cost_s)
-        run.span.add(self.devices.read(exact=run.thorough or can_pay or self._mentions_holder(run)))
+        run.span.add(self.devices.read(exact=run.thorough or run.is_awaited or can_pay or self._mentions_holder(run)))
         if run.thorough:
             with self.contained(_PEAKS):
                 run.span.add_peaks(self.devices.followed_peaks())
@@ -148,9 +156,28 @@ class Recorder:
         finally:  # an interrupt ends the scan, and the cell still has its counters
             self._error_is_recent = status == "oom" or (self._error_is_recent and run.inspected)
             self.reports.append(self._report(run, cell, memory, explain=status == "oom"))
-            self.workspace.sources.forget()
-            self._tell("finish")
+            try:
+                with self.contained(_FOLLOWING):
+                    self.reports[-1] = self._followed_up(run, self.reports[-1])
+            finally:
+                self.workspace.sources.forget()
+                self._tell("finish")
         return self.reports[-1]
+
+    def _followed_up(self, run: Run, report: Report) -> Report:
+        if self.open_findings is None:
+            return report
+        faint = partial(on_scan_thread, partial(self._diagnosis.faint, report.cell, report.memory))
+        report = self.open_findings.after_cell(run.code, report, self.snapshot or Snapshot(), faint)
+        if not self.open_findings.wants_caches_emptied:
+            return report
+        self.devices.empty_caches()
+        now = self._memory(Span(self.devices.read()), fresh=True)
+        memory = {
+            device: replace(now[device], before=it.before, after=it.after, peak=it.peak, peak_exact=it.peak_exact)
+            for device, it in report.memory.items()
+        }
+        return replace(report, memory=memory)
 
     def inspect(self) -> Report:
         """Memory as it is now, from a full scan. It explains an out-of-memory error if no other code has run since."""
@@ -161,7 +188,12 @@ class Recorder:
         errors = self.workspace.errors() if self._error_is_recent else []
         error = errors[0] if errors and status_of(errors[0]) == "oom" else None
         self._scan(run, cell, memory, _FULL_BUDGET_S, error)
-        return self._report(run, cell, memory, explain=error is not None)
+        report = self._report(run, cell, memory, explain=error is not None)
+        return (
+            self.open_findings.number(report, self.snapshot or Snapshot(), is_asked=True)
+            if self.open_findings
+            else report
+        )
 
     def live(self) -> Live:
         """Safe from any thread."""
@@ -171,16 +203,19 @@ class Recorder:
         during = run.latest if run else None
         seen = during or self.snapshot or Snapshot()
         peak_saved = larger(seen.saved_bytes, run.peak_saved_bytes) if run else seen.saved_bytes
-        latest = self.reports[-1].findings if self.reports and not run else self._diagnosis.standing
+        followed = self.open_findings.followed if self.open_findings else ()
         holders = tuple(summary.holders(during)[: summary.MOST_HOLDERS]) if during else self._holders
-        findings = tuple(merge(self._diagnosis.passing if run else (), latest))
+        findings = tuple(merge(self._diagnosis.passing if run else (), self._diagnosis.standing))
         return Live(
             running=run.cell() if run else None,
             memory=self._memory(span),
             graph=GraphSize(seen.nodes, seen.saved_bytes, peak_saved),
             holders=holders,
             findings=findings,
-            typed_keys=keys_among(self.workspace.sources.typed_keys, holders, findings),
+            typed_keys=keys_among(
+                self.workspace.sources.typed_keys, holders, (*findings, *(it.finding for it in followed))
+            ),
+            followed=followed,
             truncated=seen.truncated,
             early_warning=run.early_warning if run else None,
         )
@@ -200,14 +235,15 @@ class Recorder:
             self._problems[what] = _problem(what, error)
             self._new_problems.append(self._problems[what])
 
-    def _new_run(self, code: Code, thorough: bool) -> Run:
+    def _new_run(self, code: Code, thorough: bool, is_awaited: bool = False) -> Run:
         self._diagnosis.begin_cell()
         span = Span(self.devices.read(exact=False))
         guard = Guard(span.latest[RAM].needed + self._children.bytes_now() if RAM in span.latest else 0)
         if self.options.guard:
             with self.contained("Listing the open files"):
                 guard.note_open_files()
-        return Run(code, thorough, span, Pacer(span, self.options.warn_above, thorough), _graph_clock(), guard)
+        pacer = Pacer(span, self.options.warn_above, thorough or is_awaited)
+        return Run(code, thorough, span, pacer, _graph_clock(), guard, is_awaited=is_awaited)
 
     def _scan_running(self, run: Run, stack: Stack) -> None:
         from jupyter_gpumem.advisor.rules import all_rules
@@ -239,7 +275,7 @@ class Recorder:
         moved = max((abs(level - since.get(it, 0)) for it, level in run.span.levels.items()), default=0)
         if run.inspected and moved < MIB and cell.status == "ok":
             return 0
-        if run.thorough or cell.status == "oom" or moved >= warn_above:
+        if run.thorough or run.is_awaited or cell.status == "oom" or moved >= warn_above:
             return _FULL_BUDGET_S
         built_graph = _graph_clock() != run.graph_clock and bool(_graph_clock())
         may_differ = built_graph or self._mentions_holder(run) or cell.status != "ok"

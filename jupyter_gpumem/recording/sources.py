@@ -73,7 +73,7 @@ class Sources:
         if filename not in self._matches:
             found = self._match_cell(filename) if in_notebook else None
             if found is None and is_user_file(filename):
-                found = (_file(filename), 0)
+                found = (file_code(filename), 0)
             self._matches[filename] = found
         match = self._matches[filename]
         function = "<module>" if is_top_level(frame) else frame.f_code.co_name
@@ -102,10 +102,10 @@ class Sources:
     @staticmethod
     def _module(name: str) -> Code | None:
         file = user_modules().get(name)
-        return _file(file) if file and len(linecache.getlines(file)) <= _LARGEST_FILE_LINES else None
+        return file_code(file) if file and len(linecache.getlines(file)) <= _LARGEST_FILE_LINES else None
 
 
-def _file(filename: str) -> Code:
+def file_code(filename: str) -> Code:
     linecache.checkcache(filename)
     return Code("".join(linecache.getlines(filename)), file=filename)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from jupyter_gpumem.model.report import Holder, Report
 from jupyter_gpumem.model.sizes import MIB, device_label, format_change, format_size
 from jupyter_gpumem.render import wording
@@ -10,8 +12,11 @@ from jupyter_gpumem.render.wording import Table
 _LEAST_CHANGE_BYTES = MIB // 4
 
 
-def comparison(first: Report, second: Report, most_holders: int) -> list[str | Table]:
-    """A report lists at most `most_holders`, so one that is missing from a full list is not known to be empty."""
+def comparison(first: Report, second: Report, most_holders: int, unplaced: Sequence[str]) -> list[str | Table]:
+    """A report lists at most `most_holders`, so one that is missing from a full list is not known to be empty.
+
+    The holders in `unplaced` changed between two scans, and it is unknown in which cell.
+    """
     columns = [f"After [{it.cell.execution_count}]" for it in (first, second)]
     totals: list[tuple[str, ...]] = []
     for device in {**wording.used_devices(first), **wording.used_devices(second)}:
@@ -20,7 +25,7 @@ def comparison(first: Report, second: Report, most_holders: int) -> list[str | T
         totals.append((device_label(device), format_size(before), format_size(after), format_change(change)))
     parts: list[str | Table] = [Table(("Memory", *columns, "Change"), totals, (1, 2, 3))]
 
-    sizes = [{_key(it): it.bytes for it in report.holders} for report in (first, second)]
+    sizes = [{_key(it): it.bytes for it in report.holders if it.path not in unplaced} for report in (first, second)]
     bounds = [min(its.values()) if len(its) >= most_holders else 0 for its in sizes]
     changes = {key: sizes[1].get(key, bounds[1]) - sizes[0].get(key, bounds[0]) for key in {**sizes[0], **sizes[1]}}
     rows: list[tuple[str, ...]] = []
@@ -35,8 +40,9 @@ def comparison(first: Report, second: Report, most_holders: int) -> list[str | T
     )
     if first.truncated or second.truncated:
         parts.append("A scan reached its time budget, so some sizes are lower bounds.")
-    if rows and None in first.breakdown.values():
-        parts.append(f"No scan had run by cell [{first.cell.execution_count}], so older variables count as new.")
+    if unplaced:
+        names = ", ".join(f"`{it}`" for it in unplaced)
+        parts.append(f"Left out, since no scan shows in which of these cells the size changed: {names}.")
     return parts
 
 

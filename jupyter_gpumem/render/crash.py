@@ -15,15 +15,21 @@ from jupyter_gpumem.render.labels import clip, first_line
 _WORTH_TELLING_BYTES = 32 * MIB
 
 
-def crash_text(crash: Crash, lead: str = "The last kernel") -> str:
+def crash_story(crash: Crash, lead: str) -> tuple[list[str], list[Finding]]:
+    """Sentences, of which the first is the headline, and the findings that bear on it."""
     crash = _shared(crash)
-    return text.findings_text(_findings(crash), "\n".join([_headline(crash, lead), *_facts(crash)]))
+    return [_headline(crash, lead), *_facts(crash)], _findings(crash)
+
+
+def crash_text(crash: Crash, lead: str = "The last kernel") -> str:
+    lines, findings = crash_story(crash, lead)
+    return text.findings_text(findings, "\n".join(lines))
 
 
 def crash_html(crash: Crash, lead: str = "The last kernel") -> str:
-    crash = _shared(crash)
-    headline = html.paragraph(_headline(crash, lead), "font-size:14px;font-weight:600")
-    return html.page(headline, *map(html.paragraph, _facts(crash)), html.findings_html(_findings(crash)))
+    (first, *lines), findings = crash_story(crash, lead)
+    headline = html.paragraph(first, "font-size:14px;font-weight:600")
+    return html.page(headline, *map(html.paragraph, lines), html.findings_html(findings))
 
 
 def _shared(crash: Crash) -> Crash:
@@ -33,7 +39,8 @@ def _shared(crash: Crash) -> Crash:
 
 
 def _findings(crash: Crash) -> list[Finding]:
-    return [it for it in crash.report.findings if it.severity == "warning" or crash.ran_out]
+    """Without their numbers, which mean nothing to the next kernel."""
+    return [replace(it, number=None) for it in crash.report.findings if it.severity == "warning" or crash.ran_out]
 
 
 def _headline(crash: Crash, lead: str) -> str:

@@ -13,6 +13,7 @@ from jupyter_gpumem.model.diff import DiffLine, changes_of
 from jupyter_gpumem.model.report import Finding, Fix, Report
 from jupyter_gpumem.model.sharing import shared
 from jupyter_gpumem.render import wording
+from jupyter_gpumem.render.outcomes import outcome_lines
 from jupyter_gpumem.render.post_mortem import post_mortem
 
 _MONO = "font-family:var(--jp-code-font-family,monospace);font-size:12px"
@@ -20,6 +21,8 @@ _TINT = "rgba(127,127,127,.12)"
 _WASH = "rgba(127,127,127,.06)"
 _RULE = "1px solid rgba(127,127,127,.35)"
 _ACCENTS = {"warning": "var(--jp-warn-color1,#f57c00)", "note": "var(--jp-brand-color1,#1976d2)"}
+_GOOD = "var(--jp-success-color1,#388e3c)"
+_BANNER = f"padding:4px 12px;background:{_WASH};font-weight:600"
 _LINE_TINTS = {"+": "rgba(46,160,67,.25)", "-": "rgba(248,81,73,.22)"}
 _SHOWN_FINDINGS = 3
 
@@ -32,6 +35,7 @@ def report_html(report: Report, now: bool = False, hint: str = "") -> str:
     if any(it.severity == "warning" for it in report.findings) and not report.out_of_memory:
         figures = _folded("Memory figures and largest holders", figures)
     return page(
+        outcomes_html(report),
         _headline(wording.headline(report, now)),
         *map(paragraph, post_mortem(report)),
         _findings(report.findings),
@@ -42,6 +46,13 @@ def report_html(report: Report, now: bool = False, hint: str = "") -> str:
 
 def findings_html(findings: Sequence[Finding], lead: str = "", hint: str = "") -> str:
     return page(_headline(lead) if lead else "", _findings(findings), paragraph(hint, "opacity:.85") * bool(hint))
+
+
+def outcomes_html(report: Report) -> str:
+    return "".join(
+        paragraph(line, f"border-left:4px solid {_GOOD if is_good else _ACCENTS['warning']};{_BANNER}")
+        for is_good, line in outcome_lines(report)
+    )
 
 
 def page(*parts: str) -> str:
@@ -87,8 +98,8 @@ def _findings(findings: Sequence[Finding]) -> str:
 
 def _finding(finding: Finding) -> str:
     tag = f'<span style="{_MONO};opacity:.7;font-weight:400;white-space:nowrap">{escape(finding.rule)}</span>'
-    label = "⚠ Warning:" if finding.severity == "warning" else "Note:"
-    parts = [f'<div style="font-weight:600;font-size:14px">{label} {inline(finding.message)} {tag}</div>']
+    label = ("⚠ Warning" if finding.severity == "warning" else "Note") + f" {finding.number}" * bool(finding.number)
+    parts = [f'<div style="font-weight:600;font-size:14px">{label}: {inline(finding.message)} {tag}</div>']
     if (location := finding.location) is not None:
         code = (
             f' <span style="{_MONO};background:{_TINT};padding:1px 3px">{escape(location.text)}</span>'

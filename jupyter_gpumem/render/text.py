@@ -8,13 +8,15 @@ from jupyter_gpumem.model.diff import changes_of
 from jupyter_gpumem.model.report import Finding, Fix, Report
 from jupyter_gpumem.model.sharing import shared
 from jupyter_gpumem.render import wording
+from jupyter_gpumem.render.outcomes import outcome_lines
 from jupyter_gpumem.render.post_mortem import post_mortem
 
 
 def report_text(report: Report, now: bool = False) -> str:
     """With `now` it tells the present state and not a cell's change."""
     report = shared(report, plan=True)
-    sections = [wording.headline(report, now), "\n".join(post_mortem(report)), *map(finding_text, report.findings)]
+    sections = ["\n".join(line for _, line in outcome_lines(report))]
+    sections += [wording.headline(report, now), "\n".join(post_mortem(report)), *map(finding_text, report.findings)]
     sections += [*map(table_text, wording.tables(report, now)), "\n".join(wording.remarks(report, now))]
     return "\n\n".join(filter(None, sections))
 
@@ -24,7 +26,9 @@ def findings_text(findings: Sequence[Finding], lead: str = "") -> str:
 
 
 def finding_text(finding: Finding) -> str:
-    lines = [f"{finding.severity}[{finding.rule}]: {finding.message}"]
+    lines = [
+        f"{finding.severity}[{finding.rule}]: {finding.message}" + f" (finding {finding.number})" * bool(finding.number)
+    ]
     if (location := finding.location) is not None:
         lines.append(f" --> {wording.where(location)}")
         if location.text:

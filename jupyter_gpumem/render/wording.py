@@ -20,6 +20,7 @@ from jupyter_gpumem.model.report import (
     Usage,
 )
 from jupyter_gpumem.model.sizes import MIB, device_label, format_change, format_size, on_device
+from jupyter_gpumem.render.outcomes import RETURN_COMMAND, kept_memory
 
 _SHOWN_HOLDERS = 5
 _LONGEST_INLINE_CODE = 100
@@ -29,6 +30,7 @@ _ENDINGS = {
     "oom": "ran out of memory",
     "killed": "was running when the kernel died",
 }
+RELOAD_FILE = "Reload the file, or restart the kernel."
 NOT_SCANNED = "The scan did not finish, so what holds the memory is unknown."
 
 
@@ -53,7 +55,7 @@ def next_steps(fix: Fix) -> str:
     commands = [f"`del {', '.join(fix.release)}`"] * bool(fix.release)
     commands += ["the code below"] if code_to_run(fix) else [f"`{it}`" for it in lines]
     changes_a_file = any(not name.startswith("cell [") for name, _ in changes_of(fix))
-    steps = ["Reload the file, or restart the kernel."] * bool(changes_a_file and (fix.rerun or fix.remark))
+    steps = [RELOAD_FILE] * bool(changes_a_file and (fix.rerun or fix.remark))
     if commands:
         only_frees = not any(" = " in it or it.startswith((" ", "import ")) for it in lines)
         steps.append(f"Run {', then '.join(commands)}{' to get the memory back' * only_frees}.")
@@ -71,8 +73,14 @@ def code_to_run(fix: Fix) -> str:
 
 def fix_hint(findings: Iterable[Finding]) -> str:
     """For an output in a live notebook. A saved output has only a masked diff."""
-    has_edit = any(name.startswith("cell [") for it in findings for fix in it.fixes[:1] for name, _ in changes_of(fix))
-    return "`%gpumem fix` gives the whole corrected cell." * has_edit
+    numbers = [
+        it.number
+        for it in findings
+        if it.number and any(name.startswith("cell [") for fix in it.fixes[:1] for name, _ in changes_of(fix))
+    ]
+    if len(numbers) > 1:
+        return "`%gpumem fix N` gives the whole corrected cell for finding N."
+    return f"`%gpumem fix {numbers[0]}` gives the whole corrected cell." if numbers else ""
 
 
 def used_devices(report: Report) -> dict[str, Usage]:
@@ -82,7 +90,13 @@ def used_devices(report: Report) -> dict[str, Usage]:
 
 
 def headline(report: Report, now: bool = False) -> str:
-    """What changed, and the largest holder where no finding names one."""
+    """What changed, the largest holder where no finding names one, and why other tools may show no fall."""
+    has_fallen = any((it.change or 0) <= -16 * MIB for it in report.memory.values())
+    kept = kept_memory(report.memory) if (now or has_fallen or report.resolved) and not report.out_of_memory else ""
+    return _what_changed(report, now) + f" {kept} {RETURN_COMMAND}" * bool(kept)
+
+
+def _what_changed(report: Report, now: bool) -> str:
     devices, cell = used_devices(report), report.cell
     if now:
         text = "In use now: " + ", ".join(

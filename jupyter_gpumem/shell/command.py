@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from IPython.core.error import UsageError
 
 from jupyter_gpumem.panel.panels import Panels
+from jupyter_gpumem.recording.follow_up.open_findings import OpenFindings
 from jupyter_gpumem.recording.recorder import Recorder
 from jupyter_gpumem.shell.ipython_compat import has_kernel
-from jupyter_gpumem.shell.notices import Notices
+from jupyter_gpumem.shell.output.notices import Notices
 
 
 class Context(NamedTuple):
@@ -21,6 +22,7 @@ class Context(NamedTuple):
     recorder: Recorder
     panels: Panels
     notices: Notices
+    open_findings: OpenFindings
 
     @property
     def typed_keys(self) -> Container[str]:

@@ -6,6 +6,7 @@ import atexit
 import os
 from typing import Any
 
+from jupyter_gpumem.model.crash import Crash
 from jupyter_gpumem.model.masking import short_path
 from jupyter_gpumem.model.report import Report
 from jupyter_gpumem.recording.journal.folder import FOLDER_VARIABLE, Folder, default_path, notebook_key
@@ -19,7 +20,8 @@ class CrashRecord:
     def __init__(self, shell: Any, recorder: Recorder, settings: GpuMem) -> None:
         self._shell, self._recorder, self._settings = shell, recorder, settings
         self._writer: Writer | None = None
-        self._has_tried = False
+        self._has_tried = self._has_asked = False
+        self._news: Crash | None = None
         self._pid = os.getpid()
         recorder.subscribe(self._on_event)
         recorder.on_sample(self._on_sample)
@@ -30,6 +32,16 @@ class CrashRecord:
         if self._writer is not None:
             self._writer.close()
         self._writer = None
+
+    def news(self) -> Crash | None:
+        """For a panel. One that asks before any cell has run tells the story in that cell's place."""
+        if not (self._has_tried or self._has_asked) and self._settings.journal:
+            self._has_asked = True
+            self._news = _folder_of(self._shell).take_news(leaves_damaged=True)[0]
+        return self._news
+
+    def forget_news(self) -> None:
+        self._news = None
 
     def _on_switch(self, change: Any) -> None:
         self.close()
@@ -60,10 +72,11 @@ class CrashRecord:
         folder.prune()
         crash, problem = folder.take_news()
         if crash is not None:
+            self._news = crash
             from jupyter_gpumem.render.crash import crash_html, crash_text
 
             lead = "The last kernel" + ("" if notebook_name(self._shell) else " in this folder")
-            from jupyter_gpumem.shell.show import show
+            from jupyter_gpumem.shell.output.show import show
 
             show(crash_text(crash, lead), crash_html(crash, lead))
         elif problem is not None:
@@ -85,6 +98,6 @@ def _tell_of(error: OSError) -> None:
 
 
 def _say(line: str) -> None:
-    from jupyter_gpumem.shell.show import show_lines
+    from jupyter_gpumem.shell.output.show import show_lines
 
     show_lines(line)

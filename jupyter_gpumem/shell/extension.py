@@ -15,16 +15,19 @@ from traitlets.config import Config
 
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.panel.panels import Panels
+from jupyter_gpumem.panel.protocol import Answer, Request
 from jupyter_gpumem.probes import collector
 from jupyter_gpumem.probes.failures import status_of
 from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
 from jupyter_gpumem.probes.host import is_colab
+from jupyter_gpumem.recording.follow_up.open_findings import OpenFindings
+from jupyter_gpumem.recording.own_commands import is_own_command
 from jupyter_gpumem.recording.recorder import Recorder
 from jupyter_gpumem.shell import cell_magic, ipython_compat
 from jupyter_gpumem.shell.command import Context
 from jupyter_gpumem.shell.crash_record import CrashRecord
 from jupyter_gpumem.shell.dispatch import completions, run_command
-from jupyter_gpumem.shell.notices import Notices
+from jupyter_gpumem.shell.output.notices import Notices
 from jupyter_gpumem.shell.settings import GpuMem
 from jupyter_gpumem.shell.workspace import add_earlier_cells, workspace_of
 
@@ -53,16 +56,18 @@ class Extension:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         self.settings = _settings(shell)
-        self.recorder = Recorder(workspace_of(shell), self.settings.options)
-        self.panels = Panels(
-            self.recorder, is_colab(shell), shell.meta, partial(ipython_compat.send_comm_message, shell)
-        )
+        workspace = workspace_of(shell)
+        open_findings = OpenFindings(workspace.sources, self.settings.options, workspace.namespace)
+        self.recorder = Recorder(workspace, self.settings.options, open_findings)
+        self._crash_record = CrashRecord(shell, self.recorder, self.settings)
+        send = partial(ipython_compat.send_comm_message, shell)
+        self.panels = Panels(self.recorder, is_colab(shell), shell.meta, send, self._answer, self._crash_record.news)
         self._cleanup = ExitStack()
         self._thread: int | None = None  # of the running cell; a subshell's cells run beside it on another
         self._arguments: str | None = None  # of the running cell's `%%gpumem`, if it has one
         self._old_error = 0  # the id of the last error that IPython showed before the running cell
-        self.notices = Notices(shell.display_pub)
-        self._context = Context(shell, self.recorder, self.panels, self.notices)
+        self.notices = Notices(shell.display_pub, open_findings)
+        self._context = Context(shell, self.recorder, self.panels, self.notices, open_findings)
 
     def load(self) -> None:
         shell = self.shell
@@ -79,7 +84,7 @@ class Extension:
             self.on_unload(partial(collection.remove, item))
         self._register_magic()
         self.on_unload(ipython_compat.add_completer(shell, partial(completions, self._context)))
-        self.on_unload(CrashRecord(shell, self.recorder, self.settings).close)
+        self.on_unload(self._crash_record.close)
         self.recorder.subscribe(self._on_event)
         with self.recorder.contained("Reading the earlier cells"):
             self._catch_up()
@@ -96,6 +101,11 @@ class Extension:
                 callback()
 
         self._cleanup.callback(attempt)
+
+    def _answer(self, request: Request) -> Answer:
+        from jupyter_gpumem.shell.buttons import Buttons
+
+        return Buttons(self._context, self.settings, self._crash_record).answer(request)
 
     def _register_magic(self) -> None:
         def gpumem(line: str, cell: str | None = None) -> None:
@@ -150,6 +160,8 @@ class Extension:
         self.notices.begin_cell(self.shell.display_pub)
         count = ipython_compat.running_count(self.shell) if info.store_history else None
         code = Code(info.raw_cell, count, ipython_compat.cell_id(self.shell, info), is_whole=is_whole)
+        if self._arguments is None and self.settings.always_report and is_whole and not is_own_command(code.text):
+            self._arguments = ""
         self.recorder.start(code, self._arguments is not None)
 
     def _after_cell(self, result: Any) -> None:

@@ -18,6 +18,7 @@ from jupyter_gpumem.probes.user_code import module_variables
 
 _UNDERSCORES = ("_", "__", "___")
 _NUMBERED = re.compile(r"_\d+")
+_CACHE_ENTRY = re.compile(r"(?:_|Out\[|_oh\[)(\d{1,9})\]?")
 _COLAB_BUTTONS, _COLAB_CACHE = ("_interactive_table", "_quickchart"), "_last_noninteractive_df"
 _LAST_ERROR = ("last_value", "last_exc", "last_traceback", "last_type")
 
@@ -42,6 +43,22 @@ def outputs(shell: Any) -> list[tuple[Root, object]]:
     for frames in _colab_frames():
         found.update({id(it): (Root("(the last table shown)", "output"), it) for it in list(frames.values())})
     return list(found.values())
+
+
+def cached_output(shell: Any, name: str) -> Root | None:
+    """The root among `outputs` for a name of the cache, such as `_`, `_3` or `Out[3]`. None if it has no such value."""
+    cache = shell.history_manager.output_hist if shell.history_manager else {}
+    if match := _CACHE_ENTRY.fullmatch(name):
+        value = cache.get(int(match[1]))
+    else:
+        value = getattr(shell.displayhook, name, None) if name in _UNDERSCORES else None
+    return None if value is None else next((root for root, it in outputs(shell) if it is value), None)
+
+
+def is_output_name(shell: Any, name: str) -> bool:
+    """False for `_` or `_3` once the user has bound it themselves."""
+    is_users = name in shell.user_ns and shell.user_ns[name] is not shell.user_ns_hidden.get(name)
+    return (name in _UNDERSCORES or bool(_CACHE_ENTRY.fullmatch(name))) and not is_users
 
 
 def _colab_frames() -> list[dict[str, object]]:
@@ -84,8 +101,8 @@ def drop_outputs_and_errors(shell: Any) -> None:
 
 
 def keep_as_outputs(shell: Any, values: list[object]) -> list[str]:
-    """Put them into `Out` under the running cell's number. Gives the expression for each."""
-    count = running_count(shell)
+    """Put them into `Out` under the latest cell's number. Gives the expression for each."""
+    count = len(inputs(shell)) - 1
     if values:
         shell.history_manager.output_hist[count] = values[0] if len(values) == 1 else tuple(values)
     return [f"Out[{count}]" + f"[{at}]" * (len(values) > 1) for at in range(len(values))]

@@ -37,7 +37,7 @@ def plan(
     lora: the rank of a LoRA adapter to train in place of the weights.
     """
     from jupyter_gpumem.planner.configs.start import start
-    from jupyter_gpumem.shell.progress import on_screen
+    from jupyter_gpumem.shell.output.progress import on_screen
 
     sizes: dict[str, Any] = {"batch": batch, "length": length, "new_tokens": new_tokens, "memory": memory}
     training: dict[str, Any] = {"optimizer": optimizer, "lora": lora, "checkpointing": checkpointing}
@@ -63,7 +63,7 @@ def estimate(
     target: "cuda" predicts for an NVIDIA GPU, even on a machine that has none.
     measure: extrapolate from real runs of 2 and 3 samples, for a step that needs its data.
     """
-    from jupyter_gpumem.shell.progress import on_screen
+    from jupyter_gpumem.shell.output.progress import on_screen
 
     return _own_step(step, model, optimizer, memory, target, measure).estimate(sizes, on_screen)
 

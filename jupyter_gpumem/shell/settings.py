@@ -37,6 +37,7 @@ class GpuMem(Configurable):
     )
     guard = Bool(False, help="Stop a cell with MemoryGuardError just before the RAM limit.").tag(config=True)
     journal = Bool(True, help="Keep a record that explains the kernel's death to the next one.").tag(config=True)
+    always_report = Bool(False, help="Show the full report under every cell, as %%gpumem does.").tag(config=True)
     ignore = Codes(Unicode(), help="Codes of the rules to drop.").tag(config=True)
 
     def __init__(self, **keywords: Any) -> None:
@@ -60,9 +61,10 @@ class GpuMem(Configurable):
                 raise TraitError(f"GpuMem.ignore: {unknown('rule', code, codes)}")
         return proposal.value
 
-    @observe("warn_above", "ram_limit", "guard", "ignore")
+    @observe("warn_above", "ram_limit", "guard", "always_report", "ignore")
     def _update_options(self, change: Any) -> None:
         self.options.warn_above = parse_size(self.warn_above)
         self.options.ram_limit = None if self.ram_limit is None else parse_size(self.ram_limit)
         self.options.guard = self.guard
+        self.options.always_report = self.always_report
         self.options.ignore = tuple(self.ignore)

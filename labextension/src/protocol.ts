@@ -3,6 +3,7 @@
 export const COMM_ID = "jupyter-gpumem";
 export const SIDEBARS_KEY = "gpumem_sidebars";
 export const GREET_KEY = "gpumem_greet";
+export const ASK_KEY = "gpumem_ask";
 
 export interface MeterPart {
   label: string;
@@ -42,14 +43,17 @@ export interface Now {
   running: boolean;
   status: string;
   alert: string | null;
+  kept: string | null;
   meters: Meter[];
   graph: string;
 }
 
+/** A cell as it ran. Without an id, it is found by its `source`. */
 export interface Place {
   cell_id: string | null;
   count: number | null;
   line: number | null;
+  source: string | null;
 }
 
 export interface Ranked {
@@ -57,6 +61,14 @@ export interface Ranked {
   size: string;
   percent: number;
   note: string;
+}
+
+export interface RankedHolder {
+  name: string;
+  size: string;
+  percent: number;
+  note: string;
+  id: string;
 }
 
 export interface RankedCell {
@@ -68,9 +80,7 @@ export interface RankedCell {
 }
 
 export interface Edit {
-  cell_id: string | null;
-  count: number;
-  original: string | null;
+  place: Place;
   source: string;
 }
 
@@ -93,32 +103,80 @@ export interface Listing {
   is_edit: boolean;
 }
 
-export interface Fix {
-  title: string;
-  keeps_results: string;
-  next_steps: string;
-  edits: Edit[];
-  listings: Listing[];
+/** Something to run after a fix's edits: either `code`, or the cell at `place`. */
+export interface Step {
+  text: string;
+  code: string | null;
+  place: Place | null;
+  is_done: boolean;
 }
 
+/** `is_lossless` offers "Apply and run", and `is_begun` says that the user has chosen this fix. */
+export interface Fix {
+  id: string;
+  title: string;
+  keeps_results: string;
+  edits: Edit[];
+  listings: Listing[];
+  steps: Step[];
+  remark: string;
+  is_lossless: boolean;
+  is_begun: boolean;
+}
+
+/** `cells` are those that its evidence comes from. `state` says so if its memory is no longer held. */
 export interface Finding {
-  key: string;
+  id: string;
+  number: number | null;
   rule: string;
   severity: "warning" | "note";
   message: string;
   why: string;
   where: string | null;
   place: Place | null;
+  cells: Place[];
+  state: string | null;
   fixes: Fix[];
+  is_dismissed: boolean;
+}
+
+export interface Outcome {
+  done: boolean;
+  text: string;
+}
+
+export interface Crash {
+  lines: string[];
+  findings: Finding[];
 }
 
 /** The part that changes with a scan, or when a cell ends. */
 export interface Details {
+  outcomes: Outcome[];
   findings: Finding[];
   more_findings: number;
-  holders: Ranked[];
+  holders: RankedHolder[];
   truncated: boolean;
   cells: RankedCell[];
+  crash: Crash | null;
+  always_report: boolean;
+}
+
+/** What a button asks of the kernel. `target` and `fix` are ids from a frame or an answer, or a switch's state. */
+export interface Request {
+  id: string;
+  action: "begin" | "begin-and-run" | "dismiss" | "bring-back" | "preview-free" | "free" | "return" | "why" | "switch" | "forget-crash";
+  target: string;
+  fix: string;
+}
+
+/** To the request with that `id`. A `fix` is up to date, and `target` is for the request that follows. */
+export interface Answer {
+  id: string;
+  done: boolean;
+  lines: string[];
+  fix: Fix | null;
+  target: string;
 }
 
 export interface Frame {
@@ -146,14 +204,21 @@ export interface Badge {
   title: string;
 }
 
-/** `paused` says that no sidebar is open, so that only badges follow. */
+/** `paused` says that no sidebar is open, so that only badges and the number of warnings follow. */
 export interface SidebarMessage {
   now?: Now;
   details?: Details;
   badges?: Badge[];
+  warnings?: number;
+  answer?: Answer;
   open?: boolean;
   paused?: boolean;
   unloaded?: boolean;
+}
+
+export interface WidgetMessage {
+  details?: Details;
+  answer?: Answer;
 }
 
 /** The traits of the widget. */

@@ -1,14 +1,16 @@
 // The panel as an anywidget module. jupyter_gpumem/panel/widget.py is its other half.
-import { page } from "./editor";
-import type { Details, WidgetState } from "./protocol";
+import { page, Requests } from "./host";
+import type { Details, WidgetMessage, WidgetState } from "./protocol";
 import { draw, erase } from "./view/panel";
 
 interface Model {
   get<Key extends keyof WidgetState>(key: Key): WidgetState[Key];
-  on(event: string, callback: (message: Details) => void): void;
-  off(event: string, callback: (message: Details) => void): void;
+  on(event: string, callback: (message: WidgetMessage) => void): void;
+  off(event: string, callback: (message: WidgetMessage) => void): void;
   send(message: object): void;
 }
+
+const STALE = "This panel is out of date: its kernel has restarted or does not answer. Run `%gpumem panel` again.";
 
 function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
   // The static picture is a second output. It shows wherever this code does not run.
@@ -21,11 +23,18 @@ function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
   root.style.maxWidth = model.get("narrow") ? "360px" : "900px";
   el.append(hidePicture, root);
 
-  const editor = page.jupyterGpumemEditor?.(el);
+  const requests = new Requests((request) => model.send(request));
+  page.jupyterGpumemAsk = requests.ask;
   // The state may be saved in the notebook, so the code for the buttons comes in a message after each change.
   let withCode: Details | null = null;
-  const update = () => draw(root, { now: model.get("now"), details: withCode ?? model.get("details"), editor });
-  const listeners = Object.entries<(message: Details) => void>({
+  let stale = false;
+  const update = () => {
+    const shown = { now: model.get("now"), details: withCode ?? model.get("details") };
+    draw(root, { ...shown, stale, host: lab ?? { ask: requests.ask }, notice: stale ? { text: STALE } : undefined });
+  };
+  const ended = new AbortController();
+  const lab = page.jupyterGpumemHost?.(el, update, ended.signal);
+  const listeners = Object.entries<(message: WidgetMessage) => void>({
     "change:now": update,
     "change:details": () => {
       withCode = null;
@@ -33,9 +42,24 @@ function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
       // A front end may apply a change of state after the message that followed it.
       model.send({});
     },
-    "msg:custom": (message) => {
-      withCode = message;
+    "msg:custom": ({ details, answer }) => {
+      withCode = details ?? withCode;
+      stale = false;
       update();
+      if (answer) {
+        requests.receive(answer);
+      }
+    },
+    // The widget manager tells of a restart so, and of a line that is back. Only a kernel that lives can answer.
+    comm_live_update: () => {
+      stale = true;
+      requests.giveUp();
+      update();
+      try {
+        model.send({});
+      } catch {
+        // The comm has been disposed of.
+      }
     },
   });
   update();
@@ -43,6 +67,7 @@ function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
   model.send({});
   return () => {
     listeners.forEach(([event, listener]) => model.off(event, listener));
+    ended.abort();
     erase(root);
     el.replaceChildren();
   };

@@ -149,7 +149,7 @@ def test_mps_once_a_scan_has_met_it(mps, monkeypatch, ratio, limit, source):
     assert not usage.peak_exact
     assert "mps:0: tensors 1.00 GiB + torch's cache and Metal's own buffers 2.00 GiB" in str(found)
     Devices().empty_caches()
-    assert mps[-1] == "emptyCache"
+    assert "emptyCache" in mps
 
 
 def test_mps_is_left_alone_in_a_forked_child(mps, monkeypatch):

@@ -102,7 +102,7 @@ def test_a_warning_that_was_shown_is_not_shown_again(notebook):
 @pytest.mark.kernel
 def test_nothing_from_the_standard_library_is_imported_late():
     """A file of the same name in the notebook's folder would run, or be hidden from the notebook."""
-    late = "advisor probes recording render shell.commands shell.show panel.feed".split()  # noqa: SIM905
+    late = "advisor probes recording render shell.commands shell.output.show panel.feed".split()  # noqa: SIM905
     with Kernel() as kernel:
         kernel.ok(f"""
             import importlib, pkgutil, sys, jupyter_gpumem

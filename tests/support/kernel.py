@@ -71,9 +71,10 @@ class Kernel:
         self.pid = self.manager.provisioner.pid
         self.ok("%load_ext jupyter_gpumem" if extension else "pass")
 
-    def run(self, code, interrupt_on=None, **request):
+    def run(self, code, interrupt_on=None, cell_id=None, **request):
         """The cell is interrupted once it has printed `interrupt_on`."""
         reply = Reply()
+        self.client.session.metadata = {"cellId": cell_id} if cell_id else {}
 
         def collect(message):
             kind, content = message["msg_type"], message["content"]

@@ -15,7 +15,7 @@ from jupyter_gpumem.advisor.flow.values import Value
 from jupyter_gpumem.advisor.source.syntax import COMPREHENSIONS
 from jupyter_gpumem.model.evidence import total
 from jupyter_gpumem.model.holdings import Holding, Part
-from jupyter_gpumem.model.paths import HOOK_TABLES, Root
+from jupyter_gpumem.model.paths import HOOK_TABLES, Root, is_within
 
 _MOST_SUSPECTS = 24
 _RECENT_CELLS = 200
@@ -76,6 +76,9 @@ def changed_roots(evidence: Evidence, roots: Collection[Root]) -> set[Root]:
     words = set(re.findall(r"\w+", evidence.cell.source or ""))
 
     def is_changed(root: Root) -> bool:
+        # The cell may be a new run of the one that an earlier finding points into, and its fix would edit.
+        if root.name in words and any(is_within(it.holder or "", root.name) for it in evidence.earlier):
+            return True
         if abs(now[root] - before[root]) <= _LEAST_CHANGE * now[root]:
             return False
         # A scan that was cut short sees a different share of the same data each time.

@@ -8,10 +8,11 @@ from dataclasses import replace
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.earlier_cells import Statement, earlier_statements, to_run_again
-from jupyter_gpumem.advisor.fixes.steps import FREE, failed_cell, is_made_again, what_is_repeated
+from jupyter_gpumem.advisor.fixes.steps import FREE, can_free, failed_cell, is_made_again, what_is_repeated
 from jupyter_gpumem.advisor.flow.effects import first_of
 from jupyter_gpumem.advisor.phrases import listed
 from jupyter_gpumem.advisor.proof.conditions import Condition, offer
+from jupyter_gpumem.advisor.proof.reruns import against_second_try
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.facts.jobs import Training
@@ -44,6 +45,7 @@ def retry(
     code = [] if is_whole else [it.text for it in again]
     renewed = {name for it in again for name in it.binds - it.reads}
     in_the_way = (it for it in _large_names(evidence) if it in renewed or is_made_again(evidence, it, [failed]))
+    only_runs_again = not (release or first or again or fix.diff)
     release = list(dict.fromkeys([*release, *in_the_way]))
     rerun = tuple(it.execution_count for it in (*cells * is_whole, failed) if it.execution_count)
     earlier = [f"[{it.execution_count}]" for it in fix.edits if it.execution_count not in rerun]
@@ -56,6 +58,7 @@ def retry(
         run="\n".join([*_clearing_gradients(evidence, failed, release), *first, free, *code]),
         rerun=rerun,
         remark=" ".join(filter(None, [*remarks, _what_starts_over(evidence, failed, release)])),
+        is_lossless=only_runs_again and not lost and can_free(evidence) and not against_second_try(evidence, failed),
     )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -10,11 +9,13 @@ from itertools import takewhile
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.effects import first_of
+from jupyter_gpumem.advisor.proof.commands import no_cell_reads_the_cache
 from jupyter_gpumem.advisor.proof.reruns import against_rerun, is_made_by
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.paths import path_text
 from jupyter_gpumem.model.report import Fix
+from jupyter_gpumem.model.sizes import MIB
 
 FREE = "%gpumem free"
 
@@ -28,7 +29,7 @@ def with_steps(
     """
     holdings = [] if evidence.snapshot.running else _sharing(evidence, holders)
     names = dict.fromkeys(it.root.name for it in holdings if it.root.kind == "global")
-    wanted = _in_order([*cells, *(it for name in names for it in _makers(evidence, name))])
+    wanted = _in_order([*cells, *(it for name in names for it in evidence.program.makers_of(name))])
     obstacle, remarks = against_rerun(evidence, wanted), []
     rerun = _still_safe(evidence, _in_order(cells)) if obstacle else wanted
     if obstacle and (failed := failed_cell(evidence)) in cells and failed:
@@ -50,7 +51,17 @@ def with_steps(
         release=tuple(release),
         rerun=tuple(it.execution_count for it in rerun if it.execution_count),
         remark=" ".join(filter(None, remarks)),
+        is_lossless=bool(rerun)
+        and not remarks
+        and not fix.diff
+        and (FREE not in commands or can_free(evidence, holdings)),
     )
+
+
+def can_free(evidence: Evidence, unwanted: Collection[Holding] = ()) -> bool:
+    """Whether `%gpumem free` drops nothing of value: no other large result, and nothing that a cell reads."""
+    cached = (it for it in evidence.snapshot.holdings if it.root.kind == "output" and it not in unwanted)
+    return all(it.owned_bytes < MIB for it in cached) and bool(no_cell_reads_the_cache(evidence).holds)
 
 
 def freeing(evidence: Evidence, holders: Collection[int]) -> str | None:
@@ -74,13 +85,6 @@ def _detach(holdings: list[Holding]) -> list[str]:
 
 def _in_order(cells: Collection[Code]) -> list[Code]:
     return sorted({it for it in cells if it.execution_count}, key=lambda it: it.execution_count or 0)
-
-
-def _makers(evidence: Evidence, name: str) -> list[Code]:
-    """`total += x` needs the cell that began it, too."""
-    stores = evidence.program.record.notebook.history.get(name, [])
-    last = [*stores[-1:], *[it for it in stores if not isinstance(it.node, ast.AugAssign)][-1:]]
-    return [it.place.top.code for it in last if it.place]
 
 
 def _still_safe(evidence: Evidence, cells: list[Code]) -> list[Code]:

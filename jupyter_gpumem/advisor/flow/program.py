@@ -93,6 +93,12 @@ class Program:
         ]
         return {it.origin or it for it in upstream(sources, lambda it: not it.cut or is_call_of(it.node, "detach"))}
 
+    def makers_of(self, name: str) -> list[Code]:
+        """The cell that last set a variable, and then the one that began it, which differs after `total += x`."""
+        stores = self.record.notebook.history.get(name, [])
+        last = [*stores[-1:], *[it for it in stores if not isinstance(it.node, ast.AugAssign)][-1:]]
+        return [it.place.top.code for it in last if it.place]
+
     def is_displayed(self, statement: ast.stmt, code: Code) -> bool:
         """Whether it ends a cell with a value that the notebook shows."""
         parsed = parse(code.text) if code.file is None else None

@@ -35,6 +35,14 @@ def against_rerun(evidence: Evidence, cells: Collection[Code]) -> str | None:
     return _changed_input(evidence, cells) or _later_work(evidence, cells)
 
 
+def against_second_try(evidence: Evidence, failed: Code) -> str | None:
+    """Of a cell that an error has ended. It has no result to lose, but what it did so far must bear repeating."""
+    effects = evidence.program.effects.of_cells([failed])
+    harmless = (*_REPEATABLE, "draws", "random")
+    lasting = (it for it in effects if it.kind not in harmless and not _changes_own_object(it, [failed]))
+    return described(next(lasting, None)) or unread_code(evidence, effects) or _changed_input(evidence, [failed])
+
+
 def is_made_by(value: Value, cells: Collection[Code]) -> bool:
     if value.op == "either":
         return all(is_made_by(it, cells) for it in value.inputs)

@@ -109,7 +109,7 @@ def _after_peak(evidence: Evidence) -> Iterator[Claim]:
 def _blowups(operations: list[Operation]) -> Iterator[tuple[Operation, Array]]:
     for it in operations:
         counts = [array.bytes // array.item_bytes for _, array in it.operands]
-        is_plain = len(counts) == 2 and all(array.library != "pandas" for _, array in it.operands)
+        is_plain = len(counts) == 2 and all(not array.is_frame for _, array in it.operands)
         if (
             it.kind == "elementwise"
             and it.result

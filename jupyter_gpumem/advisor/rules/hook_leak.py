@@ -281,7 +281,7 @@ def _fixes(hook: Hook, holding: Holding, path: str, evidence: Evidence) -> Itera
                 handle = rewrite.fresh_name("handle", place.scope.history)
                 rewrite.insert(rewrite.start(statement), f"{handle} = ")
             rewrite.insert_after(own[-1], f"{handle}.remove()")
-            yield replace(draft.fix(title, doubt(reason)), run=run, rerun=(), remark="")
+            yield replace(draft.fix(title, doubt(reason)), run=run, rerun=(), remark="", is_lossless=False)
             return
     title += f": keep the handle that `{last_name(node)}` returns, and call its `.remove()`"
     yield offer(title, doubt(reason), run=run)

@@ -116,7 +116,7 @@ def _of_objects(cycle: Cycle, evidence: Evidence) -> tuple[str, str, Location | 
         draft = Draft(evidence)
         place = collect_in_loop(draft, cycle.kind)
         fix = draft.fix("Collect the old objects in each turn of the loop, with `gc.collect()`", condition)
-        return subject, why, location or locate(place), replace(fix, run=run, rerun=(), remark="")
+        return subject, why, location or locate(place), replace(fix, run=run, rerun=(), remark="", is_lossless=False)
     except CannotRewrite as refusal:
         title = "Call `gc.collect()` when you are done with one, or break the circle, as with `weakref`"
         return subject, why, location, offer(title, condition, run=run, refusal=refusal if cycle.count > 1 else None)
@@ -137,7 +137,7 @@ def _of_gradients(cycle: Cycle, evidence: Evidence) -> tuple[str, str, Location 
         title = "Use `torch.autograd.grad(..., create_graph=True)`, or set `.grad = None` after its last use"
         fix = offer(title, doubt("they stay the same if no later code reads that `.grad`"), refusal=refusal)
     location = locate(backward.place, backward.node) if backward else None
-    return _counted(cycle, "tensor", "tensors"), why, location, replace(fix, run=_BREAK)
+    return _counted(cycle, "tensor", "tensors"), why, location, replace(fix, run=_BREAK, is_lossless=False)
 
 
 def _creates_graph(backward: Backward) -> bool:
@@ -158,7 +158,7 @@ def _of_contexts(cycle: Cycle, evidence: Evidence) -> tuple[str, str, Location |
             "Keep the output with `ctx.save_for_backward`, and read it from `ctx.saved_tensors`", refusal=refusal
         )
     subject = _counted(cycle, f"output of `{cycle.kind}`", f"outputs of `{cycle.kind}`")
-    return subject, why, _at(store), replace(fix, run=_BREAK)
+    return subject, why, _at(store), replace(fix, run=_BREAK, is_lossless=False)
 
 
 RULE = Rule(CODE, check, LEAK, order=45)

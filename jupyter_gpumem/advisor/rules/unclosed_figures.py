@@ -93,7 +93,9 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         RAM,
         FIGURES.name,
         locate(maker.place, maker.node) if maker else None,
-        fixes=(replace(_fix(maker, is_saved, evidence), run=None if snapshot.running else _CLOSE_ALL),),
+        fixes=(
+            replace(_fix(maker, is_saved, evidence), run=None if snapshot.running else _CLOSE_ALL, is_lossless=False),
+        ),
     )
     yield Claim(finding, frozenset([at]))
 

@@ -139,7 +139,7 @@ class Evaluation:
         if type(whole) is tuple:
             at = self.value(node.slice)
             return whole[at] if type(at) is int and -len(whole) <= at < len(whole) else None
-        if not isinstance(whole, Array) or whole.library == "pandas":
+        if not isinstance(whole, Array) or whole.is_frame:
             return None
         rest, shape, lookups = list(whole.shape), list[int](), list[tuple[ast.expr, Array]]()
         for number, key in enumerate(keys):

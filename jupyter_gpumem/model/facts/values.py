@@ -31,6 +31,11 @@ class Array:
         return math.prod(self.shape) * self.item_bytes
 
     @property
+    def is_frame(self) -> bool:
+        """Then `dtype` says nothing, since each column has its own."""
+        return self.library in ("pandas", "polars")
+
+    @property
     def is_floating(self) -> bool:
         return "float" in self.dtype
 

@@ -48,6 +48,7 @@ class Ram:
 
     def __init__(self) -> None:
         self._mallinfo2 = _glibc_function("mallinfo2", _Mallinfo2)
+        self.can_trim = self._mallinfo2 is not None
         self._sbrk = _glibc_function("sbrk", ctypes.c_size_t)
         self._mincore = _glibc_function("mincore", ctypes.c_int)
         self._other_system = READERS.get(sys.platform)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from jupyter_gpumem.model.facts.values import Array, Described
 from jupyter_gpumem.model.report import RAM
 from jupyter_gpumem.probes.scan.kinds import Form, Kind, LibraryType, variables_of
 from jupyter_gpumem.probes.scan.position import Position
-from jupyter_gpumem.probes.scan.reader import Reader
+from jupyter_gpumem.probes.scan.reader import Describer, Reader
 from jupyter_gpumem.probes.scan.walk import Walk
 
+_USUAL_ITEM_BYTES = 8
 _VIEW_BYTES = 16  # that each text has besides its characters, and that polars leaves out of its estimate
 
 
@@ -18,6 +20,10 @@ class PolarsReader(Reader):
     def types(self) -> list[LibraryType]:
         polars = sys.modules["polars"]
         return [LibraryType(polars.DataFrame, Form.ARRAY, _frame), LibraryType(polars.Series, Form.ARRAY, _series)]
+
+    def describe(self, value: object, describer: Describer) -> Described | None:
+        inner = describer.get(value, "_df") if describer.is_a(value, "polars", "DataFrame") else None
+        return None if inner is None else Array(tuple(inner.shape()), "object", _USUAL_ITEM_BYTES, library="polars")
 
 
 def _frame(walk: Walk, frame: object, kind: Kind, position: Position) -> None:

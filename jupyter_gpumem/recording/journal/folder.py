@@ -61,7 +61,7 @@ class Folder:
                     return contents.crash
         return None
 
-    def take_news(self) -> tuple[Crash | None, str | None]:
+    def take_news(self, leaves_damaged: bool = False) -> tuple[Crash | None, str | None]:
         """The latest crash that no kernel has told of, and one line if a journal could not be read."""
         crash = problem = None
         for path, _ in self._journals(self._key):
@@ -74,7 +74,7 @@ class Folder:
             except OSError:
                 continue
             except ValueError as error:
-                if _claim(path):
+                if not leaves_damaged and _claim(path):
                     problem = f"An earlier kernel's crash record in {short_path(self.path)} cannot be read: {error}."
                 continue
             if contents and contents.crash:

@@ -24,6 +24,7 @@ class Run:
     graph_clock: int | None
     guard: Guard
     trend: Trend = field(default_factory=Trend)
+    is_awaited: bool = False  # it will show whether a change has ended a finding
     was_scanned: bool = False  # at its end, or for a command
     inspected: bool = False  # a command in it asked for the present state
     interruption: BaseException | None = None  # that arrived in our own code, and is due in the user's

@@ -14,7 +14,7 @@ from jupyter_gpumem.probes.frameworks.torch.circles import break_circles
 from jupyter_gpumem.probes.frameworks.torch.detaching import Detaching
 from jupyter_gpumem.probes.user_code import user_modules
 from jupyter_gpumem.shell.command import Command, Context, check_options, unknown
-from jupyter_gpumem.shell.show import show_lines
+from jupyter_gpumem.shell.output.show import show_lines
 
 
 def run(context: Context, arguments: list[str]) -> None:

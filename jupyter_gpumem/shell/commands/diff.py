@@ -4,23 +4,27 @@ from __future__ import annotations
 
 from IPython.core.error import UsageError
 
-from jupyter_gpumem.model.report import Report
 from jupyter_gpumem.recording.snapshots import summary
+from jupyter_gpumem.recording.snapshots.between_scans import with_own_holders
 from jupyter_gpumem.render.comparison import comparison
 from jupyter_gpumem.shell.command import Command, Context, whole_number
-from jupyter_gpumem.shell.show import show_parts
+from jupyter_gpumem.shell.output.show import show_parts
 
 
 def run(context: Context, arguments: list[str]) -> None:
     if len(arguments) != 2:
         raise UsageError("%gpumem diff takes the numbers of two cells, as in `%gpumem diff 3 7`.")
-    first, second = (_report(context, whole_number("diff", it.strip("[]"))) for it in arguments)
-    show_parts(context.typed_keys, *comparison(first, second, summary.MOST_HOLDERS))
-
-
-def _report(context: Context, count: int) -> Report:
+    places = [_index(context, whole_number("diff", it.strip("[]"))) for it in arguments]
     reports = context.recorder.reports
-    found = next((it for it in reversed(reports) if it.cell.execution_count == count), None)
+    if not any(it.is_scanned for it in reports[max(places) :]):
+        reports = [*reports, context.recorder.inspect()]
+    (first, unplaced), (second, more) = (with_own_holders(reports, it) for it in places)
+    show_parts(context.typed_keys, *comparison(first, second, summary.MOST_HOLDERS, sorted({*unplaced, *more})))
+
+
+def _index(context: Context, count: int) -> int:
+    reports = context.recorder.reports
+    found = next((at for at in reversed(range(len(reports))) if reports[at].cell.execution_count == count), None)
     if found is None:
         counts = _counts(context)
         known = f"The recorded cells go from {counts[0]} to {counts[-1]}." if counts else "No cell has finished yet."

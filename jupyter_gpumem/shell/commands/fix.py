@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from IPython.core.error import UsageError
 
+from jupyter_gpumem.model.findings import name_of
 from jupyter_gpumem.model.masking import short_path
-from jupyter_gpumem.model.report import Finding, Fix
+from jupyter_gpumem.model.report import Fix
 from jupyter_gpumem.model.sharing import shared_finding
 from jupyter_gpumem.render import html, text
 from jupyter_gpumem.shell.command import Command, Context, whole_number
-from jupyter_gpumem.shell.show import show, show_code, show_lines
+from jupyter_gpumem.shell.output.show import show, show_code, show_lines
 
 _OUR_MAGIC = re.compile(r"\A\s*%%gpumem.*\n")
 
@@ -20,16 +21,22 @@ _OUR_MAGIC = re.compile(r"\A\s*%%gpumem.*\n")
 def run(context: Context, arguments: list[str]) -> None:
     if len(arguments) > 1:
         raise UsageError("%gpumem fix takes at most the number of a finding, as in `%gpumem fix 2`.")
-    number = whole_number("fix", arguments[0]) if arguments else 1
-    findings = _last_findings(context) or context.recorder.inspect().findings
-    if not findings:
+    number = whole_number("fix", arguments[0]) if arguments else None
+    if not any(it.is_current and number in (None, it.finding.number) for it in context.open_findings.followed):
+        context.recorder.inspect()
+    followed = context.open_findings.followed
+    if not followed:
         show_lines("There is no finding to fix.")
         return
-    if number > len(findings):
-        listing = ", ".join(f"{at} ({it.rule})" for at, it in enumerate(findings, 1))
+    by_use = sorted(followed, key=lambda it: (it.is_dismissed, it.finding.severity != "warning"))
+    if (chosen := next((it for it in by_use if number in (None, it.finding.number)), None)) is None:
+        listing = ", ".join(sorted(f"{it.finding.number} ({it.finding.rule})" for it in followed))
         raise UsageError(f"%gpumem fix: there is no finding {number}. Choose from {listing}.")
-    finding = findings[number - 1]
+    finding = chosen.finding
     fix = finding.fixes[0] if finding.fixes else Fix("")
+    fix = replace(fix, release=tuple(it for it in fix.release if it in context.shell.user_ns))
+    finding = replace(finding, fixes=(fix, *finding.fixes[1:]) if finding.fixes else ())
+    context.open_findings.choose(name_of(finding), fix.title)
     source, lead = _second_try(fix, context) if finding.cause and _skips_an_edit(fix) else _new_cell(fix)
     if source is not None and context.panels.on_colab:  # which ignores the request for a new cell
         show_code(source, "Copy this into a cell, and run it. Nothing has been run.")
@@ -39,16 +46,9 @@ def run(context: Context, arguments: list[str]) -> None:
     elif finding.fixes and (diff := finding.fixes[0].diff):
         show_code(re.sub(r"(?m)^(---|\+\+\+) (.+)", lambda it: f"{it[1]} {short_path(it[2])}", diff), "The whole diff:")
     shown = [shared_finding(replace(finding, why=""), context.typed_keys)]
-    lead = f"Finding {number} of {len(findings)}. " * (len(findings) > 1) + lead
+    if not chosen.is_current:
+        lead = f"That memory is free now, but the code would take it again. {lead}"
     show(text.findings_text(shown, lead), html.findings_html(shown, lead))
-
-
-def _last_findings(context: Context) -> tuple[Finding, ...]:
-    """Those of the last report. A peak is in only one cell's report, so look past our own commands for it."""
-    for report in reversed(context.recorder.reports):
-        if report.findings or not (report.cell.source or "").lstrip().startswith("%gpumem"):
-            return report.findings
-    return ()
 
 
 def _skips_an_edit(fix: Fix) -> bool:

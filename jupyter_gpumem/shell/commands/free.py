@@ -7,6 +7,8 @@ from collections import Counter
 from functools import partial
 from itertools import chain, count
 
+from IPython.core.error import UsageError
+
 from jupyter_gpumem.advisor.phrases import named
 from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.holdings import SoleModel
@@ -18,7 +20,7 @@ from jupyter_gpumem.probes.scan_thread import on_scan_thread
 from jupyter_gpumem.recording.recorder import Recorder
 from jupyter_gpumem.shell import ipython_compat
 from jupyter_gpumem.shell.command import Command, Context, check_options
-from jupyter_gpumem.shell.show import show_parts
+from jupyter_gpumem.shell.output.show import show_parts
 
 _BUDGET_S = 5.0
 _MOST_NAMED = 8
@@ -26,7 +28,35 @@ _MOST_NAMED = 8
 
 def run(context: Context, arguments: list[str]) -> None:
     check_options(COMMAND, arguments)
-    recorder, shell, drops_all = context.recorder, context.shell, "--all" in arguments
+    if "--cache" in arguments and "--all" in arguments:
+        raise UsageError("%gpumem free takes --cache or --all, not both.")
+    lines = return_caches(context.recorder) if "--cache" in arguments else free(context, "--all" in arguments)
+    show_parts(context.typed_keys, *lines)
+
+
+def return_caches(recorder: Recorder) -> list[str]:
+    before = recorder.devices.read()
+    recorder.devices.empty_caches()
+    return _figures(recorder, before) or ["The allocators had nothing that they could hand back."]
+
+
+def what_would_go(context: Context) -> list[str]:
+    """What `free` would drop and keep. It changes nothing."""
+    snapshot = on_scan_thread(partial(context.recorder.workspace.scan, budget_s=_BUDGET_S, thorough=True, rescued=[]))
+    large = _large_results(snapshot)
+    lines = [f"This drops what only IPython holds: {_named(large)}."] * bool(large)
+    lines.append(
+        "The output cache is emptied, so `Out` and `_` no longer give earlier results."
+        + " Nothing large was found that only it holds." * (not large and not snapshot.truncated)
+    )
+    lines += ["The scan was cut short, so more than this may go."] * snapshot.truncated
+    lines += ["`%debug` loses the last error."] * bool(ipython_compat.errors(context.shell))
+    lines += [f"The only copy of {it.named} is kept." for it in snapshot.sole_models]
+    return [*lines, "Your variables stay. Memory that the allocators keep for reuse is handed back."]
+
+
+def free(context: Context, drops_all: bool = False) -> list[str]:
+    recorder, shell = context.recorder, context.shell
     had_error = bool(ipython_compat.errors(shell))
     models: list[object] = []
     snapshot = on_scan_thread(partial(recorder.workspace.scan, budget_s=_BUDGET_S, thorough=True, rescued=models))
@@ -42,12 +72,15 @@ def run(context: Context, arguments: list[str]) -> None:
     lines += [_kept(it, place, taken) for it, place in zip(snapshot.sole_models, places, strict=False)]
     lines += ["`%gpumem free --all` drops what was kept."] * bool(models)
     if gone := [*(it.named for it in snapshot.sole_models if drops_all), *_large_results(snapshot)]:
-        rest = f", and {len(gone) - _MOST_NAMED} more" * (len(gone) > _MOST_NAMED)
-        lines.append(f"Only IPython held these, so they are gone: {', '.join(gone[:_MOST_NAMED])}{rest}.")
+        lines.append(f"Only IPython held these, so they are gone: {_named(gone)}.")
     cache = "The rest of the output cache is gone" if models else "The output cache is empty"
     lines.append(cache + (", and `%debug` no longer has the last error." if had_error else "."))
     recorder.inspect()
-    show_parts(context.typed_keys, *lines)
+    return lines
+
+
+def _named(things: list[str]) -> str:
+    return ", ".join(things[:_MOST_NAMED]) + f", and {len(things) - _MOST_NAMED} more" * (len(things) > _MOST_NAMED)
 
 
 def _figures(recorder: Recorder, before: dict[str, Reading]) -> list[str]:
@@ -57,8 +90,8 @@ def _figures(recorder: Recorder, before: dict[str, Reading]) -> list[str]:
         returned = (before[device].footprint or 0) - (after.footprint or 0)
         if max(freed, returned) >= MIB:
             receiver = "the system" if device == RAM else "the driver"
-            sizes = [format_size(max(0, size)) for size in (freed, returned)]
-            lines.append(f"{device_label(device)}: {sizes[0]} freed, and {sizes[1]} handed back to {receiver}.")
+            first = f"{format_size(freed)} freed, and " * (freed >= MIB)
+            lines.append(f"{device_label(device)}: {first}{format_size(max(0, returned))} handed back to {receiver}.")
     return lines
 
 
@@ -93,8 +126,8 @@ def _large_results(snapshot: Snapshot) -> list[str]:
 
 COMMAND = Command(
     "free",
-    "[--all]",
+    "[--all | --cache]",
     "Drop what only IPython keeps alive but for models, and empty the allocators' caches",
     run,
-    ("--all",),
+    ("--all", "--cache"),
 )

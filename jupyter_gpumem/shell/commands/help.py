@@ -5,7 +5,7 @@ from __future__ import annotations
 from jupyter_gpumem.render.wording import Table
 from jupyter_gpumem.shell.command import Command, Context
 from jupyter_gpumem.shell.commands import all_commands
-from jupyter_gpumem.shell.show import show_parts
+from jupyter_gpumem.shell.output.show import show_parts
 
 
 def run(context: Context, arguments: list[str]) -> None:

@@ -5,24 +5,26 @@ from __future__ import annotations
 from IPython.display import display
 
 from jupyter_gpumem.model.sharing import shared
+from jupyter_gpumem.recording.own_commands import is_own_command
 from jupyter_gpumem.render import html, text
 from jupyter_gpumem.render.charts import history as chart
 from jupyter_gpumem.render.charts.bundle import chart_bundle
 from jupyter_gpumem.render.history import history_table
 from jupyter_gpumem.shell.command import Command, Context, no_arguments
 from jupyter_gpumem.shell.ipython_compat import has_kernel
-from jupyter_gpumem.shell.show import show
+from jupyter_gpumem.shell.output.show import show
 
 _MOST_CHARTED_CELLS = 200  # an output is saved in the notebook, and the export has them all
 
 
 def run(context: Context, words: list[str]) -> None:
     no_arguments("history", words)
-    reports = [shared(it, title=True) for it in context.recorder.reports[-_MOST_CHARTED_CELLS:]]
+    work = [it for it in context.recorder.reports if not is_own_command(it.cell.source)]
+    reports = [shared(it, title=True) for it in work[-_MOST_CHARTED_CELLS:]]
     if not reports:
         print("No cell has been recorded yet. Run one, then try again.")
         return
-    if len(context.recorder.reports) > len(reports):
+    if len(work) > len(reports):
         print(f"These are the latest {len(reports)} cells. %gpumem export FILE.html has them all.")
     if has_kernel(context.shell):
         figure, drawing = chart.history_figure(reports), chart.history_drawing(reports)

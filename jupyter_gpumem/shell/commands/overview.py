@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
+from jupyter_gpumem.model.report import Finding
+from jupyter_gpumem.render.wording import where
 from jupyter_gpumem.shell.command import Command, Context
-from jupyter_gpumem.shell.show import show_report
+from jupyter_gpumem.shell.output.show import show_lines, show_report
 
 
 def run(context: Context, arguments: list[str]) -> None:
     report = context.recorder.inspect()
     context.notices.mark_shown(report)
     show_report(report, now=True)
+    listed = [it.number for it in report.findings]
+    earlier = [it.finding for it in context.open_findings.followed if it.finding.number not in listed]
+    if lines := [_earlier(it) for it in earlier if it.severity == "warning" and not it.standing]:
+        show_lines(*lines)
+
+
+def _earlier(finding: Finding) -> str:
+    place = f" in {where(finding.location)}" if finding.location and not finding.location.file else ""
+    return (
+        f"Finding {finding.number} ({finding.rule}{place}) is about a peak that has passed, and that comes back when"
+        f" the code runs again. `%gpumem fix {finding.number}` has its fix."
+    )
 
 
 COMMAND = Command("", "", "Memory now, its largest holders and the open findings", run)

@@ -20,7 +20,7 @@ class _Parser(argparse.ArgumentParser):
 
 def run(context: Context, words: list[str]) -> None:
     from jupyter_gpumem.planner.configs.start import start
-    from jupyter_gpumem.shell.progress import on_screen
+    from jupyter_gpumem.shell.output.progress import on_screen
 
     parser = _Parser(prog="%gpumem plan", description=f"{SUMMARY}.", allow_abbrev=False)
     add_options(parser)

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from IPython.core.error import UsageError
 
+from jupyter_gpumem.model.evidence import Snapshot
+from jupyter_gpumem.model.facts.values import Array, Model
+from jupyter_gpumem.model.holdings import Holding
+from jupyter_gpumem.model.paths import Root
+from jupyter_gpumem.model.report import Holder
 from jupyter_gpumem.model.sizes import format_size
+from jupyter_gpumem.probes.describer import Describer
+from jupyter_gpumem.probes.scan_thread import on_scan_thread
 from jupyter_gpumem.recording.snapshots import summary
+from jupyter_gpumem.recording.snapshots.roots import Workspace
 from jupyter_gpumem.render import wording
+from jupyter_gpumem.render.wording import Table
 from jupyter_gpumem.shell.command import Command, Context, whole_number
-from jupyter_gpumem.shell.show import show_parts
+from jupyter_gpumem.shell.output.show import show_parts
 
 _USUAL_ROWS = 50
 
@@ -19,11 +30,51 @@ def run(context: Context, arguments: list[str]) -> None:
     most = whole_number("top", arguments[0]) if arguments else _USUAL_ROWS
     report, snapshot = context.recorder.inspect(), context.recorder.snapshot
     holders = summary.holders(snapshot) if snapshot else []
-    parts = [wording.holder_table(holders[:most]) if holders else "No variable holds much memory."]
+    table = on_scan_thread(partial(_table, holders[:most], snapshot or Snapshot(), context.recorder.workspace))
+    parts = [table if holders else "No variable holds much memory."]
     if rest := holders[most:]:
         parts.append(f"{len(rest)} smaller holders have {format_size(sum(it.bytes for it in rest))} in all.")
     parts += wording.unexplained_lines(report)
     show_parts(context.typed_keys, *parts, *wording.gaps(report))
+
+
+def _table(holders: list[Holder], snapshot: Snapshot, workspace: Workspace) -> Table:
+    table, describer = wording.holder_table(holders), Describer(workspace.readers.loaded())
+    holdings = {(it.path, it.root.function): it for it in snapshot.holdings}
+    rows = []
+    for holder, row in zip(holders, table.rows, strict=True):
+        holding = holdings.get((holder.path, holder.function))
+        root = holding.root if holding else Root(holder.path, function=holder.function)
+        form = _shape_and_type(holding, describer, workspace) if holding else ("", "")
+        rows.append((*row, *form, _maker(root, snapshot, workspace)))
+    return Table((*table.header, "Shape", "dtype", "Made in"), rows, table.numeric[: len(table.header) - 3])
+
+
+def _shape_and_type(holding: Holding, describer: Describer, workspace: Workspace) -> tuple[str, str]:
+    root = holding.root
+    start = workspace.namespace.get(root.name) if root.kind == "global" else dict(workspace.outputs()).get(root)
+    value = describer.follow(start, (it.key for it in holding.steps))
+    match describer.describe(value):
+        case Array() as array:
+            return str(list(array.shape)), "" if array.is_frame else array.dtype
+        case Model() as model:
+            return f"{model.parameters:,} parameters", model.dtype
+    if holding.length is None:
+        return "", ""
+    # Only the start of a long list is read.
+    items = describer.arrays(value) if describer.kinds.of(value).base in (list, tuple) else ()
+    first = f", the first {list(items[0].shape)}" if items and describer.describe(describer.follow(value, [0])) else ""
+    return f"{holding.length:,} item{'s' * (holding.length != 1)}{first}", items[0].dtype if first else ""
+
+
+def _maker(root: Root, snapshot: Snapshot, workspace: Workspace) -> str:
+    """The cell that last bound the variable. Empty where the source does not show it."""
+    if root.kind == "output":
+        return root.name.removeprefix("Out") if root.name.startswith("Out[") else ""
+    if root.kind != "global" or root.function:
+        return ""
+    cells = workspace.sources.program(snapshot.model_names).makers_of(root.name)
+    return f"[{cells[-1].execution_count}]" if cells and cells[-1].execution_count else ""
 
 
 COMMAND = Command("top", "[N]", "All large holders, or the largest N", run)

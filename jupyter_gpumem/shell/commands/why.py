@@ -24,7 +24,8 @@ from jupyter_gpumem.probes.scan_thread import on_scan_thread
 from jupyter_gpumem.recording.snapshots.roots import Workspace
 from jupyter_gpumem.render.wording import Table, gaps, unexplained_lines
 from jupyter_gpumem.shell.command import Command, Context, unknown
-from jupyter_gpumem.shell.show import show_parts
+from jupyter_gpumem.shell.ipython_compat import cached_output, is_output_name
+from jupyter_gpumem.shell.output.show import show_parts
 
 _MOST_TRACED = 8
 _MOST_ROWS = 40
@@ -39,9 +40,15 @@ _REMARKS = {
 def run(context: Context, arguments: list[str]) -> None:
     if len(arguments) != 1:
         raise UsageError("%gpumem why takes one name, as in `%gpumem why model`.")
-    recorder, name = context.recorder, _as_python_reads(arguments[0])
+    show_parts(context.typed_keys, *explain(context, _as_python_reads(arguments[0])))
+
+
+def explain(context: Context, name: str) -> list[str | Table]:
+    recorder = context.recorder
     report = recorder.inspect()
     snapshot, workspace = recorder.snapshot or Snapshot(), recorder.workspace
+    if is_output_name(context.shell, name):
+        return [*_of_output(name, cached_output(context.shell, name), snapshot, workspace), *gaps(report)]
     own = {at for at, it in enumerate(snapshot.holdings) if is_within(_unquoted(it.path), _unquoted(name))}
     variable = next((it for it in snapshot.deleted if it.name == name), None)
     parts: list[str | Table] = []
@@ -51,8 +58,7 @@ def run(context: Context, arguments: list[str]) -> None:
         parts += _of_deleted(variable, snapshot, workspace)
     elif not own:
         parts += _of_other_name(name, report, snapshot, workspace)
-    parts += unexplained_lines(report)
-    show_parts(context.typed_keys, *parts, *gaps(report))
+    return [*parts, *unexplained_lines(report), *gaps(report)]
 
 
 def names(context: Context) -> list[str]:
@@ -83,10 +89,37 @@ def _of_variable(name: str, own: set[int], snapshot: Snapshot, workspace: Worksp
     graph = [it for it in parts if it.is_graph]
     lead = f"`{name}` keeps {_amount(parts)} alive" + (f", with {_amount(graph)} of autograd graph." if graph else ".")
     shared = [replace(it, holders=it.holders - own) for it in parts if not it.holders <= own]
+    freed = _amount([it for it in parts if it.holders <= own]) if shared else "all of that"
+    if all(snapshot.holdings[at].root.is_pin for at in own):
+        way = f"IPython keeps it under several names, so `del` is not enough. `%gpumem free` gives back {freed}."
+        way += " Add `--all`, since it keeps the only copy of a model." * any(
+            it.root == snapshot.holdings[at].root for it in snapshot.sole_models for at in own
+        )
+    else:
+        way = (
+            f"Deleting it gives back {freed}."
+            if shared
+            else f"No other path leads there, so deleting it gives {freed} back."
+        )
     if not shared:
-        return [lead, "No other path leads there, so deleting it gives all of that back."]
-    freed = _amount([it for it in parts if it.holders <= own])
-    return [lead, f"Deleting it gives back {freed}. These paths lead to the rest:", _paths(shared, snapshot, workspace)]
+        return [lead, way]
+    return [lead, f"{way} These paths lead to the rest:", _paths(shared, snapshot, workspace)]
+
+
+def _of_output(name: str, root: Root | None, snapshot: Snapshot, workspace: Workspace) -> list[str | Table]:
+    if root is None:
+        return [f"IPython's output cache has no `{name}`, so that name keeps nothing alive."]
+    same = [f"`{name}` is the same object as `{root.name}`."] * (root.name != name)
+    if own := {at for at, it in enumerate(snapshot.holdings) if it.root == root}:
+        return [*same, *_of_variable(name, own, snapshot, workspace)]
+    return [*same, _without_holding(name, next(it for at, it in workspace.outputs() if at == root), snapshot)]
+
+
+def _without_holding(name: str, value: object, snapshot: Snapshot) -> str:
+    kind = Kinds().of(value)
+    if kind.form is Form.SKIP or kind.name in snapshot.unreadable or snapshot.truncated:
+        return f"The scan did not read all of `{name}`, so what it keeps alive is unknown."
+    return f"The scan found nothing large in `{name}`."
 
 
 def _of_deleted(variable: DeletedVariable, snapshot: Snapshot, workspace: Workspace) -> list[str | Table]:
@@ -106,11 +139,10 @@ def _of_deleted(variable: DeletedVariable, snapshot: Snapshot, workspace: Worksp
 
 def _of_other_name(name: str, report: Report, snapshot: Snapshot, workspace: Workspace) -> list[str | Table]:
     namespace = workspace.namespace
+    if name in ("Out", "_oh") and (own := {at for at, it in enumerate(snapshot.holdings) if it.root.kind == "output"}):
+        return _of_variable(name, own, snapshot, workspace)
     if name in namespace:
-        kind = Kinds().of(namespace[name])
-        if kind.form is Form.SKIP or kind.name in snapshot.unreadable or snapshot.truncated:
-            return [f"The scan did not read all of `{name}`, so what it keeps alive is unknown."]
-        return [f"The scan found nothing large in `{name}`."]
+        return [_without_holding(name, namespace[name], snapshot)]
     if inner := next((it for it in snapshot.holdings[::-1] if is_within(_unquoted(name), _unquoted(it.path))), None):
         own = {at for at, it in enumerate(snapshot.holdings) if it is inner}
         return [f"`{name}` is counted as part of `{inner.path}`.", *_of_variable(inner.path, own, snapshot, workspace)]

@@ -1,11 +1,13 @@
 // The page that jupyter_gpumem/panel/server.py serves. It runs in a frame, behind Colab's port proxy.
+import { Requests } from "../host";
 import type { PageUpdate, Update } from "../protocol";
 import { draw } from "../view/panel";
-import type { PageState, Theme } from "./messages";
+import type { Answered, Asked, PageState, Theme } from "./messages";
 
 const LONGEST_PAUSE_MS = 60_000;
 const root = document.body.appendChild(document.createElement("div"));
 let live = false;
+const requests = new Requests((request) => parent.postMessage({ gpumem: "ask", request } satisfies Asked, "*"));
 
 function tellParent(): void {
   const state: PageState = { gpumem: "page", live, height: root.offsetHeight };
@@ -25,7 +27,7 @@ async function follow(): Promise<never> {
       version = update.version;
       live = true;
       pauseMs = 1000;
-      draw(root, frame);
+      draw(root, { ...frame, host: { ask: requests.ask } });
       tellParent();
     } catch {
       live = false;
@@ -39,9 +41,11 @@ async function follow(): Promise<never> {
   }
 }
 
-addEventListener("message", ({ source, data }: MessageEvent<Partial<Theme> | null>) => {
+addEventListener("message", ({ source, data }: MessageEvent<Theme | Answered | null>) => {
   if (source === parent && data?.gpumem === "theme") {
     Object.assign(document.documentElement.style, { color: data.color, colorScheme: data.scheme });
+  } else if (source === parent && data?.gpumem === "answer") {
+    requests.receive(data.answer);
   }
 });
 document.body.style.margin = "0";

@@ -2,7 +2,7 @@ import type { Cell } from "@jupyterlab/cells";
 import type { Notebook } from "@jupyterlab/notebook";
 
 import type { Badge } from "../protocol";
-import { executionCount } from "./cells";
+import { executionCount } from "./find";
 
 /** A line under each executed cell. It is no part of the document, so it is never saved. */
 export class Badges {

@@ -1,48 +1,44 @@
-import type { Cell, ICodeCellModel } from "@jupyterlab/cells";
-import type { NotebookPanel } from "@jupyterlab/notebook";
+import type { Cell } from "@jupyterlab/cells";
+import { NotebookActions, type NotebookPanel } from "@jupyterlab/notebook";
 
-import type { Editor } from "../editor";
+import { type Editor, isSameSource } from "../host";
 import type { Edit, Place } from "../protocol";
+import { findCell, sourceOf } from "./find";
 
-export function executionCount(cell: Cell): number | null {
-  return cell.model.type === "code" ? (cell.model as ICodeCellModel).executionCount : null;
-}
-
-/** Edits and reveals the cells of whichever notebook `target` gives at the time of the click. */
-export function notebookEditor(target: () => NotebookPanel | null, bringForward: (id: string) => void): Editor {
+/** Edits, runs and reveals the cells of one notebook. */
+export function notebookEditor(panel: NotebookPanel, bringForward: (id: string) => void): Editor {
+  const reveal = async (place: Place) => {
+    const cell = findCell(panel, place);
+    if (!cell) {
+      return gone(place);
+    }
+    bringForward(panel.id);
+    await select(panel, cell, place.line);
+    return null;
+  };
   return {
-    async reveal(place) {
-      const panel = target();
-      const cell = panel && findCell(panel, place);
-      if (!panel || !cell) {
-        return gone(place.count);
-      }
-      bringForward(panel.id);
-      await select(panel, cell, place.line);
-      return null;
+    reveal,
+
+    sourceOf(place) {
+      const cell = findCell(panel, place);
+      return cell ? sourceOf(cell) : null;
     },
 
     apply(edits) {
-      const panel = target();
-      if (!panel) {
-        return "Open the notebook first.";
-      }
       const changes: [Cell, Edit][] = [];
       for (const edit of edits) {
-        const cell = findCell(panel, edit);
+        const cell = findCell(panel, edit.place);
         if (!cell) {
-          return gone(edit.count);
+          return gone(edit.place);
         }
-        const source = cell.model.sharedModel.getSource();
-        if (source === edit.source) {
+        if (isSameSource(sourceOf(cell), edit.source)) {
           continue;
         }
         if (cell.readOnly || cell.model.getMetadata("editable") === false) {
-          return `Not applied: cell [${edit.count}] is read-only.`;
+          return `Not applied: cell [${edit.place.count}] is read-only.`;
         }
-        // IPython's history, which a late load reads, drops the line breaks at a cell's end.
-        if (source.trimEnd() !== edit.original?.trimEnd()) {
-          return `Not applied: cell [${edit.count}] has changed since it ran. Run it again for a fresh fix.`;
+        if (!isSameSource(sourceOf(cell), edit.place.source)) {
+          return `Not applied: cell [${edit.place.count}] has changed since it ran. Run it again for a fresh fix.`;
         }
         changes.push([cell, edit]);
       }
@@ -55,22 +51,33 @@ export function notebookEditor(target: () => NotebookPanel | null, bringForward:
       }
       return null;
     },
+
+    async runCell(place) {
+      const cell = findCell(panel, place);
+      if (!cell) {
+        return gone(place);
+      }
+      await reveal({ ...place, line: null });
+      // With no wait between choosing the cell and running it, a click elsewhere cannot run another.
+      panel.content.deselectAll();
+      panel.content.activeCellIndex = panel.content.widgets.indexOf(cell);
+      const hasEnded = await NotebookActions.run(panel.content, panel.sessionContext).catch(() => false);
+      return hasEnded ? null : `Cell [${place.count}] did not run to its end. Its output says why.`;
+    },
+
+    async runCode(code) {
+      const request = panel.sessionContext.session?.kernel?.requestExecute({ code, allow_stdin: false });
+      const content = (await request?.done.catch(() => undefined))?.content;
+      if (content?.status === "error") {
+        return `That step failed with ${content.ename}: ${content.evalue}`;
+      }
+      return content?.status === "ok" ? null : "The kernel did not run that step.";
+    },
   };
 }
 
-function gone(count: number | null): string {
+function gone({ count }: Place): string {
   return `Cell [${count ?? " "}] is no longer in this notebook.`;
-}
-
-function findCell(panel: NotebookPanel, { cell_id, count }: Pick<Place, "cell_id" | "count">): Cell | undefined {
-  const cells = panel.content.widgets;
-  if (cell_id !== null) {
-    return cells.find((cell) => cell.model.sharedModel.getId() === cell_id);
-  }
-  // A cell that ran before the extension was loaded is known by its number alone. An earlier kernel may have
-  // left the same number on another cell, and then the choice would be a guess.
-  const numbered = cells.filter((cell) => count !== null && executionCount(cell) === count);
-  return numbered.length === 1 ? numbered[0] : undefined;
 }
 
 function replaceSource(cell: Cell, source: string): void {

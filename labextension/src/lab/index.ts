@@ -1,16 +1,18 @@
-import { ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } from "@jupyterlab/application";
+import { ILabShell, ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } from "@jupyterlab/application";
 import { ICommandPalette } from "@jupyterlab/apputils";
 import { INotebookTracker, type NotebookPanel } from "@jupyterlab/notebook";
-import { LabIcon } from "@jupyterlab/ui-components";
+import { LabIcon, ToolbarButton } from "@jupyterlab/ui-components";
 import { Widget } from "@lumino/widgets";
 
-import { type Editor, page } from "../editor";
+import { type Host, page } from "../host";
 import { draw } from "../view/panel";
 import { notebookEditor } from "./cells";
 import { Link, type Listener } from "./link";
 
 const SIDEBAR = "jupyter-gpumem-sidebar";
 const OPEN = "gpumem:open";
+const CAPTION = "GPU and RAM";
+const MARKED = "gpumem-marked";
 
 const icon = new LabIcon({
   name: "jupyter-gpumem:chip",
@@ -21,18 +23,18 @@ const icon = new LabIcon({
 
 class Sidebar extends Widget implements Listener {
   private readonly links = new Map<NotebookPanel, Link>();
-  private readonly editor: Editor;
+  private readonly buttons = new Map<NotebookPanel, Widget>();
 
   constructor(
     private readonly app: JupyterFrontEnd,
     private readonly notebooks: INotebookTracker,
+    private readonly hasTab: boolean,
   ) {
     super();
     this.id = SIDEBAR;
     this.title.icon = icon;
-    this.title.caption = "GPU and RAM";
+    this.title.caption = CAPTION;
     this.node.tabIndex = -1;
-    this.editor = this.editorAround(this.node);
 
     notebooks.forEach((panel) => this.follow(panel));
     notebooks.widgetAdded.connect((_, panel) => this.follow(panel));
@@ -42,12 +44,26 @@ class Sidebar extends Widget implements Listener {
     document.head.appendChild(document.createElement("style")).textContent = PANEL_STYLE;
   }
 
-  /** Acts on the notebook that contains `element`, or else on the active one. */
-  editorAround(element: HTMLElement): Editor {
-    return notebookEditor(
-      () => this.notebooks.find((panel) => panel.node.contains(element)) ?? this.notebooks.currentWidget,
-      (id) => this.app.shell.activateById(id),
-    );
+  /** For the notebook that contains `element`, or else the active one. A widget may not be in the page yet. */
+  hostAround(element: HTMLElement, changed: () => void, signal: AbortSignal): Host {
+    const panel = () => this.notebooks.find((one) => one.node.contains(element)) ?? this.notebooks.currentWidget;
+    const host = () => this.hostOf(panel());
+    const models = [...this.links.keys()].map((one) => one.context.model);
+    models.forEach((model) => model.contentChanged.connect(changed));
+    signal.addEventListener("abort", () => models.forEach((model) => model.contentChanged.disconnect(changed)));
+    return {
+      get editor() {
+        return host().editor;
+      },
+      get ask() {
+        return host().ask;
+      },
+    };
+  }
+
+  private hostOf(panel: NotebookPanel | null): Host {
+    const bringForward = (id: string) => this.app.shell.activateById(id);
+    return panel ? { editor: notebookEditor(panel, bringForward), ask: this.links.get(panel)?.ask } : {};
   }
 
   isOpen(): boolean {
@@ -61,6 +77,11 @@ class Sidebar extends Widget implements Listener {
   }
 
   changed(): void {
+    const warnings = (panel: NotebookPanel | null) => (panel && this.links.get(panel)?.warnings) ?? 0;
+    const count = warnings(this.notebooks.currentWidget);
+    this.title.className = count ? MARKED : "";
+    this.title.caption = count ? `${CAPTION}: ${count} warning${count === 1 ? "" : "s"}` : CAPTION;
+    this.buttons.forEach((button, panel) => button.toggleClass(MARKED, warnings(panel) > 0));
     this.update();
   }
 
@@ -70,7 +91,7 @@ class Sidebar extends Widget implements Listener {
       const shown = (current && this.links.get(current)?.shown) ?? {
         notice: { text: "Open a notebook to see its GPU and RAM use." },
       };
-      draw(this.node, { ...shown, editor: this.editor });
+      draw(this.node, { ...shown, host: this.hostOf(current) });
     }
   }
 
@@ -95,7 +116,14 @@ class Sidebar extends Widget implements Listener {
     const link = new Link(panel, this);
     this.links.set(panel, link);
     panel.title.changed.connect(() => this.changed());
+    panel.context.model.contentChanged.connect(() => this.update());
+    if (!this.hasTab) {
+      const button = new ToolbarButton({ icon, tooltip: CAPTION, onClick: () => void this.app.commands.execute(OPEN) });
+      this.buttons.set(panel, button);
+      panel.toolbar.addItem(SIDEBAR, button);
+    }
     panel.disposed.connect(() => {
+      this.buttons.delete(panel);
       link.withdraw();
       this.links.delete(panel);
       this.changed();
@@ -108,9 +136,16 @@ const plugin: JupyterFrontEndPlugin<void> = {
   description: "Shows the GPU and RAM use of the active notebook, and applies fixes to its cells.",
   autoStart: true,
   requires: [INotebookTracker],
-  optional: [ICommandPalette, ILayoutRestorer],
-  activate(app, notebooks: INotebookTracker, palette: ICommandPalette | null, restorer: ILayoutRestorer | null) {
-    const sidebar = new Sidebar(app, notebooks);
+  optional: [ICommandPalette, ILayoutRestorer, ILabShell],
+  activate(
+    app,
+    notebooks: INotebookTracker,
+    palette: ICommandPalette | null,
+    restorer: ILayoutRestorer | null,
+    lab: ILabShell | null,
+  ) {
+    // Notebook 7 shows no icons of side panels, so there the icon goes into the toolbar.
+    const sidebar = new Sidebar(app, notebooks, lab !== null);
     app.shell.add(sidebar, "right", { rank: 500 });
     restorer?.add(sidebar, SIDEBAR);
     app.commands.addCommand(OPEN, {
@@ -124,7 +159,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
     // Notebook 7 does not restore its side panels.
     addEventListener("pagehide", () => sessionStorage.setItem(SIDEBAR, String(sidebar.isOpen())));
     void app.restored.then(() => sessionStorage.getItem(SIDEBAR) === "true" && sidebar.open());
-    page.jupyterGpumemEditor = (element) => sidebar.editorAround(element);
+    page.jupyterGpumemHost = (...given) => sidebar.hostAround(...given);
   },
 };
 

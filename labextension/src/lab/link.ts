@@ -2,7 +2,8 @@
 import type { NotebookPanel } from "@jupyterlab/notebook";
 import type { Kernel, KernelMessage } from "@jupyterlab/services";
 
-import { COMM_ID, GREET_KEY, type SidebarMessage, SIDEBARS_KEY, type Update } from "../protocol";
+import { refusal, Requests } from "../host";
+import { ASK_KEY, COMM_ID, GREET_KEY, type SidebarMessage, SIDEBARS_KEY, type Update } from "../protocol";
 import type { Notice, Shown } from "../view/panel";
 import { Badges } from "./badges";
 
@@ -22,13 +23,29 @@ export interface Listener {
   changed(): void;
 }
 
+/** What was known of a kernel when it died. */
+interface Death {
+  frame: Update;
+  wasMeasured: boolean;
+}
+
 export class Link {
+  warnings = 0;
+  private readonly requests = new Requests((request) => {
+    // A JSON object of plain strings is Python too.
+    void this.evaluate(`get_ipython().meta['${ASK_KEY}'](${JSON.stringify(request)})`).then((answer) => {
+      if (answer?.status !== "ok") {
+        this.requests.receive({ ...refusal("The extension is not loaded in this kernel."), id: request.id });
+      }
+    });
+  });
+  readonly ask = this.requests.ask;
   private readonly id = Math.random().toString(36).slice(2);
   private readonly badges: Badges;
   private frame: Update = {};
-  private beforeRestart: Update = {};
+  private beforeRestart: Death | null = null;
+  private death: Death | null = null;
   private state: "unknown" | "not-python" | "absent" | "loading" | "loaded" = "unknown";
-  private died = false;
   private loadError: string | null = null;
 
   constructor(
@@ -49,7 +66,15 @@ export class Link {
   }
 
   get shown(): Shown {
-    return { ...this.frame, notice: this.notice(), stale: this.died, title: this.panel.title.label };
+    const common = { notice: this.notice(), title: this.panel.title.label };
+    if (this.death && !this.frame.now) {
+      return { ...common, ...this.death.frame, stale: true };
+    }
+    const forget = () => {
+      this.death = null;
+      this.listener.changed();
+    };
+    return { ...common, ...this.frame, earlier: this.death ? { ...this.death.frame, forget } : undefined };
   }
 
   /** Tells the kernel whether the sidebar is open. The kernel keeps that, even before the extension is loaded. */
@@ -110,13 +135,17 @@ export class Link {
     if (message.header.msg_type !== "comm_msg" || content.comm_id !== COMM_ID || !content.data) {
       return;
     }
-    const { badges, open, paused, unloaded, ...frame } = content.data;
+    const { answer, badges, warnings, open, paused, unloaded, ...frame } = content.data;
+    if (answer) {
+      this.requests.receive(answer);
+      return;
+    }
     if (unloaded) {
       this.forget("absent");
       return;
     }
-    this.frame = { ...(this.died || paused ? {} : this.frame), ...frame };
-    this.died = false;
+    this.frame = { ...(paused ? {} : this.frame), ...frame };
+    this.warnings = warnings ?? this.warnings;
     if (badges) {
       this.badges.add(badges);
     }
@@ -128,24 +157,34 @@ export class Link {
 
   private onStatus(status: Kernel.Status): void {
     if (status === "autorestarting" || status === "dead") {
-      // The last figures may be the only trace of what killed the kernel.
-      this.frame = this.frame.now ? this.frame : this.beforeRestart;
-      this.died = this.frame.now !== undefined;
-      this.state = "unknown";
+      const death = this.beforeRestart ?? (this.state === "unknown" ? this.death : this.lastKnown());
+      this.forget();
+      this.death = death;
     } else if (status === "restarting") {
       // A kernel that has died also passes through this status, before "autorestarting" tells the two apart.
-      this.beforeRestart = this.frame;
+      const known = this.lastKnown();
       this.forget();
+      this.beforeRestart = known;
     } else if (status === "starting") {
       this.announce();
+    } else if (status === "idle") {
+      this.beforeRestart = null;
     }
     this.listener.changed();
   }
 
+  /** The last figures may be the only trace of what killed the kernel. What it told of an earlier one is left out. */
+  private lastKnown(): Death {
+    const { now, details } = this.frame;
+    const frame = { now: now && { ...now, kept: null }, details: details && { ...details, crash: null, outcomes: [] } };
+    return { frame, wasMeasured: this.state === "loaded" };
+  }
+
   private forget(state: Link["state"] = "unknown"): void {
     this.frame = {};
-    this.died = false;
-    this.loadError = null;
+    this.death = this.beforeRestart = this.loadError = null;
+    this.warnings = 0;
+    this.requests.giveUp();
     this.badges.clear();
     this.setState(state);
   }
@@ -160,8 +199,11 @@ export class Link {
     if (this.state === "loading") {
       return { text: "Loading. If a cell is running, this waits for it to end." };
     }
-    if (this.died) {
-      return { text: this.loadError ?? "The kernel died. These were its last figures.", action };
+    if (this.death && this.state !== "loaded") {
+      const { frame, wasMeasured } = this.death;
+      const known = wasMeasured ? "Load the extension to see what it recorded." : "It was not being measured.";
+      const figures = "These were its last figures. Load the extension to see why it died, and to go on measuring.";
+      return { text: this.loadError ?? `The kernel died. ${frame.now ? figures : known}`, action };
     }
     if (!this.kernel) {
       return { text: "This notebook has no kernel. Start one to see its memory." };
@@ -173,7 +215,8 @@ export class Link {
         return {
           text:
             this.loadError ??
-            "This kernel is not being measured. Load the extension here, or run `%load_ext jupyter_gpumem`.",
+            "This kernel is not being measured. Load the extension here, or run `%load_ext jupyter_gpumem`. " +
+              "To load it in every notebook, run `jupyter gpumem enable` in a terminal.",
           action,
         };
       case "unknown":

@@ -1,36 +1,64 @@
 import { useState } from "preact/hooks";
 
-import type { Editor } from "../editor";
-import type { Copy, Finding, Fix, Listing } from "../protocol";
-import { copyText } from "./clipboard";
-import { Hint, type Outcome, Result, Sentence } from "./text";
+import { type Editor, isSameSource } from "../host";
+import type { Finding, Place } from "../protocol";
+import { failure, useAction, useHost } from "./context";
+import { FixView } from "./fix";
+import { Button, Hint, Result, Sentence } from "./text";
 
-const LINE_CLASS = { " ": "", "+": "gpumem-added", "-": "gpumem-removed", "…": "gpumem-hint" };
+/** The cells that the user has edited in their own way since they ran. */
+export function changedCells(finding: Finding, editor?: Editor): Place[] {
+  const offered = finding.fixes.flatMap((fix) => fix.edits.map((edit) => edit.source));
+  return finding.cells.filter((place) => {
+    const now = editor?.sourceOf(place) ?? null;
+    return now !== null && place.source !== null && ![place.source, ...offered].some((it) => isSameSource(now, it));
+  });
+}
 
-export function FindingView({ finding, editor }: { finding: Finding; editor?: Editor }) {
+export function FindingView({ finding, onDismiss }: { finding: Finding; onDismiss?: () => void }) {
+  const { editor } = useHost();
   const [refusal, setRefusal] = useState<string | null>(null);
-  const [best, ...others] = finding.fixes;
+  const best = finding.fixes.find((fix) => fix.is_begun) ?? finding.fixes[0];
+  const others = finding.fixes.filter((fix) => fix !== best);
   const { place } = finding;
+  const changed = changedCells(finding, editor)[0];
   const reveal = editor && place ? () => void editor.reveal(place).then(setRefusal) : undefined;
   return (
     <article class={`gpumem-finding gpumem-${finding.severity}`}>
-      <div class={reveal ? "gpumem-clickable" : undefined} onClick={reveal}>
-        <p class="gpumem-rule">
-          <strong>{finding.severity === "warning" ? "▲ Warning" : "● Note"}</strong> {finding.rule}
-        </p>
-        <p class="gpumem-message">
+      <div class="gpumem-row gpumem-rule">
+        <span title={finding.rule}>
+          <strong>
+            {finding.severity === "warning" ? "▲ Warning" : "● Note"} {finding.number}
+          </strong>{" "}
+          {finding.rule}
+        </span>
+        {onDismiss && (
+          <button class="gpumem-link gpumem-figure" onClick={onDismiss}>
+            Dismiss
+          </button>
+        )}
+      </div>
+      <div class={reveal ? "gpumem-summary gpumem-clickable" : "gpumem-summary"} onClick={reveal}>
+        <p class={finding.state ? "gpumem-hint" : "gpumem-message"}>
           <Sentence text={finding.message} />
         </p>
+        {finding.state && <p>{finding.state}</p>}
         {finding.where && <p>{reveal ? <button class="gpumem-link">Go to {finding.where}</button> : finding.where}</p>}
       </div>
-      <Result outcome={refusal ? { done: false, text: refusal } : null} />
-      {finding.why && <Hint text={finding.why} />}
-      {best && <FixView key={identity(best)} fix={best} editor={editor} />}
+      <Result said={failure(refusal)} />
+      {changed && editor && <Changed place={changed} editor={editor} />}
+      {best && <FixView key={best.id} finding={finding} fix={best} />}
+      {finding.why && (
+        <details>
+          <summary>Why</summary>
+          <Hint text={finding.why} />
+        </details>
+      )}
       {others.length > 0 && (
         <details>
           <summary>{others.length === 1 ? "Another way" : `${others.length} other ways`}</summary>
           {others.map((fix) => (
-            <FixView key={identity(fix)} fix={fix} editor={editor} />
+            <FixView key={fix.id} finding={finding} fix={fix} />
           ))}
         </details>
       )}
@@ -38,70 +66,18 @@ export function FindingView({ finding, editor }: { finding: Finding; editor?: Ed
   );
 }
 
-/** A fix for a new run of the cell starts afresh, without the outcome of the last click. */
-function identity(fix: Fix): string {
-  return [fix.title, ...fix.edits.map((edit) => edit.count)].join();
-}
-
-function FixView({ fix, editor }: { fix: Fix; editor?: Editor }) {
-  const [outcome, setOutcome] = useState<Outcome | null>(null);
-  const [refused, setRefused] = useState(false);
-  const canApply = editor !== undefined && fix.edits.length > 0;
-
-  const apply = () => {
-    const refusal = editor?.apply(fix.edits);
-    setRefused(Boolean(refusal));
-    setOutcome({ done: !refusal, text: refusal ?? `Applied. ${fix.next_steps}` });
-  };
-  const copy = async ({ text, hint }: Copy) => {
-    const done = await copyText(text);
-    setOutcome({ done, text: done ? `Copied. ${hint}` : "The browser refused to copy. Run `%gpumem fix` instead." });
-  };
-
+function Changed({ place, editor }: { place: Place; editor: Editor }) {
+  const [said, start] = useAction();
   return (
-    <div class="gpumem-fix">
-      <p>
-        <strong>Fix:</strong> <Sentence text={fix.title} />
+    <div class="gpumem-notice">
+      <p role="status">
+        Cell [{place.count}] has changed since it ran, and this finding is about its old code. Run it to have the new
+        code checked.
       </p>
-      {fix.listings.map((listing) => (
-        <ListingView key={listing.caption} listing={listing} />
-      ))}
-      {fix.keeps_results && <Hint text={fix.keeps_results} />}
-      <div class="gpumem-actions">
-        {canApply && (
-          <button class="gpumem-button gpumem-primary" onClick={apply}>
-            Apply fix
-          </button>
-        )}
-        {fix.listings.map(
-          ({ copy: what, is_edit }) =>
-            what &&
-            (!is_edit || !canApply || refused) && (
-              <button key={what.label} class="gpumem-button" onClick={() => void copy(what)}>
-                {what.label}
-              </button>
-            ),
-        )}
-      </div>
-      <Result outcome={outcome} />
-    </div>
-  );
-}
-
-function ListingView({ listing }: { listing: Listing }) {
-  return (
-    <div class="gpumem-listing" role="group" aria-label={listing.caption}>
-      <div class="gpumem-caption">{listing.caption}</div>
-      <div class="gpumem-lines" tabIndex={0}>
-        {listing.lines.map(({ mark, text }, index) => (
-          <div key={index} class={LINE_CLASS[mark]}>
-            <span>
-              {mark} {text.slice(0, text.length - text.trimStart().length)}
-            </span>
-            <span>{text.trimStart()}</span>
-          </div>
-        ))}
-      </div>
+      <Button primary onClick={() => start(() => editor.runCell(place).then(failure))}>
+        Run the cell
+      </Button>
+      <Result said={said} />
     </div>
   );
 }

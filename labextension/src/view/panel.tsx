@@ -1,11 +1,15 @@
-import { type ComponentChildren, render } from "preact";
-import { useRef, useState } from "preact/hooks";
+import { render } from "preact";
+import { useState } from "preact/hooks";
 
-import type { Editor } from "../editor";
-import type { Details, Now, Place, Ranked, Update } from "../protocol";
-import { FindingView } from "./finding";
+import type { Host } from "../host";
+import type { Details, Finding, Now, Update } from "../protocol";
+import { HostContext, useHost } from "./context";
+import { DeathView, type Earlier } from "./death";
+import { changedCells, FindingView } from "./finding";
 import { MeterView } from "./meter";
-import { Hint, Result, Sentence } from "./text";
+import { Rankings, Section } from "./rankings";
+import { Button, Hint, Result, Sentence } from "./text";
+import { FreeMemory, KeptMemory, ReportSwitch } from "./tools";
 
 /** A word from the host, shown above the figures or in their place. */
 export interface Notice {
@@ -15,12 +19,24 @@ export interface Notice {
 
 export interface Shown extends Update {
   notice?: Notice;
-  editor?: Editor;
+  host?: Host;
   /** The notebook that the figures belong to, where the host has several. */
   title?: string;
   /** The figures no longer follow a kernel. */
   stale?: boolean;
+  earlier?: Earlier;
 }
+
+// Inside a notebook, JupyterLab's shortcuts would take Enter and Space away from the buttons, unless this attribute is
+// set. It is not set for a key such as Ctrl+S. A listener on the window comes before JupyterLab's on the document.
+addEventListener(
+  "keydown",
+  ({ target, ctrlKey, metaKey, altKey }) => {
+    const panel = target instanceof Element ? target.closest(".gpumem-panel") : null;
+    panel?.toggleAttribute("data-lm-suppress-shortcuts", !(ctrlKey || metaKey || altKey));
+  },
+  true,
+);
 
 /** Draws the panel in `element`, or brings it up to date without losing focus or scroll positions. */
 export function draw(element: HTMLElement, shown: Shown): void {
@@ -31,15 +47,21 @@ export function erase(element: HTMLElement): void {
   render(null, element);
 }
 
-function Panel({ now, details, notice, editor, title, stale }: Shown) {
+function Panel({ now, details, notice, host = {}, title, stale, earlier }: Shown) {
   return (
-    // The attribute keeps JupyterLab's shortcuts from taking Enter and Space away from the buttons.
-    <div class="gpumem-panel" role="region" aria-label="GPU and RAM use" data-lm-suppress-shortcuts>
+    <div
+      class={stale ? "gpumem-panel gpumem-stale" : "gpumem-panel"}
+      role="region"
+      aria-label="GPU and RAM use"
+      tabIndex={-1}
+    >
       <style>{PANEL_STYLE}</style>
       <header class="gpumem-row">
         <h2 title={title}>{title ?? "Memory"}</h2>
-        {now && !stale && (
-          <span class={now.running ? "gpumem-status gpumem-running" : "gpumem-status gpumem-hint"}>{now.status}</span>
+        {now && (
+          <span class={now.running && !stale ? "gpumem-status gpumem-running" : "gpumem-status gpumem-hint"}>
+            {stale ? "Not live" : now.status}
+          </span>
         )}
       </header>
       {notice && (
@@ -48,9 +70,9 @@ function Panel({ now, details, notice, editor, title, stale }: Shown) {
             <Sentence text={notice.text} />
           </p>
           {notice.action && (
-            <button class="gpumem-button gpumem-primary" onClick={notice.action.run}>
+            <Button primary onClick={notice.action.run}>
               {notice.action.label}
-            </button>
+            </Button>
           )}
         </div>
       )}
@@ -59,23 +81,49 @@ function Panel({ now, details, notice, editor, title, stale }: Shown) {
           ▲ <Sentence text={now.alert} />
         </p>
       )}
-      {now && <Figures now={now} details={details} editor={editor} />}
+      <HostContext.Provider value={{ host: stale ? {} : host, running: Boolean(now?.running) }}>
+        {now && <Body key={stale} now={now} details={details} earlier={earlier} />}
+      </HostContext.Provider>
     </div>
   );
 }
 
-function Figures({ now, details, editor }: { now: Now; details?: Details; editor?: Editor }) {
-  const lists = useRef<HTMLDivElement>(null);
-  const warnings = details?.findings.filter((finding) => finding.severity === "warning").length ?? 0;
-  const toFindings = () => lists.current?.querySelector(".gpumem-warning")?.scrollIntoView({ block: "nearest" });
+function Body({ now, details, earlier }: { now: Now; details?: Details; earlier?: Earlier }) {
+  const { ask, editor } = useHost();
+  // A busy kernel hears of a dismissal only after the queued cells.
+  const [leaving, setLeaving] = useState<string[]>([]);
+  const all = details?.findings ?? [];
+  const isHidden = (it: Finding) => leaving.includes(it.id) || (it.is_dismissed && !changedCells(it, editor).length);
+  const findings = all.filter((it) => !isHidden(it));
+  const lead = findings.slice(0, 1).find((it) => it.severity === "warning" || it.fixes.some((fix) => fix.is_begun));
+  const rest = findings.filter((it) => it !== lead);
+  const view = (finding: Finding) => {
+    const dismiss = () => {
+      document.activeElement?.closest<HTMLElement>(".gpumem-panel")?.focus({ preventScroll: true });
+      setLeaving((ids) => [...ids, finding.id]);
+      void ask?.("dismiss", finding.id).then(() => setLeaving((ids) => ids.filter((id) => id !== finding.id)));
+    };
+    const run = finding.cells.map((place) => place.count);
+    return <FindingView key={[finding.id, ...run].join()} finding={finding} onDismiss={ask && dismiss} />;
+  };
+  const moment = now.running ? "running" : now.status; // what a button has said is out of date after the next cell
+  const hidden = all.length - findings.length;
   return (
     <>
-      {warnings > 0 && now.meters.length > 2 && (
-        // So many meters can push the findings out of sight.
-        <button class="gpumem-link gpumem-danger" onClick={toFindings}>
-          ▲ {warnings === 1 ? "A warning" : "Warnings"} below
-        </button>
+      {lead && (
+        <p class="gpumem-hint">
+          {now.meters
+            .slice(0, 3)
+            .map((meter) => `${meter.label} ${meter.text}`)
+            .join(" · ")}
+        </p>
       )}
+      {details?.outcomes.map(({ done, text }) => (
+        <Result key={text} said={{ done, lines: [text] }} />
+      ))}
+      {lead && view(lead)}
+      <DeathView crash={details?.crash} earlier={earlier} />
+      {ask && <KeptMemory key={`kept ${moment}`} text={now.kept} ask={ask} />}
       <div class="gpumem-columns">
         {now.meters.map((meter) => (
           <MeterView key={meter.label} meter={meter} />
@@ -84,83 +132,30 @@ function Figures({ now, details, editor }: { now: Now; details?: Details; editor
       <p class="gpumem-graph">
         <strong>Autograd graph:</strong> {now.graph}
       </p>
-      <div class="gpumem-lists" ref={lists}>
-        {details ? <Lists details={details} editor={editor} /> : <Hint text="Holders and findings follow shortly." />}
-      </div>
+      {!details && <Hint text="Holders and findings follow shortly." />}
+      {details && (!lead || all.length > 1) && (
+        <Section title={lead ? "More findings" : "Findings"}>
+          {rest.map(view)}
+          {all.length === 0 && <Hint text={nothingFound(details)} />}
+          {details.more_findings > 0 && (
+            <Hint text={`And ${details.more_findings} more. Run \`%gpumem\` to see them all.`} />
+          )}
+          {hidden > 0 && ask && (
+            <button class="gpumem-link gpumem-hint" onClick={() => void ask("bring-back")}>
+              Show {hidden} dismissed finding{hidden === 1 ? "" : "s"}
+            </button>
+          )}
+        </Section>
+      )}
+      {details && <Rankings details={details} />}
+      {ask && <FreeMemory key={`free ${moment}`} ask={ask} />}
+      {ask && details && <ReportSwitch isOn={details.always_report} ask={ask} />}
     </>
   );
 }
 
-function Lists({ details, editor }: { details: Details; editor?: Editor }) {
-  const { findings, more_findings, holders, truncated, cells } = details;
-  const [refusal, setRefusal] = useState<string | null>(null);
-  const reveal = (place: Place) => editor && (() => void editor.reveal(place).then(setRefusal));
-  return (
-    <>
-      <Section title="Findings">
-        {findings.map((finding) => (
-          <FindingView key={finding.key} finding={finding} editor={editor} />
-        ))}
-        {findings.length === 0 && (
-          <Hint
-            text={
-              truncated
-                ? "No waste found in the part that was scanned. Run `%gpumem` for a full scan."
-                : "No waste found. Run your cells: if one wastes memory, its fix appears here."
-            }
-          />
-        )}
-        {more_findings > 0 && <Hint text={`And ${more_findings} more. Run \`%gpumem\` to see them all.`} />}
-      </Section>
-      <div class="gpumem-columns">
-        <Section title="Largest holders">
-          <ol class="gpumem-ranking gpumem-holders">
-            {holders.map((holder) => (
-              <Rank key={holder.name + holder.note} item={holder} />
-            ))}
-          </ol>
-          {holders.length === 0 && <Hint text="No large variable yet. Load a model or some data to see it here." />}
-          {truncated && <Hint text="The scan was cut short, so these sizes are lower bounds." />}
-        </Section>
-        <Section title="Cells by growth">
-          <ol class="gpumem-ranking gpumem-cells">
-            {cells.map((cell) => (
-              <Rank key={cell.name} item={cell} onClick={reveal(cell.place)} />
-            ))}
-          </ol>
-          {cells.length === 0 && <Hint text="No cell has added much memory. Run one to see what it takes." />}
-          <Result outcome={refusal ? { done: false, text: refusal } : null} />
-        </Section>
-      </div>
-    </>
-  );
-}
-
-function Section({ title, children }: { title: string; children: ComponentChildren }) {
-  return (
-    <section aria-label={title}>
-      <h3 class="gpumem-heading">{title}</h3>
-      {children}
-    </section>
-  );
-}
-
-function Rank({ item, onClick }: { item: Ranked; onClick?: () => void }) {
-  const name = <code title={item.name}>{item.name}</code>;
-  return (
-    <li>
-      <div class="gpumem-row">
-        {onClick ? (
-          <button class="gpumem-link" onClick={onClick}>
-            {name}
-          </button>
-        ) : (
-          name
-        )}
-        <span class="gpumem-figure">{item.size}</span>
-      </div>
-      <div class="gpumem-share" style={{ width: `${item.percent}%` }} />
-      {item.note && <Hint text={item.note} />}
-    </li>
-  );
+function nothingFound({ truncated }: Details): string {
+  return truncated
+    ? "No waste found in the part that was scanned. Run `%gpumem` for a full scan."
+    : "No waste found. Run your cells: if one wastes memory, its fix appears here.";
 }

@@ -11,16 +11,30 @@ export function Hint({ text }: { text: string }) {
   );
 }
 
-export interface Outcome {
-  done: boolean;
-  text: string;
+/** Without `done`, it is neither a success nor a refusal. */
+export interface Said {
+  done?: boolean;
+  lines: string[];
 }
 
 /** What came of a click. It stays in the page while empty, so that screen readers announce the change. */
-export function Result({ outcome }: { outcome: Outcome | null }) {
+export function Result({ said }: { said: Said | null }) {
+  const tone = said?.done === undefined ? "plain" : said.done ? "done" : "refused";
   return (
-    <p role="status" class={outcome ? `gpumem-result gpumem-${outcome.done ? "done" : "refused"}` : "gpumem-silent"}>
-      {outcome && <Sentence text={outcome.text} />}
-    </p>
+    <div role="status" class={said?.lines.length ? `gpumem-result gpumem-${tone}` : "gpumem-silent"}>
+      {said?.lines.map((line, index) => (
+        <p key={index}>
+          <Sentence text={line} />
+        </p>
+      ))}
+    </div>
+  );
+}
+
+export function Button({ primary, onClick, children }: { primary?: boolean; onClick: () => void; children: string }) {
+  return (
+    <button class={primary ? "gpumem-button gpumem-primary" : "gpumem-button"} onClick={onClick}>
+      {children}
+    </button>
   );
 }

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import nbformat
 
-from tests.support.kernel import QUIET, ROOT
+from tests.support.kernel import QUIET, ROOT, wait_until
 
 LOAD = "%load_ext jupyter_gpumem"
 MODEL = """import os, time, torch
@@ -54,6 +54,8 @@ class Server:
             "ServerApp.ip": "127.0.0.1",
             "ServerApp.port": 0,
             "KernelManager.transport": "ipc",  # no test beside this one can take a kernel's port
+            "KernelRestarter.restart_limit": 100,  # a test kills several kernels in a row
+            "KernelRestarter.time_to_dead": 1,
             "ServerApp.allow_root": True,
             "ServerApp.root_dir": self.files,
             "IdentityProvider.token": self.token,
@@ -166,6 +168,15 @@ class Notebook:
     def cell(self, index):
         return self.page.locator(f"#{self.js('return panel.id')} .jp-Cell").nth(index)
 
+    def await_next_kernel(self):
+        """After the kernel's death."""
+        self.page.locator(".jp-Dialog .jp-mod-accept").click()
+        # Jupyter can miss the new kernel's first status, and then shows none until it has sent another request.
+        ask = "const { kernel } = panel.sessionContext.session; kernel.requestKernelInfo().catch(() => {})"
+        wait_until(
+            lambda: self.js(f"{ask}; await new Promise(r => setTimeout(r, 300)); return kernel.status == 'idle'")
+        )
+
     def end_busy_cell(self):
         (self.path.parent / "enough").touch()
 
@@ -185,6 +196,10 @@ def wait_for_changes(locator, count=5):
         })""",
         count,
     )
+
+
+def button(panel, name):
+    return panel.get_by_role("button", name=name, exact=True).first
 
 
 def ram_figure(panel):

@@ -49,6 +49,16 @@ class Colab:
         self.start(code)
         self.finish(shows_output)
 
+    def carry_request(self):
+        """From the widget to the kernel, and the answer back."""
+        self.page.wait_for_function("sent.some(([, content]) => content.action)")
+        for comm_id, content in self.page.evaluate("sent.splice(0).filter(([, content]) => content.action)"):
+            data = {"method": "custom", "content": content}
+            message = self.kernel.client.session.msg("comm_msg", {"comm_id": comm_id, "data": data})
+            self.kernel.client.shell_channel.send(message)
+            self.request = message["header"]["msg_id"]
+            self.finish()
+
     def close(self):
         self.kernel.close()
         self.site.shutdown()
@@ -81,10 +91,17 @@ def test_the_sidebar_is_live_through_the_port_and_offers_the_side_pane_once(page
     expect(colab.live).to_contain_text("Copied. Paste it over all of cell [5].")
     fixed = page.evaluate("navigator.clipboard.readText()")
     assert "no_grad" in fixed
+    colab.carry_request()
     colab.run("del scores")
+    expect(colab.live.get_by_role("list", name="Steps")).to_contain_text("✓Run del scores2.Run the corrected cell [5]")
     colab.run(fixed)
+    expect(colab.live).to_contain_text("fixed[missing-no-grad]")
     expect(colab.live).to_contain_text("After cell [7]")
     expect(colab.live.locator(".gpumem-finding")).to_have_count(0)
+
+    colab.live.get_by_role("button", name="Free memory").click()
+    colab.carry_request()
+    expect(colab.live).to_contain_text("Your variables stay")
 
     colab.run("%gpumem sidebar")
     assert colab.requests == [("add_scratch_cell", {"content": "%gpumem sidebar --here", "openInBottomPane": False})]
@@ -102,6 +119,15 @@ def test_without_the_proxy_the_widget_updates_after_each_cell(page, colab):
     expect(page.locator("iframe")).to_be_hidden()
     expect(page.locator(".gpumem-picture")).to_be_hidden()
     assert colab.requests == []
+
+
+def test_fix_shows_the_code_to_copy_and_its_run_ends_the_warning(colab):
+    for cell in (MODEL, LEAK):
+        colab.kernel.ok(cell)
+    reply = colab.kernel.ok("%gpumem fix")
+    lead, code = reply.displays[0]["text/plain"].split("\n\n", 1)
+    assert reply.payload == [] and lead.startswith("Copy this into a cell")
+    assert colab.kernel.ok(code).shown.startswith("fixed[missing-no-grad]")
 
 
 def test_the_chart_shows_when_plotly_cannot_be_loaded(page, colab):

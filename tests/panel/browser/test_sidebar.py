@@ -29,24 +29,23 @@ def test_apply_fix_ends_the_warning(page, server, host):
     assert notebook.js("return panel.content.activeCellIndex") == 2
 
     apply = finding.get_by_role("button", name="Apply fix").first
-    notebook.set_source(2, LEAK + "\nprint(1)")
-    apply.click()
-    expect(finding).to_contain_text("has changed since it ran")
-    assert notebook.source(2) == LEAK + "\nprint(1)"
-
-    notebook.set_source(2, LEAK)
     apply.focus()
     page.keyboard.press("Enter")
-    expect(finding.locator(".gpumem-done")).to_contain_text(re.compile(r"Applied.*scores.*\[3\]"))
+    expect(finding).to_contain_text(re.compile(r"Applied.*del scores.*\[3\]"))
     fixed = notebook.source(2)
     assert "no_grad" in fixed and "# one number for each batch" in fixed
     expect(notebook.cell(2).locator(".cm-content")).to_be_focused()
     page.keyboard.press("ControlOrMeta+z")
     assert notebook.source(2) == LEAK
+    expect(finding).not_to_contain_text("Applied")
     apply.click()
     assert notebook.source(2) == fixed
 
-    notebook.run(3, 2)
+    notebook.run(3)
+    expect(sidebar).to_contain_text("After cell [4]")
+    expect(finding.get_by_role("listitem")).to_have_text(["✓Run del scores", "2.Run the corrected cell [3]Run"])
+    notebook.run(2)
+    expect(notebook.cell(2)).to_contain_text("fixed[missing-no-grad]")
     expect(sidebar).to_contain_text("After cell [5]")
     expect(finding).to_have_count(0)
 
@@ -118,8 +117,8 @@ def test_restart_and_run_all_is_live_and_a_dead_kernel_leaves_its_last_figures(p
     expect(notebook.sidebar).to_contain_text("The kernel died")
     expect(notebook.sidebar.locator(".gpumem-holders")).to_contain_text("blocks")
     notebook.sidebar.get_by_role("button", name="Load the extension").click()
-    expect(notebook.sidebar).not_to_contain_text("blocks")
-    expect(notebook.sidebar.get_by_role("meter", name="RAM")).to_be_visible()
+    expect(notebook.sidebar).to_contain_text("No cell has run yet")
+    expect(notebook.sidebar.locator(".gpumem-holders").last).not_to_contain_text("blocks")
 
 
 def test_it_follows_the_active_notebook_and_shows_names_as_text(page, server):

@@ -44,7 +44,5 @@ def test_a_crowded_frame_fits_250_pixels_and_markup_stays_text(page):
     expect(panel.locator("img")).to_have_count(0)
     assert panel.evaluate("panel => [panel.offsetWidth, panel.scrollWidth <= panel.offsetWidth]") == [250, True]
 
-    page.keyboard.press("Tab")
-    page.keyboard.press("Enter")
     expect(panel.locator(".gpumem-finding")).to_be_in_viewport()
-    assert panel.locator(".gpumem-actions button").all_inner_texts() == ["Copy fix", "Copy code"]
+    assert panel.locator(".gpumem-actions button").all_inner_texts() == ["Copy fix", "Copy code", "Free memory"]

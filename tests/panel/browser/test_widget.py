@@ -9,7 +9,7 @@ pytestmark = pytest.mark.browser
 
 
 def test_the_widget_is_live_applies_a_fix_and_leaves_a_picture(page, server):
-    notebook = server.open(page, [LOAD, "%gpumem panel", MODEL, BUSY, LEAK, "del scores"])
+    notebook = server.open(page, [LOAD, "%gpumem panel", MODEL, BUSY, LEAK])
     widget, picture = notebook.widget, page.locator(".gpumem-picture")
     notebook.run(0, 1, 2)
     notebook.run(3, wait=False)
@@ -26,9 +26,9 @@ def test_the_widget_is_live_applies_a_fix_and_leaves_a_picture(page, server):
     copy = notebook.path.with_name("copy.ipynb")
     copy.write_bytes(notebook.path.read_bytes())
 
-    widget.get_by_role("button", name="Apply fix").first.click()
-    assert "no_grad" in notebook.source(4)
-    notebook.run(5, 4)
+    widget.get_by_role("button", name="Apply and run").first.focus()
+    page.keyboard.press("Enter")
+    expect(notebook.cell(4)).to_contain_text("fixed[missing-no-grad]")
     expect(widget).to_contain_text("After cell [7]")
     expect(widget.locator(".gpumem-finding")).to_have_count(0)
 

@@ -15,8 +15,8 @@ def test_fix_offers_a_command_or_words_where_there_is_no_edit(notebook):
     notebook.play(
         SETUP, "kept = []\nfor k in range(9):\n    kept.append(np.ones(2**17))", "np.ones(2**21)", "np.ones(2**21)"
     )
-    assert notebook.ok("%gpumem fix 1").payload[0]["text"] == "%gpumem free"
-    reply = notebook.ok("%gpumem fix 2")
+    assert notebook.ok("%gpumem fix").payload[0]["text"] == "%gpumem free"
+    reply = notebook.ok("%gpumem fix 1")
     assert reply.payload == [] and "suggestion" in reply.shown and "Reduce each item" in reply.shown
 
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from tests.shell.common import SETUP
-from tests.support.kernel import MIB
+from tests.support.kernel import MIB, Kernel
 
 
 def test_free_drops_every_pin_and_no_variable(notebook):
@@ -56,3 +56,18 @@ def test_no_fix_that_drops_the_only_copy_of_a_model_keeps_results(notebook):
         ("%gpumem free --all", False),
     ]
     assert "the only copy of `Out[3]` (Linear) is lost" in finding["fixes"][1]["reason"]
+
+
+SMALL_BLOCKS = "blocks = [bytes([1]) * 50_000 for _ in range(4000)]\nafter = bytes([1]) * 50_000"
+
+
+@pytest.mark.kernel
+def test_the_headline_says_when_the_allocator_keeps_freed_memory_and_it_can_be_handed_back():
+    with Kernel() as kernel:  # with malloc as users have it
+        kernel.ok(SMALL_BLOCKS + "\n41 + 1")
+        headline = kernel.ok("%%gpumem\ndel blocks").shown.splitlines()[0]
+        assert "is freed, but the allocator keeps it" in headline and "`%gpumem free --cache`" in headline
+        before = kernel.report()["memory"]["ram"]
+        assert "handed back to the system" in kernel.ok("%gpumem free --cache").shown
+        assert before["rss"] - kernel.report()["memory"]["ram"]["rss"] == pytest.approx(before["returnable"], rel=0.1)
+        assert "allocator" not in kernel.ok("%gpumem").shown and kernel.value("Out[2]") == 42

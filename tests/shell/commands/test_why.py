@@ -64,3 +64,16 @@ def test_why_calls_only_what_was_deleted_deleted(notebook):
 
 def test_why_does_not_call_empty_what_it_has_not_read(notebook):
     assert "unknown" in notebook.play("import logging\nlog = logging.Handler()", "%gpumem why log").shown
+
+
+def test_every_name_of_a_cached_output_gets_the_same_true_answer(notebook):
+    notebook.play(SETUP, "np.ones(2**21)")
+    for name in ("Out[3]", "_", "_3", "_oh[3]", "Out"):
+        shown = notebook.ok(f"%gpumem why {name}").shown
+        assert f"`{name}` keeps 16.0 MiB" in shown and "`%gpumem free` gives back all of that" in shown
+    assert "has no `Out[2]`" in notebook.ok("%gpumem why Out[2]").shown
+    notebook.ok("kept = _")
+    shown = notebook.ok("%gpumem why _").shown
+    assert "gives back nothing" in shown and "\nkept " in shown
+    notebook.ok("for _ in [np.ones(2**20)]: pass")
+    assert "`_` keeps 8.00 MiB" in notebook.ok("%gpumem why _").shown

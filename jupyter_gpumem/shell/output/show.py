@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from functools import partial
 from html import escape
 from typing import Any
@@ -13,7 +13,9 @@ from IPython.display import display
 
 from jupyter_gpumem.model.masking import masked_sentence
 from jupyter_gpumem.model.report import Finding, Report
+from jupyter_gpumem.model.sharing import shared
 from jupyter_gpumem.render import html, text
+from jupyter_gpumem.render.outcomes import outcome_lines
 from jupyter_gpumem.render.wording import Table, fix_hint
 
 Output = dict[str, str]  # by media type
@@ -36,6 +38,12 @@ def findings_output(findings: Sequence[Finding], lead: str = "") -> Output:
     return _output(f"{text.findings_text(findings, lead)}\n{hint}".strip(), html.findings_html(findings, lead, hint))
 
 
+def outcomes_output(report: Report, *lines: str) -> Output:
+    report = shared(report)
+    plain = "\n".join([*(line for _, line in outcome_lines(report)), *lines])
+    return _output(plain, html.page(html.outcomes_html(report), *map(html.paragraph, lines)))
+
+
 def report_output(report: Report, now: bool = False) -> Output:
     return _output(text.report_text(report, now), html.report_html(report, now, fix_hint(report.findings)))
 
@@ -56,13 +64,17 @@ def show_code(source: str, lead: str) -> None:
     show(f"{lead}\n\n{source}", html.page(html.paragraph(lead), f"<pre>{escape(source)}</pre>"))
 
 
+def masked_parts(typed_keys: Container[str], parts: Iterable[str | Table]) -> list[str | Table]:
+    mask = partial(masked_sentence, typed_keys=typed_keys)
+    return [
+        mask(it) if isinstance(it, str) else it._replace(rows=[tuple(map(mask, row)) for row in it.rows])
+        for it in parts
+    ]
+
+
 def show_parts(typed_keys: Container[str], *unmasked: str | Table) -> None:
     """Sentences and tables that may have paths in them, one below the other."""
-    mask = partial(masked_sentence, typed_keys=typed_keys)
-    parts = [
-        mask(it) if isinstance(it, str) else it._replace(rows=[tuple(map(mask, row)) for row in it.rows])
-        for it in unmasked
-    ]
+    parts = masked_parts(typed_keys, unmasked)
     plain = (it if isinstance(it, str) else f"\n{text.table_text(it)}\n" for it in parts)
     markup = (html.paragraph(it) if isinstance(it, str) else html.table_html(it) for it in parts)
     show("\n".join(plain).strip("\n"), html.page(*markup))

@@ -1,0 +1,148 @@
+"""Findings, their fixes and the steps of those, worded for the view."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+from dataclasses import replace
+from itertools import chain, repeat
+
+from jupyter_gpumem.model.diff import DiffLine, changes_of
+from jupyter_gpumem.model.findings import name_of
+from jupyter_gpumem.model.report import Cell, Edit, Fix, Followed, Live
+from jupyter_gpumem.model.sharing import shared_finding
+from jupyter_gpumem.panel import protocol
+from jupyter_gpumem.render.labels import clip
+from jupyter_gpumem.render.wording import RELOAD_FILE, code_to_run, keeps_results, where
+
+# A frame is sent again and again, and may be saved in the notebook, so everything in it is bounded.
+MOST_LINE_CHARS = 200
+_MOST_FINDINGS = 5
+_MOST_FIXES = 3
+_MOST_LINES = 60
+_MOST_EDIT_CHARS = 100_000
+_MOST_SOURCE_CHARS = 20_000
+
+
+def id_of(text: str) -> str:
+    """For a request to name a thing by, without its true text. It holds for as long as the kernel lives."""
+    return str(hash(text))
+
+
+def findings_for_view(live: Live) -> tuple[list[protocol.Finding], int]:
+    """And the number of those left out."""
+    names = {name_of(it.finding) for it in live.followed}
+    found = [Followed(it) for it in live.findings if name_of(it) not in names]
+    found += [it for it in live.followed if it.is_current or it.chosen or not it.finding.standing]
+    found.sort(key=lambda it: (it.is_dismissed, not it.chosen, it.finding.severity != "warning"))
+    return [finding_for_view(it, live.typed_keys) for it in found[:_MOST_FINDINGS]], len(found[_MOST_FINDINGS:])
+
+
+def finding_for_view(followed: Followed, typed_keys: Container[str]) -> protocol.Finding:
+    """All that the view draws is masked. Only what its buttons apply, run or copy is the true text."""
+    true = followed.finding
+    finding, cells = shared_finding(true, typed_keys), {it.execution_count: it for it in followed.cells}
+    location = finding.location
+    place = None
+    if location and not location.file:
+        cell = cells.get(location.execution_count, Cell(location.execution_count, id=location.cell_id))
+        place = place_of(cell, location.line)
+    about = {place["count"] if place else None, *(it.execution_count for fix in true.fixes[:1] for it in fix.edits)}
+    return {
+        "id": id_of(name_of(true)),
+        "number": finding.number,
+        "rule": finding.rule,
+        "severity": finding.severity,
+        "message": finding.message,
+        "why": finding.why,
+        "where": where(location) if location else None,
+        "place": place,
+        "cells": [place_of(cell) for count, cell in cells.items() if count in about],
+        "state": None if followed.is_current else "That memory is free now, but the old code would take it again.",
+        "fixes": [_fix(*it, followed) for it in zip(finding.fixes[:_MOST_FIXES], true.fixes, strict=False)],
+        "is_dismissed": followed.is_dismissed,
+    }
+
+
+def masked_only(finding: protocol.Finding) -> protocol.Finding:
+    def bare(fix: protocol.Fix) -> protocol.Fix:
+        listings: list[protocol.Listing] = [{**it, "copy": None} for it in fix["listings"]]
+        return {**fix, "edits": [], "steps": [], "listings": listings}
+
+    place = finding["place"]
+    fixes = list(map(bare, finding["fixes"]))
+    return {**finding, "place": {**place, "source": None} if place else None, "cells": [], "fixes": fixes}
+
+
+def place_of(cell: Cell, line: int | None = None) -> protocol.Place:
+    source = cell.source if len(cell.source or "") <= _MOST_SOURCE_CHARS else None
+    return {"cell_id": cell.id, "count": cell.execution_count, "line": line, "source": source}
+
+
+def _fix(shown: Fix, fix: Fix, followed: Followed) -> protocol.Fix:
+    identity, is_begun = id_of(fix.title), followed.chosen == fix.title
+    steps = _steps(shown, fix, followed.cells, followed.done if is_begun else frozenset())
+    if sum(len(edit.source) for edit in fix.edits) > _MOST_EDIT_CHARS:
+        title = f"{shown.title} (too long to show here: `%gpumem fix` gives the code)"
+        shown, fix = replace(shown, title=title, preview=None), replace(fix, edits=())
+    copies = [_copy_of_edit(edit, alone=len(fix.edits) == 1) for edit in fix.edits]
+    if fix.diff:
+        copies.append({"label": "Copy diff", "text": fix.diff, "hint": f"Make this change in the file. {RELOAD_FILE}"})
+    listings = [
+        _listing(f"In {name}", lines, copy, is_edit=at < len(fix.edits))
+        for at, ((name, lines), copy) in enumerate(zip(changes_of(shown), chain(copies, repeat(None)), strict=False))
+    ]
+    if fix.example:
+        copy = protocol.Copy(label="Copy example", text=fix.example, hint="Adapt it to your code.")
+        listings.append(_listing("For example", [DiffLine(" ", line) for line in shown.example.splitlines()], copy))
+    if fix.run and (not fix.edits or code_to_run(shown)):
+        copy = protocol.Copy(label="Copy code", text=fix.run, hint="Paste it into a new cell and run that.")
+        listings.append(_listing("Run once", [DiffLine(" ", line) for line in (shown.run or "").splitlines()], copy))
+    return {
+        "id": identity,
+        "title": shown.title,
+        "keeps_results": f"Keeps results: {keeps_results(shown)}",
+        "edits": [
+            {
+                "place": {"cell_id": it.cell_id, "count": it.execution_count, "line": None, "source": it.original},
+                "source": it.source,
+            }
+            for it in fix.edits
+        ],
+        "listings": listings,
+        "steps": steps,
+        "remark": shown.remark,
+        "is_lossless": fix.is_lossless and bool(fix.edits and followed.cells),
+        "is_begun": is_begun,
+    }
+
+
+def _steps(shown: Fix, fix: Fix, cells: Iterable[Cell], done: Container[str | int]) -> list[protocol.Step]:
+    steps: list[protocol.Step] = []
+    if fix.release:
+        code = f"del {', '.join(fix.release)}"
+        steps.append({"text": f"Run `{code}`", "code": code, "place": None, "is_done": "release" in done})
+    if fix.run:
+        lines = ", then ".join(f"`{it}`" for it in (shown.run or "").splitlines())
+        text = 'Run the code under "Run once"' if code_to_run(shown) else f"Run {lines}"
+        steps.append({"text": text, "code": fix.run, "place": None, "is_done": "run" in done})
+    edited, known = {it.execution_count for it in fix.edits}, {it.execution_count: it for it in cells}
+    for count in fix.rerun:
+        text = f"Run the corrected cell [{count}]" if count in edited else f"Run cell [{count}] again"
+        place = place_of(known.get(count, Cell(count)))
+        steps.append({"text": text, "code": None, "place": place, "is_done": count in done})
+    return steps
+
+
+def _copy_of_edit(edit: Edit, alone: bool) -> protocol.Copy:
+    cell = f"[{edit.execution_count}]"
+    label = "Copy fix" if alone else f"Copy fix for {cell}"
+    return {"label": label, "text": edit.source, "hint": f"Paste it over all of cell {cell}."}
+
+
+def _listing(
+    caption: str, lines: Iterable[DiffLine], copy: protocol.Copy | None, is_edit: bool = False
+) -> protocol.Listing:
+    shown = [protocol.Line(mark=mark, text=clip(text, MOST_LINE_CHARS)) for mark, text in lines]
+    if len(shown) > _MOST_LINES:
+        shown[_MOST_LINES:] = [{"mark": "…", "text": f"{len(shown) - _MOST_LINES} more lines"}]
+    return {"caption": caption, "lines": shown, "copy": copy, "is_edit": is_edit}

@@ -1,0 +1,60 @@
+"""What a cell says when it has run again with other code, and about memory that an allocator keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from jupyter_gpumem.model.report import RAM, Outcome, Report, Usage
+from jupyter_gpumem.model.sizes import MIB, format_size, on_device
+
+RETURN_COMMAND = "`%gpumem free --cache` hands it back, and drops nothing."
+
+_LEAST_KEPT_BYTES = 48 * MIB
+
+
+def outcome_lines(report: Report) -> list[tuple[bool, str]]:
+    """Each sentence, with whether it tells of a success."""
+    return [*((True, _resolved(it)) for it in report.resolved), *((False, _unresolved(it)) for it in report.unresolved)]
+
+
+def kept_memory(memory: Mapping[str, Usage]) -> str:
+    """Empty unless freed memory is much of what other tools show as used."""
+    amounts = [
+        f"{format_size(it.returnable)} {on_device(device)}"
+        for device, it in memory.items()
+        if (it.returnable or 0) >= max(_LEAST_KEPT_BYTES, ((it.rss if device == RAM else it.reserved) or 0) // 10)
+    ]
+    return f"{' and '.join(amounts)} is freed, but the allocator keeps it for reuse." * bool(amounts)
+
+
+def _resolved(outcome: Outcome) -> str:
+    before, after = _sizes(outcome)
+    if outcome.measure == "holder":
+        now = after if outcome.bytes_after else "nothing large"
+        sentence = f"`{outcome.holder}` held {before} before the change, and holds {now} now."
+    elif outcome.measure == "peak":
+        sentence = f"At its peak this cell took {before} before the change, and {after} now."
+    else:
+        at = f" at {before}" if outcome.bytes_before else ""
+        sentence = f"This cell ran out of memory{at} before the change. Now it ends, with a peak of {after}."
+    return f"fixed[{outcome.rule}]: {sentence}"
+
+
+def _unresolved(outcome: Outcome) -> str:
+    before, after = _sizes(outcome)
+    if outcome.measure == "limit":
+        return f"The change did not help enough ({outcome.rule}): the cell has run out of memory again."
+    subject = f"`{outcome.holder}` still holds" if outcome.measure == "holder" else "at its peak the cell still takes"
+    if outcome.is_left_over:
+        return (
+            f"The change did not help yet ({outcome.rule}): {subject} {after}."
+            " This cell does not make it anew, so what the old code put there stays until you release it."
+        )
+    is_lower = (outcome.bytes_after or 0) < 0.8 * (outcome.bytes_before or 0)
+    lead = "did not end the waste" if is_lower else "did not help"
+    return f"The change {lead} ({outcome.rule}): {subject} {after}, against {before} before."
+
+
+def _sizes(outcome: Outcome) -> tuple[str, str]:
+    place = f" {on_device(outcome.device)}" * (outcome.device != RAM)
+    return format_size(outcome.bytes_before) + place, "≥ " * (not outcome.is_exact) + format_size(outcome.bytes_after)

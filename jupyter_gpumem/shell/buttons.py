@@ -1,0 +1,93 @@
+"""What the panel's buttons ask of the kernel. Each request comes between cells, and shows nothing in any of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from IPython.core.error import UsageError
+
+from jupyter_gpumem.model.findings import name_of
+from jupyter_gpumem.model.report import Followed
+from jupyter_gpumem.panel.findings import finding_for_view, id_of
+from jupyter_gpumem.panel.frame import holder_id
+from jupyter_gpumem.panel.protocol import Answer, Request
+from jupyter_gpumem.render.wording import Table
+from jupyter_gpumem.shell.command import Context
+from jupyter_gpumem.shell.commands import free, why
+from jupyter_gpumem.shell.crash_record import CrashRecord
+from jupyter_gpumem.shell.output.show import masked_parts
+from jupyter_gpumem.shell.settings import GpuMem
+
+_NEED_AN_IDLE_KERNEL = ("begin-and-run", "preview-free", "free", "return", "why")
+
+
+class Buttons:
+    def __init__(self, context: Context, settings: GpuMem, crash_record: CrashRecord) -> None:
+        self._context, self._settings, self._crash_record = context, settings, crash_record
+        self._recorder, self._findings = context.recorder, context.open_findings
+
+    def answer(self, request: Request) -> Answer:
+        target = request["target"]
+        actions: dict[str, Callable[[], Answer | None]] = {
+            "begin": lambda: self._begin(target, request["fix"], runs=False),
+            "begin-and-run": lambda: self._begin(target, request["fix"], runs=True),
+            "dismiss": lambda: self._findings.dismiss(name_of(self._followed(target).finding)),
+            "bring-back": self._findings.bring_back,
+            "preview-free": self._preview,
+            "free": lambda: self._free(target),
+            "return": lambda: self._said(free.return_caches(self._recorder)),
+            "why": lambda: self._why(target),
+            "switch": lambda: setattr(self._settings, "always_report", target == "on"),
+            "forget-crash": self._crash_record.forget_news,
+        }
+        answer = self._said(["That failed inside jupyter-gpumem. The next cell's output says why."], done=False)
+        with self._recorder.contained("A button of the panel"):
+            try:
+                # A widget's message can come through a subshell, beside a running cell.
+                if self._recorder.run is not None and request["action"] in _NEED_AN_IDLE_KERNEL:
+                    raise UsageError("A cell is running. Try again once it has ended.")
+                answer = actions[request["action"]]() or self._said([])
+            except UsageError as refusal:
+                answer = self._said([str(refusal)], done=False)
+        return {**answer, "id": request["id"]}
+
+    def _said(self, parts: Iterable[str | Table], done: bool = True, target: str = "") -> Answer:
+        lines: list[str] = []
+        for part in masked_parts(self._context.typed_keys, parts):
+            lines += [part] if isinstance(part, str) else (", ".join(filter(None, row)) for row in part.rows)
+        return {"id": "", "done": done, "lines": lines, "fix": None, "target": target}
+
+    def _followed(self, target: str) -> Followed:
+        found = next((it for it in self._findings.followed if id_of(name_of(it.finding)) == target), None)
+        if found is None:
+            raise UsageError("That finding no longer stands.")
+        return found
+
+    def _begin(self, target: str, fix_id: str, runs: bool) -> Answer:
+        followed = self._followed(target)
+        name = name_of(followed.finding)
+        if runs and not self._findings.is_fresh(name):  # a cell that was not scanned may have changed an input
+            self._recorder.inspect()
+            followed = self._followed(target)
+        fix = next((it for it in followed.finding.fixes if id_of(it.title) == fix_id), None)
+        if fix is None:
+            raise UsageError("Nothing was run, since the notebook has changed and this finding has other fixes now.")
+        if runs and not (fix.is_lossless and self._findings.is_fresh(name)):
+            raise UsageError(f"Nothing was changed, since a rerun may no longer be safe. {fix.remark}".strip())
+        self._findings.choose(name, fix.title, returns_memory=runs)
+        shown = finding_for_view(self._followed(target), self._context.typed_keys)["fixes"]
+        return {**self._said([]), "fix": next((it for it in shown if it["id"] == fix_id), None)}
+
+    def _preview(self) -> Answer:
+        return self._said(free.what_would_go(self._context), target=str(len(self._recorder.reports)))
+
+    def _free(self, cells_at_preview: str) -> Answer:
+        if cells_at_preview != str(len(self._recorder.reports)):
+            raise UsageError("Nothing was dropped, since a cell has run after that list was made. Click again.")
+        return self._said(free.free(self._context))
+
+    def _why(self, target: str) -> Answer:
+        holder = next((it for it in self._recorder.live().holders if holder_id(it) == target), None)
+        if holder is None:
+            raise UsageError("That holder is gone.")
+        return self._said(why.explain(self._context, holder.path))

@@ -1,0 +1,72 @@
+// The controls that belong to no finding.
+import { useEffect, useState } from "preact/hooks";
+
+import type { Ask } from "../host";
+import { useAction } from "./context";
+import { Button, Result, Sentence } from "./text";
+
+export function KeptMemory({ text, ask }: { text: string | null; ask: Ask }) {
+  const [said, start] = useAction();
+  return (
+    <>
+      {text && (
+        <div class="gpumem-notice gpumem-kept">
+          <p>
+            <Sentence text={text} />
+          </p>
+          <Button onClick={() => start(() => ask("return"))}>Hand it back</Button>
+        </div>
+      )}
+      <Result said={said} />
+    </>
+  );
+}
+
+export function FreeMemory({ ask }: { ask: Ask }) {
+  const [said, start, clear] = useAction();
+  const [preview, setPreview] = useState<string | null>(null);
+  const look = async () => {
+    const { done, lines, target } = await ask("preview-free");
+    setPreview(done ? target : null);
+    return done ? { lines } : { done, lines };
+  };
+  const free = (target: string) => {
+    setPreview(null);
+    return ask("free", target);
+  };
+  const cancel = () => {
+    setPreview(null);
+    clear();
+  };
+  return (
+    <div class="gpumem-fix">
+      <Result said={said} />
+      <div class="gpumem-actions">
+        {/* One element for both clicks, so that it keeps the focus. */}
+        <Button primary={preview !== null} onClick={() => start(preview === null ? look : () => free(preview))}>
+          {preview === null ? "Free memory" : "Drop and free"}
+        </Button>
+        {preview !== null && <Button onClick={cancel}>Cancel</Button>}
+      </div>
+    </div>
+  );
+}
+
+export function ReportSwitch({ isOn, ask }: { isOn: boolean; ask: Ask }) {
+  // A busy kernel takes the request only after the queued cells.
+  const [wanted, setWanted] = useState(isOn);
+  useEffect(() => setWanted(isOn), [isOn]);
+  const change = (on: boolean) => {
+    setWanted(on);
+    void ask("switch", on ? "on" : "off").then(({ done }) => done || setWanted(!on));
+  };
+  return (
+    <label class="gpumem-switch">
+      <input type="checkbox" role="switch" checked={wanted} onChange={(event) => change(event.currentTarget.checked)} />
+      <span>
+        Show the full report under every cell
+        {wanted !== isOn && <span class="gpumem-hint"> (once the kernel is free)</span>}
+      </span>
+    </label>
+  );
+}
