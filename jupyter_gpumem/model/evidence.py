@@ -88,6 +88,7 @@ class Layers:
     users: frozenset[str] = frozenset()  # the names of the user's classes among them
     is_random: bool = False  # one drops out at random, in its present mode
     is_stateful: bool = False  # one updates running statistics, in its present mode
+    unsteady: frozenset[str] = frozenset()  # the variables that lead to either kind; "" for any other root
     has_fast_path: bool = False  # a TransformerEncoder in eval mode, which skips padding when gradients are off
 
 

@@ -13,6 +13,7 @@ from jupyter_gpumem.model.report import Live, Report
 from jupyter_gpumem.panel import frame
 from jupyter_gpumem.panel.curve import Trail
 from jupyter_gpumem.panel.protocol import Details, Frame
+from jupyter_gpumem.recording.own_commands import is_own_command
 
 if TYPE_CHECKING:
     from jupyter_gpumem.recording.recorder import Recorder
@@ -130,6 +131,6 @@ class Feed:
         for report in reports[start:end]:
             cell = report.cell.id or report.cell.source
             self._grown.pop(cell, None)
-            if frame.growth(report):
+            if frame.growth(report) and not is_own_command(report.cell.source):
                 self._grown[cell] = report
             self._last = report

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import ast
+import re
 from collections.abc import Collection
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED, Effect, Kind, first_of
 from jupyter_gpumem.advisor.flow.values import Value
 from jupyter_gpumem.advisor.proof.obstacles import described, line_of, unread_code
+from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.model.evidence import Code
 
 _REPEATABLE: tuple[Kind, ...] = (
     *("callback", "forward", "returns", "gradient", "grad-mode", "reads-grad", "mode", "bind", "shows"),
 )
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _CODE = ("import", "function", "const")
 
 
@@ -30,7 +34,7 @@ def against_rerun(evidence: Evidence, cells: Collection[Code]) -> str | None:
     first = first_of(effects, "forward", "mode")
     if first and first.kind == "forward" and (switch := first_of(effects, "mode")):
         return described(switch)
-    if first_of(effects, "forward") and (layers.is_random or layers.is_stateful):
+    if first_of(effects, "forward") and (layers.is_random or layers.is_stateful) and _may_run_unsteady(evidence, cells):
         return "a model is in training mode, where " + ("dropout is random" if layers.is_random else "BatchNorm learns")
     return _changed_input(evidence, cells) or _later_work(evidence, cells)
 
@@ -47,6 +51,19 @@ def is_made_by(value: Value, cells: Collection[Code]) -> bool:
     if value.op == "either":
         return all(is_made_by(it, cells) for it in value.inputs)
     return value.place is not None and value.place.top.code in cells
+
+
+def _may_run_unsteady(evidence: Evidence, cells: Collection[Code]) -> bool:
+    """False if the layers that are in training mode belong only to variables that these cells cannot get at."""
+    snapshot, record = evidence.snapshot, evidence.program.record
+    names = {it.partition("[")[0] for it in snapshot.layers.unsteady}
+    if snapshot.truncated or not names or "" in names:
+        return True
+    trees = (parsed.tree for it in evidence.cells if (parsed := parse(it.text)))
+    functions = (node for tree in trees for node in ast.walk(tree) if isinstance(node, _FUNCTIONS))
+    used = {node.id for function in functions for node in ast.walk(function) if isinstance(node, ast.Name)}
+    used.update(*({*record.reads.get(it, ()), *re.findall(r"\w+", it.text)} for it in cells))
+    return not names.isdisjoint(used) or ("Out" in names and any(re.fullmatch(r"_+\d*", it) for it in used))
 
 
 def _changes_own_object(effect: Effect, cells: Collection[Code]) -> bool:

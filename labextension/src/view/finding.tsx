@@ -26,11 +26,11 @@ export function FindingView({ finding, onDismiss }: { finding: Finding; onDismis
   return (
     <article class={`gpumem-finding gpumem-${finding.severity}`}>
       <div class="gpumem-row gpumem-rule">
-        <span title={finding.rule}>
+        <span>
           <strong>
             {finding.severity === "warning" ? "▲ Warning" : "● Note"} {finding.number}
           </strong>{" "}
-          {finding.rule}
+          <code>{finding.rule}</code>
         </span>
         {onDismiss && (
           <button class="gpumem-link gpumem-figure" onClick={onDismiss}>

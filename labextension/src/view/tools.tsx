@@ -1,5 +1,5 @@
 // The controls that belong to no finding.
-import { useEffect, useState } from "preact/hooks";
+import { useEffect, useRef, useState } from "preact/hooks";
 
 import type { Ask } from "../host";
 import { useAction } from "./context";
@@ -25,6 +25,10 @@ export function KeptMemory({ text, ask }: { text: string | null; ask: Ask }) {
 export function FreeMemory({ ask }: { ask: Ask }) {
   const [said, start, clear] = useAction();
   const [preview, setPreview] = useState<string | null>(null);
+  const box = useRef<HTMLDivElement>(null);
+  // It is at the panel's end, so what it says would push it out of sight.
+  const lines = said?.lines.join();
+  useEffect(() => void (lines && box.current?.scrollIntoView({ block: "nearest" })), [lines]);
   const look = async () => {
     const { done, lines, target } = await ask("preview-free");
     setPreview(done ? target : null);
@@ -39,7 +43,7 @@ export function FreeMemory({ ask }: { ask: Ask }) {
     clear();
   };
   return (
-    <div class="gpumem-fix">
+    <div class="gpumem-fix" ref={box}>
       <Result said={said} />
       <div class="gpumem-actions">
         {/* One element for both clicks, so that it keeps the focus. */}

@@ -184,3 +184,16 @@ def test_a_finding_points_into_the_latest_run_of_its_cell(notebook):
     assert finding["location"]["execution_count"] == 3 and finding["fixes"][0]["edits"][0]["source"].endswith(
         "last = k"
     )
+
+
+@pytest.mark.parametrize(
+    ("more", "is_lossless"),
+    [
+        ("", True),
+        ("model.append(spare);", False),
+        ("model[0].register_forward_hook(lambda layer, inputs, output: spare(output));", False),
+    ],
+)
+def test_a_model_in_training_mode_prevents_a_rerun_only_if_the_cell_can_run_it(notebook, more, is_lossless):
+    played = notebook.play(MODEL, f"spare = torch.nn.Dropout(0.5)\n{more}", LEAK)
+    assert played.first["fixes"][0]["is_lossless"] == is_lossless

@@ -8,7 +8,7 @@ from itertools import filterfalse
 from types import MethodType
 from typing import Any
 
-from jupyter_gpumem.model.paths import HOOK_TABLES, Step
+from jupyter_gpumem.model.paths import HOOK_TABLES, Root, Step
 from jupyter_gpumem.probes.frameworks.torch.access import Torch
 from jupyter_gpumem.probes.frameworks.torch.hooks import count_hooks
 from jupyter_gpumem.probes.frameworks.torch.packed import packed_weight_bytes
@@ -83,7 +83,7 @@ class TorchObjects:
         training = variables.get("training") is True
         state.training |= training
         position.tally.has_model = True
-        _note_layer(walk.ledger, kind, variables)
+        _note_layer(walk.ledger, kind, variables, position.tally.root)
         # A module has a dozen flags and empty tables, which are not worth a visit each.
         others = {
             name: it
@@ -142,14 +142,18 @@ class TorchObjects:
         walk.unnamed([it for name, it in variables.items() if name not in ("param_groups", "state")], position)
 
 
-def _note_layer(ledger: Ledger, kind: Kind, variables: dict[Any, Any]) -> None:
-    layers = ledger.layers
+def _note_layer(ledger: Ledger, kind: Kind, variables: dict[Any, Any], root: Root) -> None:
+    layers, name = ledger.layers, root.name if root.kind in ("global", "output") else ""
     if kind.is_users and kind.name not in layers.users:
         ledger.layers = replace(layers, users=layers.users | {kind.name})
     elif variables.get("training") is not True:
         if variables.get("use_nested_tensor") is True:
             ledger.layers = replace(layers, has_fast_path=True)
     elif variables.get("track_running_stats") is True:
-        ledger.layers = replace(layers, is_stateful=True)
-    elif not layers.is_random and any(type(it) is float and it > 0 for it in map(variables.get, ("p", "dropout"))):
-        ledger.layers = replace(layers, is_random=True)
+        ledger.layers = replace(layers, is_stateful=True, unsteady=layers.unsteady | {name})
+    elif not (layers.is_random and name in layers.unsteady) and _drops_out(variables):
+        ledger.layers = replace(layers, is_random=True, unsteady=layers.unsteady | {name})
+
+
+def _drops_out(variables: dict[Any, Any]) -> bool:
+    return any(type(it) is float and it > 0 for it in map(variables.get, ("p", "dropout")))
