@@ -53,6 +53,6 @@ def pick_cause(evidence: Evidence, candidates: Sequence[Candidate]) -> Finding |
         *piles[: could_help(piles)],
         *filter(None, [needed]),
         *waste[: could_help(waste)],
-        *(it for it in held if it.cause.piles_up and could_help([it])),
+        *(it for it in held if (it.cause.piles_up or it.cause.is_last_resort) and could_help([it])),
     ]
     return replace(winners[0].claim.finding, severity="warning", cause=winners[0].cause.name) if winners else None

@@ -30,6 +30,7 @@ class Cause:
 
     name: str  # in a report's `out_of_memory.cause`
     piles_up: bool = False  # it fills any device in the end, so more room would not help
+    is_last_resort: bool = False  # it is picked where nothing else is, also if it is no waste
 
 
 LEAK = Cause("leak", piles_up=True)

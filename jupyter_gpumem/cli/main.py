@@ -40,7 +40,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     parser = _parser()
     options = parser.parse_args(arguments)
-    return {"plan": _plan, "run": _run}.get(options.command, _switch)(parser, options)
+    return {"plan": _plan, "run": _run, "kernels": _kernels}.get(options.command, _switch)(parser, options)
+
+
+def _kernels(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
+    from jupyter_gpumem.probes.counters.nvml import Nvml
+    from jupyter_gpumem.probes.kernels import kernels
+    from jupyter_gpumem.render.kernels import kernel_parts
+    from jupyter_gpumem.render.text import parts_text
+
+    on_gpu = Nvml().processes()
+    print(parts_text(kernel_parts(kernels(on_gpu), os.getpid(), on_gpu is not None)))
+    return 0
 
 
 def _switch(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
@@ -106,7 +117,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     add_options(plan)
     plan.add_argument("--json", action="store_true", help="print the plan as JSON")
-    for name, words in (("enable", "Load the extension in every notebook."), ("disable", "Undo `enable`.")):
+    for name, words in (
+        ("kernels", "List your kernels on this machine, with their RAM and GPU memory."),
+        ("enable", "Load the extension in every notebook."),
+        ("disable", "Undo `enable`."),
+    ):
         commands.add_parser(name, help=words, description=words)
     return parser
 

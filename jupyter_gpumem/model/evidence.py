@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Literal
 from jupyter_gpumem.model.report import RAM, Activation, Breakdown
 
 if TYPE_CHECKING:  # `%load_ext` does without these
+    from jupyter_gpumem.model.facts.contents import Contents
     from jupyter_gpumem.model.facts.jobs import Facts
-    from jupyter_gpumem.model.holdings import DeletedVariable, Holding, Part, SoleModel
+    from jupyter_gpumem.model.holdings import DeletedVariable, Holding, IdleModel, Part, SoleModel
 
 Amounts = Mapping[str, int]  # bytes by device
 CycleWay = Literal["objects", "gradient", "context"]  # among Python objects, through `.grad`, or a Function's ctx
@@ -104,6 +105,17 @@ class Cycle:
 
 
 @dataclass(frozen=True, slots=True)
+class Process:
+    """A kernel, or another program that uses a GPU."""
+
+    pid: int
+    name: str | None  # of a kernel's notebook, or of the program
+    is_kernel: bool
+    ram_bytes: int | None = None
+    gpu_bytes: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Snapshot:
     holdings: tuple[Holding, ...] = ()
     parts: tuple[Part, ...] = ()
@@ -128,6 +140,11 @@ class Snapshot:
     unexplained_growth: Amounts = field(default_factory=dict)  # in the present cell, where that is large
     deleted: tuple[DeletedVariable, ...] = ()
     sole_models: tuple[SoleModel, ...] = ()
+    idle_models: tuple[IdleModel, ...] = ()
+    # These three are looked for only on request, or after a failure.
+    contents: tuple[Contents, ...] = ()
+    copies: Mapping[str, frozenset[str]] = field(default_factory=dict)  # by variable, the others with equal values
+    neighbours: tuple[Process, ...] = ()  # on the device that ran out, largest first
     reached: Amounts = field(default_factory=dict)  # all that the parts add up to
     unread: tuple[Part, ...] = ()  # graph nodes whose saved tensors cannot be read, by the size of their outputs
     copied: tuple[CopiedList, ...] = ()
@@ -147,6 +164,12 @@ class Snapshot:
         """What would come back if exactly `holders` let go."""
         group = frozenset(holders)
         return total(part for part in self.parts if part.holders <= group)
+
+    def keepers(self, part: Part) -> frozenset[int]:
+        """Its holders, and for a model's weights and gradients also the graphs that lead to them, as a loss's does."""
+        models = {it.root.name for at in part.holders if (it := self.holdings[at]).is_model and part.blocks}
+        graphs = enumerate(self.holdings) if models else ()
+        return part.holders.union(at for at, it in graphs if it.graph and not it.graph.models.isdisjoint(models))
 
     def shows_training_since(self, earlier: Snapshot) -> bool:
         """Whether a gradient is new, or weights were written more often than loading takes. False shows nothing."""

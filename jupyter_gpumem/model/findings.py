@@ -9,7 +9,8 @@ from jupyter_gpumem.model.report import Finding, Report
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
     def rank(it: Finding) -> tuple[int, ...]:
-        return it.cause is None, it.severity != "warning", it.severity == "note" and not it.standing, -(it.bytes or 0)
+        is_note = it.severity == "note"
+        return it.cause is None, is_note, it.is_minor, is_note and not it.standing, -(it.bytes or 0)
 
     return sorted(findings, key=rank)
 

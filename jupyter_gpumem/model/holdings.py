@@ -34,6 +34,7 @@ class GraphFacts:
     stateful: bool = False  # that model changes buffers in its forward pass
     hooked: bool = False
     input_gradients: bool = False  # a leaf other than a weight asks for gradients
+    models: frozenset[str] = frozenset()  # the variables that hold the models whose weights it keeps alive
 
     @property
     def is_pile(self) -> bool:
@@ -65,6 +66,9 @@ class Holding:
     has_lone_optimizer: bool = False  # it reaches an optimizer, and no model
     weight_writes: int = 0  # the sum of its weights' version counters
     gradient_mark: int = 0  # changes when their gradients do; 0 if they have none
+    capacity: int | None = None  # a deque's `maxlen`, or the rows of an array
+    untouched_bytes: int = 0  # of its buffers in RAM, the pages that take no memory until they are written
+    is_error: bool = False  # it stands for the frames of the exceptions that are stored at its path
 
     @property
     def path(self) -> str:
@@ -113,6 +117,17 @@ class SoleModel:
         return (
             f"`{self.path}`{function} ({self.kind})" if self.path else f"a {self.kind} in `{self.root.name}`{function}"
         )
+
+
+@dataclass(frozen=True, slots=True)
+class IdleModel:
+    """A model that takes gradients, and of whose weights no optimizer has any."""
+
+    identity: int
+    is_training: bool
+    gradient_bytes: int
+    graph_bytes: int  # what the live graphs save for its weights' sake alone
+    device: str
 
 
 def common_path(holdings: Sequence[Holding]) -> str:

@@ -52,6 +52,7 @@ class Usage:
     # Devices only. after + (reserved - after) + context + other_processes == device_used.
     name: str | None = None
     reserved: int | None = None
+    caught_errors: int | None = None  # allocations that failed in the cell, and did not end it
     device_used: int | None = None
     device_total: int | None = None
     context: int | None = None
@@ -190,6 +191,7 @@ class Finding:
     deleted: tuple[str, ...] = ()  # variables that were deleted or replaced, and whose memory the holders keep
     model: str | None = None  # the name of its class
     cause: str | None = None  # its kind of cause, in the one finding that is why the cell ran out of memory
+    is_minor: bool = False  # a saving that is listed after all other findings
     number: int | None = None  # what `%gpumem fix N` takes. It stays the same from cell to cell.
 
     @property

@@ -78,3 +78,10 @@ def median(sizes: Iterable[int]) -> float:
     """Importing `statistics` would run a file of that name in the notebook's folder, or hide it from the notebook."""
     ordered = sorted(sizes)
     return (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
+
+
+def format_seconds(seconds: float) -> str:
+    minutes = int(seconds // 60)
+    if not minutes:
+        return f"{seconds:.1f} s"
+    return f"{minutes} min {int(seconds % 60)} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"

@@ -8,12 +8,12 @@ from contextlib import suppress
 from contextvars import copy_context
 from typing import TYPE_CHECKING
 
+from jupyter_gpumem.advisor.source.own_commands import is_own_command
 from jupyter_gpumem.model.crash import Crash
 from jupyter_gpumem.model.report import Live, Report
 from jupyter_gpumem.panel import frame
 from jupyter_gpumem.panel.curve import Trail
 from jupyter_gpumem.panel.protocol import Details, Frame
-from jupyter_gpumem.recording.own_commands import is_own_command
 
 if TYPE_CHECKING:
     from jupyter_gpumem.recording.recorder import Recorder

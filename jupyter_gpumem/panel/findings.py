@@ -17,6 +17,7 @@ from jupyter_gpumem.render.wording import RELOAD_FILE, code_to_run, keeps_result
 # A frame is sent again and again, and may be saved in the notebook, so everything in it is bounded.
 MOST_LINE_CHARS = 200
 _MOST_FINDINGS = 5
+_ONLY_IN_ITS_LIST = "unused-variable"
 _MOST_FIXES = 3
 _MOST_LINES = 60
 _MOST_EDIT_CHARS = 100_000
@@ -33,6 +34,7 @@ def findings_for_view(live: Live) -> tuple[list[protocol.Finding], int]:
     names = {name_of(it.finding) for it in live.followed}
     found = [Followed(it) for it in live.findings if name_of(it) not in names]
     found += [it for it in live.followed if it.is_current or it.chosen or not it.finding.standing]
+    found = [it for it in found if it.finding.cause or it.finding.rule != _ONLY_IN_ITS_LIST]
     found.sort(key=lambda it: (it.is_dismissed, not it.chosen, it.finding.severity != "warning"))
     return [finding_for_view(it, live.typed_keys) for it in found[:_MOST_FINDINGS]], len(found[_MOST_FINDINGS:])
 

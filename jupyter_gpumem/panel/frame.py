@@ -10,7 +10,7 @@ from jupyter_gpumem.model.crash import Crash
 from jupyter_gpumem.model.masking import masked_sentence
 from jupyter_gpumem.model.report import RAM, Cell, Followed, GraphSize, Holder, Live, Report, Usage
 from jupyter_gpumem.model.sharing import shared, shared_holder
-from jupyter_gpumem.model.sizes import MIB, device_label, format_change, format_size, on_device
+from jupyter_gpumem.model.sizes import MIB, device_label, format_change, format_seconds, format_size, on_device
 from jupyter_gpumem.panel import protocol
 from jupyter_gpumem.panel.findings import (
     MOST_LINE_CHARS,
@@ -34,7 +34,7 @@ _MOST_SOURCE_CHARS = 2000
 
 def now(live: Live, last: Cell | None, curve_of: Callable[[str], protocol.Curve | None]) -> protocol.Now:
     if live.running:
-        status = f"Running {cell_label(live.running)}, {_duration(live.running.seconds or 0)}"
+        status = f"Running {cell_label(live.running)}, {format_seconds(live.running.seconds or 0)}"
     else:
         status = f"After cell {cell_label(last)}" if last else "No cell has run yet"
     devices = sorted(live.memory, key=lambda device: device == RAM)
@@ -195,10 +195,3 @@ def _grown_cell(report: Report, largest_bytes: int, name_devices: bool) -> proto
 
 def _percent(part: int, whole: int | None) -> float:
     return round(min(part / whole, 1) * 100, 1) if whole else 0
-
-
-def _duration(seconds: float) -> str:
-    minutes = int(seconds // 60)
-    if not minutes:
-        return f"{seconds:.1f} s"
-    return f"{minutes} min {int(seconds % 60)} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"

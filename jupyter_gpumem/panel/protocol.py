@@ -182,6 +182,8 @@ class Request(TypedDict):
         "free",
         "return",
         "why",
+        "unused",
+        "kernels",
         "switch",
         "forget-crash",
     ]

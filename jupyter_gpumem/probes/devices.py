@@ -71,6 +71,12 @@ class Devices:
             self._on_problem(f"The limit of {device}", error)
             return ram() if device == RAM else Usage(reserved=reading.footprint)
 
+    def processes(self, device: str | None = None) -> dict[int, int | None] | None:
+        """The GPU memory of each process, on one device or on all NVIDIA cards."""
+        if device is None:
+            return self._nvml.processes()
+        return self._backend_of[device].processes(device) if device in self._backend_of else None
+
     def follow_peaks(self) -> None:
         """Until `followed_peaks`. Only for a cell whose report was asked for: it costs time for each allocation."""
         for backend in self._backends:

@@ -30,9 +30,11 @@ class Diagnosis:
         self.failure: OutOfMemory | None = None  # what the present cell asked for in vain
         self._cause: Finding | None = None  # of that
         self._trained_cells: set[int | None] = set()
+        self._seconds: dict[int, float] = {}  # of each cell that was scanned
+        self._keeps_notes = False  # the present cell has asked for some
 
     def begin_cell(self) -> None:
-        self.passing, self.failure, self._cause = [], None, None
+        self.passing, self.failure, self._cause, self._keeps_notes = [], None, None, False
 
     def during_cell(self, snapshot: Snapshot, cell: Cell, memory: Mapping[str, Usage]) -> list[Finding]:
         """Gives what this one snapshot shows."""
@@ -41,10 +43,19 @@ class Diagnosis:
         return findings
 
     def after_cell(
-        self, snapshot: Snapshot, cell: Cell, memory: Mapping[str, Usage], is_asked: bool, untouched: Collection[str]
+        self,
+        snapshot: Snapshot,
+        cell: Cell,
+        memory: Mapping[str, Usage],
+        is_asked: bool,
+        untouched: Collection[str],
+        recent_cells: int | None = None,
     ) -> None:
         """`untouched` are the variables that the cell does not mention."""
-        advice = self._advise(snapshot, self.snapshot, self.standing, cell, memory, is_asked)
+        if cell.execution_count and cell.seconds is not None and cell.is_whole:
+            self._seconds[cell.execution_count] = cell.seconds
+        self._keeps_notes |= recent_cells is not None
+        advice = self._advise(snapshot, self.snapshot, self.standing, cell, memory, is_asked, recent_cells=recent_cells)
         findings, self.failure, self._cause = advice.findings, advice.failure, advice.cause
         if snapshot.truncated and self.snapshot:  # it may not have got as far as what an earlier scan found
             roots = {it.path: it.root.name for it in self.snapshot.holdings}
@@ -64,7 +75,7 @@ class Diagnosis:
         found = [it for it in merge(self.standing, self.passing) if not self.options.ignores(it)]
         if cause := self._cause:
             found = [cause, *(it for it in found if not is_same_fault(cause, it))]
-        if any(it.severity == "warning" for it in found):
+        if any(it.severity == "warning" for it in found) and not self._keeps_notes:
             return [it for it in found if it.standing or it.severity == "warning"]
         return found
 
@@ -81,6 +92,7 @@ class Diagnosis:
         memory: Mapping[str, Usage],
         is_asked: bool = False,
         least_bytes: int | None = None,
+        recent_cells: int | None = None,
     ) -> Advice:
         # The advisor is a third of the package, which `%load_ext` does without.
         from jupyter_gpumem.advisor.advise import advise
@@ -100,6 +112,8 @@ class Diagnosis:
             earlier=standing,
             is_asked=is_asked,
             trained_cells=self._trained_cells,
+            seconds=self._seconds,
+            recent_cells=recent_cells,
         )
         return advise(evidence, self._on_problem, self.options.ignores)
 

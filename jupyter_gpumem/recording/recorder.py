@@ -150,6 +150,10 @@ class Recorder:
             with self.contained(_PEAKS):
                 run.span.add_peaks(self.devices.followed_peaks())
         cell, memory = run.cell(status), self._memory(run.span, run.thorough or status == "oom")
+        if error is not None and (failure := describe_failure(error, run.span.in_use)):  # that one was not caught
+            failed = memory.get(failure.device or "")
+            if failure.device and failed and failed.caught_errors:
+                memory[failure.device] = replace(failed, caught_errors=failed.caught_errors - 1)
         try:
             if budget_s := self._budget(run, cell, memory):
                 self._scan(run, cell, memory, budget_s, error)
@@ -169,6 +173,9 @@ class Recorder:
             return report
         faint = partial(on_scan_thread, partial(self._diagnosis.faint, report.cell, report.memory))
         report = self.open_findings.after_cell(run.code, report, self.snapshot or Snapshot(), faint)
+        if paths := [Holder(it.holder, 0) for it in (*report.resolved, *report.unresolved) if it.holder]:
+            keys = keys_among(self.workspace.sources.typed_keys, (*report.holders, *paths), report.findings)
+            report = replace(report, typed_keys=keys)
         if not self.open_findings.wants_caches_emptied:
             return report
         self.devices.empty_caches()
@@ -179,12 +186,16 @@ class Recorder:
         }
         return replace(report, memory=memory)
 
-    def inspect(self) -> Report:
-        """Memory as it is now, from a full scan. It explains an out-of-memory error if no other code has run since."""
+    def inspect(self, recent_cells: int | None = None) -> Report:
+        """Memory as it is now, from a full scan. It explains an out-of-memory error if no other code has run since.
+
+        With `recent_cells`, it has a note for each group of variables that so many of the latest cells have not read.
+        """
         run = self.run or self._new_run(Code(""), thorough=True)
         run.span.add(self.devices.read())
         cell, memory = run.cell(), self._memory(run.span, fresh=True)
         run.thorough = run.inspected = True
+        run.recent_cells = recent_cells
         errors = self.workspace.errors() if self._error_is_recent else []
         error = errors[0] if errors and status_of(errors[0]) == "oom" else None
         self._scan(run, cell, memory, _FULL_BUDGET_S, error)
@@ -301,6 +312,7 @@ class Recorder:
         def diagnose() -> None:
             from jupyter_gpumem.recording.snapshots.capture import capture
 
+            started = clock.thread_time()
             snapshot = capture(
                 self.workspace,
                 run.span,
@@ -313,8 +325,13 @@ class Recorder:
                 error=error,
                 has_peaked=cell.status == "ok" and not run.inspected and self._has_peaked(memory),
             )
+            if run.thorough or snapshot.failure:
+                from jupyter_gpumem.recording.on_request import with_more
+
+                left_s = _FULL_BUDGET_S - (clock.thread_time() - started)
+                snapshot = with_more(snapshot, run, self.workspace, self.devices, self.options.warn_above, left_s)
             untouched = self.workspace.namespace.keys() - run.names
-            self._diagnosis.after_cell(snapshot, cell, memory, run.inspected, untouched)
+            self._diagnosis.after_cell(snapshot, cell, memory, run.inspected, untouched, run.recent_cells)
 
         run.was_scanned, self._scan_problem = True, "The scan was interrupted, so its results are unknown."
         try:

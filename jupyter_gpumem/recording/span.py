@@ -98,6 +98,8 @@ class Span:
                 exact = new > old or peak >= min(old, first.level + last.ever_allocated - first.ever_allocated)
             else:
                 exact = new > old or peak >= old
+        if last.failures is not None:
+            described = replace(described, caught_errors=max(0, last.failures - (first.failures or 0)))
         return replace(
             described, before=first.level, after=last.level, peak=peak, peak_exact=exact or device in self._followed
         )

@@ -108,7 +108,8 @@ def _finding(finding: Finding) -> str:
         )
         parts.append(f'<div style="margin:3px 0"><b>Where:</b> {escape(wording.where(location))}{code}</div>')
     if finding.why:
-        parts.append(paragraph(finding.why, label="Why:"))
+        first, *rest = finding.why.split("\n")
+        parts += [paragraph(first, label="Why:"), *map(paragraph, rest)]
     parts += map(_fix, finding.fixes[:1])
     if others := finding.fixes[1:]:
         parts.append(_folded("Other ways", "".join(map(_fix, others))))
@@ -121,9 +122,9 @@ def _fix(fix: Fix) -> str:
     parts = [paragraph(fix.title + (f", in {changes[0][0]}:" if len(changes) == 1 else "."), label="Fix:")]
     for name, lines in changes:
         parts += [paragraph(f"In {name}:") * (len(changes) > 1), _code("".join(map(_diff_line, lines)))]
-    parts.append(_plain_code(fix.example))
+    parts.append(plain_code(fix.example))
     if steps := wording.next_steps(fix):
-        parts += [paragraph(steps, label="Then:"), _plain_code(wording.code_to_run(fix))]
+        parts += [paragraph(steps, label="Then:"), plain_code(wording.code_to_run(fix))]
     parts.append(paragraph(wording.keeps_results(fix), label="Keeps results:"))
     return "".join(parts)
 
@@ -133,7 +134,7 @@ def _diff_line(line: DiffLine) -> str:
     return f'<div style="padding:0 8px;background:{_LINE_TINTS.get(line.mark, "none")}">{mark}{escape(line.text)}</div>'
 
 
-def _plain_code(code: str) -> str:
+def plain_code(code: str) -> str:
     return _code(f'<div style="padding:0 8px">{escape(code)}</div>') if code else ""
 
 

@@ -35,8 +35,8 @@ def _resolved(outcome: Outcome) -> str:
     elif outcome.measure == "peak":
         sentence = f"At its peak this cell took {before} before the change, and {after} now."
     else:
-        at = f" at {before}" if outcome.bytes_before else ""
-        sentence = f"This cell ran out of memory{at} before the change. Now it ends, with a peak of {after}."
+        needed = f", and needed at least {before}" if outcome.bytes_before else ""
+        sentence = f"This cell ran out of memory before the change{needed}. Now it ends, with a peak of {after}."
     return f"fixed[{outcome.rule}]: {sentence}"
 
 

@@ -9,6 +9,7 @@ from jupyter_gpumem.render.wording import NOT_SCANNED, holder_name, scan_failed,
 _CAUSES = {
     "leak": "The cause is a leak: memory that piles up.",
     "waste": "The cause is memory that was held, though this code did not need it there.",
+    "variables": "The cause is variables that fill the memory, and that this cell does not read.",
     "step": "The cause is one step that is too large.",
     "model": "The cause is the size of the model.",
     "sample": "The cause is the size of one sample.",
@@ -92,5 +93,8 @@ def _cause(report: Report, failure: OutOfMemory) -> str:
     if usage and usage.limit and (failure.requested_bytes or 0) > usage.limit:
         return "The request is larger than all of that memory, so freeing some cannot help. Work on smaller pieces."
     if usage and usage.limit and 2 * held > usage.limit:
-        return f"{_UNKNOWN} Your variables fill most of the memory, so delete those that you no longer need."
+        return (
+            f"{_UNKNOWN} Your variables fill most of the memory, so delete those that you no longer need."
+            " `%gpumem unused` helps to find them."
+        )
     return " ".join(filter(None, [_UNKNOWN, unaccounted(report, failure.device)]))

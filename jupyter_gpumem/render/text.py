@@ -34,7 +34,7 @@ def finding_text(finding: Finding) -> str:
         if location.text:
             lines.append(f"{location.line:>4} | {location.text}")
     if finding.why:
-        lines.append(f"why: {finding.why}")
+        lines.append("why: " + finding.why.replace("\n", "\n     "))
     for at, fix in enumerate(finding.fixes):
         lines += _fix_lines(fix, in_full=at == 0)
     return "\n".join(lines)
@@ -50,6 +50,10 @@ def _fix_lines(fix: Fix, in_full: bool) -> list[str]:
     if steps := wording.next_steps(fix):
         lines += [f"then: {steps}", *(f"    {it}" for it in wording.code_to_run(fix).splitlines())]
     return [*lines, f"keeps results: {wording.keeps_results(fix)}"]
+
+
+def parts_text(parts: Sequence[str | wording.Table]) -> str:
+    return "\n".join(it if isinstance(it, str) else f"\n{table_text(it)}\n" for it in parts).strip("\n")
 
 
 def table_text(table: wording.Table) -> str:

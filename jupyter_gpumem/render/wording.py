@@ -248,7 +248,7 @@ def remarks(report: Report, now: bool = False) -> list[str]:
             lines.append(f"Largest activations: {activations(operations)}.")
         if device != RAM:
             lines.append(spill(device, usage) if usage.spilled else usage.remark or card_split(device, usage))
-    lines += unexplained_lines(report) if now else []
+    lines += unexplained_lines(report) if now else [text for text, _ in caught_errors(report)]
     if (children := report.children) and children.count and (children.peak is None or children.peak >= 16 * MIB):
         lines.append(_children(children))
     return [*lines, *gaps(report)]
@@ -265,6 +265,27 @@ def gaps(report: Report) -> list[str]:
     if any(it and it.gradients is None for it in report.breakdown.values()):
         lines.append("Another thread was training, so gradients and saved tensors could not be read safely.")
     return [*lines, *report.problems]
+
+
+def caught_errors(report: Report) -> list[tuple[str, bool]]:
+    """For each device on which allocations failed without ending the cell, and whether they left memory behind."""
+    lines = []
+    for device, usage in ((name, it) for name, it in report.memory.items() if it.caught_errors):
+        count = usage.caught_errors or 0
+        text = f"This cell went on after {count} out-of-memory error{'s' * (count > 1)} on {device}."
+        rules = ("traceback-pins", "reference-cycle")
+        found = [it for it in report.findings if it.rule in rules and it.device == device and it.standing]
+        found = [it for it in found if it.holder != "sys.last_traceback" and 2 * (usage.change or 0) >= (it.bytes or 0)]
+        if found:
+            size = format_size(sum(it.bytes or 0 for it in found))
+            text += f" The failed tries have left {size} behind ({found[0].rule})."
+        elif grown := report.unexplained_change.get(device):
+            text += (
+                f" It has left {format_size(grown)} behind that no variable reaches. If the failed tries hold that,"
+                " `gc.collect()` after each frees it."
+            )
+        lines.append((text, bool(found or report.unexplained_change.get(device))))
+    return lines
 
 
 def spill(device: str, usage: Usage) -> str:

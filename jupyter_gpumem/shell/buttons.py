@@ -13,12 +13,12 @@ from jupyter_gpumem.panel.frame import holder_id
 from jupyter_gpumem.panel.protocol import Answer, Request
 from jupyter_gpumem.render.wording import Table
 from jupyter_gpumem.shell.command import Context
-from jupyter_gpumem.shell.commands import free, why
+from jupyter_gpumem.shell.commands import free, kernels, unused, why
 from jupyter_gpumem.shell.crash_record import CrashRecord
 from jupyter_gpumem.shell.output.show import masked_parts
 from jupyter_gpumem.shell.settings import GpuMem
 
-_NEED_AN_IDLE_KERNEL = ("begin-and-run", "preview-free", "free", "return", "why")
+_NEED_AN_IDLE_KERNEL = ("begin-and-run", "preview-free", "free", "return", "why", "unused")
 
 
 class Buttons:
@@ -37,6 +37,8 @@ class Buttons:
             "free": lambda: self._free(target),
             "return": lambda: self._said(free.return_caches(self._recorder)),
             "why": lambda: self._why(target),
+            "unused": self._unused,
+            "kernels": lambda: self._said(kernels.listing(self._context)),
             "switch": lambda: setattr(self._settings, "always_report", target == "on"),
             "forget-crash": self._crash_record.forget_news,
         }
@@ -54,7 +56,7 @@ class Buttons:
     def _said(self, parts: Iterable[str | Table], done: bool = True, target: str = "") -> Answer:
         lines: list[str] = []
         for part in masked_parts(self._context.typed_keys, parts):
-            lines += [part] if isinstance(part, str) else (", ".join(filter(None, row)) for row in part.rows)
+            lines += [part] if isinstance(part, str) else (_in_a_line(row, part.header) for row in part.rows)
         return {"id": "", "done": done, "lines": lines, "fix": None, "target": target}
 
     def _followed(self, target: str) -> Followed:
@@ -86,8 +88,18 @@ class Buttons:
             raise UsageError("Nothing was dropped, since a cell has run after that list was made. Click again.")
         return self._said(free.free(self._context))
 
+    def _unused(self) -> Answer:
+        lines, code = unused.listing(self._context)
+        return self._said([*lines, *[f"`{code}`"] * bool(code)], target=code)
+
     def _why(self, target: str) -> Answer:
         holder = next((it for it in self._recorder.live().holders if holder_id(it) == target), None)
         if holder is None:
             raise UsageError("That holder is gone.")
         return self._said(why.explain(self._context, holder.path))
+
+
+def _in_a_line(row: tuple[str, ...], header: tuple[str, ...]) -> str:
+    """A table would not fit the sidebar."""
+    cells = (f"{name} {cell}".strip() for name, cell in zip(header[1:], row[1:], strict=True) if cell)
+    return ". ".join([row[0], *cells])

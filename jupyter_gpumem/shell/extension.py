@@ -13,6 +13,7 @@ from IPython.core.magic import no_var_expand
 from traitlets import TraitError
 from traitlets.config import Config
 
+from jupyter_gpumem.advisor.source.own_commands import is_own_command
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.panel.panels import Panels
 from jupyter_gpumem.panel.protocol import Answer, Request
@@ -21,7 +22,6 @@ from jupyter_gpumem.probes.failures import status_of
 from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
 from jupyter_gpumem.probes.host import is_colab
 from jupyter_gpumem.recording.follow_up.open_findings import OpenFindings
-from jupyter_gpumem.recording.own_commands import is_own_command
 from jupyter_gpumem.recording.recorder import Recorder
 from jupyter_gpumem.shell import cell_magic, ipython_compat
 from jupyter_gpumem.shell.command import Context

@@ -165,7 +165,7 @@ export interface Details {
 /** What a button asks of the kernel. `target` and `fix` are ids from a frame or an answer, or a switch's state. */
 export interface Request {
   id: string;
-  action: "begin" | "begin-and-run" | "dismiss" | "bring-back" | "preview-free" | "free" | "return" | "why" | "switch" | "forget-crash";
+  action: "begin" | "begin-and-run" | "dismiss" | "bring-back" | "preview-free" | "free" | "return" | "why" | "unused" | "kernels" | "switch" | "forget-crash";
   target: string;
   fix: string;
 }

@@ -35,6 +35,8 @@ class Evidence:
     earlier: Sequence[Finding] = ()  # those that stood at `previous`
     is_asked: bool = False  # the user wants the present state, whichever cell brought it about
     trained_cells: Collection[int | None] = ()  # in which the run has shown weights or gradients to change
+    seconds: Mapping[int, float] = field(default_factory=dict)  # how long the cells ran, where that is known
+    recent_cells: int | None = None  # the user asks for the variables that so many cells have not read
     explained: set[int] = field(default_factory=set)  # the holdings that the rules so far have claimed
     results: dict[object, Any] = field(default_factory=dict)  # of the analyses that run `once`
 

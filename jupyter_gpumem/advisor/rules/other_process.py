@@ -11,8 +11,9 @@ Two notebooks each load a model on `cuda:0`. The second one fails with most of i
 
 ## Fix
 
-Run `!nvidia-smi` to see the processes. Shut down the kernels that you no longer need, in JupyterLab under
-"Running Terminals and Kernels", or choose another card with `CUDA_VISIBLE_DEVICES`.
+The finding names the largest of them. `%gpumem kernels` lists all your kernels, and `!nvidia-smi` every process. Shut
+down the kernels that you no longer need, in JupyterLab under "Running Terminals and Kernels", or choose another card
+with `CUDA_VISIBLE_DEVICES`.
 
 ## When results change
 
@@ -30,15 +31,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.phrases import listed
 from jupyter_gpumem.advisor.proof.commands import leaves_the_notebook_alone
 from jupyter_gpumem.advisor.proof.conditions import offer
 from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
+from jupyter_gpumem.model.evidence import Process
+from jupyter_gpumem.model.masking import escaped
 from jupyter_gpumem.model.report import Finding
 from jupyter_gpumem.model.sizes import GIB, format_size
 
 CODE = "other-process"
 
 _LARGEST_CONTEXT_BYTES = 2 * GIB
+_MOST_NAMED = 3
 _LEAST_SHARE = 0.2  # of the card
 
 
@@ -52,11 +57,16 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         others, hedge = usage.device_used - usage.reserved - _LARGEST_CONTEXT_BYTES, "at least "
     if others is None or others < max(failure.requested_bytes or 0, _LEAST_SHARE * usage.device_total):
         return
-    title = "Shut down the kernels that you no longer need, or choose another card; `!nvidia-smi` lists the processes"
+    title = (
+        "Shut down the kernels that you no longer need, or choose another card;"
+        " `%gpumem kernels` lists yours, and `!nvidia-smi` all processes"
+    )
+    named = listed([_named(it) for it in evidence.snapshot.neighbours[:_MOST_NAMED]])
     finding = Finding(
         CODE,
         "warning",
-        f"Other processes hold {hedge}{format_size(others)} of the {format_size(usage.device_total)} on {device}",
+        f"Other processes hold {hedge}{format_size(others)} of the {format_size(usage.device_total)} on {device}"
+        + f": {named}" * bool(named),
         "Another notebook or job uses the same card, and a kernel keeps its memory until it is shut down.",
         others,
         device,
@@ -64,6 +74,12 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         standing=False,
     )
     yield Claim(finding)
+
+
+def _named(process: Process) -> str:
+    name = escaped(process.name or "").replace("`", "'")
+    who = f"the notebook {name}" if process.is_kernel and name else "a kernel of yours" if process.is_kernel else name
+    return f"{who or 'a program'} (process {process.pid}, {format_size(process.gpu_bytes)})"
 
 
 RULE = Rule(CODE, check, Cause("other-process"), order=70, while_running=False)

@@ -38,6 +38,22 @@ class Nvml:
         ours = next((process.usedGpuMemory for process in processes if process.pid == os.getpid()), None)
         return Card(memory.total, memory.used, memory.free, ours or None)
 
+    def processes(self, uuid: str | None = None) -> dict[int, int | None] | None:
+        """The bytes of each process, on one card or on all. None if NVML does not answer."""
+        api = self._started()
+        indices = range(self._ask(lambda: api.nvmlDeviceGetCount()) or 0)
+        handles = (
+            [self._handle(uuid)] if uuid else [self._ask(partial(api.nvmlDeviceGetHandleByIndex, it)) for it in indices]
+        )
+        lists = [self._ask(partial(api.nvmlDeviceGetComputeRunningProcesses, it)) if it else None for it in handles]
+        if not lists or None in lists:
+            return None
+        found: dict[int, int | None] = {}
+        for process in (it for listed in lists for it in listed or ()):
+            size, earlier = process.usedGpuMemory, found.get(process.pid, 0)
+            found[process.pid] = None if size is None or earlier is None else earlier + size
+        return found
+
     def first_visible(self) -> tuple[str, str, int | None] | None:
         """The UUID, name and generation of the card that CUDA would take. Asking CUDA itself would fix its choice."""
         api, first = self._started(), os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()

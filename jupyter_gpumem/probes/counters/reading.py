@@ -14,6 +14,7 @@ class Reading(NamedTuple):
     high_water: int | None = None  # the system's own peak counter, which we only read
     ever_allocated: int | None = None
     droppable: int = 0  # of RSS, the pages of mapped files, which the system takes back when RAM runs short
+    failures: int | None = None  # allocations that have failed so far
 
     @property
     def needed(self) -> int:
@@ -48,6 +49,10 @@ class Backend(ABC):
 
     def followed_peaks(self) -> dict[str, Peak]:
         """Stop that, and give the highest level of each device since."""
+        return {}
+
+    def processes(self, device: str) -> dict[int, int | None]:
+        """The bytes of each process on that card, as far as the driver tells."""
         return {}
 
     def cached_ram_bytes(self) -> int:

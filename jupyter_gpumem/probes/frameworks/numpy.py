@@ -6,8 +6,10 @@ import sys
 from mmap import mmap
 from typing import Any
 
+from jupyter_gpumem.model.facts.contents import Narrowing
 from jupyter_gpumem.model.facts.values import Array, Described
 from jupyter_gpumem.model.report import RAM
+from jupyter_gpumem.probes.contents import Deadline, equal_arrays, narrower_array
 from jupyter_gpumem.probes.scan import plain_data
 from jupyter_gpumem.probes.scan.kinds import Form, Kind, LibraryType, Storage, buffer_address
 from jupyter_gpumem.probes.scan.position import Position
@@ -28,6 +30,14 @@ class NumpyReader(Reader):
         dtype = ndarray.dtype.__get__(value)
         return Array(ndarray.shape.__get__(value), dtype.name, dtype.itemsize)
 
+    def narrowings(self, value: Any, describer: Describer, deadline: Deadline) -> list[Narrowing] | None:
+        if type(value) is not sys.modules["numpy"].ndarray:  # a subclass may map a file, or mask values
+            return None
+        return [*filter(None, [narrower_array(value, deadline)])]
+
+    def are_equal(self, one: Any, other: Any, describer: Describer, deadline: Deadline) -> bool:
+        return type(one) is type(other) is sys.modules["numpy"].ndarray and equal_arrays(one, other, deadline)
+
 
 def _array(walk: Walk, array: Any, kind: Kind, position: Position) -> None:
     ndarray, ledger, tally = kind.base, walk.ledger, position.tally
@@ -37,6 +47,8 @@ def _array(walk: Walk, array: Any, kind: Kind, position: Position) -> None:
     base_kind = walk.kinds.of(base)
     viewed = ndarray.nbytes.__get__(array)
     tally.arrays += 1
+    if tally.identity == id(array):
+        tally.capacity = next(iter(ndarray.shape.__get__(array)), None)
     if base_kind.library and base_kind.library.storages:
         storages = base_kind.library.storages(base)
     elif type(base) is bytes:

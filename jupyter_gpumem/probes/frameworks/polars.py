@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from typing import Any
 
+from jupyter_gpumem.model.facts.contents import Narrowing
 from jupyter_gpumem.model.facts.values import Array, Described
 from jupyter_gpumem.model.report import RAM
+from jupyter_gpumem.probes.contents import Deadline, as_category, narrower_number
 from jupyter_gpumem.probes.scan.kinds import Form, Kind, LibraryType, variables_of
 from jupyter_gpumem.probes.scan.position import Position
 from jupyter_gpumem.probes.scan.reader import Describer, Reader
 from jupyter_gpumem.probes.scan.walk import Walk
 
 _USUAL_ITEM_BYTES = 8
+_CODE_BYTES = 4  # of a Categorical
 _VIEW_BYTES = 16  # that each text has besides its characters, and that polars leaves out of its estimate
 
 
@@ -24,6 +28,27 @@ class PolarsReader(Reader):
     def describe(self, value: object, describer: Describer) -> Described | None:
         inner = describer.get(value, "_df") if describer.is_a(value, "polars", "DataFrame") else None
         return None if inner is None else Array(tuple(inner.shape()), "object", _USUAL_ITEM_BYTES, library="polars")
+
+    def narrowings(self, value: Any, describer: Describer, deadline: Deadline) -> list[Narrowing] | None:
+        if type(value) is not sys.modules["polars"].DataFrame:
+            return None
+        found = ((column.name, _narrower(column, deadline)) for column in value.get_columns())
+        return [replace(it, column=name) for name, it in found if it]
+
+    def are_equal(self, one: Any, other: Any, describer: Describer, deadline: Deadline) -> bool:
+        polars = sys.modules["polars"]
+        if not type(one) is type(other) is polars.DataFrame or (one.shape, one.schema) != (other.shape, other.schema):
+            return False
+        return polars.Object not in one.dtypes and all(one[it].equals(other[it]) for it in deadline.slices(len(one)))
+
+
+def _narrower(column: Any, deadline: Deadline) -> Narrowing | None:
+    name, pieces = str(column.dtype).lower(), (column[it] for it in deadline.slices(len(column)))
+    if name == "string":  # the characters are left out, since short texts lie inside their views
+        distinct = (it.unique().to_list() for it in pieces)
+        return as_category(name, _VIEW_BYTES * len(column), len(column), distinct, _CODE_BYTES)
+    ranges = ((it.min(), it.max()) for it in pieces if it.null_count() < len(it))
+    return narrower_number(name, 8 if name.endswith("64") else 4, len(column), ranges)
 
 
 def _frame(walk: Walk, frame: object, kind: Kind, position: Position) -> None:

@@ -16,6 +16,7 @@ from jupyter_gpumem.model.report import RAM, Activation, Breakdown
 from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.scan.graphs import Graphs
 from jupyter_gpumem.probes.scan.ledger import Ledger, Role, Tally
+from jupyter_gpumem.probes.scan.models import idle_models
 from jupyter_gpumem.probes.scan.passes import count_passes
 
 _SMALLEST_HOLDING_BYTES = 2**14
@@ -31,7 +32,11 @@ class Attribution:
         self._tallies = [
             tally
             for tally, size in self._sizes.items()
-            if tally.tips or tally.is_model or tally.has_tape or size + tally.loose_bytes >= _SMALLEST_HOLDING_BYTES
+            if tally.tips
+            or tally.is_model
+            or tally.has_tape
+            or size + tally.loose_bytes >= _SMALLEST_HOLDING_BYTES
+            or (tally.capacity and self._untouched_bytes(tally))
         ]
         self._order = graphs.order() if graphs else []
         self._node_masks = self._spread_over_nodes(graphs) if graphs else []
@@ -79,10 +84,15 @@ class Attribution:
             optimized_bytes=sum(self._ledger.blocks[address][0] for address in self._ledger.optimized),
             hooks=self._ledger.hooks,
             layers=self._ledger.layers,
+            idle_models=idle_models(self._ledger, self._graphs, self._order),
             truncated=truncated,
             unreadable=tuple(sorted(self._ledger.unreadable)),
             **progress,
         )
+
+    def _untouched_bytes(self, tally: Tally) -> int:
+        untouched = self._ledger.untouched
+        return sum(untouched[it] for it in untouched.keys() & tally.blocks.keys())
 
     def _progress(self, graphs: Graphs) -> dict[str, Any]:
         """How far the step in the live graphs has come, and what it began with."""
@@ -225,6 +235,7 @@ class Attribution:
             stateful=any(model.stateful for model in models),
             hooked=any(model.hooked for model in models),
             input_gradients=any(not leaf.is_weight for leaf in leaves),
+            models=frozenset(model.root.name for model in models if model.root.kind == "global"),
         )
 
     def _holding(self, at: int, tally: Tally, facts: GraphFacts | None) -> Holding:
@@ -250,6 +261,9 @@ class Attribution:
             has_lone_optimizer=tally.has_optimizer and not tally.has_model,
             weight_writes=tally.weight_writes,
             gradient_mark=tally.gradient_mark,
+            capacity=tally.capacity,
+            untouched_bytes=self._untouched_bytes(tally),
+            is_error=tally.is_error,
         )
 
     def _breakdown(self, saved_is_known: bool) -> dict[str, Breakdown]:

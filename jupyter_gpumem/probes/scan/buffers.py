@@ -38,6 +38,7 @@ def settle(ledger: Ledger) -> None:
             ledger.ends.append(end)
             if resident < size:
                 partial.add(start)
+                ledger.untouched[start] = (size - resident) * (not is_mapped and role is Role.OTHER)
     for tally in ledger.tallies if merged or partial else ():
         for address in merged.keys() & tally.blocks.keys():
             viewed, start = tally.blocks.pop(address), merged[address]

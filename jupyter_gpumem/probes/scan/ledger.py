@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections import deque
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
@@ -63,6 +64,9 @@ class Tally:
     has_optimizer: bool = False
     weight_writes: int = 0
     gradient_mark: int = 0
+    capacity: int | None = None
+    is_error: bool = False
+    errors: Tally | None = None  # for the frames of the exceptions that are stored here
 
 
 @dataclass(slots=True)
@@ -74,6 +78,7 @@ class Ledger:
     mapped: set[int] = field(default_factory=set)  # those among them that are known to map a file
     starts: list[int] = field(default_factory=list)  # of the buffers in order, once `settle` has merged them
     ends: list[int] = field(default_factory=list)
+    untouched: dict[int, int] = field(default_factory=dict)  # the bytes of a buffer that were never written
     roles: dict[int, Role] = field(default_factory=dict)
     models: dict[int, list[ModelState]] = field(default_factory=dict)  # by the address of each weight
     shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)  # of blocks whose role only their shape can tell
@@ -132,5 +137,15 @@ class Ledger:
     def open_tally(self, root: Root, steps: tuple[Step, ...], value: object, kind: Kind) -> Tally:
         length = kind.base.__len__(value) if kind.form in (Form.COLLECTION, Form.MAPPING) else None
         tally = Tally(root, steps, kind.name, id(value), length, kind.form is Form.MODEL, kind.form is Form.OPTIMIZER)
+        tally.capacity = deque.maxlen.__get__(value) if kind.base is deque else None
         self.tallies.append(tally)
         return tally
+
+    def errors_of(self, tally: Tally) -> Tally:
+        """Apart from the rest of its holder, since the errors' text could take their place."""
+        if tally.is_error or tally.root.is_pin:
+            return tally
+        if tally.errors is None:
+            tally.errors = Tally(tally.root, tally.steps, tally.kind, tally.identity, is_error=True)
+            self.tallies.append(tally.errors)
+        return tally.errors

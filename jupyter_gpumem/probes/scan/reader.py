@@ -7,10 +7,12 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 from jupyter_gpumem.model.evidence import CycleWay, Forward, Snapshot
+from jupyter_gpumem.model.facts.contents import Narrowing
 from jupyter_gpumem.model.facts.jobs import Facts
 from jupyter_gpumem.model.facts.values import Array, Described, Lengths, Model
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.paths import Root, Step
+from jupyter_gpumem.probes.contents import Deadline
 from jupyter_gpumem.probes.frames import Stack
 from jupyter_gpumem.probes.scan.graphs import Graphs
 from jupyter_gpumem.probes.scan.kinds import Kinds, LibraryType
@@ -89,6 +91,14 @@ class Reader:
     def describe(self, value: object, describer: Describer) -> Described | None:
         """None for a value that is not this library's."""
         return None
+
+    def narrowings(self, value: Any, describer: Describer, deadline: Deadline) -> list[Narrowing] | None:
+        """From all of its values, which are read in small pieces. None for a value that is not this library's."""
+        return None
+
+    def are_equal(self, one: Any, other: Any, describer: Describer, deadline: Deadline) -> bool:
+        """Whether both are this library's, and have the same type, shape and values."""
+        return False
 
     def amend(self, model: Model, value: object, describer: Describer) -> Model:
         """Add what this library knows of a model that another has described."""

@@ -15,8 +15,8 @@ from jupyter_gpumem.probes.scan.buffers import settle
 from jupyter_gpumem.probes.scan.cycles.search import find_cycles
 from jupyter_gpumem.probes.scan.kinds import Form, Kinds
 from jupyter_gpumem.probes.scan.ledger import Ledger
+from jupyter_gpumem.probes.scan.models import sole_models
 from jupyter_gpumem.probes.scan.reader import Reader
-from jupyter_gpumem.probes.scan.sole_models import sole_models
 from jupyter_gpumem.probes.scan.walk import Walk
 from jupyter_gpumem.probes.scan_thread import stop_if_cancelled
 

@@ -11,7 +11,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import repeat
-from types import FrameType, SimpleNamespace
+from types import FrameType, SimpleNamespace, TracebackType
 from typing import Any
 
 from jupyter_gpumem.model.paths import Root, Step
@@ -114,6 +114,9 @@ class Walk:
             elif form is Form.FUNCTION:
                 self.unnamed([value.__closure__, value.__defaults__, value.__kwdefaults__], position)
                 self.attributes(value.__dict__, position)
+            elif type(value) is TracebackType:
+                frames = position._replace(tally=self.ledger.errors_of(position.tally), steps=None, split=Split.NEVER)
+                self.unnamed([value.tb_frame, value.tb_next], frames)
             elif type(value) is FrameType:
                 if not is_running(value):  # or else its variables would be alive without the traceback too
                     self.unnamed(list(locals_of(value).values()), position)

@@ -79,7 +79,7 @@ class OpenFinding:
         return Followed(finding, cells, self.is_current, self.is_dismissed, self.chosen, frozenset(self._done))
 
     def is_decided_by(self, code: Code) -> bool:
-        if not code_lines(code.text):
+        if not code_lines(code.text) or (self.last is None and not self.finding.location):
             return False
         runs = [count for count, _ in self._runs_in(code)]
         if self.last is not None and self.last.execution_count in runs:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from itertools import count
 
+from jupyter_gpumem.advisor.source.own_commands import is_own_command
 from jupyter_gpumem.model.evidence import Code, Snapshot
 from jupyter_gpumem.model.findings import name_of, ranked
 from jupyter_gpumem.model.report import Finding, Followed, Outcome, Report
@@ -13,7 +14,6 @@ from jupyter_gpumem.recording.follow_up.open_finding import OpenFinding
 from jupyter_gpumem.recording.follow_up.same_cell import Change
 from jupyter_gpumem.recording.follow_up.verdict import held_bytes, verdict
 from jupyter_gpumem.recording.options import Options
-from jupyter_gpumem.recording.own_commands import is_own_command
 from jupyter_gpumem.recording.sources import Sources, file_code
 
 _MOST_KEPT = 20  # of those that the latest report no longer has
@@ -152,7 +152,10 @@ class OpenFindings:
         counts = [{*fix.rerun, *(it.execution_count for it in fix.edits)} for fix in finding.fixes]
         first, wanted = own.union(*counts[:1]), own.union(*counts)
         cells = {n: it for it in self._sources.cells if (n := it.execution_count) is not None and n in wanted}
-        last = max((it for it in cells if it in first), default=None)
+        is_pin = any(it.root.is_pin and it.root.name == finding.holder for it in snapshot.holdings)  # no edit frees it
+        last = None if is_pin else max((it for it in cells if it in first), default=None)
+        if usage and finding.cause and (failure := report.out_of_memory):  # with what it asked for in vain
+            usage = replace(usage, peak=max(usage.peak or 0, (usage.after or 0) + (failure.requested_bytes or 0)))
         return OpenFinding(
             finding,
             cells,

@@ -37,7 +37,7 @@ def verdict(
     usage = report.memory.get(old.device, Usage())
     if again is not None:
         return _still_there(entry, again, report, snapshot) if entry.change >= Change.CODE else None
-    if report.cell.status != "ok" or report.truncated or not report.is_scanned:
+    if report.cell.status != "ok" or not report.is_scanned or (report.truncated and not old.cause):
         return None
     is_about_size = old.suggested_batch is not None or old.cause not in (None, "leak")
     if entry.change < (Change.NUMBERS if is_about_size else Change.CODE):
@@ -47,8 +47,9 @@ def verdict(
     outcome = Outcome(old.rule, old.holder, None, usage.peak, old.device, "limit", usage.peak_exact)
     if old.cause:
         return Verdict(True, replace(outcome, bytes_before=entry.usage.peak if entry.usage else None))
-    if (held := held_bytes(old, snapshot)) is not None:
-        before, after = entry.held_bytes or old.bytes, held
+    before: int | None
+    if entry.held_bytes:
+        before, after = entry.held_bytes, held_bytes(old, snapshot) or 0
         outcome = replace(outcome, measure="holder", is_exact=True)
     else:
         before, after = _taken(old, entry.usage) if entry.usage else old.bytes, _taken(old, usage)

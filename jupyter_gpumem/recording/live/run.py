@@ -27,6 +27,7 @@ class Run:
     is_awaited: bool = False  # it will show whether a change has ended a finding
     was_scanned: bool = False  # at its end, or for a command
     inspected: bool = False  # a command in it asked for the present state
+    recent_cells: int | None = None  # a command asks for the variables that so many cells have not read
     interruption: BaseException | None = None  # that arrived in our own code, and is due in the user's
     early_warning: EarlyWarning | None = None
     started: float = field(default_factory=clock.time)

@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from jupyter_gpumem.advisor.source.own_commands import is_own_command
 from jupyter_gpumem.model.report import Holder, Report
 from jupyter_gpumem.recording.follow_up.same_cell import bound_names
-from jupyter_gpumem.recording.own_commands import is_own_command
 
 _Key = tuple[str, str | None, str]
 

@@ -25,7 +25,7 @@ _FOR_FIXES = ("bitsandbytes", "peft")
 
 
 def peak_facts(cell: Code, namespace: Mapping[str, Any], readers: Sequence[Reader]) -> Facts:
-    with _describing(readers) as describer:
+    with describing(readers) as describer:
         return Facts(_mentioned(cell, 0, [namespace], describer))
 
 
@@ -35,7 +35,7 @@ def failure_facts(
     """`users` has each frame of `stack` as the user sees it, and None for a library's."""
     own = [(at, frame, it) for at, ((frame, _), it) in enumerate(zip(stack, users, strict=True)) if it]
     below = [frame for frame, _ in stack[own[-1][0] + 1 if own else 0 :]]
-    with _describing(readers) as describer:
+    with describing(readers) as describer:
         frames = tuple(
             _mentioned(it.code, it.line, [locals_of(frame), frame.f_globals], describer)
             if min(number, len(own) - number) < _MOST_FRAMES
@@ -55,7 +55,7 @@ def failure_facts(
 
 
 @contextmanager
-def _describing(readers: Sequence[Reader]) -> Iterator[Describer]:
+def describing(readers: Sequence[Reader]) -> Iterator[Describer]:
     with ExitStack() as entered:
         for reader in readers:
             entered.enter_context(reader.reading())

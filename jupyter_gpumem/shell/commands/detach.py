@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from operator import setitem
 from typing import Any
@@ -12,6 +13,7 @@ from jupyter_gpumem.model.sizes import MIB, device_label, format_size
 from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
 from jupyter_gpumem.probes.frameworks.torch.circles import break_circles
 from jupyter_gpumem.probes.frameworks.torch.detaching import Detaching
+from jupyter_gpumem.probes.stored_errors import drop_tracebacks
 from jupyter_gpumem.probes.user_code import user_modules
 from jupyter_gpumem.shell.command import Command, Context, check_options, unknown
 from jupyter_gpumem.shell.output.show import show_lines
@@ -22,16 +24,26 @@ def run(context: Context, arguments: list[str]) -> None:
         raise UsageError("%gpumem detach takes one or more variables, as in `%gpumem detach losses`.")
     recorder, options = context.recorder, [it for it in arguments if it.startswith("-")]
     check_options(COMMAND, options)
+    if len(set(options)) > 1:
+        raise UsageError("%gpumem detach takes --cycles or --errors, not both.")
     before = recorder.devices.read()
-    count = _detach(context.shell.user_ns, [it for it in arguments if it not in options])
-    count += break_circles(torch) if options and (torch := loaded_torch()) else 0
+    paths, has_errors = [it for it in arguments if it not in options], "--errors" in options
+    if has_errors:
+        count = drop_tracebacks([_find(context.shell.user_ns, it)[2] for it in paths])
+        gc.collect()  # a frame often refers to its own error
+    else:
+        count = _detach(context.shell.user_ns, paths)
+        count += break_circles(torch) if options and (torch := loaded_torch()) else 0
     freed = {device: before[device].level - it.level for device, it in recorder.devices.read().items()}
     recorder.inspect()
     if not count:
-        show_lines("No tensor with a graph was found there, so nothing has changed.")
+        what = "error with a traceback" if has_errors else "tensor with a graph"
+        show_lines(f"No {what} was found there, so nothing has changed.")
         return
     sizes = [f"{device_label(device)}: {format_size(size)} freed." for device, size in freed.items() if size >= MIB]
     done = f"Detached {count:,} tensor{'s' * (count > 1)}. The values are the same, and `backward()` no longer applies."
+    if has_errors:
+        done = f"Dropped the traceback of {count:,} error{'s' * (count > 1)}. Their types and texts stay."
     show_lines(done, *sizes or ["Little came back. `%gpumem` shows what else holds the memory."])
 
 
@@ -62,8 +74,8 @@ def _find(namespace: dict[str, Any], path: str) -> tuple[Any, str, Any]:
 
 COMMAND = Command(
     "detach",
-    "NAME ... [--cycles]",
+    "NAME ... [--cycles | --errors]",
     "Cut the tensors in these variables from their graphs, and keep their values",
     run,
-    ("--cycles",),
+    ("--cycles", "--errors"),
 )

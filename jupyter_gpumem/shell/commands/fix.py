@@ -80,8 +80,8 @@ def _new_cell(fix: Fix) -> tuple[str | None, str]:
         return None, "The code to change is in a file, which has been left as it is."
     if fix.example:
         return fix.example, "An example to adapt is in a new cell below. Nothing has been run."
-    if fix.run:
-        return fix.run, "The code to run is in a new cell below. Nothing has been run."
+    if code := "\n".join(filter(None, [f"del {', '.join(fix.release)}" * bool(fix.release), fix.run])):
+        return code, "The code to run is in a new cell below. Nothing has been run."
     return None, "No safe rewrite is known for this code, so the fix is only a suggestion."
 
 

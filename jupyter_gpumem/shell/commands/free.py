@@ -36,6 +36,7 @@ def run(context: Context, arguments: list[str]) -> None:
 
 def return_caches(recorder: Recorder) -> list[str]:
     before = recorder.devices.read()
+    gc.collect()  # a deleted optimizer and its scheduler refer to each other
     recorder.devices.empty_caches()
     return _figures(recorder, before) or ["The allocators had nothing that they could hand back."]
 

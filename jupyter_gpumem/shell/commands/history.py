@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from IPython.display import display
 
+from jupyter_gpumem.advisor.source.own_commands import is_own_command
 from jupyter_gpumem.model.sharing import shared
-from jupyter_gpumem.recording.own_commands import is_own_command
 from jupyter_gpumem.render import html, text
 from jupyter_gpumem.render.charts import history as chart
 from jupyter_gpumem.render.charts.bundle import chart_bundle

@@ -11,7 +11,7 @@ from unicodedata import normalize
 
 from IPython.core.error import UsageError
 
-from jupyter_gpumem.advisor.phrases import named
+from jupyter_gpumem.advisor.phrases import listed, named
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.model.evidence import Code, Snapshot, main_device, total
 from jupyter_gpumem.model.holdings import DeletedVariable, Part
@@ -38,27 +38,45 @@ _REMARKS = {
 
 
 def run(context: Context, arguments: list[str]) -> None:
-    if len(arguments) != 1:
-        raise UsageError("%gpumem why takes one name, as in `%gpumem why model`.")
-    show_parts(context.typed_keys, *explain(context, _as_python_reads(arguments[0])))
+    if not arguments:
+        raise UsageError("%gpumem why takes one or more names, as in `%gpumem why model optimizer`.")
+    names = dict.fromkeys(_as_python_reads(it.removesuffix(",")) for it in arguments)
+    show_parts(context.typed_keys, *explain(context, *names))
 
 
-def explain(context: Context, name: str) -> list[str | Table]:
-    recorder = context.recorder
-    report = recorder.inspect()
-    snapshot, workspace = recorder.snapshot or Snapshot(), recorder.workspace
+def explain(context: Context, *names: str) -> list[str | Table]:
+    report = context.recorder.inspect()
+    snapshot, workspace = context.recorder.snapshot or Snapshot(), context.recorder.workspace
+    holders = {
+        name: _holders(name, snapshot) for name in names if len(names) > 1 and not is_output_name(context.shell, name)
+    }
+    together = [name for name, own in holders.items() if own]
+    parts: list[str | Table] = []
+    if len(together) > 1:
+        parts += _of_variable(together, set().union(*holders.values()), snapshot, workspace)
+    for name in (it for it in names if len(together) < 2 or it not in together):
+        parts += _of_name(name, context, report, snapshot)
+    return [*parts, *unexplained_lines(report), *gaps(report)]
+
+
+def _holders(name: str, snapshot: Snapshot) -> set[int]:
+    return {at for at, it in enumerate(snapshot.holdings) if is_within(_unquoted(it.path), _unquoted(name))}
+
+
+def _of_name(name: str, context: Context, report: Report, snapshot: Snapshot) -> list[str | Table]:
+    workspace = context.recorder.workspace
     if is_output_name(context.shell, name):
-        return [*_of_output(name, cached_output(context.shell, name), snapshot, workspace), *gaps(report)]
-    own = {at for at, it in enumerate(snapshot.holdings) if is_within(_unquoted(it.path), _unquoted(name))}
+        return _of_output(name, cached_output(context.shell, name), snapshot, workspace)
+    own = _holders(name, snapshot)
     variable = next((it for it in snapshot.deleted if it.name == name), None)
     parts: list[str | Table] = []
     if own:
-        parts += _of_variable(name, own, snapshot, workspace)
+        parts += _of_variable([name], own, snapshot, workspace)
     if variable and (variable.kept or variable.is_deleted):
         parts += _of_deleted(variable, snapshot, workspace)
     elif not own:
         parts += _of_other_name(name, report, snapshot, workspace)
-    return [*parts, *unexplained_lines(report), *gaps(report)]
+    return parts
 
 
 def names(context: Context) -> list[str]:
@@ -84,12 +102,14 @@ def _amount(parts: Collection[Part]) -> str:
     return " and ".join(f"{format_size(size)} {on_device(it)}" for it, size in amounts.items()) or "nothing"
 
 
-def _of_variable(name: str, own: set[int], snapshot: Snapshot, workspace: Workspace) -> list[str | Table]:
+def _of_variable(names: list[str], own: set[int], snapshot: Snapshot, workspace: Workspace) -> list[str | Table]:
     parts = [it for it in snapshot.parts if not it.holders.isdisjoint(own)]
     graph = [it for it in parts if it.is_graph]
-    lead = f"`{name}` keeps {_amount(parts)} alive" + (f", with {_amount(graph)} of autograd graph." if graph else ".")
-    shared = [replace(it, holders=it.holders - own) for it in parts if not it.holders <= own]
-    freed = _amount([it for it in parts if it.holders <= own]) if shared else "all of that"
+    keeps, them = ("keeps", "it") if len(names) == 1 else ("together keep", "them all")
+    lead = f"{listed([f'`{it}`' for it in names])} {keeps} {_amount(parts)} alive"
+    lead += f", with {_amount(graph)} of autograd graph." if graph else "."
+    shared = [replace(it, holders=rest) for it in parts if (rest := snapshot.keepers(it) - own)]
+    freed = _amount([it for it in parts if snapshot.keepers(it) <= own]) if shared else "all of that"
     if all(snapshot.holdings[at].root.is_pin for at in own):
         way = f"IPython keeps it under several names, so `del` is not enough. `%gpumem free` gives back {freed}."
         way += " Add `--all`, since it keeps the only copy of a model." * any(
@@ -97,9 +117,9 @@ def _of_variable(name: str, own: set[int], snapshot: Snapshot, workspace: Worksp
         )
     else:
         way = (
-            f"Deleting it gives back {freed}."
+            f"Deleting {them} gives back {freed}."
             if shared
-            else f"No other path leads there, so deleting it gives {freed} back."
+            else f"No other path leads there, so deleting {them} gives {freed} back."
         )
     if not shared:
         return [lead, way]
@@ -111,7 +131,7 @@ def _of_output(name: str, root: Root | None, snapshot: Snapshot, workspace: Work
         return [f"IPython's output cache has no `{name}`, so that name keeps nothing alive."]
     same = [f"`{name}` is the same object as `{root.name}`."] * (root.name != name)
     if own := {at for at, it in enumerate(snapshot.holdings) if it.root == root}:
-        return [*same, *_of_variable(name, own, snapshot, workspace)]
+        return [*same, *_of_variable([name], own, snapshot, workspace)]
     return [*same, _without_holding(name, next(it for at, it in workspace.outputs() if at == root), snapshot)]
 
 
@@ -140,12 +160,15 @@ def _of_deleted(variable: DeletedVariable, snapshot: Snapshot, workspace: Worksp
 def _of_other_name(name: str, report: Report, snapshot: Snapshot, workspace: Workspace) -> list[str | Table]:
     namespace = workspace.namespace
     if name in ("Out", "_oh") and (own := {at for at, it in enumerate(snapshot.holdings) if it.root.kind == "output"}):
-        return _of_variable(name, own, snapshot, workspace)
+        return _of_variable([name], own, snapshot, workspace)
     if name in namespace:
         return [_without_holding(name, namespace[name], snapshot)]
     if inner := next((it for it in snapshot.holdings[::-1] if is_within(_unquoted(name), _unquoted(it.path))), None):
         own = {at for at, it in enumerate(snapshot.holdings) if it is inner}
-        return [f"`{name}` is counted as part of `{inner.path}`.", *_of_variable(inner.path, own, snapshot, workspace)]
+        return [
+            f"`{name}` is counted as part of `{inner.path}`.",
+            *_of_variable([inner.path], own, snapshot, workspace),
+        ]
     # It went before any scan had seen it, so only the source can tell.
     for finding in report.findings:
         if finding.holder and name in finding.deleted:
@@ -193,5 +216,5 @@ def _paths(parts: list[Part], snapshot: Snapshot, workspace: Workspace) -> Table
 
 
 COMMAND = Command(
-    "why", "NAME", "Every path that keeps NAME's memory alive, even after `del NAME`", run, complete=names
+    "why", "NAME ...", "Every path that keeps NAME's memory alive, even after `del NAME`", run, complete=names
 )

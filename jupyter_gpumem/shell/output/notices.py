@@ -48,9 +48,10 @@ class Notices:
         spills, self._spilling = sorted(spilling - self._spilling), spilling
         problems = [it for it in report.problems if it not in self._told]
         self._told.update(problems)
-        if not (early or in_full or new or spills or problems or report.resolved or report.unresolved):
+        has_caught = any(it.caught_errors for it in report.memory.values())
+        if not (has_caught or early or in_full or new or spills or problems or report.resolved or report.unresolved):
             return
-        from jupyter_gpumem.render.wording import headline, spill
+        from jupyter_gpumem.render.wording import caught_errors, headline, spill
         from jupyter_gpumem.shell.output.show import (
             announce,
             findings_output,
@@ -75,6 +76,7 @@ class Notices:
             new = [shared_finding(it, report.typed_keys) for it in new]
             announce(self._publisher, findings_output(new, headline(shared(report)) if early else ""))
         lines = [*(spill(it, report.memory[it]) for it in spills), *(f"jupyter-gpumem: {it}" for it in problems)]
+        lines += [text for text, has_left_memory in caught_errors(report) if has_left_memory]
         if lines:
             announce(self._publisher, lines_output(*lines))
 

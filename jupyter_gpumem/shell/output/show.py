@@ -75,9 +75,8 @@ def masked_parts(typed_keys: Container[str], parts: Iterable[str | Table]) -> li
 def show_parts(typed_keys: Container[str], *unmasked: str | Table) -> None:
     """Sentences and tables that may have paths in them, one below the other."""
     parts = masked_parts(typed_keys, unmasked)
-    plain = (it if isinstance(it, str) else f"\n{text.table_text(it)}\n" for it in parts)
     markup = (html.paragraph(it) if isinstance(it, str) else html.table_html(it) for it in parts)
-    show("\n".join(plain).strip("\n"), html.page(*markup))
+    show(text.parts_text(parts), html.page(*markup))
 
 
 def show_report(report: Report, now: bool = False) -> None:

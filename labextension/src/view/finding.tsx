@@ -51,7 +51,9 @@ export function FindingView({ finding, onDismiss }: { finding: Finding; onDismis
       {finding.why && (
         <details>
           <summary>Why</summary>
-          <Hint text={finding.why} />
+          {finding.why.split("\n").map((line, index) => (
+            <Hint key={index} text={line} />
+          ))}
         </details>
       )}
       {others.length > 0 && (

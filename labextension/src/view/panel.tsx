@@ -9,7 +9,7 @@ import { changedCells, FindingView } from "./finding";
 import { MeterView } from "./meter";
 import { Rankings, Section } from "./rankings";
 import { Button, Hint, Result, Sentence } from "./text";
-import { FreeMemory, KeptMemory, ReportSwitch } from "./tools";
+import { FreeMemory, KeptMemory, Listed, ReportSwitch } from "./tools";
 
 /** A word from the host, shown above the figures or in their place. */
 export interface Notice {
@@ -148,6 +148,8 @@ function Body({ now, details, earlier }: { now: Now; details?: Details; earlier?
         </Section>
       )}
       {details && <Rankings details={details} />}
+      {ask && <Listed key={`unused ${moment}`} label="Unused variables" action="unused" ask={ask} />}
+      {ask && <Listed key={`kernels ${moment}`} label="All my kernels" action="kernels" ask={ask} />}
       {ask && <FreeMemory key={`free ${moment}`} ask={ask} />}
       {ask && details && <ReportSwitch isOn={details.always_report} ask={ask} />}
     </>

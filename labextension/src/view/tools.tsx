@@ -2,8 +2,9 @@
 import { useEffect, useRef, useState } from "preact/hooks";
 
 import type { Ask } from "../host";
+import { copyText } from "./clipboard";
 import { useAction } from "./context";
-import { Button, Result, Sentence } from "./text";
+import { Button, Result, type Said, Sentence } from "./text";
 
 export function KeptMemory({ text, ask }: { text: string | null; ask: Ask }) {
   const [said, start] = useAction();
@@ -19,6 +20,39 @@ export function KeptMemory({ text, ask }: { text: string | null; ask: Ask }) {
       )}
       <Result said={said} />
     </>
+  );
+}
+
+/** A list that the kernel makes on request, since that takes time. */
+export function Listed({ label, action, ask }: { label: string; action: "unused" | "kernels"; ask: Ask }) {
+  const [said, start, clear] = useAction();
+  const [code, setCode] = useState("");
+  const [copied, setCopied] = useState<Said | null>(null);
+  const toggle = () => {
+    setCode("");
+    setCopied(null);
+    if (said) {
+      return clear();
+    }
+    start(async () => {
+      const { done, lines, target } = await ask(action);
+      setCode(target);
+      return done ? { lines } : { done, lines };
+    });
+  };
+  const copy = async () => {
+    const done = await copyText(code);
+    setCopied({ done, lines: [done ? "Copied. Paste it into a new cell." : "The browser refused to copy."] });
+  };
+  return (
+    <div class="gpumem-fix">
+      <button class="gpumem-button" aria-expanded={said !== null} onClick={toggle}>
+        {label}
+      </button>
+      <Result said={said} />
+      {code && <Button onClick={() => void copy()}>Copy the del line</Button>}
+      <Result said={copied} />
+    </div>
   );
 }
 

@@ -17,6 +17,7 @@ def test_another_process_is_named_as_the_cause(cuda_notebook):
     finally:
         cuda_notebook.ok("other.kill(); other.wait()")
     assert report["out_of_memory"]["cause"] == "other-process" and "nvidia-smi" in reply.shown
+    assert "(process " in report["findings"][0]["message"]
 
 
 def test_others_are_not_blamed_for_a_request_that_no_card_could_meet(cuda_notebook):

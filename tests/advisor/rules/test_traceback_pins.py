@@ -41,3 +41,45 @@ def test_a_model_that_only_the_traceback_holds_is_named(notebook):
     notebook.run("def fit():\n    model = nn.Linear(2048, 2048)\n    1 / 0\nfit()")
     fix = notebook.report()["findings"][0]["fixes"][0]
     assert "`model` in `fit()`" in fix["reason"] and fix["keeps_results"] is None
+
+
+TRIAL = """import numpy as np
+def trial(size):
+    work = np.ones(size)
+    raise MemoryError("too large")
+"""
+
+
+SWEEP = """log = {}
+for k in range(3):
+    try:
+        trial(2**21)
+    except MemoryError as e:
+        print(e)
+        {}  # <-"""
+RETURNED = """def attempt():
+    try:
+        trial(2**23)
+    except Exception as failure:
+        return failure  # <-
+last = attempt()"""
+
+
+@pytest.mark.parametrize(
+    ("cell", "holder"),
+    [
+        (SWEEP.format("[]", "log.append((k, e))"), "log"),
+        (SWEEP.format("{}", "log[k] = dict(error=e)"), "log"),
+        (RETURNED, "last"),
+    ],
+    ids=["list", "dict", "returned"],
+)
+def test_a_stored_error_is_replaced_by_its_text(notebook, cell, holder):
+    played = notebook.play(TRIAL, cell)
+    finding, at = played.first, played.first["location"]
+    assert (finding["rule"], finding["severity"], finding["holder"]) == ("traceback-pins", "warning", holder)
+    assert (at["execution_count"], at["line"]) in played.marked
+    notebook.ok(f"%gpumem detach {holder} --errors")
+    assert notebook.report()["holders"] == [] and notebook.value(f"'too large' in str({holder})")
+    fixed = notebook.play_fixed(played, finding["fixes"][0])
+    assert (fixed.warnings, fixed.report["holders"]) == ([], []) and notebook.value(f"'too large' in str({holder})")

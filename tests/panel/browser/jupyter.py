@@ -107,15 +107,15 @@ class Server:
         return Notebook(page, self, path)
 
     def end_sessions(self):
-        for session in json.loads(self._request("GET", "sessions")):
-            self._request("DELETE", f"sessions/{session['id']}")
+        for session in json.loads(self.request("GET", "sessions")):
+            self.request("DELETE", f"sessions/{session['id']}")
 
     def stop(self):
         self.process.terminate()
         self.process.wait(timeout=60)
         self._runtime.cleanup()
 
-    def _request(self, method, route):
+    def request(self, method, route):
         headers = {"Authorization": f"token {self.token}"}
         request = urllib.request.Request(f"{self.url}/api/{route}", method=method, headers=headers)
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:

@@ -185,3 +185,19 @@ def test_each_dead_kernel_tells_its_own_story(page, server, host):
         notebook.await_next_kernel()
         expect(sidebar).to_contain_text(words)
     expect(sidebar.get_by_role("meter")).to_have_count(0)
+
+
+def test_the_panel_lists_unused_variables_and_kernels_by_their_present_names(page, server, host):
+    notebook, sidebar = opened(server, page, host, [LOAD, NUMPY, "old = np.ones(2**23)", "x = 1"], 0, 1, 2, 3)
+    button(sidebar, "Unused variables").click()
+    expect(sidebar).to_contain_text("old holds 64.0 MiB in RAM, which the last cell has not read")
+    button(sidebar, "Copy the del line").click()
+    expect(sidebar).to_contain_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == "del old"
+    expect(sidebar.locator(".gpumem-finding")).to_have_count(0)
+
+    notebook.js("await panel.context.rename('renamed.ipynb')")
+    wait_until(lambda: page.evaluate("1") and b"renamed.ipynb" in server.request("GET", "sessions"))
+    button(sidebar, "All my kernels").click()
+    expect(sidebar).to_contain_text("renamed.ipynb (this one)")
+    expect(sidebar).not_to_contain_text(server.token)

@@ -77,3 +77,15 @@ def test_every_name_of_a_cached_output_gets_the_same_true_answer(notebook):
     assert "gives back nothing" in shown and "\nkept " in shown
     notebook.ok("for _ in [np.ones(2**20)]: pass")
     assert "`_` keeps 8.00 MiB" in notebook.ok("%gpumem why _").shown
+
+
+def test_several_names_get_what_deleting_them_all_gives_back(notebook):
+    notebook.play(SETUP, "X = np.ones(2**21)\nflat = X[:]\nn = 1")
+    shown = notebook.ok("%gpumem why X, flat n").shown
+    assert "`X` and `flat` together keep 16.0 MiB" in shown and "deleting them all gives all of that back" in shown
+    assert "nothing large in `n`" in shown
+
+
+def test_a_loss_is_among_the_paths_to_its_models_weights(notebook):
+    notebook.play(SETUP, "model = nn.Linear(2048, 2048)\nloss = model(torch.ones(2048)).sum()")
+    assert row(notebook.ok("%gpumem why model"), "loss")[1] == "16.0 MiB"

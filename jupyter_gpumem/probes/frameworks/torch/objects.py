@@ -50,6 +50,8 @@ class TorchObjects:
             role = min(role, Role.ACTIVATIONS)
         ledger.tensors.add(id(tensor))
         tally.arrays += 1
+        if tally.identity == id(tensor):
+            tally.capacity = next(iter(torch.shape(tensor)), None)
         for storage in storages:
             ledger.hold(tally, storage, role, torch.viewed_bytes(tensor))
             if role is Role.PARAMETERS and position.model is not None:

@@ -9,12 +9,14 @@ from itertools import chain, compress
 from typing import Any
 
 from jupyter_gpumem.model.evidence import Forward
+from jupyter_gpumem.model.facts.contents import Narrowing
 from jupyter_gpumem.model.facts.jobs import Facts
 from jupyter_gpumem.model.facts.values import Described
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.paths import Step
+from jupyter_gpumem.probes.contents import Deadline
 from jupyter_gpumem.probes.frames import Stack
-from jupyter_gpumem.probes.frameworks.torch import descriptions
+from jupyter_gpumem.probes.frameworks.torch import contents, descriptions
 from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
 from jupyter_gpumem.probes.frameworks.torch.circles import circles_among
 from jupyter_gpumem.probes.frameworks.torch.forward import forward_in
@@ -75,6 +77,12 @@ class TorchReader(Reader):
 
     def describe(self, value: object, describer: Describer) -> Described | None:
         return descriptions.describe(value, self._torch, describer)
+
+    def narrowings(self, value: Any, describer: Describer, deadline: Deadline) -> list[Narrowing] | None:
+        return contents.narrowings(value, self._torch, deadline)
+
+    def are_equal(self, one: Any, other: Any, describer: Describer, deadline: Deadline) -> bool:
+        return contents.are_equal(one, other, self._torch, describer.kinds, deadline)
 
     def read_failure(self, facts: Facts, stack: Stack, describer: Describer) -> Facts:
         return descriptions.read_failure(facts, stack, self._torch, describer)

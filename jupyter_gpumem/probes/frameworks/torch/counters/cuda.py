@@ -50,7 +50,7 @@ class TorchCuda(Backend):
             # The cudaMallocAsync backend leaves the running total at 0.
             ever = allocated["allocated"] if allocated["allocated"] or not allocated["peak"] else None
             readings[f"{self._kind}:{index}"] = Reading(
-                allocated["current"], reserved["current"], allocated["peak"], ever
+                allocated["current"], reserved["current"], allocated["peak"], ever, failures=stats.get("num_ooms")
             )
         return readings
 
@@ -91,6 +91,10 @@ class TorchCuda(Backend):
     def followed_peaks(self) -> dict[str, Peak]:
         levels = {int(device.partition(":")[2]): it.level for device, it in self.read().items()}
         return {f"cuda:{at}": it for at, it in self._history.stop(_started(self._module), levels).items()}
+
+    def processes(self, device: str) -> dict[int, int | None]:
+        uuid = getattr(self._properties.get(int(device.partition(":")[2])), "uuid", None)
+        return (self._nvml.processes(str(uuid)) or {}) if uuid and self._kind == "cuda" and not _is_rocm() else {}
 
     def empty_cache(self) -> None:
         if cuda := _started(self._module):

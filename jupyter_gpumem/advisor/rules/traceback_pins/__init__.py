@@ -1,10 +1,11 @@
-"""Only the frames of the last exception still hold the memory.
+"""Only the frames of an exception still hold the memory: the last one's, or those of one that your code has stored.
 
 ## Why it costs memory
 
 After an error or an interrupt, IPython keeps the traceback for `%debug`. With it stay the variables of every function
-that was running, and the autograd graphs behind them. That is why a smaller batch can fail right after a large one
-did, and why `gc.collect()` and `empty_cache()` change nothing.
+that was running, and the autograd graphs behind them. That is why a smaller batch can fail right after a large one did,
+and why `gc.collect()` and `empty_cache()` change nothing. An error that a sweep catches and stores keeps its failed
+trial alive in the same way.
 
 ## Example
 
@@ -20,10 +21,12 @@ train(batch_size=64)    # the activations of the first attempt are still there
 
 Run `%gpumem free`. It drops IPython's and `sys`'s references to the exception.
 
+Where your code stores an error, store `str(error)`. `%gpumem detach NAME --errors` frees those that it has already.
+
 ## When results change
 
 Your variables stay as they are, but `%debug` no longer has the error. The failed functions' local variables are lost,
-an optimizer among them. Only a model is kept, unless you add `--all`.
+an optimizer among them. Only a model is kept, unless you add `--all`. An error's text cannot be raised again.
 
 ## False alarms
 
@@ -41,6 +44,7 @@ from jupyter_gpumem.advisor.phrases import listed, named
 from jupyter_gpumem.advisor.proof.commands import only_frames_are_lost
 from jupyter_gpumem.advisor.proof.conditions import doubt, offer
 from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule
+from jupyter_gpumem.advisor.rules.traceback_pins.stored import stored_errors
 from jupyter_gpumem.model.evidence import Snapshot, main_device, total
 from jupyter_gpumem.model.report import Finding
 from jupyter_gpumem.model.sizes import format_size, on_device
@@ -54,6 +58,7 @@ _WHY = "IPython keeps the last error for `%debug`, and with it the variables of 
 def check(evidence: Evidence) -> Iterator[Claim]:
     snapshot = evidence.snapshot
     frames = _frames(snapshot)
+    yield from stored_errors(evidence, CODE, frames)
     if evidence.cell.status == "oom" and (earlier := _earlier_error(evidence)):
         yield Claim(earlier, is_waste=True)
     elif sum(snapshot.exclusive_amounts(frames).values()) >= evidence.warn_above:

@@ -1,0 +1,93 @@
+"""Errors that the user's code has caught and stored."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.flow.program import locate
+from jupyter_gpumem.advisor.flow.values import Place
+from jupyter_gpumem.advisor.phrases import function_of, named
+from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.rule import Claim
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.syntax import last_name, nodes_of
+from jupyter_gpumem.model.evidence import main_device
+from jupyter_gpumem.model.holdings import Holding, common_path
+from jupyter_gpumem.model.report import Finding
+from jupyter_gpumem.model.sizes import format_size, on_device
+
+
+def stored_errors(evidence: Evidence, code: str, pins: frozenset[int]) -> Iterator[Claim]:
+    """`pins` are the holdings of the last error, which may be one of these too."""
+    snapshot = evidence.snapshot
+    errors = [at for at, it in enumerate(snapshot.holdings) if it.is_error and it.root.kind != "temporary"]
+    amounts = snapshot.exclusive_amounts([*errors, *pins]) if errors else {}
+    size = sum(amounts.values()) - sum(snapshot.exclusive_amounts(pins).values()) if errors else 0
+    if size < evidence.warn_above:
+        return
+    holdings = sorted((snapshot.holdings[at] for at in errors), key=lambda it: -it.owned_bytes)
+    lead, path, device = holdings[0], common_path(holdings), main_device(amounts)
+    title, condition = "Store the error's text, with `str()`", doubt("the text cannot be raised, and has no traceback")
+    names = dict.fromkeys(it.root.name for it in holdings if it.root.kind == "global")
+    in_place = [f"%gpumem detach {' '.join(names)} --errors"] * bool(names)
+    stores = _stores_of_errors(lead, evidence)
+    try:
+        if not stores:
+            raise CannotRewrite("the source does not show where the errors are stored")
+        draft = Draft(evidence)
+        for place, node in stores:
+            draft.at(place).surround(node, "str(", ")")
+        fix = draft.fix(title, condition, holders=errors, in_place=in_place)
+    except CannotRewrite as refusal:
+        fix = offer(title, condition, run="\n".join(in_place) or None, refusal=refusal)
+    finding = Finding(
+        code,
+        "warning",
+        f"The errors that are stored in {named(lead, path)} hold {format_size(size)} {on_device(device)}",
+        "An exception keeps its traceback, and with it the variables of every function that was running.",
+        size,
+        device,
+        path,
+        locate(*stores[0]) if stores else None,
+        fixes=(fix,),
+        function=function_of(lead),
+    )
+    yield Claim(finding, frozenset(errors))
+
+
+def _stores_of_errors(holding: Holding, evidence: Evidence) -> list[tuple[Place, ast.expr]]:
+    """Where an `except ... as` block keeps its error. Of several, those that name the holder."""
+    places = evidence.program.record.places
+    handlers = (it for statement in places if isinstance(statement, ast.Try) for it in statement.handlers if it.name)
+    found = [
+        (places[statement], node)
+        for handler in handlers
+        for statement in nodes_of(ast.stmt, handler.body)
+        if statement in places
+        for node in _kept(statement)
+        if isinstance(node, ast.Name) and node.id == handler.name
+    ]
+    names = {holding.root.name, *(str(it.key) for it in holding.steps)}
+    own = [it for it in found if any(last_name(node) in names for node in ast.walk(it[0].stmt))]
+    latest = max((it.moment for it, _ in own or found), default=0)
+    cell = next((it.code for it, _ in own or found if it.moment == latest), None)
+    return [it for it in own or found if it[0].code is cell]
+
+
+def _kept(statement: ast.stmt) -> Iterator[ast.expr]:
+    """The expressions whose values it assigns, returns or appends, also as items."""
+    match statement:
+        case ast.Assign(_, value) | ast.Return(ast.expr() as value):
+            pending = [value]
+        case ast.Expr(ast.Call(ast.Attribute(_, "append" | "add" | "put" | "extend" | "update"), arguments)):
+            pending = list(arguments)
+        case _:
+            return
+    for node in pending:
+        yield node
+        if isinstance(node, ast.Call) and (last_name(node) == "dict" or last_name(node)[:1].isupper()):
+            pending += [*node.args, *(it.value for it in node.keywords)]
+        pending += [*getattr(node, "elts", ()), *(node.values if isinstance(node, ast.Dict) else ())]

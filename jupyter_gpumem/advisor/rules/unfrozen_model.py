@@ -1,0 +1,174 @@
+"""A model takes gradients, and nothing updates it.
+
+## Why it costs memory
+
+A teacher, a target network or a loss network only gives numbers to learn from. But `eval()` does not switch gradients
+off. Its forward pass keeps its activations, and `backward()` fills a gradient for each of its weights that no
+optimizer ever reads or clears.
+
+## Example
+
+```python
+optimizer = torch.optim.Adam(student.parameters())
+loss = F.mse_loss(student(x), teacher(x))
+loss.backward()
+```
+
+## Fix
+
+```python
+teacher.requires_grad_(False)
+```
+
+Unlike `torch.no_grad()`, this still lets gradients flow through the model to its input, which a loss network needs.
+
+## When results change
+
+The other models train as before. If a later cell is to train this one, call `requires_grad_(True)` there first, or it
+will not learn.
+
+## False alarms
+
+A model that is in training mode may be about to get its own optimizer, so that gets only a note. Nothing is said if the
+source touches the model's weights, reads any gradient, or hands the model to code that the advisor cannot follow. Nor
+is it for a part of a model whose other part is trained.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.fixes.retry import retry
+from jupyter_gpumem.advisor.fixes.steps import failed_cell
+from jupyter_gpumem.advisor.flow import vocabulary
+from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED, first_of
+from jupyter_gpumem.advisor.flow.program import locate
+from jupyter_gpumem.advisor.flow.values import Backward, Place, Value, upstream
+from jupyter_gpumem.advisor.phrases import function_of, named
+from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.proof.obstacles import unread_code, writes_weights
+from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.syntax import called_names, last_name, mentions, words
+from jupyter_gpumem.model.holdings import Holding, IdleModel
+from jupyter_gpumem.model.report import Finding, Fix
+from jupyter_gpumem.model.sizes import format_size, on_device
+
+CODE = "unfrozen-model"
+
+_WATCH_GRADIENTS = words("register_backward_hook register_full_backward_hook register_hook retain_grad")
+_CONDITION = doubt("they stay the same, unless a later cell trains it or reads its gradients")
+
+
+def check(evidence: Evidence) -> Iterator[Claim]:
+    snapshot, taken = evidence.snapshot, set[int]()
+    for idle in sorted(snapshot.idle_models, key=lambda it: -it.gradient_bytes - it.graph_bytes):
+        names = [(at, it) for at, it in enumerate(snapshot.holdings) if it.identity == idle.identity and _is_named(it)]
+        if not names or not taken.isdisjoint(at for at, _ in names):
+            continue
+        at, holding = min(names, key=lambda it: (it[1].root.kind != "global", len(it[1].steps)))
+        seen = (
+            it for it in (*evidence.seen_earlier, *evidence.earlier) if (it.rule, it.holder) == (CODE, holding.path)
+        )
+        size = max([idle.gradient_bytes + idle.graph_bytes, *(it.bytes or 0 for it in seen)])
+        is_a_leak = not idle.gradient_bytes and any(it.severity == "warning" for it in evidence.findings)
+        if size >= evidence.warn_above and not is_a_leak and (backward := _trains_beside(holding, evidence)):
+            taken.update(other for part in snapshot.parts if at in part.holders for other in part.holders)
+            yield Claim(_finding(at, idle, size, backward, evidence), is_waste=True)
+
+
+def _is_named(holding: Holding) -> bool:
+    return holding.is_model and holding.root.kind != "output" and holding.root.kind != "temporary"
+
+
+def _trains_beside(holding: Holding, evidence: Evidence) -> Backward | None:
+    """The latest backward pass that trains another model, if the source shows no use of this one's gradients."""
+    program = evidence.program
+    record = program.record
+    model = {it for value in program.candidates(holding, evidence.snapshot.stack) for it in value.objects}
+    effects = [it for it in record.effects if not it.place.scope.supposed]
+    if not model or record.skipped_cells or unread_code(evidence, effects) or any(it.is_unseen for it in model):
+        return None
+    if (
+        first_of(record.effects, "reads-grad")
+        or first_of(effects, "unknown")
+        or any(map(writes_weights, record.effects))
+    ):
+        return None
+    if any(called_names(it.node) & _WATCH_GRADIENTS for it in record.effects if it.kind in ("outside", "grad-mode")):
+        return None
+    if any(_leads_to(it.targets, model) for it in record.effects if it.kind in (*NOT_FOLLOWED, "step")):
+        return None
+    calls = (it for it in record.calls if it.name.lstrip(".") in vocabulary.WEIGHTS and it.receiver)
+    if any(
+        _leads_to([it.receiver], model) for it in calls if it.receiver and "numel" not in called_names(it.place.stmt)
+    ):
+        return None
+    weights = (it for node, values in record.values.items() if last_name(node) in ("weight", "bias") for it in values)
+    if _leads_to(weights, model):
+        return None
+    cells = {it.place.top.code for it in effects if it.kind == "step"}
+    return next((it for it in reversed(record.backwards) if not it.supposed and it.place.top.code in cells), None)
+
+
+def _leads_to(values: Iterable[Value], model: set[Value]) -> bool:
+    """Whether they are the model, a part of it or something that holds it. What it has computed is none of those."""
+    found = upstream(values, lambda it: it.op != "forward")
+    inside = (
+        it for value in found for target in value.objects for it in (target, *target.slots.values(), *target.items)
+    )
+    return any(not model.isdisjoint(it.objects) for it in inside)
+
+
+def _finding(at: int, idle: IdleModel, size: int, backward: Backward, evidence: Evidence) -> Finding:
+    holding, program = evidence.snapshot.holdings[at], evidence.program
+    made = next((it for it in program.candidates(holding, evidence.snapshot.stack) if it.place), None)
+    activations = size - idle.gradient_bytes
+    shares = [f"{format_size(idle.gradient_bytes)} of gradients"] * bool(idle.gradient_bytes)
+    shares += [f"at least {format_size(activations)} of activations in each step"] * bool(activations)
+    return Finding(
+        CODE,
+        "note" if idle.is_training else "warning",
+        f"{named(holding)} takes gradients though nothing updates it,"
+        f" which costs {format_size(size)} {on_device(idle.device)}",
+        f"No optimizer has its weights, and `eval()` does not switch gradients off. That is {' and '.join(shares)}.",
+        size,
+        idle.device,
+        holding.path,
+        locate(made.place) if made and made.place else locate(backward.place, backward.node),
+        fixes=(_fix(at, backward.place, evidence),),
+        standing=bool(idle.gradient_bytes),
+        function=function_of(holding),
+    )
+
+
+def _fix(at: int, backward: Place, evidence: Evidence) -> Fix:
+    """Just before the training, since a copy that is made of the model after its freezing would not learn."""
+    holding = evidence.snapshot.holdings[at]
+    title, line = f"Freeze `{holding.path}` with `requires_grad_(False)`", f"{holding.path}.requires_grad_(False)"
+    in_place = [f"{line}.zero_grad()"] * (holding.root.kind == "global")
+    chain = [it for it in backward.chain() if (it.scope.function and it.scope.function.name) == holding.root.function]
+    stores = [it.place for it in evidence.program.candidates(holding, evidence.snapshot.stack) if it.place]
+    place = next((it for it in reversed(chain) if all(store.moment < it.moment for store in stores[:1])), None)
+    try:
+        if place is None or holding.root.module:
+            raise CannotRewrite("the source does not show where its training begins")
+        copies = (
+            it for it in evidence.program.record.calls if it.name == "copy.deepcopy" and it.place.moment > place.moment
+        )
+        if any(mentions(it.node, holding.path) for it in copies) or (
+            isinstance(place.stmt, ast.Expr) and not place.turns and place.stmt is backward.stmt
+        ):
+            raise CannotRewrite("a copy of it would be frozen too, or its forward pass comes first")
+        (draft := Draft(evidence)).at(place).insert_before(place.stmt, line)
+        if failed_cell(evidence):
+            return retry(draft, title, _CONDITION, first=in_place)
+        return draft.fix(title, _CONDITION, holders=[at], in_place=in_place)
+    except CannotRewrite as refusal:
+        return offer(title, _CONDITION, run="\n".join(in_place) or None, refusal=refusal)
+
+
+RULE = Rule(CODE, check, WASTE, order=85)

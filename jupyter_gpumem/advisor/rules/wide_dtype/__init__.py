@@ -1,0 +1,136 @@
+"""An array or a data frame has a wider type than its values need.
+
+## Why it costs memory
+
+NumPy and pandas take 8 bytes for each number unless you say otherwise. Dividing pixels by 255 turns each byte into a
+float64, `np.eye` makes one-hot labels of them, and `read_csv` gives a count from 0 to 5 an int64. A column that repeats
+a few texts keeps each row's text, where a category keeps a small code.
+
+## Example
+
+```python
+X = pixels / 255.0
+trips = pd.read_csv("trips.csv")
+```
+
+## Fix
+
+Give the narrower type on the line that widened it:
+
+```python
+X = pixels.astype("float32") / 255.0
+trips = pd.read_csv("trips.csv", dtype={"city": "category", "riders": "int8"})
+```
+
+Every row is read before a type is offered, so this runs only under `%%gpumem` (for the variables that the cell names),
+for a `%gpumem` command, and when RAM has run out. What cannot be read within a second is left out.
+
+## When results change
+
+float32 keeps about 7 digits. A narrow integer holds today's values, but can overflow in later arithmetic, or with other
+data. A category refuses a text that it has not seen, and `groupby` may list categories that no row has.
+
+## False alarms
+
+float64 is often intended, as in statistics and simulations, so this is only a note. Random numbers, and arrays made
+with an explicit `dtype`, are left alone. So are floats beyond 16 million, such as timestamps, which float32 would
+merge.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.growth import changed_roots
+from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.flow.program import locate
+from jupyter_gpumem.advisor.phrases import listed
+from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule, recalled
+from jupyter_gpumem.advisor.rules.wide_dtype.edits import MOST_COLUMNS, conversion, narrow, origin_of
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.model.facts.contents import Contents, Narrowing
+from jupyter_gpumem.model.masking import MASK, is_plain_key
+from jupyter_gpumem.model.report import Finding
+from jupyter_gpumem.model.sizes import format_size
+
+CODE = "wide-dtype"
+
+_MOST_LINES = 12
+_RISKS = {
+    "float32": "float32 rounds to about 7 digits",
+    "category": "a category takes no new text",
+    "int": "a narrow integer can overflow in later arithmetic",
+}
+
+
+def check(evidence: Evidence) -> Iterator[Claim]:
+    snapshot = evidence.snapshot
+    read = {it.path: it for it in snapshot.contents}
+    for at, holding in enumerate(snapshot.holdings):
+        contents = read.get(holding.path) if holding.root.kind == "global" and at not in evidence.explained else None
+        saved = min(contents.saved_bytes, holding.owned_bytes) if contents else 0
+        is_worthwhile = saved >= max(evidence.warn_above, holding.owned_bytes // 5)
+        if contents and is_worthwhile and (finding := _finding(at, contents, saved, evidence)):
+            yield Claim(finding)
+    if any(it.rule == CODE for it in evidence.earlier) and not evidence.is_asked:
+        unread = [it for it in snapshot.holdings if it.path not in read]
+        changed = changed_roots(evidence, {it.root for it in unread})
+        yield from (
+            Claim(it.finding) for it in recalled(evidence, CODE, (it for it in unread if it.root not in changed))
+        )
+
+
+def _finding(at: int, contents: Contents, saved: int, evidence: Evidence) -> Finding | None:
+    holding, first = evidence.snapshot.holdings[at], contents.narrowings[0]
+    origin, is_frame = origin_of(holding, evidence), first.column is not None
+    if origin.is_intended or not (is_frame or origin.widening or first.is_whole or first.dtype != "float64"):
+        return None
+    size = holding.owned_bytes
+    wish = "with narrower types" if is_frame else f"as {first.narrower}"
+    message = f"`{holding.path}` takes {format_size(size)}{f' as {first.dtype}' * (not is_frame)}"
+    kinds = {"int" if "int" in it.narrower else it.narrower for it in contents.narrowings}
+    condition = doubt(listed([risk for kind, risk in _RISKS.items() if kind in kinds]))
+    title = "Give the columns narrower types" if is_frame else f"Make it {first.narrower}"
+    in_place = f"{holding.path} = {holding.path}{conversion(contents)}"
+    try:
+        narrow(draft := Draft(evidence), origin, contents)
+        fix = draft.fix(title, condition, holders=[at], in_place=[in_place])
+    except CannotRewrite as refusal:
+        is_short = len(contents.narrowings) <= MOST_COLUMNS
+        fix = offer(title, condition, run=in_place if is_short else None, refusal=refusal)
+    place = origin.widening or origin.store
+    return Finding(
+        CODE,
+        "note",
+        f"{message}, and would take {format_size(size - saved)} {wish}",
+        _by_column(contents) if is_frame else _of_array(first),
+        saved,
+        holder=holding.path,
+        location=locate(place.place, place.node) if place else None,
+        fixes=(fix,),
+        is_minor=True,
+    )
+
+
+def _of_array(narrowing: Narrowing) -> str:
+    whole = " They are all whole numbers, so an integer type may do too." * narrowing.is_whole
+    return f"Every value was read, and lies in the range of {narrowing.narrower}.{whole}"
+
+
+def _by_column(contents: Contents) -> str:
+    """Names that are not plain words may be data, as in a pivot table."""
+    columns = sorted(contents.narrowings, key=lambda it: -it.saved_bytes)
+    lines = ["Every row was read. The saving by column:"]
+    for it in columns[:_MOST_LINES]:
+        name = it.column if isinstance(it.column, int) or is_plain_key(it.column or "") else MASK
+        lines.append(f"{name}: {it.dtype} to {it.narrower}, {format_size(it.saved_bytes)}")
+    rest = Counter[str]()
+    for it in columns[_MOST_LINES:]:
+        rest[f"{it.dtype} to {it.narrower}"] += it.saved_bytes
+    return "\n".join([*lines, *(f"other columns: {change}, {format_size(size)}" for change, size in rest.items())])
+
+
+RULE = Rule(CODE, check, WASTE, order=95, while_running=False)

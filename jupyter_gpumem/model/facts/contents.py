@@ -1,0 +1,27 @@
+"""What reading all the values of an array or a frame has shown. It holds ranges and counts, and none of the data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Narrowing:
+    """A narrower type that holds every value of an array, or of one column."""
+
+    dtype: str
+    narrower: str  # as NumPy spells it, or "category"
+    saved_bytes: int
+    column: str | int | None = None
+    is_whole: bool = False  # its floats are all whole numbers
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    path: str
+    library: str
+    narrowings: tuple[Narrowing, ...]
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(it.saved_bytes for it in self.narrowings)

@@ -1,0 +1,102 @@
+"""What every library's reader needs to read values: a deadline, and the choice of a narrower type."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from jupyter_gpumem.model.facts.contents import Narrowing
+from jupyter_gpumem.probes import clock
+from jupyter_gpumem.probes.scan_thread import stop_if_cancelled
+
+PIECE = 2**17  # values at a time, so that no temporary result is larger than 1 MiB
+MOST_CATEGORIES = 2**15 - 1
+
+_INTEGERS = (
+    ("int8", 1, -(2**7), 2**7),
+    ("uint8", 1, 0, 2**8),
+    ("int16", 2, -(2**15), 2**15),
+    ("int32", 4, -(2**31), 2**31),
+)
+_EXACT_IN_FLOAT32 = 2**24  # above it, ids and timestamps would merge
+_SMALLEST_IN_FLOAT32 = 1e-30
+
+
+class OutOfTime(Exception):
+    """What has been read so far shows nothing, since a range from some rows is no range."""
+
+
+class Deadline:
+    def __init__(self, budget_s: float) -> None:
+        self._end = clock.monotonic() + budget_s  # by the wall, since a library may read on threads of its own
+
+    def slices(self, length: int, step: int = PIECE) -> Iterator[slice]:
+        for start in range(0, length, max(1, step)):
+            self.check()
+            yield slice(start, start + max(1, step))
+
+    def check(self) -> None:
+        stop_if_cancelled()
+        if clock.monotonic() > self._end:
+            raise OutOfTime
+
+
+def narrower_number(
+    dtype: str, item_bytes: int, length: int, ranges: Iterable[tuple[float, float]], is_whole: bool = False
+) -> Narrowing | None:
+    """`ranges` has the least and the greatest value of each piece, or NaN for one that has none."""
+    if dtype != "float64" and not (dtype in ("int64", "int32", "uint64", "uint32") and length):
+        return None
+    ends = [it for pair in ranges for it in pair if not math.isnan(it)]
+    low, high = min(ends, default=0), max(ends, default=0)
+    if dtype == "float64":
+        largest = max(-low, high)
+        fits = largest == 0 or _SMALLEST_IN_FLOAT32 < largest <= _EXACT_IN_FLOAT32
+        return Narrowing(dtype, "float32", 4 * length, is_whole=is_whole) if fits else None
+    fitting = (it for it in _INTEGERS if it[2] <= low and high < it[3] and it[1] < item_bytes)
+    return next((Narrowing(dtype, name, (item_bytes - size) * length) for name, size, _, _ in fitting), None)
+
+
+def as_category(
+    dtype: str, size: int, length: int, pieces: Iterable[Iterable[Any]], code_bytes: int = 0
+) -> Narrowing | None:
+    """For a column of text that takes `size` bytes. `pieces` have its distinct values, a few rows at a time."""
+    distinct: set[Any] = set()
+    for piece in pieces:
+        distinct.update(piece)
+        if len(distinct) > min(MOST_CATEGORIES, length // 4):
+            return None
+    codes = length * (code_bytes or (1 if len(distinct) < 2**7 - 1 else 2))
+    saved = size - codes - sum(map(sys.getsizeof, distinct))
+    return Narrowing(dtype, "category", saved) if saved > 0 else None
+
+
+def narrower_array(array: Any, deadline: Deadline) -> Narrowing | None:
+    """For a plain NumPy array, which is also what pandas and torch keep their numbers in."""
+    numpy = sys.modules["numpy"]
+    with numpy.errstate(all="ignore"):
+        ranges = ((numpy.fmin.reduce(it).item(), numpy.fmax.reduce(it).item()) for (it,) in pieces(deadline, array))
+        found = narrower_number(array.dtype.name, array.itemsize, array.size, ranges)
+        if (
+            found
+            and found.dtype == "float64"
+            and all((it == numpy.rint(it)).all() for (it,) in pieces(deadline, array))
+        ):
+            return Narrowing(found.dtype, found.narrower, found.saved_bytes, is_whole=True)
+    return found
+
+
+def equal_arrays(one: Any, other: Any, deadline: Deadline) -> bool:
+    if (one.shape, one.dtype) != (other.shape, other.dtype) or one.dtype.hasobject:  # comparing objects runs their code
+        return False
+    return all(first.tobytes() == second.tobytes() for first, second in pieces(deadline, one, other))
+
+
+def pieces(deadline: Deadline, *arrays: Any) -> Iterator[tuple[Any, ...]]:
+    """Flat pieces of arrays of one shape, whatever their strides."""
+    flags = ["external_loop", "buffered", "zerosize_ok"]
+    for piece in sys.modules["numpy"].nditer(arrays, flags, [["readonly"]] * len(arrays), buffersize=PIECE):
+        deadline.check()
+        yield piece if len(arrays) > 1 else (piece,)

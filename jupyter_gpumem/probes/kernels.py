@@ -1,0 +1,141 @@
+"""This user's Jupyter kernels on this machine, with their notebooks. They need not have loaded the extension."""
+
+from __future__ import annotations
+
+import ipaddress
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path, PurePath
+from typing import NamedTuple
+
+import psutil
+
+from jupyter_gpumem.model.evidence import Process
+
+_LAUNCHERS = re.compile(r"\b(ipykernel(_launcher)?|colab_kernel_launcher|xpython(_launcher)?)\b")
+_CONNECTION_FILE = re.compile(r"(?:--?f=)?(.+\.json)")
+_SERVER_WAIT_S = 1.0
+_MOST_ANSWER_BYTES = 2**22
+
+
+class _Kernel(NamedTuple):
+    process: psutil.Process
+    file: Path  # its connection file, which has its id in its name
+    children: list[psutil.Process]
+
+
+def kernels(on_gpu: Mapping[int, int | None] | None) -> list[Process]:
+    """Largest first. `on_gpu` has the bytes by process id, and is None where those are unknown."""
+    found = list(_running())
+    names = _notebooks(found)
+    # In a container the driver gives the host's ids, so a kernel that is missing from its list may use the card.
+    is_listed = on_gpu is not None and all(map(psutil.pid_exists, on_gpu))
+    listed = []
+    for kernel in found:
+        sizes = [(on_gpu or {}).get(it.pid, 0) for it in (kernel.process, *kernel.children)]
+        is_known = None not in sizes and (is_listed or any(sizes))
+        gpu_bytes = sum(it or 0 for it in sizes) if is_known else None
+        listed.append(Process(kernel.process.pid, names[kernel.process.pid], True, _ram_bytes(kernel), gpu_bytes))
+    return sorted(listed, key=lambda it: (-(it.gpu_bytes or 0), -(it.ram_bytes or 0)))
+
+
+def neighbours(on_card: Mapping[int, int | None]) -> tuple[Process, ...]:
+    """The other processes on one card, largest first. A kernel's children count for the kernel."""
+    left = {pid: size for pid, size in on_card.items() if pid != os.getpid() and size}
+    using = [it for it in _running() if it.process.pid != os.getpid()] if left else []
+    using = [it for it in using if any(one.pid in left for one in (it.process, *it.children))]
+    names, found = _notebooks(using), []
+    for kernel in using:
+        size = sum(left.pop(it.pid, 0) for it in (kernel.process, *kernel.children))
+        found.append(Process(kernel.process.pid, names[kernel.process.pid], True, gpu_bytes=size))
+    # Where this process is not in the list, its ids are another system's, and mean other programs here.
+    found += [Process(pid, _program(pid), False, gpu_bytes=size) for pid, size in left.items()]
+    return tuple(sorted(found, key=lambda it: -(it.gpu_bytes or 0))) if os.getpid() in on_card else ()
+
+
+def _running() -> Iterator[_Kernel]:
+    """A forked worker has its kernel's command line, and on Windows so has the launcher above it."""
+    user, files = _user(psutil.Process()), {}
+    for process in map(_process, psutil.pids()):
+        with suppress(psutil.Error):
+            words = process.cmdline() if process else []
+            match = next(filter(None, map(_CONNECTION_FILE.fullmatch, words)), None)
+            if process and match and _LAUNCHERS.search(" ".join(words)) and _user(process) == user:
+                files[process] = Path(match[1])
+    for process, file in files.items():
+        with suppress(psutil.Error):
+            if (parent := process.parent()) is None or files.get(parent) != file:
+                children = process.children(recursive=True)
+                others = {it for it in children if files.get(it, file) != file}  # kernels that it has started
+                others.update(*(it.children(recursive=True) for it in list(others)))
+                yield _Kernel(process, file, [it for it in children if it not in others])
+
+
+def _process(pid: int) -> psutil.Process | None:
+    """Not through `process_iter`, which keeps what it makes for the user's own later calls."""
+    try:
+        return psutil.Process(pid)
+    except psutil.Error:
+        return None
+
+
+def _user(process: psutil.Process) -> object:
+    return process.uids().real if hasattr(process, "uids") else process.username()
+
+
+def _program(pid: int) -> str | None:
+    """Its command line could hold a secret."""
+    try:
+        return str(psutil.Process(pid).name())
+    except psutil.Error:
+        return None
+
+
+def _ram_bytes(kernel: _Kernel) -> int | None:
+    try:
+        size = int(kernel.process.memory_info().rss)
+    except psutil.Error:
+        return None
+    for child in kernel.children:
+        with suppress(psutil.Error):
+            size += child.memory_full_info().uss
+    return size
+
+
+def _notebooks(found: list[_Kernel]) -> dict[int, str | None]:
+    """A kernel's environment has its notebook's name at the start. Only the server knows of a later one."""
+    names: dict[int, str | None] = {}
+    sessions: dict[int, dict[str, str]] = {}
+    for kernel in found:
+        names[kernel.process.pid] = path = None
+        with suppress(psutil.Error):
+            if (server := kernel.process.ppid()) not in sessions:
+                sessions[server] = _sessions(server, kernel.file.parent)
+            path = sessions[server].get(kernel.file.stem.removeprefix("kernel-"))
+            path = path or kernel.process.environ().get("JPY_SESSION_NAME")
+        names[kernel.process.pid] = PurePath(path).name if path else None
+    return names
+
+
+def _sessions(pid: int, runtime_folder: Path) -> dict[str, str]:
+    """The notebook of each kernel id. The token goes only to an address on which that very process listens."""
+    try:
+        info = json.loads((runtime_folder / f"jpserver-{pid}.json").read_bytes())
+        server = psutil.Process(pid)
+        sockets = (getattr(server, "net_connections", None) or server.connections)("tcp")  # psutil 6 renamed it
+        host = next(it.laddr.ip for it in sockets if it.status == psutil.CONN_LISTEN and it.laddr.port == info["port"])
+        if ipaddress.ip_address(host).is_unspecified:
+            host = "::1" if ":" in host else "127.0.0.1"
+        if info.get("secure"):
+            return {}
+        with closing(HTTPConnection(host, info["port"], timeout=_SERVER_WAIT_S)) as connection:
+            headers = {"Authorization": f"token {info['token']}"}
+            connection.request("GET", f"{info['base_url']}api/sessions?no_track_activity=1", headers=headers)
+            answer = json.loads(connection.getresponse().read(_MOST_ANSWER_BYTES))
+        return {it["kernel"]["id"]: str(it["path"]) for it in answer}
+    except (OSError, ValueError, LookupError, TypeError, StopIteration, HTTPException, psutil.Error):
+        return {}

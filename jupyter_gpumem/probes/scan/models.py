@@ -1,0 +1,70 @@
+"""The models that stand out in a scan: those that only IPython keeps, and those that no optimizer updates."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+
+from jupyter_gpumem.model.holdings import IdleModel, SoleModel
+from jupyter_gpumem.model.paths import path_text
+from jupyter_gpumem.probes.scan.graphs import Graphs
+from jupyter_gpumem.probes.scan.ledger import Ledger, ModelState, Role
+
+
+def sole_models(ledger: Ledger, truncated: bool) -> list[tuple[SoleModel, object]]:
+    """Each with the model itself. One whose weights are all part of another, or of the user's own, is none."""
+    pinned = [it for it in ledger.met_models if it.root.is_pin]
+    weights: defaultdict[ModelState, set[int]] = defaultdict(set)
+    for address, states in ledger.models.items() if pinned else ():
+        for state in states:
+            weights[state].add(address)
+    own = [it for it in ledger.met_models if not it.root.is_pin]
+    seen, taken = {id(it.model) for it in own}, {address for it in own for address in weights[it]}
+    found = []
+    for state in sorted(pinned, key=lambda it: (-len(weights[it]), it.steps is None)):
+        new = weights[state] - taken
+        if id(state.model) not in seen and (new or (truncated and not weights[state])):
+            path = None if state.steps is None else path_text(state.root, state.steps)
+            size = sum(ledger.blocks[address][0] for address in new)
+            found.append((SoleModel(state.kind, size, state.root, path), state.model))
+            seen.add(id(state.model))
+            taken |= new
+    return found
+
+
+def idle_models(ledger: Ledger, graphs: Graphs | None, order: list[int]) -> tuple[IdleModel, ...]:
+    """`order` has each node before those that it was computed from."""
+    models = [it for it in ledger.tallies if it.is_model and it.blocks and not it.root.is_pin]
+    idle = {it.identity: it for it in models if ledger.optimized.isdisjoint(it.blocks)}
+    if not idle or not ledger.optimizers:
+        return ()
+    owners = {address: identity for identity, it in idle.items() for address in it.blocks}
+    saved = _saved_for_one_model(ledger, graphs, order, owners) if graphs else Counter()
+    training = {id(it.model) for it in ledger.met_models if it.training}
+    found = []
+    for identity, tally in idle.items():
+        gradients = sum(ledger.blocks[it][0] for it in tally.blocks if ledger.roles.get(it) is Role.GRADIENTS)
+        if gradients or saved[identity]:
+            _, device = max(ledger.blocks[it] for it in tally.blocks)
+            found.append(IdleModel(identity, identity in training, gradients, saved[identity], device))
+    return tuple(found)
+
+
+def _saved_for_one_model(ledger: Ledger, graphs: Graphs, order: list[int], owners: dict[int, int]) -> Counter[int]:
+    """By model, the activations that no node would save if that model's weights took no gradients."""
+    source = {node: owners.get(leaf.address or 0, 0) for node, leaf in graphs.leaves.items()}  # 0 for any other
+    if not any(source.values()):
+        return Counter()
+    for node in reversed(order):
+        if node not in source:
+            sources = {source.get(it, 0) for it in graphs.inputs[node]}
+            source[node] = sources.pop() if len(sources) == 1 else 0
+    saver: dict[int, int] = {}
+    for node, addresses in graphs.saved.items():
+        for address in addresses:
+            saver[address] = model if saver.get(address, model := source.get(node, 0)) == model else 0
+    named = {address for it in ledger.tallies if not it.tips for address in it.blocks}
+    saved = Counter[int]()
+    for address, model in saver.items():
+        if address not in named and ledger.roles.get(address) is Role.ACTIVATIONS:
+            saved[model] += ledger.blocks[address][0]
+    return saved

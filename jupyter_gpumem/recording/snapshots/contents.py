@@ -1,0 +1,89 @@
+"""Adds what only reading values can show: narrower types, and exact copies. What is not read in time stays unknown."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import combinations
+from typing import Any
+
+from jupyter_gpumem.model.evidence import Snapshot
+from jupyter_gpumem.model.facts.contents import Contents
+from jupyter_gpumem.model.facts.values import Array
+from jupyter_gpumem.model.holdings import Holding
+from jupyter_gpumem.probes.contents import Deadline, OutOfTime
+from jupyter_gpumem.probes.describer import Describer
+from jupyter_gpumem.probes.scan.reader import Reader
+from jupyter_gpumem.probes.scan_thread import is_interruption
+from jupyter_gpumem.recording.snapshots.facts import describing
+from jupyter_gpumem.recording.snapshots.roots import Workspace
+
+_LEAST_COPY_BYTES = 2**20
+
+
+def with_narrowings(
+    snapshot: Snapshot, workspace: Workspace, least_bytes: int, budget_s: float, names: Collection[str] | None
+) -> Snapshot:
+    """Of the variables in `names`, or of all."""
+    holdings = [it for it in _readable(snapshot, least_bytes) if names is None or it.root.name in names]
+    if not holdings:
+        return snapshot
+    readers, deadline, found = workspace.readers.loaded(), Deadline(budget_s), []
+    with describing(readers) as describer, suppress(OutOfTime):
+        for holding in holdings:
+            with _contained(workspace.on_problem):
+                value = _value(holding, workspace, describer)
+                array = describer.describe(value)
+                # Pages that were never touched have no values yet, and those of a file would be read into RAM.
+                if isinstance(array, Array) and (array.is_frame or 10 * holding.owned_bytes >= 9 * array.bytes):
+                    narrowings = next(filter(None, (it.narrowings(value, describer, deadline) for it in readers)), [])
+                    found += [Contents(holding.path, array.library, tuple(narrowings))] * bool(narrowings)
+    return replace(snapshot, contents=tuple(found))
+
+
+def with_copies(snapshot: Snapshot, workspace: Workspace, budget_s: float) -> Snapshot:
+    alike: defaultdict[object, list[Holding]] = defaultdict(list)
+    for holding in (it for it in _readable(snapshot, _LEAST_COPY_BYTES) if not it.steps):
+        alike[holding.kind, holding.arrays, holding.capacity, holding.length, holding.weight_bytes].append(holding)
+    readers, deadline, namespace = workspace.readers.loaded(), Deadline(budget_s), workspace.namespace
+    copies: dict[str, frozenset[str]] = {}
+    with describing(readers) as describer, suppress(OutOfTime):
+        for one, other in (pair for group in alike.values() for pair in combinations((it.path for it in group), 2)):
+            deadline.check()
+            with _contained(workspace.on_problem):
+                if other not in copies and _equal(
+                    namespace.get(one), namespace.get(other), readers, describer, deadline
+                ):
+                    equal = copies.get(one, frozenset([one])) | {other}
+                    copies.update(dict.fromkeys(equal, equal))
+    return replace(snapshot, copies={name: equal - {name} for name, equal in copies.items()})
+
+
+def _readable(snapshot: Snapshot, least_bytes: int) -> list[Holding]:
+    holdings = (it for it in snapshot.holdings if it.root.kind == "global" and it.owned_bytes >= least_bytes)
+    return sorted((it for it in holdings if not it.graph and not it.is_error), key=lambda it: -it.owned_bytes)
+
+
+def _value(holding: Holding, workspace: Workspace, describer: Describer) -> Any:
+    return describer.follow(workspace.namespace.get(holding.root.name), (it.key for it in holding.steps))
+
+
+def _equal(one: Any, other: Any, readers: Sequence[Reader], describer: Describer, deadline: Deadline) -> bool:
+    are_lists = type(one) is type(other) is list and 0 < len(one) == len(other)
+    pairs = zip(one, other, strict=True) if are_lists else [(one, other)]
+    return all(any(it.are_equal(*pair, describer, deadline) for it in readers) for pair in pairs)
+
+
+@contextmanager
+def _contained(on_problem: Callable[[str, Exception], None]) -> Iterator[None]:
+    """One odd value costs only itself."""
+    try:
+        yield
+    except MemoryError:
+        raise OutOfTime from None
+    except Exception as fault:
+        if isinstance(fault, OutOfTime) or is_interruption(fault):
+            raise
+        on_problem("Reading a variable's values", fault)

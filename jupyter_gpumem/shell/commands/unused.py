@@ -1,0 +1,49 @@
+"""`%gpumem unused`: what could be deleted."""
+
+from __future__ import annotations
+
+from IPython.core.error import UsageError
+
+from jupyter_gpumem.advisor.rules.unused_variable import CODE
+from jupyter_gpumem.model.masking import masked_sentence
+from jupyter_gpumem.model.sizes import format_size
+from jupyter_gpumem.render import html
+from jupyter_gpumem.render.wording import gaps
+from jupyter_gpumem.shell.command import Command, Context, whole_number
+from jupyter_gpumem.shell.output.show import show
+
+_MOST_SHOWN = 30
+
+
+def run(context: Context, words: list[str]) -> None:
+    if len(words) > 1:
+        raise UsageError("%gpumem unused takes at most a number of cells, as in `%gpumem unused 10`.")
+    lines, code = listing(context, whole_number("unused", words[0]) if words else 0)
+    markup = html.page(*map(html.paragraph, lines), html.plain_code(code))
+    show("\n".join([*lines, code]).strip(), markup)
+
+
+def listing(context: Context, recent_cells: int = 0) -> tuple[list[str], str]:
+    """Its sentences, and the `del` line. With 0 cells, the rule chooses how many."""
+    if CODE in context.recorder.options.ignore:
+        return [f"Nothing is listed, since the setting `ignore` has {CODE}."], ""
+    report = context.recorder.inspect(recent_cells)
+    groups = sorted((it for it in report.findings if it.rule == CODE), key=lambda it: -(it.bytes or 0))
+    if not groups:
+        advice = "`%gpumem unused 1` looks at the last cell alone, and `%gpumem top` lists all holders."
+        return [f"No large variable was found that recent cells have not read. {advice}", *gaps(report)], ""
+    shown = groups[:_MOST_SHOWN]
+    lines = [masked_sentence(f"{it.message}. {it.why}", context.typed_keys) for it in shown]
+    if rest := groups[_MOST_SHOWN:]:
+        lines.append(
+            f"{len(rest)} smaller groups, with {format_size(sum(it.bytes or 0 for it in rest))}, are left out."
+        )
+    lines += gaps(report)
+    lines.append(
+        f"Nothing has been deleted. This line gives back {format_size(sum(it.bytes or 0 for it in shown))}."
+        " A later cell may still need some of these names, so take those out first:"
+    )
+    return lines, f"del {', '.join(name for it in shown for name in it.fixes[0].release)}"
+
+
+COMMAND = Command("unused", "[N]", "The large variables that the last N cells have not read", run)

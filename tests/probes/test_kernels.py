@@ -1,0 +1,43 @@
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.kernel import ROOT, Kernel
+
+pytestmark = pytest.mark.kernel
+FORK = """import multiprocessing, time
+worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60], daemon=True)
+worker.start()"""
+
+
+def rows(text, *pids):
+    return [row for line in text.splitlines() if len(row := re.split(r"\s{2,}", line)) > 2 and row[1] in map(str, pids)]
+
+
+def test_a_kernel_that_never_loaded_the_extension_is_listed_once_by_its_notebook(notebook):
+    with Kernel({"JPY_SESSION_NAME": "/home/someone/train.ipynb"}, extension=False) as other:
+        other.ok(f"data = b'x' * 2**30\n{FORK}")
+        pids = notebook.pid, other.pid, other.value("worker.pid")
+        command = [sys.executable, "-m", "jupyter_gpumem", "kernels"]
+        shown = notebook.ok("%gpumem kernels").shown
+        printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+        assert other.manager.is_alive()
+    for text in (shown, printed):
+        largest, own = rows(text, *pids)
+        assert largest[:2] == ["train.ipynb", str(other.pid)] and re.fullmatch(r"1\.\d+ GiB", largest[2])
+        assert own[0].endswith("(this one)") == (text is shown) and "someone" not in text
+
+
+@pytest.mark.cuda
+def test_the_notebook_that_has_the_card_is_named(notebook):
+    with Kernel({"JPY_SESSION_NAME": "hog.ipynb"}, extension=False) as other:
+        notebook.ok("import torch\ntorch.ones(1, device='cuda');")
+        other.ok(
+            "import torch\nx = torch.empty(torch.cuda.mem_get_info()[0] - 2**29, dtype=torch.uint8, device='cuda')"
+        )
+        failure = notebook.run("torch.empty(2**30, dtype=torch.uint8, device='cuda')").shown
+        listed = rows(notebook.ok("%gpumem kernels").shown, notebook.pid, other.pid)
+    assert f"the notebook hog.ipynb (process {other.pid}, " in failure
+    assert listed[0][0] == "hog.ipynb" and listed[0][3].endswith("GiB")
