@@ -20,7 +20,7 @@ def kernel_parts(kernels: Sequence[Process], own_pid: int, has_gpu: bool) -> lis
         return ["No Jupyter kernel of yours is running on this machine."]
     rows: list[tuple[str, ...]] = [
         (
-            escaped(it.name or "(unknown notebook)").replace("`", "'") + " (this one)" * (it.pid == own_pid),
+            escaped(it.name or "unknown").replace("`", "'") + " (this one)" * (it.pid == own_pid),
             str(it.pid),
             format_size(it.ram_bytes),
             format_size(it.gpu_bytes) if it.gpu_bytes != 0 else "none",

@@ -12,9 +12,16 @@ FOLDER = Path(__file__).parents[2] / "examples"
 
 @dataclass
 class Example:
-    fault: dict  # the report of the first `%%gpumem` cell
-    fixed: dict  # and of the last
+    reports: list  # of the `%%gpumem` cells
     printed: str
+
+    @property
+    def fault(self):
+        return self.reports[0]
+
+    @property
+    def fixed(self):
+        return self.reports[-1]
 
     @property
     def left_share(self):
@@ -38,7 +45,7 @@ def play_example(name):
             reply = kernel.run(source)
             may_run_out = "raises-exception" in cell["metadata"].get("tags", ())
             assert reply.status == "ok" or (may_run_out and "OutOfMemory" in reply.error), reply.traceback
-            printed += reply.stdout
+            printed += f"{reply.stdout}{reply.shown}\n"
             if source.startswith("%%gpumem"):
                 reports.append(kernel.report())
-    return Example(reports[0], reports[-1], printed)
+    return Example(reports, printed)

@@ -44,3 +44,10 @@ def test_tensorflow_accumulation():
     example = play_example("tensorflow_accumulation")
     example.check("accumulator-copy", most_left=0.9)
     assert "Same gradients: True" in example.printed
+
+
+def test_making_room():
+    example = play_example("making_room")
+    assert "del first, first_optimizer, backup, images, pixels\n" in example.printed
+    assert "`backup` is an exact copy of `X`" in example.printed and "note[wide-dtype]: `X`" in example.printed
+    assert example.left_share < 1 / 3

@@ -44,7 +44,7 @@ from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.model.evidence import Snapshot, main_device, total
 from jupyter_gpumem.model.holdings import Part
 from jupyter_gpumem.model.report import Finding, Fix
-from jupyter_gpumem.model.sizes import format_seconds, format_size, on_device
+from jupyter_gpumem.model.sizes import MIB, format_seconds, format_size, on_device
 
 CODE = "unused-variable"
 
@@ -93,6 +93,8 @@ def _groups(evidence: Evidence, recent: Sequence[Use], failed_device: str | None
         keepers = [holdings[at] for at in snapshot.keepers(part) if not (failed_device and holdings[at].root.is_pin)]
         is_others = failed_device and (part.device != failed_device or not evidence.explained.isdisjoint(part.holders))
         if not keepers or is_others or any(it.root.kind != "global" or it.root.name in in_use for it in keepers):
+            continue
+        if part.bytes < MIB // 4 and len({it.root for it in keepers}) > 1:  # too little to tie two names together
             continue
         first, *rest = (groups.setdefault(it.root.name, Group([it.root.name], [])) for it in keepers)
         for other in {id(it): it for it in rest if it is not first}.values():
@@ -156,7 +158,7 @@ def _story(group: Group, evidence: Evidence, history: Sequence[Use]) -> str:
     sentences = []
     if made:
         times = [evidence.seconds[it] for it in made if it in evidence.seconds]
-        took = f", which took {format_seconds(sum(times))}" if len(times) == len(made) else ""
+        took = f", which took {format_seconds(max(0.1, sum(times)))}" if len(times) == len(made) else ""
         sentences.append(f"Made in cell {listed([f'[{it}]' for it in made])}{took}.")
     sentences.append(f"Last read in cell [{last}]." if last and last not in made else "No other cell has read it.")
     own = [it for it in snapshot.holdings if it.root.name in names]
@@ -165,8 +167,8 @@ def _story(group: Group, evidence: Evidence, history: Sequence[Use]) -> str:
     models = [it for it in own if it.is_model and (it.gradient_mark or has_state or was_trained)]
     if models:
         sentences.append(f"`{min(models, key=lambda it: len(it.steps)).path}` has been trained, so save it first.")
-    for name in group.names:
-        if equal := sorted(snapshot.copies.get(name, frozenset()) - names):
+    for at, name in enumerate(group.names):
+        if equal := sorted(snapshot.copies.get(name, frozenset()) - {*group.names[at:]}):
             sentences.append(f"`{name}` is an exact copy of {_names(equal)}.")
     return " ".join(sentences)
 

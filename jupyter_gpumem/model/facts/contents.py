@@ -13,6 +13,7 @@ class Narrowing:
     narrower: str  # as NumPy spells it, or "category"
     saved_bytes: int
     column: str | int | None = None
+    position: int = 0  # of that column
     is_whole: bool = False  # its floats are all whole numbers
 
 

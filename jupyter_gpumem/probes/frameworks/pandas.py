@@ -29,7 +29,7 @@ class PandasReader(Reader):
         if any(type(it) not in (str, int) for it in names) or len(set(names)) < len(names):
             return []
         found = ((name, _narrower(column, deadline)) for name, column in zip(names, _columns(value), strict=True))
-        return [replace(it, column=name) for name, it in found if it]
+        return [replace(it, column=name, position=at) for at, (name, it) in enumerate(found) if it]
 
     def are_equal(self, one: Any, other: Any, describer: Describer, deadline: Deadline) -> bool:
         if not type(one) is type(other) is sys.modules["pandas"].DataFrame or one.shape != other.shape:

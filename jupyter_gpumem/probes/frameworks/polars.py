@@ -33,7 +33,7 @@ class PolarsReader(Reader):
         if type(value) is not sys.modules["polars"].DataFrame:
             return None
         found = ((column.name, _narrower(column, deadline)) for column in value.get_columns())
-        return [replace(it, column=name) for name, it in found if it]
+        return [replace(it, column=name, position=at) for at, (name, it) in enumerate(found) if it]
 
     def are_equal(self, one: Any, other: Any, describer: Describer, deadline: Deadline) -> bool:
         polars = sys.modules["polars"]

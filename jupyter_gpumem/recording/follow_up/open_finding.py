@@ -51,6 +51,10 @@ class OpenFinding:
         return name[0] if name and not finding.function else None
 
     @property
+    def is_taken_up(self) -> bool:
+        return self.chosen is not None or self.change == Change.OFFERED or not self._done.isdisjoint(("release", "run"))
+
+    @property
     def is_under_way(self) -> bool:
         return self.chosen is not None and bool(self._done)
 

@@ -87,7 +87,7 @@ class OpenFindings:
             # A peak is in only one cell's report, and the user's next command is likely to be about it.
             entry.is_current = name in current or (entry.is_current and is_own and not finding.standing)
             entry.is_fresh |= is_asked and name in current and not entry.is_under_way
-            can_be_mended = entry.last is not None and (finding.severity == "warning" or entry.chosen is not None)
+            can_be_mended = entry.last is not None and (finding.severity == "warning" or entry.is_taken_up)
             if not (entry.is_current or can_be_mended) or self._options.ignores(finding):
                 del self._entries[name]
         for name in [name for name, it in self._entries.items() if not it.is_current][:-_MOST_KEPT]:

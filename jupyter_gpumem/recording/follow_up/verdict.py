@@ -22,7 +22,9 @@ def held_bytes(finding: Finding, snapshot: Snapshot) -> int | None:
     """None if it has no holder, or one that has gone by the cell's end."""
     if not finding.holder or not finding.standing:
         return None
-    return sum(it.owned_bytes for it in snapshot.holdings if is_within(it.path, finding.holder))
+    own = {at for at, it in enumerate(snapshot.holdings) if is_within(it.path, finding.holder)}
+    data = sum(it.owned_bytes - it.owned_graph_bytes for it in (snapshot.holdings[at] for at in own))
+    return data + sum(snapshot.graph_amounts(own).values())  # also a graph that counts for another holder
 
 
 def verdict(
@@ -48,7 +50,7 @@ def verdict(
     if old.cause:
         return Verdict(True, replace(outcome, bytes_before=entry.usage.peak if entry.usage else None))
     before: int | None
-    if entry.held_bytes:
+    if entry.held_bytes and 2 * entry.held_bytes >= (old.bytes or 0):
         before, after = entry.held_bytes, held_bytes(old, snapshot) or 0
         outcome = replace(outcome, measure="holder", is_exact=True)
     else:
@@ -75,7 +77,7 @@ def _still_there(entry: OpenFinding, again: Finding, report: Report, snapshot: S
     if report.cell.status == "oom":
         peak = entry.usage.peak if entry.usage else None
         return Verdict(False, Outcome(again.rule, again.holder, peak, usage.peak, again.device, "limit"))
-    if not (held := held_bytes(again, snapshot)):
+    if not (held := held_bytes(again, snapshot)) or 2 * held < (again.bytes or 0):
         before, after = _taken(old, entry.usage) if entry.usage else old.bytes, _taken(again, usage)
         return Verdict(False, Outcome(again.rule, again.holder, before, after, again.device, "peak", usage.peak_exact))
     before = entry.held_bytes or old.bytes

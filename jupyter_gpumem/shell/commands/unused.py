@@ -29,11 +29,13 @@ def listing(context: Context, recent_cells: int = 0) -> tuple[list[str], str]:
         return [f"Nothing is listed, since the setting `ignore` has {CODE}."], ""
     report = context.recorder.inspect(recent_cells)
     groups = sorted((it for it in report.findings if it.rule == CODE), key=lambda it: -(it.bytes or 0))
+    if not groups and (report.problems or report.truncated):
+        return ["The scan did not finish, so it is unknown which variables could go.", *gaps(report)], ""
     if not groups:
         advice = "`%gpumem unused 1` looks at the last cell alone, and `%gpumem top` lists all holders."
         return [f"No large variable was found that recent cells have not read. {advice}", *gaps(report)], ""
     shown = groups[:_MOST_SHOWN]
-    lines = [masked_sentence(f"{it.message}. {it.why}", context.typed_keys) for it in shown]
+    lines = [masked_sentence(f"{it.message}.\n  {it.why}", context.typed_keys) for it in shown]
     if rest := groups[_MOST_SHOWN:]:
         lines.append(
             f"{len(rest)} smaller groups, with {format_size(sum(it.bytes or 0 for it in rest))}, are left out."

@@ -82,3 +82,42 @@ def test_after_running_out_the_fix_is_to_freeze_and_not_to_cut_the_batch(small_d
     models = MODELS.replace(".eval()", ".eval().cuda()").replace("64, 256)\nopt", "64, 256).cuda()\nopt")
     played = small_device.run_out("unfrozen-model", models.replace("4096, 64", "80_000, 64, device='cuda'"), LOOP)
     assert "big.requires_grad_(False)" in small_device.get_through(played, "step == 1")
+
+
+OWN_CLASS = """class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(64, 2048), nn.GELU(), nn.Linear(2048, 256))
+        self.scale = nn.Parameter(torch.ones(1))
+    def forward(self, rows):
+        return self.body(rows) * self.scale
+small, big = Net(), Net().eval()
+optimizer = torch.optim.SGD(small.parameters(), 0.1)"""
+
+
+@pytest.mark.parametrize(
+    ("more", "is_found"),
+    [
+        ("nn.utils.clip_grad_value_(small.parameters(), 1)\nbig.load_state_dict(small.state_dict());", True),
+        ("for weight in small.parameters():\n    weight.grad.clamp_(-1, 1)", True),
+        ("size = big.scale.grad.abs()", False),
+    ],
+)
+def test_only_what_is_done_to_the_models_own_weights_counts(notebook, more, is_found):
+    played = notebook.play(MODELS, OWN_CLASS, f"{LOOP}\n{more}")
+    assert [it["holder"] for it in played.report["findings"] if it["rule"] == "unfrozen-model"] == ["big"] * is_found
+
+
+@pytest.mark.parametrize(
+    ("made", "more", "is_found"),
+    [
+        ("small = big\nbig = copy.deepcopy(small).eval()", "", True),
+        ("small = copy.deepcopy(big).train()", "", True),
+        ("small = big\nbig = copy.deepcopy(small).eval()", "for it in big.parameters():\n    it.data *= 0.99", False),
+        ("small = big\nbig = copy.deepcopy(small).eval()", "big[0].weight.data *= 0.99", False),
+    ],
+    ids=["target is the copy", "student is the copy", "moving average", "one weight by hand"],
+)
+def test_a_deep_copy_is_told_from_its_original(notebook, made, more, is_found):
+    played = notebook.play(MODELS, f"{made}\noptimizer = torch.optim.SGD(small.parameters(), 0.1)", f"{LOOP}\n{more}")
+    assert [it["holder"] for it in played.report["findings"] if it["rule"] == "unfrozen-model"] == ["big"] * is_found

@@ -78,9 +78,7 @@ def test_a_result_does_not_keep_in_use_what_it_was_computed_from(notebook):
 )
 def test_a_copy_is_exact_only_if_its_last_value_is_equal_too(notebook, made, copied, changed):
     groups = offered(notebook, f"one = {made}\nother = {copied}\nthird = {copied}\n{changed}", *IDLE)
-    copies = {
-        name for it in groups.values() for name in ("one", "other", "third") if f"`{name}` is an exact" in it["why"]
-    }
+    copies = {name for it in groups.values() for name in ("one", "other", "third") if f"`{name}`" in it["why"]}
     assert copies == {"one", "other"}
 
 

@@ -52,7 +52,7 @@ from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule, recalled
 from jupyter_gpumem.advisor.rules.wide_dtype.edits import MOST_COLUMNS, conversion, narrow, origin_of
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.facts.contents import Contents, Narrowing
-from jupyter_gpumem.model.masking import MASK, is_plain_key
+from jupyter_gpumem.model.masking import masked_code
 from jupyter_gpumem.model.report import Finding
 from jupyter_gpumem.model.sizes import format_size
 
@@ -121,11 +121,12 @@ def _of_array(narrowing: Narrowing) -> str:
 
 
 def _by_column(contents: Contents) -> str:
-    """Names that are not plain words may be data, as in a pivot table."""
+    """A name that is not one word may be data, as in a pivot table."""
     columns = sorted(contents.narrowings, key=lambda it: -it.saved_bytes)
     lines = ["Every row was read. The saving by column:"]
     for it in columns[:_MOST_LINES]:
-        name = it.column if isinstance(it.column, int) or is_plain_key(it.column or "") else MASK
+        name = str(it.column)
+        name = name if name.isidentifier() and masked_code(name) == name else f"column {it.position + 1}"
         lines.append(f"{name}: {it.dtype} to {it.narrower}, {format_size(it.saved_bytes)}")
     rest = Counter[str]()
     for it in columns[_MOST_LINES:]:

@@ -30,36 +30,33 @@ will not learn.
 ## False alarms
 
 A model that is in training mode may be about to get its own optimizer, so that gets only a note. Nothing is said if the
-source touches the model's weights, reads any gradient, or hands the model to code that the advisor cannot follow. Nor
-is it for a part of a model whose other part is trained.
+source touches the model's weights or their gradients, hooks any gradient, or hands the model to code that the advisor
+cannot follow. Nor is it for a part of a model whose other part is trained.
 """
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.retry import retry
 from jupyter_gpumem.advisor.fixes.steps import failed_cell
-from jupyter_gpumem.advisor.flow import vocabulary
-from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED, first_of
 from jupyter_gpumem.advisor.flow.program import locate
-from jupyter_gpumem.advisor.flow.values import Backward, Place, Value, upstream
+from jupyter_gpumem.advisor.flow.values import Backward, Place
 from jupyter_gpumem.advisor.phrases import function_of, named
 from jupyter_gpumem.advisor.proof.conditions import doubt, offer
-from jupyter_gpumem.advisor.proof.obstacles import unread_code, writes_weights
 from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule
+from jupyter_gpumem.advisor.rules.unfrozen_model.uses import trains_beside
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import called_names, last_name, mentions, words
+from jupyter_gpumem.advisor.source.syntax import mentions
 from jupyter_gpumem.model.holdings import Holding, IdleModel
 from jupyter_gpumem.model.report import Finding, Fix
 from jupyter_gpumem.model.sizes import format_size, on_device
 
 CODE = "unfrozen-model"
 
-_WATCH_GRADIENTS = words("register_backward_hook register_full_backward_hook register_hook retain_grad")
 _CONDITION = doubt("they stay the same, unless a later cell trains it or reads its gradients")
 
 
@@ -70,57 +67,27 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         if not names or not taken.isdisjoint(at for at, _ in names):
             continue
         at, holding = min(names, key=lambda it: (it[1].root.kind != "global", len(it[1].steps)))
-        seen = (
-            it for it in (*evidence.seen_earlier, *evidence.earlier) if (it.rule, it.holder) == (CODE, holding.path)
-        )
-        size = max([idle.gradient_bytes + idle.graph_bytes, *(it.bytes or 0 for it in seen)])
+        earlier = (*evidence.seen_earlier, *evidence.earlier)
+        seen = [it.bytes or 0 for it in earlier if (it.rule, it.holder) == (CODE, holding.path)]
+        size = max([idle.gradient_bytes + idle.graph_bytes, *seen])
+        is_large = size >= evidence.warn_above or bool(seen) or _is_much_of_a_peak(idle, holding, evidence)
         is_a_leak = not idle.gradient_bytes and any(it.severity == "warning" for it in evidence.findings)
-        if size >= evidence.warn_above and not is_a_leak and (backward := _trains_beside(holding, evidence)):
+        if is_large and not is_a_leak and (backward := trains_beside(holding, evidence)):
             taken.update(other for part in snapshot.parts if at in part.holders for other in part.holders)
             yield Claim(_finding(at, idle, size, backward, evidence), is_waste=True)
 
 
+def _is_much_of_a_peak(idle: IdleModel, holding: Holding, evidence: Evidence) -> bool:
+    """Where no scan has caught its activations, its share of the weights stands in for its share of those."""
+    usage = evidence.memory.get(idle.device)
+    peak = (usage.peak or 0) - (usage.after or 0) if usage and idle.gradient_bytes else 0
+    return peak * holding.weight_bytes > evidence.warn_above * (
+        holding.weight_bytes + evidence.snapshot.optimized_bytes
+    )
+
+
 def _is_named(holding: Holding) -> bool:
     return holding.is_model and holding.root.kind != "output" and holding.root.kind != "temporary"
-
-
-def _trains_beside(holding: Holding, evidence: Evidence) -> Backward | None:
-    """The latest backward pass that trains another model, if the source shows no use of this one's gradients."""
-    program = evidence.program
-    record = program.record
-    model = {it for value in program.candidates(holding, evidence.snapshot.stack) for it in value.objects}
-    effects = [it for it in record.effects if not it.place.scope.supposed]
-    if not model or record.skipped_cells or unread_code(evidence, effects) or any(it.is_unseen for it in model):
-        return None
-    if (
-        first_of(record.effects, "reads-grad")
-        or first_of(effects, "unknown")
-        or any(map(writes_weights, record.effects))
-    ):
-        return None
-    if any(called_names(it.node) & _WATCH_GRADIENTS for it in record.effects if it.kind in ("outside", "grad-mode")):
-        return None
-    if any(_leads_to(it.targets, model) for it in record.effects if it.kind in (*NOT_FOLLOWED, "step")):
-        return None
-    calls = (it for it in record.calls if it.name.lstrip(".") in vocabulary.WEIGHTS and it.receiver)
-    if any(
-        _leads_to([it.receiver], model) for it in calls if it.receiver and "numel" not in called_names(it.place.stmt)
-    ):
-        return None
-    weights = (it for node, values in record.values.items() if last_name(node) in ("weight", "bias") for it in values)
-    if _leads_to(weights, model):
-        return None
-    cells = {it.place.top.code for it in effects if it.kind == "step"}
-    return next((it for it in reversed(record.backwards) if not it.supposed and it.place.top.code in cells), None)
-
-
-def _leads_to(values: Iterable[Value], model: set[Value]) -> bool:
-    """Whether they are the model, a part of it or something that holds it. What it has computed is none of those."""
-    found = upstream(values, lambda it: it.op != "forward")
-    inside = (
-        it for value in found for target in value.objects for it in (target, *target.slots.values(), *target.items)
-    )
-    return any(not model.isdisjoint(it.objects) for it in inside)
 
 
 def _finding(at: int, idle: IdleModel, size: int, backward: Backward, evidence: Evidence) -> Finding:
@@ -128,13 +95,17 @@ def _finding(at: int, idle: IdleModel, size: int, backward: Backward, evidence: 
     made = next((it for it in program.candidates(holding, evidence.snapshot.stack) if it.place), None)
     activations = size - idle.gradient_bytes
     shares = [f"{format_size(idle.gradient_bytes)} of gradients"] * bool(idle.gradient_bytes)
-    shares += [f"at least {format_size(activations)} of activations in each step"] * bool(activations)
+    shares += (
+        [f"at least {format_size(activations)} of activations in each step"]
+        if activations
+        else ["its activations in each step, of which no scan has the size"]
+    )
     return Finding(
         CODE,
-        "note" if idle.is_training else "warning",
-        f"{named(holding)} takes gradients though nothing updates it,"
-        f" which costs {format_size(size)} {on_device(idle.device)}",
-        f"No optimizer has its weights, and `eval()` does not switch gradients off. That is {' and '.join(shares)}.",
+        "note" if idle.is_training or size < evidence.warn_above else "warning",
+        f"{named(holding)} takes gradients though no optimizer updates it,"
+        f" which costs at least {format_size(size)} {on_device(idle.device)}",
+        f"Nothing reads those gradients, and `eval()` does not switch them off. That is {', and '.join(shares)}.",
         size,
         idle.device,
         holding.path,

@@ -1,0 +1,83 @@
+"""Whether the source does anything with a model's weights or their gradients."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.flow import vocabulary
+from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED, first_of
+from jupyter_gpumem.advisor.flow.machine import Record
+from jupyter_gpumem.advisor.flow.values import Backward, Value, upstream
+from jupyter_gpumem.advisor.proof.obstacles import unread_code, writes_weights
+from jupyter_gpumem.advisor.source.syntax import called_names, last_name, words
+from jupyter_gpumem.model.holdings import Holding
+
+_WATCH_GRADIENTS = words("register_backward_hook register_full_backward_hook register_hook retain_grad")
+_LEAVE_WEIGHTS_ALONE = vocabulary.SAME_MODEL | words("forward load_state_dict state_dict zero_grad")
+
+
+def trains_beside(holding: Holding, evidence: Evidence) -> Backward | None:
+    """The latest backward pass that trains another model, if the source shows no use of this one's gradients."""
+    record, stores = evidence.program.record, evidence.program.candidates(holding, evidence.snapshot.stack)
+    effects = [it for it in record.effects if not it.place.scope.supposed]
+    objects = _with_its_parts({it for value in stores for it in value.objects})
+    if not objects or record.skipped_cells or unread_code(evidence, effects) or first_of(effects, "unknown"):
+        return None
+    if any(it.is_unseen for it in objects) or _may_be_used(record, objects, stores):
+        return None
+    cells = {it.place.top.code for it in effects if it.kind == "step"}
+    return next((it for it in reversed(record.backwards) if not it.supposed and it.place.top.code in cells), None)
+
+
+def _may_be_used(record: Record, objects: set[Value], stores: list[Value]) -> bool:
+    if any(called_names(it.node) & _WATCH_GRADIENTS for it in record.effects if it.kind in ("outside", "grad-mode")):
+        return True
+    if any(_leads_to(it.targets, objects, past_copies=True) for it in record.effects if it.kind in NOT_FOLLOWED):
+        return True
+    # The analysis takes a deep copy for its original, so a copy is known only by the variable that it was stored in.
+    copies = set(filter(_is_copy, upstream(stores, lambda it: it.op in ("store", "either"))))
+    if copies:
+        owners = (
+            it.value for it in record.values if isinstance(it, ast.Attribute) and it.attr not in _LEAVE_WEIGHTS_ALONE
+        )
+        values = [value for it in owners for value in record.values.get(it, ())]
+        values += [it.receiver for it in record.calls if it.receiver and it.name[1:] in vocabulary.WEIGHTS]
+        return _leads_to(values, copies)
+    touching = (it for it in record.effects if it.kind in ("reads-grad", "step") or writes_weights(it))
+    calls = (
+        it for it in record.calls if it.name[1:] in vocabulary.WEIGHTS and "numel" not in called_names(it.place.stmt)
+    )
+    weights = (it for node, values in record.values.items() if last_name(node) in ("weight", "bias") for it in values)
+    return _leads_to(
+        [*(value for it in touching for value in it.targets), *(it.receiver for it in calls if it.receiver), *weights],
+        objects,
+    )
+
+
+def _with_its_parts(model: set[Value]) -> set[Value]:
+    """The layers and weights that the user's class keeps in its attributes."""
+    found = list(model)
+    for value in found:
+        parts = (it for slot in (*value.slots.values(), *value.items) if not _is_copy(slot) for it in slot.objects)
+        found += [it for it in parts if (it.is_model or it.op == "leaf") and it not in found]
+    return set(found)
+
+
+def _is_copy(value: Value) -> bool:
+    return value.op == "store" and isinstance(value.detail, ast.expr) and "deepcopy" in called_names(value.detail)
+
+
+def _leads_to(values: Iterable[Value], model: set[Value], past_copies: bool = False) -> bool:
+    """Whether they are the model, a part of it or something that holds it. What it has computed is none of those."""
+    found = list(dict.fromkeys(values))
+    seen = set(found)
+    for value in found:
+        if value in model:
+            return True
+        if value.op != "forward" and (past_copies or not _is_copy(value)):
+            new = {*value.inputs, *value.slots.values(), *value.items} - seen
+            seen |= new
+            found += new
+    return False
