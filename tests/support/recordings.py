@@ -12,7 +12,7 @@ from dataclasses import asdict, replace
 import pytest
 
 from jupyter_gpumem.model import evidence, holdings, paths, report
-from jupyter_gpumem.model.facts import jobs, values
+from jupyter_gpumem.model.facts import contents, jobs, values
 from jupyter_gpumem.model.findings import Announced
 from jupyter_gpumem.model.report import Report
 from jupyter_gpumem.model.sharing import shared
@@ -24,9 +24,8 @@ from jupyter_gpumem.render.text import findings_text
 from tests.support.kernel import ROOT, Kernel, Reply
 from tests.support.notebook import Player
 
-RECORDS = (
-    {"Options": Options} | vars(evidence) | vars(holdings) | vars(paths) | vars(report) | vars(jobs) | vars(values)
-)
+MODULES = (evidence, holdings, paths, report, contents, jobs, values)
+RECORDS = {"Options": Options} | {name: it for module in MODULES for name, it in vars(module).items()}
 REFRESH = "Run `make recordings`, or this test with `--record`."
 
 

@@ -11,8 +11,8 @@ from IPython.core.error import UsageError
 
 from jupyter_gpumem.model.sizes import MIB, device_label, format_size
 from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
-from jupyter_gpumem.probes.frameworks.torch.circles import break_circles
-from jupyter_gpumem.probes.frameworks.torch.detaching import Detaching
+from jupyter_gpumem.probes.frameworks.torch.graphs.circles import break_circles
+from jupyter_gpumem.probes.frameworks.torch.graphs.detaching import Detaching
 from jupyter_gpumem.probes.stored_errors import drop_tracebacks
 from jupyter_gpumem.probes.user_code import user_modules
 from jupyter_gpumem.shell.command import Command, Context, check_options, unknown

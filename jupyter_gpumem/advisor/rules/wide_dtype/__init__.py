@@ -75,9 +75,10 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         is_worthwhile = saved >= max(evidence.warn_above, holding.owned_bytes // 5)
         if contents and is_worthwhile and (finding := _finding(at, contents, saved, evidence)):
             yield Claim(finding)
-    if any(it.rule == CODE for it in evidence.earlier) and not evidence.is_asked:
+    if any(it.rule == CODE for it in evidence.earlier):
         unread = [it for it in snapshot.holdings if it.path not in read]
-        changed = changed_roots(evidence, {it.root for it in unread})
+        # `%gpumem unused` spends its time on copies, and reads no ranges.
+        changed = changed_roots(evidence, {it.root for it in unread}) if evidence.recent_cells is None else set()
         yield from (
             Claim(it.finding) for it in recalled(evidence, CODE, (it for it in unread if it.root not in changed))
         )

@@ -18,9 +18,9 @@ from jupyter_gpumem.probes.contents import Deadline
 from jupyter_gpumem.probes.frames import Stack
 from jupyter_gpumem.probes.frameworks.torch import contents, descriptions
 from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
-from jupyter_gpumem.probes.frameworks.torch.circles import circles_among
 from jupyter_gpumem.probes.frameworks.torch.forward import forward_in
-from jupyter_gpumem.probes.frameworks.torch.graph import TorchGraphs
+from jupyter_gpumem.probes.frameworks.torch.graphs.circles import circles_among
+from jupyter_gpumem.probes.frameworks.torch.graphs.table import TorchGraphs
 from jupyter_gpumem.probes.frameworks.torch.objects import TorchObjects
 from jupyter_gpumem.probes.frameworks.torch.threads import Gate
 from jupyter_gpumem.probes.scan.graphs import Graphs

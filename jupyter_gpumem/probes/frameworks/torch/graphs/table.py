@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jupyter_gpumem.probes.frameworks.torch.access import Torch
-from jupyter_gpumem.probes.frameworks.torch.long_chains import cut_into_stretches
+from jupyter_gpumem.probes.frameworks.torch.graphs.long_chains import cut_into_stretches
 from jupyter_gpumem.probes.frameworks.torch.old_versions import UNREAD
 from jupyter_gpumem.probes.frameworks.torch.threads import Busy, Gate
 from jupyter_gpumem.probes.scan.graphs import Graphs, Leaf

@@ -1,0 +1,1 @@
+"""Reads autograd graphs, and cuts them when the user asks for that."""
