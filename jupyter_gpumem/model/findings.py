@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from jupyter_gpumem.model.report import Finding, Report
 
@@ -27,6 +28,12 @@ def merge(kept: Iterable[Finding], others: Iterable[Finding]) -> list[Finding]:
 def name_of(finding: Finding) -> str:
     """Tells it from all others of a kernel, also from one about a local of the same name in another function."""
     return f"{finding.key} {finding.function}"
+
+
+def for_a_new_kernel(finding: Finding) -> Finding:
+    """Once its own kernel has ended, there is nothing to release or to run again, and its number means nothing."""
+    fixes = (replace(it, run=None, remark="") if it.edits or it.diff or it.preview else it for it in finding.fixes)
+    return replace(finding, number=None, fixes=tuple(replace(it, release=(), rerun=()) for it in fixes))
 
 
 def is_same_fault(one: Finding, other: Finding) -> bool:

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Literal
 
 from jupyter_gpumem.model.evidence import Amounts, Code, Snapshot
 from jupyter_gpumem.model.findings import merge
-from jupyter_gpumem.model.masking import MASK, masked_code
 from jupyter_gpumem.model.report import RAM, Cell, GraphSize, Holder, Live, Report, Usage
 from jupyter_gpumem.model.sharing import keys_among
 from jupyter_gpumem.model.sizes import MIB
@@ -31,6 +28,7 @@ from jupyter_gpumem.recording.live.monitor import Monitor
 from jupyter_gpumem.recording.live.pacing import Pacer
 from jupyter_gpumem.recording.live.run import Run, larger
 from jupyter_gpumem.recording.options import Options
+from jupyter_gpumem.recording.problems import Problems, problem_sentence
 from jupyter_gpumem.recording.reserve import Reserve
 from jupyter_gpumem.recording.snapshots import summary
 from jupyter_gpumem.recording.snapshots.roots import Workspace
@@ -46,27 +44,12 @@ _FOLLOWING = "Following the findings"
 _OWN_HISTORY = "_record_memory_history"  # a notebook that calls it has the allocator's history to itself
 
 
-class _Contained:
-    """A class, since each cell enters several and a generator costs more."""
-
-    __slots__ = ("_note", "_what")
-
-    def __init__(self, what: str, note: Callable[[str, Exception], None]) -> None:
-        self._what, self._note = what, note
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if isinstance(error, Exception):
-            self._note(self._what, error)
-        return isinstance(error, Exception)
-
-
 class Recorder:
     def __init__(self, workspace: Workspace, options: Options, open_findings: OpenFindings | None = None) -> None:
         """Only a notebook has `open_findings`, since only there does code run again."""
         self.workspace, self.options, self.open_findings = workspace, options, open_findings
+        self._problems = Problems()
+        self.contained, self.note_problem = self._problems.contained, self._problems.note
         workspace.on_problem = self.note_problem
         self.reports: list[Report] = []
         self.run: Run | None = None
@@ -75,8 +58,6 @@ class Recorder:
         # These stand, as the last snapshot does, until something happens that calls for another.
         self._holders: tuple[Holder, ...] = ()
         self._levels: Amounts | None = None  # read after that scan, so that what it left in the heap is no change
-        self._problems: dict[str, str] = {}
-        self._new_problems: list[str] = []
         self._scan_problem: str | None = None  # why the last snapshot is empty
         self._listeners: list[Callable[[Event], None]] = []
         self._error_is_recent = True
@@ -235,17 +216,6 @@ class Recorder:
         """As last sampled. Safe from any thread."""
         return self._memory(run.span)
 
-    def contained(self, what: str) -> AbstractContextManager[None]:
-        """A fault of ours costs the figures of `what`, and never reaches the user's cell."""
-        return _Contained(what, self.note_problem)
-
-    def note_problem(self, what: str, error: Exception) -> None:
-        if is_interruption(error):
-            raise error
-        if what not in self._problems:
-            self._problems[what] = _problem(what, error)
-            self._new_problems.append(self._problems[what])
-
     def _new_run(self, code: Code, thorough: bool, is_awaited: bool = False) -> Run:
         self._diagnosis.begin_cell()
         span = Span(self.devices.read(exact=False))
@@ -340,7 +310,7 @@ class Recorder:
         except Exception as fault:
             if is_interruption(fault):
                 raise
-            self._scan_problem = _problem("The scan", fault)
+            self._scan_problem = problem_sentence("The scan", fault)
         finally:
             if self._scan_problem:
                 failure = describe_failure(error, run.span.in_use) if error is not None else None
@@ -355,7 +325,7 @@ class Recorder:
         children, copied = self._children.seen(run.thorough, ram.high_water if ram and ram.high_water else sys.maxsize)
         if copied:
             self._diagnosis.of_workers(copied, cell, memory)
-        problems, self._new_problems = tuple(self._new_problems), []
+        problems = self._problems.take_new()
         problems += (self._scan_problem,) if self._scan_problem and (run.thorough or run.was_scanned) else ()
         findings = self._diagnosis.findings()
         keys = keys_among(self.workspace.sources.typed_keys, self._holders, findings)
@@ -373,11 +343,6 @@ class Recorder:
         for listener in self._listeners:
             with self.contained("Updating a view"):
                 listener(event)
-
-
-def _problem(what: str, error: Exception) -> str:
-    cause = masked_code(re.sub(r"\S*[/\\]\S*", MASK, str(error)))  # it may quote a path or a key
-    return f"{what} failed, so its results are unknown: {type(error).__name__}: {cause}"[:300]
 
 
 def _graph_clock() -> int | None:

@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 
 from jupyter_gpumem.model.crash import Crash
+from jupyter_gpumem.model.findings import for_a_new_kernel
 from jupyter_gpumem.model.report import RAM, Finding
 from jupyter_gpumem.model.sharing import shared, shared_holder
 from jupyter_gpumem.model.sizes import MIB, format_size, on_device
@@ -39,8 +40,7 @@ def _shared(crash: Crash) -> Crash:
 
 
 def _findings(crash: Crash) -> list[Finding]:
-    """Without their numbers, which mean nothing to the next kernel."""
-    return [replace(it, number=None) for it in crash.report.findings if it.severity == "warning" or crash.ran_out]
+    return [for_a_new_kernel(it) for it in crash.report.findings if it.severity == "warning" or crash.ran_out]
 
 
 def _headline(crash: Crash, lead: str) -> str:

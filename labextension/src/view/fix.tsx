@@ -76,9 +76,7 @@ export function FixView({ finding, fix }: { finding: Finding; fix: Fix }) {
             ),
         )}
       </div>
-      <Result
-        said={isApplied ? { done: true, lines: [next ? "Applied. These steps give it effect:" : "Applied."] } : said}
-      />
+      <Result said={isApplied ? { done: true, lines: [next ? "Applied. What is left to do:" : "Applied."] } : said} />
       {showsSteps && fix.steps.length > 0 && (
         <ol class="gpumem-steps" aria-label="Steps">
           {fix.steps.map((step, index) => (
@@ -99,7 +97,11 @@ export function FixView({ finding, fix }: { finding: Finding; fix: Fix }) {
         </ol>
       )}
       <Result said={ran} />
-      {fix.remark && <Hint text={fix.remark} />}
+      {fix.remark && (
+        <div class="gpumem-remark">
+          <Hint text={fix.remark} />
+        </div>
+      )}
       {fix.listings.map((listing) => (
         <ListingView key={listing.caption} listing={listing} />
       ))}
