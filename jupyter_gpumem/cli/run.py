@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -12,12 +14,13 @@ from jupyter_gpumem.cli import peaks, session
 from jupyter_gpumem.cli.errors import CannotRun
 from jupyter_gpumem.cli.reading import Notebook
 from jupyter_gpumem.model.findings import Announced, for_a_new_kernel
-from jupyter_gpumem.model.masking import masked_message, short_path
+from jupyter_gpumem.model.masking import escaped, masked_message, short_path
 from jupyter_gpumem.model.report import Report
 from jupyter_gpumem.model.sharing import shared, title_of, without_code
-from jupyter_gpumem.render import text
+from jupyter_gpumem.model.sizes import device_label, format_change
+from jupyter_gpumem.render import text, wording
 from jupyter_gpumem.render.crash import crash_text
-from jupyter_gpumem.render.export import Source, history_json, history_page
+from jupyter_gpumem.render.export import Source, history_json, history_page, write_whole
 from jupyter_gpumem.render.labels import clip
 
 PASSED, FAILED, NOT_RUN = 0, 1, 2
@@ -128,3 +131,24 @@ def _tell(outcome: session.Outcome, source: Source, results: Results) -> None:
         shown = "\n".join(filter(None, [text.findings_text(report.findings), *report.problems]))
     if shown:
         print(f"\n{shown}\n", flush=True)
+
+
+def _figures(report: Report | None) -> str:
+    if report is None:
+        return "not recorded"
+    changes = (f"{device_label(name)} {format_change(it.change)}" for name, it in wording.used_devices(report).items())
+    status, seconds = report.cell.status, report.cell.seconds
+    return ", ".join([*[status] * (status != "ok"), *([] if seconds is None else [f"{seconds:.1f} s"]), *changes])
+
+
+def _save(path: Path | None, content: Callable[[], str], force: bool) -> str | None:
+    try:
+        if path is not None:
+            write_whole(path, content(), force)
+    except OSError as error:
+        return f"cannot write {path}: {(cause := error.strerror or str(error))[:1].lower()}{cause[1:]}."
+    return None
+
+
+def _say(line: str, end: str = "\n") -> None:
+    print(escaped(line), end=end, file=sys.stderr, flush=True)

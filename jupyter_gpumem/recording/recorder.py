@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from jupyter_gpumem.model.evidence import Amounts, Code, Snapshot
 from jupyter_gpumem.model.findings import merge
@@ -226,18 +226,18 @@ class Recorder:
         pacer = Pacer(span, self.options.warn_above, thorough or is_awaited)
         return Run(code, thorough, span, pacer, _graph_clock(), guard, is_awaited=is_awaited)
 
+    def _capture(self, run: Run, **how: Any) -> Snapshot:
+        from jupyter_gpumem.recording.snapshots.capture import capture
+
+        return capture(self.workspace, run.span, self.snapshot, run.names, self._unexplained, **how)
+
     def _scan_running(self, run: Run, stack: Stack) -> None:
         from jupyter_gpumem.advisor.rules import all_rules
-        from jupyter_gpumem.recording.snapshots.capture import capture
 
         all_rules()  # so that importing them does not count against the cell's share of time for scans
         memory, started = self._memory(run.span), clock.thread_time()
-        snapshot = capture(
-            self.workspace,
-            run.span,
-            self.snapshot,
-            run.names,
-            self._unexplained,
+        snapshot = self._capture(
+            run,
             budget_s=run.pacer.budget_s,
             running=stack,
         )
@@ -280,15 +280,9 @@ class Recorder:
         enclosing = self.workspace.enclosing()
 
         def diagnose() -> None:
-            from jupyter_gpumem.recording.snapshots.capture import capture
-
             started = clock.thread_time()
-            snapshot = capture(
-                self.workspace,
-                run.span,
-                self.snapshot,
-                run.names,
-                self._unexplained,
+            snapshot = self._capture(
+                run,
                 budget_s=min(budget_s, _FULL_BUDGET_S),
                 thorough=run.inspected,
                 enclosing=enclosing,

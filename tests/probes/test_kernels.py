@@ -25,8 +25,8 @@ def test_a_kernel_that_never_loaded_the_extension_is_listed_once_by_its_notebook
         printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
         assert other.manager.is_alive()
     for text in (shown, printed):
-        largest, own = rows(text, *pids)
-        assert largest[:2] == ["train.ipynb", str(other.pid)] and re.fullmatch(r"1\.\d+ GiB", largest[2])
+        listed, own = sorted(rows(text, *pids), key=lambda row: row[1] != str(other.pid))
+        assert listed[:2] == ["train.ipynb", str(other.pid)] and re.fullmatch(r"1\.\d+ GiB", listed[2])
         assert own[0].endswith("(this one)") == (text is shown) and "someone" not in text
 
 

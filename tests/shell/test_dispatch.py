@@ -9,7 +9,7 @@ from tests.shell.common import SETUP
     [
         ("%gpumem tpo", "Did you mean 'top'?"),
         ("%gpumem top many", "needs a number"),
-        ("%gpumem why", "takes one name"),
+        ("%gpumem why", "takes one or more names"),
         ("%gpumem diff 1", "two cells"),
         ("%gpumem diff 999 1", "cell [999] was not recorded"),
         ("%gpumem fix 0", "needs a number"),

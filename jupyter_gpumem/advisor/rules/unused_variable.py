@@ -66,7 +66,9 @@ class Group:
 
 def check(evidence: Evidence) -> Iterator[Claim]:
     device = evidence.failed_device
-    if evidence.recent_cells is None and device is None:
+    limit = (device and evidence.memory[device].limit) or 0
+    held = sum(it.owned.get(device or "", 0) for it in evidence.snapshot.holdings if it.root.kind == "global")
+    if evidence.recent_cells is None and not 4 * held >= limit > 0:
         return
     plain = {it.path for it in evidence.snapshot.holdings if it.kind in _PLAIN_DATA and not it.steps}
     history = uses(evidence.cells, plain)
@@ -75,7 +77,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         recent = evidence.recent_cells or usual
         for group in _groups(evidence, history[-recent:], None):
             yield Claim(_note(group, evidence, history, recent))
-    elif device is not None and (limit := evidence.memory[device].limit):
+    else:
         for recent in dict.fromkeys((usual, 1)):
             groups = _groups(evidence, history[-recent:], device)
             if 4 * sum(it.bytes for it in groups) >= limit:

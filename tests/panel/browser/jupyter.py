@@ -15,12 +15,6 @@ import nbformat
 from tests.support.kernel import QUIET, ROOT, wait_until
 
 LOAD = "%load_ext jupyter_gpumem"
-MODEL = """import os, time, torch
-model = torch.nn.Sequential(*[torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Tanh()) for _ in range(8)])
-batches = [torch.randn(512, 256) for _ in range(24)]"""
-LEAK = """scores = []
-for batch in batches:
-    scores.append(model(batch).mean())  # one number for each batch"""
 # Keeps changing for as long as the test wants, in bounded space, so that nothing depends on the machine's speed.
 BUSY = """import os, time
 blocks = []

@@ -5,21 +5,15 @@ import re
 import nbformat
 import pytest
 
-from tests.panel.browser.jupyter import BUSY, LEAK, LOAD, MODEL, button, ram_figure
+from tests.panel.browser.jupyter import BUSY, LOAD, button, ram_figure
 from tests.support.kernel import wait_until
+from tests.support.leaks import LEAK, MODEL, TRAINING
 
 expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = [pytest.mark.browser, pytest.mark.parametrize("host", ["lab", "notebook"])]
 
 VIEWS = "rows = []\nfor k in range(count):\n    rows.append(np.ones(2**21)[:4])"
 NUMPY = "import os, numpy as np\ncount = 6"
-TRAINING = """optimizer = torch.optim.SGD(model.parameters(), 0.01)
-history = []
-for batch in batches:
-    optimizer.zero_grad()
-    model(batch).mean().backward()
-    optimizer.step()
-    history.append(model(batch).std())"""
 DIES = """import os, time
 {name} = [b"x" * 2**20 for _ in range({size})]
 while not os.path.exists("enough"):

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.panel.browser.jupyter import BUSY, LEAK, MODEL, ram_figure, wait_for_changes
+from tests.panel.browser.jupyter import BUSY, ram_figure, wait_for_changes
 from tests.support.kernel import ROOT, Kernel
+from tests.support.leaks import LEAK, MODEL
 
 expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = pytest.mark.browser

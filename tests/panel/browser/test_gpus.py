@@ -5,8 +5,9 @@ import re
 
 import pytest
 
-from tests.panel.browser.jupyter import LEAK, LOAD, MODEL
+from tests.panel.browser.jupyter import LOAD
 from tests.support.kernel import ROOT
+from tests.support.leaks import LEAK, MODEL
 
 expect = pytest.importorskip("playwright.sync_api").expect
 PYTHON = os.environ.get("GPUMEM_CUDA_PYTHON")

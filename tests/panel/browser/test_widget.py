@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.panel.browser.jupyter import BUSY, LEAK, LOAD, MODEL, ram_figure, wait_for_changes
+from tests.panel.browser.jupyter import BUSY, LOAD, ram_figure, wait_for_changes
+from tests.support.leaks import LEAK, MODEL
 
 expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = pytest.mark.browser

@@ -5,23 +5,14 @@ import textwrap
 import pytest
 
 from tests.support.kernel import MIB
+from tests.support.leaks import MODEL, TRAINING
 
-MODEL = """import gc, time, torch
-model = torch.nn.Sequential(*[torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Tanh()) for _ in range(8)])
-batches = [torch.randn(512, 256) for _ in range(24)]"""
 LOOP = "for batch in batches:\n    scores.append(model(batch).mean())"
 LEAK = f"scores = []\n{LOOP}"
 FUNCTION = """def evaluate():
     outputs = [model(batch).mean() for batch in batches]
     time.sleep(0.3)
     return float(sum(outputs).detach())"""
-TRAINING = """optimizer = torch.optim.SGD(model.parameters(), 0.01)
-history = []
-for batch in batches:
-    optimizer.zero_grad()
-    model(batch).mean().backward()
-    optimizer.step()
-    history.append(model(batch).std())"""
 
 
 class Cells:
