@@ -109,7 +109,7 @@ class OpenFindings:
         old, again = entry.finding, _same_fault(entry.finding, report.findings, new)
         if entry.file and entry.file != file_code(entry.file.file or ""):
             entry.change = max(entry.change, Change.CODE)
-        if old.cause and entry.is_under_way and not entry.has_steps_left:  # its steps stand in for an earlier edit
+        if old.cause and entry.is_taken_up and not entry.has_steps_left:  # its steps stand in for an earlier edit
             entry.change = max(entry.change, Change.CODE)
         found = verdict(entry, again, report, snapshot, faint)
         is_wanted = old.severity == "warning" or entry.change == Change.OFFERED
