@@ -8,6 +8,8 @@ import type { Notice, Shown } from "../view/panel";
 import { Badges } from "./badges";
 
 const WAITING = "Waiting for the kernel. If a cell was already running, the figures arrive when it ends.";
+const MOST_GREETINGS = 10;
+const GREETING_PAUSE_MS = 3000;
 const LOAD = "get_ipython().extension_manager.load_extension('jupyter_gpumem')";
 
 interface Evaluated {
@@ -160,6 +162,7 @@ export class Link {
       const death = this.beforeRestart ?? (this.state === "unknown" ? this.death : this.lastKnown());
       this.forget();
       this.death = death;
+      this.announceAgain(MOST_GREETINGS);
     } else if (status === "restarting") {
       // A kernel that has died also passes through this status, before "autorestarting" tells the two apart.
       const known = this.lastKnown();
@@ -171,6 +174,16 @@ export class Link {
       this.beforeRestart = null;
     }
     this.listener.changed();
+  }
+
+  /** Jupyter can lose the first messages to a kernel that it has restarted by itself. */
+  private announceAgain(times: number): void {
+    setTimeout(() => {
+      if (times > 0 && this.state === "unknown" && !this.panel.isDisposed) {
+        this.announce();
+        this.announceAgain(times - 1);
+      }
+    }, GREETING_PAUSE_MS);
   }
 
   /** The last figures may be the only trace of what killed the kernel. What it told of an earlier one is left out. */

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import nbformat
 
-from tests.support.kernel import QUIET, ROOT, wait_until
+from tests.support.kernel import QUIET, ROOT
 
 LOAD = "%load_ext jupyter_gpumem"
 # Keeps changing for as long as the test wants, in bounded space, so that nothing depends on the machine's speed.
@@ -165,11 +165,7 @@ class Notebook:
     def await_next_kernel(self):
         """After the kernel's death."""
         self.page.locator(".jp-Dialog .jp-mod-accept").click()
-        # Jupyter can miss the new kernel's first status, and then shows none until it has sent another request.
-        ask = "const { kernel } = panel.sessionContext.session; kernel.requestKernelInfo().catch(() => {})"
-        wait_until(
-            lambda: self.js(f"{ask}; await new Promise(r => setTimeout(r, 300)); return kernel.status == 'idle'")
-        )
+        self.wait_until_idle()
 
     def end_busy_cell(self):
         (self.path.parent / "enough").touch()
