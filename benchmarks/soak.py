@@ -8,6 +8,7 @@ import random
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 
 from tests.support.kernel import Kernel
 
@@ -77,6 +78,13 @@ def run(kernel, code, interrupt_after_s=None):
                 return shown, error
 
 
+def discard_replies(kernel):
+    """An interrupt while ipykernel sends a reply tears it, also in a bare kernel, and its signature is then wrong."""
+    while kernel.client.shell_channel.msg_ready():
+        with suppress(ValueError):
+            kernel.client.get_shell_msg()
+
+
 def main(cells=2000, seed=0):
     generator, errors, started = random.Random(seed), Counter(), time.monotonic()
     with Kernel() as kernel:
@@ -90,6 +98,7 @@ def main(cells=2000, seed=0):
             if number % CHECK_EVERY == 0:
                 for code in RELEASE:
                     run(kernel, code)
+                discard_replies(kernel)
                 if alive := kernel.value("sum(it() is not None for it in references)"):
                     sys.exit(f"After cell {number}, {alive} deleted arrays are still alive.")
         steps, watched = kernel.value("[sum(steps), len(references)]")
