@@ -11,10 +11,12 @@ import torch
 from jupyter_gpumem.model.estimate import Budget
 from jupyter_gpumem.model.sizes import format_size
 from jupyter_gpumem.planner.tracing.allocator import runs_within
+from jupyter_gpumem.planner.tracing.as_cuda import Kernels
 from jupyter_gpumem.planner.tracing.timeline import Step
+from jupyter_gpumem.planner.tracing.workspaces import cublas_workspace
 from jupyter_gpumem.probes.counters.limits import ram_limit
 from jupyter_gpumem.probes.counters.nvml import Nvml
-from jupyter_gpumem.sizing.cards import COMMON, FULL_SHARE, OVERHEAD_BYTES, USABLE_SHARE, Card
+from jupyter_gpumem.sizing.cards import COMMON, FULL_SHARE, OVERHEAD_BYTES, USABLE_SHARE, Card, has_bfloat16
 
 _IN_USE = "less what else is in use"
 
@@ -22,7 +24,7 @@ _IN_USE = "less what else is in use"
 class Room(NamedTuple):
     budget: Budget
     on_cuda: bool = True
-    has_bfloat16: bool | None = None
+    generation: int | None = None
 
     @property
     def bytes(self) -> int:
@@ -47,11 +49,11 @@ class Room(NamedTuple):
 
 def empty_card(card: Card) -> Room:
     source = f"an empty {card.name or 'card of that size'}, less {format_size(OVERHEAD_BYTES)} for CUDA itself"
-    return Room(Budget(card.bytes, max(0, card.bytes - OVERHEAD_BYTES), source, card.name), True, card.has_bfloat16)
+    return Room(Budget(card.bytes, max(0, card.bytes - OVERHEAD_BYTES), source, card.name), True, card.generation)
 
 
 def smallest_card(step: Step, needs_bfloat16: bool = False) -> str | None:
-    cards = (it for it in COMMON if it.has_bfloat16 or not needs_bfloat16)
+    cards = (it for it in COMMON if has_bfloat16(it.generation) or not needs_bfloat16)
     return next((it.name for it in cards if empty_card(it).fits_easily(step)), None)
 
 
@@ -69,7 +71,7 @@ def room_on(device: torch.device, held_bytes: int) -> Room:
     others = max(0, torch.cuda.memory_allocated(device) - held_bytes)
     usable = min(allowed, free + torch.cuda.memory_reserved(device)) - others
     budget = Budget(allowed, max(0, usable), f"{device}, {_IN_USE}")
-    return Room(budget, True, torch.cuda.get_device_properties(device).major >= 8)
+    return Room(budget, True, torch.cuda.get_device_properties(device).major)
 
 
 def room_on_this_gpu() -> Room | None:
@@ -83,4 +85,17 @@ def room_on_this_gpu() -> Room | None:
         return None
     usable = max(0, card.total - OVERHEAD_BYTES - (card.used or 0))
     source = f"this machine's {name}, less {format_size(OVERHEAD_BYTES)} for CUDA itself and what is in use"
-    return Room(Budget(card.total, usable, source), True, (generation or 0) >= 8)
+    return Room(Budget(card.total, usable, source), True, generation or 0)
+
+
+def generation_here() -> int | None:
+    """Of this machine's GPU. It starts nothing there."""
+    if torch.cuda.is_initialized():
+        return int(torch.cuda.get_device_properties(torch.cuda.current_device()).major)
+    with closing(Nvml()) as nvml:
+        return (nvml.first_visible() or ("", "", None))[2]
+
+
+def kernels_of(generation: int | None) -> Kernels:
+    """A card that is only a size is taken to have bfloat16, and the workspaces of the card that is here."""
+    return Kernels(has_bfloat16(generation) is not False, cublas_workspace(generation or generation_here()))

@@ -14,12 +14,11 @@ from jupyter_gpumem.model.estimate import Budget, Prediction
 from jupyter_gpumem.model.report import RAM
 from jupyter_gpumem.model.sizes import format_size
 from jupyter_gpumem.planner.batches import MOST, Batches
-from jupyter_gpumem.planner.budget import Room, empty_card, room_in_ram, room_on, smallest_card
+from jupyter_gpumem.planner.budget import Room, empty_card, kernels_of, room_in_ram, room_on, smallest_card
 from jupyter_gpumem.planner.outlook import outlook
 from jupyter_gpumem.planner.own_ways import OwnWays
 from jupyter_gpumem.planner.progress import Progress
 from jupyter_gpumem.planner.result import Estimate
-from jupyter_gpumem.planner.tracing.as_cuda import Kernels
 from jupyter_gpumem.planner.tracing.timeline import Step
 from jupyter_gpumem.planner.tracing.tracer import Tracer
 from jupyter_gpumem.sizing.cards import Card, parse_memory
@@ -41,7 +40,7 @@ class OwnStep:
     ) -> None:
         _check(step, model, optimizer, target)
         card = None if memory is None else parse_memory(memory)
-        kernels = Kernels(has_bfloat16=not (card and card.has_bfloat16 is False))
+        kernels = kernels_of(card and card.generation)
         self.tracer = Tracer(step, model, optimizer, "cuda" if card and card.name else target, measure, kernels)
         self.room = _room(self.tracer, card, ram_limit_bytes)
 

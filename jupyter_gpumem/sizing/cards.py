@@ -18,35 +18,40 @@ _LEAST_BYTES = 200_000  # a smaller number is a card's size in GiB or MiB
 class Card(NamedTuple):
     name: str  # empty where only the size is known
     bytes: int  # as `nvidia-smi` shows it
-    has_bfloat16: bool | None = None  # it is of the A100's generation or a later one
+    generation: int | None = None  # the major number of its compute capability
 
 
-def _cards(*rows: tuple[str, int, bool]) -> tuple[Card, ...]:
-    return tuple(Card(name, size * MIB, has_bfloat16) for name, size, has_bfloat16 in rows)
+def has_bfloat16(generation: int | None) -> bool | None:
+    """It came with the A100, as flash attention did."""
+    return None if generation is None else generation >= 8
+
+
+def _cards(*rows: tuple[str, int, int]) -> tuple[Card, ...]:
+    return tuple(Card(name, size * MIB, generation) for name, size, generation in rows)
 
 
 # Those that Colab and the clouds rent out, from the smallest up.
 COMMON = _cards(
-    ("T4", 15360, False),
-    ("L4", 23034, True),
-    ("A100-40GB", 40960, True),
-    ("L40S", 46068, True),
-    ("A100-80GB", 81920, True),
-    ("H200", 143771, True),
+    ("T4", 15360, 7),
+    ("L4", 23034, 8),
+    ("A100-40GB", 40960, 8),
+    ("L40S", 46068, 8),
+    ("A100-80GB", 81920, 8),
+    ("H200", 143771, 9),
 )
 _OTHERS = _cards(
-    ("P100", 16384, False),
-    ("V100-16GB", 16384, False),
-    ("V100-32GB", 32768, False),
-    ("A10", 23028, True),
-    ("A10G", 23028, True),
-    ("H100-80GB", 81559, True),
-    ("RTX 3060", 12288, True),
-    ("RTX 3090", 24576, True),
-    ("RTX 4060", 8188, True),
-    ("RTX 4090", 24564, True),
-    ("RTX 5090", 32607, True),
-    ("RTX A6000", 49140, True),
+    ("P100", 16384, 6),
+    ("V100-16GB", 16384, 7),
+    ("V100-32GB", 32768, 7),
+    ("A10", 23028, 8),
+    ("A10G", 23028, 8),
+    ("H100-80GB", 81559, 9),
+    ("RTX 3060", 12288, 8),
+    ("RTX 3090", 24576, 8),
+    ("RTX 4060", 8188, 8),
+    ("RTX 4090", 24564, 8),
+    ("RTX 5090", 32607, 12),
+    ("RTX A6000", 49140, 8),
 )
 
 

@@ -30,14 +30,18 @@ LLAMA = """LlamaConfig(vocab_size=4000, hidden_size=256, intermediate_size=512, 
     num_attention_heads=8, num_key_value_heads=2)"""
 
 
-@pytest.mark.parametrize("config", [GPT2, LLAMA], ids=["gpt2", "llama"])
-def test_predictions_match_the_allocator(config):
-    with Kernel(extension=False) as kernel:
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [(GPT2, {}), (LLAMA, {}), (GPT2, {"SIMULATED_GPU_SM": "90"}), (GPT2, {"CUBLAS_WORKSPACE_CONFIG": ":4096:16"})],
+    ids=["gpt2", "llama", "hopper", "a workspace that the user has set"],
+)
+def test_predictions_match_the_allocator(config, settings):
+    with Kernel(settings, extension=False) as kernel:
         kernel.ok(SETUP.format(config=config))
         kernel.ok("laptop = plan(batch=16, target='cuda')")
         assert not kernel.value("torch.cuda.is_initialized()")
         kernel.ok("model.cuda(); before = torch.cuda.max_memory_allocated(); device = plan(batch=16)")
-        assert kernel.value("torch.cuda.max_memory_allocated() - before") == 0
+        assert kernel.value("torch.cuda.max_memory_allocated() - before") <= 512  # torch 2.11 makes one number there
         kernel.ok("measured = plan(batch=16, measure=True)")
         full, half = kernel.value("peak(batch=16)"), kernel.value("peak(batch=16, half=True)")
         for name in ("laptop", "device", "measured"):
@@ -46,6 +50,22 @@ def test_predictions_match_the_allocator(config):
             assert said["peak_bytes"] == pytest.approx(full, rel=0.05), name
             assert ways["mixed-precision"] == pytest.approx(half, rel=0.05), name
             assert ways["checkpointing"] < full, name
+
+
+@pytest.mark.parametrize(("query", "bias"), [("x", "bias.mT"), ("x", "bias.mT > 0"), ("x.mT.contiguous().mT", "None")])
+def test_attention_on_a_transposed_tensor_is_predicted_with_its_table_of_scores(query, bias):
+    with Kernel(extension=False) as kernel:
+        kernel.ok(SETUP.format(config=GPT2))
+        kernel.ok(f"""
+            model = torch.nn.Linear(64, 64)
+            optimizer = torch.optim.SGD(model.parameters())
+            def step(batch):
+                x, bias = model(torch.ones(batch, 4, 512, 64, device="cuda")), torch.ones(512, 512, device="cuda")
+                return torch.nn.functional.scaled_dot_product_attention({query}, x, x, {bias}).sum()
+            laptop = plan(batch=64, target="cuda")
+            model.cuda()
+        """)
+        assert kernel.value("laptop.peak_bytes") == pytest.approx(kernel.value("peak(batch=64)"), rel=0.05)
 
 
 def test_the_largest_batch_runs_in_what_is_left_and_a_quarter_more_does_not():

@@ -16,7 +16,7 @@ from jupyter_gpumem.model.quiet import libraries_silenced
 from jupyter_gpumem.model.sizes import counted
 from jupyter_gpumem.planner import outlook, search
 from jupyter_gpumem.planner.batches import Batches
-from jupyter_gpumem.planner.budget import Room, empty_card, room_on_this_gpu, smallest_card
+from jupyter_gpumem.planner.budget import Room, empty_card, kernels_of, room_on_this_gpu, smallest_card
 from jupyter_gpumem.planner.configs import heads
 from jupyter_gpumem.planner.configs.job import OPTIMIZERS, Job, PlanError
 from jupyter_gpumem.planner.configs.source import find_source
@@ -24,9 +24,8 @@ from jupyter_gpumem.planner.configs.traces import Traces, shares_keys
 from jupyter_gpumem.planner.configs.ways import JobWays
 from jupyter_gpumem.planner.progress import Progress, Say
 from jupyter_gpumem.planner.result import Estimate
-from jupyter_gpumem.planner.tracing.as_cuda import Kernels
 from jupyter_gpumem.planner.tracing.errors import TraceError
-from jupyter_gpumem.sizing.cards import Card
+from jupyter_gpumem.sizing.cards import Card, has_bfloat16
 
 _USUAL_LENGTH, _USUAL_NEW_TOKENS = 512, 256
 _AS_ASKED: frozenset[str] = frozenset()
@@ -39,16 +38,17 @@ class Plan:
             self._source = find_source(model, say)
             config = self._source.config
             self._head = heads.head_of(config)
-            # A CPU build is not the torch that will run the job, so its version says nothing.
-            kernels = Kernels() if torch.version.cuda else Kernels(fuses_groups=True)
-            has_bfloat16 = self._room.has_bfloat16 if self._room else None
-            self._traces = Traces(self._source, self._head, kernels._replace(has_bfloat16=has_bfloat16 is not False))
+            generation = self._room.generation if self._room else None
+            kernels = kernels_of(generation)
+            if not torch.version.cuda:  # a CPU build is not the torch that will run the job
+                kernels = kernels._replace(fuses_groups=True)
+            self._traces = Traces(self._source, self._head, kernels)
             say("Building the model with no weights")
             try:
                 self._model = self._traces.built(job.dtype, job.lora).model
                 self._job = job = _completed(job, self._head, self._model)
                 self._traces.new_tokens, self._traces.say = job.new_tokens, say
-                self._ways = JobWays(self._source, self._head, job, self._traces, bool(has_bfloat16))
+                self._ways = JobWays(self._source, self._head, job, self._traces, bool(has_bfloat16(generation)))
                 self._batches = Batches(partial(self._traces.exact, self._ways.recipe(_AS_ASKED)))
                 self._step = self._batches.at(job.batch)
             except TraceError as error:
@@ -131,10 +131,10 @@ class Plan:
         job, config, room = self._job, self._source.config, self._room
         if room is None:
             yield 'No NVIDIA GPU was found here. To see whether it fits, give a card or size as `memory`, like "T4".'
-        if job.dtype == "bfloat16" and room and not room.has_bfloat16:
+        if job.dtype == "bfloat16" and room and not has_bfloat16(room.generation):
             yield (
                 "This takes a card that computes in bfloat16, which a T4 or a V100 does not."
-                if room.has_bfloat16 is None
+                if room.generation is None
                 else "This card does not compute in bfloat16, so float16 is faster and takes less."
             )
         if job.dtype == "float16" and job.trains and not job.lora:
@@ -165,7 +165,7 @@ def _room(card: Card | None) -> Room | None:
     if card is None:
         return here
     is_this_card = here and abs(here.budget.limit_bytes - card.bytes) < card.bytes / 10
-    return empty_card(card._replace(has_bfloat16=here.has_bfloat16) if here and is_this_card else card)
+    return empty_card(card._replace(generation=here.generation) if here and is_this_card else card)
 
 
 def _completed(job: Job, head: heads.Head, model: Any) -> Job:

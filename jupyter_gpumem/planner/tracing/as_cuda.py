@@ -26,9 +26,10 @@ _IN_FLOAT32 = {
 
 
 class Kernels(NamedTuple):
-    """What decides whether attention is fused, or builds its whole table of scores."""
+    """What differs between cards and versions of torch. Attention is either fused, or builds its table of scores."""
 
-    has_bfloat16: bool = True  # flash attention came with the same cards
+    has_bfloat16: bool  # flash attention came with the same cards
+    workspace_bytes: int  # of cuBLAS, for each thread
     # Heads that share their keys. Before, only flash attention took them, which needs half precision.
     fuses_groups: bool = _FUSES_GROUPS
 
@@ -90,11 +91,13 @@ def _attention(
         query, key, value, mask = map_tensors(
             lambda tensor: tensor.to(low) if tensor.is_floating_point() else tensor, (query, key, value, mask)
         )
+    has_dense_rows = all(it.stride(-1) == 1 for it in (query, key, value, mask) if it is not None)
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, -torch.inf)
     grouped = enable_gqa and query.shape[-3] != key.shape[-3]
     fused = (
         query.dim() == 4
+        and has_dense_rows
         and query.dtype is not torch.float64
         and all(tensor.shape[-1] * tensor.element_size() % 16 == 0 for tensor in (query, value))
         and (query.dtype is not torch.bfloat16 or kernels.has_bfloat16)
@@ -105,7 +108,7 @@ def _attention(
             return _unfused_attention(query, key, value, mask, dropout_p, is_causal, scale)
         if mask is not None:
             keys = key.shape[-2]
-            if any(stride % _MASK_ALIGNMENT for stride in mask.stride()[:-1]) or mask.stride(-1) != 1:
+            if any(stride % _MASK_ALIGNMENT for stride in mask.stride()[:-1]):
                 mask = functional.pad(mask, (0, _MASK_ALIGNMENT - mask.shape[-1] % _MASK_ALIGNMENT))[..., :keys]
             mask = mask.expand(*query.shape[:-1], keys)
         if grouped and not _FUSES_GROUPS:  # this torch's operation cannot go back through shared keys

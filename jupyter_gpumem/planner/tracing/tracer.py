@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch._subclasses import fake_tensor
 
-from jupyter_gpumem.model.sizes import KIB, MIB
 from jupyter_gpumem.planner.tracing.as_cuda import AsCuda, Kernels, autocast_redirected
 from jupyter_gpumem.planner.tracing.errors import NO_GPU, TraceError
 from jupyter_gpumem.planner.tracing.files import FileGuard
@@ -30,8 +29,6 @@ from jupyter_gpumem.planner.tracing.tracker import Tracker, storage_key, tensors
 Variant = Callable[[], AbstractContextManager[object]]
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
-_WORKSPACE_BYTES = 8 * MIB + 128 * KIB
-_USUAL_KERNELS = Kernels()
 _LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), str(Path(__file__).parent))
 
 
@@ -43,7 +40,7 @@ class Tracer:
         optimizer: torch.optim.Optimizer | None,
         target: str | None,
         measure: bool,
-        kernels: Kernels = _USUAL_KERNELS,
+        kernels: Kernels,
         says_no: bool = False,
     ) -> None:
         """With `says_no`, `if tensor:` is false. That suits a library's checks for padding, NaN and the last token."""
@@ -169,7 +166,7 @@ class Tracer:
     def _workspaces(self, passes: list[Block]) -> list[Block]:
         """cuBLAS takes one at the first product of the forward thread and of the backward thread, for good."""
         first = {block.phase: block for block in reversed(passes) if self.for_cuda and block.operation in _PRODUCTS}
-        return [Block(_WORKSPACE_BYTES, "other", born=block.born + 0.25) for block in first.values()]
+        return [Block(self._kernels.workspace_bytes, "other", born=block.born + 0.25) for block in first.values()]
 
     def _trace_update(self, optimizer: Any, trained: frozenset[int]) -> tuple[list[Block], list[Block]]:
         """The optimizer's state and the scratch of its second step. Always on fake tensors: no weight is written."""

@@ -167,6 +167,8 @@ class Tracker(TorchDispatchMode):
                 for tensor in tensors_in(result):
                     if tensor.layout is torch.strided and storage_key(tensor) not in old:
                         self._note(tensor, func.overloadpacket.__name__.strip("_"))
+            if func is aten._softmax_backward_data.default and not self.in_ram:  # CUDA first multiplies its arguments
+                self._note(self.fake_like(result), "softmax_backward_data")
             if self.in_ram and func in _CONVOLUTIONS:
                 self.allow(convolution_scratch([*inputs, *tensors_in(result)]))
         return result

@@ -1,15 +1,27 @@
-"""Allowances for memory that oneDNN and cuDNN take inside one operation, where no trace can see it."""
+"""Allowances for memory that oneDNN, cuBLAS and cuDNN take inside one operation, where no trace can see it."""
 
 from __future__ import annotations
 
+import os
+import re
 from typing import Any
 
 import torch
+
+from jupyter_gpumem.model.sizes import KIB
 
 # Per layer and direction, in multiples of the layer's output. oneDNN keeps the gates, the states and the gradients
 # of both, and pads the states to the input's width. `tests/planner/test_workspaces.py` holds the LSTM's against real
 # steps. cuDNN keeps the gates and the states, and has not been measured.
 RECURRENT = {torch.lstm: 16, torch.gru: 12, torch.rnn_tanh: 6, torch.rnn_relu: 6}
+
+
+def cublas_workspace(generation: int | None) -> int:
+    """As torch chooses it. Notebooks that want deterministic results set the variable."""
+    pattern = r":(\d+):(\d+)"
+    usual = ":4096:8" if (generation or 0) >= 9 else ":4096:2:16:8"
+    chunks = re.findall(pattern, os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")) or re.findall(pattern, usual)
+    return sum(int(size) * KIB * int(count) for size, count in chunks)
 
 
 def recurrent_workspace(function: Any, arguments: tuple[Any, ...], on_cuda: bool) -> int:
