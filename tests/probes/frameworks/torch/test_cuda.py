@@ -70,3 +70,11 @@ def test_a_history_that_a_library_records_is_left_on(notebook, before):
     is_on = notebook.value("torch._C._cuda_isHistoryEnabled()")
     notebook.ok("record(None)")
     assert is_on
+
+
+def test_free_hands_back_the_pinned_ram_that_torch_keeps(notebook):
+    notebook.ok("import torch\ntorch.ones(1, device='cuda')\npinned = torch.ones(2**26).pin_memory()")
+    notebook.ok("del pinned")
+    kept = device(notebook, "ram")["rss"]
+    notebook.ok("%gpumem free --cache")
+    assert kept - device(notebook, "ram")["rss"] > 240 * MIB

@@ -99,6 +99,9 @@ class TorchCuda(Backend):
     def empty_cache(self) -> None:
         if cuda := _started(self._module):
             cuda.empty_cache()
+            # Pinned RAM has a cache of its own. `torch.accelerator` has a public call for it only in later versions.
+            if self._kind == "cuda" and (empty_pinned := getattr(sys.modules["torch"]._C, "_host_emptyCache", None)):
+                empty_pinned()
 
     def _card(self, index: int, reserved: int, fresh: bool) -> Card:
         now, known = clock.monotonic(), self._cards.get(index)
