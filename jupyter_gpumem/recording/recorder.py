@@ -236,15 +236,17 @@ class Recorder:
 
         all_rules()  # so that importing them does not count against the cell's share of time for scans
         memory, started = self._memory(run.span), clock.thread_time()
-        snapshot = self._capture(
-            run,
-            budget_s=run.pacer.budget_s,
-            running=stack,
-        )
+        room = min(((it.limit or sys.maxsize) - (it.metered or 0) for it in memory.values()), default=sys.maxsize)
+        if run.latest is None and run.pacer.is_slight(room):  # an ordinary training step needs no walk of the variables
+            step = self.workspace.scan_in_flight(stack, run.pacer.budget_s)
+            if step and run.pacer.is_one_pass(step):
+                run.peak_saved_bytes = larger(run.peak_saved_bytes, step.saved_bytes)
+                run.pacer.scanned(clock.thread_time() - started, step, False, room)
+                return
+        snapshot = self._capture(run, budget_s=run.pacer.budget_s, running=stack)
         findings = self._diagnosis.during_cell(snapshot, run.cell(), memory)
         run.add_scan(snapshot)
         run.early_warning = run.trend.add(run.span.seconds, snapshot, findings, memory)
-        room = min(((it.limit or sys.maxsize) - (it.metered or 0) for it in memory.values()), default=sys.maxsize)
         has_warned = any(it.severity == "warning" for it in self._diagnosis.passing)
         run.pacer.scanned(clock.thread_time() - started, snapshot, has_warned, room)
         self._tell("scan")

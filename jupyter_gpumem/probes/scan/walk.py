@@ -9,7 +9,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
 from types import FrameType, SimpleNamespace, TracebackType
 from typing import Any
@@ -45,9 +45,25 @@ class Walk:
         self._sift_up_to = sys.maxsize if thorough else 1_000_000 if is_fresh else 20_000
         self._seen: set[int] = set()
         self._queue: deque[tuple[Children, Position]] = deque()
+        self._put_off: dict[Callable[[Walk, list[Any]], None], list[Any]] = {}
 
     def run(self, root: Root, value: object) -> Iterator[None]:
         """Breadth first, so each object is found by its shortest path. Yields after the root, and after each turn."""
+        for _ in self._turns(root, value):
+            self._catch_up()
+            yield
+        self._catch_up()
+
+    def put_off(self, read: Callable[[Walk, list[Any]], None], item: object) -> None:
+        """For what is cheaper in bulk: `read` gets all such items at the end of this turn."""
+        self._put_off.setdefault(read, []).append(item)
+
+    def _catch_up(self) -> None:
+        while self._put_off:
+            read, items = self._put_off.popitem()
+            read(self, items)
+
+    def _turns(self, root: Root, value: object) -> Iterator[None]:
         kind_of, ledger, seen, visited = self.kinds.of, self.ledger, self._seen, 0
         kind = kind_of(value)
         self._try(value, kind, Position(ledger.open_tally(root, (), value, kind), (), Split.ALL))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from jupyter_gpumem.model.evidence import Snapshot
+from jupyter_gpumem.model.evidence import Snapshot, total
 from jupyter_gpumem.model.sizes import MIB
 from jupyter_gpumem.recording.live.sampler import SHORTEST_WAIT_S
 from jupyter_gpumem.recording.span import Span
 
 _GROWTH_BETWEEN_SCANS = 0.2  # of the graph that the last scan saw
 _FIRST_REPEAT_S = 4.0
+_SMALL_SHARE = 0.02  # of the memory that is left
 _LARGE_GROWTH_BYTES = 128 * MIB
 _CLIMB_S = 0.05  # for so long after a new high, another is likely
 _USUAL_WAIT_S, _LONGEST_WAIT_S = 0.06, 0.25
@@ -58,6 +59,20 @@ class Pacer:
             if has_budget and seconds >= self._repeat_at_s:
                 return True
         return False
+
+    def is_slight(self, room_bytes: int) -> bool:
+        """Whether the cell is young and has taken little, and nobody waits for its report."""
+        is_small = all(self.rise(it) < _SMALL_SHARE * room_bytes for it in self._span.latest)
+        return is_small and not self._thorough and self._span.seconds < _FIRST_REPEAT_S
+
+    def is_one_pass(self, snapshot: Snapshot) -> bool:
+        """Whether a single forward pass explains the growth on every device."""
+        graphs = [it.graph for it in snapshot.holdings if it.graph]
+        if snapshot.truncated or not snapshot.saved_bytes or any(it.passes != 1 for it in graphs):
+            return False
+        saved = total(it for it in snapshot.parts if it.is_graph)
+        rises = {it: self.rise(it) for it in self._span.latest}
+        return all(abs(rise - saved.get(it, 0)) <= max(rise, self._first_bytes) / 4 for it, rise in rises.items())
 
     def scanned(self, cost_s: float, snapshot: Snapshot, has_warned: bool, room_bytes: int) -> None:
         piles_up = any(it.graph and it.graph.passes != 1 for it in snapshot.holdings)

@@ -92,6 +92,14 @@ class Workspace:
             running=bool(running),
         )
 
+    def scan_in_flight(self, running: Stack, budget_s: float) -> Snapshot | None:
+        """Only the newest tensors and their graphs. None unless a model in training mode is at work."""
+        from jupyter_gpumem.probes.scan.scanner import scan
+
+        readers = self.readers.loaded()
+        forward = next(filter(None, (reader.forward(running) for reader in readers)), None)
+        return scan([], readers, budget_s=budget_s, in_flight=True) if forward and forward.training else None
+
     def note_stop(self, error: BaseException) -> None:
         """Tell the sources how far the cell that `error` ended has run."""
         outermost = self.from_users_code(failed_stack(traceback_of(error)))[:1]

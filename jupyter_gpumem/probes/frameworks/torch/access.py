@@ -9,7 +9,7 @@ import math
 import sys
 from contextlib import AbstractContextManager
 from functools import partial
-from itertools import chain
+from itertools import chain, compress
 from operator import attrgetter
 from types import CodeType
 from typing import Any
@@ -41,7 +41,7 @@ class Torch:
         self.module_type: type = torch.nn.Module
         self.optimizer_type: type = torch.optim.Optimizer
         self.storage_type: type = torch._C.StorageBase
-        self._grad = partial(map, base.grad.__get__)
+        self._grad = base.grad.__get__
         self.requires_grad = base.requires_grad.__get__
         self.view_base = base._base.__get__
         self._version = base._version.__get__
@@ -89,7 +89,12 @@ class Torch:
         return base is not None and self.requires_grad(base) and self._version(tensor) > 0
 
     def grad(self, leaf: Any, gate: Gate) -> Any:
-        return None if self._may_be_stale(leaf) else gate.read(leaf, self._grad)[0]
+        return self.grads([leaf], gate)[0]
+
+    def grads(self, leaves: list[Any], gate: Gate) -> list[Any]:
+        sound = [not self._may_be_stale(it) for it in leaves]
+        found = iter(gate.read(list(compress(leaves, sound)), lambda it: map(self._grad, chain.from_iterable(it))))
+        return [next(found) if is_sound else None for is_sound in sound]
 
     def shape(self, tensor: Any) -> tuple[int, ...]:
         """A nested tensor's rows differ in length, so it has 0 for each."""

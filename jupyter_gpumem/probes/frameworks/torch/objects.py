@@ -14,7 +14,7 @@ from jupyter_gpumem.probes.frameworks.torch.hooks import count_hooks
 from jupyter_gpumem.probes.frameworks.torch.packed import packed_weight_bytes
 from jupyter_gpumem.probes.frameworks.torch.threads import Busy, Gate
 from jupyter_gpumem.probes.scan.kinds import Form, Kind, LibraryType, table, variables_of
-from jupyter_gpumem.probes.scan.ledger import Ledger, Role
+from jupyter_gpumem.probes.scan.ledger import Ledger, Role, Tally
 from jupyter_gpumem.probes.scan.position import Position
 from jupyter_gpumem.probes.scan.walk import Walk
 
@@ -63,16 +63,23 @@ class TorchObjects:
             tally.scalar |= len(torch.shape(tensor)) == 0
             tally.item = position.item or "tensor"
         elif torch.requires_grad(tensor):
-            try:
-                gradient = torch.grad(tensor, self._gate)
-            except Busy:
-                gradient, ledger.has_unread_gradients = None, True
             tally.weight_writes += torch.writes(tensor)
+            walk.put_off(self._gradients, (tally, tensor))
+        if not storages and walk.is_first_visit(tensor):  # a wrapper subclass keeps its real tensors as attributes
+            walk.unnamed(list(variables_of(tensor, kind).values()), position._replace(role=role))
+
+    def _gradients(self, walk: Walk, leaves: list[tuple[Tally, Any]]) -> None:
+        """In one read, since making sure of the other threads takes as long as all the rest of a weight."""
+        torch, ledger = self._torch, walk.ledger
+        try:
+            gradients = torch.grads([leaf for _, leaf in leaves], self._gate)
+        except Busy:
+            ledger.has_unread_gradients = True
+            return
+        for (tally, _), gradient in zip(leaves, gradients, strict=True):
             for storage in torch.storages(gradient) if gradient is not None else ():
                 ledger.hold(tally, storage, Role.GRADIENTS)
                 tally.gradient_mark += storage[0] + torch.writes(gradient)
-        if not storages and walk.is_first_visit(tensor):  # a wrapper subclass keeps its real tensors as attributes
-            walk.unnamed(list(variables_of(tensor, kind).values()), position._replace(role=role))
 
     def _storage(self, walk: Walk, value: Any, kind: Kind, position: Position) -> None:
         for storage in self._torch.describe_storage(value):
