@@ -25,7 +25,8 @@ def pick_cause(evidence: Evidence, candidates: Sequence[Candidate]) -> Finding |
     """The candidates come in the order of their rules, and so the more specific come first.
 
     1. Waste whose fix alone would make room, or leaks that have taken a quarter of the memory.
-    2. What the code itself needs: a model, a result, a cache or a step that is too large.
+    2. What the code itself needs: a model, a result, a cache or a step that is too large. If that is under a twentieth
+       of the memory, it comes last.
     3. Any other finding with a quarter of the memory.
 
     Nothing that is held is blamed for a request that would fail without it too.
@@ -48,11 +49,13 @@ def pick_cause(evidence: Evidence, candidates: Sequence[Candidate]) -> Finding |
         return 4 * size >= total and size >= missing
 
     shortfall = max(missing, (needed and needed.claim.shortfall) or 0, total // 10)
+    is_slight = needed is not None and 20 * needed.bytes < total
     winners = [
         *(it for it in waste[:1] if it.bytes >= shortfall),
         *piles[: could_help(piles)],
-        *filter(None, [needed]),
+        *filter(None, [None if is_slight else needed]),
         *waste[: could_help(waste)],
         *(it for it in held if (it.cause.piles_up or it.cause.is_last_resort) and could_help([it])),
+        *filter(None, [needed]),
     ]
     return replace(winners[0].claim.finding, severity="warning", cause=winners[0].cause.name) if winners else None

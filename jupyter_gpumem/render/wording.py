@@ -142,7 +142,7 @@ def unaccounted(report: Report, only: str | None = None) -> str:
             amounts.append(f"{format_size(rest)} {on_device(device)}")
     return (
         f"No waste found in your variables, but they do not explain {' and '.join(amounts)}."
-        " A library may hold that, as a new import does."
+        f" A library may hold that, {'as a new import does' if RAM in grown else 'for instance as a workspace'}."
     ) * bool(amounts)
 
 

@@ -7,6 +7,12 @@ import pytest
 from tests.support.kernel import GIB
 from tests.support.recordings import Recording, Replay, Shelf
 
+WHOLE_DEVICE = """
+import torch
+torch.cuda.set_per_process_memory_fraction(1.0)
+torch._C._cuda_clearCublasWorkspaces()
+torch.cuda.empty_cache()
+"""
 SMALL_DEVICE = f"""
 import math, tempfile, time, torch
 from torch import nn
@@ -59,7 +65,7 @@ def keras_notebook(request):
 @both_ways(pytest.mark.cuda)
 def cuda_notebook(request):
     notebook = opened(request)
-    notebook.ok("import torch\ntorch.cuda.set_per_process_memory_fraction(1.0)\ntorch.cuda.empty_cache()")
+    notebook.ok(WHOLE_DEVICE)
     return notebook
 
 

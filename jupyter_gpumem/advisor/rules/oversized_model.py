@@ -163,7 +163,7 @@ def _finding(
 ) -> Finding:
     device = evidence.failed_device or ""
     limit, largest = evidence.memory[device].limit or 0, model.largest
-    why += f" Other variables hold {format_size(others)}." * (20 * others > limit)
+    why += f" Other variables and libraries hold {format_size(others)}." * (20 * others > limit)
     if largest and largest.layer and 2 * largest.bytes > model.bytes:
         share = f"{largest.bytes / model.bytes:.0%}".replace("100%", "Nearly all")
         why += (

@@ -92,3 +92,10 @@ def test_variables_that_fill_the_device_are_the_cause_and_get_the_list(small_dev
     played = small_device.run_out("unused-variable", fill, *IDLE, "result = torch.ones(3 * 2**25, device='cuda')")
     assert played.report["out_of_memory"]["cause"] == "variables" and "`second`: 256 MiB. Made in cell" in played.shown
     small_device.get_through(played, "len(result)")
+
+
+def test_a_slight_step_is_not_blamed_for_a_device_that_the_cell_before_has_filled(cramped_notebook):
+    fill = "features = torch.empty(2**30 - torch.cuda.memory_reserved() - 2**22, dtype=torch.uint8, device='cuda')"
+    played = cramped_notebook.run_out("unused-variable", fill, "net(batch(512)).sum().backward()")
+    assert played.first["holder"] == "features"
+    cramped_notebook.get_through(played, "net[0][0].weight.grad is not None")
