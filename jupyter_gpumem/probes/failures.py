@@ -108,11 +108,11 @@ def describe_failure(error: BaseException, in_use: Collection[str] = ()) -> Fail
     text = message_of(cause)
 
     def size(pattern: str) -> int | None:
-        match = re.search(pattern.replace("SIZE", r"([\d.]+ ?(?:[KMGT]i?B|bytes))"), text)
+        match = re.search(pattern.replace("SIZE", r"([\d.,]+ ?(?:[KMGT]i?B|bytes))"), text)
         if match is None:
             return None
         # MPS writes binary units without the i.
-        return parse_size(re.sub(r"([KMGT])B", r"\1iB", match[1]))
+        return parse_size(re.sub(r"([KMGT])B", r"\1iB", match[1].replace(",", "")))
 
     allocated = size("SIZE (?:is allocated by PyTorch|already allocated)") or size("Currently allocated +: SIZE")
     cached, reserved = size("SIZE is reserved by PyTorch but unallocated"), size("SIZE reserved in total")
@@ -139,6 +139,8 @@ def _device_of(error: BaseException, text: str, in_use: Collection[str]) -> str 
         devices = [it for it in in_use if it.startswith(kind)]
         return devices[0] if len(devices) == 1 else None
 
+    if type(error).__module__.startswith("cupy"):  # a MemoryError, in the words of XLA
+        return only("cuda:")
     if not _type_names(error).isdisjoint(("ResourceExhaustedError", "InternalError")) or re.search(_OF_XLA, text):
         kind = "jax:" if "RuntimeError" in _type_names(error) else "gpu:"
         if named := re.findall(r"device:(CPU|GPU):(\d+)", text):  # of a copy, the last is where it goes

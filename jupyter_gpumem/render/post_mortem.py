@@ -92,9 +92,11 @@ def _cause(report: Report, failure: OutOfMemory) -> str:
     held = sum(it.bytes for it in report.holders if it.device == failure.device)
     if usage and usage.limit and (failure.requested_bytes or 0) > usage.limit:
         return "The request is larger than all of that memory, so freeing some cannot help. Work on smaller pieces."
+    has_warning = any(it.severity == "warning" for it in report.findings)
+    unknown = _UNKNOWN if usage and not has_warning else "The cause is unknown."
     if usage and usage.limit and 2 * held > usage.limit:
         return (
-            f"{_UNKNOWN} Your variables fill most of the memory, so delete those that you no longer need."
+            f"{unknown} Your variables fill most of the memory, so delete those that you no longer need."
             " `%gpumem unused` helps to find them."
         )
-    return " ".join(filter(None, [_UNKNOWN, unaccounted(report, failure.device)]))
+    return " ".join(filter(None, [unknown, unaccounted(report, failure.device)]))

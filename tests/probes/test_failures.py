@@ -20,6 +20,7 @@ class InternalError(Exception):
     pass
 
 
+CupyError = type("OutOfMemoryError", (MemoryError,), {"__module__": "cupy.cuda.memory"})
 CUDA = (
     "CUDA out of memory. Tried to allocate 20.00 MiB. GPU 1 has a total capacity of 14.75 GiB."
     " Of the allocated memory 14.00 GiB is allocated by PyTorch, and 512.00 MiB is reserved by PyTorch but unallocated."
@@ -47,6 +48,7 @@ FORMS = [
         ResourceExhaustedError("OOM when allocating tensor with shape[32,512] and type float on /device:GPU:0"),
         Failure("gpu:0", 32 * 512 * 4, shape=(32, 512), dtype="float32"),
     ),
+    (CupyError("Out of memory allocating 1,073,741,824 bytes (allocated so far: 0 bytes)."), Failure(None, GIB)),
     (MemoryError(), Failure("ram")),
     (RuntimeError("Invalid buffer size: 16.00 GB"), Failure("mps:0", 16 * GIB)),
     (RuntimeError("CUDA driver error: out of memory"), Failure(None)),

@@ -78,3 +78,21 @@ def test_free_hands_back_the_pinned_ram_that_torch_keeps(notebook):
     kept = device(notebook, "ram")["rss"]
     notebook.ok("%gpumem free --cache")
     assert kept - device(notebook, "ram")["rss"] > 240 * MIB
+
+
+def test_without_torchs_cache_the_figures_are_unknown_and_not_zero():
+    with Kernel({"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}) as kernel:
+        kernel.ok("%%gpumem\nimport torch\nkept = torch.ones(2**24, device='cuda')")
+        report = kernel.report()
+        assert "cuda:0" not in report["memory"] and ["NO_CUDA_MEMORY" in it for it in report["problems"]] == [True]
+        assert (report["holders"][0]["path"], report["holders"][0]["bytes"]) == ("kept", 64 * MIB)
+        assert "The cause is unknown. " in kernel.run("torch.empty(2**40, device='cuda')").shown
+        assert not kernel.ok("%unload_ext jupyter_gpumem").stderr
+
+
+def test_switching_torchs_cache_off_too_late_costs_no_figure(notebook):
+    notebook.ok("import os, torch\nkept = torch.ones(2**24, device='cuda')")
+    notebook.ok("os.environ['PYTORCH_NO_CUDA_MEMORY_CACHING'] = '1'")
+    usage = device(notebook)
+    notebook.ok("del os.environ['PYTORCH_NO_CUDA_MEMORY_CACHING']")
+    assert usage["after"] >= 64 * MIB

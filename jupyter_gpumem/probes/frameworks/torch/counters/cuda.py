@@ -5,6 +5,7 @@ A ROCm build puts AMD's cards behind `torch.cuda`, and `torch.xpu` has the same 
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from jupyter_gpumem.probes.counters.nvml import Card, Nvml
 from jupyter_gpumem.probes.counters.reading import Backend, Peak, Reading
 from jupyter_gpumem.probes.frameworks.torch.counters.history import History
 
+_NO_CACHE = "PYTORCH_NO_CUDA_MEMORY_CACHING"
 _CARD_MAX_AGE_S = 0.25  # NVML can take milliseconds, which a run of trivial cells should not pay each time
 
 
@@ -38,6 +40,14 @@ class TorchCuda(Backend):
         self._cards: dict[int, tuple[float, int, Card]] = {}
 
     def read(self) -> dict[str, Reading]:
+        readings = self._readings()
+        # torch reads the variable at its first allocation, so it does nothing if the counters have moved.
+        is_uncounted = self._kind == "cuda" and readings and not any(it.high_water for it in readings.values())
+        if is_uncounted and os.environ.get(_NO_CACHE, "0") != "0":
+            raise RuntimeError(f"torch counts nothing while {_NO_CACHE} is set")
+        return readings
+
+    def _readings(self) -> dict[str, Reading]:
         cuda = _started(self._module)
         if cuda is None:
             return {}
@@ -89,7 +99,7 @@ class TorchCuda(Backend):
             self._history.start(cuda)
 
     def followed_peaks(self) -> dict[str, Peak]:
-        levels = {int(device.partition(":")[2]): it.level for device, it in self.read().items()}
+        levels = {int(device.partition(":")[2]): it.level for device, it in self._readings().items()}
         return {f"cuda:{at}": it for at, it in self._history.stop(_started(self._module), levels).items()}
 
     def processes(self, device: str) -> dict[int, int | None]:
