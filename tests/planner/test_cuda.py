@@ -69,7 +69,8 @@ def test_attention_on_a_transposed_tensor_is_predicted_with_its_table_of_scores(
 
 
 def test_the_largest_batch_runs_in_what_is_left_and_a_quarter_more_does_not():
-    with Kernel(extension=False) as kernel:
+    # With the H100's larger workspaces the answer is more cautious in so little room, and a quarter more runs too.
+    with Kernel({"CUBLAS_WORKSPACE_CONFIG": ":4096:2:16:8"}, extension=False) as kernel:
         kernel.ok(SETUP.format(config=GPT2))
         kernel.ok(f"""
             torch.cuda.set_per_process_memory_fraction({2000 * MIB} / torch.cuda.mem_get_info()[1])
