@@ -55,7 +55,7 @@ class Walk:
         self._catch_up()
 
     def put_off(self, read: Callable[[Walk, list[Any]], None], item: object) -> None:
-        """For what is cheaper in bulk: `read` gets all such items at the end of this turn."""
+        """For what is cheaper in bulk: `read` gets all such items at the end of this turn, and must not raise."""
         self._put_off.setdefault(read, []).append(item)
 
     def _catch_up(self) -> None:

@@ -73,13 +73,14 @@ class TorchObjects:
         torch, ledger = self._torch, walk.ledger
         try:
             gradients = torch.grads([leaf for _, leaf in leaves], self._gate)
-        except Busy:
+            for (tally, _), gradient in zip(leaves, gradients, strict=True):
+                for storage in torch.storages(gradient) if gradient is not None else ():
+                    ledger.hold(tally, storage, Role.GRADIENTS)
+                    tally.gradient_mark += storage[0] + torch.writes(gradient)
+        except Exception as error:
             ledger.has_unread_gradients = True
-            return
-        for (tally, _), gradient in zip(leaves, gradients, strict=True):
-            for storage in torch.storages(gradient) if gradient is not None else ():
-                ledger.hold(tally, storage, Role.GRADIENTS)
-                tally.gradient_mark += storage[0] + torch.writes(gradient)
+            if not isinstance(error, Busy):
+                ledger.note_unreadable("Tensor", error)
 
     def _storage(self, walk: Walk, value: Any, kind: Kind, position: Position) -> None:
         for storage in self._torch.describe_storage(value):
