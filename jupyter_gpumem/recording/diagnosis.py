@@ -72,7 +72,8 @@ class Diagnosis:
 
     def findings(self) -> list[Finding]:
         """For the cell's report. Beside a warning, a note about a peak that has passed would only distract."""
-        found = [it for it in merge(self.standing, self.passing) if not self.options.ignores(it)]
+        standing = [it for it in self.standing if not any(_is_remnant(it, peak) for peak in self.passing)]
+        found = [it for it in merge(standing, self.passing) if not self.options.ignores(it)]
         if cause := self._cause:
             found = [cause, *(it for it in found if not is_same_fault(cause, it))]
         if any(it.severity == "warning" for it in found) and not self._keeps_notes:
@@ -116,6 +117,12 @@ class Diagnosis:
             recent_cells=recent_cells,
         )
         return advise(evidence, self._on_problem, self.options.ignores)
+
+
+def _is_remnant(standing: Finding, peak: Finding) -> bool:
+    """A note on the little that is left must not hide the warning of what the cell took."""
+    is_milder = (standing.severity, peak.severity) == ("note", "warning")
+    return is_milder and standing.key == peak.key and 2 * (standing.bytes or 0) <= (peak.bytes or 0)
 
 
 def _is_seen_from_afar(finding: Finding) -> tuple[bool, bool]:

@@ -36,7 +36,9 @@ class Unexplained:
             self._has_searched, self._has_found = True, in_cycles.total() >= self._options.warn_above // 2
             for device, rest in _rest(snapshot, snapshot.levels).items():
                 if not snapshot.running:
-                    self._searched[device] = rest - in_cycles[device]
+                    base = rest - in_cycles[device]
+                    lasting = max(0, base - self._searched.get(device, base))  # as after an import
+                    self._searched[device], self._in_vain[device] = base, max(0, self._in_vain[device] - lasting)
                 elif not self._has_found:
                     self._in_vain[device] = max(self._in_vain[device], rest - self._searched.get(device, rest))
         now, before, growth = total(snapshot.parts), total(previous.parts) if previous else {}, {}

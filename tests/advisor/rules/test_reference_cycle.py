@@ -15,6 +15,7 @@ for fold in range(5):
     engine = Engine()
     marks.append(engine.update())
 """
+COLLECTED = "for fold in range(16):\n    engine = Engine()\n    time.sleep(0)\ngc.collect()"
 
 
 def test_dead_objects_that_keep_their_own_method_are_collected_in_the_loop(notebook):
@@ -83,3 +84,15 @@ def test_a_function_that_keeps_its_output(notebook):
     played = notebook.play(SETUP, cell)
     run_fix(notebook, only_finding(played, "reference-cycle", "Exp"))
     assert "ctx.out = out.detach()" in notebook.check_fix(played, "reference-cycle", "Exp", "net")
+
+
+def test_the_one_object_that_a_collection_leaves_does_not_hide_the_pile_before_it(notebook):
+    played = notebook.play(SETUP, ENGINE, f"{COLLECTED}\nengine.spare = torch.ones(2**21)\nengine = None")
+    assert only_finding(played, "reference-cycle", "Engine")["severity"] == "warning"
+
+
+def test_a_search_in_vain_through_a_librarys_data_does_not_put_off_the_next_cells(notebook):
+    kept = "import json\njson.kept = torch.ones(2**25)\ntime.sleep(0)"
+    played = notebook.play(SETUP, ENGINE, kept, COLLECTED)
+    notebook.ok("del json.kept")
+    assert only_finding(played, "reference-cycle", "Engine")["severity"] == "warning"
