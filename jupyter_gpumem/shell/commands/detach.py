@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 import gc
+import re
 import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import is_dataclass
 from operator import setitem
-from typing import Any
+from typing import Any, NamedTuple
 
 from IPython.core.error import UsageError
 
+from jupyter_gpumem.model.paths import Step
 from jupyter_gpumem.model.sizes import MIB, device_label, format_size
 from jupyter_gpumem.probes.frameworks.torch.access import loaded_torch
-from jupyter_gpumem.probes.frameworks.torch.graphs.circles import break_circles
-from jupyter_gpumem.probes.frameworks.torch.graphs.detaching import Detaching
+from jupyter_gpumem.probes.frameworks.torch.graphs.circles import circle_swaps
+from jupyter_gpumem.probes.frameworks.torch.graphs.detaching import Detaching, Setter, Swap, reached_by, tuple_like
 from jupyter_gpumem.probes.stored_errors import drop_tracebacks
 from jupyter_gpumem.probes.user_code import user_modules
 from jupyter_gpumem.shell.command import Command, Context, check_options, unknown
 from jupyter_gpumem.shell.output.show import show_lines
+
+# The quotes of `log['scores']` are gone by the time that the words of the command arrive here.
+_STEP = re.compile(r"\.(\w+)|\[(.*?)](?=[.[]|$)")
+
+
+class _Hop(NamedTuple):
+    owner: Any
+    step: Step
+    value: Any
 
 
 def run(context: Context, arguments: list[str]) -> None:
@@ -29,11 +43,10 @@ def run(context: Context, arguments: list[str]) -> None:
     before = recorder.devices.read()
     paths, has_errors = [it for it in arguments if it not in options], "--errors" in options
     if has_errors:
-        count = drop_tracebacks([_find(context.shell.user_ns, it)[2] for it in paths])
+        count = drop_tracebacks([_find(context.shell.user_ns, it)[-1].value for it in paths])
         gc.collect()  # a frame often refers to its own error
     else:
-        count = _detach(context.shell.user_ns, paths)
-        count += break_circles(torch) if options and (torch := loaded_torch()) else 0
+        count = _detach(context.shell.user_ns, paths, with_cycles="--cycles" in options)
     freed = {device: before[device].level - it.level for device, it in recorder.devices.read().items()}
     recorder.inspect()
     if not count:
@@ -47,29 +60,73 @@ def run(context: Context, arguments: list[str]) -> None:
     show_lines(done, *sizes or ["Little came back. `%gpumem` shows what else holds the memory."])
 
 
-def _detach(namespace: dict[str, Any], paths: list[str]) -> int:
-    found = [_find(namespace, it) for it in paths]  # all of them first, so that a wrong name changes nothing
+def _detach(namespace: dict[str, Any], paths: list[str], with_cycles: bool) -> int:
+    found = [_find(namespace, it) for it in paths]
     if (torch := loaded_torch()) is None:
         return 0
-    detaching = Detaching(torch)
-    for owner, name, old in found:
-        if (new := detaching.run(old)) is not old:
-            (setitem if owner is namespace else setattr)(owner, name, new)
-    return detaching.count
+    detaching, circles = Detaching(torch), []
+    try:
+        # The longest first, so that a tuple which is named as a whole too is replaced as a whole.
+        tuples: dict[int, Any] = {}
+        for hops in sorted(found, key=len, reverse=True):
+            _plan(detaching, hops, tuples)
+        if with_cycles:
+            named = reached_by((hops[-1].value for hops in found), torch)
+            circles = circle_swaps(torch, spared=reached_by(list(namespace.values()), torch) - named)
+            detaching.swaps += circles
+        detaching.carry_out()
+    except Exception as error:
+        raise UsageError(f"%gpumem detach has changed nothing, because of {type(error).__name__}: {error}") from None
+    return detaching.count + len(circles)
 
 
-def _find(namespace: dict[str, Any], path: str) -> tuple[Any, str, Any]:
-    """The owner, the last name and the value of a path such as `meter.total`."""
-    name, *attributes = path.split(".")
+def _plan(detaching: Detaching, hops: list[_Hop], tuples: dict[int, Any]) -> None:
+    """A tuple on the way cannot take a new item, so it is replaced too. `tuples` has those so far, by the old id."""
+    new = detaching.replacement(hops[-1].value)
+    for owner, step, old in reversed(hops):
+        if new is old:
+            return
+        if not isinstance(owner, tuple):
+            detaching.swaps.append(Swap(_setter(owner, step), owner, step.key, old, new))
+            return
+        pairs = zip(owner, tuples.get(id(owner), owner), strict=True)
+        new = tuples[id(owner)] = tuple_like(owner, [new if was is old else now for was, now in pairs])
+
+
+def _setter(owner: Any, step: Step) -> Setter:
+    if not step.is_attribute:
+        return setitem
+    return object.__setattr__ if is_dataclass(type(owner)) and not isinstance(owner, Mapping) else setattr  # if frozen
+
+
+def _find(namespace: dict[str, Any], path: str) -> list[_Hop]:
+    """The way to the value of a path such as `meter.total` or `log['scores']`."""
+    name = re.split(r"[.[]", path)[0]
     if name not in namespace and name not in user_modules():
         raise UsageError(f"%gpumem detach: {unknown('variable', name, [it for it in namespace if it[:1] != '_'])}")
-    owner: Any = namespace
-    value: Any = namespace[name] if name in namespace else sys.modules[name]
-    for name in attributes:
-        if not hasattr(value, name):
-            raise UsageError(f"%gpumem detach: there is no attribute {name!r} in {path!r}.")
-        owner, value = value, getattr(value, name)
-    return owner, name, value
+    rest = path.removeprefix(name)
+    if _STEP.sub("", rest):
+        raise UsageError(f"%gpumem detach cannot read {path!r}. It takes a name, with attributes and constant keys.")
+    hops = [_Hop(namespace, Step(False, name), namespace[name] if name in namespace else sys.modules[name])]
+    for attribute, key in _STEP.findall(rest):
+        owner = hops[-1].value
+        if not attribute:
+            hops.append(_item(owner, key, path))
+        elif hasattr(owner, attribute):
+            hops.append(_Hop(owner, Step(True, attribute), getattr(owner, attribute)))
+        else:
+            raise UsageError(f"%gpumem detach: there is no attribute {attribute!r} in {path!r}.")
+    return hops
+
+
+def _item(owner: Any, text: str, path: str) -> _Hop:
+    keys: list[str | int] = [text, int(text)] if re.fullmatch(r"-?\d+", text) else [text]
+    for key in keys:
+        if isinstance(owner, Mapping) and key not in owner:  # or a defaultdict would gain it
+            continue
+        with suppress(LookupError, TypeError):
+            return _Hop(owner, Step(False, key), owner[key])
+    raise UsageError(f"%gpumem detach: there is no item {text!r} in {path!r}.")
 
 
 COMMAND = Command(

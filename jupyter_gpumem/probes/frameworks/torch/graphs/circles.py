@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
+from operator import setitem
 from typing import Any
 
 from jupyter_gpumem.probes.frameworks.torch.access import Torch
+from jupyter_gpumem.probes.frameworks.torch.graphs.detaching import Swap
 from jupyter_gpumem.probes.frameworks.torch.threads import Busy, Gate
 from jupyter_gpumem.probes.scan.cycles.garbage import tracked_objects, tracked_types
 from jupyter_gpumem.probes.scan.reader import Circle
@@ -36,18 +38,23 @@ def _contains(value: Any, tensor: Any) -> bool:
     return any(it is tensor for it in list(items))
 
 
-def break_circles(torch: Torch) -> int:
-    """Gives each of them the same numbers without the graph, and counts them. Only for `%gpumem detach --cycles`."""
+def circle_swaps(torch: Torch, spared: Container[int]) -> list[Swap]:
+    """What would give each the same numbers without the graph. Only for `%gpumem detach --cycles`.
+
+    `spared` are the ids of tensors that are in use, whose gradients may yet be differentiated.
+    """
     tensors = tracked_objects({id(it) for it in tracked_types() if issubclass(it, torch.tensor_type)})
-    circles = list(circles_among(tensors, torch, Gate()))
-    for circle in circles:
+    swaps = []
+    for circle in circles_among([it for it in tensors if id(it) not in spared], torch, Gate()):
         for found in circle.objects:
             if circle.way == "gradient":
-                found[0].grad = found[1].detach()
+                tensor, gradient = found
+                swaps.append(Swap(setattr, tensor, "grad", gradient, gradient.detach()))
             else:
                 variables = found.grad_fn.__dict__
-                variables[circle.attribute] = _without(variables[circle.attribute], found)
-    return sum(it.number for it in circles)
+                old = variables[circle.attribute]
+                swaps.append(Swap(setitem, variables, circle.attribute, old, _without(old, found)))
+    return swaps
 
 
 def _without(value: Any, tensor: Any) -> Any:
