@@ -1,5 +1,7 @@
 """Code that is written to get a false "yes". The notebooks are model-labelled."""
 
+import math
+
 import pytest
 
 from tests.advisor.common import SETUP
@@ -70,9 +72,6 @@ OBSTACLES = {
         "    rows.append(big[0])\n    z = act(big)",
         "`act()` on line 5 of cell [3] changes an object in place",
     ),
-    "weights written in between": (
-        TERMS + "    net[4].weight.data *= 0.9\nsum(terms).backward()", "line 4 of cell [3] changes an object in place",
-    ),
 }  # fmt: skip
 
 
@@ -134,3 +133,193 @@ def test_a_cell_that_ran_out_of_memory_runs_again_and_says_what_that_repeats(not
     notebook.run(OUTPUTS.format("net(x).sum().backward(); opt.step()") + "\nraise MemoryError")
     fix = notebook.report()["findings"][0]["fixes"][0]
     assert (fix["release"], fix["rerun"]) == (["outs"], [3]) and "taken a second time" in fix["remark"]
+
+
+def edited(notebook, played, fix, results):
+    """Whether each of the results is the same when the edited notebook runs from the top."""
+    before = [notebook.value(f"_fingerprint({it})") for it in results]
+    notebook.play_fixed(played, fix)
+    after = [notebook.value(f"_fingerprint({it})") for it in results]
+    pairs = zip(before, after, strict=True)
+    return [n == m and math.dist(old, new) <= 1e-5 * math.hypot(*old) for (n, old), (m, new) in pairs]
+
+
+FAILING_STEP = """
+def step(epoch):
+    total = 0
+    for i, (x, y) in enumerate(batches):
+        total += F.cross_entropy(net(x), y)  # <-
+        assert (epoch, i) != (0, 20)
+    total.backward()
+    opt.step()
+    opt.zero_grad()
+"""
+SKIPPED_STEPS = {
+    "a caller catches": "for epoch in range(2):\n    try: step(epoch)\n    except AssertionError: continue",
+    "it is suppressed": """
+        from contextlib import suppress
+        for epoch in range(2):
+            with suppress(AssertionError): step(epoch)
+    """,
+    "a decorator catches": """
+        def forgiving(function):
+            def inner(*given):
+                try: return function(*given)
+                except Exception: print("skipped")
+            return inner
+        for epoch in range(2): forgiving(step)(epoch)
+    """,
+    "a context manager catches": """
+        class Calm:
+            def __enter__(self): pass
+            def __exit__(self, *error): return True
+        for epoch in range(2):
+            with Calm(): step(epoch)
+    """,
+    "the last window has a backward of its own": """
+        total = 0
+        for i, (x, y) in enumerate(batches):
+            total += F.cross_entropy(net(x), y)  # <-
+            if i % 20 == 19:
+                total.backward(); opt.step(); opt.zero_grad()
+                total = 0
+        total.backward(); opt.step()
+    """,
+    "a window goes on into the next epoch": """
+        total, seen = 0, 0
+        for epoch in range(2):
+            for x, y in batches:
+                total += F.cross_entropy(net(x), y)  # <-
+                seen += 1
+                if seen % 20 == 0:
+                    opt.zero_grad()
+                    total.backward()
+                    opt.step()
+                    total = 0
+    """,
+}
+
+
+@pytest.mark.parametrize("name", SKIPPED_STEPS)
+def test_terms_whose_step_is_skipped_leave_no_gradients(notebook, name):
+    played = notebook.play(SETUP, FAILING_STEP, SKIPPED_STEPS[name])
+    assert "checkpoint(" in notebook.check_fix(played, "backward-outside-loop", "total", "net")
+
+
+def test_backward_still_moves_where_only_an_interrupt_is_caught(notebook):
+    played = notebook.play(SETUP, FAILING_STEP, "try: step(1)\nexcept KeyboardInterrupt: pass")
+    assert "part.backward()" in notebook.check_fix(played, "backward-outside-loop", "total", "net")
+
+
+def test_an_incomplete_window_is_dropped_whatever_the_form_of_its_test(notebook):
+    cell = """
+        for epoch in range(2):
+            total = 0
+            for i, (x, y) in enumerate(batches):
+                total += F.cross_entropy(net(x), y)  # <-
+                if i and i % 20 == 0:
+                    total.backward()
+                    opt.step()
+                    opt.zero_grad()
+                    total = 0
+    """
+    assert "part.backward()" in notebook.check_fix(notebook.play(SETUP, cell), "backward-outside-loop", "total", "net")
+
+
+KEPT_GRADIENTS = """
+outs = []
+for x, y in batches:
+    out = net(x)
+    out.retain_grad()
+    F.cross_entropy(out, y).backward(retain_graph=True)
+    outs.append(out)  # <-
+"""
+GRADIENT_READS = {
+    "in a comprehension": "norms = [it.grad.norm().item() for it in outs]",
+    "of the last": "print(outs[-1].grad.shape)",
+    "in a helper": "def norm(it): return it.grad.norm().item()\nnorms = list(map(norm, outs))",
+    "by getattr": "found = [getattr(it, 'grad') for it in outs]",
+}
+
+
+@pytest.mark.parametrize("name", GRADIENT_READS)
+def test_a_value_whose_gradient_is_read_is_not_detached(notebook, name):
+    [fix] = notebook.play(SETUP, KEPT_GRADIENTS + GRADIENT_READS[name]).first["fixes"]
+    assert (fix["edits"], fix["run"], fix["keeps_results"]) == ([], None, False) and "reads a `.grad`" in fix["remark"]
+
+
+def test_a_retained_gradient_that_nothing_has_read_yet_is_named_and_outlasts_the_steps(notebook):
+    played = notebook.play(SETUP, KEPT_GRADIENTS)
+    fix, gradients = played.first["fixes"][0], notebook.value("_fingerprint([it.grad for it in outs])")
+    assert fix["keeps_results"] is None and "line 4 of cell [3] has called `retain_grad()`" in fix["reason"]
+    notebook.follow(fix, played.cells)
+    assert notebook.value("_fingerprint([it.grad for it in outs])") == gradients
+    assert edited(notebook, played, fix, ["outs", GRADIENTS]) == [True, True]
+
+
+def test_a_gradient_that_is_read_before_the_value_is_stored_is_no_obstacle(notebook):
+    played = notebook.play(SETUP, f"norms = []{KEPT_GRADIENTS}    norms.append(out.grad.norm().item())")
+    assert "out.detach()" in notebook.check_fix(played, "missing-detach", "outs", "[outs, norms]")
+
+
+def test_an_input_that_is_stored_beside_the_loss_keeps_its_gradient(notebook):
+    cell = """
+        pairs = []
+        for x, y in batches:
+            x = x.clone().requires_grad_()
+            loss = F.cross_entropy(net(x), y)
+            loss.backward(retain_graph=True)
+            pairs.append((x, loss))  # <-
+        slopes = [pair[0].grad for pair in pairs]
+    """
+    assert "(x, loss.detach())" in notebook.check_fix(notebook.play(SETUP, cell), "missing-detach", "pairs", "slopes")
+
+
+def test_a_question_about_the_graph_gets_another_answer_and_the_fix_says_so(notebook):
+    played = notebook.play(SETUP, OUTPUTS.format("pass") + "\nasked = [outs[0].requires_grad]")
+    fix = played.first["fixes"][0]
+    assert fix["keeps_results"] is False and "line 5 of cell [3] asks about the graph" in fix["reason"]
+    assert edited(notebook, played, fix, ["outs", "asked"]) == [True, False]
+
+
+def test_a_note_names_the_sign_that_backward_may_be_due(notebook):
+    played = notebook.play(SETUP, "out = net(torch.ones(4096, 8))")
+    fix = played.first["fixes"][0]
+    assert fix["keeps_results"] is None and "the model behind `out` is in training mode" in fix["reason"]
+    assert edited(notebook, played, fix, ["out"]) == [True]
+
+
+NO_SUM = "score = 0\nfor x, _ in batches:\n    score += net(x).mean()\n    {}\nscore.pow(2).backward()"
+LAYER = "class Layer(nn.Module):\n    def forward(self, x):\n        {}\n        return x\nnet.insert(1, Layer());"
+DONE_TWICE = {
+    "batch norm": ("net.insert(1, nn.BatchNorm1d(512));", "net[1].running_mean", "updated twice"),
+    "a layer that logs": ("log = []\n" + LAYER.format("log.append(1)"), "log", "line 4 of cell [3] changes an object"),
+}
+
+
+@pytest.mark.parametrize("name", DONE_TWICE)
+def test_checkpointing_says_what_it_does_twice(notebook, name):
+    layer, changed, words = DONE_TWICE[name]
+    played = notebook.play(SETUP, layer, NO_SUM.format("pass"))
+    fix = played.first["fixes"][0]
+    assert fix["keeps_results"] is False and words in fix["reason"]
+    assert edited(notebook, played, fix, [GRADIENTS, changed]) == [True, False]
+
+
+OTHER_SECOND_RUN = {
+    "NumPy's noise": (LAYER.format("x = x * np.random.rand()"), "pass"),
+    "the user's generator": (
+        "gen = torch.Generator()\n" + LAYER.format("x = x * torch.rand(1, generator=gen)"),
+        "pass",
+    ),
+    "a counter that it reads": ("n = 0\n" + LAYER.format("x = x * n"), "n += 1"),
+    "weights written in between": ("pass", "net[4].weight.data *= 0.9"),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_SECOND_RUN)
+def test_a_pass_that_would_differ_the_second_time_is_not_checkpointed(notebook, name):
+    layer, line = OTHER_SECOND_RUN[name]
+    fixes = notebook.play(SETUP, layer, NO_SUM.format(line)).first["fixes"]
+    assert [(it["edits"], it["keeps_results"]) for it in fixes] == [([], False)] * 2
+    assert "the second run of each pass may differ" in fixes[0]["remark"]

@@ -13,7 +13,7 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
-from jupyter_gpumem.advisor.source.syntax import is_call_of, last_name, mentions, names_in
+from jupyter_gpumem.advisor.source.syntax import assigned_in, is_call_of, last_name, mentions, names_in, nodes_of
 
 _ONLY_READS = ("zip", "enumerate", "len", "map", "map_structure", "clip_by_global_norm", "apply")
 
@@ -46,7 +46,8 @@ def add_in_place(draft: Draft, place: Place, gradients: Mapping[str, Place]) -> 
         lines.insert(0, f"{summed} = list({summed})")
     rewrite.replace_statement(statement, *lines)
     for name, filled in gradients.items():
-        _drop(rewrite, place, filled, name, trees)
+        if not _is_read_in_a_function(draft, filled, name):
+            _drop(rewrite, place, filled, name, trees)
 
 
 def _loop(built: ast.ListComp | ast.Call, target: ast.expr, rewrite: Rewrite, taken: set[str]) -> tuple[str, str, str]:
@@ -64,6 +65,8 @@ def _loop(built: ast.ListComp | ast.Call, target: ast.expr, rewrite: Rewrite, ta
     indexed = [it for it in ast.walk(built.elt) if isinstance(it, ast.Subscript) and ast.unparse(it.slice) in own]
     if not set(mentions(built.elt, ast.unparse(target))) <= {it.value for it in indexed}:
         raise CannotRewrite("an item depends on the other items")
+    if not _has_one_turn_for_each_item(source, target, indexed, built.elt):
+        raise CannotRewrite("the new list may be longer than the old, or in another order")
     # A comprehension's variables are its own, and a loop's are not.
     renamed = {name: rewrite.fresh_name(name, taken) for name in sorted(own & taken)}
 
@@ -79,6 +82,28 @@ def _loop(built: ast.ListComp | ast.Call, target: ast.expr, rewrite: Rewrite, ta
     variables = text(source.target)
     bare = isinstance(source.target, ast.Tuple) and not (variables[0] == "(" and variables[-1] == ")")
     return f"({variables})" if bare else variables, rewrite.text(source.iter), text(built.elt)
+
+
+def _has_one_turn_for_each_item(
+    source: ast.comprehension, target: ast.expr, indexed: list[ast.Subscript], item: ast.expr
+) -> bool:
+    """Whether turn number n reads item number n of the old list, and no other."""
+    summed, iterable = ast.unparse(target), source.iter
+    counter = source.target if is_call_of(iterable, "range") and len(getattr(iterable, "args", ())) == 1 else None
+    match iterable, source.target:
+        case ast.Call(ast.Name("enumerate"), [inner], []), ast.Tuple([first, _]):
+            iterable, counter = inner, first
+    own = [it for it in indexed if ast.unparse(it.value) == summed]
+    if any(counter is None or ast.unparse(it.slice) != ast.unparse(counter) for it in own):
+        return False
+    lists = iterable.args if isinstance(iterable, ast.Call) and is_call_of(iterable, "zip") else [iterable]
+    if summed in map(ast.unparse, lists) or ast.unparse(iterable) == f"range(len({summed}))":
+        return True
+    # Under a condition, as in `new if step == 0 else sums[at] + new`, the old list may have no such item.
+    arms = [arm for it in nodes_of(ast.IfExp, item) for arm in (it.body, it.orelse)]
+    return any(not any(it in nodes_of(ast.Subscript, arm) for arm in arms) for it in own) or (
+        bool(arms) and all(mentions(arm, summed) for arm in arms)
+    )
 
 
 def _is_sole_owner(target: ast.expr, trees: Collection[ast.AST]) -> bool:
@@ -101,6 +126,16 @@ def _is_sole_owner(target: ast.expr, trees: Collection[ast.AST]) -> bool:
         elif isinstance(node, ast.arg) and node.arg == target.id:
             return False
     return all(it in harmless for tree in trees for it in mentions(tree, target.id))
+
+
+def _is_read_in_a_function(draft: Draft, filled: Place, name: str) -> bool:
+    """Where such a function is called, the source around the loop does not mention the variable."""
+    functions = (it.node for it in draft.program.record.functions if it.scope is filled.scope)
+    return any(mentions(it, name) and name not in assigned_in(it) | _parameters(it) for it in functions)
+
+
+def _parameters(function: ast.AST) -> set[str]:
+    return {it.arg for it in nodes_of(ast.arg, function)}
 
 
 def _drop(rewrite: Rewrite, place: Place, gradients: Place, name: str, trees: Collection[ast.AST]) -> None:

@@ -9,8 +9,14 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.fills import Keep
 from jupyter_gpumem.advisor.flow.program import Program
 from jupyter_gpumem.advisor.flow.values import Backward, Place, freeze, upstream
-from jupyter_gpumem.advisor.proof.early_backward import nothing_else_sees_gradients, touches_gradients
-from jupyter_gpumem.advisor.proof.obstacles import changes_to, line_of
+from jupyter_gpumem.advisor.proof.early_backward import (
+    nothing_else_sees_gradients,
+    other_backward_through,
+    skips_backward,
+    touches_gradients,
+    uses_last_gradients,
+)
+from jupyter_gpumem.advisor.proof.obstacles import WouldChangeResults, changes_to, line_of
 from jupyter_gpumem.advisor.proof.sums import Factor, Sums, Term, term_of
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
 from jupyter_gpumem.advisor.source.syntax import assigned_in, called_names, method_statement, nodes_of, paths_in, walk
@@ -50,9 +56,14 @@ def move_backward_into_loop(draft: Draft, keep: Keep, backward: Backward, facts:
     later = [it for it in layout.on_the_way if it.lineno > layout.keep.lineno]
     if obstacle := touches_gradients(draft.evidence, layout.on_the_way, later, set(walk(layout.clears))):
         raise CannotRewrite(obstacle)
+    _require_one_backward_for_each_term(draft, layout, keep, backward)
     draft.conditions += nothing_else_sees_gradients(draft.evidence, layout.on_the_way)
     factors = _factors(program, layout, term)
     late = [it for it in factors if _changes(program, layout, keep, it.number) or term.total in paths_in(it.number)]
+    if late and (facts.input_gradients or any(it.name == ".retain_grad" for it in program.record.calls)):
+        raise WouldChangeResults(
+            "a factor is known only after the loop, and cannot reach gradients outside the weights"
+        )
     if layout.guard and (nodes_of(ast.Call, layout.guard.test) or _changes(program, layout, keep, layout.guard.test)):
         raise CannotRewrite("it is not known before the loop whether backward will run")
 
@@ -61,6 +72,21 @@ def move_backward_into_loop(draft: Draft, keep: Keep, backward: Backward, facts:
     _backward_each_term(rewrite, layout, term, scale, keep)
     rewrite.replace_statement(layout.backward, *_scale_gradients(draft, layout, late, keep))
     _clear_gradients_in_time(rewrite, layout, term.total)
+
+
+def _require_one_backward_for_each_term(draft: Draft, layout: _Layout, keep: Keep, backward: Backward) -> None:
+    assert keep.turn is not None
+    evidence = draft.evidence
+    obstacle = skips_backward(evidence, keep.turn.place, layout.on_the_way)
+    if obstacle := obstacle or other_backward_through(evidence, backward, keep.stores):
+        raise WouldChangeResults(obstacle)
+    if layout.window is None:
+        return
+    if layout.clears and (obstacle := uses_last_gradients(evidence, backward, layout.window)):
+        raise WouldChangeResults(obstacle)
+    term = term_of(layout.keep)
+    if term and term.total not in assigned_in(layout.before) and keep.turn.place.turns:
+        raise CannotRewrite("a window may go on from one run of the loop to the next")
 
 
 def _backward_each_term(rewrite: Rewrite, layout: _Layout, term: Term, scale: str, keep: Keep) -> None:
@@ -202,8 +228,7 @@ def _clear_gradients_in_time(rewrite: Rewrite, layout: _Layout, total: str) -> N
     if total not in assigned_in(layout.after) and not any(method_statement(it, "clear") for it in layout.after):
         raise CannotRewrite("the sum goes on from one window to the next")
     # The terms of a last, incomplete window were thrown away with the accumulator. Their gradients must go too.
-    if total in assigned_in(layout.before) and not isinstance(layout.window.test, ast.BoolOp):
-        clears = clears or [it for it in layout.after if method_statement(it, "zero_grad")]
-        if not clears:
-            raise CannotRewrite("gradients are not cleared in the window")
-        rewrite.insert_after(layout.loop, *(f"{rewrite.text(it)}  # drop an incomplete window" for it in clears))
+    clears = clears or [it for it in layout.after if method_statement(it, "zero_grad")]
+    if not clears:
+        raise CannotRewrite("gradients are not cleared in the window")
+    rewrite.insert_after(layout.loop, *(f"{rewrite.text(it)}  # drop an incomplete window" for it in clears))

@@ -9,7 +9,8 @@ from jupyter_gpumem.advisor.analyses.graph_cases import Member
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Place, Turn, Value, upstream
 from jupyter_gpumem.advisor.proof.conditions import Condition
-from jupyter_gpumem.advisor.proof.replay import runs_twice_alike
+from jupyter_gpumem.advisor.proof.obstacles import WouldChangeResults
+from jupyter_gpumem.advisor.proof.replay import replay_of
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
 from jupyter_gpumem.advisor.source.syntax import assigned_in, is_call_of, keyword, names_in, nodes_of
 
@@ -19,7 +20,7 @@ _REENTRANT = "use_reentrant=False"  # the reentrant form gives no gradients when
 
 def checkpoint_each_item(draft: Draft, member: Member, turn: Turn, backward: Place, on_device: bool) -> None:
     def repeats(call: ast.Call) -> Condition:
-        return runs_twice_alike(draft.evidence, call, turn, backward, member.facts.stateful)
+        return replay_of(draft.evidence, call, turn, backward, member.facts.stateful).condition
 
     if member.facts.input_share > MOST_INPUTS:
         raise CannotRewrite("most of the memory is the inputs of the passes, which checkpointing keeps too")
@@ -31,7 +32,15 @@ def checkpoint_each_item(draft: Draft, member: Member, turn: Turn, backward: Pla
     for call, place in calls.items():
         draft.need(place, "torch.utils.checkpoint.checkpoint")
         _wrap(draft.at(place), call, assigned)
-        draft.conditions.append(repeats(call))
+        draft.conditions.append(require_same_replay(draft, call, turn, backward, member.facts.stateful))
+
+
+def require_same_replay(draft: Draft, call: ast.Call, turn: Turn, backward: Place, is_stateful: bool) -> Condition:
+    """The condition of an edit that runs the call again. Raises where that would give wrong gradients."""
+    replay = replay_of(draft.evidence, call, turn, backward, is_stateful)
+    if replay.spoils_gradients:
+        raise WouldChangeResults(replay.condition.obstacle)
+    return replay.condition
 
 
 def _is_loss(forward: Value) -> bool:

@@ -10,7 +10,7 @@ from jupyter_gpumem.advisor.flow.fills import Keep, repeated_stores
 from jupyter_gpumem.advisor.flow.program import Program
 from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, upstream
 from jupyter_gpumem.advisor.proof.copies import nothing_writes_to
-from jupyter_gpumem.advisor.proof.gradients import graph_is_unused
+from jupyter_gpumem.advisor.proof.gradients import graph_is_unused, keeps_no_gradient
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import PATHS, first_target, paths_in
 from jupyter_gpumem.model.sizes import MIB
@@ -43,15 +43,17 @@ def _collects(node: ast.AST) -> bool:
     return isinstance(node, (ast.AugAssign, ast.Call))
 
 
-def detach_where_kept(draft: Draft, members: list[Member], name: str) -> None:
-    """`name` is the holder."""
+def detach_where_kept(draft: Draft, members: list[Member], name: str) -> list[int]:
+    """`name` is the holder. Gives the holdings whose values the edit detaches."""
     detacher = _Detacher(draft)
     for member in members:
         if member.keeps:
             detacher.cut(member)
     draft.conditions.append(graph_is_unused(draft.evidence, name, detacher.stores))
+    draft.conditions.append(keeps_no_gradient(draft.evidence, name, detacher.tensors))
     if detacher.copied:
         draft.conditions.append(nothing_writes_to(draft.evidence, detacher.copied))
+    return [it.index for it in members if it.keeps]
 
 
 class _Detacher:
@@ -59,6 +61,7 @@ class _Detacher:
         self._draft, self._program = draft, draft.program
         self._done: set[ast.AST] = set()
         self.stores: list[Value] = []  # that lose their graphs
+        self.tensors: set[Value] = set()  # that are stored detached
         self.copied: list[tuple[Value, int]] = []
 
     def cut(self, member: Member) -> None:
@@ -105,7 +108,9 @@ class _Detacher:
         builds = any(is_inside(it.place) and (it.op == "forward" or type(it.node) in PATHS[1:]) for it in values)
         trains = any(is_inside(it.place) for it in self._program.record.backwards)
         is_handed_on = any(it.graph and is_inside(it.place) for it in self._program.escaped)
-        return not (builds or trains or is_handed_on) and not any(
+        looks = (it for it in self._program.record.effects if it.kind == "reads-grad")
+        reads_gradient = any(is_inside(it.place) for it in looks)
+        return not (builds or trains or is_handed_on or reads_gradient) and not any(
             it.graph and is_inside(it.place) for it in self._program.trained
         )
 
@@ -114,6 +119,8 @@ class _Detacher:
             return
         self._done.add(node)
         objects = [it for value in self._program.record.values[node] for it in value.objects]
+        if item == "tensor" and all(_is_plain_leaf(it) for it in objects):
+            return  # it has no graph to free, and may have a `.grad` to lose
         if isinstance(node, ast.BinOp):
             parts = [node.left, node.right]
         elif isinstance(node, (ast.Tuple, ast.List, ast.Dict)) or any(
@@ -135,6 +142,8 @@ class _Detacher:
 
     def _cut_whole(self, node: ast.expr, place: Place, item: str) -> None:
         rewrite = self._draft.at(place)
+        objects = [it for value in self._program.record.values[node] for it in value.objects]
+        self.tensors.update(objects, (it for whole in objects for part in whole.members for it in part.objects))
         if item != "tensor" or self._call != ".detach()":
             stores = self._program.record.stores[self._keep.node]
             self.copied += zip(self._program.record.values[node][::-1], (it.after for it in stores[::-1]), strict=False)
@@ -183,6 +192,11 @@ _FORMS: dict[type, str] = {
     ast.List: "list",
     ast.ListComp: "list",
 }
+
+
+def _is_plain_leaf(value: Value) -> bool:
+    """Such as `x` after `x.requires_grad_()`. An attribute of a model may be any tensor."""
+    return value.op == "leaf" and not value.inputs
 
 
 def _parts_of(node: ast.expr) -> list[ast.expr]:

@@ -10,9 +10,15 @@ from jupyter_gpumem.advisor.analyses.failure import place_of
 from jupyter_gpumem.advisor.analyses.graph_cases import Member
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Place
-from jupyter_gpumem.advisor.proof.gradients import computed_by, graph_is_unused, needs_gradients
+from jupyter_gpumem.advisor.proof.gradients import (
+    computed_by,
+    graph_is_unused,
+    hides_no_gradients,
+    needs_gradients,
+    shows_need_of_gradients,
+)
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
-from jupyter_gpumem.advisor.source.syntax import called_names, has_yield, is_call_of
+from jupyter_gpumem.advisor.source.syntax import called_names, first_target, has_yield, is_call_of
 
 Region = tuple[Place, list[ast.stmt]]
 
@@ -56,10 +62,17 @@ def switch_off_gradients(draft: Draft, members: list[Member], name: str) -> None
 
 
 def wrap_statement(draft: Draft, statement: ast.stmt) -> None:
-    """For one that has failed, of whose graph nothing is left to prove anything by."""
-    place = place_of(draft.evidence, statement)
+    """For one that has failed, of whose graph nothing is left. So only the source can speak for the edit."""
+    evidence = draft.evidence
+    place = place_of(evidence, statement)
     if "backward" in called_names(statement):
         raise CannotRewrite("that statement also trains")
+    if obstacle := shows_need_of_gradients(evidence, place, [statement]):
+        raise CannotRewrite(obstacle)
+    target = first_target(statement)
+    name = f"`{target}`" if target else "what the statement computes"
+    draft.conditions.append(graph_is_unused(evidence, name, computed_by(evidence, [statement])))
+    draft.conditions.append(hides_no_gradients(evidence, statement))
     draft.need(place, "torch")
     draft.at(place).wrap([statement], "with torch.no_grad():")
 

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.sharers import sharers_of
 from jupyter_gpumem.advisor.flow.effects import first_of
 from jupyter_gpumem.advisor.proof.commands import no_cell_reads_the_cache
-from jupyter_gpumem.advisor.proof.reruns import against_rerun, is_made_by
+from jupyter_gpumem.advisor.proof.reruns import advanced_generators, against_rerun, is_made_by
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.holdings import Holding
-from jupyter_gpumem.model.paths import path_text
+from jupyter_gpumem.model.paths import is_within, path_text
 from jupyter_gpumem.model.report import Fix
-from jupyter_gpumem.model.sizes import MIB
+from jupyter_gpumem.model.sizes import MIB, format_size
 
 FREE = "%gpumem free"
 
@@ -27,7 +27,8 @@ def with_steps(
 
     If the cells cannot run again, `in_place` frees the memory. Without it, the holders are detached.
     """
-    holdings = [] if evidence.snapshot.running else _sharing(evidence, holders)
+    sharers = sharers_of(evidence, holders)
+    holdings = sharers.leaked
     names = dict.fromkeys(it.root.name for it in holdings if it.root.kind == "global")
     wanted = _in_order([*cells, *(it for name in names for it in evidence.program.makers_of(name))])
     obstacle, remarks = against_rerun(evidence, wanted), []
@@ -41,20 +42,35 @@ def with_steps(
             f" Do not run it again just for this: {obstacle}."
         )
     precious = {it.root.name for it in evidence.snapshot.holdings if it.weight_bytes or it.is_model}
+    remade = [it for it in sharers.spared if is_made_again(evidence, it[0].root.name, rerun)]
+    names.update(dict.fromkeys(holding.root.name for holding, _ in remade))
     release = [it for it in names if it not in precious and is_made_again(evidence, it, rerun)]
     kept = [it for it in holdings if it.root.kind in ("global", "module") and it.root.name not in release]
-    commands = [*(_detach(kept) if in_place is None else in_place if kept else ())]
-    commands += [FREE] * any(it.root.is_pin for it in holdings)
+    commands: list[str] = []
+    if in_place is None:
+        commands += _detach(evidence, kept)
+    elif kept:
+        commands += in_place
+    if any(it.root.is_pin for it in holdings):
+        commands.append(FREE)
+    loses_nothing = not remarks and not fix.diff and (FREE not in commands or can_free(evidence, holdings))
     return replace(
         fix,
         run="\n".join(commands) or None,
         release=tuple(release),
         rerun=tuple(it.execution_count for it in rerun if it.execution_count),
-        remark=" ".join(filter(None, remarks)),
-        is_lossless=bool(rerun)
-        and not remarks
-        and not fix.diff
-        and (FREE not in commands or can_free(evidence, holdings)),
+        remark=" ".join(filter(None, [*remarks, _what_stays([it for it in sharers.spared if it not in remade])])),
+        is_lossless=bool(rerun) and loses_nothing,
+    )
+
+
+def _what_stays(spared: list[tuple[Holding, int]]) -> str:
+    if not spared:
+        return ""
+    holding, size = spared[0]
+    return (
+        f"These steps leave `{holding.path}` alone, which keeps {format_size(size)} of the same graph."
+        f" If you need no gradients through it, run `%gpumem detach {holding.path}` too."
     )
 
 
@@ -66,21 +82,18 @@ def can_free(evidence: Evidence, unwanted: Collection[Holding] = ()) -> bool:
 
 def freeing(evidence: Evidence, holders: Collection[int]) -> str | None:
     """The command that frees the holders' graphs, for a fix that has no edit."""
-    holdings = [] if evidence.snapshot.running else _sharing(evidence, holders)
-    return next(iter(_detach([it for it in holdings if it.root.kind in ("global", "module")])), None)
+    named = [it for it in sharers_of(evidence, holders).leaked if it.root.kind in ("global", "module")]
+    return next(iter(_detach(evidence, named)), None)
 
 
-def _sharing(evidence: Evidence, holders: Collection[int]) -> list[Holding]:
-    """The holders, and all others that would go on keeping their graphs."""
-    snapshot, reach = evidence.snapshot, Counter[int]()
-    for part in (it for it in snapshot.parts if it.is_graph and not it.holders.isdisjoint(holders)):
-        reach.update(dict.fromkeys(part.holders, part.bytes))
-    return [snapshot.holdings[at] for at in sorted({*holders, *reach})]
-
-
-def _detach(holdings: list[Holding]) -> list[str]:
-    paths = (path_text(it.root, takewhile(lambda step: step.is_attribute, it.steps)) for it in holdings if it.graph)
-    return [f"%gpumem detach {' '.join(found)}"] if (found := dict.fromkeys(paths)) else []
+def _detach(evidence: Evidence, holdings: list[Holding]) -> list[str]:
+    """A dict is named as a whole only if it has no other graphs."""
+    others = [it.path for it in evidence.snapshot.holdings if it.graph and it not in holdings]
+    paths = []
+    for holding in (it for it in holdings if it.graph):
+        whole = path_text(holding.root, takewhile(lambda step: step.is_attribute, holding.steps))
+        paths.append(holding.path if any(is_within(it, whole) for it in others) else whole)
+    return [f"%gpumem detach {' '.join(dict.fromkeys(paths))}"] if paths else []
 
 
 def _in_order(cells: Collection[Code]) -> list[Code]:
@@ -112,5 +125,18 @@ def failed_cell(evidence: Evidence) -> Code | None:
 def what_is_repeated(evidence: Evidence, cell: Code) -> str:
     effects, name = evidence.program.effects.of_cells([cell]), f"Cell [{cell.execution_count}]"
     if cell.execution_count in evidence.trained_cells or first_of(effects, "step"):
-        return f"{name} starts over, so any training steps that it took before it failed are taken a second time."
-    return f"{name} starts over, so whatever it did before it failed is done a second time."
+        repeated = f"{name} starts over, so any training steps that it took before it failed are taken a second time."
+    else:
+        repeated = f"{name} starts over, so whatever it did before it failed is done a second time."
+    return f"{repeated} {what_is_drawn_anew(evidence, cell)}".rstrip()
+
+
+def what_is_drawn_anew(evidence: Evidence, cell: Code) -> str:
+    """A sentence on the user's own generators, which a second try of the cell does not wind back."""
+    names = [f"`{it}`" for it in advanced_generators(evidence, cell)]
+    if not names:
+        return ""
+    return (
+        f"Cell [{cell.execution_count}] draws from {' and '.join(names)}, so a second try gets other random numbers"
+        " than the first, unless you set the seed again."
+    )

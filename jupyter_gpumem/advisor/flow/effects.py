@@ -29,12 +29,14 @@ Kind = Literal[
     "write",  # its `targets` change in place
     "bind",  # a function sets a variable that is not its own
     "draws",  # random numbers from torch, which checkpointing replays
-    "random",  # any other random numbers
+    "random",  # any other random numbers; its `targets` are the user's own generators, where the source shows them
     "shows",
     "outside",  # a file, or a library's own state
 ]
 
 NOT_FOLLOWED: tuple[Kind, ...] = ("unknown", "library")
+# The source does not show what these do. Every other kind is something that it does show.
+LEFT_OPEN: tuple[Kind, ...] = (*NOT_FOLLOWED, "returns", "awaits", "callback", "forward")
 TAKE_GRADIENTS: tuple[Kind, ...] = ("backward", "gradient")
 
 

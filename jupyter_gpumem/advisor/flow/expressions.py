@@ -141,7 +141,7 @@ class Expressions(Machine, ABC):
     def attribute(self, owner: Value, name: str, node: ast.AST) -> Value:
         options: list[Value | None] = []
         if name == "grad" and owner.objects[0].op != "import":
-            self.note("reads-grad", node, owner.objects)
+            self.note("reads-grad", node, (*owner.objects, owner))
         elif name in vocabulary.GRAPH_ATTRIBUTES and not any(it.op == "leaf" for it in aliases(owner)):
             self.hand_on("grad-mode", node, [owner])
         for target in owner.objects:

@@ -8,7 +8,7 @@ from abc import abstractmethod
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.effects import Kind
 from jupyter_gpumem.advisor.flow.expressions import ANY_ATTRIBUTE, Expressions, Keywords, constant, constant_key, truth
-from jupyter_gpumem.advisor.flow.machine import carried, records_in
+from jupyter_gpumem.advisor.flow.machine import carried, generators_in, records_in
 from jupyter_gpumem.advisor.flow.values import Backward, Call, Op, Partial, Value, either, freeze
 from jupyter_gpumem.advisor.source.syntax import is_switched_on
 from jupyter_gpumem.model.paths import Step
@@ -26,6 +26,7 @@ class Libraries(Expressions):
 
     def call_object(self, target: Value, node: ast.Call, given: list[Value]) -> Value:
         """Something is called that is neither a function nor a class: a model, a loss, a tokenizer."""
+        self.draw([target, *given], node)
         is_layer = target.is_model or vocabulary.makes_layer(target.maker)
         if is_layer:
             self.hand_on("forward", node, given, target.carries | carried(given))
@@ -43,6 +44,8 @@ class Libraries(Expressions):
     ) -> Value:
         given = [*arguments, *keywords.values()]
         self.record.calls.append(Call(f".{name}", node, self.place, receiver, tuple(given)))
+        if name not in vocabulary.DRAWS_NOTHING:
+            self.draw([receiver, *given], node)
         if name in vocabulary.BACKWARD_METHODS:
             roots = [receiver] if receiver.graph or not arguments else arguments[:1]
             return self._backward("gradient" if name == "gradient" else "backward", node, roots)
@@ -80,6 +83,8 @@ class Libraries(Expressions):
         )
         if not is_forward and not result.graph:
             result.maker, result.carries = receiver.objects[-1].maker, receiver.objects[-1].carries | carried(given)
+        if name in ("manual_seed", "set_state"):  # each gives back the generator
+            result.generators = generators_in([receiver])
         return result
 
     def _run_method(self, receiver: Value, name: str, node: ast.Call, given: list[Value]) -> None:
@@ -120,10 +125,12 @@ class Libraries(Expressions):
             self.note("shows", node)
         elif dotted == "time.sleep":
             pass
-        elif package in ("albumentations", "time") or "random" in dotted.split(".") or dotted == "torch.Generator":
+        elif (
+            package in ("albumentations", "time") or "random" in dotted.split(".") or is_switched_on(node, "generator")
+        ):
             self.note("random", node)
         elif name in vocabulary.DRAWS or (package == "torchvision" and not name):
-            self.note("random" if package != "torch" or is_switched_on(node, "generator") else "draws", node)
+            self.note("random" if package != "torch" else "draws", node)
 
     def _register(self, node: ast.Call, given: list[Value]) -> Value:
         self.record.hooks.append((self.place, carried(given) or frozenset([node])))
@@ -218,6 +225,10 @@ class Libraries(Expressions):
         # These packages take no tensor that has a graph, but may pick from a list of them.
         has_list = any(it.members and freeze(it).graph for value in given for it in value.objects)
         result = self.derive(node, given, op, cut=(package in vocabulary.CUT_PACKAGES and not has_list) or name in cuts)
+        if dotted in vocabulary.GENERATORS:
+            result.generators = (result,)
+        elif name[:1].isupper() or package == "itertools":  # an object that keeps it, such as a sampler
+            result.generators = generators_in(given)
         result.is_model = vocabulary.makes_layer(dotted) or (name == "from_pretrained" and "Model" in dotted)
         result.is_unseen |= (package == "builtins" and name in vocabulary.RUNS_TEXT) or name == "get_ipython"
         # These give back objects that they were given or have read, so nothing is known of what they give.
@@ -259,6 +270,8 @@ class Libraries(Expressions):
     def _note_library(self, dotted: str, node: ast.Call, arguments: list[Value], keywords: Keywords) -> None:
         package, name = dotted.partition(".")[0], dotted.rpartition(".")[2]
         given = [*arguments, *keywords.values()]
+        if name not in vocabulary.DRAWS_NOTHING:
+            self.draw(given, node)
         if package == "builtins" and name in vocabulary.RUNS_TEXT - {"getattr"}:
             self.hand_on("unknown", node, given)
         elif package == "torch" and name in vocabulary.GRAD_MODE:

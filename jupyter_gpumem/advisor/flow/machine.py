@@ -128,6 +128,11 @@ class Machine:
         if code := frozenset[ast.AST]().union(*(it.carries for it in value.objects)):
             self.note("callback", node, code=code)
 
+    def draw(self, values: Iterable[Value], node: ast.AST) -> None:
+        """Code that is not entered gets the values, and may draw from any random generator that they are or have."""
+        if found := generators_in(values):
+            self.note("random", node, found)
+
     def stored(self, value: Value, node: ast.AST, expression: ast.expr | None) -> Value:
         store = self.make("store", node, (value,), graph=value.graph, detail=expression, stands_for=value.objects)
         store.had_graph = freeze(value).graph
@@ -247,6 +252,8 @@ class Machine:
 
     def _go_through(self, iterable: Value, source: Value, node: ast.AST) -> None:
         self.use(source, node)
+        if source.op != "box":
+            self.draw([source], node)
         if source.is_unseen and not source.is_model and source.place is None and not source.inputs:
             self.note("unknown", node)
         elif source.maker and not vocabulary.never_trains(source.maker) and _has_model(source):
@@ -272,6 +279,10 @@ def carried(values: Iterable[Value]) -> frozenset[ast.AST]:
         seen.update(inner)
         found += inner
     return frozenset[ast.AST]().union(*(it.carries for it in found))
+
+
+def generators_in(values: Iterable[Value]) -> tuple[Value, ...]:
+    return tuple(dict.fromkeys(found for value in values for it in value.objects for found in it.generators))
 
 
 def records_in(values: Iterable[Value]) -> list[Value]:

@@ -152,6 +152,7 @@ class Value:
     after: int = 0  # how many effects came before it
     maker: str = ""  # the dotted name of the library call that made it, or what it is a part of
     carries: frozenset[ast.AST] = frozenset()  # the user's functions and generators that using it may run
+    generators: tuple[Value, ...] = ()  # the user's random generators that it is or has, as a DataLoader may
     is_unseen: bool = False  # it comes from code that the analysis has not read, or stands for what it had to merge
 
     @property

@@ -71,9 +71,18 @@ PLAIN_DECORATORS = (
 """)
 )
 DRAWS = words("""
-    bernoulli dropout gumbel_softmax manual_seed multinomial normal rand rand_like randint randint_like randn randn_like
-    randperm rsample sample
+    alpha_dropout bernoulli bernoulli_ cauchy_ dropout dropout1d dropout2d dropout3d exponential_ geometric_
+    gumbel_softmax kaiming_normal_ kaiming_uniform_ log_normal_ manual_seed multinomial normal normal_ orthogonal_
+    pca_lowrank poisson rand rand_like randint randint_like randn randn_like random_ random_split randperm rrelu rsample
+    rvs sample svd_lowrank trunc_normal_ uniform_ xavier_normal_ xavier_uniform_
 """)
+# Each makes a random generator with a state of its own.
+GENERATORS = words("""
+    numpy.random.Generator numpy.random.RandomState numpy.random.default_rng random.Random
+    tensorflow.random.Generator.from_seed torch.Generator torch.quasirandom.SobolEngine
+""")
+# These look at a generator, or at what has one, and draw nothing.
+DRAWS_NOTHING = words("get_state getstate id initial_seed isinstance len print repr str type")
 SHOWING = words("IPython matplotlib seaborn tqdm")
 # What these do outlasts the cell: they write files, or keep a state of their own.
 OUTSIDE = words("csv h5py logging mlflow os pathlib pickle requests shutil tempfile torchmetrics wandb")

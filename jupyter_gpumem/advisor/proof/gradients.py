@@ -6,24 +6,41 @@ import ast
 from collections.abc import Collection
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED, TAKE_GRADIENTS, Effect, Kind, first_of
-from jupyter_gpumem.advisor.flow.values import Backward, Place, Value, upstream
-from jupyter_gpumem.advisor.proof.conditions import Condition, unless
-from jupyter_gpumem.advisor.proof.obstacles import described, line_of, unlisted, unread_code
-from jupyter_gpumem.advisor.source.syntax import is_call_of, is_switched_on
+from jupyter_gpumem.advisor.analyses.graph_cases import Member
+from jupyter_gpumem.advisor.flow.effects import LEFT_OPEN, NOT_FOLLOWED, TAKE_GRADIENTS, Effect, Kind, first_of
+from jupyter_gpumem.advisor.flow.values import Backward, Place, Value, freeze, upstream
+from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
+from jupyter_gpumem.advisor.proof.obstacles import WouldChangeResults, described, line_of, unlisted, unread_code
+from jupyter_gpumem.advisor.source.syntax import is_call_of, is_switched_on, last_name
 
 _SAME_WITHOUT_GRADIENTS: tuple[Kind, ...] = (
-    *("callback", "forward", "returns", "reads-grad", "clears-grad", "mode", "write", "bind"),
+    *("reads-grad", "clears-grad", "mode", "write", "bind"),
     *("draws", "random", "shows", "outside"),
 )
+_NEED_A_GRAPH = ("register_hook", "retain_grad")
 _PADDING_MASKS = ("src_key_padding_mask", "key_padding_mask")
 
 
 def needs_gradients(evidence: Evidence, place: Place, statements: list[ast.stmt]) -> str | None:
     """Why the statements, which `place` begins, may not run under `no_grad`. None if nothing speaks against it."""
+    return shows_need_of_gradients(evidence, place, statements) or _may_hide_gradients(evidence, statements)
+
+
+def hides_no_gradients(evidence: Evidence, statement: ast.stmt) -> Condition:
+    return unless("the statement takes no gradients", _may_hide_gradients(evidence, [statement]))
+
+
+def _may_hide_gradients(evidence: Evidence, statements: list[ast.stmt]) -> str | None:
+    """Code that the statements run, and that was not followed."""
+    effects = evidence.program.effects.of(statements)
+    return described(first_of(effects, *NOT_FOLLOWED, "awaits")) or unread_code(evidence, effects)
+
+
+def shows_need_of_gradients(evidence: Evidence, place: Place, statements: list[ast.stmt]) -> str | None:
+    """What the source or the run shows against `no_grad` around the statements."""
     program = evidence.program
     effects = program.effects.of(statements)
-    if obstacle := described(unlisted(effects, *_SAME_WITHOUT_GRADIENTS)) or unread_code(evidence, effects):
+    if obstacle := described(unlisted(effects, *_SAME_WITHOUT_GRADIENTS, *LEFT_OPEN)):
         return obstacle
     if not program.training_statements.isdisjoint(statements):
         return f"what {line_of(place)} computes is also trained on"
@@ -52,18 +69,71 @@ def _may_mask_padding(effect: Effect) -> bool:
 
 
 def graph_is_unused(evidence: Evidence, name: str, values: Collection[Value]) -> Condition:
-    """No code so far takes gradients through any of the values."""
+    """No code so far takes gradients through any of the values. Raises where the source shows code that needs to."""
     program, later = evidence.program, evidence.program.effects.since(values)
     claim = f"no cell so far takes gradients through {name}"
     if backward := program.backward_of(values):
+        if not backward.supposed:
+            raise WouldChangeResults(f"{line_of(backward.place, backward.node)} takes gradients through {name}")
         return unless(claim, f"{line_of(backward.place, backward.node)} may do so")
+    if read := _reads_gradient_of(evidence, values):
+        raise WouldChangeResults(f"{line_of(read.place, read.node)} reads a `.grad` of {name}, which needs the graph")
+    if question := _asks_about_graph_of(evidence, values):
+        line = line_of(question.place, question.node)
+        if last_name(question.node) in _NEED_A_GRAPH:
+            raise WouldChangeResults(f"`{last_name(question.node)}()` on {line} needs the graph of {name}")
+        return change(f"{line} asks about the graph of {name}, and will find none")
     handed_on = next(filter(None, (program.escaped.get(it.origin or it) for it in values)), None)
     if obstacle := unread_code(evidence, later) or described(handed_on or first_of(later, "unknown")):
         return unless(claim, obstacle)
     passes = (it for it in later if it.kind in TAKE_GRADIENTS and not it.place.scope.supposed)
     lost = next((it for it in passes if not any(root.graph for root in it.targets)), None)
-    line = line_of(lost.place, lost.node) if lost else None
-    return unless(claim, line and f"the advisor cannot tell what {line} takes gradients of")
+    if lost is None:
+        return unless(claim, None)
+    return unless(claim, f"the advisor cannot tell what {line_of(lost.place, lost.node)} takes gradients of")
+
+
+def _comes_from(effect: Effect, values: Collection[Value]) -> bool:
+    wanted = {it.origin or it for it in values}
+    return any((it.origin or it) in wanted for it in upstream(map(freeze, effect.targets)))
+
+
+def _reads_gradient_of(evidence: Evidence, values: Collection[Value]) -> Effect | None:
+    reads = (it for it in evidence.program.record.effects if it.kind == "reads-grad")
+    return next((it for it in reads if _comes_from(it, values)), None)
+
+
+def _asks_about_graph_of(evidence: Evidence, values: Collection[Value]) -> Effect | None:
+    """One that would raise an error comes before one that would only get another answer."""
+    questions = [it for it in evidence.program.record.effects if it.kind == "grad-mode" and _comes_from(it, values)]
+    return min(questions, key=lambda it: last_name(it.node) not in _NEED_A_GRAPH, default=None)
+
+
+def keeps_no_gradient(evidence: Evidence, name: str, stored: Collection[Value]) -> Condition:
+    """A detached tensor has no `.grad`. `stored` are all the tensors that would be stored detached."""
+    record = evidence.program.record
+    reads = [it for it in record.effects if it.kind == "reads-grad"]
+    leaves = {it for it in stored if it.op == "leaf"}
+    if read := next((it for it in reads if not leaves.isdisjoint(it.targets)), None):
+        raise WouldChangeResults(f"{line_of(read.place, read.node)} reads a `.grad` of {name}, which would be lost")
+    calls = (it for it in record.calls if it.name == ".retain_grad" and it.receiver)
+    retained = ((call, it) for call in calls if call.receiver for it in call.receiver.objects if it in stored)
+    unread = next((call for call, tensor in retained if not any(tensor in it.targets for it in reads)), None)
+    obstacle = f"{line_of(unread.place, unread.node)} has called `retain_grad()` on it" if unread else None
+    return unless(f"nothing reads a `.grad` of {name}", obstacle)
+
+
+def no_backward_is_due(name: str, member: Member) -> Condition:
+    """For a graph that the source does not show to be inference. The run may show it ready for a backward pass."""
+    facts = member.facts
+    signs = {
+        f"{name} comes from an input that asks for gradients": facts.input_gradients,
+        f"{name} is a single number, as a loss is": facts.scalar,
+        f"the model behind {name} is in training mode": facts.training,
+        f"an optimizer has the weights behind {name}": facts.optimized,
+        f"the model behind {name} has hooks, which may wait for gradients": facts.hooked,
+    }
+    return unless("no `backward()` is to follow", next((sign for sign, is_seen in signs.items() if is_seen), None))
 
 
 def computed_by(evidence: Evidence, statements: Collection[ast.stmt]) -> list[Value]:
@@ -81,8 +151,11 @@ def stops_at_state(evidence: Evidence, names: str, own: Backward, states: Collec
     other = next((it for it in others if any((x.origin or x) in stores for x in upstream(it.roots))), None)
     claim = f"gradients are taken with respect to {names}, and never go further back"
     if other is not None:
-        return unless(claim, f"{line_of(other.place, other.node)} goes through them too")
-    handed_on = next(filter(None, map(program.escaped.get, stores)), None)
+        return change(f"{line_of(other.place, other.node)} no longer takes gradients through earlier steps")
+    question = _asks_about_graph_of(evidence, stores)
+    if question and last_name(question.node) in ("grad_fn", "is_leaf"):
+        return change(f"{line_of(question.place, question.node)} asks about the graph of {names}, and will find none")
+    handed_on = first_of(filter(None, map(program.escaped.get, stores)), *LEFT_OPEN)
     later = program.effects.since(stores)
     return unless(claim, unread_code(evidence, later) or described(handed_on or first_of(later, "unknown")))
 
@@ -97,12 +170,20 @@ def only_these_read_gradient(
     last = max((it.lineno for it in reads), default=0)
     adds = first_of(program.effects.of(it for it in later if it.lineno <= last), "backward")
     other = next((it for it in readers if it.node not in reads), None)
-    hidden = first_of(program.effects.since([tensor]), "unknown") or program.escaped.get(tensor)
-    return unless(claim, unread_code(evidence, ()) or described(other or adds or hidden))
+    users = (it for it in program.effects.since([tensor]) if it.kind == "step")
+    step = next((it for it in users if not objects.isdisjoint(upstream(map(freeze, it.targets), lambda _: True))), None)
+    if shown := other or adds or step:
+        raise WouldChangeResults(f"{line_of(shown.place, shown.node)} needs `{name}.grad` where it is")
+    escaped = first_of(filter(None, [program.escaped.get(tensor)]), *LEFT_OPEN)
+    hidden = first_of(program.effects.since([tensor]), "unknown") or escaped
+    return unless(claim, unread_code(evidence, ()) or described(hidden))
 
 
 def no_second_derivative(evidence: Evidence) -> Condition:
-    record = evidence.program.record
-    passes = (it for it in record.effects if it.kind in TAKE_GRADIENTS and is_switched_on(it.node, "create_graph"))
-    found = next(passes, None) or first_of(record.effects, *NOT_FOLLOWED)
-    return unless("no cell so far takes a gradient of a gradient", unread_code(evidence, ()) or described(found))
+    """Raises if the source shows one."""
+    effects = evidence.program.record.effects
+    passes = (it for it in effects if it.kind in TAKE_GRADIENTS and is_switched_on(it.node, "create_graph"))
+    if found := next(passes, None):
+        raise WouldChangeResults(f"{line_of(found.place, found.node)} prepares a gradient of a gradient")
+    hidden = first_of(effects, *NOT_FOLLOWED)
+    return unless("no cell so far takes a gradient of a gradient", unread_code(evidence, ()) or described(hidden))

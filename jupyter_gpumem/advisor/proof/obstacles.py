@@ -6,11 +6,12 @@ import ast
 from collections.abc import Callable, Container, Iterable, Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.flow.effects import Effect, Kind, first_of
+from jupyter_gpumem.advisor.flow.effects import LEFT_OPEN, Effect, Kind, first_of
 from jupyter_gpumem.advisor.flow.program import Program, locate
 from jupyter_gpumem.advisor.flow.values import Place, Scope, Value
 from jupyter_gpumem.advisor.proof.conditions import Condition, unless
 from jupyter_gpumem.advisor.source.parsing import MAGIC
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import PATHS, Nodes, last_name, nodes_of, walk
 from jupyter_gpumem.model.masking import short_path
 
@@ -37,6 +38,10 @@ _WHAT_IT_DOES: dict[Kind, str] = {
 }
 
 
+class WouldChangeResults(CannotRewrite):
+    """The notebook's own code shows that the edit would give wrong numbers, or raise an error."""
+
+
 def line_of(place: Place, node: ast.AST | None = None) -> str:
     at = locate(place, node)
     return f"line {at.line} of " + (short_path(at.file) if at.file else f"cell [{at.execution_count}]")
@@ -48,6 +53,11 @@ def described(effect: Effect | None) -> str | None:
     name = last_name(effect.node) if isinstance(effect.node, ast.Call) else ""
     subject = f"`{name}()` on " if name and name != MAGIC else ""
     return f"{subject}{line_of(effect.place, effect.node)} {_WHAT_IT_DOES[effect.kind]}"
+
+
+def shown_in_source(effects: Iterable[Effect]) -> Effect | None:
+    """The first of which the source shows what it does. Such an obstacle is never a reason to say "unknown"."""
+    return next((it for it in effects if it.kind not in LEFT_OPEN), None)
 
 
 def unlisted(effects: Iterable[Effect], *allowed: Kind) -> Effect | None:

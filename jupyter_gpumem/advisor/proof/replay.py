@@ -3,18 +3,42 @@
 from __future__ import annotations
 
 import ast
+from typing import NamedTuple
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.effects import Effect, Kind, first_of
 from jupyter_gpumem.advisor.flow.values import Place, Scope, Turn
-from jupyter_gpumem.advisor.proof.conditions import Condition, unless
-from jupyter_gpumem.advisor.proof.obstacles import changes_to, described, line_of, unread_code, writes_weights
+from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
+from jupyter_gpumem.advisor.proof.obstacles import (
+    changes_to,
+    described,
+    line_of,
+    shown_in_source,
+    unread_code,
+    writes_weights,
+)
 
 _CLAIM = "each pass gives the same when it is computed again, and does nothing else"
-_REPEATABLE: tuple[Kind, ...] = ("callback", "forward", "returns", "draws")
+_REPEATABLE: tuple[Kind, ...] = ("callback", "forward", "returns", "draws", "grad-mode")
+_ONLY_REPEATED: tuple[Kind, ...] = ("write", "bind", "shows", "outside")  # unless the call reads what they change
+
+
+class Replay(NamedTuple):
+    """What it means to run a call a second time."""
+
+    condition: Condition
+    spoils_gradients: bool = False  # the source shows a way for the second run to give something else
 
 
 def runs_twice_alike(evidence: Evidence, call: ast.Call, turn: Turn, backward: Place, is_stateful: bool) -> Condition:
+    return replay_of(evidence, call, turn, backward, is_stateful).condition
+
+
+def _spoiled(reason: str | None) -> Replay:
+    return Replay(change(f"the second run of each pass may differ: {reason}"), spoils_gradients=True)
+
+
+def replay_of(evidence: Evidence, call: ast.Call, turn: Turn, backward: Place, is_stateful: bool) -> Replay:
     """The call stands in the loop of `turn`. `is_stateful` says that the run has seen its model change buffers."""
     program = evidence.program
     own = [it for it in program.effects.of([turn.loop]) if it.node is call]
@@ -27,11 +51,15 @@ def runs_twice_alike(evidence: Evidence, call: ast.Call, turn: Turn, backward: P
     scopes = {it for it in every if call in it.calls or (it.function and it.function.node in hidden)}
     scopes |= {it for it in every if _is_called_from(it, scopes)}
 
+    # A backward pass in the loop ends a window of turns. What follows it in its block has no pass waiting.
+    after_window = backward.block[backward.block.index(backward.stmt) + 1 :] if backward.is_in(turn.loop) else []
+
     def is_before_backward(place: Place) -> bool:
         is_later = place.is_in(turn.loop) or turn.place.moment < place.moment <= backward.moment
-        return is_later and place.scope not in scopes and not place.scope.supposed
+        has_window_ended = any(it.stmt in after_window for it in place.chain())
+        return is_later and not has_window_ended and place.scope not in scopes and not place.scope.supposed
 
-    lasting = next((it for it in effects if it.kind not in _REPEATABLE and not _is_local(it, scopes)), None)
+    lasting = [it for it in effects if it.kind not in _REPEATABLE and not _is_local(it, scopes)]
     switch = next(
         (
             it
@@ -40,18 +68,22 @@ def runs_twice_alike(evidence: Evidence, call: ast.Call, turn: Turn, backward: P
         ),
         None,
     )
-    if obstacle := unread_code(evidence, effects) or described(lasting or switch):
-        return unless(_CLAIM, obstacle)
-    if is_stateful:
-        return unless(_CLAIM, "the model changes its buffers, as BatchNorm does in training")
+    if differing := switch or shown_in_source(it for it in lasting if it.kind not in _ONLY_REPEATED):
+        return _spoiled(described(differing))
     for scope in {it.function.node: it for it in every if it in scopes and it.function}.values():
         body = scope.function.node.body if scope.function else []
         if changed := next(changes_to(program, scope, body, is_before_backward, own=scope.history), None):
-            return unless(_CLAIM, f"it reads something that {line_of(changed)} changes before backward")
+            return _spoiled(f"it reads something that {line_of(changed)} changes before backward")
     given = [*call.args, *(it.value for it in call.keywords)]
     objects = {it for node in given for value in program.record.values[node] for it in value.objects}
     writes = (it for it in program.record.effects if it.kind == "write" and not objects.isdisjoint(it.targets))
-    return unless(_CLAIM, described(next((it for it in writes if is_before_backward(it.place)), None)))
+    if write := next((it for it in writes if is_before_backward(it.place)), None):
+        return _spoiled(described(write))
+    if repeated := shown_in_source(lasting):
+        return Replay(change(f"{described(repeated)}, and will do so twice for each pass"))
+    if is_stateful:
+        return Replay(change("running statistics, such as BatchNorm's, are updated twice for each pass"))
+    return Replay(unless(_CLAIM, unread_code(evidence, effects) or described(next(iter(lasting), None))))
 
 
 def _is_called_from(scope: Scope, callers: set[Scope]) -> bool:

@@ -8,9 +8,11 @@ from collections.abc import Collection
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED, Effect, Kind, first_of
+from jupyter_gpumem.advisor.flow.machine import generators_in
 from jupyter_gpumem.advisor.flow.values import Value
 from jupyter_gpumem.advisor.proof.obstacles import described, line_of, unread_code
 from jupyter_gpumem.advisor.source.parsing import parse
+from jupyter_gpumem.advisor.source.syntax import is_call_of
 from jupyter_gpumem.model.evidence import Code
 
 _REPEATABLE: tuple[Kind, ...] = (
@@ -18,6 +20,7 @@ _REPEATABLE: tuple[Kind, ...] = (
 )
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _CODE = ("import", "function", "const")
+_SEEDS = ("manual_seed", "reset_from_seed", "seed", "set_state", "setstate")
 
 
 def against_rerun(evidence: Evidence, cells: Collection[Code]) -> str | None:
@@ -25,7 +28,9 @@ def against_rerun(evidence: Evidence, cells: Collection[Code]) -> str | None:
     program, layers = evidence.program, evidence.snapshot.layers
     effects = program.effects.of_cells(cells)
     lasting = [it for it in effects if it.kind not in _REPEATABLE and not _changes_own_object(it, cells)]
-    if obstacle := described(first_of(lasting, "backward", "step") or next(iter(lasting), None)):
+    if training := first_of(lasting, "backward", "step"):
+        return described(training)
+    if obstacle := _draws_from_generator(evidence, cells) or described(next(iter(lasting), None)):
         return obstacle
     if trained := [it.execution_count for it in cells if it.execution_count in evidence.trained_cells]:
         return f"weights or gradients changed in cell [{trained[0]}]"
@@ -44,7 +49,30 @@ def against_second_try(evidence: Evidence, failed: Code) -> str | None:
     effects = evidence.program.effects.of_cells([failed])
     harmless = (*_REPEATABLE, "draws", "random")
     lasting = (it for it in effects if it.kind not in harmless and not _changes_own_object(it, [failed]))
-    return described(next(lasting, None)) or unread_code(evidence, effects) or _changed_input(evidence, [failed])
+    if obstacle := described(next(lasting, None)) or unread_code(evidence, effects):
+        return obstacle
+    return _draws_from_generator(evidence, [failed]) or _changed_input(evidence, [failed])
+
+
+def _draws_from_generator(evidence: Evidence, cells: Collection[Code]) -> str | None:
+    for cell in cells:
+        if generators := advanced_generators(evidence, cell):
+            return f"cell [{cell.execution_count}] draws from `{generators[0]}`, which would move on"
+    return None
+
+
+def advanced_generators(evidence: Evidence, cell: Code) -> list[str]:
+    """The user's own random generators from which the cell draws, and which it neither makes nor seeds itself."""
+    record = evidence.program.record
+    draws = [it for it in evidence.program.effects.of_cells([cell]) if it.kind == "random" and it.targets]
+    first_uses = {generator: effect for effect in reversed(draws) for generator in effect.targets}
+    names = []
+    for generator, first_use in first_uses.items():
+        if is_made_by(generator, [cell]) or is_call_of(first_use.node, *_SEEDS):
+            continue
+        having = (name for name, value in record.notebook.variables.items() if generator in generators_in([value]))
+        names.append(next(having, None) or ast.unparse(generator.node or first_use.node))
+    return sorted(set(names))
 
 
 def is_made_by(value: Value, cells: Collection[Code]) -> bool:

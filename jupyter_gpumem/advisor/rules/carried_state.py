@@ -79,6 +79,15 @@ class Edge:
     shares_more: bool  # the step also uses a graph that was built before the loop
 
     @property
+    def wants_only_state(self) -> bool:
+        """`torch.autograd.grad(loss, [x, weight])` does go through earlier steps, for the sake of `weight`."""
+        match self.backward.node:
+            case ast.Call(args=[_, wanted, *_]):
+                items = wanted.elts if isinstance(wanted, (ast.List, ast.Tuple)) else [wanted]
+                return {last_name(it) for it in items} <= {it.name for it in self.states}
+        return False
+
+    @property
     def optimizes_state(self) -> bool:
         """`torch.autograd.grad(loss, x)` stops at `x`, so what lies behind it is never used and never freed."""
         match self.backward.node:
@@ -222,10 +231,9 @@ def _fix(edge: Edge, cases: list[Case], evidence: Evidence) -> Fix:
     try:
         draft, in_place = Draft(evidence), None
         if edge.optimizes_state:
-            call, condition = (
-                ".detach().requires_grad_()",
-                stops_at_state(evidence, names, edge.backward, [it.store for it in edge.states]),
-            )
+            call = ".detach().requires_grad_()"
+            if edge.wants_only_state:
+                condition = stops_at_state(evidence, names, edge.backward, [it.store for it in edge.states])
             in_place = [f"{it.name} = {it.name}{call}" for it in edge.states if isinstance(it.target, ast.Name)]
         cut = Cut(evidence.snapshot, call)
         detach_at_edge(draft, edge.backward, edge.turn, edge.states, cut, may_free=not edge.shares_more)

@@ -22,11 +22,13 @@ model(image)
 handle.remove()
 ```
 
-A hook whose handle is lost can still be removed, with the module's others: `model.layer._forward_hooks.clear()`.
+A hook whose handle is lost can still be removed from the module's table, such as `model.layer._forward_hooks`. The
+fix's command does that, and leaves the module's other hooks in place.
 
 ## When results change
 
-Code that reads the collected items later finds only those from before the hook was removed.
+Code that reads the collected items later finds only those from before the hook was removed, so the fix says "no". The
+model computes the same. A hook that also changes a layer's output or gradient is never removed.
 
 ## False alarms
 
@@ -52,11 +54,12 @@ from jupyter_gpumem.advisor.analyses.growth import (
     suspects,
 )
 from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.fixes.hooks import TABLES, changes_the_pass, removal, trimming
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.program import Program, locate
 from jupyter_gpumem.advisor.flow.values import Call, Function, Partial, Place, Value
 from jupyter_gpumem.advisor.phrases import function_of
-from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.proof.conditions import change, offer
 from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule, recalled
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
@@ -68,13 +71,6 @@ from jupyter_gpumem.model.sizes import format_size, on_device
 
 CODE = "hook-leak"
 
-_TABLES = {
-    "register_forward_hook": "_forward_hooks",
-    "register_forward_pre_hook": "_forward_pre_hooks",
-    "register_backward_hook": "_backward_hooks",
-    "register_full_backward_hook": "_backward_hooks",
-    "register_full_backward_pre_hook": "_backward_pre_hooks",
-}
 _ADDS = vocabulary.ADDS_ITEM | vocabulary.ADDS_ITEMS
 
 
@@ -125,7 +121,7 @@ def _live_hooks(evidence: Evidence) -> list[Hook]:
                 # A hook on an activation goes away with the step's graph.
                 is_lasting = not (call.receiver and any(it.graph and it.op != "leaf" for it in call.receiver.objects))
                 seen = evidence.snapshot.hooks.get(function.name, 0)
-                if copies := seen if name in _TABLES else int(is_lasting and not is_removed):
+                if copies := seen if name in TABLES else int(is_lasting and not is_removed):
                     found.append(Hook(call, function, copies))
     return found
 
@@ -188,7 +184,7 @@ def _claim(hook: Hook, group: list[Suspect], evidence: Evidence) -> Claim | None
         device,
         path,
         locate(hook.call.place, hook.call.node),
-        fixes=tuple(_fixes(hook, lead, path, evidence)),
+        fixes=(_fix(hook, lead, path, evidence, is_intended),),
         function=function_of(lead),
     )
     return Claim(finding, holders)
@@ -216,11 +212,15 @@ def _is_intended(hook: Hook, holding: Holding, evidence: Evidence) -> bool:
     trainings += [it.place for it in drivers if it.receiver and not any(x.is_model for x in it.receiver.objects)]
     trainings = [it for it in trainings if _count(it) >= _count(hook.call.place)]
     latest = max(map(_count, [hook.call.place, *passes, *trainings]))
-    names = [holding.root.name, *(str(it.key) for it in holding.steps if it.is_attribute)]
-    reads = list(_reads(names[-1], hook, evidence))
+    reads = list(_reads(_name_of(holding), hook, evidence))
     if any(is_whole and count >= latest for count, is_whole in reads):
         return True
     return not reads and not trainings and all(_is_discarded(it.stmt) for it in passes if _count(it) == latest)
+
+
+def _name_of(holding: Holding) -> str:
+    """The last variable or attribute on its path."""
+    return [holding.root.name, *(str(it.key) for it in holding.steps if it.is_attribute)][-1]
 
 
 def _is_discarded(statement: ast.stmt) -> bool:
@@ -256,19 +256,24 @@ def _is_end(node: ast.Subscript) -> bool:
     return ast.unparse(node.slice) in ("0", "-1")
 
 
-def _fixes(hook: Hook, holding: Holding, path: str, evidence: Evidence) -> Iterator[Fix]:
+def _fix(hook: Hook, holding: Holding, path: str, evidence: Evidence, is_intended: bool) -> Fix:
     place, node = hook.call.place, hook.call.node
     statement, reason = place.stmt, f"`{path}` then gets nothing from later passes"
+    if line := changes_the_pass(hook.function):
+        refusal = CannotRewrite(f"the hook also changes what the model computes, on {line}")
+        return offer("Have the hook stop storing once you have what you need", change(reason), refusal=refusal)
     is_plain = place.outer is None and getattr(statement, "value", None) is node and place.code.file is None
     handle = first_target(statement) if is_plain else None
     commands = []
     if handle and hook.copies == 1:
-        commands = [f"{handle}.remove()"]
-    elif is_plain and isinstance(node.func, ast.Attribute) and node.func.attr in _TABLES:
-        commands = [f"{ast.unparse(node.func.value)}.{_TABLES[node.func.attr]}.clear()"]
-        reason += ", and the command removes the module's other hooks of this kind too"
-    if commands and holding.kind in ("list", "deque") and holding.root.kind == "global" and path == holding.path:
-        commands.append(f"del {path}[:-1]" if holding.kind == "list" else f"{path}.clear()")
+        commands.append(f"{handle}.remove()")
+    elif is_plain and (command := removal(evidence, hook.call, hook.function)):
+        commands.append(command)
+    # Where the code reads all that was collected, that is the user's result.
+    is_read_whole = any(is_whole for _, is_whole in _reads(_name_of(holding), hook, evidence))
+    if commands and not is_intended and not is_read_whole and path == holding.path and (trim := trimming(holding)):
+        commands.append(trim)
+        reason += ", and the command drops all its items but the first and the last"
     run = "\n".join(commands) or None
     title = "Remove the hook once it has done its job"
     with suppress(CannotRewrite):
@@ -280,11 +285,17 @@ def _fixes(hook: Hook, holding: Holding, path: str, evidence: Evidence) -> Itera
             if handle is None:
                 handle = rewrite.fresh_name("handle", place.scope.history)
                 rewrite.insert(rewrite.start(statement), f"{handle} = ")
-            rewrite.insert_after(own[-1], f"{handle}.remove()")
-            yield replace(draft.fix(title, doubt(reason)), run=run, rerun=(), remark="", is_lossless=False)
-            return
+            rewrite.insert_after(_last_use(place, own[-1], evidence.program), f"{handle}.remove()")
+            return replace(draft.edits(title, change(reason)), run=run)
     title += f": keep the handle that `{last_name(node)}` returns, and call its `.remove()`"
-    yield offer(title, doubt(reason), run=run)
+    return offer(title, change(reason), run=run)
+
+
+def _last_use(registered: Place, last_pass: ast.stmt, program: Program) -> ast.stmt:
+    """A hook on gradients does its job only in the backward pass that follows."""
+    backwards = (it.place.top for it in program.record.backwards if not it.supposed)
+    own = [it.stmt for it in backwards if it.code is registered.code]
+    return max([last_pass, *own], key=lambda it: it.lineno)
 
 
 RULE = Rule(CODE, check, LEAK, order=15)

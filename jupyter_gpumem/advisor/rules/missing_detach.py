@@ -27,8 +27,9 @@ for batch in batches:
 
 ## When results change
 
-They stay the same if no backward pass goes through the stored value. The fix says "unknown" where code that the advisor
-cannot follow might take one.
+They stay the same if no backward pass goes through the stored value. A detached tensor has no `.grad`, so there is no
+edit where the code reads that from the stored value. The fix says "unknown" and names the line where code that the
+advisor cannot follow gets the value, or where `retain_grad()` keeps a gradient that nothing has read yet.
 
 ## False alarms
 
@@ -47,7 +48,8 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.steps import freeing
 from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.phrases import graph_finding
-from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
+from jupyter_gpumem.advisor.proof.obstacles import WouldChangeResults
 from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.report import Fix
@@ -73,8 +75,11 @@ def _fix(case: Case, evidence: Evidence) -> Fix:
         if not case.lead.keeps:
             raise CannotRewrite("the source does not show the line that stores them")
         draft = Draft(evidence)
-        detach_where_kept(draft, case.members, f"`{case.holder}`" if case.holder else "these values")
-        return draft.fix("Store the value without its graph, with `.detach()`", holders=case.holders)
+        holders = detach_where_kept(draft, case.members, f"`{case.holder}`" if case.holder else "these values")
+        return draft.fix("Store the value without its graph, with `.detach()`", holders=holders)
+    except WouldChangeResults as refusal:
+        title = "After `backward()`, store what you need of each tensor: `.detach()` for its value, and its `.grad`"
+        return offer(title, change("the code that reads the stored tensors has to change too"), refusal=refusal)
     except CannotRewrite as refusal:
         condition = doubt(f"they stay the same unless a backward pass goes through `{case.holder}`")
         return offer(_SUGGESTION, condition, run=freeing(evidence, case.holders), refusal=refusal)

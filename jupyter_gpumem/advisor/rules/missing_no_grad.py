@@ -28,7 +28,9 @@ If the loop also trains, only the statements that evaluate are wrapped. Where ev
 
 ## When results change
 
-The numbers stay the same, to rounding. You can no longer call `backward()` on them.
+The numbers stay the same, to rounding. You can no longer call `backward()` on them, so there is no edit if the code
+reads their `.grad` or puts a hook on them. If it only asks whether they have a graph, the fix says "no" and names that
+line. A note says "unknown" where the run shows a sign that `backward()` is due, and names the sign.
 
 ## False alarms
 
@@ -39,20 +41,22 @@ nothing trains it or the code reads an answer from the output, as with `argmax` 
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.graph_cases import Case
 from jupyter_gpumem.advisor.fixes.detach import detach_where_kept
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.no_grad import switch_off_gradients, wrap_statement
-from jupyter_gpumem.advisor.fixes.retry import attempt
+from jupyter_gpumem.advisor.fixes.retry import retry
 from jupyter_gpumem.advisor.fixes.steps import freeing
 from jupyter_gpumem.advisor.flow.values import freeze, upstream
 from jupyter_gpumem.advisor.phrases import graph_finding
 from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.proof.gradients import no_backward_is_due
+from jupyter_gpumem.advisor.proof.obstacles import WouldChangeResults
 from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.unfinished_list import unfinished_list
@@ -61,6 +65,7 @@ from jupyter_gpumem.model.report import Fix
 CODE = "missing-no-grad"
 
 _FEW = 3
+_TITLE = "Run the model under `torch.no_grad()`"
 _WHY = "Each output keeps all the intermediate results of its forward pass, for a backward pass that never runs."
 _WHY_IF_UNSURE = "It keeps the intermediate results of a forward pass, which only `backward()` needs."
 
@@ -68,9 +73,7 @@ _WHY_IF_UNSURE = "It keeps the intermediate results of a forward pass, which onl
 def check(evidence: Evidence) -> Iterator[Claim]:
     if (lost := unfinished_list(evidence)) and lost.items == "unused graphs":
         why = "Each item keeps all the intermediate results of its forward pass, and no code so far runs backward."
-        same = doubt("they stay the same as long as no later cell takes gradients through it")
-        edit = partial(wrap_statement, statement=lost.stop.statement)
-        yield Claim(lost.finding(CODE, why, attempt(evidence, "Run the model under `torch.no_grad()`", same, edit)))
+        yield Claim(lost.finding(CODE, why, _fix_of_failed(evidence, lost.stop.statement)))
     for case in evidence.graph_cases:
         if case.lead.verdict != "unused":
             continue
@@ -78,7 +81,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         if not is_certain and evidence.snapshot.running:
             continue
         fixes = _fixes(case, evidence, is_certain)
-        why = _WHY if fixes[0].keeps_results else _WHY_IF_UNSURE
+        why = _WHY if is_certain and fixes[0].keeps_results else _WHY_IF_UNSURE
         finding = graph_finding(CODE, "warning" if is_certain else "note", case, evidence.snapshot, why, fixes)
         yield Claim(finding, case.holders)
 
@@ -116,26 +119,36 @@ def _is_rebuilt(case: Case) -> bool:
     return not (case.lead.trace and case.lead.trace.keeps and not case.lead.trace.keeps[0].place.scope.in_model)
 
 
+def _fix_of_failed(evidence: Evidence, statement: ast.stmt) -> Fix:
+    try:
+        draft = Draft(evidence)
+        wrap_statement(draft, statement)
+        return retry(draft, _TITLE)
+    except CannotRewrite as refusal:
+        return offer(_TITLE, doubt("they stay the same if nothing in the block needs gradients"), refusal=refusal)
+
+
 def _fixes(case: Case, evidence: Evidence, is_certain: bool) -> list[Fix]:
     """`no_grad` saves the most. Where it is not proved, `.detach()` comes first, since that touches nothing else."""
     name = f"`{case.holder}`" if case.holder else "these values"
-    unsure = [] if is_certain else [doubt("they stay the same only if no backward is to follow")]
+    is_due = [] if is_certain else [no_backward_is_due(name, case.lead)]
     try:
         draft = Draft(evidence)
         switch_off_gradients(draft, case.members, name)
-        fixes = [draft.fix("Run the model under `torch.no_grad()`", *unsure, holders=case.holders)]
-        if all(it.holds for it in draft.conditions):
+        draft.conditions += is_due
+        fixes = [draft.fix(_TITLE, holders=case.holders)]
+        if all(it.holds for it in draft.conditions if it not in is_due):
             return fixes
     except CannotRewrite as refusal:
         title = f"Compute {name} inside `with torch.no_grad():`, and leave any training outside that block"
         condition = doubt("they stay the same if nothing in the block needs gradients")
-        fixes = [offer(title, condition, run=freeing(evidence, case.holders), refusal=refusal)]
+        run = None if isinstance(refusal, WouldChangeResults) else freeing(evidence, case.holders)
+        fixes = [offer(title, condition, run=run, refusal=refusal)]
     with suppress(CannotRewrite):
         draft = Draft(evidence)
-        detach_where_kept(draft, case.members, name)
-        fixes.insert(
-            0, draft.fix("Keep the values without their graph, with `.detach()`", *unsure, holders=case.holders)
-        )
+        holders = detach_where_kept(draft, case.members, name)
+        draft.conditions += is_due
+        fixes.insert(0, draft.fix("Keep the values without their graph, with `.detach()`", holders=holders))
     return fixes
 
 

@@ -30,12 +30,13 @@ Collect the old object once it is replaced. Or break the circle, for example wit
 
 After `backward(create_graph=True)`, take the gradient off its tensor: `x_grad, x.grad = x.grad, None`.
 In a `Function`, keep `output.detach()`, or use `ctx.save_for_backward(output)`.
-`%gpumem detach --cycles` frees what those two circles already hold.
+`%gpumem detach --cycles` frees what those two circles already hold, and leaves the tensors in your variables alone.
 
 ## When results change
 
 `gc.collect()` changes no number, but it runs `__del__` methods earlier, and takes about a tenth of a second.
-A detached output on `ctx` gives the same gradients, though not the same gradients of gradients.
+A detached output on `ctx` gives the same gradients, but not the same gradients of gradients, so there is no edit in a
+notebook that passes `create_graph=True`. Nor is a gradient taken off a tensor whose `.grad` other code still needs.
 
 ## False alarms
 

@@ -2,21 +2,38 @@ import pytest
 
 from tests.support.keras_models import LARGE_WEIGHTS
 
+TORCH = """
+    import torch
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(*[torch.nn.Linear(1024, 1024) for _ in range(10)])
+    weights = list(net.parameters())
+    def norm(): return grads[0].norm().item()
+"""
+LOOP = """
+    sums, norms = {start}, []
+    for step, x in enumerate(torch.randn(3, 2, 1024)):
+        grads = torch.autograd.grad(net(x).square().mean(), weights)
+        sums = {sum}  # <-
+        {after}
+"""
+ZEROS, ZIPPED = "[torch.zeros_like(w) for w in weights]", "[s + g for s, g in zip(sums, grads)]"
+
 
 def test_sums_of_torch_gradients_are_added_in_place(notebook):
-    setup = """
-        import torch
-        torch.manual_seed(0)
-        net = torch.nn.Sequential(*[torch.nn.Linear(1024, 1024) for _ in range(10)])
-        weights = list(net.parameters())
-    """
-    loop = """
-        sums = [torch.zeros_like(w) for w in weights]
-        for x in torch.randn(3, 2, 1024):
-            grads = torch.autograd.grad(net(x).square().mean(), weights)
-            sums = [s + g for s, g in zip(sums, grads)]  # <-
-    """
-    assert "del grads" in notebook.check_fix(notebook.play(setup, loop), "accumulator-copy", "sums", "sums")
+    played = notebook.play(TORCH.replace("grads[0]", "weights[0]"), LOOP.format(start=ZEROS, sum=ZIPPED, after=""))
+    assert "del grads" in notebook.check_fix(played, "accumulator-copy", "sums", "sums")
+
+
+def test_gradients_that_a_function_reads_are_not_dropped(notebook):
+    by_index = "[sums[n] + g for n, g in enumerate(grads)]"
+    played = notebook.play(TORCH, LOOP.format(start=ZEROS, sum=by_index, after="norms.append(norm())"))
+    assert "del grads" not in notebook.check_fix(played, "accumulator-copy", "sums", "[sums, norms]")
+
+
+def test_a_list_that_starts_empty_is_not_filled_by_index(notebook):
+    first_or_sum = "[g if step == 0 else sums[n] + g for n, g in enumerate(grads)]"
+    [fix] = notebook.play(TORCH, LOOP.format(start="[]", sum=first_or_sum, after="")).first["fixes"]
+    assert not fix["edits"] and "may be longer" in fix["remark"]
 
 
 HELPER = """

@@ -220,11 +220,6 @@ def test_backward_in_the_loop_is_marked_as_changing_a_loss_that_is_no_sum(notebo
     assert [(fix["keeps_results"], bool(fix["edits"])) for fix in fixes] == [(True, True), (False, False)]
 
 
-def test_checkpointing_promises_nothing_with_batch_norm(notebook):
-    played = notebook.play(SETUP, "net.insert(1, nn.BatchNorm1d(512));", PEAKS["loss of a sum"][2])
-    assert played.first["fixes"][0]["keeps_results"] is None
-
-
 def test_a_cell_that_fails_before_its_backward_is_not_called_inference(notebook):
     notebook.play(SETUP)
     cell = "score = 0\nfor x, _ in [*batches, (None, None)]:\n    score += net(x).mean()\nscore.pow(2).backward()"

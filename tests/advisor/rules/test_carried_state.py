@@ -148,3 +148,39 @@ HEALTHY_STATE = {
 @pytest.mark.parametrize("name", HEALTHY_STATE)
 def test_state_that_is_cut_or_needed_is_no_warning(notebook, name):
     assert notebook.play(SETUP, RECURRENT, HEALTHY_STATE[name]).warnings == []
+
+
+# name: the loop, and the line by which a person would truncate it
+TRUNCATED = {
+    "one tensor": ("out, h = gru(x, h)", "h = h.detach()"),
+    "a pair": ("out, h = lstm(x, h)", "h = (h[0].detach(), h[1].detach())"),
+}
+
+
+@pytest.mark.parametrize("name", TRUNCATED)
+def test_the_edit_keeps_the_states_and_gives_the_gradients_of_truncation(notebook, name):
+    step, by_hand = TRUNCATED[name]
+    loop = f"h = None\nfor x in windows:\n    {step}\n    out.pow(2).mean().backward(retain_graph=True)"
+    gradients = "_fingerprint([p.grad for p in (*gru.parameters(), *lstm.parameters()) if p.grad is not None])"
+    played = notebook.play(SETUP, RECURRENT, loop)
+    states, whole = notebook.value("_fingerprint(h)"), notebook.value(gradients)
+    notebook.play_fixed(played, played.first["fixes"][0])
+    truncated = notebook.value(gradients)
+    assert notebook.value("_fingerprint(h)") == states and truncated != whole
+    notebook.restart()
+    notebook.play(SETUP, RECURRENT, f"{loop}\n    {by_hand}")
+    assert notebook.value(gradients) == truncated
+
+
+def test_a_gradient_that_is_also_taken_for_a_weight_does_change(notebook):
+    cell = """
+        state = torch.rand(256, 512, requires_grad=True)
+        for _ in range(24):
+            cost = state.pow(2).sum() + net[0].bias.sum()
+            slope, other = torch.autograd.grad(cost, [state, net[0].bias], retain_graph=True)
+            state = (state + net[0].bias - 0.01 * slope).tanh()  # <-
+        """
+    played = notebook.play(SETUP, cell)
+    fix, before = played.first["fixes"][0], notebook.value("_fingerprint(other)")
+    notebook.play_fixed(played, fix)
+    assert fix["keeps_results"] is False and notebook.value("_fingerprint(other)") != before

@@ -85,7 +85,7 @@ def test_the_fix_removes_the_hook_in_the_source_and_in_the_kernel(notebook):
     played = notebook.play(SETUP, PEEK, TRAIN)
     fix = only_finding(played, "hook-leak", "seen")["fixes"][0]
     assert notebook.play(fix["run"], TRAIN).report["findings"] == []
-    assert notebook.value("len(seen)") == 1
+    assert notebook.value("len(seen)") == 2
     assert notebook.play_fixed(played, fix).warnings == []
     assert notebook.value("len(seen)") == 1
 
@@ -106,3 +106,42 @@ with torch.no_grad():
 @pytest.mark.parametrize("rest", ["", "handle.remove()", "spread = torch.cat(features).std()"])
 def test_a_hook_that_collects_features_is_no_warning(notebook, rest):
     assert notebook.play(SETUP, COLLECT + rest).warnings == []
+
+
+SCALE = "def halve(module, inputs, output): return output / 2\nnet[1].register_forward_hook(halve)"
+LOOKS = {
+    "alone": ("pass", PEEK),
+    "beside a hook that the model needs": (SCALE, PEEK),
+    "at gradients": ("pass", """
+        seen = collections.deque()
+        def save(module, inward, outward): seen.append(outward[0].clone())
+        net[1].register_full_backward_hook(save)  # <-
+        out = net(batches[0][0])
+        out.sum().backward()
+        print(seen[0].shape)
+    """),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", LOOKS)
+def test_removing_a_hook_changes_only_what_it_collects(notebook, name):
+    played = notebook.play(SETUP, *LOOKS[name], TRAIN)
+    fix, results = played.first["fixes"][0], "_fingerprint([net, seen[0], net.eval()(batches[0][0])])"
+    assert fix["keeps_results"] is False and "gets nothing from later passes" in fix["reason"]
+    before = notebook.value(results)
+    notebook.follow(fix, played.cells)
+    assert notebook.value(results) == before and notebook.value("len(seen)") == 2
+    assert notebook.play_fixed(played, fix).warnings == []
+    assert notebook.value(results) == before
+
+
+@pytest.mark.parametrize("line", ["return output * 2", "output[:, 0] = 0", "output.mul_(2)"])
+def test_a_hook_that_changes_the_output_is_not_removed(notebook, line):
+    hook = f"seen = []\ndef keep(module, inputs, output):\n    seen.append(output.detach())\n    {line}\n"
+    [fix] = notebook.play(SETUP, f"{hook}net[0].register_forward_hook(keep)\nnet(batches[0][0]);", TRAIN).first["fixes"]
+    assert (fix["edits"], fix["run"]) == ([], None) and "on line 4 of cell [3]" in fix["remark"]
+
+
+def test_the_command_for_a_note_keeps_the_features(notebook):
+    [fix] = notebook.play(SETUP, COLLECT + "spread = torch.cat(features).std()").first["fixes"]
+    assert fix["run"] == "handle.remove()"

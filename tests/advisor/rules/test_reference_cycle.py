@@ -96,3 +96,21 @@ def test_a_search_in_vain_through_a_librarys_data_does_not_put_off_the_next_cell
     played = notebook.play(SETUP, ENGINE, kept, COLLECTED)
     notebook.ok("del json.kept")
     assert only_finding(played, "reference-cycle", "Engine")["severity"] == "warning"
+
+
+def test_a_gradient_that_an_optimizer_needs_is_not_taken_off(notebook):
+    cell = """
+        import warnings; warnings.simplefilter("ignore")
+        def refine(x):
+            mixed = (x @ torch.ones(8, 512)).requires_grad_()
+            inner = torch.optim.SGD([mixed], 0.1)
+            net[4](mixed.tanh()).sum().backward(create_graph=True)  # <-
+            net.zero_grad()
+            inner.step()
+            return mixed.sum().item()
+        sums = [refine(x) for x, _ in batches]
+        gc.collect();
+    """
+    finding = only_finding(notebook.play(SETUP, cell), "reference-cycle", None)
+    assert not finding["fixes"][0]["edits"] and "line 7 of cell [3] needs `mixed.grad`" in finding["fixes"][0]["remark"]
+    run_fix(notebook, finding)

@@ -37,10 +37,13 @@ are added up, and `tf.recompute_grad`. Unlike `checkpoint`, that draws dropout a
 
 ## When results change
 
-Backward in the loop trains a different model when the loss is not a sum. It is then listed second, and marked so.
-Checkpointing replays dropout exactly, but it updates BatchNorm's running statistics twice. For a model that changes
-buffers, or code with other side effects, the fix makes no promise. Checkpointing keeps each pass's inputs, so it is not
-offered where those are most of the memory.
+Backward in the loop trains a different model when the loss is not a sum, or when a caught error can skip the step
+after some terms have left their gradients. There is then no edit for it, and checkpointing comes first.
+
+Checkpointing replays dropout exactly. It says "no" where the forward pass does something besides, which then happens
+twice, as the update of BatchNorm's running statistics does. There is no edit where the second run would differ from the
+first, as with NumPy's random numbers. It keeps each pass's inputs, so it is not offered where those are most of the
+memory.
 
 ## False alarms
 
@@ -61,6 +64,7 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Backward, Turn
 from jupyter_gpumem.advisor.phrases import graph_finding
 from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
+from jupyter_gpumem.advisor.proof.obstacles import WouldChangeResults
 from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.advisor.rules.backward_outside_loop.tapes import tapes_around_loops
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
@@ -94,7 +98,8 @@ def check(evidence: Evidence) -> Iterator[Claim]:
             continue
         fixes = tuple(_fixes(case, lead.turn, lead.backward, evidence))
         # A loss that is no sum of a few passes compares them, as one over several crops of an image does.
-        is_comparison = facts.passes == FEWEST_PILED_PASSES and fixes[-1].keeps_results is False
+        is_no_sum = fixes[-1].keeps_results is False and not fixes[-1].edits
+        is_comparison = facts.passes == FEWEST_PILED_PASSES and is_no_sum
         severity: Severity = "note" if is_comparison and not evidence.snapshot.failure else "warning"
         why = "`backward()` comes only after all these passes, so the intermediate results of each must wait for it."
         if lead.turn.place.turns:
@@ -123,10 +128,17 @@ def _fixes(case: Case, turn: Turn, backward: Backward, evidence: Evidence) -> It
     except CannotRewrite as refusal:
         if no_sum and lead.facts.input_share <= MOST_INPUTS:
             how = "`checkpoint(model, item, use_reentrant=False)`, from `torch.utils.checkpoint`"
-            fixes.append(offer(f"{title}: {how}", refusal=refusal))
-    yield from sorted(fixes, key=lambda it: not it.keeps_results)
+            wrong = (
+                [change("the gradients are wrong wherever the two runs differ")]
+                if isinstance(refusal, WouldChangeResults)
+                else []
+            )
+            fixes.append(offer(f"{title}: {how}", *wrong, refusal=refusal))
+    yield from sorted(fixes, key=lambda it: (not it.keeps_results, it.keeps_results is False))
     if no_sum:
         condition = change("unless the loss is a plain sum of the items' losses, this trains a different model")
+        if isinstance(no_sum, WouldChangeResults):
+            condition = change("unless the code around the loop changes too, the gradients differ")
         title = f"{'Or give' if fixes else 'Give'} each item its own loss and `backward()`, inside the loop"
         yield offer(title, condition, refusal=no_sum)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.fixes.checkpoint import require_same_replay
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.tape_in_loop import move_tape_into_loop
 from jupyter_gpumem.advisor.flow.fills import Keep, nearest_keeps
@@ -15,10 +16,9 @@ from jupyter_gpumem.advisor.flow.values import Place, Turn, Value, upstream
 from jupyter_gpumem.advisor.phrases import function_of, named
 from jupyter_gpumem.advisor.proof.conditions import change, offer
 from jupyter_gpumem.advisor.proof.early_backward import nothing_else_sees_gradients
-from jupyter_gpumem.advisor.proof.replay import runs_twice_alike
 from jupyter_gpumem.advisor.rule import Claim
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import last_name
+from jupyter_gpumem.advisor.source.syntax import is_switched_on, last_name
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.report import Finding, Fix
@@ -124,10 +124,12 @@ def _fixes(evidence: Evidence, opened: Place, keep: Keep, turn: Turn, at: int) -
             raise CannotRewrite("the loop calls no model, or `tf` is not TensorFlow")
         for call, place in calls.items():
             draft.at(place).surround(call.func, "tf.recompute_grad(", ")")
-        trains = any(len(call.args) > 1 or call.keywords for call in calls)
+        inner = (it.node for it in program.effects.of(calls) if it.kind == "forward")
+        is_told_to_train = any(is_switched_on(it, "training") for it in inner)
+        trains = is_told_to_train or any(len(call.args) > 1 or call.keywords for call in calls)
         if trains and (snapshot.truncated or any(it.stateful for it in snapshot.holdings)):
             draft.conditions.append(change("in training, dropout is drawn anew and batch norm updates twice"))
-        repeats = (runs_twice_alike(evidence, it, turn, opened, is_stateful=False) for it in calls)
+        repeats = (require_same_replay(draft, it, turn, opened, is_stateful=False) for it in calls)
         yield draft.fix(title, *repeats, holders=[at])
     except CannotRewrite as refusal:
         yield offer(title, refusal=refusal)

@@ -1,0 +1,83 @@
+"""Which other variables keep a leak's graphs, and which of those are part of the leak."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+from typing import NamedTuple
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.flow.program import Trace
+from jupyter_gpumem.advisor.flow.values import Value
+from jupyter_gpumem.model.holdings import Holding
+
+# Any two passes through one model share the nodes of its weights, and a loop's last value shares one pass of many.
+_LEAST_SHARE = 0.25
+_MOST_OWN_SHARE = 0.01  # of a graph that the source does not explain, for it to count as a copy of the leak
+
+
+class Sharers(NamedTuple):
+    leaked: list[Holding]  # the holders, and what was computed from them alone, as `torch.cat(outs)` is
+    spared: list[tuple[Holding, int]]  # the others that keep much of their graphs, with those bytes, largest first
+
+
+def sharers_of(evidence: Evidence, holders: Collection[int]) -> Sharers:
+    snapshot = evidence.snapshot
+    if snapshot.running:
+        return Sharers([], [])
+    shared, own = Counter[int](), Counter[int]()
+    for part in (it for it in snapshot.parts if it.is_graph):
+        (own if part.holders.isdisjoint(holders) else shared).update(dict.fromkeys(part.holders, part.bytes))
+    least_bytes = _LEAST_SHARE * sum(snapshot.graph_amounts(holders).values())
+    core = _without_additions(evidence, holders)
+    leaked, spared = set(core), []
+    for at, size in shared.most_common():
+        holding = snapshot.holdings[at]
+        is_failed_step = holding.root.kind == "traceback"
+        if at in core or (size < least_bytes and not is_failed_step):
+            continue
+        if holding.root.is_pin or _follows_from(evidence, holding, core, own_share=own[at] / size):
+            leaked.add(at)
+        elif holding.root.kind in ("global", "module"):
+            spared.append((holding, size))
+    return Sharers([snapshot.holdings[at] for at in sorted(leaked)], spared)
+
+
+def _without_additions(evidence: Evidence, holders: Collection[int]) -> Collection[int]:
+    """A finding also counts `torch.stack(scores).mean() + penalty`, which has a graph that is no part of the leak."""
+    holdings = evidence.snapshot.holdings
+    traced = {at: evidence.program.trace(holdings[at]) for at in holders if holdings[at].graph}
+    traces = {at: trace for at, trace in traced.items() if trace and trace.keeps}
+    nearest = min(traces.values(), key=lambda it: it.distance, default=None)
+    if nearest is None:
+        return holders
+    loops = [keep.turn.loop for trace in traces.values() for keep in trace.keeps if keep.turn]
+    known = {it.node for it in _passes(nearest)}
+
+    def is_added(value: Value) -> bool:
+        return value.node not in known and value.place is not None and not any(map(value.place.is_in, loops))
+
+    further = {at: trace for at, trace in traces.items() if trace.distance > nearest.distance}
+    return [at for at in holders if at not in further or not any(map(is_added, _passes(further[at])))]
+
+
+def _follows_from(evidence: Evidence, other: Holding, holders: Collection[int], own_share: float) -> bool:
+    """Whether it was made with the holders or from them, and has been through no weights besides."""
+    program, holdings = evidence.program, evidence.snapshot.holdings
+    trace = program.trace(other)
+    traces = [found for at in holders if (found := program.trace(holdings[at]))]
+    if trace is None or not traces:
+        return own_share <= _MOST_OWN_SHARE
+    passes = {it.node for found in traces for it in _passes(found)}
+    if any(it.node not in passes for it in _passes(trace)):
+        return False
+    # What the leak's loop only started from, such as an encoder's features, is older than that loop.
+    loops = [keep.turn.place for found in traces for keep in found.keeps if keep.turn]
+    starts = loops or [it.place for found in traces for it in _passes(found)[:1] if it.place]
+    stored = max((it.place.moment for it in trace.values if it.op == "store" and it.place), default=0)
+    return stored >= min((it.moment for it in starts), default=0)
+
+
+def _passes(trace: Trace) -> list[Value]:
+    """The calls of models, and the uses of weights, that gave it its graph. Latest first."""
+    return [it for it in trace.values if it.graph and it.op in ("forward", "leaf")]

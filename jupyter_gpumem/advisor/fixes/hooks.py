@@ -1,0 +1,69 @@
+"""The commands that take one hook off a live model, and the hooks that must stay."""
+
+from __future__ import annotations
+
+import ast
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.flow.values import Call, Function
+from jupyter_gpumem.advisor.proof.obstacles import line_of
+from jupyter_gpumem.advisor.source.syntax import PATHS, last_name, nodes_of, root_name, walk
+from jupyter_gpumem.model.holdings import Holding
+
+TABLES = {
+    "register_forward_hook": "_forward_hooks",
+    "register_forward_pre_hook": "_forward_pre_hooks",
+    "register_backward_hook": "_backward_hooks",
+    "register_full_backward_hook": "_backward_hooks",
+    "register_full_backward_pre_hook": "_backward_pre_hooks",
+}
+
+
+def changes_the_pass(function: Function) -> str | None:
+    """The line on which the hook returns a new output or gradient, or writes to the one that it is given."""
+    node = function.node
+    names = [it.arg for it in node.args.args if it.arg != "self"]
+    given = set(names[-2:] if len(names) > 2 else names[-1:])  # the tensors, which come after the module
+    if isinstance(node, ast.Lambda):
+        results = [] if isinstance(node.body, ast.Call) and root_name(node.body) not in given else [node.body]
+    else:
+        results = [it.value for it in nodes_of(ast.Return, node) if it.value]
+    changes: list[ast.AST] = [it for it in results if ast.unparse(it) not in ("None", *given)]
+    for part in walk(node):
+        match part:
+            case ast.AugAssign(target=written) | ast.Assign(targets=[ast.Subscript() | ast.Attribute() as written]):
+                if root_name(written) in given:
+                    changes.append(part)
+            case ast.Call(ast.Attribute(owner, method)) if method.endswith("_") and not method.endswith("__"):
+                if isinstance(owner, PATHS) and root_name(owner) in given:
+                    changes.append(part)
+    return line_of(function.place, changes[0]) if changes else None
+
+
+def removal(evidence: Evidence, call: Call, function: Function) -> str | None:
+    """For a hook whose handles are lost. None if it cannot be told from the module's other hooks."""
+    method = call.node.func
+    if not isinstance(method, ast.Attribute) or method.attr not in TABLES:
+        return None
+    table = f"{ast.unparse(method.value)}.{TABLES[method.attr]}"
+    calls = (it for it in evidence.program.record.calls if TABLES.get(last_name(it.node)) == TABLES[method.attr])
+    rivals = [it for it in calls if ast.unparse(it.node) != ast.unparse(call.node)]
+    if not rivals and evidence.snapshot.hooks.keys() <= {function.name}:
+        return f"{table}.clear()"
+    hooks = (hook for it in rivals for argument in it.arguments[:1] for hook in argument.objects)
+    has_namesake = any(it.op == "function" and it.detail.name == function.name for it in hooks)
+    # A partial or a callable object has no name.
+    is_named = all(it.op == "function" for it in call.arguments[0].objects)
+    if has_namesake or not is_named:
+        return None
+    is_ours = f'getattr(hook, "__name__", "") == "{function.name}"'
+    return f"[{table}.pop(key) for key, hook in list({table}.items()) if {is_ours}];"
+
+
+def trimming(holding: Holding) -> str | None:
+    """Drops the items between the first and the last, which are the two that the code may look at."""
+    if holding.root.kind != "global":
+        return None
+    if holding.kind == "deque":
+        return f"while len({holding.path}) > 2: del {holding.path}[1]"
+    return f"del {holding.path}[1:-1]" if holding.kind == "list" else None
