@@ -7,7 +7,7 @@ from tests.support.generated import generated
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_yes_keeps_results_and_lowers_memory(live_notebook, seed):
+def test_each_edit_does_what_it_says(live_notebook, seed):
     outcome = judge(live_notebook, seed)
     assert outcome.faults == [], "\n\n".join(generated(seed)[0][1:])
     assert outcome.has_yes or not outcome.is_everyday

@@ -7,19 +7,19 @@ import textwrap
 
 SETUP = """
 %config GpuMem.warn_above = "4MiB"
-import collections, contextlib, functools, operator, threading, time, types
+import collections, contextlib, copy, functools, operator, random, threading, time, types
 import numpy as np
 import torch
 import torch.nn as nn
 import torch.nn.functional as F
 torch.manual_seed(0)
-rng = np.random.default_rng(0)
+rng, gen, dice = np.random.default_rng(0), torch.Generator().manual_seed(1), random.Random(2)
 class Pause(nn.Identity):
     def forward(self, x):
         time.sleep(0)
         return x
 batches = [(torch.randn(256, 8), torch.randint(0, 4, (256,))) for _ in range(10)]
-extra = []
+extra, others = [], {}
 """
 LAYERS = "nn.Linear(8, 512), nn.GELU(), Pause(), {}nn.Linear(512, 4)"
 # fmt: off
@@ -91,6 +91,44 @@ ENDINGS = [
     f"worker = threading.Thread(target={TOTAL}.backward, args=(None, True)); worker.start(); worker.join()",
     f"operator.methodcaller('backward', retain_graph=True)({TOTAL})",
     f"extra.append(float({TOTAL}.requires_grad))",
+    f"{TOTAL}.register_hook(extra.append);",
+]
+# Graphs of the same model that have not leaked. `others` lets the results show whether they still have theirs.
+BYSTANDERS = [
+    "",
+    "penalty = net(batches[0][0][:8]).pow(2).mean()",
+    "penalty = net[0].weight.abs().sum()",
+    "others['penalty'] = net(batches[0][0][:8]).pow(2).mean()",
+]
+SOURCES = [
+    ("", "batches"),
+    ("loader = torch.utils.data.DataLoader(batches, batch_size=None, generator=gen)", "loader"),
+    ("order = torch.utils.data.RandomSampler(batches, generator=gen)", "[batches[at] for at in order]"),
+    ("", "[(x + torch.empty_like(x).uniform_(generator=gen), y) for x, y in batches]"),
+    ("", "[(torch.poisson(x.abs(), gen), y) for x, y in batches]"),
+    ("", "[batches[at] for at in rng.permutation(10)]"),
+    ("", "dice.sample(batches, 10)"),
+]
+# What is done to a loss before it is stored, and what reads the stored ones' gradients afterwards.
+STORED = "(kept.values() if isinstance(kept, dict) else kept)"
+GRADIENT_READS = [
+    ("", ""),
+    ("loss.retain_grad()", ""),
+    ("loss.retain_grad()", f"extra += [it.grad for it in {STORED}]"),
+    ("loss.retain_grad()", f"for item in {STORED}: extra.append(getattr(item, 'grad'))"),
+    ("loss.retain_grad()", f"extra += map(operator.attrgetter('grad'), {STORED})"),
+    ("loss.retain_grad()", f"exec('extra += [it.grad for it in {STORED}]')"),
+]
+# Ways to leave a step after some of its terms: what is defined, the line that leaves, and the code around the step.
+FAIL = "if (epoch, i) == (0, 6): raise ValueError"
+SKIPS = [
+    ("", "", ""),
+    ("", FAIL, "try:\n{inner}\nexcept ValueError:\n    continue"),
+    ("", "assert (epoch, i) != (0, 6)", "try:\n{inner}\nexcept AssertionError:\n    print('skipped')"),
+    ("", FAIL, "with contextlib.suppress(ValueError):\n{inner}"),
+    ("class Calm:\n    def __enter__(self): pass\n    def __exit__(self, *error): return True", FAIL, "with Calm():\n{inner}"),
+    ("@contextlib.contextmanager\ndef calm():\n    try: yield\n    except ValueError: pass", FAIL, "with calm():\n{inner}"),
+    ("", "", "try:\n{inner}\nexcept KeyboardInterrupt:\n    break"),
 ]
 CLEARS = [
     ("", "opt.zero_grad()"),
@@ -112,7 +150,15 @@ WRITES = [
     "", "", "big += 1", "big[0] = 5", "kept[-1] *= 2", "fill(big)", "alias = big; alias[:] = 3", "exec('big += 1')",
     "big.T[3] = 4", "for row in kept: row += 1", "operator.iadd(big, 1)", "holder = {'a': big}; holder['a'] -= 1",
 ]
-RESULTS = "[net, [p.grad for p in net.parameters() if p.grad is not None], extra, list(kept) if isinstance(kept, collections.deque) else kept]"
+RESULTS = "[net, [p.grad for p in net.parameters() if p.grad is not None], [-1 if it is None else it for it in extra], list(kept) if isinstance(kept, collections.deque) else kept]"
+# What no edit and no step may touch: the other graphs, and the next numbers of the notebook's own generators.
+UNTOUCHED = """[
+    [it.requires_grad for it in (*others.values(), globals().get('penalty')) if it is not None],
+    torch.rand(2, generator=torch.Generator().set_state(gen.get_state())).tolist(),
+    copy.deepcopy(rng).random(), copy.deepcopy(dice).random(),
+]"""
+# The code that these run, or what they run it on, is not written where the advisor could follow it.
+HIDING = ("exec(", "eval('", "globals()", "getattr(loss", "operator.", "threading.", "functools.reduce")
 # fmt: on
 
 
@@ -127,7 +173,7 @@ def generated(seed):
     helpers, layer = pick(MODELS, 2)
     model = f"{helpers}\nnet = nn.Sequential({LAYERS.format(layer)})\nopt = torch.optim.SGD(net.parameters(), lr=0.05)"
     family = chance.choices([_kept_outputs, _one_backward, _views], [5, 4, 1])[0]
-    cells = [SETUP, model + chance.choice(["", "\nnet.eval();"]), *family(pick, chance)]
+    cells = [SETUP, model + chance.choice(["", "\nnet.eval();"]), pick(BYSTANDERS, 4), *family(pick, chance)]
     return [it.strip("\n") for it in cells if it.strip()], is_everyday
 
 
@@ -138,13 +184,16 @@ def _indented(*lines):
 def _kept_outputs(pick, chance):
     (define, call), (start, store), (prepare, train) = pick(CALLS, 4), pick(STORES, 5), pick(TRAININGS, 4)
     value = f"F.cross_entropy({call}, y)"
-    lines = [f"loss = {value}", train, store.format("loss")]
+    retain, read = pick(GRADIENT_READS, 1) if "loss" in train and start != "kept = 0" else ("", "")
+    lines = [f"loss = {value}", retain, train, store.format("loss")]
     if "loss" not in train:
         lines = chance.choice([lines, [train, store.format(value)]])
-    loop = "for i, (x, y) in enumerate(batches):\n" + _indented(*lines)
+    make_source, source = pick(SOURCES, 1)
+    loop = f"for i, (x, y) in enumerate({source}):\n" + _indented(*lines)
     ending = pick(ENDINGS, 2) if "opt.step" not in prepare + train else ""
     is_apart = chance.random() < 0.3
-    return [f"{define}\n{prepare}", start * is_apart, "\n".join([start * (not is_apart), loop, ending])]
+    last = "\n".join([start * (not is_apart), loop, read, ending])
+    return [f"{define}\n{prepare}\n{make_source}", start * is_apart, last]
 
 
 def _one_backward(pick, chance):
@@ -155,13 +204,16 @@ def _one_backward(pick, chance):
     )
     total = "kept" if start == "kept = 0" else chance.choice(["sum(kept)", "torch.stack(list(kept)).mean()"])
     start, _, helper = start.partition("\n")
-    inner = pick(IN_LOOP, 3)
-    loop = "for i, (x, y) in enumerate(batches):\n" + _indented(store.format(f"F.cross_entropy({call}, y)"), inner)
+    inner, (guard, leave, around) = pick(IN_LOOP, 3), pick(SKIPS, 1)
+    term = store.format(f"F.cross_entropy({call}, y)")
+    loop = "for i, (x, y) in enumerate(batches):\n" + _indented(term, inner, leave)
     loss = f"({pick(LOSSES, 4).format(total, total)}).backward()"
     order = chance.choice([[clear, loop, loss], [loop, clear, loss], [loop, loss, "opt.step()", clear]])
     step = _indented(start, "n = 1", *order, "opt.step()" * ("opt.step()" not in order))
+    if around:
+        step = _indented(around.format(inner=step))
     box = "" if "box" in define else "box = types.SimpleNamespace()"
-    return ["\n".join([define, prepare, helper, box]), f"for epoch in range(2):\n{step}"]
+    return ["\n".join([define, prepare, helper, box, guard]), f"for epoch in range(2):\n{step}"]
 
 
 def _views(pick, chance):
