@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dis
+import gc
 import inspect
 import sys
 from _thread import get_ident
 from collections.abc import Sequence
-from types import CodeType, FrameType, TracebackType
+from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
 
 Stack = Sequence[tuple[FrameType, int]]  # each frame with its line, outermost first
@@ -31,9 +32,28 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
     try:
         return dict(snapshot)
     finally:
-        if sys.getrefcount(snapshot) <= _SNAPSHOT_REFERENCES and frame.f_trace is None:
+        # A tracer that is at work in the frame would write the emptied dict back into it.
+        is_being_traced = frame.f_trace is not None and is_running(frame)
+        if sys.getrefcount(snapshot) <= _SNAPSHOT_REFERENCES and not is_being_traced:
             for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
                 snapshot.pop(name, None)
+
+
+def kept_by(frame: FrameType) -> list[Any]:
+    """What a frame keeps alive, without the names, and without its caller and its own function.
+
+    A walk must use this and not `locals_of`. It reaches the dict behind `f_locals` through a generator or a coroutine,
+    and while it holds that dict, `locals_of` takes it for the user's and leaves it filled.
+    """
+    return [
+        value
+        for value in gc.get_referents(frame)
+        if value is not frame.f_back and value is not frame.f_trace and not _is_function_of(frame, value)
+    ]
+
+
+def _is_function_of(frame: FrameType, value: object) -> bool:
+    return type(value) is FunctionType and value.__code__ is frame.f_code
 
 
 def arguments_of(frame: FrameType) -> list[Any]:

@@ -16,7 +16,7 @@ from typing import Any
 
 from jupyter_gpumem.model.paths import Root, Step
 from jupyter_gpumem.model.report import RAM
-from jupyter_gpumem.probes.frames import is_running, locals_of
+from jupyter_gpumem.probes.frames import is_running, kept_by
 from jupyter_gpumem.probes.scan import plain_data
 from jupyter_gpumem.probes.scan.kinds import (
     Form,
@@ -135,7 +135,7 @@ class Walk:
                 self.unnamed([value.tb_frame, value.tb_next], frames)
             elif type(value) is FrameType:
                 if not is_running(value):  # or else its variables would be alive without the traceback too
-                    self.unnamed(list(locals_of(value).values()), position)
+                    self.unnamed(kept_by(value), position)
             elif form is Form.CLASS:
                 if self.kinds.is_users(value):
                     self.attributes(class_variables(value), position)
