@@ -62,14 +62,56 @@ def test_under_the_magic_a_brief_peak_below_an_earlier_one_is_exact(notebook):
     assert notebook.value("[torch.cuda.max_memory_allocated(), torch._C._cuda_isHistoryEnabled()]") == [counter, False]
 
 
-@pytest.mark.parametrize("before", ["record()", ""], ids=["before the cell", "in the cell"])
-def test_a_history_that_a_library_records_is_left_on(notebook, before):
-    notebook.ok("import torch\nrecord = getattr(torch.cuda.memory, '_record_memory' + '_history')")
-    notebook.ok(f"torch.empty(2**28, device='cuda'); pass\n{before}")
-    notebook.ok(f"%%gpumem\n{'' if before else 'record()'}\n{SPIKES}")
-    is_on = notebook.value("torch._C._cuda_isHistoryEnabled()")
-    notebook.ok("record(None)")
-    assert is_on
+MIXED = """sizes, kept, true = random.Random(0), kept[: len(kept) // 2], torch.cuda.memory_allocated()
+for turn in range(600):
+    kept.append(torch.empty(sizes.choice([300, 2**20, 3 * 2**20, 11 * 2**20]) + sizes.randrange(2**20), **BYTES))
+    true = max(true, torch.cuda.memory_allocated())
+    if sizes.random() < turn / 400:
+        kept.pop(sizes.randrange(len(kept)))
+    if turn % 100 == 0:
+        torch.cuda.empty_cache()
+kept = kept[:9]"""
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_exact"),
+    [("", True), ("expandable_segments:True", True), ("roundup_power2_divisions:2", False)],
+)
+def test_a_peak_is_called_exact_only_with_the_allocators_padding(settings, is_exact):
+    with Kernel({"PYTORCH_CUDA_ALLOC_CONF": settings}) as kernel:
+        kernel.ok("import random, torch\nBYTES = dict(dtype=torch.uint8, device='cuda')")
+        kernel.ok("torch.empty(3 * 2**30, **BYTES); torch.cuda.empty_cache()")
+        kernel.ok("kept = [torch.empty(11 * 2**20 + 512, **BYTES) for _ in range(20)]")
+        for _ in range(2):
+            kernel.ok(f"%%gpumem\n{MIXED}")
+            usage, true = device(kernel), kernel.value("true")
+            assert usage["peak_exact"] == is_exact
+            assert usage["peak"] == true if is_exact else 0.7 * true < usage["peak"] <= true
+
+
+STARTS = [
+    "memory._record_memory_history()",
+    "memory._record_memory_history(context=None)",
+    "memory._record_memory_history(True)",
+    "torch._C._cuda_isHistoryEnabled() or memory._record_memory_history()",
+]
+
+
+@pytest.mark.parametrize("start", STARTS)
+@pytest.mark.parametrize(
+    "cells", [["start()", "%%gpumem\npass"], [f"%%gpumem\n{SPIKES}\nstart()"]], ids=["before", "in"]
+)
+def test_a_history_that_a_helper_records_stays_on_and_has_only_its_own_entries(notebook, start, cells):
+    notebook.ok("import torch\nmemory, functions = torch.cuda.memory, dict(vars(torch._C))")
+    notebook.ok(f"torch.empty(2**28, device='cuda')\ndef start(): {start}")
+    for cell in (*cells, "%%gpumem\nkept = torch.empty(2**20, device='cuda')"):
+        notebook.ok(cell)
+    allocations = notebook.value(
+        "[it['size'] for it in memory._snapshot()['device_traces'][0] if it['action'] == 'alloc']"
+    )
+    notebook.ok("memory._record_memory_history(None)")
+    assert allocations == [4 * MIB]
+    assert notebook.value("[name for name, it in functions.items() if getattr(torch._C, name) is not it]") == []
 
 
 def test_free_hands_back_the_pinned_ram_that_torch_keeps(notebook):

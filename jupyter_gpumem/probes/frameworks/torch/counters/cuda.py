@@ -96,11 +96,13 @@ class TorchCuda(Backend):
     def follow_peaks(self) -> None:
         """Before CUDA has started there is no earlier peak, so torch's own counter is exact."""
         if self._kind == "cuda" and (cuda := _started(self._module)):
-            self._history.start(cuda)
+            self._history.start(cuda, self._by_index())
 
     def followed_peaks(self) -> dict[str, Peak]:
-        levels = {int(device.partition(":")[2]): it.level for device, it in self._readings().items()}
-        return {f"cuda:{at}": it for at, it in self._history.stop(_started(self._module), levels).items()}
+        return {f"cuda:{index}": peak for index, peak in self._history.stop(self._by_index()).items()}
+
+    def _by_index(self) -> dict[int, Reading]:
+        return {int(device.partition(":")[2]): reading for device, reading in self._readings().items()}
 
     def processes(self, device: str) -> dict[int, int | None]:
         uuid = getattr(self._properties.get(int(device.partition(":")[2])), "uuid", None)

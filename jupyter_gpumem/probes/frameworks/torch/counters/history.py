@@ -1,54 +1,83 @@
-"""The exact peak of a cell on CUDA, from the allocator's history of allocations.
+"""Records the allocator's history of allocations for one cell on CUDA, unless other code wants it.
 
 torch's peak counter says nothing of a cell that stays below an earlier peak, and it is the user's, so we may not
-reset it.
+reset it. The history shows that peak.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from jupyter_gpumem.probes.counters.reading import Peak
+from jupyter_gpumem.probes.counters.reading import Peak, Reading
+from jupyter_gpumem.probes.frameworks.torch.counters.replay import block_sizes, replay
 
 MOST_ENTRIES = 100_000  # the allocator keeps the latest; reading this many takes about 0.3 s
 
-_BLOCK_BYTES = 512  # the history has the bytes that were asked for, and the allocator rounds them up
+# A process has one history, and torch does not tell who has set it up. All of its own calls end in one of these.
+_SWITCHES = ("_cuda_record_memory_history", "_cuda_record_memory_history_legacy", "_cuda_isHistoryEnabled")
 
 
 class History:
+    """While it records, it stands in for `_SWITCHES`. A call of one ends our history, and finds torch as it was."""
+
     def __init__(self) -> None:
-        self._is_ours = False
+        self._cuda: Any = None  # `torch.cuda`, while the history is ours
+        self._replaced: dict[str, tuple[Any, Any]] = {}  # torch's function and ours, by name
+        self._first: Mapping[int, Reading] = {}
+        self._first_blocks: dict[int, int] = {}
 
-    def start(self, cuda: Any) -> None:
+    def start(self, cuda: Any, readings: Mapping[int, Reading]) -> None:
         """CUDA must have started. A history that the user is recording stays theirs."""
-        if cuda.get_allocator_backend() == "native" and not sys.modules["torch"]._C._cuda_isHistoryEnabled():
-            self._is_ours = True
-            cuda.memory._record_memory_history("all", context=None, max_entries=MOST_ENTRIES)
+        native = sys.modules["torch"]._C
+        if cuda.get_allocator_backend() != "native" or native._cuda_isHistoryEnabled():
+            return
+        self._first, self._first_blocks = readings, block_sizes(cuda.memory_snapshot())
+        cuda.memory._record_memory_history("all", context=None, max_entries=MOST_ENTRIES)
+        self._cuda = cuda
+        for name in _SWITCHES:
+            if original := getattr(native, name, None):
+                self._replaced[name] = (original, self._giving_way_to(original))
+                setattr(native, name, self._replaced[name][1])
 
-    def stop(self, cuda: Any, levels: Mapping[int, int]) -> dict[int, Peak]:
-        """`levels` are the bytes that each device has allocated now."""
-        was_ours, self._is_ours = self._is_ours, False
-        if not was_ours or not sys.modules["torch"]._C._cuda_isHistoryEnabled():
+    def stop(self, readings: Mapping[int, Reading]) -> dict[int, Peak]:
+        """By device. Empty if other code has taken the history over."""
+        if self._cuda is None:
             return {}
-        traces: list[list[dict[str, Any]]] = []
         try:
-            traces = cuda.memory._snapshot()["device_traces"]
+            snapshot = self._cuda.memory._snapshot()
         finally:
-            # We record no stacks. With them, a library has taken the history over during the cell.
-            is_taken = any(entry.get("frames") for trace in traces for entry in trace)
-            if not is_taken:
-                cuda.memory._record_memory_history(None)
-        return {} if is_taken else {at: _peak(trace, levels[at]) for at, trace in enumerate(traces) if at in levels}
+            self._switch_off()
+        peaks = {}
+        for index, trace in enumerate(snapshot["device_traces"]):
+            segments = [it for it in snapshot["segments"] if it["device"] == index]
+            found = replay(trace, segments, self._first_blocks if len(trace) < MOST_ENTRIES else {})
+            # No size is ever too high, so if they add up to torch's own total, each is right and none is missing.
+            is_exact = found.allocated_bytes == _allocated_between(self._first.get(index), readings.get(index))
+            if index in readings:
+                peaks[index] = Peak(found.peak_bytes, is_exact)
+        return peaks
+
+    def _giving_way_to(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def switch(*arguments: Any, **keywords: Any) -> Any:
+            self._switch_off()
+            return original(*arguments, **keywords)
+
+        return switch
+
+    def _switch_off(self) -> None:
+        cuda, self._cuda = self._cuda, None
+        native = sys.modules["torch"]._C
+        while self._replaced:
+            name, (original, ours) = self._replaced.popitem()
+            if getattr(native, name) is ours:  # or else a mock has been put over it
+                setattr(native, name, original)
+        if cuda is not None:
+            cuda.memory._record_memory_history(None)
 
 
-def _peak(trace: list[dict[str, Any]], level: int) -> Peak:
-    """Backwards from the present level, since the start of a long trace is lost."""
-    peak = level
-    for entry in reversed(trace):
-        sign = {"alloc": -1, "free_requested": 1}.get(entry["action"])
-        if sign:
-            level += sign * -(-entry["size"] // _BLOCK_BYTES) * _BLOCK_BYTES
-            peak = max(peak, level)
-    return Peak(peak, len(trace) < MOST_ENTRIES)
+def _allocated_between(first: Reading | None, last: Reading | None) -> int | None:
+    if first is None or last is None or first.ever_allocated is None or last.ever_allocated is None:
+        return None
+    return last.ever_allocated - first.ever_allocated
