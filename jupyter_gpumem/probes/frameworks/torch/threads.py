@@ -17,11 +17,14 @@ from operator import attrgetter, eq, not_, or_
 from types import FrameType, SimpleNamespace
 from typing import Any
 
+from jupyter_gpumem.probes.user_code import is_ours
+
 Steps = Callable[[Iterator[Any]], Iterator[Any]]  # must be lazy, and built of C functions alone
 
 _PLACE = attrgetter("f_back", "f_code", "f_lasti")
 _ANYWHERE = SimpleNamespace(f_back=None, f_code=None, f_lasti=None)  # stands for this thread
 _GRADIENT_NAMES = {"grad", "_grad"}
+_ENGINE_CALL = "run_backward"  # through which `backward()` and `grad()` enter C++
 _ATTEMPTS = 8
 
 
@@ -59,17 +62,27 @@ class Gate:
 
 
 def _is_freeing(caller: FrameType | None, code: Any, instruction: int) -> bool:
-    """Its callers count too: a hook or a finalizer can be waiting in the middle of their work."""
+    """Its callers count too: a hook or a finalizer can be waiting in the middle of their work.
+
+    torch calls no code of ours, so a frame that waits for ours stands between two of its own steps. That is where a
+    scan during a cell stops the cell's thread, and very often just after backward has returned.
+    """
+    waits_for_us = False
     while code is not None:
-        if "/torch/autograd/" in code.co_filename.replace("\\", "/") and "backward" in " ".join(code.co_names):
+        if not waits_for_us and _may_free(code, instruction):
             return True
-        if not _GRADIENT_NAMES.isdisjoint(code.co_names) and _sets_gradient(code, instruction):
-            return True
-        by_name = "setattr" in code.co_names or "delattr" in code.co_names
-        if by_name and any(type(it) is str and it in _GRADIENT_NAMES for it in code.co_consts):
-            return True
+        waits_for_us = is_ours(code.co_filename)
         caller, code, instruction = _PLACE(caller or _ANYWHERE)
     return False
+
+
+def _may_free(code: Any, instruction: int) -> bool:
+    if _ENGINE_CALL in code.co_names:
+        return True
+    if not _GRADIENT_NAMES.isdisjoint(code.co_names) and _sets_gradient(code, instruction):
+        return True
+    by_name = "setattr" in code.co_names or "delattr" in code.co_names
+    return by_name and any(type(it) is str and it in _GRADIENT_NAMES for it in code.co_consts)
 
 
 def _sets_gradient(code: Any, instruction: int) -> bool:

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from jupyter_gpumem.probes.frameworks.torch.threads import Busy, Gate
+from jupyter_gpumem.recording.live.interrupter import _CALL, _IS_TRUE, Interrupter, _add_pending_call, _waiting
 from tests.support.kernel import ROOT
 from tests.support.scanning import scanned
 
@@ -77,6 +78,21 @@ def test_a_thread_that_waits_between_two_steps_costs_nothing(model):
     with held_in(train):
         snapshot = scanned(model=model, out=out)
     assert snapshot.saved_bytes >= 2**20 and snapshot.breakdown["ram"].gradients == 9 * 512 * 4
+
+
+def test_a_scan_that_stops_a_cell_just_after_backward_reads_everything(model):
+    """A request that comes during backward is answered when that returns, and so still inside torch's own frame."""
+    snapshots = []
+    interrupter = Interrupter(lambda frame: snapshots.append((frame.f_code.co_name, scanned(model=model, loss=loss))))
+    loss = model(torch.ones(512, 8)).sum()
+    # Only C functions make the request, so there is no earlier bytecode at which to answer it.
+    request = map({0: None}.get, map(_add_pending_call, [_IS_TRUE], [id(_CALL)]))
+    loss.register_hook(partial(next, request))
+    _waiting[interrupter] = None
+    loss.backward()
+    [(function, snapshot)] = snapshots
+    assert function == "_engine_run_backward"
+    assert (snapshot.unread, snapshot.saved_bytes, snapshot.breakdown["ram"].gradients) == ((), 0, 9 * 512 * 4)
 
 
 def test_a_thread_that_starts_backward_after_the_first_read_is_noticed(model):
