@@ -213,6 +213,7 @@ class Outcome:
     measure: Literal["holder", "peak", "limit"] = "holder"
     is_exact: bool = True  # False if `bytes_after` is from samples, and so a lower bound
     is_left_over: bool = False  # the holder was not made anew, and has not grown
+    caught_errors: int = 0  # allocations that failed without ending the cell, so that it may have skipped some work
 
 
 @dataclass(frozen=True, slots=True)

@@ -42,6 +42,12 @@ def _resolved(outcome: Outcome) -> str:
 
 def _unresolved(outcome: Outcome) -> str:
     before, after = _sizes(outcome)
+    if outcome.caught_errors:
+        times = "once" if outcome.caught_errors == 1 else f"{outcome.caught_errors:,} times"
+        return (
+            f"The change may not have helped ({outcome.rule}): memory ran out {times} in this cell, and the error was"
+            " caught. Check that none of its work was skipped."
+        )
     if outcome.measure == "limit":
         return f"The change did not help enough ({outcome.rule}): the cell has run out of memory again."
     subject = f"`{outcome.holder}` still holds" if outcome.measure == "holder" else "at its peak the cell still takes"

@@ -6,7 +6,7 @@ import re
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, replace
 
-from jupyter_gpumem.model.evidence import Code
+from jupyter_gpumem.model.evidence import Code, Frame
 from jupyter_gpumem.model.report import Cell, Finding, Fix, Followed, Usage
 from jupyter_gpumem.recording.follow_up.same_cell import (
     Change,
@@ -27,6 +27,7 @@ class OpenFinding:
     usage: Usage | None  # of its device in that cell, if that was recorded
     held_bytes: int | None  # by its holder
     file: Code | None = None  # that it points into
+    stack: tuple[Frame, ...] = ()  # the user's lines at which memory ran out, if it is why
     is_current: bool = True  # the latest report has it
     is_fresh: bool = True  # none of the user's code has run since the advisor wrote its fixes
     is_dismissed: bool = False
@@ -90,6 +91,14 @@ class OpenFinding:
             return True
         is_followed = self.is_current or self.chosen is not None or self.resembles(code)
         return not runs and is_followed and self.variable is not None and fills(code.text, self.variable)
+
+    def is_as_offered(self, code: Code) -> bool:
+        """Whether a fix's edit has run, and this code is the deciding cell as that fix has left it."""
+        if self.change != Change.OFFERED or self.last is None:
+            return False
+        edits = (edit for fix in self.finding.fixes for edit in fix.edits)
+        sources = [it.source for it in edits if it.execution_count == self.last.execution_count]
+        return any(contains(code.text, it) for it in (self.last.text, *sources))
 
     def resembles(self, code: Code) -> bool:
         """Whether the code can be taken for a try at mending it."""

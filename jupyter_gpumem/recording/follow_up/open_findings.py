@@ -105,6 +105,8 @@ class OpenFindings:
         faint: Callable[[], Sequence[Finding]],
         outcomes: dict[bool, list[Outcome]],
     ) -> None:
+        from jupyter_gpumem.recording.follow_up.ways_around import may_have_got_round  # `%load_ext` does without it
+
         entry = self._entries[name]
         old, again = entry.finding, _same_fault(entry.finding, report.findings, new)
         if entry.file and entry.file != file_code(entry.file.file or ""):
@@ -112,10 +114,14 @@ class OpenFindings:
         if old.cause and entry.is_taken_up and not entry.has_steps_left:  # its steps stand in for an earlier edit
             entry.change = max(entry.change, Change.CODE)
         found = verdict(entry, again, report, snapshot, faint)
+        if found and found.is_resolved and may_have_got_round(entry, code, report, self._sources.cells):
+            return
         is_wanted = old.severity == "warning" or entry.change == Change.OFFERED
         if found and is_wanted and (found.is_resolved or entry.resembles(code)):
             outcomes[found.is_resolved].append(found.outcome)
             self.wants_caches_emptied |= entry.returns_memory
+        if (found and found.outcome.caught_errors) or (report.truncated and not found and report.cell.status == "ok"):
+            return  # it is open until a run shows how it has ended
         if found and found.outcome.is_left_over:
             entry.chosen, entry.is_left_over = entry.fix.title, entry.change == Change.OFFERED
             entry.wait_for_release()
@@ -138,7 +144,9 @@ class OpenFindings:
             if finding.cause and report.cell.status == "oom" and fresh.last != entry.last:
                 self._entries[name] = fresh
             else:
-                entry.finding, entry.held_bytes = finding, fresh.held_bytes
+                entry.finding = finding
+                if not report.truncated or (fresh.held_bytes or 0) > (entry.held_bytes or 0):
+                    entry.held_bytes = fresh.held_bytes
                 entry.cells |= fresh.cells
         return finding
 
@@ -159,10 +167,11 @@ class OpenFindings:
         return OpenFinding(
             finding,
             cells,
-            None if last is None else cells[last],
-            usage if is_maker else None,
-            held_bytes(finding, snapshot),
-            file_code(at.file) if at and at.file else None,
+            last=None if last is None else cells[last],
+            usage=usage if is_maker else None,
+            held_bytes=held_bytes(finding, snapshot),
+            file=file_code(at.file) if at and at.file else None,
+            stack=snapshot.stack if finding.cause and snapshot.failure else (),
         )
 
     def _publish(self) -> None:

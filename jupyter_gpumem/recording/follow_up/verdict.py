@@ -38,15 +38,20 @@ def verdict(
     old = entry.finding
     usage = report.memory.get(old.device, Usage())
     if again is not None:
-        return _still_there(entry, again, report, snapshot) if entry.change >= Change.CODE else None
-    if report.cell.status != "ok" or not report.is_scanned or (report.truncated and not old.cause):
+        is_seen = not report.truncated or not again.standing or _is_held(again, snapshot)
+        return _still_there(entry, again, report, snapshot) if entry.change >= Change.CODE and is_seen else None
+    if report.cell.status != "ok" or not report.is_scanned:
+        return None
+    if report.truncated and old.cause in (None, "leak"):  # for another cause, that the cell ends is the evidence
         return None
     is_about_size = old.suggested_batch is not None or old.cause not in (None, "leak")
     if entry.change < (Change.NUMBERS if is_about_size else Change.CODE):
         return None
+    outcome = Outcome(old.rule, old.holder, None, usage.peak, old.device, "limit", usage.peak_exact)
+    if caught_errors := sum(it.caught_errors or 0 for it in report.memory.values()):
+        return Verdict(False, replace(outcome, caught_errors=caught_errors))
     if entry.change < Change.OFFERED and not is_about_size and any(it.key == old.key for it in faint()):
         return None
-    outcome = Outcome(old.rule, old.holder, None, usage.peak, old.device, "limit", usage.peak_exact)
     if old.cause:
         return Verdict(True, replace(outcome, bytes_before=entry.usage.peak if entry.usage else None))
     before: int | None
@@ -64,6 +69,10 @@ def verdict(
     # A scan can miss a peak, but the counters show that it is as high as before.
     is_as_high = outcome.measure == "peak" and after >= 0.9 * before > 0
     return Verdict(False, outcome) if is_as_high else None
+
+
+def _is_held(finding: Finding, snapshot: Snapshot) -> bool:
+    return 2 * (held_bytes(finding, snapshot) or 0) >= (finding.bytes or 1)
 
 
 def _taken(finding: Finding, usage: Usage) -> int:
