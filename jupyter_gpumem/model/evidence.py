@@ -126,6 +126,7 @@ class Snapshot:
     model_names: frozenset[str] = frozenset()  # variables and attributes that hold a model
     optimizers: frozenset[str] = frozenset()  # the class names of those found
     levels: Amounts = field(default_factory=dict)  # the counters, when it was taken
+    imported_bytes: int = 0  # of the level of RAM, what imports have taken since recording began
     stack: tuple[Frame, ...] = ()  # outermost first
     forward: Forward | None = None
     failure: Failure | None = None  # only in the scan that follows it
@@ -150,7 +151,15 @@ class Snapshot:
     copied: tuple[CopiedList, ...] = ()
     running: bool = False  # taken in the middle of a cell
     truncated: bool = False
+    unfinished: frozenset[str] = frozenset()  # the paths of the roots that it has not read to their end
     unreadable: tuple[str, ...] = ()  # the type names of objects that raised an error when read
+
+    @property
+    def levels_without_imports(self) -> dict[str, int]:
+        """For sizing something from the growth of the counters."""
+        return {
+            device: level - self.imported_bytes if device == RAM else level for device, level in self.levels.items()
+        }
 
     def graph_amounts(self, holders: Collection[int], besides: Collection[int] = ()) -> dict[str, int]:
         """Graph memory that any of `holders` keeps alive and none of `besides` does."""

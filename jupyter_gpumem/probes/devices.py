@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from jupyter_gpumem.model.report import RAM, Usage
+from jupyter_gpumem.probes.counters.imports import Imports
 from jupyter_gpumem.probes.counters.limits import ram_limit
 from jupyter_gpumem.probes.counters.nvml import Nvml
 from jupyter_gpumem.probes.counters.ram import Ram
@@ -17,6 +18,7 @@ from jupyter_gpumem.probes.frameworks import all_backends
 class Devices:
     def __init__(self, on_problem: Callable[[str, Exception], None] = lambda what, error: None) -> None:
         self._ram = Ram()
+        self._imports = Imports()
         self._nvml = Nvml()
         self._backends = all_backends(self._nvml)
         self._backend_of: dict[str, Backend] = {}
@@ -42,10 +44,11 @@ class Devices:
             self._backend_of.update(dict.fromkeys(found, backend))
         self._pooled_bytes = cached_bytes
         try:
-            return {RAM: self._ram.read(exact, cached_bytes), **readings}
+            ram = self._ram.read(exact, cached_bytes)
         except OSError as error:  # no file descriptor left, for one
             self._on_problem("The RAM counters", error)
             return readings
+        return {RAM: ram._replace(imported=self._imports.bytes_so_far(ram.level)), **readings}
 
     def describe(
         self, device: str, reading: Reading, configured_limit: int | None, children: int = 0, fresh: bool = False

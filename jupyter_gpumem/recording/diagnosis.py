@@ -13,6 +13,7 @@ from jupyter_gpumem.model.evidence import CopiedList, Snapshot
 from jupyter_gpumem.model.findings import is_same_fault, merge, ranked
 from jupyter_gpumem.model.report import Cell, Finding, OutOfMemory, Usage
 from jupyter_gpumem.recording.options import Options
+from jupyter_gpumem.recording.snapshots.cut_short import with_earlier_findings
 from jupyter_gpumem.recording.sources import Sources
 
 if TYPE_CHECKING:
@@ -57,14 +58,16 @@ class Diagnosis:
         self._keeps_notes |= recent_cells is not None
         advice = self._advise(snapshot, self.snapshot, self.standing, cell, memory, is_asked, recent_cells=recent_cells)
         findings, self.failure, self._cause = advice.findings, advice.failure, advice.cause
-        if snapshot.truncated and self.snapshot:  # it may not have got as far as what an earlier scan found
-            roots = {it.path: it.root.name for it in self.snapshot.holdings}
-            findings = merge([it for it in self.standing if roots.get(it.holder or "") in untouched], findings)
+        if snapshot.truncated and self.snapshot:
+            findings = with_earlier_findings(findings, self.standing, self.snapshot, snapshot, untouched, is_asked)
         self.snapshot, self.standing = snapshot, tuple(it for it in findings if it.standing)
         self.passing = merge([it for it in findings if not it.standing], self.passing)
 
-    def after_failed_scan(self, unknown: Snapshot) -> None:
-        self.snapshot, self.standing = unknown, ()
+    def after_failed_scan(self, unknown: Snapshot, untouched: Collection[str]) -> None:
+        if self.snapshot:
+            kept = with_earlier_findings([], self.standing, self.snapshot, unknown, untouched, is_asked=True)
+            self.standing = tuple(kept)
+        self.snapshot = unknown
 
     def of_workers(self, copied: tuple[CopiedList, ...], cell: Cell, memory: Mapping[str, Usage]) -> None:
         advice = self._advise(Snapshot(copied=copied, running=True), None, (), cell, memory)

@@ -41,7 +41,6 @@ _FULL_BUDGET_S = 2.2
 _QUICK_BUDGET_S = 0.04
 _PEAKS = "Following the allocator's peak"
 _FOLLOWING = "Following the findings"
-_OWN_HISTORY = "_record_memory_history"  # a notebook that calls it has the allocator's history to itself
 
 
 class Recorder:
@@ -101,7 +100,7 @@ class Recorder:
         with self.contained(_FOLLOWING):
             is_awaited = self.open_findings is not None and self.open_findings.awaits(code)
         self.run = self._new_run(code, thorough, is_awaited)
-        if thorough and not any(_OWN_HISTORY in it.text for it in self.workspace.sources.cells):
+        if thorough:
             with self.contained(_PEAKS):
                 self.devices.follow_peaks()
         self._children.start()
@@ -280,6 +279,7 @@ class Recorder:
         self, run: Run, cell: Cell, memory: Mapping[str, Usage], budget_s: float, error: BaseException | None
     ) -> None:
         enclosing = self.workspace.enclosing()
+        untouched = self.workspace.namespace.keys() - run.names
 
         def diagnose() -> None:
             started = clock.thread_time()
@@ -296,7 +296,6 @@ class Recorder:
 
                 left_s = _FULL_BUDGET_S - (clock.thread_time() - started)
                 snapshot = with_more(snapshot, run, self.workspace, self.devices, self.options.warn_above, left_s)
-            untouched = self.workspace.namespace.keys() - run.names
             self._diagnosis.after_cell(snapshot, cell, memory, run.inspected, untouched, run.recent_cells)
 
         run.was_scanned, self._scan_problem = True, "The scan was interrupted, so its results are unknown."
@@ -311,7 +310,15 @@ class Recorder:
             if self._scan_problem:
                 failure = describe_failure(error, run.span.in_use) if error is not None else None
                 self._diagnosis.after_failed_scan(
-                    Snapshot(nodes=None, saved_bytes=None, levels=run.span.levels, failure=failure, truncated=True)
+                    Snapshot(
+                        nodes=None,
+                        saved_bytes=None,
+                        levels=run.span.levels,
+                        imported_bytes=run.span.imported_bytes,
+                        failure=failure,
+                        truncated=True,
+                    ),
+                    untouched,
                 )
             self._holders = tuple(summary.holders(self.snapshot or Snapshot())[: summary.MOST_HOLDERS])
             self._levels = {device: it.level for device, it in self.devices.read().items()}

@@ -59,6 +59,15 @@ class Span:
     def before(self, device: str) -> int:
         return self._first.get(device, _UNUSED).level
 
+    def before_without_imports(self, device: str) -> int:
+        first = self._first.get(device, _UNUSED)
+        return first.level - first.imported
+
+    @property
+    def imported_bytes(self) -> int:
+        """Since recording began."""
+        return self.latest.get(RAM, _UNUSED).imported
+
     def add(self, readings: Readings) -> None:
         self.latest = readings
         for device, reading in readings.items():
@@ -79,9 +88,9 @@ class Span:
 
     def add_peaks(self, peaks: Mapping[str, Peak]) -> None:
         for device, peak in peaks.items():
-            if not self.usage(device, Usage()).peak_exact:  # torch's own counter also has the allocator's padding
-                self._peaks[device] = max(self._peaks[device], peak.bytes)
-                self._followed |= {device} if peak.is_exact else set()
+            self._peaks[device] = max(self._peaks[device], peak.bytes)
+            if peak.is_exact:
+                self._followed.add(device)
 
     def usage(self, device: str, described: Usage) -> Usage:
         if device == RAM and RAM not in self._first:

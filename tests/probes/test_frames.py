@@ -36,7 +36,7 @@ def outer_generator(references, on_the_way):
 def generator_with_a_closure(references, on_the_way):
     chunk = Chunk(references)
     on_the_way(sys._getframe())
-    yield (lambda: chunk) and None
+    yield (lambda: len(chunk.data))()
     chunk = None
     yield
 

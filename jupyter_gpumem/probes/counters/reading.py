@@ -15,6 +15,7 @@ class Reading(NamedTuple):
     ever_allocated: int | None = None
     droppable: int = 0  # of RSS, the pages of mapped files, which the system takes back when RAM runs short
     failures: int | None = None  # allocations that have failed so far
+    imported: int = 0  # of `level`, what imports have been seen to take so far
 
     @property
     def needed(self) -> int:

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from jupyter_gpumem.model.evidence import Snapshot
-from jupyter_gpumem.model.paths import TEMPORARIES, Root
+from jupyter_gpumem.model.paths import TEMPORARIES, Root, path_text
 from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.scan.attribution import Attribution
 from jupyter_gpumem.probes.scan.buffers import settle
@@ -58,13 +58,17 @@ def scan(
             entered.enter_context(reader.reading())
         recent = [it for reader in readers for it in reader.recent_tensors()] if in_flight else []
         ledger, kinds = Ledger(), Kinds(it for reader in readers for it in reader.types())
+        root_of: dict[Task, Root] = {}
 
         def walks(group: Iterable[tuple[Root, object]]) -> list[Task]:
-            return [
-                Walk(ledger, kinds, thorough, root.name in first and budget_s >= _AMPLE_BUDGET_S).run(root, value)
+            is_ample = budget_s >= _AMPLE_BUDGET_S
+            tasks = {
+                Walk(ledger, kinds, thorough, is_ample and root.name in first).run(root, value): root
                 for root, value in group
                 if kinds.of(value).form is not Form.SKIP
-            ]
+            }
+            root_of.update(tasks)
+            return list(tasks)
 
         def is_first(root: Root) -> bool:
             return root.kind == "local" or root.name in first
@@ -72,10 +76,12 @@ def scan(
         own = [it for it in roots if not it[0].is_pin]
         left = _take_turns(walks(it for it in own if is_first(it[0])), started + budget_s * _FIRST_ROOTS_UNTIL)
         deadline = started + budget_s * _OBJECTS_UNTIL
-        complete = not _take_turns(walks(it for it in own if not is_first(it[0])), deadline, left)
+        left = _take_turns(walks(it for it in own if not is_first(it[0])), deadline, left)
         # Later, so that small objects count for the user's variable and not for IPython's cache.
         deadline = max(deadline, clock.thread_time()) + budget_s * (_PINS_SHARE if rescued is None else 1)
-        complete &= not _take_turns(walks(it for it in roots if it[0].is_pin), deadline)
+        left += _take_turns(walks(it for it in roots if it[0].is_pin), deadline)
+        unfinished = {root_of[task] for task in left}
+        complete = not left
 
         for reader in readers:
             reader.assign_roles(ledger)
@@ -101,6 +107,8 @@ def scan(
                 for address in graphs.saver:
                     in_flight_tally.blocks.pop(address, None)
             graphs.leave(is_whole=complete)
+            if not complete:  # graphs share their nodes, so any of them may go on where another's walk has stopped
+                unfinished.update(tally.root for tally in holding)
         readable = graphs is None or not graphs.unread
         snapshot = Attribution(ledger, graphs, started + budget_s).snapshot(not complete, readable)
         if complete and wants_cycles and wants_cycles(snapshot):
@@ -110,7 +118,8 @@ def scan(
         sole = sole_models(ledger, not complete)
         if rescued is not None:
             rescued += [model for _, model in sole]
-        return replace(snapshot, sole_models=tuple(it for it, _ in sole))
+        paths = frozenset(path_text(root, ()) for root in unfinished)
+        return replace(snapshot, sole_models=tuple(it for it, _ in sole), unfinished=paths)
 
 
 def _take_turns(tasks: list[Task], deadline: float, begun: Iterable[Task] = ()) -> deque[Task]:

@@ -29,7 +29,7 @@ def capture(
     has_peaked: bool = False,
 ) -> Snapshot:
     """`mentioned` are the words of the cell, and `running` its frames if it has not ended."""
-    levels, was_searched = span.levels, False
+    levels, imported_bytes, was_searched = span.levels, span.imported_bytes, False
 
     def wants_cycles(found: Snapshot) -> bool:
         nonlocal was_searched
@@ -47,7 +47,7 @@ def capture(
         wants_cycles=wants_cycles,
         has_peaked=has_peaked,
     )
-    snapshot = replace(found, levels=levels)
+    snapshot = replace(found, levels=levels, imported_bytes=imported_bytes)
     for reader in workspace.readers.loaded():
         snapshot = reader.with_hidden_memory(snapshot)
     snapshot = unexplained.settled(with_estimates(snapshot, previous, span), previous, span, was_searched)

@@ -13,15 +13,18 @@ _MOST_TIMES_THE_OUTPUTS = 2
 
 
 def with_estimates(snapshot: Snapshot, last: Snapshot | None, span: Span) -> Snapshot:
-    """The growth that no variable explains, shared out among the unread nodes. `saved_bytes` stays unknown."""
+    """The growth that no variable or import explains, shared out among the unread nodes.
+
+    `saved_bytes` stays unknown.
+    """
     if not snapshot.unread:
         return snapshot
-    outputs, reached = total(snapshot.unread), Counter(total(snapshot.parts))
+    outputs = total(snapshot.unread)
     scale = {}
     for device, size in outputs.items():
         # The last snapshot's parts hold its own estimates, so what was unexplained then is no graph.
-        before = last.levels.get(device, 0) - total(last.parts).get(device, 0) if last else span.before(device)
-        grown = snapshot.levels.get(device, 0) - reached[device] - before
+        before = _unexplained(last, device) if last else span.before_without_imports(device)
+        grown = _unexplained(snapshot, device) - before
         scale[device] = min(max(0, grown) / max(1, size), _MOST_TIMES_THE_OUTPUTS)
     parts = [replace(it, bytes=round(it.bytes * scale[it.device])) for it in snapshot.unread]
 
@@ -35,3 +38,7 @@ def with_estimates(snapshot: Snapshot, last: Snapshot | None, span: Span) -> Sna
         owned = {**owner.owned, part.device: owner.owned.get(part.device, 0) + part.bytes}
         holdings[at] = replace(owner, owned=owned, owned_graph_bytes=owner.owned_graph_bytes + part.bytes)
     return replace(snapshot, holdings=tuple(holdings), parts=(*snapshot.parts, *parts))
+
+
+def _unexplained(snapshot: Snapshot, device: str) -> int:
+    return snapshot.levels_without_imports.get(device, 0) - total(snapshot.parts).get(device, 0)

@@ -1,6 +1,6 @@
 """Sizes what TensorFlow keeps where no walk can follow: a live GradientTape, and a forward pass without one.
 
-The size is how much the memory that no variable explains has grown since the last snapshot that had neither.
+The size is how much the memory that no variable or import explains has grown since the last snapshot that had neither.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class Tapes:
         forward = snapshot.forward if snapshot.forward and snapshot.forward.is_keras else None
         shape = forward.input_shape if forward else self._input
         self._input = shape if snapshot.running else None
-        levels, reached = Counter(snapshot.levels), Counter(total(snapshot.parts))
+        levels, reached = Counter(snapshot.levels_without_imports), Counter(total(snapshot.parts))
         if snapshot.truncated:
             reached |= self._reached
         if self._levels is None or not (tapes or forward):
