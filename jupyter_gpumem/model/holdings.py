@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, count
 from typing import Literal
 
 from jupyter_gpumem.model.paths import Root, Step, path_text
@@ -69,6 +70,9 @@ class Holding:
     capacity: int | None = None  # a deque's `maxlen`, or the rows of an array
     untouched_bytes: int = 0  # of its buffers in RAM, the pages that take no memory until they are written
     is_error: bool = False  # it stands for the frames of the exceptions that are stored at its path
+    has_model: bool = False  # it is or holds a network, an estimator or a dict of weights
+    is_fitted: bool = False  # one of its estimators shows that it has been fitted
+    has_native_memory: bool = False  # one of them keeps memory of unknown size, as XGBoost's do
 
     @property
     def path(self) -> str:
@@ -107,16 +111,24 @@ class SoleModel:
     """A model of which IPython has the only copy."""
 
     kind: str  # the name of its class
-    bytes: int  # of its weights
+    bytes: int  # of a network's weights, or of all that only an estimator or a checkpoint has
     root: Root
     path: str | None  # None if it lies where no name leads
+    is_sized: bool = True  # False if `bytes` lacks memory that cannot be read
 
     @property
     def named(self) -> str:
         function = f" in `{self.root.function}()`" if self.root.function else ""
         return (
-            f"`{self.path}`{function} ({self.kind})" if self.path else f"a {self.kind} in `{self.root.name}`{function}"
+            f"`{self.path}`{function} ({self.kind})"
+            if self.path
+            else f"the {self.kind} in `{self.root.name}`{function}"
         )
+
+    def free_name(self, taken: Container[str]) -> str:
+        """A variable to bind it to, which overwrites none of `taken`."""
+        wish = self.path if self.path and self.path.isidentifier() and not self.path.startswith("_") else "model"
+        return next(it for it in chain([wish], (f"{wish}_{number}" for number in count(2))) if it not in taken)
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,6 +140,12 @@ class IdleModel:
     gradient_bytes: int
     graph_bytes: int  # what the live graphs save for its weights' sake alone
     device: str
+
+
+def some_models(models: Sequence[SoleModel]) -> str:
+    """The first by name, and the number of the others."""
+    others = len(models) - 1
+    return models[0].named + (f" and of {others} more model{'s' if others > 1 else ''}" if others else "")
 
 
 def common_path(holdings: Sequence[Holding]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 RootKind = Literal[
@@ -26,6 +26,8 @@ class Root:
     kind: RootKind = "global"
     function: str | None = None  # of a local, also in a traceback
     module: str | None = None
+    # Where making a model has failed: its models are parts of that one, or no code has run that could train them.
+    making: Literal["part", "untrained"] | None = field(default=None, compare=False)
 
     @property
     def is_pin(self) -> bool:

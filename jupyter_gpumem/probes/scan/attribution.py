@@ -16,7 +16,7 @@ from jupyter_gpumem.model.report import RAM, Activation, Breakdown
 from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.scan.graphs import Graphs
 from jupyter_gpumem.probes.scan.ledger import Ledger, Role, Tally
-from jupyter_gpumem.probes.scan.models import idle_models
+from jupyter_gpumem.probes.scan.models.idle import idle_models
 from jupyter_gpumem.probes.scan.passes import count_passes
 
 _SMALLEST_HOLDING_BYTES = 2**14
@@ -35,6 +35,7 @@ class Attribution:
             if tally.tips
             or tally.is_model
             or tally.has_tape
+            or tally.has_native_memory
             or size + tally.loose_bytes >= _SMALLEST_HOLDING_BYTES
             or (tally.capacity and self._untouched_bytes(tally))
         ]
@@ -264,6 +265,9 @@ class Attribution:
             capacity=tally.capacity,
             untouched_bytes=self._untouched_bytes(tally),
             is_error=tally.is_error,
+            has_model=tally.has_model,
+            is_fitted=tally.is_fitted,
+            has_native_memory=tally.has_native_memory,
         )
 
     def _breakdown(self, saved_is_known: bool) -> dict[str, Breakdown]:

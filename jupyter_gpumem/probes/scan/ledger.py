@@ -12,6 +12,7 @@ from jupyter_gpumem.model.evidence import Layers
 from jupyter_gpumem.model.holdings import ItemKind
 from jupyter_gpumem.model.paths import Root, Step
 from jupyter_gpumem.model.report import RAM
+from jupyter_gpumem.probes.scan import estimators
 from jupyter_gpumem.probes.scan.kinds import Form, Kind, Storage
 from jupyter_gpumem.probes.scan_thread import is_interruption
 
@@ -32,11 +33,27 @@ class ModelState:
 
     model: object
     kind: str
-    root: Root
+    tally: Tally
     steps: tuple[Step, ...] | None
     training: bool = False
     stateful: bool = False
     hooked: bool = False
+
+    @property
+    def root(self) -> Root:
+        return self.tally.root
+
+
+@dataclass(slots=True, eq=False)
+class Estimator:
+    """An outermost estimator, or dict of weights, that IPython keeps."""
+
+    value: object
+    kind: str
+    steps: tuple[Step, ...] | None
+    is_dict: bool
+    tallies: list[Tally]  # which have all that lies inside it, and nothing else
+    members: dict[int, bool | None] = field(default_factory=dict)  # by id, whether each estimator in it is fitted
 
 
 @dataclass(slots=True, eq=False)
@@ -67,6 +84,9 @@ class Tally:
     capacity: int | None = None
     is_error: bool = False
     errors: Tally | None = None  # for the frames of the exceptions that are stored here
+    is_fitted: bool = False
+    has_native_memory: bool = False
+    estimator: Estimator | None = None  # that it is part of
 
 
 @dataclass(slots=True)
@@ -84,6 +104,9 @@ class Ledger:
     shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)  # of blocks whose role only their shape can tell
     layers_done: int | None = None  # of the step under way, where that has no graph to count them in
     met_models: list[ModelState] = field(default_factory=list)
+    pinned_estimators: list[Estimator] = field(default_factory=list)
+    own_estimators: set[int] = field(default_factory=set)  # ids of those that the user's variables reach
+    estimator_kinds: dict[int, bool] = field(default_factory=dict)  # by the id of a class, whether it is one
     optimized: set[int] = field(default_factory=set)
     model_names: set[str] = field(default_factory=set)
     optimizers: set[str] = field(default_factory=set)
@@ -139,7 +162,36 @@ class Ledger:
         tally = Tally(root, steps, kind.name, id(value), length, kind.form is Form.MODEL, kind.form is Form.OPTIMIZER)
         tally.capacity = deque.maxlen.__get__(value) if kind.base is deque else None
         self.tallies.append(tally)
+        if not steps and self.is_estimator(value, kind, may_be_dict=True):
+            self.note_estimator(value, kind, tally, steps)
         return tally
+
+    def is_estimator(self, value: object, kind: Kind, may_be_dict: bool) -> bool:
+        """Whether it is a model that no reader knows."""
+        if kind.form is Form.MAPPING:
+            return may_be_dict and estimators.holds_weights(value, kind)
+        if kind.form is not Form.OBJECT:
+            return False
+        if (known := self.estimator_kinds.get(id(type(value)))) is None:
+            known = self.estimator_kinds[id(type(value))] = estimators.is_estimator_class(type(value))
+        return known
+
+    def note_estimator(self, value: object, kind: Kind, tally: Tally, steps: tuple[Step, ...] | None) -> None:
+        """If only IPython keeps it, `tally` is its own, or that of the estimator around it."""
+        tally.has_model = True
+        is_dict = kind.form is Form.MAPPING
+        if not tally.root.is_pin:
+            self.own_estimators.add(id(value))
+        elif tally.estimator is None:
+            tally.estimator = Estimator(value, kind.name, steps, is_dict, [tally])
+            self.pinned_estimators.append(tally.estimator)
+        if is_dict:
+            return
+        is_fitted = estimators.is_fitted(value, kind)
+        tally.is_fitted |= bool(is_fitted)
+        tally.has_native_memory |= estimators.has_native_memory(value, kind)
+        if tally.estimator is not None:
+            tally.estimator.members[id(value)] = is_fitted
 
     def errors_of(self, tally: Tally) -> Tally:
         """Apart from the rest of its holder, since the errors' text could take their place."""

@@ -12,6 +12,7 @@ from jupyter_gpumem.probes.scan.kinds import Form, Kind
 from jupyter_gpumem.probes.scan.ledger import Ledger, ModelState, Role, Tally
 
 _LONGEST_PATH = 10
+_MAY_BE_ESTIMATOR = (Form.OBJECT, Form.MAPPING)
 _ITEM_KINDS: dict[int, ItemKind] = {id(dict): "dict", id(tuple): "tuple", id(list): "list"}
 
 
@@ -34,6 +35,22 @@ class Position(NamedTuple):
 
     def enter(self, step: Step | None, child: object, kind: Kind, ledger: Ledger) -> Position:
         """The position of `child`. `step` is None if it has no name that one could type."""
+        position, outer = self._below(step, child, kind, ledger), self.tally
+        if outer.estimator is not None and position.tally is not outer:
+            position.tally.estimator = outer.estimator
+            outer.estimator.tallies.append(position.tally)
+        if self.model is not None or kind.form not in _MAY_BE_ESTIMATOR:
+            return position
+        is_unclaimed = outer.root.is_pin and outer.estimator is None
+        if not ledger.is_estimator(child, kind, may_be_dict=is_unclaimed):
+            return position
+        if is_unclaimed and position.tally is outer:  # so that its bytes are known apart from its neighbours'
+            position = position._replace(tally=Tally(outer.root, outer.steps, outer.kind, outer.identity))
+            ledger.tallies.append(position.tally)
+        ledger.note_estimator(child, kind, position.tally, position.steps)
+        return position
+
+    def _below(self, step: Step | None, child: object, kind: Kind, ledger: Ledger) -> Position:
         if self.steps is None or step is None or len(self.steps) >= _LONGEST_PATH:
             item = self.item if kind.form is Form.TENSOR else _deeper(self.item, child)
             if self.steps is None and item == self.item:
@@ -60,7 +77,8 @@ class Position(NamedTuple):
         name = self.steps[-1].key if self.steps else self.tally.root.name
         if self.steps is not None and type(name) is str:
             ledger.model_names.add(name)
-        ledger.met_models.append(ModelState(model, kind.name, self.tally.root, self.steps))
+        self.tally.has_model = True
+        ledger.met_models.append(ModelState(model, kind.name, self.tally, self.steps))
         return self._replace(model=ledger.met_models[-1])
 
 

@@ -59,7 +59,8 @@ class Workspace:
 
         readers = self.readers.loaded()
         errors = self.errors() if error is None else [error, *self.errors()]
-        failed = [entry for link in chain(errors[0]) for entry in failed_stack(traceback_of(link))] if errors else []
+        stacks = [failed_stack(traceback_of(link)) for link in chain(errors[0])] if errors else []
+        failed = [entry for stack in stacks for entry in stack]
         live = running or enclosing
         roots = [
             *self._locals(live, "local"),
@@ -67,8 +68,7 @@ class Workspace:
             *self._file_variables(),
             *(root for reader in readers for root in reader.roots()),
             *self.outputs(),
-            *self._locals([it for it in failed if not is_running(it[0])], "traceback"),
-            *([(TRACEBACK, errors)] if errors else []),
+            *(self._error_roots(errors, stacks, readers) if errors else ()),
         ]
         found = scan(
             roots,
@@ -134,6 +134,23 @@ class Workspace:
                 raise
             self.on_problem("Reading the shapes", fault)
             return None
+
+    def _error_roots(self, errors: list[BaseException], stacks: Sequence[Stack], readers: Sequence[Reader]) -> Roots:
+        """The variables of the user's failed functions, and the errors themselves."""
+        from jupyter_gpumem.recording.snapshots.failed_making import failed_making
+
+        ended = [entry for stack in stacks for entry in stack if not is_running(entry[0])]
+        making = failed_making(stacks, readers)
+        if making is None:
+            return [*self._locals(ended, "traceback"), (TRACEBACK, errors)]
+        parts = self._locals([it for it in ended if it[0] in making.parts], "traceback")
+        older = [*self._locals([it for it in ended if it[0] not in making.parts], "traceback")]
+        older.append((TRACEBACK, making.older))
+        return [
+            *((replace(root, making="part"), value) for root, value in parts),
+            *((replace(root, making="untrained" if making.is_untrained else None), value) for root, value in older),
+            (replace(TRACEBACK, making="part"), errors),
+        ]
 
     def _variables(self) -> Roots:
         hidden = self.hidden

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import gc
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
-from itertools import chain, count
 
 from IPython.core.error import UsageError
 
@@ -44,15 +44,18 @@ def return_caches(recorder: Recorder) -> list[str]:
 def what_would_go(context: Context) -> list[str]:
     """What `free` would drop and keep. It changes nothing."""
     snapshot = on_scan_thread(partial(context.recorder.workspace.scan, budget_s=_BUDGET_S, thorough=True, rescued=[]))
-    large = _large_results(snapshot)
-    lines = [f"This drops what only IPython holds: {_named(large)}."] * bool(large)
-    lines.append(
-        "The output cache is emptied, so `Out` and `_` no longer give earlier results."
-        + " Nothing large was found that only it holds." * (not large and not snapshot.truncated)
-    )
-    lines += ["The scan was cut short, so more than this may go."] * snapshot.truncated
-    lines += ["`%debug` loses the last error."] * bool(ipython_compat.errors(context.shell))
-    lines += [f"The only copy of {it.named} is kept." for it in snapshot.sole_models]
+    lines = []
+    if large := _large_results(snapshot):
+        lines.append(f"This drops what only IPython holds: {_named(large)}.")
+    lines.append("The output cache is emptied, so `Out` and `_` no longer give earlier results.")
+    if snapshot.truncated:
+        lines.append("The scan was cut short, so more than this may go.")
+    elif not large:
+        lines[-1] += " Nothing large would go with it."
+    if ipython_compat.errors(context.shell):
+        lines.append("`%debug` loses the last error.")
+    if snapshot.sole_models:
+        lines.append(f"The only copy of {_named([it.named for it in snapshot.sole_models])} is kept.")
     return [*lines, "Your variables stay. Memory that the allocators keep for reuse is handed back."]
 
 
@@ -61,18 +64,19 @@ def free(context: Context, drops_all: bool = False) -> list[str]:
     had_error = bool(ipython_compat.errors(shell))
     models: list[object] = []
     snapshot = on_scan_thread(partial(recorder.workspace.scan, budget_s=_BUDGET_S, thorough=True, rescued=models))
+    gone = _large_results(snapshot)
     if drops_all:
         models.clear()
+        gone = [*(it.named for it in snapshot.sole_models), *gone]
     before = recorder.devices.read()
     ipython_compat.drop_outputs_and_errors(shell)
     places = ipython_compat.keep_as_outputs(shell, models)
     gc.collect()  # an exception and its frames refer to each other
     recorder.devices.empty_caches()
     lines = _figures(recorder, before) or ["Nothing came back. `%gpumem` shows what holds the memory."]
-    taken = set(shell.user_ns)
-    lines += [_kept(it, place, taken) for it, place in zip(snapshot.sole_models, places, strict=False)]
-    lines += ["`%gpumem free --all` drops what was kept."] * bool(models)
-    if gone := [*(it.named for it in snapshot.sole_models if drops_all), *_large_results(snapshot)]:
+    if models:
+        lines += _kept(snapshot.sole_models, places, set(shell.user_ns))
+    if gone:
         lines.append(f"Only IPython held these, so they are gone: {_named(gone)}.")
     cache = "The rest of the output cache is gone" if models else "The output cache is empty"
     lines.append(cache + (", and `%debug` no longer has the last error." if had_error else "."))
@@ -96,33 +100,41 @@ def _figures(recorder: Recorder, before: dict[str, Reading]) -> list[str]:
     return lines
 
 
-def _kept(model: SoleModel, place: str, taken: set[str]) -> str:
-    """The name that it suggests is new to `taken`, and is added to it."""
-    wish = model.path if model.path and model.path.isidentifier() and not model.path.startswith("_") else "model"
-    name = next(it for it in chain([wish], (f"{wish}_{number}" for number in count(2))) if it not in taken)
-    taken.add(name)
-    return (
-        f"Kept the only copy of {model.named}, with {format_size(model.bytes)} of weights."
-        f" To use it, run `{name} = {place}`."
-    )
+def _kept(models: Sequence[SoleModel], places: list[str], taken: set[str]) -> list[str]:
+    """The names that it suggests are not among `taken`."""
+    lines = []
+    for model, place in zip(models[:_MOST_NAMED], places, strict=False):
+        name = model.free_name(taken)
+        taken = taken | {name}
+        size = f"which takes {format_size(model.bytes)}" if model.is_sized else "whose size is unknown"
+        lines.append(f"Kept the only copy of {model.named}, {size}. To use it, run `{name} = {place}`.")
+    if rest := places[_MOST_NAMED:]:
+        lines.append(f"Kept {len(rest)} more, from `{rest[0]}` on.")
+    return [*lines, "`%gpumem free --all` drops what was kept."]
 
 
 def _large_results(snapshot: Snapshot) -> list[str]:
-    """Besides models. Each byte that only IPython holds counts for one of its holders."""
+    """Besides the sole models. Each byte that only IPython holds counts for one of its holders."""
     holdings, sizes = snapshot.holdings, Counter[Root]()
-    first = {it.root: it for it in holdings}
-    kinds = {it.root: it.kind for it in holdings if not it.steps}
+    with_model = {it.root for it in snapshot.sole_models}
     for part in snapshot.parts:
-        if not part.is_graph and all(holdings[at].root.is_pin for at in part.holders):
-            sizes[holdings[min(part.holders)].root] += part.bytes
+        roots = [holdings[at].root for at in sorted(part.holders)]
+        if not part.is_graph and all(it.is_pin for it in roots):
+            sizes[next((it for it in roots if it in with_model), roots[0])] += part.bytes
     for model in snapshot.sole_models:
         sizes[model.root] -= model.bytes
-    models = {it.root for it in holdings if it.is_model and not it.steps}
-    return [
-        f"{named(first[root], root.name)} ({kinds.get(root, 'object')}, {format_size(size)})"
-        for root, size in sizes.most_common()
-        if size >= MIB and root not in models
-    ]
+        if model.path == model.root.name:  # its gradients and buffers stay with it
+            del sizes[model.root]
+    return [_described(root, size, snapshot) for root, size in sizes.most_common() if size >= MIB]
+
+
+def _described(root: Root, size: int, snapshot: Snapshot) -> str:
+    if root.kind == "traceback" and not root.function:
+        return f"what the failed call had made so far ({format_size(size)})"
+    outermost = min((it for it in snapshot.holdings if it.root == root), key=lambda it: len(it.steps))
+    kind = "" if outermost.steps else f"{outermost.kind}, "
+    rest = "the rest of " if any(it.root == root for it in snapshot.sole_models) else ""
+    return f"{rest}{named(outermost, root.name)} ({kind}{format_size(size)})"
 
 
 COMMAND = Command(
