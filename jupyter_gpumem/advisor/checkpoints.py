@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
@@ -16,13 +15,14 @@ from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, upstream
 from jupyter_gpumem.advisor.phrases import function_of, named
 from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.proof.releases import checkpoint_is_not_read_again
 from jupyter_gpumem.advisor.rule import Claim
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import is_call_of
 from jupyter_gpumem.model.evidence import main_device, total
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.paths import Root
-from jupyter_gpumem.model.report import Finding
+from jupyter_gpumem.model.report import Finding, Fix
 from jupyter_gpumem.model.sizes import format_size, on_device
 
 _LOADS = ("load", "load_file", "load_state_dict_from_url", "load_url", "loads")
@@ -91,25 +91,7 @@ def _finding(
 ) -> Finding:
     size, device, lead = sum(amounts.values()), main_device(amounts), replace(holders[0], steps=())
     names = [it.root.name for it in holders if (it.root.kind, it.root.function) == (lead.root.kind, lead.root.function)]
-    title, reason = (
-        "Delete the checkpoint after its last use",
-        "the model has its own copy, but a later cell may read it",
-    )
-    command = f"del {', '.join(names)}"
-    fix = (
-        offer(title, doubt(reason), run=command)
-        if lead.root.kind == "global"
-        else offer(f"{title}: `{command}`", doubt(reason))
-    )
-    with suppress(CannotRewrite):
-        if start.place and (last := _last_use(names, start.place, evidence)):
-            draft = Draft(evidence)
-            draft.at(start.place).insert_after(last, command)
-            if failed := failed_cell(evidence):
-                is_left = lead.root.kind == "global" and start.place.top.code is not failed
-                fix = retry(draft, title, doubt(reason), first=[command] * is_left)
-            else:
-                fix = replace(draft.edits(title, doubt(reason)), run=fix.run)
+    fix = _deletion(names, lead.root.kind == "global", start.place, evidence)
     return Finding(
         code,
         "note",
@@ -122,6 +104,24 @@ def _finding(
         fixes=(fix,),
         function=function_of(lead),
     )
+
+
+def _deletion(names: list[str], is_global: bool, made: Place | None, evidence: Evidence) -> Fix:
+    title, command = "Delete the checkpoint after its last use", f"del {', '.join(names)}"
+    try:
+        if made is None or (last := _last_use(names, made, evidence)) is None:
+            raise CannotRewrite(f"the last use of `{names[0]}` is not in the block that loads it")
+        condition, draft = checkpoint_is_not_read_again(evidence, made, last, names), Draft(evidence)
+        draft.at(made).insert_after(last, command)
+        if failed := failed_cell(evidence):
+            is_left = is_global and made.top.code is not failed
+            return retry(draft, title, condition, first=[command] if is_left else [])
+        return replace(draft.edits(title, condition), run=command if is_global else None)
+    except CannotRewrite as refusal:
+        condition = doubt(f"the model has its own copy, so it depends on whether any code still reads `{names[0]}`")
+        if is_global:
+            return offer(title, condition, run=command, refusal=refusal)
+        return offer(f"{title}: `{command}`", condition, refusal=refusal)
 
 
 def _last_use(names: list[str], made: Place, evidence: Evidence) -> ast.stmt | None:

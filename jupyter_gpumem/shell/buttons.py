@@ -90,7 +90,7 @@ class Buttons:
 
     def _unused(self) -> Answer:
         lines, code = unused.listing(self._context)
-        return self._said([*lines, *[f"`{code}`"] * bool(code)], target=code)
+        return self._said([*lines, *(f"`{it}`" for it in code.splitlines())], target=code)
 
     def _why(self, target: str) -> Answer:
         holder = next((it for it in self._recorder.live().holders if holder_id(it) == target), None)

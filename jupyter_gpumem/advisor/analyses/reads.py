@@ -1,4 +1,4 @@
-"""Which of the notebook's variables each cell reads, itself or through the functions that it can run.
+"""Which of the notebook's variables each cell makes, fills and reads, itself or through the functions that it can run.
 
 It goes by names, and not by the flow of values, so that it covers every cell and errs toward "read".
 """
@@ -9,48 +9,192 @@ import ast
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from jupyter_gpumem.advisor.source.own_commands import is_own_command
 from jupyter_gpumem.advisor.source.parsing import parse
-from jupyter_gpumem.advisor.source.syntax import FunctionNode, called_names, has_yield, root_name, words
+from jupyter_gpumem.advisor.source.syntax import (
+    COMPREHENSIONS,
+    FunctionNode,
+    called_names,
+    has_yield,
+    is_switched_on,
+    keyword,
+    nodes_of,
+    root_name,
+    words,
+)
 from jupyter_gpumem.model.evidence import Code
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _READ_NAMES_IN_TEXT = words("eval exec globals locals query vars")
-_MAGIC_LINE = re.compile(r"(?m)^\s*(?:[\w, ]+=\s*)?[%!](?!%?gpumem).*")
+_FITS = words("fit fit_generator fit_one_cycle fit_predict fit_transform fine_tune partial_fit train_on_batch")
+_FILLS = words(
+    "add append appendleft extend fill insert load_state_dict load_weights put set_weights setdefault update"
+)
+_MAGIC_LINE = re.compile(r"(?m)^\s*(?:[\w, ]+=\s*)?([%!])(?!%?gpumem)(.*)")
+# These, like a shell command, see a variable only as `$name` or `{name}`.
+_NOT_PYTHON = re.compile(
+    r"\s*%*(bash|cd|conda|env|html|javascript|latex|load_ext|ls|markdown|matplotlib|mkdir|pip|script|sh|writefile)\b"
+)
+_EXPANSION = re.compile(r"\$\w+|\{[^{}]*\}")
+_DEEPEST_CALL = 3
 
 
-class Use(NamedTuple):
+@dataclass
+class Use:
+    """What one cell does with the notebook's variables."""
+
     cell: Code
-    read: frozenset[str]
-    bound: frozenset[str]
+    needed: set[str] = field(default_factory=set)  # all that it names, also below the line at which it failed
+    read: set[str] = field(default_factory=set)
+    made: dict[str, None] = field(default_factory=dict)  # in order, those bound to something new
+    filled: set[str] = field(default_factory=set)  # changed, or computed from their old value
+    fitted: set[str] = field(default_factory=set)
+
+    @property
+    def count(self) -> int:
+        return self.cell.execution_count or 0
 
 
-def uses(cells: Sequence[Code], plain_data: Collection[str]) -> list[Use]:
+def uses(cells: Sequence[Code], plain_data: Collection[str] = ()) -> list[Use]:
     """For each of the user's cells. The variables in `plain_data` are known to hold no function."""
-    leads_to: defaultdict[str, set[str]] = defaultdict(set)  # the names that using a name may read
-    makers: set[str] = set()  # classes, and functions whose result can run their code later
-    found = []
-    for cell in (it for it in cells if it.execution_count and not is_own_command(it.text)):
-        parsed = parse(cell.text)
-        read = _words(" ".join(_MAGIC_LINE.findall(cell.text)) if parsed else cell.text)
-        bound: set[str] = set()
-        for statement in _simple_statements(parsed.tree.body if parsed else []):
-            if isinstance(statement, _DEFINITIONS):
-                leads_to[statement.name] = _names_in(statement)
-                makers.update([statement.name] * _gives_code(statement))
-                read.update(*map(_names_in, statement.decorator_list))
-                continue
-            names, targets = _names_in(statement), _targets(statement)
-            read |= names
-            bound |= {it.id for it in ast.walk(statement) if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Store)}
-            called = called_names(statement) - makers
-            code = {it for it in names - called if it in leads_to}.union(*map(_names_in, _deferred(statement)))
-            for target in targets.difference(plain_data) if code else ():
-                leads_to[target] |= code
-        found.append(Use(cell, frozenset(_closure(read, leads_to)), frozenset(bound)))
-    return found
+    notebook = _Notebook(plain_data)
+    return [notebook.add(it) for it in cells if it.execution_count and not is_own_command(it.text)]
+
+
+def names_read(cells: Sequence[Code], statements: Iterable[ast.AST]) -> set[str]:
+    """The notebook's variables that the statements may read after those cells, also through functions."""
+    notebook = _Notebook(())
+    for cell in cells:
+        notebook.add(cell)
+    return notebook.closure(set().union(*map(free_names, statements)))
+
+
+class _Notebook:
+    """What the cells so far have defined."""
+
+    def __init__(self, plain_data: Collection[str]) -> None:
+        self._plain_data = plain_data
+        self._leads_to: defaultdict[str, set[str]] = defaultdict(set)  # the names that using a name may read
+        self._makers: set[str] = set()  # classes, and functions whose result can run their code later
+        self._functions: dict[str, Function] = {}
+
+    def add(self, cell: Code) -> Use:
+        use, parsed = Use(cell), parse(cell.text)
+        use.needed = _names_in_magics(cell.text) if parsed else _names_in_foreign_cell(cell.text)
+        use.read = set() if cell.stopped_at == 0 else set(use.needed)
+        for top in parsed.tree.body if parsed else []:
+            has_loop = any(isinstance(it, (ast.For, ast.While)) for it in _walk_now(top))
+            for statement in _simple_statements([top]):
+                # In a loop, the lines below the one that failed may have run in an earlier turn.
+                line = top.lineno if has_loop else getattr(statement, "lineno", top.lineno)
+                has_begun = cell.stopped_at is None or line <= cell.stopped_at
+                names = self._define(statement) if isinstance(statement, _DEFINITIONS) else self._link(statement)
+                use.needed |= names | _bound(statement)
+                if has_begun and not isinstance(statement, _DEFINITIONS):
+                    self._note_changes(statement, use)
+                if has_begun:
+                    use.read |= names
+        use.needed, use.read = self.closure(use.needed), self.closure(use.read)
+        return use
+
+    def closure(self, names: set[str]) -> set[str]:
+        found, pending = set(names), list(names)
+        for name in pending:
+            new = self._leads_to.get(name, set()) - found
+            found |= new
+            pending += new
+        return found
+
+    def _define(self, definition: Function | ast.ClassDef) -> set[str]:
+        """Gives the names that the definition itself reads."""
+        self._leads_to[definition.name] = free_names(definition)
+        if _gives_code(definition):
+            self._makers.add(definition.name)
+        if not isinstance(definition, ast.ClassDef):
+            self._functions[definition.name] = definition
+        return set().union(*map(free_names, definition.decorator_list))
+
+    def _link(self, statement: ast.AST) -> set[str]:
+        """Notes the code that it puts into variables, and gives the names that it reads."""
+        names, called = free_names(statement), called_names(statement) - self._makers
+        code = {it for it in names - called if it in self._leads_to}.union(*map(free_names, _deferred(statement)))
+        for target in _targets(statement).difference(self._plain_data) if code else ():
+            self._leads_to[target] |= code
+        return names
+
+    def _note_changes(self, statement: ast.AST, use: Use) -> None:
+        changes = self._changes(statement, frozenset())
+        use.filled |= changes.filled
+        use.fitted |= changes.fitted
+        stop = use.cell.stopped_at
+        if stop and getattr(statement, "lineno", 0) <= stop <= getattr(statement, "end_lineno", 0):
+            return  # it failed before it could assign
+        use.made |= changes.made
+
+    def _changes(self, node: ast.AST, callers: frozenset[str]) -> Use:
+        """Of a statement or a function's body, with those of the functions that it calls."""
+        changes = Use(Code(""))
+        for inner in _walk_now(node):
+            if isinstance(inner, (ast.Attribute, ast.Subscript)) and isinstance(inner.ctx, ast.Store):
+                changes.filled.add(root_name(inner))
+            elif isinstance(inner, ast.Call):
+                self._note_call(inner, changes, callers)
+        if not isinstance(node, Function):
+            bound = _bound(node)
+            changes.filled |= bound & free_names(node)
+            changes.made |= dict.fromkeys(sorted(bound - free_names(node)))
+            if isinstance(value := getattr(node, "value", None), ast.Call) and _method_of(value) == "fit":
+                changes.fitted |= bound  # `model = Ridge().fit(X, y)`
+        return changes
+
+    def _note_call(self, call: ast.Call, changes: Use, callers: frozenset[str]) -> None:
+        method, receiver = _method_of(call), root_name(call.func)
+        if method in _FITS:
+            changes.fitted.add(receiver)
+        is_in_place = is_switched_on(call, "inplace") or (method.endswith("_") and not method.startswith("_"))
+        if method in _FITS or method in _FILLS or is_in_place:
+            changes.filled.add(receiver)
+        if out := keyword(call, "out"):
+            changes.filled.add(root_name(out))
+        function = self._functions.get(receiver) if isinstance(call.func, ast.Name) else None
+        if function is None or function.name in callers or len(callers) > _DEEPEST_CALL:
+            return
+        inner, own = self._changes(function, callers | {function.name}), _locals_of(function)
+        parameters = [it.arg for it in (*function.args.posonlyargs, *function.args.args)]
+        given = dict(zip(parameters, call.args, strict=False)) | {it.arg or "": it.value for it in call.keywords}
+
+        def outside(names: set[str]) -> set[str]:
+            passed = (given[it] for it in names & given.keys() - _bound(function))
+            return (names - own) | {it.id for it in passed if isinstance(it, ast.Name)}
+
+        declared = {name for it in nodes_of(ast.Global, function) for name in it.names} & _bound(function)
+        updated = {name for it in _simple_statements(function.body) for name in _bound(it) & free_names(it)}
+        changes.made |= inner.made | dict.fromkeys(sorted(declared - updated))
+        changes.filled |= outside(inner.filled) | (declared & updated)
+        changes.fitted |= outside(inner.fitted)
+
+
+def _method_of(call: ast.Call) -> str:
+    return call.func.attr if isinstance(call.func, ast.Attribute) else ""
+
+
+def _walk_now(node: ast.AST) -> Iterator[ast.AST]:
+    """Without the functions and classes that it only defines."""
+    pending = [node]
+    for inner in pending:
+        yield inner
+        pending += [it for it in ast.iter_child_nodes(inner) if not isinstance(it, (*_DEFINITIONS, ast.Lambda))]
+
+
+def _bound(node: ast.AST) -> set[str]:
+    """The variables that it assigns. A comprehension's are its own."""
+    nodes = list(_walk_now(node))
+    own = {name for it in nodes if isinstance(it, ast.comprehension) for name in ast.walk(it.target)}
+    return {it.id for it in nodes if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Store) and it not in own}
 
 
 def _simple_statements(body: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -58,51 +202,44 @@ def _simple_statements(body: Iterable[ast.AST]) -> Iterator[ast.AST]:
     pending = list(body)[::-1]
     while pending:
         node = pending.pop()
-        if (
-            isinstance(node, _DEFINITIONS)
-            or not (hasattr(node, "body") or isinstance(node, ast.Match))
-            or isinstance(node, ast.expr)
-        ):
-            yield node
-        else:
+        is_block = hasattr(node, "body") or isinstance(node, ast.Match)
+        if is_block and not isinstance(node, (*_DEFINITIONS, ast.expr)):
             pending += list(ast.iter_child_nodes(node))[::-1]
+        else:
+            yield node
 
 
-def _names_in(node: ast.AST) -> set[str]:
-    """Those that it reads from the notebook. A function's own variables are left out."""
+def free_names(node: ast.AST) -> set[str]:
+    """Those that it reads from the notebook. A function's and a comprehension's own variables are left out."""
     found: set[str] = set()
     pending: list[tuple[ast.AST, frozenset[str]]] = [(node, frozenset())]
     reads_text = not _READ_NAMES_IN_TEXT.isdisjoint(called_names(node))
     while pending:
-        it, own = pending.pop()
-        if isinstance(it, FunctionNode):
-            pending += [(default, own) for default in (*it.args.defaults, *it.args.kw_defaults) if default]
-            own |= _locals_of(it)
-        if isinstance(it, ast.AugAssign):
-            found |= {root_name(it.target)} - own
-        elif isinstance(it, ast.Name) and isinstance(it.ctx, ast.Load) and it.id not in own:
-            found.add(it.id)
-        elif reads_text and isinstance(it, ast.Constant) and isinstance(it.value, str):
-            found |= _words(it.value)
-        pending += [(child, own) for child in ast.iter_child_nodes(it)]
+        inner, own = pending.pop()
+        if isinstance(inner, FunctionNode):
+            pending += [(default, own) for default in (*inner.args.defaults, *inner.args.kw_defaults) if default]
+            own |= _locals_of(inner)
+        elif isinstance(inner, COMPREHENSIONS):
+            pending.append((inner.generators[0].iter, own))
+            targets = nodes_of(ast.Name, [it.target for it in inner.generators])
+            own |= {it.id for it in targets if isinstance(it.ctx, ast.Store)}
+        if isinstance(inner, ast.AugAssign):
+            found |= {root_name(inner.target)} - own
+        elif isinstance(inner, ast.Name) and isinstance(inner.ctx, ast.Load) and inner.id not in own:
+            found.add(inner.id)
+        elif reads_text and isinstance(inner, ast.Constant) and isinstance(inner.value, str):
+            found |= _words(inner.value)
+        pending += [(child, own) for child in ast.iter_child_nodes(inner)]
     return found
 
 
 def _locals_of(function: FunctionNode) -> set[str]:
-    own = {it.arg for it in ast.walk(function.args) if isinstance(it, ast.arg)}
-    shared: set[str] = set()
-    pending = list(ast.iter_child_nodes(function))
-    for node in pending:
-        if isinstance(node, ast.Global):
-            shared.update(node.names)
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            own.add(node.id)
-        elif not isinstance(node, (*_DEFINITIONS, ast.Lambda, ast.comprehension)):
-            pending += ast.iter_child_nodes(node)
-    return own - shared
+    parameters = {it.arg for it in ast.walk(function.args) if isinstance(it, ast.arg)}
+    shared = {name for it in _walk_now(function) if isinstance(it, ast.Global) for name in it.names}
+    return (parameters | _bound(function)) - shared
 
 
-def _gives_code(definition: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> bool:
+def _gives_code(definition: Function | ast.ClassDef) -> bool:
     """A plain function may also give an object of one of the user's classes, which have capitals."""
     inner = (it for statement in definition.body for it in ast.walk(statement))
     makes_objects = any(it[:1].isupper() for it in called_names(definition))
@@ -119,19 +256,24 @@ def _deferred(statement: ast.AST) -> list[ast.AST]:
 def _targets(statement: ast.AST) -> set[str]:
     """The variables that it binds or may put something into."""
     stored = {root_name(it) for it in ast.walk(statement) if isinstance(getattr(it, "ctx", None), ast.Store)}
-    receivers = (
-        it.func for it in ast.walk(statement) if isinstance(it, ast.Call) and isinstance(it.func, ast.Attribute)
-    )
+    receivers = (it.func for it in nodes_of(ast.Call, statement) if isinstance(it.func, ast.Attribute))
     return stored | set(map(root_name, receivers))
 
 
-def _closure(names: set[str], leads_to: defaultdict[str, set[str]]) -> set[str]:
-    pending = list(names)
-    for name in pending:
-        new = leads_to.get(name, set()) - names
-        names |= new
-        pending += new
+def _names_in_magics(text: str) -> set[str]:
+    names: set[str] = set()
+    for sign, line in _MAGIC_LINE.findall(text):
+        if sign == "!" or _NOT_PYTHON.match(line):
+            names |= _words(" ".join(_EXPANSION.findall(line)))
+        elif not line.startswith("time "):  # that one is parsed as Python
+            names |= _words(line)
     return names
+
+
+def _names_in_foreign_cell(text: str) -> set[str]:
+    """A cell magic such as `%%timeit` or `%%sql` may read any word, and so may a cell with a syntax error."""
+    is_text = text.lstrip().startswith("%%") and _NOT_PYTHON.match(text)
+    return _names_in_magics(text.lstrip().partition("\n")[0]) if is_text else _words(text)
 
 
 def _words(text: str) -> set[str]:

@@ -5,22 +5,36 @@ from __future__ import annotations
 import re
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.proof.conditions import Condition, unless
+from jupyter_gpumem.advisor.analyses.reads import free_names, uses
+from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
+from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.model.evidence import Snapshot
 
-_READS_CACHE = re.compile(r"\bOut\[|(?<![\w.])_\d+\b")
+CACHE_NAME = re.compile(r"Out|_oh|_{1,3}|_\d+")
+_MAY_READ_CACHE = re.compile(rf"(?<![\w.])({CACHE_NAME.pattern})\b")
 
 
 def no_cell_reads_the_cache(evidence: Evidence) -> Condition:
-    readers = (it for it in evidence.cells if not it.text.startswith("%gpumem") and _READS_CACHE.search(it.text))
-    reader = next(readers, None)
-    return unless("no cell reads the cached values", f"cell [{reader.execution_count}] does" if reader else None)
+    """A function that reads it counts too. `_` does not, once a cell has assigned it."""
+    obstacle, assigned = None, set[str]()
+    for use in uses([it for it in evidence.cells if _MAY_READ_CACHE.search(it.text)]):
+        parsed = parse(use.cell.text)
+        assigned.update(use.made)
+        names = (use.read | free_names(parsed.tree)) if parsed else use.read
+        if read := sorted(filter(CACHE_NAME.fullmatch, names - assigned)):
+            obstacle = f"cell [{use.count}] reads `{read[0]}`"
+            break
+    return unless("no cell reads the cached values", obstacle)
 
 
 def only_frames_are_lost(snapshot: Snapshot) -> Condition:
-    lost = next(iter(snapshot.lost_with_traceback()), None)
-    claim = "all that you need of the failed code is in your variables, which stay"
-    return unless(claim, f"only the traceback holds `{lost.path}` ({lost.kind})" if lost else None)
+    """`%gpumem free` keeps a model, but not its optimizer."""
+    lost = next((it for it in snapshot.lost_with_traceback() if not it.is_model), None)
+    if lost is not None:
+        return change(
+            f"only the traceback holds `{lost.path}` in `{lost.root.function}()` ({lost.kind}), which is lost"
+        )
+    return unless("your variables stay, and only the failed functions' own are lost", None)
 
 
 def leaves_the_notebook_alone() -> Condition:

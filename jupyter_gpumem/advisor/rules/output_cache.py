@@ -42,8 +42,9 @@ from jupyter_gpumem.advisor.proof.commands import no_cell_reads_the_cache
 from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
 from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule
 from jupyter_gpumem.model.evidence import main_device
-from jupyter_gpumem.model.report import Finding
-from jupyter_gpumem.model.sizes import format_size, on_device
+from jupyter_gpumem.model.holdings import some_models
+from jupyter_gpumem.model.report import Finding, Fix
+from jupyter_gpumem.model.sizes import MIB, format_size, on_device
 
 CODE = "output-cache"
 
@@ -70,20 +71,6 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     )
     is_latest = size - reach.get(f"Out[{evidence.cell.execution_count}]", 0) < evidence.warn_above and len(names) == 1
     device = main_device(snapshot.exclusive_amounts(pins))
-    unread = no_cell_reads_the_cache(evidence)
-    fixes = [
-        offer("Empty the output cache", unread, run=FREE),
-        offer("Show large values with `display(value)`, which keeps nothing", unread),
-    ]
-    if models := [it.named for it in snapshot.sole_models if it.root.kind == "output"]:
-        keep = "Keep the model, which `%gpumem free` tells you how to name, and drop the rest"
-        loss = change(f"the only copy of {listed(models)} is lost")
-        fixes = [
-            offer(keep, doubt("other cached results are lost"), run=FREE),
-            offer("Empty the output cache, with the model", loss, run=f"{FREE} --all"),
-        ]
-        if any(it.was_model and it.kept for it in snapshot.deleted):  # the user wanted it gone
-            fixes.reverse()
     finding = Finding(
         CODE,
         "note" if is_latest else "warning",
@@ -92,10 +79,33 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         size,
         device,
         names[0],
-        fixes=tuple(fixes),
+        fixes=_fixes(evidence, size),
         other_holders=tuple(names[1:_MOST_NAMED]),
     )
     yield Claim(finding, frozenset(entries))
+
+
+def _fixes(evidence: Evidence, size: int) -> tuple[Fix, ...]:
+    snapshot, unread = evidence.snapshot, no_cell_reads_the_cache(evidence)
+    models = [it for it in snapshot.sole_models if it.root.kind == "output"]
+    if not models:
+        display = doubt("code that reads `_` or `Out` no longer finds such a value")
+        return (
+            offer("Empty the output cache", unread, run=FREE),
+            offer("Show large values with `display(value)`, which keeps nothing", display),
+        )
+    loss = change(f"the only copy of {some_models(snapshot.sole_models)} is lost")
+    drop = offer("Empty the output cache, with the model", loss, run=f"{FREE} --all")
+    if size - sum(it.bytes for it in models) >= evidence.warn_above:
+        keep = offer("Keep the model, which `%gpumem free` tells you how to name, and drop the rest", unread, run=FREE)
+    else:  # `free` would keep nearly all of it
+        title = f"If you need the model, assign `{models[0].path or models[0].root.name}` to a variable"
+        keep = offer(title, doubt("it only gives the model a name, and frees nothing"))
+    # If the user has deleted a model's name, or that of all that is here, they wanted it gone.
+    is_unwanted = any(
+        it.kept and (it.was_model or size - it.bytes < MIB) for it in snapshot.deleted if it.is_deleted or it.was_model
+    )
+    return (drop, keep) if is_unwanted else (keep, drop)
 
 
 RULE = Rule(CODE, check, WASTE, order=10, while_running=False)

@@ -29,7 +29,8 @@ Load a checkpoint with `map_location="cpu"`, and delete it after its last use.
 
 ## When results change
 
-No number changes, but the old model is gone, with any training that you have not saved.
+No number changes, and there is no edit where later code still reads the old model. But that model is gone, with any
+training that you have not saved, and a trainer or an optimizer that was made from it must be made again.
 
 ## False alarms
 
@@ -44,7 +45,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import missing_bytes, place_of, stops
@@ -52,11 +52,13 @@ from jupyter_gpumem.advisor.analyses.growth import changed_roots
 from jupyter_gpumem.advisor.checkpoints import loaded_checkpoints
 from jupyter_gpumem.advisor.fixes.arguments import set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.fixes.retry import attempt, freeing_models, retry
+from jupyter_gpumem.advisor.fixes.retry import freeing_models, retry
 from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.phrases import listed
-from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.proof.commands import has_no_finalizer
+from jupyter_gpumem.advisor.proof.conditions import Condition, change, offer
+from jupyter_gpumem.advisor.proof.releases import old_model_is_not_needed, only_weights_are_read
 from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule, recalled
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import assigned_in, called_names, is_call_of, names_in, nodes_of
@@ -71,7 +73,6 @@ from jupyter_gpumem.sizing.weights import bytes_to_load
 CODE = "reloaded-model"
 
 _TWO_AT_ONCE = "A name lets go of the old model only after the new one is complete, so for a moment there are two."
-_LOST = "no number changes, but the old model is lost, with any training that you have not saved"
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
@@ -101,18 +102,22 @@ def _checkpoint_did_not_fit(evidence: Evidence) -> Iterator[Claim]:
     call = next((it for it in nodes_of(ast.Call, stop.statement) if is_call_of(it, "load")), None)
     if call is None or len(call.args) > 1 or "load_state_dict" not in called_names(stop.body):
         return
-    fix = attempt(
-        evidence,
-        'Load the checkpoint into RAM, with `map_location="cpu"`',
-        doubt(
-            "`load_state_dict` copies the same weights to the device, but the checkpoint's other tensors stay in RAM"
-        ),
-        lambda draft: set_keyword(draft.at(place_of(evidence, stop.statement)), call, "map_location", '"cpu"'),
-    )
+    fix = _load_into_ram(evidence, stop.statement, call)
     message = f"The checkpoint does not fit {on_device(device)} beside the model that it is for"
     why = "`torch.load` puts it on the device that it was saved from, so the weights would be there twice."
     finding = Finding(CODE, "warning", message, why, None, device, location=stop.location, fixes=(fix,), standing=False)
     yield Claim(finding, shortfall=missing_bytes(evidence, failure.requested_bytes or 0))
+
+
+def _load_into_ram(evidence: Evidence, statement: ast.stmt, call: ast.Call) -> Fix:
+    title = 'Load the checkpoint into RAM, with `map_location="cpu"`'
+    try:
+        place, draft = place_of(evidence, statement), Draft(evidence)
+        condition = only_weights_are_read(evidence, place, call)
+        set_keyword(draft.at(place), call, "map_location", '"cpu"')
+        return retry(draft, title, condition)
+    except CannotRewrite as refusal:
+        return offer(title, refusal=refusal)
 
 
 def _beside_the_old(evidence: Evidence) -> Iterator[Claim]:
@@ -184,23 +189,26 @@ def _release_first(
     evidence: Evidence, statement: ast.stmt, names: list[str], is_global: bool, is_replaced: bool
 ) -> Fix:
     title = "Let go of the old model before you load the new one"
-    others = listed([f"`{it}`" for it in names[1:]])
-    lost = doubt(_LOST + f", and so is all else in {others}" * bool(others))
     free, remark = freeing_models(evidence, names)
     run = f"del {', '.join(names)}\n{free}" if is_global else None
+    if not is_replaced:
+        return replace(offer(f"{title}, if you no longer need it", _loss(names), run=run), remark=remark)
     try:
-        if not is_replaced:
-            return replace(offer(f"{title}, if you no longer need it", lost, run=run), remark=remark)
-        _let_go(draft := Draft(evidence), place_of(evidence, statement), names)
-        return retry(draft, title, lost, release=names * is_global)
+        return _let_go(evidence, place_of(evidence, statement), title, names, release=names if is_global else [])
     except CannotRewrite as refusal:
-        fix = offer(title, lost, run=run, refusal=refusal)
-        return replace(fix, remark=f"{fix.remark} {remark}".strip())
+        return offer(title, _loss(names), refusal=refusal)
 
 
-def _let_go(draft: Draft, place: Place, names: list[str]) -> None:
+def _loss(names: list[str]) -> Condition:
+    quoted = listed([f"`{it}`" for it in names])
+    return change(f"the old model is lost, with any training that you have not saved, and so is all else in {quoted}")
+
+
+def _let_go(evidence: Evidence, place: Place, title: str, names: list[str], release: list[str]) -> Fix:
+    condition, draft = old_model_is_not_needed(evidence, place, names), Draft(evidence)
     draft.need(place, "gc")
     draft.at(place).insert_before(place.stmt, f"{' = '.join(names)} = None", "gc.collect()")
+    return retry(draft, title, condition, has_no_finalizer(evidence), release=release)
 
 
 def _replaced(evidence: Evidence, previous: Snapshot) -> Iterator[Claim]:
@@ -220,9 +228,11 @@ def _replaced(evidence: Evidence, previous: Snapshot) -> Iterator[Claim]:
             or not nodes_of(ast.Call, place.stmt)
         ):
             continue
-        fix = attempt(
-            evidence, "Let go of the old model first", doubt(_LOST), partial(_let_go, place=place, names=[new.path])
-        )
+        title = "Let go of the old model first"
+        try:
+            fix = _let_go(evidence, place, title, [new.path], release=[])
+        except CannotRewrite as refusal:
+            fix = offer(title, _loss([new.path]), refusal=refusal)
         message = f"`{new.path}` was loaded while the old model still took {format_size(size)} {on_device(device)}"
         severity: Severity = "warning" if 2 * (usage.peak or 0) > (usage.limit or 0) > 0 else "note"
         yield Claim(

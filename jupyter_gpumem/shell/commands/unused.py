@@ -6,6 +6,7 @@ from IPython.core.error import UsageError
 
 from jupyter_gpumem.advisor.rules.unused_variable import CODE
 from jupyter_gpumem.model.masking import masked_sentence
+from jupyter_gpumem.model.report import Finding
 from jupyter_gpumem.model.sizes import format_size
 from jupyter_gpumem.render import html
 from jupyter_gpumem.render.wording import gaps
@@ -24,7 +25,7 @@ def run(context: Context, words: list[str]) -> None:
 
 
 def listing(context: Context, recent_cells: int = 0) -> tuple[list[str], str]:
-    """Its sentences, and the `del` line. With 0 cells, the rule chooses how many."""
+    """Its sentences, and the code that deletes the variables. With 0 cells, the rule chooses how many."""
     if CODE in context.recorder.options.ignore:
         return [f"Nothing is listed, since the setting `ignore` has {CODE}."], ""
     report = context.recorder.inspect(recent_cells)
@@ -41,11 +42,23 @@ def listing(context: Context, recent_cells: int = 0) -> tuple[list[str], str]:
             f"{len(rest)} smaller groups, with {format_size(sum(it.bytes or 0 for it in rest))}, are left out."
         )
     lines += gaps(report)
+    fixes = [it.fixes[0] for it in shown]
+    code = [f"del {', '.join(name for it in fixes for name in it.release)}"]
+    code += sorted({it.run for it in fixes if it.run})[-1:]  # with `--all`, if any has that
+    lines += {masked_sentence(it.remark, context.typed_keys) for it in fixes if it.remark}
+    subject = "These lines give" if len(code) > 1 else "This line gives"
     lines.append(
-        f"Nothing has been deleted. This line gives back {format_size(sum(it.bytes or 0 for it in shown))}."
+        f"Nothing has been deleted. {subject} back {_amount(shown)}."
         " A later cell may still need some of these names, so take those out first:"
     )
-    return lines, f"del {', '.join(name for it in shown for name in it.fixes[0].release)}"
+    return lines, "\n".join(code)
+
+
+def _amount(groups: list[Finding]) -> str:
+    known = [it.bytes for it in groups if it.bytes is not None]
+    if not known:
+        return "an unknown amount"
+    return format_size(sum(known)) if len(known) == len(groups) else f"at least {format_size(sum(known))}"
 
 
 COMMAND = Command("unused", "[N]", "The large variables that the last N cells have not read", run)

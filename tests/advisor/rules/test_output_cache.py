@@ -20,3 +20,13 @@ def test_what_only_the_output_cache_holds_comes_back(notebook, name):
 def test_the_latest_output_is_only_a_note_and_a_shown_variable_is_nothing(notebook):
     assert notebook.play(SETUP, "table = np.ones(2**21)\ntable").report["findings"] == []
     only_finding(notebook.play("table * 2"), "output-cache", "Out[4]", "note")
+
+
+@pytest.mark.parametrize(
+    ("cell", "keeps"),
+    [("total = _.sum()", None), ("def last(): return Out.get(3)", None), ("for _ in range(2): x = _", True)],
+)
+def test_emptying_it_keeps_results_only_if_no_code_reads_it(notebook, cell, keeps):
+    empty, display = notebook.play(SETUP, "np.ones(2**21)", cell, "%gpumem").first["fixes"]
+    assert (empty["keeps_results"], display["keeps_results"]) == (keeps, None)
+    assert keeps or "cell [4] reads" in empty["reason"]

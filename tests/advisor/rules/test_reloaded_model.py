@@ -61,3 +61,79 @@ def test_another_model_of_the_same_class_is_no_old_copy(small_device):
     student = "student = nn.Sequential(*[nn.utils.skip_init(nn.Linear, 2048, 2048) for _ in range(30)]).cuda()"
     played = small_device.run_out("oversized-model", BUILD, "teacher = build(40)", student)
     small_device.get_through(played, "teacher[0].weight.is_cuda and student[-1].weight.is_cuda")
+
+
+def on_the_cpu(notebook, played, fix, result):
+    """The result of the cells without and with the edit, with small layers and real values."""
+    found = []
+    for cells in (played.cells, played.cells | {it["execution_count"]: it["source"] for it in fix["edits"]}):
+        lines = ["import tempfile, torch; from torch import nn; torch.manual_seed(0)", *cells.values(), f"r = {result}"]
+        source = "\n".join(lines).replace("2048", "4").replace("'cuda'", "'cpu'")
+        found.append(notebook.value(f"(lambda names: exec({source!r}, names) or names['r'])({{}})"))
+    return found
+
+
+SCORE = "float(net(torch.ones(2048)).sum().detach())"
+# name: whether the edit keeps results, what is compared, and the cells after BUILD
+RELOADS = {
+    "alone": (True, SCORE, "net = build(36)", "net = build(37)"),
+    "with its optimizer": (
+        True, f"{SCORE}, len(opt.param_groups[0]['params'])",
+        *["net = build(36)\nopt = torch.optim.SGD(net.parameters(), 0.1)"] * 2,
+    ),
+    "in a function": (
+        True, "scores",
+        "def folds():\n    for fold in range(3):\n        net = build(36)\n        yield net[0].bias.tolist()",
+        "scores = list(folds())",
+    ),
+    "the optimizer is not made again": (
+        False, SCORE, "net = build(36)\nopt = torch.optim.SGD(net.parameters(), 0.1)", "net = build(37)",
+    ),
+    "trained": (
+        False, SCORE, "net = build(36)", "net[0](torch.ones(2048, device='cuda')).sum().backward()", "net = build(37)",
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", RELOADS)
+def test_letting_go_first_gives_the_same_numbers(small_device, name):
+    keeps, result, *cells = RELOADS[name]
+    played = small_device.run_out("reloaded-model", BUILD, *cells)
+    fix = played.first["fixes"][0]
+    old, new = on_the_cpu(small_device, played, fix, result)
+    assert fix["edits"] and fix["keeps_results"] is keeps and old == new
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ("net = build(36)\nopt = torch.optim.SGD(net.parameters(), 0.1)", "net = build(37)\nrate = opt.defaults['lr']"),
+        ("net = build(36)\ndef deeper(): return build(len(net) + 1)", "net = deeper()"),
+        ("net = build(36)", "try:\n    net = build(37)\nexcept OSError:\n    pass"),
+    ],
+    ids=["later line", "the loader", "a fallback"],
+)
+def test_an_old_model_that_the_code_still_needs_gets_no_edit(small_device, cells):
+    fix = small_device.run_out("reloaded-model", BUILD, *cells).first["fixes"][0]
+    assert (fix["edits"], fix["run"], fix["keeps_results"]) == ([], None, False)
+
+
+@pytest.mark.parametrize(
+    ("load", "keeps"),
+    [
+        ("net.load_state_dict(torch.load(disk))", True),
+        ("state = torch.load(disk)\nnet.load_state_dict(state)", True),
+        ("state = torch.load(disk)\nnet.load_state_dict(state)\nfirst = state['0.bias']", None),
+    ],
+)
+def test_a_checkpoint_in_ram_gives_the_same_weights(small_device, load, keeps):
+    played = small_device.run_out("reloaded-model", BUILD, SAVED.format(layers=33), f"disk.seek(0)\n{load}")
+    fix = played.first["fixes"][0]
+    old, new = on_the_cpu(small_device, played, fix, SCORE)
+    assert fix["edits"] and fix["keeps_results"] is keeps and old == new
+    assert keeps or "line 4 also reads `state`" in fix["reason"]
+
+
+def test_a_checkpoint_that_becomes_the_weights_is_not_sent_to_ram(small_device):
+    load = "disk.seek(0)\nnet.load_state_dict(torch.load(disk), assign=True)"
+    assert not small_device.run_out("reloaded-model", BUILD, SAVED.format(layers=33), load).first["fixes"][0]["edits"]

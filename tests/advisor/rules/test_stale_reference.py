@@ -67,7 +67,7 @@ def test_look_alikes_are_not_stale(notebook, name):
     assert notebook.play(SETUP, *NOT_STALE[name]).report["findings"] == []
 
 
-SAVED = BIG + "torch.save({'model': big.state_dict(), 'epoch': 3}, 'big.pt')"
+SAVED = "torch.manual_seed(0)\n" + BIG + "torch.save({'model': big.state_dict(), 'epoch': 3}, 'big.pt')"
 
 
 @pytest.mark.parametrize(
@@ -84,8 +84,27 @@ SAVED = BIG + "torch.save({'model': big.state_dict(), 'epoch': 3}, 'big.pt')"
 def test_a_checkpoint_that_outlives_its_copy_is_deleted(notebook, cell):
     played = notebook.play(SETUP, SAVED, cell)
     fix = only_finding(played, "stale-reference", "saved", "note")["fixes"][0]
-    assert notebook.play_fixed(played, fix).report["findings"] == []
-    assert notebook.value("epoch") == 3
+    before = notebook.value("_fingerprint([big, epoch])")
+    assert fix["keeps_results"] and notebook.play_fixed(played, fix).report["findings"] == []
+    assert notebook.value("_fingerprint([big, epoch])") == before
+
+
+LOADED = "saved = torch.load('big.pt')\nbig.load_state_dict(saved['model'])\n"
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ("def epoch(): return saved['epoch']", LOADED + "start = epoch()"),
+        (LOADED + "epoch = lambda: saved['epoch']\nx = 1",),
+        (LOADED + "sizes = (len(saved[it]) for it in ['model'])\nx = 1",),
+        (LOADED + "start = eval('saved')['epoch']",),
+    ],
+    ids=["a function", "a lambda", "a generator", "eval"],
+)
+def test_a_checkpoint_that_code_still_reads_gets_no_edit(notebook, cells):
+    fix = notebook.play(SETUP, SAVED, *cells).first["fixes"][0]
+    assert not fix["edits"] and fix["keeps_results"] is None and "`saved`" in fix["remark"]
 
 
 def test_a_checkpoint_that_became_the_weights_is_not_stale(notebook):

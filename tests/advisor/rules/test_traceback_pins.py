@@ -39,8 +39,16 @@ def test_the_traceback_does_not_outrank_what_ran_the_cell_out_of_memory(notebook
 def test_a_model_that_only_the_traceback_holds_is_named(notebook):
     notebook.play(SETUP)
     notebook.run("def fit():\n    model = nn.Linear(2048, 2048)\n    1 / 0\nfit()")
+    keep, drop = notebook.report()["findings"][0]["fixes"]
+    assert "keeps the only copy of `model` in `fit()`" in keep["remark"] and keep["run"] == "%gpumem free"
+    assert (drop["run"], drop["keeps_results"]) == ("%gpumem free --all", False)
+
+
+def test_an_optimizer_that_goes_with_the_traceback_is_a_change(notebook):
+    notebook.play(SETUP)
+    notebook.run("def fit():\n    rows, sgd = np.ones(2**21), torch.optim.SGD(net.parameters())\n    1 / 0\nfit()")
     fix = notebook.report()["findings"][0]["fixes"][0]
-    assert "`model` in `fit()`" in fix["reason"] and fix["keeps_results"] is None
+    assert fix["keeps_results"] is False and "`sgd` in `fit()`" in fix["reason"]
 
 
 TRIAL = """import numpy as np
@@ -81,5 +89,37 @@ def test_a_stored_error_is_replaced_by_its_text(notebook, cell, holder):
     assert (at["execution_count"], at["line"]) in played.marked
     notebook.ok(f"%gpumem detach {holder} --errors")
     assert notebook.report()["holders"] == [] and notebook.value(f"'too large' in str({holder})")
+    assert finding["fixes"][0]["keeps_results"] is False and f"`{holder}` gets" in finding["fixes"][0]["reason"]
     fixed = notebook.play_fixed(played, finding["fixes"][0])
     assert (fixed.warnings, fixed.report["holders"]) == ([], []) and notebook.value(f"'too large' in str({holder})")
+
+
+SCORES = """log = []
+for k in range(4):
+    try:
+        log.append((k, trial(2**21) if k % 2 else k / 8))
+    except MemoryError as e:
+        if isinstance(e, KeyError):
+            raise e
+        log.append((k, e))
+"""
+
+
+def test_the_scores_beside_the_stored_errors_stay_the_same(notebook):
+    played = notebook.play(TRIAL, SCORES + "best = max(it for k, it in log if isinstance(it, float))")
+    before = notebook.value("[best, len(log)]")
+    assert notebook.play_fixed(played, played.first["fixes"][0]).warnings == []
+    assert notebook.value("[best, len(log)]") == before == [0.25, 4]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "scores = [it for k, it in log if not isinstance(it, Exception)]",
+        "failed = sum(type(it) is MemoryError for k, it in log)",
+        "def first_error():\n    raise log[1][1]",
+    ],
+)
+def test_errors_that_the_code_needs_as_errors_get_no_edit(notebook, use):
+    fix = notebook.play(TRIAL, SCORES + use).first["fixes"][0]
+    assert not fix["edits"] and "line " in fix["remark"] and fix["run"] == "%gpumem detach log --errors"

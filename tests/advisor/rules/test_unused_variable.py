@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.support.kernel import MIB
@@ -20,7 +22,7 @@ def test_names_that_share_memory_form_one_group_whose_bytes_come_back(notebook):
     }
     story = groups[frozenset(["X", "flat"])]["why"]
     assert story.startswith("Made in cell [3] and [4], which took") and "Last read in cell [5]." in story
-    assert "`spare` is an exact copy of `X`" in groups[frozenset(["spare"])]["why"]
+    assert "`spare` is an exact copy of `X`" in groups[frozenset(["spare"])]["why"] and "copy" not in story
     assert [it["fixes"][0]["keeps_results"] for it in groups.values()] == [None, None]
 
 
@@ -78,8 +80,79 @@ def test_a_result_does_not_keep_in_use_what_it_was_computed_from(notebook):
 )
 def test_a_copy_is_exact_only_if_its_last_value_is_equal_too(notebook, made, copied, changed):
     groups = offered(notebook, f"one = {made}\nother = {copied}\nthird = {copied}\n{changed}", *IDLE)
-    copies = {name for it in groups.values() for name in ("one", "other", "third") if f"`{name}`" in it["why"]}
-    assert copies == {"one", "other"}
+    assert re.findall(r"`(\w+)` is an exact copy of `(\w+)`", str(groups)) == [("other", "one")]
+
+
+@pytest.mark.parametrize(
+    ("last", "copies"),
+    [("x = 1", {"backup": "raw", "again": "raw"}), ("len(again);", {"raw": "again", "backup": "again"})],
+)
+def test_of_equal_variables_one_is_the_original(notebook, last, copies):
+    made = "raw = np.ones(2**22)\nbackup = raw.copy()\nagain = raw.copy()"
+    groups = offered(notebook, made, last, command="%gpumem unused 1")
+    assert dict(re.findall(r"`(\w+)` is an exact copy of `(\w+)`", str(groups))) == copies
+
+
+BIG = "np.ones(2**22)"
+# name: what is said of `rows` without the times, and the cells from [3] on
+STORIES = {
+    "appended": ("Made in cell [3], and filled or changed in cell [4]. No other", "rows = []", f"rows.append({BIG})"),
+    "by item": (
+        "Made in cell [3], and filled or changed in cell [4]. Last read in cell [5].",
+        "rows = np.zeros(2**22)", "rows[:] = 1", "rows.sum();",
+    ),
+    "from itself": (
+        "Made in cell [3], and filled or changed in cell [4] and [5]. No other",
+        f"rows = {BIG}", "rows += 1", "rows = rows * 2",
+    ),
+    "through a parameter": (
+        "Made in cell [3], and filled or changed in cell [5]. No other",
+        "rows = []", f"def fill(out): out.append({BIG})", "fill(rows)",
+    ),
+    "as a global": ("Made in cell [4]. No other", f"def load():\n    global rows\n    rows = {BIG}", "load()"),
+    "an older object was read": ("Made in cell [5]. No other", "rows = 1", "rows + 1;", f"rows = {BIG}"),
+    "only the name comes up": (
+        "Made in cell [3]. No other", f"rows = {BIG}", "[rows + 1 for rows in range(3)];", "!echo rows",
+    ),
+    "timed": ("Made in cell [3]. Last read in cell [4].", f"%time rows = {BIG}", "%time len(rows)"),
+}  # fmt: skip
+
+
+def story_of(groups):
+    return re.sub(r", which took .*? s(?=\.)", "", groups[frozenset(["rows"])]["why"])
+
+
+@pytest.mark.parametrize("name", STORIES)
+def test_it_knows_which_cells_made_filled_and_read_a_name(notebook, name):
+    story, *cells = STORIES[name]
+    assert story_of(offered(notebook, *cells, *IDLE)).startswith(story)
+
+
+def test_lines_that_a_failed_cell_did_not_reach_made_and_read_nothing(notebook):
+    notebook.play(SETUP, f"rows = {BIG}")
+    notebook.run("rows = np.load('absent.npy')\nrows.sum()")
+    findings = notebook.play(*IDLE, "%gpumem unused").report["findings"]
+    assert story_of({frozenset(["rows"]): findings[0]}).startswith("Made in cell [3]. No other")
+
+
+def test_an_estimator_is_marked_whichever_cell_fitted_it(live_notebook):
+    pytest.importorskip("sklearn")
+    made = "from sklearn.neighbors import KNeighborsRegressor\nruns = {'knn': KNeighborsRegressor(algorithm='brute')}"
+    fit = "for it in runs.values(): it.fit(np.ones((2**12, 2**10)), np.ones(2**12))\ndel it"
+    (group,) = offered(live_notebook, made, fit, *IDLE).values()
+    assert "`runs` has been trained" in group["why"] and group["fixes"][0]["keeps_results"] is False
+
+
+def test_a_keras_model_is_marked_once_a_cell_has_fitted_it(keras_notebook):
+    make = "keras.Sequential([keras.Input((2048,)), keras.layers.Dense(2048)])"
+    fit = "net.compile('sgd', 'mse')\nnet.fit(np.ones((2, 2048)), np.ones((2, 2048)), verbose=0)"
+    cells = f"import keras, numpy as np\nnet, fresh = {make}, {make}", fit, *IDLE
+    findings = keras_notebook.play(*cells, "%gpumem unused").report["findings"]
+    found = {it["holder"]: it for it in findings if it["rule"] == "unused-variable"}
+    assert {name: "has been trained" in it["why"] for name, it in found.items()} == {"net": True, "fresh": False}
+    assert found["net"]["fixes"][0]["run"] == "%gpumem free --all"  # the cached `History` has the model
+    keras_notebook.play("import weakref\nalive = weakref.ref(net)\ndel net", "%gpumem free")
+    assert keras_notebook.value("alive() is not None")
 
 
 def test_no_other_cell_has_the_list(notebook):

@@ -28,7 +28,8 @@ For a checkpoint, add `del checkpoint` after its last use.
 
 ## When results change
 
-Code that still needs the deleted holder fails with a `NameError`. No number changes.
+The data or the weights are gone, and code that still needs the deleted holder fails with a `NameError`. A checkpoint
+gets its `del` line only where no code reads it afterwards.
 
 ## False alarms
 
@@ -47,7 +48,7 @@ from jupyter_gpumem.advisor.checkpoints import loaded_checkpoints
 from jupyter_gpumem.advisor.fixes.steps import FREE
 from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.phrases import listed
-from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.proof.conditions import change, offer
 from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule, recalled
 from jupyter_gpumem.advisor.rules.stale_reference.drops import Stale, stale_memory
 from jupyter_gpumem.model.evidence import main_device, total
@@ -130,7 +131,7 @@ def _claim(stale: Stale, evidence: Evidence) -> Claim:
         fixes=(
             offer(
                 f"Drop {listed(holders)} too",
-                doubt(f"no number changes, but {lost} is lost, so make anew what later cells still use"),
+                change(f"{lost} is lost, and code that uses {listed(holders, 'or')} needs it made again"),
                 run="\n".join(commands),
             ),
         ),

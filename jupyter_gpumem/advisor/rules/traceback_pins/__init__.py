@@ -26,7 +26,10 @@ Where your code stores an error, store `str(error)`. `%gpumem detach NAME --erro
 ## When results change
 
 Your variables stay as they are, but `%debug` no longer has the error. The failed functions' local variables are lost,
-an optimizer among them. Only a model is kept, unless you add `--all`. An error's text cannot be raised again.
+an optimizer among them. A model is kept, unless you add `--all` or the error came while it was being made or loaded.
+
+An error's text has no type and cannot be raised again. So there is no edit where your code tests for an error's type,
+raises a stored one or reads its attributes.
 
 ## False alarms
 
@@ -36,17 +39,18 @@ You may be about to debug. In the report of a cell that ran out of memory this i
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.steps import FREE
 from jupyter_gpumem.advisor.flow.program import location_of
-from jupyter_gpumem.advisor.phrases import listed, named
 from jupyter_gpumem.advisor.proof.commands import only_frames_are_lost
-from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.proof.conditions import change, offer
 from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule
 from jupyter_gpumem.advisor.rules.traceback_pins.stored import stored_errors
 from jupyter_gpumem.model.evidence import Snapshot, main_device, total
-from jupyter_gpumem.model.report import Finding
+from jupyter_gpumem.model.holdings import some_models
+from jupyter_gpumem.model.report import Finding, Fix
 from jupyter_gpumem.model.sizes import format_size, on_device
 
 CODE = "traceback-pins"
@@ -78,14 +82,6 @@ def _frames(snapshot: Snapshot) -> frozenset[int]:
 def _finding(evidence: Evidence, amounts: dict[str, int], is_aftermath: bool) -> Finding:
     snapshot = evidence.snapshot
     size, device = sum(amounts.values()), main_device(amounts)
-    kept = [it.named for it in snapshot.sole_models if it.root.kind == "traceback"]
-    run = FREE
-    if evidence.facts.phase == "loading" and kept and not any(it.path for it in snapshot.sole_models):
-        kept, run = [], f"{FREE} --all"  # they are parts of the model that was being loaded
-    lost = [f"{named(it)} ({it.kind})" for it in snapshot.lost_with_traceback() if not it.is_model]
-    reasons = [f"only the traceback holds {listed(lost)}, which would be lost"] * bool(lost)
-    reasons += [f"the only copy of {listed(kept)} is kept, with the line that binds it to a name"] * bool(kept)
-    condition = doubt("; ".join(reasons)) if reasons else only_frames_are_lost(snapshot)
     frame = snapshot.stack[-1] if snapshot.stack and not is_aftermath else None
     return Finding(
         CODE,
@@ -96,7 +92,19 @@ def _finding(evidence: Evidence, amounts: dict[str, int], is_aftermath: bool) ->
         device,
         _HOLDER,
         location_of(frame.code, frame.line) if frame else None,
-        fixes=(offer("Drop the traceback, once you no longer need `%debug`", condition, run=run),),
+        fixes=_fixes(snapshot),
+    )
+
+
+def _fixes(snapshot: Snapshot) -> tuple[Fix, ...]:
+    fix = offer("Drop the traceback, once you no longer need `%debug`", only_frames_are_lost(snapshot), run=FREE)
+    kept = [it for it in snapshot.sole_models if it.root.kind == "traceback"]
+    if not kept:
+        return (fix,)
+    remark = f"It keeps the only copy of {some_models(kept)}, and gives the line that binds it to a name."
+    loss = change(f"the only copy of {some_models(snapshot.sole_models)} is lost")
+    return replace(fix, remark=remark), offer(
+        "Drop the model too, with `%gpumem free --all`", loss, run=f"{FREE} --all"
     )
 
 

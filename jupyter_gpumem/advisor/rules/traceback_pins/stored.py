@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
@@ -10,14 +11,19 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.phrases import function_of, named
-from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.proof.conditions import change, offer
 from jupyter_gpumem.advisor.rule import Claim
+from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import last_name, nodes_of
+from jupyter_gpumem.advisor.source.syntax import last_name, nodes_of, walk
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.holdings import Holding, common_path
 from jupyter_gpumem.model.report import Finding
 from jupyter_gpumem.model.sizes import format_size, on_device
+
+_ERROR_CLASS = re.compile(r"\w*(Error|Exception|Interrupt)")
+_ERROR_ATTRIBUTES = ("__cause__", "__context__", "__traceback__", "with_traceback")
+_ERROR_READERS = ("format_exception", "print_exception", "format_exception_only")
 
 
 def stored_errors(evidence: Evidence, code: str, pins: frozenset[int]) -> Iterator[Claim]:
@@ -30,13 +36,16 @@ def stored_errors(evidence: Evidence, code: str, pins: frozenset[int]) -> Iterat
         return
     holdings = sorted((snapshot.holdings[at] for at in errors), key=lambda it: -it.owned_bytes)
     lead, path, device = holdings[0], common_path(holdings), main_device(amounts)
-    title, condition = "Store the error's text, with `str()`", doubt("the text cannot be raised, and has no traceback")
+    title = "Store the error's text, with `str()`"
+    condition = change(f"`{path}` gets each error's text in place of the error, with no type and no traceback")
     names = dict.fromkeys(it.root.name for it in holdings if it.root.kind == "global")
     in_place = [f"%gpumem detach {' '.join(names)} --errors"] * bool(names)
     stores = _stores_of_errors(lead, evidence)
     try:
         if not stores:
             raise CannotRewrite("the source does not show where the errors are stored")
+        if use := _use_as_error(evidence):
+            raise CannotRewrite(f"{use}, which would not work on a text")
         draft = Draft(evidence)
         for place, node in stores:
             draft.at(place).surround(node, "str(", ")")
@@ -56,6 +65,37 @@ def stored_errors(evidence: Evidence, code: str, pins: frozenset[int]) -> Iterat
         function=function_of(lead),
     )
     yield Claim(finding, frozenset(errors))
+
+
+def _use_as_error(evidence: Evidence) -> str | None:
+    """A line that needs an error itself, other than the one that its own `except` block has just caught."""
+    for cell in evidence.cells:
+        parsed = parse(cell.text)
+        if parsed is None:
+            continue
+        handlers = nodes_of(ast.ExceptHandler, parsed.tree)
+        caught = {name for it in handlers for name in nodes_of(ast.Name, it.body) if name.id == it.name}
+        for node in ast.walk(parsed.tree):
+            value = _needed_error(node)
+            if value is not None and value not in caught:
+                return f"line {value.lineno} of cell [{cell.execution_count}] treats `{ast.unparse(value)}` as an error"
+    return None
+
+
+def _needed_error(node: ast.AST) -> ast.expr | None:
+    match node:
+        case ast.Call(ast.Name("isinstance"), [value, classes]):
+            names = (last_name(it) for it in ast.walk(classes))
+            return value if any(map(_ERROR_CLASS.fullmatch, names)) else None
+        case ast.Compare(ast.Call(ast.Name("type"), [value]), _, classes):
+            return value if any(_ERROR_CLASS.fullmatch(last_name(it)) for it in walk(classes)) else None
+        case ast.Call(function, [value, *_]) if last_name(function) in _ERROR_READERS:
+            return value
+        case ast.Raise(ast.Name() | ast.Subscript() | ast.Attribute() as value):
+            return None if last_name(value)[:1].isupper() else value  # a class is no stored error
+        case ast.Attribute(value, attribute) if attribute in _ERROR_ATTRIBUTES:
+            return value
+    return None
 
 
 def _stores_of_errors(holding: Holding, evidence: Evidence) -> list[tuple[Place, ast.expr]]:

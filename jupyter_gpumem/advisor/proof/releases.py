@@ -1,0 +1,140 @@
+"""The conditions of edits that let go of a variable earlier than the code did, or leave it on another device."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Collection, Sequence
+from itertools import takewhile
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.reads import free_names, names_read, uses
+from jupyter_gpumem.advisor.analyses.training import trained_model
+from jupyter_gpumem.advisor.flow.values import Place
+from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
+from jupyter_gpumem.advisor.source.parsing import parse
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.syntax import (
+    FunctionNode,
+    is_call_of,
+    is_switched_on,
+    nodes_of,
+)
+
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_BLOCKS = ("body", "orelse", "finalbody")
+_CONSUMERS = ("OrderedDict", "all", "any", "dict", "list", "max", "min", "set", "sum", "tuple")
+
+
+def old_model_is_not_needed(evidence: Evidence, place: Place, names: Sequence[str]) -> Condition:
+    """For setting `names` to None before the statement that loads the new model. Refuses if code still reads one."""
+    if any(isinstance(it.stmt, ast.Try) and it.stmt.handlers for it in _around(place)):
+        raise CannotRewrite("the code catches an error of this load, and would then go on without a model")
+    left = set(names)
+    for statement in _from_here_on(place):
+        if read := sorted(left & _reads(evidence, place, statement)):
+            raise CannotRewrite(f"line {statement.lineno} still reads the old `{read[0]}`")
+        left -= _surely_bound(statement)
+    # After a load that got through, the old model is gone already.
+    is_still_there = place.scope.function is None and evidence.snapshot.failure is not None
+    if is_still_there and (trained := trained_model(names, evidence, uses(evidence.cells[:-1]))):
+        return change(f"the old `{trained}` has been trained, and is lost unless you have saved it")
+    if left and place.scope.function is None:
+        return change(f"`{sorted(left)[0]}` is None afterwards, so make it again for the new model")
+    return unless(f"no code reads the old `{names[0]}` from that line on", None)
+
+
+def checkpoint_is_not_read_again(evidence: Evidence, made: Place, last: ast.stmt, names: Collection[str]) -> Condition:
+    """For deleting `names` after `last`, a statement of the block that binds them. Refuses if code still reads one."""
+    block = list(made.block)
+    for inner in nodes_of(ast.AST, block):
+        if isinstance(inner, (FunctionNode, ast.GeneratorExp)) and (read := sorted(free_names(inner) & {*names})):
+            is_used_up = isinstance(inner, ast.GeneratorExp) and _is_consumed(inner, block)
+            if not is_used_up:
+                raise CannotRewrite(f"the code at line {inner.lineno} may read `{read[0]}` later")
+    left = set(names)
+    for statement in _from_here_on(made, after=last):
+        if read := sorted(left & _reads(evidence, made, statement)):
+            raise CannotRewrite(f"line {statement.lineno} still reads `{read[0]}`")
+        left -= _surely_bound(statement)
+    obstacle = _later_reader(evidence, made, left) if made.scope.function is None else None
+    return unless(f"no code reads `{sorted(names)[0]}` after that line", obstacle)
+
+
+def only_weights_are_read(evidence: Evidence, place: Place, load: ast.Call) -> Condition:
+    """For loading a checkpoint into RAM. `load_state_dict` copies from any device, and other code may not."""
+    following = _from_here_on(place)
+    copies = [it for it in nodes_of(ast.Call, following) if is_call_of(it, "load_state_dict")]
+    if assigning := next((it for it in copies if is_switched_on(it, "assign") or len(it.args) > 2), None):
+        raise CannotRewrite(f"line {assigning.lineno} makes the loaded tensors the weights, which would stay in RAM")
+    claim = "the checkpoint is only copied to the device, by `load_state_dict`"
+    copied = {node for it in copies for argument in (*it.args, *it.keywords) for node in ast.walk(argument)}
+    if load in copied:
+        return unless(claim, None)
+    match place.stmt:
+        case ast.Assign([ast.Name(name)], value) if load in ast.walk(value):
+            reads = (it for it in nodes_of(ast.Name, following) if it.id == name and isinstance(it.ctx, ast.Load))
+            if other := next((it for it in reads if it not in copied), None):
+                return unless(claim, f"line {other.lineno} also reads `{name}`, and a tensor from it is then in RAM")
+            return unless(claim, _later_reader(evidence, place, {name}) if place.scope.function is None else None)
+    return unless(claim, f"line {load.lineno} hands it on, and its tensors are then in RAM")
+
+
+def _later_reader(evidence: Evidence, place: Place, names: set[str]) -> str | None:
+    """A later cell, or a function that any cell could call."""
+    count = place.top.code.execution_count or 0
+    for use in (it for it in uses(evidence.cells) if it.count > count and it.cell.text != place.top.code.text):
+        if read := sorted(names & (use.needed - use.made.keys())):
+            return f"cell [{use.count}] names `{read[0]}`"
+    for parsed in filter(None, (parse(it.text) for it in evidence.cells)):
+        for function in nodes_of(ast.FunctionDef, parsed.tree):
+            if read := sorted(names & free_names(function)):
+                return f"`{function.name}()` reads `{read[0]}`"
+    return None
+
+
+def _around(place: Place) -> list[Place]:
+    """The place, and then those around it in its function or cell."""
+    return list(takewhile(lambda it: it.scope is place.scope, place.chain()))
+
+
+def _from_here_on(place: Place, after: ast.stmt | None = None) -> list[ast.stmt]:
+    """What can run from a statement on, in that order. A loop's next turn is followed as far as that statement."""
+    found: list[ast.stmt] = [] if after else [place.stmt]
+    next_turn: list[ast.stmt] = [place.stmt]
+    for around in _around(place):
+        if around is not place and isinstance(around.stmt, _LOOPS):
+            found += [*next_turn, *around.stmt.orelse]
+        elif around is not place and isinstance(around.stmt, ast.Try):
+            found += [*around.stmt.orelse, *around.stmt.finalbody]
+        at = around.block.index(around.stmt)
+        last = around.block.index(after) if after and around is place else at
+        found += around.block[last + 1 :]
+        next_turn = [*around.block[:at], *next_turn]
+    return found
+
+
+def _reads(evidence: Evidence, place: Place, statement: ast.stmt) -> set[str]:
+    """Not what a block binds before it reads it. The notebook's functions cannot see another function's variables."""
+    if isinstance(statement, (ast.With, *_LOOPS)):
+        heads = [it for it in ast.iter_child_nodes(statement) if not isinstance(it, ast.stmt)]
+        found, bound = set().union(*map(free_names, heads)), set[str]()
+        for inner in (*statement.body, *getattr(statement, "orelse", ())):
+            found |= _reads(evidence, place, inner) - bound
+            bound |= _surely_bound(inner)
+        return found | (names_read(evidence.cells, heads) if place.scope.function is None else set())
+    if isinstance(statement, (ast.FunctionDef, ast.ClassDef)) and place.scope.function is None:
+        return set()  # its calls count
+    return names_read(evidence.cells, [statement]) if place.scope.function is None else free_names(statement)
+
+
+def _surely_bound(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, ast.With):
+        return set().union(*map(_surely_bound, statement.body))
+    if not isinstance(statement, ast.Assign):
+        return set()
+    return {it.id for it in nodes_of(ast.Name, statement.targets) if isinstance(it.ctx, ast.Store)}
+
+
+def _is_consumed(generator: ast.GeneratorExp, block: list[ast.stmt]) -> bool:
+    calls = (it for it in nodes_of(ast.Call, block) if generator in it.args)
+    return any(is_call_of(it, *_CONSUMERS) for it in calls)

@@ -1,0 +1,224 @@
+"""Recent cells have not read these large variables.
+
+## Why it costs memory
+
+A notebook keeps every variable until you delete it: the raw data beside the cleaned, a backup, a model that you gave
+up on. Names that share memory give it back only together, as a view and its base do, or a model and its optimizer.
+
+## Example
+
+```python
+images = load_images()
+X = np.stack(images).astype("float32")
+flat = X.reshape(len(X), -1)
+train = flat[rows]   # all later cells use only this
+```
+
+## Fix
+
+`%gpumem unused` lists the groups, and ends with the `del` line for all of them. Take out the names that you still need.
+A variable that a cell has displayed is in IPython's output cache too, so `%gpumem free` then follows that line.
+The same list follows an out-of-memory error if such variables fill the memory. No other cell shows it.
+
+## When results change
+
+A later cell that needs one of the names fails, and you must run the cells that made and filled it again. Save a trained
+model first.
+
+## False alarms
+
+It cannot know the cells that you have yet to run, so a test set that waits for its turn is listed. It does not see a
+read through a computed name, or by a thread that an older cell started.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.reads import Use, uses
+from jupyter_gpumem.advisor.analyses.training import trained_model
+from jupyter_gpumem.advisor.fixes.steps import FREE, failed_cell, what_is_repeated
+from jupyter_gpumem.advisor.phrases import listed
+from jupyter_gpumem.advisor.proof.commands import CACHE_NAME
+from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
+from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
+from jupyter_gpumem.advisor.rules.unused_variable.story import quoted, story
+from jupyter_gpumem.model.evidence import Snapshot, main_device, total
+from jupyter_gpumem.model.holdings import Holding, Part, some_models
+from jupyter_gpumem.model.report import RAM, Finding, Fix
+from jupyter_gpumem.model.sizes import MIB, format_size, on_device
+
+CODE = "unused-variable"
+
+_USUAL_CELLS = 5
+_MOST_LISTED = 6  # groups, in a post-mortem
+_MOST_NAMED = 4
+_PLAIN_DATA = ("DataFrame", "Series", "Tensor", "ndarray")
+
+
+@dataclass
+class Group:
+    names: list[str]  # the largest first
+    parts: list[Part]
+
+    @property
+    def bytes(self) -> int:
+        return sum(it.bytes for it in self.parts)
+
+
+def check(evidence: Evidence) -> Iterator[Claim]:
+    device = evidence.failed_device
+    limit = (device and evidence.memory[device].limit) or 0
+    held = sum(it.owned.get(device or "", 0) for it in evidence.snapshot.holdings if it.root.kind == "global")
+    if evidence.recent_cells is None and not 4 * held >= limit > 0:
+        return
+    plain = {it.path for it in evidence.snapshot.holdings if it.kind in _PLAIN_DATA and not it.steps}
+    history = uses(evidence.cells, plain)
+    usual = min(_USUAL_CELLS, max(1, len(history) // 2))
+    if evidence.recent_cells is not None:
+        recent = evidence.recent_cells or usual
+        groups = _groups(evidence, history[-recent:], None)
+        all_listed = {name for it in groups for name in it.names}
+        for group in groups:
+            yield Claim(_note(group, story(group.names, all_listed, evidence, history), evidence, history, recent))
+    else:
+        for recent in dict.fromkeys((usual, 1)):
+            groups = _groups(evidence, history[-recent:], device)
+            if 4 * sum(it.bytes for it in groups) >= limit:
+                # What the cell before still read is blamed only if nothing else is.
+                yield Claim(_after_failure(groups, evidence, history, recent), is_waste=recent > 1)
+                return
+
+
+def _groups(evidence: Evidence, recent: Sequence[Use], failed_device: str | None) -> list[Group]:
+    """The steps empty IPython's caches too. After a failure, what another finding explains is left to that."""
+    snapshot, holdings = evidence.snapshot, evidence.snapshot.holdings
+    in_use = {name for it in recent for name in it.needed}
+    reads_cache = any(CACHE_NAME.fullmatch(name) for it in recent for name in it.read - it.made.keys())
+    groups: dict[str, Group] = {}
+    for part in snapshot.parts:
+        if failed_device and (part.device != failed_device or not evidence.explained.isdisjoint(part.holders)):
+            continue
+        keepers = [holdings[at] for at in snapshot.keepers(part)]
+        if reads_cache and any(it.root.kind == "output" for it in keepers):
+            continue
+        keepers = [it for it in keepers if not it.root.is_pin]
+        if not keepers or any(it.root.kind != "global" or it.root.name in in_use for it in keepers):
+            continue
+        if part.bytes < MIB // 4 and len({it.root for it in keepers}) > 1:  # too little to tie two names together
+            continue
+        first, *rest = (groups.setdefault(it.root.name, Group([it.root.name], [])) for it in keepers)
+        for other in {id(it): it for it in rest if it is not first}.values():
+            first.names += other.names
+            first.parts += other.parts
+            groups.update(dict.fromkeys(other.names, first))
+        first.parts.append(part)
+    large = [
+        group
+        for group in {id(it): it for it in groups.values()}.values()
+        if 4 * group.bytes >= evidence.warn_above or (not failed_device and _is_unsized(group, snapshot))
+    ]
+    for group in large:
+        group.names.sort(key=lambda name: _standing(name, snapshot))
+    return sorted(large, key=lambda it: -it.bytes)
+
+
+def _standing(name: str, snapshot: Snapshot) -> tuple[bool, int]:
+    own = [it for it in snapshot.holdings if it.root.name == name]
+    return not any(it.is_model and not it.steps for it in own), -sum(it.owned_bytes for it in own)
+
+
+def _holdings(names: Sequence[str], snapshot: Snapshot) -> list[Holding]:
+    return [it for it in snapshot.holdings if it.root.kind == "global" and it.root.name in names]
+
+
+def _is_unsized(group: Group, snapshot: Snapshot) -> bool:
+    return any(it.has_native_memory for it in _holdings(group.names, snapshot))
+
+
+def _pins(group: Group, snapshot: Snapshot) -> list[Holding]:
+    """The places in which IPython keeps a noticeable part of it, or the very same object."""
+    parts = (it for it in group.parts if 100 * it.bytes >= group.bytes)
+    sharing = {at for part in parts for at in snapshot.keepers(part)}
+    objects = {it.identity for it in _holdings(group.names, snapshot)}
+    return [
+        it for at, it in enumerate(snapshot.holdings) if it.root.is_pin and (at in sharing or it.identity in objects)
+    ]
+
+
+def _note(group: Group, why: str, evidence: Evidence, history: Sequence[Use], recent: int) -> Finding:
+    snapshot, amounts = evidence.snapshot, total(group.parts)
+    sizes = listed(
+        [f"{format_size(size)} {on_device(it)}" for it, size in amounts.items() if 100 * size >= group.bytes]
+    )
+    is_unknown = _is_unsized(group, snapshot) and 4 * group.bytes < evidence.warn_above
+    if is_unknown:
+        sizes = "a model of unknown size"
+    elif snapshot.truncated or _is_unsized(group, snapshot):
+        sizes = f"at least {sizes}"
+    if pins := _pins(group, snapshot):
+        place = f"as `{pins[0].root.name}`" if pins[0].root.kind == "output" else "in the last error's traceback"
+        why += f" IPython also keeps it {place}, so `del` alone frees nothing."
+    verb = "holds" if len(group.names) == 1 else "together hold"
+    return Finding(
+        CODE,
+        "note",
+        f"{quoted(group.names)} {verb} {sizes}, which {_have_not(recent)} read",
+        why,
+        bytes=None if is_unknown else group.bytes,
+        device=RAM if is_unknown else main_device(amounts),
+        holder=group.names[0],
+        fixes=(_deletion("Delete what you no longer need", [group], evidence, history),),
+        standing=False,
+        other_holders=tuple(group.names[1:]),
+    )
+
+
+def _deletion(title: str, groups: list[Group], evidence: Evidence, history: Sequence[Use]) -> Fix:
+    """Without `--all`, `%gpumem free` would keep a deleted model, since it would then have the only copy."""
+    snapshot = evidence.snapshot
+    names = [name for it in groups for name in it.names]
+    pins = [pin for it in groups for pin in _pins(it, snapshot)]
+    run, remark = FREE if pins else None, ""
+    if any(it.has_model for it in pins) and snapshot.sole_models:
+        remark = (
+            f"A deleted model's memory comes back only with `{FREE} --all`,"
+            f" which also drops the only copy of {some_models(snapshot.sole_models)}."
+        )
+    elif any(it.has_model for it in pins):
+        run = f"{FREE} --all"
+    shown = [f"`{it}`" for it in names[:_MOST_NAMED]]
+    if len(names) > _MOST_NAMED:
+        shown.append("the others")
+    if trained := trained_model(names, evidence, history):
+        condition = change(f"the training of `{trained}` is lost, unless you have saved it")
+    else:
+        condition = doubt(f"it depends on whether the cells that you have yet to run read {listed(shown, 'or')}")
+    return replace(offer(title, condition, run=run), release=tuple(names), remark=remark)
+
+
+def _after_failure(groups: list[Group], evidence: Evidence, history: Sequence[Use], recent: int) -> Finding:
+    size, device = sum(it.bytes for it in groups), groups[0].parts[0].device
+    names, failed = [name for it in groups for name in it.names], failed_cell(evidence)
+    lines = [
+        f"{quoted(it.names)}: {format_size(it.bytes)}. {story(it.names, names, evidence, history)}"
+        for it in groups[:_MOST_LISTED]
+    ]
+    if len(groups) > _MOST_LISTED:
+        lines.append(f"`%gpumem unused {recent}` lists the other {len(groups) - _MOST_LISTED}.")
+    fix = _deletion("Delete those that you no longer need", groups, evidence, history)
+    fix = replace(fix, run=fix.run or FREE)
+    if failed and failed.execution_count:
+        remark = f"{fix.remark} {what_is_repeated(evidence, failed)}".strip()
+        fix = replace(fix, rerun=(failed.execution_count,), remark=remark)
+    message = f"Variables that {_have_not(recent)} read hold {format_size(size)} {on_device(device)}"
+    return Finding(CODE, "note", message, "\n".join(lines), size, device, names[0], fixes=(fix,), standing=False)
+
+
+def _have_not(recent: int) -> str:
+    return "the last cell has not" if recent == 1 else f"the last {recent} cells have not"
+
+
+RULE = Rule(CODE, check, Cause("variables", is_last_resort=True), order=100, while_running=False)

@@ -1,0 +1,98 @@
+"""What someone needs to know before they delete a group of variables."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.reads import Use
+from jupyter_gpumem.advisor.analyses.training import trained_model
+from jupyter_gpumem.advisor.phrases import listed
+from jupyter_gpumem.model.sizes import format_seconds
+
+_MOST_CELLS = 4
+
+
+def story(names: Sequence[str], all_listed: Collection[str], evidence: Evidence, history: Sequence[Use]) -> str:
+    """`all_listed` are the names in every group that is offered."""
+    sentences = [*_origin(names, evidence, history), _about_models(names, evidence, history)]
+    sentences += [_about_copy(it, all_listed, evidence, history) for it in names]
+    return " ".join(filter(None, sentences))
+
+
+def quoted(names: Iterable[str]) -> str:
+    return listed([f"`{it}`" for it in names])
+
+
+def _origin(names: Sequence[str], evidence: Evidence, history: Sequence[Use]) -> list[str]:
+    """Where they came from, what it would cost to get them back, and who has read them since."""
+    made, filled, read = set[int](), set[int](), set[int]()
+    for name in names:
+        start = _made_in(name, history)
+        if start:
+            made.add(start)
+        since = [it for it in history if it.count > start]
+        filled.update(it.count for it in since if name in it.filled or _trains(it, name, evidence))
+        read.update(it.count for it in since if name in it.read)
+    filled -= made
+    sentences, sources = [], made | filled
+    if made:
+        changed = f", and filled or changed in {_cells(filled)}" if filled else ""
+        sentences.append(f"Made in {_cells(made)}{changed}{_took(sources, evidence)}.")
+    elif filled:
+        sentences.append(f"Filled or changed in {_cells(filled)}.")
+    others = read - sources
+    if others:
+        sentences.append(f"Last read in cell [{max(read)}].")
+    else:
+        sentences.append("No other cell has read it." if sources else "No recorded cell has read it.")
+    return sentences
+
+
+def _made_in(name: str, history: Sequence[Use]) -> int:
+    """0 if the source does not show it."""
+    return next((it.count for it in reversed(history) if name in it.made), 0)
+
+
+def _trains(use: Use, name: str, evidence: Evidence) -> bool:
+    is_model = any(it.has_model and it.root.name == name for it in evidence.snapshot.holdings)
+    return is_model and name in use.read and use.count in evidence.trained_cells
+
+
+def _cells(counts: Collection[int]) -> str:
+    shown = [f"[{it}]" for it in sorted(counts)]
+    if len(shown) > _MOST_CELLS:
+        return f"{len(shown)} cells from {shown[0]} to {shown[-1]}"
+    return f"cell {listed(shown)}"
+
+
+def _took(counts: Collection[int], evidence: Evidence) -> str:
+    """A cell that moved little memory has no recorded time."""
+    seconds = [evidence.seconds[it] for it in counts if it in evidence.seconds]
+    if not seconds:
+        return ""
+    least = "at least " if len(seconds) < len(counts) and sum(seconds) >= 0.1 else ""
+    if len(seconds) < len(counts) and not least:
+        return ""
+    return f", which took {least}{format_seconds(max(0.1, sum(seconds)))}"
+
+
+def _about_models(names: Sequence[str], evidence: Evidence, history: Sequence[Use]) -> str:
+    if trained := trained_model(names, evidence, history):
+        return f"`{trained}` has been trained, so save it first."
+    models = [it for it in evidence.snapshot.holdings if it.has_model and it.root.name in names and not it.root.is_pin]
+    if not models:
+        return ""
+    return f"`{models[0].root.name}` holds a model's weights. If they come from training, save them first."
+
+
+def _about_copy(name: str, all_listed: Collection[str], evidence: Evidence, history: Sequence[Use]) -> str:
+    """Of equal variables, one counts as the original: one that stays if there is any, and else the oldest."""
+    equal = {name, *evidence.snapshot.copies.get(name, ())}
+    order = {it: at for at, it in enumerate(dict.fromkeys(it for use in history for it in use.made))}
+    original = min(equal, key=lambda it: (it in all_listed, _made_in(it, history), order.get(it, 0), it))
+    if original == name:
+        return ""
+    if original in all_listed:
+        return f"`{name}` is an exact copy of `{original}`, so keep `{original}` if you need the values."
+    return f"`{name}` is an exact copy of `{original}`, which stays."
