@@ -176,6 +176,20 @@ SKIPPED_STEPS = {
         for epoch in range(2):
             with Calm(): step(epoch)
     """,
+    "the step is taken in any case": """
+        def careful(epoch):
+            total = 0
+            try:
+                for i, (x, y) in enumerate(batches):
+                    total += F.cross_entropy(net(x), y)  # <-
+                    assert (epoch, i) != (0, 20)
+                total.backward()
+            finally:
+                opt.step()
+                opt.zero_grad()
+                return None
+        careful(0); careful(1)
+    """,
     "the last window has a backward of its own": """
         total = 0
         for i, (x, y) in enumerate(batches):
@@ -246,6 +260,35 @@ GRADIENT_READS = {
 def test_a_value_whose_gradient_is_read_is_not_detached(notebook, name):
     [fix] = notebook.play(SETUP, KEPT_GRADIENTS + GRADIENT_READS[name]).first["fixes"]
     assert (fix["edits"], fix["run"], fix["keeps_results"]) == ([], None, False) and "reads a `.grad`" in fix["remark"]
+
+
+def test_what_a_hook_stores_is_not_detached_if_its_gradient_is_read(notebook):
+    cell = """
+        maps = []
+        def keep(module, inputs, output):
+            output.retain_grad()
+            maps.append(output)
+        handle = net[1].register_forward_hook(keep)
+        for x, y in batches:
+            F.cross_entropy(net(x), y).backward(retain_graph=True)
+        handle.remove()
+        heat = [(it * it.grad).sum().item() for it in maps]
+    """
+    [fix] = notebook.play(SETUP, cell).first["fixes"]
+    assert not fix["edits"] and "line 9 of cell [3] reads a `.grad`" in fix["remark"]
+
+
+def test_a_record_that_is_completed_after_it_is_stored_is_not_copied(notebook):
+    cell = """
+        log = []
+        for x, y in batches:
+            record = {"loss": F.cross_entropy(net(x), y)}
+            record["loss"].backward(retain_graph=True)
+            log.append(record)
+            record["size"] = len(x)
+    """
+    [fix] = notebook.play(SETUP, cell).first["fixes"]
+    assert not fix["edits"] and "line 6 of cell [3] changes the original" in fix["remark"]
 
 
 def test_a_retained_gradient_that_nothing_has_read_yet_is_named_and_outlasts_the_steps(notebook):

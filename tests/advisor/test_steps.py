@@ -81,6 +81,12 @@ def test_a_cell_that_draws_from_the_users_generator_is_not_run_again_unsaid(note
     assert fix["rerun"] and not fix["is_lossless"] and f"draws from `{generator}`" in fix["remark"]
 
 
+def test_a_loader_that_is_told_by_position_to_shuffle_is_not_gone_through_again(notebook):
+    cell = "outs = []\nfor x, _ in loader:\n    outs.append(net(x))"
+    fix = notebook.play(SETUP, GENERATORS, "loader = DataLoader(batches, 1, True)", cell).first["fixes"][0]
+    assert fix["rerun"] == [] and "draws random numbers" in fix["remark"]
+
+
 def test_a_second_try_that_seeds_its_generator_draws_the_same(notebook):
     notebook.play(SETUP, GENERATORS)
     notebook.run(f"gen.manual_seed(1)\nouts = []\n{DRAWS['in place'][1]}\nraise MemoryError")

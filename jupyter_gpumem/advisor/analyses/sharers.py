@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.program import Trace
-from jupyter_gpumem.advisor.flow.values import Value
+from jupyter_gpumem.advisor.flow.values import Turn, Value
 from jupyter_gpumem.model.holdings import Holding
 
 # Any two passes through one model share the nodes of its weights, and a loop's last value shares one pass of many.
@@ -51,28 +51,35 @@ def _without_additions(evidence: Evidence, holders: Collection[int]) -> Collecti
     nearest = min(traces.values(), key=lambda it: it.distance, default=None)
     if nearest is None:
         return holders
-    loops = [keep.turn.loop for trace in traces.values() for keep in trace.keeps if keep.turn]
-    known = {it.node for it in _passes(nearest)}
-
-    def is_added(value: Value) -> bool:
-        return value.node not in known and value.place is not None and not any(map(value.place.is_in, loops))
-
+    turns = [keep.turn for trace in traces.values() for keep in trace.keeps if keep.turn]
+    passes = {it.node for it in _passes(nearest)}
     further = {at: trace for at, trace in traces.items() if trace.distance > nearest.distance}
-    return [at for at in holders if at not in further or not any(map(is_added, _passes(further[at])))]
+    adding = {at for at, trace in further.items() if any(_is_added(it, passes, turns) for it in _passes(trace))}
+    return [at for at in holders if at not in adding]
+
+
+def _is_added(value: Value, passes: Collection[object], turns: Collection[Turn]) -> bool:
+    """Whether a use of weights is none of the leak's own `passes`, and lies outside its loops."""
+    place = value.place
+    return value.node not in passes and place is not None and not any(place.is_in(it.loop) for it in turns)
 
 
 def _follows_from(evidence: Evidence, other: Holding, holders: Collection[int], own_share: float) -> bool:
-    """Whether it was made with the holders or from them, and has been through no weights besides."""
+    """Whether it was made with the holders or from them, and has been through no weights outside their loop."""
     program, holdings = evidence.program, evidence.snapshot.holdings
     trace = program.trace(other)
     traces = [found for at in holders if (found := program.trace(holdings[at]))]
     if trace is None or not traces:
         return own_share <= _MOST_OWN_SHARE
     passes = {it.node for found in traces for it in _passes(found)}
-    if any(it.node not in passes for it in _passes(trace)):
+    turns = [keep.turn for found in traces for keep in found.keeps if keep.turn]
+    added = [it for it in _passes(trace) if _is_added(it, passes, turns)]
+    # A step's loss comes after the loop over time that makes the state, and has had its backward pass.
+    outer_turns = [outer for it in turns for outer in it.place.turns]
+    if any(it not in program.trained or _is_added(it, (), outer_turns) for it in added):
         return False
     # What the leak's loop only started from, such as an encoder's features, is older than that loop.
-    loops = [keep.turn.place for found in traces for keep in found.keeps if keep.turn]
+    loops = [it.place for it in turns]
     starts = loops or [it.place for found in traces for it in _passes(found)[:1] if it.place]
     stored = max((it.place.moment for it in trace.values if it.op == "store" and it.place), default=0)
     return stored >= min((it.moment for it in starts), default=0)

@@ -8,11 +8,14 @@ from jupyter_gpumem.advisor.analyses.graph_cases import Member
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.fills import Keep, repeated_stores
 from jupyter_gpumem.advisor.flow.program import Program
-from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, upstream
+from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, thawed, upstream
+from jupyter_gpumem.advisor.proof.conditions import change, offer
 from jupyter_gpumem.advisor.proof.copies import nothing_writes_to
 from jupyter_gpumem.advisor.proof.gradients import graph_is_unused, keeps_no_gradient
+from jupyter_gpumem.advisor.proof.obstacles import WouldChangeResults, line_of
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import PATHS, first_target, paths_in
+from jupyter_gpumem.model.report import Fix
 from jupyter_gpumem.model.sizes import MIB
 
 
@@ -50,10 +53,27 @@ def detach_where_kept(draft: Draft, members: list[Member], name: str) -> list[in
         if member.keeps:
             detacher.cut(member)
     draft.conditions.append(graph_is_unused(draft.evidence, name, detacher.stores))
-    draft.conditions.append(keeps_no_gradient(draft.evidence, name, detacher.tensors))
+    by_hooks = (it.trace for it in members if it.trace and any(keep.place.scope.supposed for keep in it.keeps))
+    filled = [it for trace in by_hooks for it in thawed(trace.start)]
+    draft.conditions.append(keeps_no_gradient(draft.evidence, name, detacher.tensors, filled))
     if detacher.copied:
+        _require_no_later_write(draft.program, detacher.copied)
         draft.conditions.append(nothing_writes_to(draft.evidence, detacher.copied))
     return [it.index for it in members if it.keeps]
+
+
+def _require_no_later_write(program: Program, copied: list[tuple[Value, int]]) -> None:
+    """As in `log.append(record); record["size"] = n`, where the stored copy would lack the new key."""
+    for value, after in copied:
+        writes = (it for it in program.record.effects[after:] if it.kind == "write" and not it.place.scope.supposed)
+        if write := next((it for it in writes if not set(thawed(value)).isdisjoint(it.targets)), None):
+            raise CannotRewrite(f"it would store a copy, and {line_of(write.place, write.node)} changes the original")
+
+
+def store_gradients_too(refusal: WouldChangeResults) -> Fix:
+    """The suggestion for code that needs more of the stored tensors than their values."""
+    title = "After `backward()`, store what you need of each tensor: `.detach()` for its value, and its `.grad`"
+    return offer(title, change("the code that reads the stored tensors has to change too"), refusal=refusal)
 
 
 class _Detacher:

@@ -258,7 +258,7 @@ class Machine:
             self.note("unknown", node)
         elif source.maker and not vocabulary.never_trains(source.maker) and _has_model(source):
             self.hand_on("library", node, [source])
-        if is_switched_on(source.node, "shuffle") or is_switched_on(source.node, "sampler"):
+        if _shuffles(source.node):
             self.note("draws", node)
         is_lazy = source.op == "box" and bool(source.carries)
         if iterable.op == "store" and (is_lazy or is_call_of(iterable.detail, *vocabulary.USED_UP)):
@@ -289,6 +289,14 @@ def records_in(values: Iterable[Value]) -> list[Value]:
     """The objects with attributes among the items of these containers. What is made from those may give them back."""
     members = (it for value in values for container in value.objects for it in container.members)
     return [it for it in members if any(x.op == "instance" or x.slots for x in it.objects)]
+
+
+def _shuffles(node: ast.AST | None) -> bool:
+    """Whether the call makes a loader that has another order each time."""
+    if any(is_switched_on(node, it) for it in ("shuffle", "sampler", "batch_sampler")):
+        return True
+    by_position = node.args[2:4] if isinstance(node, ast.Call) and is_call_of(node, "DataLoader") else []
+    return any(ast.unparse(it) not in ("False", "None") for it in by_position)
 
 
 def _has_model(source: Value) -> bool:

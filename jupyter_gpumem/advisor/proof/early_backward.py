@@ -11,7 +11,7 @@ from jupyter_gpumem.advisor.flow.effects import Effect
 from jupyter_gpumem.advisor.flow.values import Backward, Place, Value, upstream
 from jupyter_gpumem.advisor.proof.conditions import Condition, unless
 from jupyter_gpumem.advisor.proof.obstacles import WouldChangeResults, described, line_of, unread_code, writes_weights
-from jupyter_gpumem.advisor.source.syntax import has_yield, is_call_of, last_name, nodes_of, walk
+from jupyter_gpumem.advisor.source.syntax import called_names, has_yield, is_call_of, last_name, nodes_of, walk
 
 CLAIM = "the loss is a sum of the terms, so their gradients add up to the same"
 
@@ -83,6 +83,9 @@ def _catches_errors(evidence: Evidence, statement: ast.stmt) -> bool:
 
 def _goes_on_after_error(node: ast.AST) -> bool:
     """A handler that raises again, or that only ends the training on Ctrl-C, takes no further step."""
+    last = getattr(node, "finalbody", [])
+    if _leaves(last) or "step" in called_names(last):
+        return True
     return any(
         last_name(handler.type) != "KeyboardInterrupt" and not _only_raises(handler.body)
         for handler in getattr(node, "handlers", ())
@@ -90,8 +93,11 @@ def _goes_on_after_error(node: ast.AST) -> bool:
 
 
 def _only_raises(block: list[ast.stmt]) -> bool:
-    leaves = (ast.Break, ast.Continue, ast.Return)
-    return isinstance(block[-1], ast.Raise) and not any(isinstance(it, leaves) for it in walk(block))
+    return isinstance(block[-1], ast.Raise) and not _leaves(block)
+
+
+def _leaves(block: list[ast.stmt]) -> bool:
+    return any(isinstance(it, (ast.Break, ast.Continue, ast.Return)) for it in walk(block))
 
 
 def _may_swallow_errors(manager: Value) -> bool:

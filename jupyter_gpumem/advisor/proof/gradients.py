@@ -109,12 +109,15 @@ def _asks_about_graph_of(evidence: Evidence, values: Collection[Value]) -> Effec
     return min(questions, key=lambda it: last_name(it.node) not in _NEED_A_GRAPH, default=None)
 
 
-def keeps_no_gradient(evidence: Evidence, name: str, stored: Collection[Value]) -> Condition:
-    """A detached tensor has no `.grad`. `stored` are all the tensors that would be stored detached."""
+def keeps_no_gradient(evidence: Evidence, name: str, stored: Collection[Value], filled: Collection[Value]) -> Condition:
+    """A detached tensor has no `.grad`. `stored` are all the tensors that would be stored detached.
+
+    `filled` are the containers that a hook fills. The analysis runs hooks last, so it sees no item come out.
+    """
     record = evidence.program.record
     reads = [it for it in record.effects if it.kind == "reads-grad"]
     leaves = {it for it in stored if it.op == "leaf"}
-    if read := next((it for it in reads if not leaves.isdisjoint(it.targets)), None):
+    if read := next((it for it in reads if not leaves.isdisjoint(it.targets) or _comes_from(it, filled)), None):
         raise WouldChangeResults(f"{line_of(read.place, read.node)} reads a `.grad` of {name}, which would be lost")
     calls = (it for it in record.calls if it.name == ".retain_grad" and it.receiver)
     retained = ((call, it) for call in calls if call.receiver for it in call.receiver.objects if it in stored)

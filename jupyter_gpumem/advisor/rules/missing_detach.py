@@ -43,12 +43,12 @@ from dataclasses import replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.graph_cases import Case
-from jupyter_gpumem.advisor.fixes.detach import detach_where_kept, first_keeps
+from jupyter_gpumem.advisor.fixes.detach import detach_where_kept, first_keeps, store_gradients_too
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.steps import freeing
 from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.phrases import graph_finding
-from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
+from jupyter_gpumem.advisor.proof.conditions import doubt, offer
 from jupyter_gpumem.advisor.proof.obstacles import WouldChangeResults
 from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
@@ -78,8 +78,7 @@ def _fix(case: Case, evidence: Evidence) -> Fix:
         holders = detach_where_kept(draft, case.members, f"`{case.holder}`" if case.holder else "these values")
         return draft.fix("Store the value without its graph, with `.detach()`", holders=holders)
     except WouldChangeResults as refusal:
-        title = "After `backward()`, store what you need of each tensor: `.detach()` for its value, and its `.grad`"
-        return offer(title, change("the code that reads the stored tensors has to change too"), refusal=refusal)
+        return store_gradients_too(refusal)
     except CannotRewrite as refusal:
         condition = doubt(f"they stay the same unless a backward pass goes through `{case.holder}`")
         return offer(_SUGGESTION, condition, run=freeing(evidence, case.holders), refusal=refusal)

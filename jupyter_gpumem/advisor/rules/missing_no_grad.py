@@ -43,11 +43,10 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from contextlib import suppress
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.graph_cases import Case
-from jupyter_gpumem.advisor.fixes.detach import detach_where_kept
+from jupyter_gpumem.advisor.fixes.detach import detach_where_kept, store_gradients_too
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.no_grad import switch_off_gradients, wrap_statement
 from jupyter_gpumem.advisor.fixes.retry import retry
@@ -142,13 +141,16 @@ def _fixes(case: Case, evidence: Evidence, is_certain: bool) -> list[Fix]:
     except CannotRewrite as refusal:
         title = f"Compute {name} inside `with torch.no_grad():`, and leave any training outside that block"
         condition = doubt("they stay the same if nothing in the block needs gradients")
-        run = None if isinstance(refusal, WouldChangeResults) else freeing(evidence, case.holders)
-        fixes = [offer(title, condition, run=run, refusal=refusal)]
-    with suppress(CannotRewrite):
+        fixes = [offer(title, condition, run=freeing(evidence, case.holders), refusal=refusal)]
+    try:
         draft = Draft(evidence)
         holders = detach_where_kept(draft, case.members, name)
         draft.conditions += is_due
         fixes.insert(0, draft.fix("Keep the values without their graph, with `.detach()`", holders=holders))
+    except WouldChangeResults as refusal:
+        return fixes if fixes[0].edits else [store_gradients_too(refusal)]
+    except CannotRewrite:
+        pass
     return fixes
 
 

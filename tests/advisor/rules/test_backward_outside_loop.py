@@ -329,6 +329,19 @@ def test_a_tape_that_is_needed_earns_no_warning(keras_notebook, name):
     assert played.warnings == []
 
 
-def test_recomputing_dropout_is_said_to_change_results(keras_notebook):
-    cell = KERAS_FAULTS["loss of a sum"][1].replace("net(ids)", "net(ids, training=True)")
-    assert keras_notebook.play(LONG_INPUTS, cell).first["fixes"][0]["keeps_results"] is False
+DROPPING_OUT = {
+    "in the call": ("pass", "net(ids, training=True)"),
+    "inside the user's model": (
+        "class Wrapper(keras.Model):\n    def call(self, ids): return net(ids, training=True)\nwrapper = Wrapper()",
+        "wrapper(ids)",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DROPPING_OUT)
+def test_recomputing_dropout_is_said_to_change_results(keras_notebook, name):
+    helper, call = DROPPING_OUT[name]
+    played = keras_notebook.play(LONG_INPUTS, helper, KERAS_FAULTS["loss of a sum"][1].replace("net(ids)", call))
+    fix, before = played.first["fixes"][0], keras_notebook.value("_fingerprint(grads)")
+    keras_notebook.play_fixed(played, fix)
+    assert fix["keeps_results"] is False and keras_notebook.value("_fingerprint(grads)") != before

@@ -106,6 +106,12 @@ def test_carried_state_is_detached_at_the_edge_of_the_step(notebook, name):
     assert notebook.play_fixed(played, fix).warnings == []
 
 
+def test_the_steps_free_the_last_loss_too_which_has_the_whole_chain(notebook):
+    played = notebook.play(SETUP, RECURRENT, *CARRIED["two names, the loss from the state"][2:])
+    notebook.follow(played.first["fixes"][0], played.cells)
+    assert notebook.report()["graph"]["nodes"] == 0
+
+
 def test_an_optimised_input_is_detached_and_keeps_its_values(notebook):
     cell = """
         image = torch.rand(256, 512, requires_grad=True)
