@@ -27,6 +27,12 @@ Unlike `torch.no_grad()`, this still lets gradients flow through the model to it
 The other models train as before. If a later cell is to train this one, call `requires_grad_(True)` there first, or it
 will not learn.
 
+| The notebook | The fix |
+|---|---|
+| Takes gradients through this model alone, or copies it later | Has no edit: it would break that code. |
+| Gives a padding mask to a `TransformerEncoder` in it | Says no. A frozen encoder gives zeros at padded positions. |
+| Asks for `requires_grad` or `grad_fn` of it or its output | Says no, since the answer changes. |
+
 ## False alarms
 
 A model that is in training mode may be about to get its own optimizer, so that gets only a note. Nothing is said if the
@@ -47,17 +53,16 @@ from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.flow.values import Backward, Place
 from jupyter_gpumem.advisor.phrases import function_of, named
 from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.proof.obstacles import WouldChangeResults
 from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule
+from jupyter_gpumem.advisor.rules.unfrozen_model import freezing
 from jupyter_gpumem.advisor.rules.unfrozen_model.uses import trains_beside
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import mentions
 from jupyter_gpumem.model.holdings import Holding, IdleModel
 from jupyter_gpumem.model.report import Finding, Fix
 from jupyter_gpumem.model.sizes import format_size, on_device
 
 CODE = "unfrozen-model"
-
-_CONDITION = doubt("they stay the same, unless a later cell trains it or reads its gradients")
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
@@ -127,19 +132,18 @@ def _fix(at: int, backward: Place, evidence: Evidence) -> Fix:
     try:
         if place is None or holding.root.module:
             raise CannotRewrite("the source does not show where its training begins")
-        copies = (
-            it for it in evidence.program.record.calls if it.name == "copy.deepcopy" and it.place.moment > place.moment
-        )
-        if any(mentions(it.node, holding.path) for it in copies) or (
-            isinstance(place.stmt, ast.Expr) and not place.turns and place.stmt is backward.stmt
-        ):
-            raise CannotRewrite("a copy of it would be frozen too, or its forward pass comes first")
+        conditions = freezing.conditions(holding, place, evidence)
+        if isinstance(place.stmt, ast.Expr) and not place.turns and place.stmt is backward.stmt:
+            raise CannotRewrite("its forward pass comes first")
         (draft := Draft(evidence)).at(place).insert_before(place.stmt, line)
         if failed_cell(evidence):
-            return retry(draft, title, _CONDITION, first=in_place)
-        return draft.fix(title, _CONDITION, holders=[at], in_place=in_place)
+            return retry(draft, title, *conditions, first=in_place)
+        return draft.fix(title, *conditions, holders=[at], in_place=in_place)
+    except WouldChangeResults as refusal:
+        return offer(title, refusal=refusal)
     except CannotRewrite as refusal:
-        return offer(title, _CONDITION, run="\n".join(in_place) or None, refusal=refusal)
+        condition = doubt(f"they stay the same unless code that is still to run needs a graph from `{holding.path}`")
+        return offer(title, condition, run="\n".join(in_place) or None, refusal=refusal)
 
 
 RULE = Rule(CODE, check, WASTE, order=85)

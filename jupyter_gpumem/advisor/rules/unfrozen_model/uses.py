@@ -3,19 +3,56 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED, first_of
 from jupyter_gpumem.advisor.flow.machine import Record
-from jupyter_gpumem.advisor.flow.values import Backward, Value, upstream
+from jupyter_gpumem.advisor.flow.values import Backward, Place, Value, upstream
 from jupyter_gpumem.advisor.proof.obstacles import unread_code, writes_weights
 from jupyter_gpumem.advisor.source.syntax import called_names, last_name, words
 from jupyter_gpumem.model.holdings import Holding
 
 _WATCH_GRADIENTS = words("register_backward_hook register_full_backward_hook register_hook retain_grad")
 _LEAVE_WEIGHTS_ALONE = vocabulary.SAME_MODEL | words("forward load_state_dict state_dict zero_grad")
+
+
+class ModelInSource:
+    """Tells the values and the calls of one model from those of others."""
+
+    def __init__(self, holding: Holding, evidence: Evidence) -> None:
+        self._record = evidence.program.record
+        stores = evidence.program.candidates(holding, evidence.snapshot.stack)
+        self._objects = _with_its_parts({it for value in stores for it in value.objects})
+        self._copies = _copies_among(stores)
+
+    def is_among(self, values: Iterable[Value]) -> bool:
+        """Whether they are the model, a part of it or something that holds it."""
+        return _leads_to(values, self._copies or self._objects)
+
+    def may_run(self, call: ast.AST | None, place: Place) -> bool:
+        return any(any(each) for each in self._callees(call, place))
+
+    def may_have_made(self, source: Value) -> bool:
+        if source.op == "leaf" and source in self._objects and not self._copies:
+            return True
+        return source.place is not None and self.may_run(source.node if source.op == "forward" else None, source.place)
+
+    def has_made(self, source: Value) -> bool:
+        """For certain. A helper's `model(x)` may stand for several models."""
+        if source.op == "leaf" or source.place is None:
+            return self.may_have_made(source)
+        return any(each and all(each) for each in self._callees(source.node, source.place))
+
+    def _callees(self, call: ast.AST | None, place: Place) -> Iterator[list[bool]]:
+        """For the call and each that led to it, whether it was the model's, every time that the analysis met it."""
+        for node in (*place.scope.calls, call) if call else ():
+            if isinstance(node, ast.Call):
+                callee = node.func
+                is_method = isinstance(callee, ast.Attribute) and callee not in self._record.values
+                values = self._record.values.get(getattr(callee, "value", callee) if is_method else callee, ())
+                yield [_leads_to([it], self._copies or self._objects, into_holders=False) for it in values]
 
 
 def trains_beside(holding: Holding, evidence: Evidence) -> Backward | None:
@@ -36,9 +73,7 @@ def _may_be_used(record: Record, objects: set[Value], stores: list[Value]) -> bo
         return True
     if any(_leads_to(it.targets, objects, past_copies=True) for it in record.effects if it.kind in NOT_FOLLOWED):
         return True
-    # The analysis takes a deep copy for its original, so a copy is known only by the variable that it was stored in.
-    copies = set(filter(_is_copy, upstream(stores, lambda it: it.op in ("store", "either"))))
-    if copies:
+    if copies := _copies_among(stores):
         owners = (
             it.value for it in record.values if isinstance(it, ast.Attribute) and it.attr not in _LEAVE_WEIGHTS_ALONE
         )
@@ -65,11 +100,16 @@ def _with_its_parts(model: set[Value]) -> set[Value]:
     return set(found)
 
 
+def _copies_among(stores: list[Value]) -> set[Value]:
+    """The analysis takes a deep copy for its original, so a copy is known only by where it was stored."""
+    return set(filter(_is_copy, upstream(stores, lambda it: it.op in ("store", "either"))))
+
+
 def _is_copy(value: Value) -> bool:
     return value.op == "store" and isinstance(value.detail, ast.expr) and "deepcopy" in called_names(value.detail)
 
 
-def _leads_to(values: Iterable[Value], model: set[Value], past_copies: bool = False) -> bool:
+def _leads_to(values: Iterable[Value], model: set[Value], past_copies: bool = False, into_holders: bool = True) -> bool:
     """Whether they are the model, a part of it or something that holds it. What it has computed is none of those."""
     found = list(dict.fromkeys(values))
     seen = set(found)
@@ -77,7 +117,7 @@ def _leads_to(values: Iterable[Value], model: set[Value], past_copies: bool = Fa
         if value in model:
             return True
         if value.op != "forward" and (past_copies or not _is_copy(value)):
-            new = {*value.inputs, *value.slots.values(), *value.items} - seen
+            new = {*value.inputs, *((*value.slots.values(), *value.items) if into_holders else ())} - seen
             seen |= new
             found += new
     return False

@@ -1,0 +1,107 @@
+"""The conditions on which a model that nothing trains can be frozen with the same results.
+
+What it computes then has no graph, unless its input has one, and a copy of it is frozen too.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.flow.effects import Effect
+from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, upstream
+from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
+from jupyter_gpumem.advisor.proof.obstacles import WouldChangeResults, line_of
+from jupyter_gpumem.advisor.rules.unfrozen_model.uses import ModelInSource
+from jupyter_gpumem.advisor.source.syntax import is_switched_on, last_name, mentions, words
+from jupyter_gpumem.model.holdings import Holding
+
+_COPY = words("copy deepcopy AveragedModel")
+_PADDING_MASKS = ("src_key_padding_mask", "key_padding_mask")
+
+
+def conditions(holding: Holding, frozen_at: Place, evidence: Evidence) -> list[Condition]:
+    """For a line before that statement. `trains_beside` has shown that nothing uses the model's gradients."""
+    record, model, name = evidence.program.record, ModelInSource(holding, evidence), f"`{holding.path}`"
+    # A function that has the line freezes the model at its first call.
+    runs = (place for it in record.backwards for place in it.place.chain() if place.stmt is frozen_at.stmt)
+    since = min([frozen_at.moment, *(it.moment for it in runs)])
+    later = [it for it in record.effects if it.place.moment >= since and not it.place.scope.supposed]
+    return [
+        unless(f"no cell so far trains {name} or reads its gradients", None),
+        *_copies(holding, model, since, evidence),
+        *_questions_to_its_weights(name, model, since, evidence),
+        *_needs_of_a_graph(name, model, later),
+        *_fast_path(name, model, later, evidence),
+    ]
+
+
+def _copies(holding: Holding, model: ModelInSource, since: int, evidence: Evidence) -> Iterator[Condition]:
+    name = f"`{holding.path}`"
+    for call in evidence.program.record.calls:
+        if call.place.moment < since or last_name(call.node) not in _COPY or not call.node.args:
+            continue
+        line, original = line_of(call.place, call.node), call.node.args[0]
+        if ast.unparse(original) == holding.path or mentions(ast.parse(holding.path), ast.unparse(original)):
+            raise WouldChangeResults(f"the copy of {name} on {line} would be frozen too, and could not learn")
+        if model.is_among(call.arguments[:1]) and last_name(original) != "state_dict":
+            yield unless(f"no copy of {name} is to learn", f"{line} may make one, which would be frozen too")
+
+
+def _questions_to_its_weights(name: str, model: ModelInSource, since: int, evidence: Evidence) -> Iterator[Condition]:
+    """Such as a count of the trainable weights."""
+    values = evidence.program.record.values
+    for node in [it for it in values if isinstance(it, ast.Attribute) and it.attr == "requires_grad"]:
+        place = next((it.place for it in values[node] if it.place and it.place.moment >= since), None)
+        if place and model.is_among(values.get(node.value, ())):
+            yield change(f"{line_of(place, node)} asks whether {name} takes gradients, and will get another answer")
+
+
+def _needs_of_a_graph(name: str, model: ModelInSource, later: list[Effect]) -> Iterator[Condition]:
+    for effect in (it for it in later if it.kind in ("backward", "gradient", "grad-mode")):
+        line = line_of(effect.place, effect.node)
+        sources = [it for it in upstream(map(freeze, effect.targets)) if _brings_a_graph(it)]
+        own = [it for it in sources if model.may_have_made(it)]
+        if not own:
+            continue
+        if len(own) == len(sources) and all(map(model.has_made, own)):
+            if effect.kind != "grad-mode":
+                raise WouldChangeResults(f"{line} takes gradients through {name} alone, and would raise an error")
+            yield change(f"{line} asks about the graph of what {name} computes, and will find none")
+        elif len(own) == len(sources) and not _has_another_model(model, own):
+            yield unless(f"nothing needs the graph of {name} alone", f"{line} may")
+        elif effect.kind == "gradient" and _owes_its_graph_to(model, own):
+            yield unless(f"nothing needs the graph of {name} alone", f"{line} may take a gradient inside it")
+
+
+def _brings_a_graph(value: Value) -> bool:
+    """A loss such as `nn.MSELoss()` is called as a model is, and has no weights."""
+    return value.op == "leaf" or (value.op == "forward" and not str(value.detail).endswith("Loss"))
+
+
+def _has_another_model(model: ModelInSource, own: list[Value]) -> bool:
+    """A helper that runs whichever model it is given was called more than once for these values."""
+    return len({it.place.scope.calls for it in own if it.place and not model.has_made(it)}) > 1
+
+
+def _owes_its_graph_to(model: ModelInSource, own: list[Value]) -> bool:
+    """Whether a value on the way owes its graph to the model alone, so that `autograd.grad` may be asked for it."""
+    return any(all(model.may_have_made(it) for it in upstream([one]) if _brings_a_graph(it)) for one in own)
+
+
+def _fast_path(name: str, model: ModelInSource, later: list[Effect], evidence: Evidence) -> Iterator[Condition]:
+    """With frozen weights, a `TransformerEncoder` in eval mode skips the positions that a mask calls padding."""
+    for effect in later if evidence.snapshot.layers.has_fast_path else ():
+        call = effect.node
+        if effect.kind != "forward" or not isinstance(call, ast.Call) or not model.may_run(call, effect.place):
+            continue
+        line = line_of(effect.place, call)
+        if any(is_switched_on(call, it) for it in _PADDING_MASKS):
+            yield change(f"the `TransformerEncoder` on {line} gives zeros at padded positions once it is frozen")
+        elif len(call.args) > 2 or any(isinstance(it, ast.Starred) for it in call.args) or _spreads_keywords(call):
+            yield unless(f"no `TransformerEncoder` in {name} gets a padding mask", f"{line} may pass one")
+
+
+def _spreads_keywords(call: ast.Call) -> bool:
+    return any(it.arg is None for it in call.keywords)
