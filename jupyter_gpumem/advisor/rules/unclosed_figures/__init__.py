@@ -34,6 +34,9 @@ A closed figure is a cycle of references. Without `gc.collect()`, many of them w
 The files stay the same. The notebook does not show a figure that was closed first, so where a figure is neither saved
 nor shown, the fix adds `plt.show()`.
 
+There is no edit if any code uses a figure after its turn of the loop, keeps it in a list, or draws on one figure in
+several turns. Where `plt.figure(name)` may go back to an earlier figure, the fix says "unknown" and names that line.
+
 ## False alarms
 
 Figures that are not saved may be open so as to be looked at. They give only a note, unless twenty are still open after
@@ -51,10 +54,12 @@ from jupyter_gpumem.advisor.analyses.growth import changed_roots
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.steps import FREE
 from jupyter_gpumem.advisor.flow.program import is_running, locate
-from jupyter_gpumem.advisor.flow.values import Call, Place, Value, freeze, upstream
-from jupyter_gpumem.advisor.proof.conditions import Condition, doubt, offer
-from jupyter_gpumem.advisor.proof.obstacles import all_is_followed, line_of
+from jupyter_gpumem.advisor.flow.values import Call, Place
+from jupyter_gpumem.advisor.proof.conditions import offer
+from jupyter_gpumem.advisor.proof.obstacles import all_is_followed
 from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule, recalled
+from jupyter_gpumem.advisor.rules.unclosed_figures import later_uses
+from jupyter_gpumem.advisor.rules.unclosed_figures.later_uses import MAKERS
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import assigned_in, last_name
 from jupyter_gpumem.model.paths import FIGURES
@@ -65,7 +70,6 @@ CODE = "unclosed-figures"
 
 _FEWEST_FIGURES = 8
 _MANY_FIGURES = 20  # where matplotlib itself warns
-_MAKERS = tuple(f"matplotlib.pyplot.{it}" for it in ("figure", "subplots", "subplot_mosaic", "matshow"))
 _CLOSE_ALL = f'import matplotlib.pyplot as plt\nplt.close("all")\n{FREE}'
 _TITLE = "Close each figure when it is done"
 
@@ -106,9 +110,9 @@ def _maker(evidence: Evidence) -> Call | None:
     def rank(call: Call) -> tuple[bool, ...]:
         is_closed = bool(_calls_beside(call, "close", evidence))
         runs_now = any(is_running(it.place, evidence.snapshot.stack) for it in call.place.turns)
-        return is_closed, not runs_now, not call.place.turns, call.name not in _MAKERS
+        return is_closed, not runs_now, not call.place.turns, call.name not in MAKERS
 
-    calls = [it for it in reversed(evidence.program.record.calls) if it.name in _MAKERS or it.name.endswith(".savefig")]
+    calls = [it for it in reversed(evidence.program.record.calls) if it.name in MAKERS or it.name.endswith(".savefig")]
     return min(calls[:32], key=rank, default=None)
 
 
@@ -131,50 +135,22 @@ def _fix(maker: Call | None, is_saved: bool, evidence: Evidence) -> Fix:
         pyplot = _pyplot_name(place, evidence)
         if pyplot is None:
             raise CannotRewrite("pyplot is not imported here")
-        name, lines = _figure_name(maker, place), [f"{pyplot}.show()"] * (len(uses) == 1)
-        if is_saved and not _calls_beside(maker, "show", evidence):
+        name, lines = _figure_name(maker, place), []
+        is_unused = len(uses) == 1 and not is_saved
+        conditions = later_uses.conditions(maker, place, is_shown=is_unused, evidence=evidence)
+        if is_unused:
+            lines.append(f"{pyplot}.show()")
+        elif not _calls_beside(maker, "show", evidence):
             lines.append(f"{name}.clear()" if name else f"{pyplot}.clf()")
-            draft.conditions += _kept_for_later(maker, evidence)
         lines.append(f"{pyplot}.close({name})")
         draft.need(place, "gc")
         draft.at(place).insert_after(place.block[-1], *lines, "gc.collect()  # a closed figure refers to itself")
         claim = "the files are the same, though the notebook no longer shows the figures" if is_saved else ""
         made = evidence.program.record.values[maker.node]
         followed = all_is_followed(evidence, claim or "each figure is shown before it is closed", made)
-        return draft.fix(_TITLE, followed, *_later_uses(maker, evidence))
+        return draft.fix(_TITLE, followed, *conditions)
     except CannotRewrite as refusal:
         return offer(f"{_TITLE}, with `plt.close(fig)`", refusal=refusal)
-
-
-def _kept_for_later(maker: Call, evidence: Evidence) -> Iterator[Condition]:
-    """A figure that was cleared is of no more use."""
-    record, turns = evidence.program.record, maker.place.turns
-    figures = set(record.values[maker.node][-2:])
-
-    def is_figure(value: Value) -> bool:
-        return not figures.isdisjoint(
-            upstream([freeze(value)], lambda it: it.op != "data" or it in figures or not isinstance(it.node, ast.Call))
-        )
-
-    later = (it for it in record.calls[record.calls.index(maker) :] if not any(it.place.is_in(x.loop) for x in turns))
-    uses = (
-        it
-        for it in later
-        if last_name(it.node) != "close" and any(map(is_figure, filter(None, (it.receiver, *it.arguments))))
-    )
-    if use := next(uses, None):
-        yield doubt(f"{line_of(use.place, use.node)} uses a figure that would then be empty")
-
-
-def _later_uses(maker: Call, evidence: Evidence) -> Iterator[Condition]:
-    """pyplot's functions work on the current figure, which after the loop was the last of these."""
-    calls = evidence.program.record.calls
-    for call in calls[calls.index(maker) + 1 :]:
-        is_inside = any(call.place.is_in(it.loop) for it in maker.place.turns) or call.place.scope.supposed
-        if call.name.startswith("matplotlib.pyplot.") and not is_inside and call.place.top.code is maker.place.top.code:
-            if call.name not in _MAKERS and last_name(call.node) not in ("close", "imread", "show"):
-                yield doubt(f"{line_of(call.place, call.node)} works on a figure that would then be closed")
-            return
 
 
 def _around(maker: Place, uses: list[Place]) -> Place:

@@ -1,0 +1,156 @@
+"""Whether any code needs a figure after the point at which a fix would close it."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.flow.values import Call, Place, Value
+from jupyter_gpumem.advisor.proof.conditions import Condition, unless
+from jupyter_gpumem.advisor.proof.obstacles import WouldChangeResults, line_of
+from jupyter_gpumem.advisor.source.syntax import argument, last_name, words
+
+PYPLOT = "matplotlib.pyplot."
+MAKERS = tuple(PYPLOT + it for it in ("figure", "subplots", "subplot_mosaic", "matshow"))
+
+_NEED_NO_CURRENT_FIGURE = words(
+    "close context get_cmap imread imsave ioff ion rc rc_context rcdefaults show switch_backend update use"
+)
+_LIST_FIGURES = words("get_fignums get_figlabels fignum_exists")
+# What these give is a part of the figure. What any other call gives, such as the counts of `hist`, outlives it.
+_GIVE_A_PART = words(
+    "add_axes add_subplot enumerate flatten gca gcf get_axes get_figure list ravel subplot subplots twinx twiny zip"
+)
+
+
+def conditions(maker: Call, closed_after: Place, is_shown: bool, evidence: Evidence) -> list[Condition]:
+    """The figure is closed at the end of the block of `closed_after`, and by `plt.show()` if it `is_shown`.
+
+    Raises where the source shows a use after that.
+    """
+    calls = [it for it in evidence.program.record.calls if not it.place.scope.supposed]
+    first = _first_turn(maker, calls)
+    block = next(it for it in first.place.chain() if it.block is closed_after.block)
+    later = [it for it in calls[calls.index(first) + 1 :] if not _is_in_same_run(it.place, block)]
+    if evidence.snapshot.running:  # those of a later cell have not run
+        later = [it for it in later if it.place.top.code is first.place.top.code]
+    _require_a_figure_in_each_turn(first, block)
+    _require_no_use_of_it(maker, first, later, evidence)
+    if maker.name not in MAKERS:  # a library opens them, at some point of each turn
+        later = [it for it in later if not any(it.place.is_in(turn.loop) for turn in first.place.turns)]
+    _require_no_use_of_the_current_figure(later)
+    if is_shown:
+        _require_no_other_open_figure(first, calls)
+    return [*_reopened(first, calls), *_opened_by_a_library(first, calls)]
+
+
+def _first_turn(maker: Call, calls: list[Call]) -> Call:
+    """The analysis takes each loop twice, so what follows the first turn includes the next."""
+    same = (it for it in calls if it.node is maker.node and it.place.top.code is maker.place.top.code)
+    if found := next((it for it in same if it.place.scope.calls == maker.place.scope.calls), None):
+        return found
+    raise WouldChangeResults(f"only a library calls the code on {line_of(maker.place, maker.node)}")
+
+
+def _is_in_same_run(place: Place, block: Place) -> bool:
+    is_same_turn = place.turns[: len(block.turns)] == block.turns
+    return is_same_turn and any(it.block is block.block and it.scope is block.scope for it in place.chain())
+
+
+def _require_a_figure_in_each_turn(maker: Call, block: Place) -> None:
+    for place in maker.place.chain():
+        if place is not maker.place and isinstance(place.stmt, (ast.If, ast.Match)):
+            raise WouldChangeResults(f"{line_of(maker.place, maker.node)} may open one figure for several turns")
+        if place is block:
+            return
+
+
+def _require_no_use_of_it(maker: Call, first: Call, later: list[Call], evidence: Evidence) -> None:
+    record = evidence.program.record
+    made = [it for it in record.values[maker.node] if it.place and it.place.top.code is maker.place.top.code]
+    of_first_turn = {it for it in made if it.place is first.place}
+    turns = first.place.turns
+    for name, value in record.notebook.variables.items():
+        if _holds(of_first_turn, (it for target in value.objects for it in _kept_in(target))):
+            raise WouldChangeResults(f"`{name}` keeps the figures for later")
+    for call in (it for it in later if last_name(it.node) != "close"):
+        is_in_loop = bool(turns) and call.place.is_in(turns[0].loop)
+        if _holds(of_first_turn if is_in_loop else set(made), filter(None, (call.receiver, *call.arguments))):
+            raise WouldChangeResults(f"{line_of(call.place, call.node)} uses a figure that would then be closed")
+    top = maker.place.top
+    last = top.block[-1]
+    is_displayed = last is not top.stmt and evidence.program.is_displayed(last, top.code)
+    if is_displayed and isinstance(last, ast.Expr) and _holds(set(made), record.values[last.value]):
+        raise WouldChangeResults("the last line of the cell shows a figure that would then be closed")
+
+
+def _holds(figures: set[Value], values: Iterable[Value]) -> bool:
+    """Whether one of the values is one of the figures, a part of it, or a container with it."""
+    found = list(values)
+    seen = set(found)
+    for value in found:
+        if value in figures:
+            return True
+        is_result = value.op == "data" and isinstance(value.node, ast.Call)
+        if not is_result or last_name(value.node) in _GIVE_A_PART:
+            new = {*value.inputs, *_kept_in(value)} - seen
+            seen |= new
+            found += new
+    return False
+
+
+def _kept_in(value: Value) -> list[Value]:
+    """A library's object, such as `PdfPages`, is taken to be done with a figure when its call returns."""
+    return [*value.items, *value.slots.values()] if value.op in ("box", "instance") else []
+
+
+def _require_no_use_of_the_current_figure(later: list[Call]) -> None:
+    """pyplot's functions work on the figure that was opened last, until another is."""
+    pyplot = [it for it in later if it.name.startswith(PYPLOT) and last_name(it.node) not in _NEED_NO_CURRENT_FIGURE]
+    if listing := next((it for it in pyplot if last_name(it.node) in _LIST_FIGURES), None):
+        raise WouldChangeResults(f"{line_of(listing.place, listing.node)} goes through the figures that are open")
+    # Those that come first in the next turn, and first after the loop.
+    firsts = {it.place.turns[:1]: it for it in reversed(pyplot)}.values()
+    for call in firsts:
+        if call.name not in MAKERS:
+            raise WouldChangeResults(f"{line_of(call.place, call.node)} works on a figure that would then be closed")
+
+
+def _require_no_other_open_figure(maker: Call, calls: list[Call]) -> None:
+    """In a notebook, `plt.show()` shows and closes all of them."""
+    before = [it for it in calls[: calls.index(maker)] if it.place.top.code is maker.place.top.code]
+    for call in reversed(before):
+        if last_name(call.node) in ("show", "close"):
+            return
+        if call.name in MAKERS and call.place.turns != maker.place.turns:
+            raise WouldChangeResults(f"the figure from {line_of(call.place, call.node)} would be shown unfinished")
+
+
+def _reopened(maker: Call, calls: list[Call]) -> Iterator[Condition]:
+    """`plt.figure(2)` goes back to that figure if it is open, and otherwise makes an empty one."""
+    for call in calls[calls.index(maker) :]:
+        number = argument(call.node, 0 if last_name(call.node) in ("figure", "sca") else -1, "num")
+        if call.name.startswith(PYPLOT) and number is not None and not _counts_the_turns(number, call, maker):
+            line = line_of(call.place, call.node)
+            yield unless("no figure is drawn on again", f"{line} picks a figure by its number or name")
+
+
+def _opened_by_a_library(maker: Call, calls: list[Call]) -> Iterator[Condition]:
+    """The figures have piled up. So if all turns run the same lines, each opens one before it draws."""
+    if maker.name in MAKERS or not maker.place.turns:
+        return
+    loop, line = maker.place.turns[0].loop, line_of(maker.place, maker.node)
+    inside = [it for it in calls if it.place.is_in(loop) and it.name != "builtins.print"]
+    branches = (place.stmt for it in inside for place in it.place.chain() if place.is_in(loop))
+    is_straight = len(maker.place.turns) == 1 and not any(isinstance(it, (ast.If, ast.Match)) for it in branches)
+    if not is_straight or inside[0].name.startswith(PYPLOT):
+        yield unless(f"each figure that {line} saves is a new one", "the source does not show where it is opened")
+
+
+def _counts_the_turns(number: ast.expr, call: Call, maker: Call) -> bool:
+    """Whether it is `k` in the one loop `for k in range(...)` that opens the figures."""
+    match [it.loop for it in call.place.turns], number:
+        case [ast.For(ast.Name(counter), ast.Call(ast.Name("range")))], ast.Name(name):
+            return name == counter and call.node is maker.node
+    return False
