@@ -87,6 +87,7 @@ def _is_users(frame: FrameType, kinds: Kinds) -> bool:
 
 def _may_have_trained(frames: list[FrameType], kinds: Kinds) -> bool:
     """By the names in the code that these frames have run, and in the user's functions that those stand for."""
+    frames = [it for it in frames if _is_users(it, kinds) or not _only_passes_on(it)]
     first = next((at for at, it in enumerate(frames) if _is_users(it, kinds)), len(frames))
     frames = frames[first:]
     if any(not _is_users(it, kinds) for it in frames[: _last_of_users(frames, kinds)]):
@@ -104,6 +105,13 @@ def _may_have_trained(frames: list[FrameType], kinds: Kinds) -> bool:
             for function in _functions_of(namespace.get(name), kinds):
                 pending += [(it, function.__globals__) for it in _names_in(function.__code__)]
     return False
+
+
+def _only_passes_on(frame: FrameType) -> bool:
+    """A magic such as `%%time`, or a decorator such as `torch.no_grad()`."""
+    code = frame.f_code
+    is_decorator = not code.co_argcount and bool(code.co_flags & inspect.CO_VARARGS)
+    return is_decorator or package_of(frame) == "IPython"
 
 
 def _last_of_users(frames: list[FrameType], kinds: Kinds) -> int:

@@ -175,11 +175,13 @@ def main():
         "net = Net(1); net.load_state_dict(nn.Linear(1024, 1024).state_dict())",
         "net = Net(1); net.to('cuda:99')",
         "Net(1).to('cuda:99'); practised()",
+        "torch.no_grad()(lambda: Net(1).to('cuda:99'))()",
     ],
 )
-def test_free_drops_a_model_whose_making_failed(notebook, body):
+@pytest.mark.parametrize("cell", ["main()", "%%time\nmain()"])
+def test_free_drops_a_model_whose_making_failed(notebook, body, cell):
     notebook.play(SETUP, DATA, MAKING.format(body))
-    assert notebook.run("main()").error
+    assert notebook.run(cell).error
     shown = notebook.ok("%gpumem free").shown
     assert "Kept" not in shown and float(re.search(r"RAM: ([\d.]+) MiB freed", shown)[1]) > 3.5
 
