@@ -27,6 +27,7 @@ _SAMPLED_KEYS = 16
 _DEEPEST_WEIGHTS = 4  # dicts within dicts, as in `checkpoint["state"]["params"]["Dense_0"]`
 
 _bases = type.__dict__["__mro__"].__get__
+_module = type.__dict__["__module__"].__get__
 
 
 def is_estimator_class(cls: type) -> bool:
@@ -84,7 +85,10 @@ def _is_array(value: object) -> bool:
 
 
 def _is_extension_of(package: str, cls: type) -> bool:
-    module = class_variables(cls).get("__module__")
+    try:
+        module = _module(cls)
+    except AttributeError:  # the class names none
+        return False
     last = module.rpartition(".")[2] if type(module) is str else ""
     return last != package and package in last.split("_")
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from itertools import compress, islice
 from typing import Any, NamedTuple
 
+from jupyter_gpumem.probes.scan.estimators import is_estimator_class
 from jupyter_gpumem.probes.scan.kinds import Form, Kind, Kinds
 
 _SAMPLE, _WIDE_SAMPLE = 32, 512
@@ -77,8 +78,9 @@ def scaled(sizes: list[float], length: int) -> int:
 
 
 def item_sizes(picked: list[Any], kinds: Kinds) -> list[float] | None:
-    """The estimated bytes of each, or None if they lead to tensors or arrays."""
+    """The estimated bytes of each, or None if they lead to tensors, arrays or models."""
     sizes, visited = [0.0] * len(picked), 0
+    checked: set[int] = set()  # ids of the classes that are no estimator's
     pending: list[tuple[list[Any], float, int | None]] = [(picked, 1.0, None)]
     while pending:
         items, scale, owner = pending.pop()
@@ -95,6 +97,9 @@ def item_sizes(picked: list[Any], kinds: Kinds) -> list[float] | None:
             elif kind.form in _PLAIN:
                 sizes[at] += weight * own_size(item, kind)
                 if kind.form is Form.OBJECT:
+                    if id(type(item)) not in checked and is_estimator_class(type(item)):
+                        return None
+                    checked.add(id(type(item)))
                     pending.append((gc.get_referents(item), weight, at))
                 elif inner := sample(item, kind):
                     pending.append((inner, weight * kind.base.__len__(item) / len(inner), at))

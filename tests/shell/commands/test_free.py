@@ -129,6 +129,11 @@ def test_free_keeps_weights_and_the_checkpoint_around_them(notebook, code):
     assert notebook.value("id(model) == identity")
 
 
+def test_free_finds_a_model_in_a_table_of_results(notebook):
+    notebook.play(SETUP, DATA, "use('pandas.DataFrame')(dict(model=[watched(Mean().fit(X, y))], score=[0.5]))")
+    assert "the Mean in `Out[4]`" in notebook.ok("%gpumem free").shown and notebook.value("alive() is not None")
+
+
 def test_free_keeps_nothing_that_is_unfitted_or_that_a_variable_has(notebook):
     needs("sklearn")
     shown_only = [PIPELINE, "pipe[-1]", "pipe", "net.state_dict()", "dict(x=np.ones(9), y=np.ones(9), weight=y * 2)"]
@@ -136,15 +141,17 @@ def test_free_keeps_nothing_that_is_unfitted_or_that_a_variable_has(notebook):
     assert "Kept" not in notebook.ok("%gpumem free").shown and notebook.value("len(Out)") == 0
 
 
-@pytest.mark.parametrize(
-    "model",
-    ["use('sklearn.ensemble.ExtraTreesClassifier')(200)", "use('sklearn.neighbors.KDTree')"],
-    ids=["forest", "kd"],
-)
-def test_the_size_of_a_tree_is_that_of_its_arrays(notebook, model):
+TREES = {
+    "forest": "use('sklearn.ensemble.ExtraTreesClassifier')(200).fit(X, y % 20)",
+    "boosting": "use('sklearn.ensemble.GradientBoostingRegressor')(max_depth=None, learning_rate=0.01).fit(X, y)",
+    "neighbours": "use('sklearn.neighbors.KDTree')(np.tile(X, (1000, 1)))",
+}
+
+
+@pytest.mark.parametrize("name", TREES)
+def test_the_size_of_a_tree_is_that_of_its_arrays(notebook, name):
     needs("sklearn")
-    make = f"{model}(np.tile(X, (1000, 1)))" if "KDTree" in model else f"{model}.fit(X, y % 20)"
-    report = notebook.play(SETUP, DATA, f"import pickle\nmodel = {make}", "%gpumem").report
+    report = notebook.play(SETUP, DATA, f"import pickle\nmodel = {TREES[name]}", "%gpumem").report
     holder = next(it for it in report["holders"] if it["path"] == "model")
     assert holder["bytes"] == pytest.approx(notebook.value("len(pickle.dumps(model))"), rel=0.05)
 
