@@ -4,7 +4,8 @@
 
 Slicing copies nothing. `tokens[:, 0]` is a window onto the memory of `tokens`, all of which stays as long as the window
 does. `.detach()` and `.numpy()` share it too, and so does `.cpu()` for a tensor that is there already. The same holds
-for slices of NumPy arrays, and for rows and columns taken from a pandas frame.
+for slices of NumPy arrays, and for rows and columns taken from a pandas frame. A slice of a Series of texts or
+other objects keeps every one of them.
 
 ## Example
 
@@ -20,12 +21,14 @@ with torch.no_grad():
         features.append(model(batch)[:, 0].clone())
 ```
 
-For NumPy and pandas it is `.copy()`.
+For NumPy and pandas it is `.copy()`. From pandas 3, a column of text lives in Arrow, and `.copy()` still shares it.
+Reversing the rows does copy them, so the edit reverses them twice: `.iloc[::-1].iloc[::-1].copy()`.
 
 ## When results change
 
 The numbers stay the same. A copy no longer follows later writes to its base, nor the base those to the copy.
-If the code makes any, the fix names the line and promises nothing.
+If the code changes the whole of either, the fix says that results change. If it writes to a part, the fix names the
+line and promises nothing.
 
 ## False alarms
 
@@ -64,7 +67,8 @@ _MOST_PARTS = 200
 _FEWEST_PILED = 3
 _SEQUENCES = ("chunk", "split", "unbind")
 _ARRAYS = ("DataFrame", "Series", "Tensor", "ndarray")
-_COPY = {"tensor": ".clone()", "array": ".copy()"}
+_COPY = {"tensor": ".clone()", "array": ".copy()", "arrow": ".iloc[::-1].iloc[::-1].copy()"}
+_ARROW = " Plain `.copy()` would go on sharing text that pandas keeps in Arrow, and reversing the rows twice does not."
 
 Group = list[tuple[int, Holding]]
 
@@ -127,11 +131,12 @@ def _claim(stores: list[Value], group: Group, evidence: Evidence) -> Claim:
     is_leftover = store is None or store.place is None or (bool(store.place.turns) and lead.length is None)
     is_sure = is_pile or (not is_leftover and size >= 2 * max(needed, evidence.warn_above))
     verb = "kept" if evidence.snapshot.running else "keeps"
+    why = "A slice is a view: it keeps all of the tensor or array that it was taken from."
     finding = Finding(
         CODE,
         "warning" if is_sure else "note",
         f"`{path}` {verb} {format_size(size + needed)} {on_device(device)} alive, and uses {format_size(needed)}",
-        "A slice is a view: it keeps all of the tensor or array that it was taken from.",
+        why + _ARROW if any("arrow" in it.view_kinds for it in holdings) else why,
         size,
         device,
         path,
@@ -151,6 +156,10 @@ def _where_sliced(store: Value) -> Location | None:
 
 def _fix(stores: list[Value], group: Group, evidence: Evidence) -> Fix:
     kinds = {kind for _, it in group for kind in it.view_kinds}
+    if "arrow" in kinds:
+        if not all(it.kind in ("DataFrame", "Series") for _, it in group) and not _is_from_pandas(stores):
+            return offer("Store a copy of the part. `take()` makes one of Arrow's data, where `slice()` does not")
+        kinds = {"arrow"}  # whose copy also serves for the columns of numbers
     has_graph = any(it.graph for _, it in group)
     is_filled = all(it.place and it.place.turns for it in stores)
     is_flat = all(it.kind in _ARRAYS or (is_filled and it.arrays == it.length) for _, it in group)
@@ -176,6 +185,11 @@ def _fix(stores: list[Value], group: Group, evidence: Evidence) -> Fix:
     except CannotRewrite as refusal:
         title = f"Store a copy of the part, with {' or '.join(f'`{_COPY[it]}`' for it in sorted(kinds))}"
         return offer(title, doubt("they stay the same if nothing writes to either afterwards"), refusal=refusal)
+
+
+def _is_from_pandas(stores: list[Value]) -> bool:
+    nodes = (it.node for store in stores for leaf in _leaves(store) for it in _chain(leaf))
+    return any(last_name(getattr(it, "value", it)) in ("head", "iloc", "loc", "tail") for it in nodes)
 
 
 def _with_their_stores(values: list[Value], stores: list[Value], evidence: Evidence) -> Iterator[tuple[Value, int]]:

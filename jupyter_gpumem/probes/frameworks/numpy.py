@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from mmap import mmap
 from typing import Any
 
@@ -12,6 +13,7 @@ from jupyter_gpumem.model.report import RAM
 from jupyter_gpumem.probes.contents import Deadline, equal_arrays, narrower_array
 from jupyter_gpumem.probes.scan import plain_data
 from jupyter_gpumem.probes.scan.kinds import Form, Kind, LibraryType, Storage, buffer_address
+from jupyter_gpumem.probes.scan.ledger import Role
 from jupyter_gpumem.probes.scan.position import Position
 from jupyter_gpumem.probes.scan.reader import Describer, Reader
 from jupyter_gpumem.probes.scan.walk import Walk
@@ -62,8 +64,8 @@ def _array(walk: Walk, array: Any, kind: Kind, position: Position) -> None:
         storages = _extent(owner, ndarray)
         if base is not None:  # a window view, for one, has its array behind a plain object
             walk.unnamed([base], position)
-        if storages and ndarray.dtype.__get__(owner).kind == "O" and walk.is_first_visit(owner):
-            ledger.hold_scattered(tally, id(owner), _objects_in(walk, owner, ndarray, position))
+        if storages and ndarray.dtype.__get__(owner).kind == "O":
+            _hold_objects(walk, array, owner, ndarray, position)
     for storage in storages:
         ledger.hold(tally, storage, position.role, min(viewed, storage[1]), "array")
 
@@ -81,14 +83,36 @@ def _extent(array: Any, ndarray: Any) -> list[Storage]:
     return [(address, size, RAM)]
 
 
-def _objects_in(walk: Walk, array: Any, ndarray: Any, position: Position) -> int:
-    """The size of an object array's plain items. Items that are not plain are queued instead."""
-    length = ndarray.size.__get__(array)
-    picked = [ndarray.item(array, index) for index in range(0, length, max(1, length // _SAMPLE))]
-    sizes = plain_data.item_sizes(picked, walk.kinds)
-    if sizes is None:
-        walk.unnamed((ndarray.item(array, index) for index in range(length)), position._replace(item=None))
-    return plain_data.scaled(sizes or [], length)
+def _hold_objects(walk: Walk, array: Any, owner: Any, ndarray: Any, position: Position) -> None:
+    """An array of objects keeps all the items of its `owner`, also those that it does not show."""
+    ledger, tally = walk.ledger, position.tally
+    shown, length = ndarray.size.__get__(array), ndarray.size.__get__(owner)
+    key = -id(owner)  # of a block whose addresses are not known
+    if key not in ledger.blocks:
+        picked = [ndarray.item(owner, index) for index in range(0, length, max(1, length // _SAMPLE))]
+        sizes = plain_data.item_sizes(picked, walk.kinds)
+        ledger.add(key, plain_data.scaled(sizes or [], length), RAM, Role.OTHER)
+        if sizes is None and shown < length:
+            walk.unnamed(_out_of_view(walk, owner, ndarray, position), position._replace(item=None))
+    if size := ledger.blocks[key][0]:
+        tally.blocks[key] = min(size, tally.blocks.get(key, 0) + size * shown // length)
+    elif walk.is_first_visit(array):  # its items lead to tensors or arrays, so no sample stands for them
+        walk.unnamed(_items(array if shown < length else owner, ndarray), position._replace(item=None))
+
+
+def _items(array: Any, ndarray: Any) -> Iterator[Any]:
+    return (ndarray.item(array, index) for index in range(ndarray.size.__get__(array)))
+
+
+def _out_of_view(walk: Walk, owner: Any, ndarray: Any, position: Position) -> Iterator[object]:
+    """Enters the items that are arrays as kept but not shown. The walk gets None for those, and so keeps its pace."""
+    for item in _items(owner, ndarray):
+        if type(item) is ndarray and item.base is None and not item.dtype.hasobject:
+            for storage in _extent(item, ndarray):
+                walk.ledger.hold(position.tally, storage, position.role, viewed=0, view="array")
+            yield None
+        else:
+            yield item
 
 
 READER = NumpyReader

@@ -45,11 +45,22 @@ def _is_extension(data_type: object) -> bool:
 
 def _array(walk: Walk, array: Any, kind: Kind, position: Position) -> None:
     position.tally.arrays += 1
-    for buffer in kind.base.buffers(array):
-        if buffer is not None:
-            _buffer(walk, buffer, kind, position)
+    share = _share_in_view(array)
+    for buffer in (it for it in kind.base.buffers(array) if it is not None):
+        for storage in _storages(buffer):
+            # A buffer that cannot be written may map a file, whose other pages the system can drop.
+            viewed = round(storage[1] * share) if buffer.is_mutable else None
+            walk.ledger.hold(position.tally, storage, position.role, viewed, "arrow")
     if type(array) is sys.modules["pyarrow"].DictionaryArray:
         walk.unnamed([array.dictionary], position)
+
+
+def _share_in_view(array: Any) -> float:
+    """A slice of a column of text, which pandas 3 keeps in Arrow, has the buffers of the whole column."""
+    arrow = sys.modules["pyarrow"]
+    if type(array) not in (arrow.StringArray, arrow.LargeStringArray) or not getattr(array, "is_cpu", True):
+        return 1.0
+    return float(array.nbytes / max(1, array.get_total_buffer_size()))
 
 
 def _buffer(walk: Walk, buffer: Any, kind: Kind, position: Position) -> None:

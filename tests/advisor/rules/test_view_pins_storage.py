@@ -37,6 +37,16 @@ VIEWS = {
         sample = table[:100]  # <-
         del table
         """),
+    "a Series of objects": ("first", "first.str.len().tolist()", "texts.iloc[:10].copy()", """
+        texts = pd.Series([str(k) * 200 for k in range(30_000)], dtype=object)
+        first = texts.iloc[:10]  # <-
+        del texts
+        """),
+    "a Series of arrays": ("first", "first.tolist()", "images.iloc[:5].copy()", """
+        images = pd.Series([np.full((64, 64), k / 7) for k in range(800)])
+        first = images.iloc[:5]  # <-
+        del images
+        """),
     "rows of frames": ("tops", "[it.values.copy() for it in tops]", "frame.iloc[:5].copy()", """
         tops = []
         for seed in range(16):
@@ -59,9 +69,43 @@ def test_a_view_is_reported_when_a_later_cell_deletes_its_base(notebook):
     only_finding(played, "view-pins-storage", "column")
 
 
-def test_no_promise_when_the_base_is_written_to(notebook):
-    played = notebook.play(SETUP, evaluating("rows = []", "rows.append(wide[0])", "wide.relu_()"))
-    assert played.first["fixes"][0]["keeps_results"] is None
+@pytest.mark.parametrize(
+    ("write", "says", "is_same"),
+    [
+        ("wide.relu_()", False, False),
+        ("wide *= 2", False, False),
+        ("wide[0] = 1", None, False),
+        ("wide[9] = 1", None, True),
+    ],
+)
+def test_no_promise_when_the_base_is_written_to(notebook, write, says, is_same):
+    played = notebook.play(SETUP, evaluating("rows = []", "rows.append(wide[0])", write))
+    fix, before = played.first["fixes"][0], notebook.value("_fingerprint(rows)")
+    assert fix["keeps_results"] is says and "line 6 of cell [3]" in fix["reason"]
+    notebook.play_fixed(played, fix)
+    assert (notebook.value("_fingerprint(rows)") == before) == is_same
+
+
+@pytest.mark.parametrize(
+    "whole",
+    [
+        "pd.Series([str(k) * 200 for k in range(30_000)], dtype=object)",
+        "pd.Series([str(k) * 200 for k in range(30_000)])",
+        "pd.Series([np.ones((64, 64)) for k in range(800)])",
+    ],
+)
+def test_slices_of_objects_cost_nothing_beside_the_whole_or_the_rest(notebook, whole):
+    cells = f"first = None\nwhole = {whole}\nfirst = whole.iloc[:10]", "rest = whole.iloc[10:]\ndel whole"
+    assert notebook.play(SETUP, *(f"%%gpumem\n{it}" for it in cells)).warnings == []
+
+
+@pytest.mark.parametrize("part", ["reviews.head(10)", "reviews['text'].iloc[:10]"])
+def test_text_in_arrow_gets_a_copy_that_frees_it(live_notebook, part):
+    pytest.importorskip("pyarrow")
+    texts = "pd.array([str(k) * 200 for k in range(30_000)], 'string[pyarrow]')"
+    cell = f"%%gpumem\nreviews = pd.DataFrame({{'text': {texts}, 'stars': 3}})\nfirst = {part}  # <-\ndel reviews"
+    played = live_notebook.play(SETUP, cell)
+    live_notebook.check_fix(played, "view-pins-storage", "first", "[ord(it) for it in first.to_csv()]")
 
 
 def test_a_warning_outlives_an_unrelated_failure(notebook):
