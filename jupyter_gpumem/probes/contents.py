@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from jupyter_gpumem.model.facts.contents import Narrowing
@@ -22,6 +22,8 @@ _INTEGERS = (
 )
 _EXACT_IN_FLOAT32 = 2**24  # above it, ids and timestamps would merge
 _SMALLEST_IN_FLOAT32 = 1e-30
+_LEAST_RELATIVE_GAP = 2**-17  # between neighbours, of which float32's rounding then takes about a hundredth
+_SORTED_PIECES = 4
 
 
 class OutOfTime(Exception):
@@ -43,20 +45,36 @@ class Deadline:
             raise OutOfTime
 
 
-def narrower_number(
-    dtype: str, item_bytes: int, length: int, ranges: Iterable[tuple[float, float]], is_whole: bool = False
-) -> Narrowing | None:
-    """`ranges` has the least and the greatest value of each piece, or NaN for one that has none."""
-    if dtype != "float64" and not (dtype in ("int64", "int32", "uint64", "uint32") and length):
+def narrower_integer(dtype: str, item_bytes: int, length: int, ranges: Iterable[tuple[int, int]]) -> Narrowing | None:
+    """`ranges` has the least and the greatest value of each piece."""
+    if dtype not in ("int64", "int32", "uint64", "uint32") or not length:
         return None
-    ends = [it for pair in ranges for it in pair if not math.isnan(it)]
+    ends = [it for pair in ranges for it in pair]
     low, high = min(ends, default=0), max(ends, default=0)
-    if dtype == "float64":
-        largest = max(-low, high)
-        fits = largest == 0 or _SMALLEST_IN_FLOAT32 < largest <= _EXACT_IN_FLOAT32
-        return Narrowing(dtype, "float32", 4 * length, is_whole=is_whole) if fits else None
     fitting = (it for it in _INTEGERS if it[2] <= low and high < it[3] and it[1] < item_bytes)
     return next((Narrowing(dtype, name, (item_bytes - size) * length) for name, size, _, _ in fitting), None)
+
+
+def narrower_float(length: int, parts: Iterable[Any], ordered: Callable[[Any], Any]) -> Narrowing | None:
+    """For float64 in pieces, which are arrays, tensors or polars' series. `ordered` sorts one.
+
+    Sorting is slow, so only some pieces are searched for close values. Values on a fine grid show in any of them.
+    """
+    stride, is_crowded, piece = max(1, length // PIECE // _SORTED_PIECES), False, None
+    for number, piece in enumerate(parts):
+        size = abs(piece)
+        if ((size > _EXACT_IN_FLOAT32) | ((size < _SMALLEST_IN_FLOAT32) & (size > 0))).any():
+            return None
+        if number % stride == 0 and not is_crowded:
+            is_crowded = _has_close_values(ordered(piece))
+    if piece is not None and not is_crowded:  # the last has the latest timestamps
+        is_crowded = _has_close_values(ordered(piece))
+    return Narrowing("float64", "float32", 4 * length, is_crowded=is_crowded)
+
+
+def _has_close_values(ordered: Any) -> bool:
+    gaps = ordered[1:] - ordered[:-1]
+    return bool(((gaps > 0) & (gaps < abs(ordered[1:]) * _LEAST_RELATIVE_GAP)).any())
 
 
 def as_category(
@@ -76,15 +94,14 @@ def as_category(
 def narrower_array(array: Any, deadline: Deadline) -> Narrowing | None:
     """For a plain NumPy array, which is also what pandas and torch keep their numbers in."""
     numpy = sys.modules["numpy"]
+    parts = (it for (it,) in pieces(deadline, array))
+    if array.dtype.name != "float64":
+        ranges = ((it.min().item(), it.max().item()) for it in parts)
+        return narrower_integer(array.dtype.name, array.itemsize, array.size, ranges)
     with numpy.errstate(all="ignore"):
-        ranges = ((numpy.fmin.reduce(it).item(), numpy.fmax.reduce(it).item()) for (it,) in pieces(deadline, array))
-        found = narrower_number(array.dtype.name, array.itemsize, array.size, ranges)
-        if (
-            found
-            and found.dtype == "float64"
-            and all((it == numpy.rint(it)).all() for (it,) in pieces(deadline, array))
-        ):
-            return Narrowing(found.dtype, found.narrower, found.saved_bytes, is_whole=True)
+        found = narrower_float(array.size, parts, numpy.sort)
+        if found and all((it == numpy.rint(it)).all() for (it,) in pieces(deadline, array)):
+            return replace(found, is_whole=True)
     return found
 
 

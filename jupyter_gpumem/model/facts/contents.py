@@ -15,6 +15,7 @@ class Narrowing:
     column: str | int | None = None
     position: int = 0  # of that column
     is_whole: bool = False  # its floats are all whole numbers
+    is_crowded: bool = False  # some of its floats are too close together for float32 to keep them apart
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from typing import Any
 from jupyter_gpumem.model.facts.contents import Narrowing
 from jupyter_gpumem.model.facts.values import Array, Described
 from jupyter_gpumem.model.report import RAM
-from jupyter_gpumem.probes.contents import Deadline, as_category, narrower_number
+from jupyter_gpumem.probes.contents import Deadline, as_category, narrower_float, narrower_integer
 from jupyter_gpumem.probes.scan.kinds import Form, Kind, LibraryType, variables_of
 from jupyter_gpumem.probes.scan.position import Position
 from jupyter_gpumem.probes.scan.reader import Describer, Reader
@@ -47,8 +47,10 @@ def _narrower(column: Any, deadline: Deadline) -> Narrowing | None:
     if name == "string":  # the characters are left out, since short texts lie inside their views
         distinct = (it.unique().to_list() for it in pieces)
         return as_category(name, _VIEW_BYTES * len(column), len(column), distinct, _CODE_BYTES)
+    if name == "float64":  # to polars, NaN is the greatest number
+        return narrower_float(len(column), (it.drop_nulls().drop_nans() for it in pieces), lambda it: it.sort())
     ranges = ((it.min(), it.max()) for it in pieces if it.null_count() < len(it))
-    return narrower_number(name, 8 if name.endswith("64") else 4, len(column), ranges)
+    return narrower_integer(name, 8 if name.endswith("64") else 4, len(column), ranges)
 
 
 def _frame(walk: Walk, frame: object, kind: Kind, position: Position) -> None:

@@ -27,8 +27,21 @@ for a `%gpumem` command, and when RAM has run out. What cannot be read within a 
 
 ## When results change
 
-float32 keeps about 7 digits. A narrow integer holds today's values, but can overflow in later arithmetic, or with other
-data. A category refuses a text that it has not seen, and `groupby` may list categories that no row has.
+A narrow integer overflows without a word: in int8, 100 times 100 is 16. float32 keeps about 7 digits, which an offset
+or a difference can use up. A category has no order, refuses a text that it has not seen, and gives `groupby` groups
+that no row has. So an edit is offered only for the array or the columns whose every use so far is one of these:
+
+| For | Uses that survive |
+|---|---|
+| Any type | Showing it, its size, picking rows or columns, `head`, `copy`, `dropna`, `describe`, `isna` |
+| Integers | Comparisons, `sum`, `mean`, `min`, `max`, dividing by a number, converting to a wide type |
+| float32 | Filling an array, scaling by a number, `min`, `max`, the `sum` or `mean` of all, converting to float32 |
+| Categories | `==`, `!=`, `isin`, `nunique` |
+
+The values are followed through other names, your own functions and later cells. After any other use, and in polars
+after nearly any, the finding gives the saving and names the line, but has no edit. There is none either where a later
+line has replaced values, such as 999 for "unknown", or where floats lie too close together for float32, as timestamps
+and ids do. Arithmetic that you write after the edit runs in the narrow type, and other data may not fit it.
 
 ## False alarms
 
@@ -44,26 +57,17 @@ from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.growth import changed_roots
-from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.program import locate
-from jupyter_gpumem.advisor.phrases import listed
-from jupyter_gpumem.advisor.proof.conditions import doubt, offer
 from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule, recalled
-from jupyter_gpumem.advisor.rules.wide_dtype.edits import MOST_COLUMNS, conversion, narrow, origin_of
-from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.rules.wide_dtype.edits import origin_of
+from jupyter_gpumem.advisor.rules.wide_dtype.fix import column_name, narrowing_fix
 from jupyter_gpumem.model.facts.contents import Contents, Narrowing
-from jupyter_gpumem.model.masking import masked_code
 from jupyter_gpumem.model.report import Finding
 from jupyter_gpumem.model.sizes import format_size
 
 CODE = "wide-dtype"
 
 _MOST_LINES = 12
-_RISKS = {
-    "float32": "float32 rounds to about 7 digits",
-    "category": "a category takes no new text",
-    "int": "a narrow integer can overflow in later arithmetic",
-}
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
@@ -92,16 +96,6 @@ def _finding(at: int, contents: Contents, saved: int, evidence: Evidence) -> Fin
     size = holding.owned_bytes
     wish = "with narrower types" if is_frame else f"as {first.narrower}"
     message = f"`{holding.path}` takes {format_size(size)}{f' as {first.dtype}' * (not is_frame)}"
-    kinds = {"int" if "int" in it.narrower else it.narrower for it in contents.narrowings}
-    condition = doubt(listed([risk for kind, risk in _RISKS.items() if kind in kinds]))
-    title = "Give the columns narrower types" if is_frame else f"Make it {first.narrower}"
-    in_place = f"{holding.path} = {holding.path}{conversion(contents)}"
-    try:
-        narrow(draft := Draft(evidence), origin, contents)
-        fix = draft.fix(title, condition, holders=[at], in_place=[in_place])
-    except CannotRewrite as refusal:
-        is_short = len(contents.narrowings) <= MOST_COLUMNS
-        fix = offer(title, condition, run=in_place if is_short else None, refusal=refusal)
     place = origin.widening or origin.store
     return Finding(
         CODE,
@@ -111,7 +105,7 @@ def _finding(at: int, contents: Contents, saved: int, evidence: Evidence) -> Fin
         saved,
         holder=holding.path,
         location=locate(place.place, place.node) if place else None,
-        fixes=(fix,),
+        fixes=(narrowing_fix(evidence, at, origin, contents),),
         is_minor=True,
     )
 
@@ -122,13 +116,10 @@ def _of_array(narrowing: Narrowing) -> str:
 
 
 def _by_column(contents: Contents) -> str:
-    """A name that is not one word may be data, as in a pivot table."""
     columns = sorted(contents.narrowings, key=lambda it: -it.saved_bytes)
     lines = ["Every row was read. The saving by column:"]
     for it in columns[:_MOST_LINES]:
-        name = str(it.column)
-        name = name if name.isidentifier() and masked_code(name) == name else f"column {it.position + 1}"
-        lines.append(f"{name}: {it.dtype} to {it.narrower}, {format_size(it.saved_bytes)}")
+        lines.append(f"{column_name(it)}: {it.dtype} to {it.narrower}, {format_size(it.saved_bytes)}")
     rest = Counter[str]()
     for it in columns[_MOST_LINES:]:
         rest[f"{it.dtype} to {it.narrower}"] += it.saved_bytes

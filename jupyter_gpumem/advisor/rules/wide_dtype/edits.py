@@ -7,20 +7,23 @@ import json
 from typing import NamedTuple
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.value_uses import uses_in
 from jupyter_gpumem.advisor.fixes.arguments import replace_node, set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Place, Value
+from jupyter_gpumem.advisor.proof.data.narrowing import is_moderate
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import argument, is_call_of, keyword, last_name, words
+from jupyter_gpumem.advisor.source.syntax import argument, is_call_of, last_name, words
 from jupyter_gpumem.model.facts.contents import Contents
 from jupyter_gpumem.model.holdings import Holding
 
 MOST_COLUMNS = 60
 
 # With the number of arguments that may come before `dtype`.
-_MAKERS = {"arange": 3, "array": 1, "asarray": 1, "empty": 1, "eye": 3, "full": 2, "genfromtxt": 1, "identity": 1}
+_MAKERS = {"array": 1, "asarray": 1, "empty": 1, "eye": 3, "full": 2, "genfromtxt": 1, "identity": 1}
 _MAKERS |= {"loadtxt": 1, "ones": 1, "zeros": 1}
 _READERS = words("read_csv read_table")
+_CHANGE_COLUMNS = words("converters new_columns schema")
 _KEEP_THE_TYPE = words("copy flatten ravel reshape squeeze swapaxes transpose")
 _DEEPEST = 12
 
@@ -28,12 +31,14 @@ _DEEPEST = 12
 class Site(NamedTuple):
     place: Place
     node: ast.expr
+    is_shifted: bool = False  # more than a moderate factor lies between it and the variable, such as an offset
 
 
 class Origin(NamedTuple):
     store: Site | None = None  # the value that was assigned to it
     widening: Site | None = None  # within that, or behind it, with no change of type in between
     is_intended: bool = False  # its maker was given the type
+    value: Value | None = None  # the store, as the flow analysis has it
 
 
 def origin_of(holding: Holding, evidence: Evidence) -> Origin:
@@ -43,8 +48,18 @@ def origin_of(holding: Holding, evidence: Evidence) -> Origin:
         return Origin()
     site = Site(store.place, store.detail)
     widening = _widening(site, evidence, 0)
-    is_made = widening is not None and is_call_of(widening.node, *_MAKERS)
-    return Origin(site, widening, is_made and widening is not None and _is_given_a_type(widening.node))
+    return Origin(site, widening, widening is not None and _is_given_a_type(widening.node), store)
+
+
+def runs_once(node: ast.expr, evidence: Evidence) -> bool:
+    """In each run of its cell, and always. Else an edit of it would also narrow values that were not read."""
+    statement = uses_in(evidence).place_of(node)
+    if statement is None or statement.turns or statement.scope.supposed:
+        return False
+    if any(hasattr(it.stmt, "orelse") or isinstance(it.stmt, ast.Match) for it in statement.chain()):
+        return False
+    runs = [it for it in evidence.program.record.reads if it.text == statement.top.code.text]
+    return 0 < len(evidence.program.record.values.get(node, ())) <= len(runs)
 
 
 def _is_plain_assignment(store: Value) -> bool:
@@ -58,7 +73,8 @@ def _is_plain_assignment(store: Value) -> bool:
 
 
 def _is_given_a_type(node: ast.expr) -> bool:
-    return isinstance(node, ast.Call) and argument(node, _MAKERS[last_name(node)], "dtype") is not None
+    at = {**_MAKERS, "arange": 3}.get(last_name(node))
+    return isinstance(node, ast.Call) and at is not None and argument(node, at, "dtype") is not None
 
 
 def _widening(site: Site, evidence: Evidence, depth: int) -> Site | None:
@@ -71,12 +87,14 @@ def _widening(site: Site, evidence: Evidence, depth: int) -> Site | None:
             earlier = inside(left)
             # `np.array(images) / 255` gets its type from the division.
             is_cast = earlier is not None and not is_call_of(earlier.node, "array", "asarray", "arange", "full")
-            return earlier if is_cast or not widens else site
+            found = earlier if is_cast or not widens else site
+            only_scales = isinstance(operator, (ast.Mult, ast.Div)) and is_moderate(node.right)
+            return found if found is None or only_scales else found._replace(is_shifted=True)
         case ast.Subscript(owner) | ast.Attribute(owner, "T"):
             return inside(owner)
         case ast.Call(ast.Attribute(owner, name)) if name in _KEEP_THE_TYPE:
             return inside(owner)
-        case ast.Call() if is_call_of(node, "astype", "double", *_MAKERS, *_READERS):
+        case ast.Call() if is_call_of(node, "arange", "astype", "double", *_MAKERS, *_READERS):
             return site
         case ast.Call() if depth < _DEEPEST:  # one of the user's functions, with one way out
             scopes = [it for it in evidence.program.record.scopes.get(last_name(node), []) if it.calls[-1:] == (node,)]
@@ -106,8 +124,7 @@ def _types(contents: Contents) -> str:
 
 
 def narrow(draft: Draft, origin: Origin, contents: Contents) -> None:
-    if origin.store is None:
-        raise CannotRewrite("the source does not show where it is made")
+    assert origin.store is not None
     if len(contents.narrowings) > MOST_COLUMNS:
         raise CannotRewrite("it has too many columns to name each")
     if contents.library == "polars" and not draft.program.is_imported(origin.store.place, "pl", "polars"):
@@ -121,14 +138,16 @@ def _narrow_at(draft: Draft, site: Site, store: Site, contents: Contents) -> boo
     node, types = site.node, _types(contents)
     if contents.narrowings[0].column is not None:
         name = "schema_overrides" if contents.library == "polars" else "dtype"
-        if not (isinstance(node, ast.Call) and is_call_of(node, *_READERS) and node is store.node) or keyword(
-            node, name
-        ):
+        if not (isinstance(node, ast.Call) and is_call_of(node, *_READERS) and node is store.node):
+            return False
+        if any(it.arg in (name, None, *_CHANGE_COLUMNS) for it in node.keywords):
             return False
         set_keyword(draft.at(site.place), node, name, types)
         return True
-    # Only the result's range is known, and an integer on the way to it may be larger.
-    if contents.narrowings[0].narrower != "float32" and node is not store.node:
+    # Only the result's values were read. On the way to it an integer may be larger, or a float before an offset.
+    if site.is_shifted or (contents.narrowings[0].narrower != "float32" and node is not store.node):
+        return False
+    if not runs_once(node, draft.evidence):
         return False
     if contents.library == "torch" and not is_call_of(node, "double"):
         return False

@@ -7,7 +7,7 @@ from typing import Any
 
 from jupyter_gpumem.model.facts.contents import Narrowing
 from jupyter_gpumem.model.report import RAM
-from jupyter_gpumem.probes.contents import Deadline, narrower_number
+from jupyter_gpumem.probes.contents import Deadline, narrower_float
 from jupyter_gpumem.probes.frameworks.torch.access import Torch
 from jupyter_gpumem.probes.frameworks.torch.descriptions import layers_of
 from jupyter_gpumem.probes.scan.kinds import Kinds, table
@@ -19,10 +19,9 @@ def narrowings(tensor: Any, torch: Torch, deadline: Deadline) -> list[Narrowing]
     """Only of floats, since torch wants int64 for indices and labels."""
     if (flat := _flat(tensor, torch)) is None or torch.requires_grad(tensor):
         return None
-    ends = (flat[it].aminmax() for it in deadline.slices(len(flat), _PIECE))
-    # A NaN hides the range of its piece, which is then taken not to fit.
-    ranges = ((low.item(), high.item()) if not low.isnan() else (0, float("inf")) for low, high in ends)
-    found = narrower_number("float64", 8, len(flat), ranges) if torch.array(tensor).dtype == "float64" else None
+    if torch.array(tensor).dtype != "float64":
+        return []
+    found = narrower_float(len(flat), (flat[it] for it in deadline.slices(len(flat))), lambda it: it.sort().values)
     return [found] if found else []
 
 

@@ -1,0 +1,185 @@
+"""Where the code does something with a value, under whatever name, and through whatever functions and containers."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence, once
+from jupyter_gpumem.advisor.flow.machine import Record
+from jupyter_gpumem.advisor.flow.values import Function, Place, Value, thawed
+from jupyter_gpumem.advisor.source.syntax import is_call_of
+
+_CONTAINERS = ("box", "instance", "class")
+
+
+class Use(NamedTuple):
+    node: ast.expr  # whose value it is
+    parent: ast.AST  # which does something with it
+    place: Place
+    is_inside: bool  # `node` is a container that has it, and goes where the analysis cannot follow
+
+
+class Uses:
+    """Giving a value a name, storing it, or passing it to one of the user's functions is followed, and is no use."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._parents: dict[ast.AST, ast.AST] = {}
+        self._places: dict[ast.AST, Place] = {}
+        self._nodes: defaultdict[Value, dict[ast.expr, None]] = defaultdict(dict)
+        self._holders: defaultdict[Value, list[Value]] = defaultdict(list)
+        self._callees: defaultdict[ast.AST, list[Function]] = defaultdict(list)
+        for place in record.places.values():
+            self._note_statement(place)
+        for node, values in record.values.items():
+            for target in _objects(values) if isinstance(node, ast.expr) and node in self._parents else ():
+                self._nodes[target][node] = None  # type: ignore[index]
+        for scope in (scope for scopes in record.scopes.values() for scope in scopes):
+            if scope.function and scope.calls:
+                self._callees[scope.calls[-1]].append(scope.function)
+        self._note_holders()
+
+    def _note_statement(self, place: Place) -> None:
+        pending: list[ast.AST] = [place.stmt]
+        for node in pending:
+            self._places[node] = place
+            for child in ast.iter_child_nodes(node):
+                if not isinstance(child, ast.stmt):
+                    self._parents[child] = node
+                    pending.append(child)
+
+    def _note_holders(self) -> None:
+        pending = [it for it in self._nodes if it.op in _CONTAINERS]
+        seen = set(pending)
+        for holder in pending:
+            earlier = [*holder.cleared, *(store for _, store in holder.history or ())]
+            of_class = holder.detail.variables.values() if holder.op == "class" else ()
+            for member in _objects([*holder.slots.values(), *holder.items, *earlier, *of_class]):
+                self._holders[member].append(holder)
+                if member.op in _CONTAINERS and member not in seen:
+                    seen.add(member)
+                    pending.append(member)
+
+    def parent(self, node: ast.AST) -> ast.AST | None:
+        return self._parents.get(node)
+
+    def place_of(self, node: ast.AST) -> Place | None:
+        return self._places.get(node)
+
+    def values_of(self, node: ast.AST) -> list[Value]:
+        return self._record.values.get(node, [])
+
+    def of_expression(self, node: ast.AST) -> list[Use]:
+        return self.of(self.values_of(node))
+
+    def of(self, values: Iterable[Value]) -> list[Use]:
+        """In the order of the notebook, with the code that an error has kept from running."""
+        targets = _objects(values)
+        holders = self._holding(targets)
+        found = [
+            self._use(node, is_inside=False) for node in self._nodes_of(targets) if not self._passes_on(node, holders)
+        ]
+        found += [
+            self._use(node, is_inside=True)
+            for node in self._nodes_of(holders)
+            if not self._passes_on(node, holders) and not self._opens(node, holders)
+        ]
+        return sorted(found, key=lambda it: (it.place.moment, it.node.lineno, it.node.col_offset))
+
+    def _use(self, node: ast.expr, is_inside: bool) -> Use:
+        return Use(node, self._parents[node], self._places[node], is_inside)
+
+    def _nodes_of(self, objects: Iterable[Value]) -> Iterator[ast.expr]:
+        return iter(dict.fromkeys(node for it in objects for node in self._nodes.get(it, ())))
+
+    def _holding(self, targets: set[Value]) -> set[Value]:
+        found: set[Value] = set()
+        pending = list(targets)
+        for value in pending:
+            new = set(self._holders.get(value, ())) - found
+            found |= new
+            pending += new
+        return found
+
+    def _passes_on(self, node: ast.expr, holders: set[Value]) -> bool:
+        """Whether the analysis knows where the value goes from here."""
+        parent = self._parents[node]
+        if isinstance(parent, ast.keyword) and parent.arg:
+            parent = self._parents[parent]
+        match parent:
+            case ast.Assign(targets, value) if value is node:
+                return all(map(self._is_followed_target, targets))
+            case ast.AnnAssign(target, _, value) | ast.NamedExpr(target, value) if value is node:
+                return self._is_followed_target(target)
+            case ast.IfExp(test):
+                return test is not node
+            case ast.arguments():  # a default
+                return True
+            case ast.Return():
+                scope = self._places[parent].scope
+                return not scope.supposed and scope.function is not None and self._is_called_only_here(scope.function)
+            case ast.Call(callee) if callee is not node and parent in self._callees:
+                return not any(it.wrapped_by for it in self._callees[parent])
+            case ast.Call(ast.Attribute(owner, "append"), [item]) if item is node:
+                return self._is_container(owner)
+        # Such as a list that is written out, a comprehension, or a dataclass.
+        return any(it.node is parent for it in holders & _objects(self.values_of(parent)))
+
+    def _is_called_only_here(self, function: Function) -> bool:
+        return function.wrapped_by is None and function.node not in self._record.handed
+
+    def _is_followed_target(self, target: ast.expr) -> bool:
+        if isinstance(target, (ast.Attribute, ast.Subscript)):
+            return self._is_container(target.value)
+        return isinstance(target, ast.Name)
+
+    def _is_container(self, node: ast.expr) -> bool:
+        """One whose items the analysis knows. It records no value for the parts of a path that is written to."""
+        while isinstance(node, (ast.Attribute, ast.Subscript)) and not self.values_of(node):
+            node = node.value
+        owners = _objects(self.values_of(node))
+        return bool(owners) and all(it.op in _CONTAINERS for it in owners)
+
+    def _opens(self, node: ast.expr, holders: set[Value]) -> bool:
+        """Whether a container is only filled, counted, or taken apart into items that the analysis follows."""
+        parent = self._parents[node]
+        while isinstance(parent, (ast.Attribute, ast.Subscript)) and parent.value is node:
+            above = self._parents[parent]
+            if isinstance(above, ast.Call) and above.func is parent:
+                return self._is_followed_method(above, holders)
+            if not isinstance(parent.ctx, ast.Load):
+                return node in self._record.values  # else it writes into an item, which may be the value
+            if self.values_of(parent):
+                return not isinstance(getattr(parent, "slice", None), ast.Slice)
+            node, parent = parent, above
+        match parent:
+            case ast.For() | ast.comprehension() | ast.Assign([ast.Tuple() | ast.List()]):
+                return True
+            case ast.Call(callee) if callee is node:
+                return True
+            case ast.Call():
+                return is_call_of(parent, "len") or self._gives_holder(parent, holders)
+        return False
+
+    def _is_followed_method(self, call: ast.Call, holders: set[Value]) -> bool:
+        if call in self._callees or is_call_of(call, "append", "clear", "keys"):
+            return True
+        owners = _objects(self.values_of(getattr(call.func, "value", call)))
+        # The methods that a model inherits do not look at the user's own attributes.
+        return self._gives_holder(call, holders) or (bool(owners) and all(it.is_model for it in owners))
+
+    def _gives_holder(self, call: ast.Call, holders: set[Value]) -> bool:
+        """As `zip`, `enumerate` and `items()` do."""
+        return not holders.isdisjoint(_objects(self.values_of(call)))
+
+
+def _objects(values: Iterable[Value]) -> set[Value]:
+    return {it for value in values for it in thawed(value)}
+
+
+@once
+def uses_in(evidence: Evidence) -> Uses:
+    return Uses(evidence.program.record)

@@ -1,0 +1,110 @@
+"""Narrows what is known to survive it. For the rest there is only the saving, and what stands in the way."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import replace
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.flow.values import Value, aliases, freeze, upstream
+from jupyter_gpumem.advisor.proof.conditions import offer
+from jupyter_gpumem.advisor.proof.data.narrowing import all_survive, obstacles
+from jupyter_gpumem.advisor.proof.data.readers import unfollowed_since
+from jupyter_gpumem.advisor.proof.obstacles import described
+from jupyter_gpumem.advisor.rules.wide_dtype.edits import Origin, conversion, narrow, runs_once
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.model.facts.contents import Contents, Narrowing
+from jupyter_gpumem.model.holdings import Holding, Part
+from jupyter_gpumem.model.masking import masked_code
+from jupyter_gpumem.model.report import Fix
+from jupyter_gpumem.model.sizes import format_size
+
+_LEAST_SHARE = 0.25  # of the saving, for an edit of only some columns
+_RISKS = {"float32": "where float32 may have too few digits", "category": "where a category may behave otherwise"}
+_LATER = "Arithmetic that you add later can overflow a narrow integer, so convert it to int64 first."
+
+
+def narrowing_fix(evidence: Evidence, at: int, origin: Origin, contents: Contents) -> Fix:
+    holding, first = evidence.snapshot.holdings[at], contents.narrowings[0]
+    title = f"Make it {first.narrower}" if first.column is None else "Give the columns narrower types"
+    try:
+        ruled_out = _ruled_out(evidence, at, origin, contents)
+        safe = replace(contents, narrowings=tuple(it for it in contents.narrowings if it not in ruled_out))
+        largest = max(ruled_out, key=lambda it: (it.saved_bytes, -it.position), default=None)
+        if largest and safe.saved_bytes < _LEAST_SHARE * contents.saved_bytes:
+            raise CannotRewrite(ruled_out[largest])
+        narrow(draft := Draft(evidence), origin, safe)
+        in_place = f"{holding.path} = {holding.path}{conversion(safe)}"
+        fix = draft.fix(title, all_survive(safe, ruled_out), holders=[at], in_place=[in_place])
+    except CannotRewrite as refusal:
+        return offer(f"{title} only if all that you compute from it fits the narrower type", refusal=refusal)
+    remarks = [fix.remark]
+    if largest:
+        saving = format_size(safe.saved_bytes)
+        remarks.append(
+            f"The edit saves {saving}, and leaves out {len(ruled_out)} of the columns: {ruled_out[largest]}."
+        )
+    if any("int" in it.narrower for it in safe.narrowings):
+        remarks.append(_LATER)
+    return replace(fix, remark=" ".join(filter(None, remarks)))
+
+
+def column_name(column: Narrowing) -> str:
+    """A name that is not one word may be data, as in a pivot table."""
+    name = str(column.column)
+    return name if name.isidentifier() and masked_code(name) == name else f"column {column.position + 1}"
+
+
+def _ruled_out(evidence: Evidence, at: int, origin: Origin, contents: Contents) -> dict[Narrowing, str]:
+    """Raises CannotRewrite where nothing can be narrowed."""
+    holding = evidence.snapshot.holdings[at]
+    store = _only_maker(evidence, holding, origin)
+    if any(len(part.holders) > 1 and 4 * part.bytes > holding.owned_bytes for part in _parts_of(evidence, at)):
+        raise CannotRewrite("another variable shares its memory, and would keep the wide values")
+    values = [store, *_from_earlier_runs(evidence, holding, store)]
+    if obstacle := unfollowed_since(evidence, values) or _write_to_its_base(evidence, store):
+        raise CannotRewrite(obstacle)
+    found = {}
+    for column, start in obstacles(evidence, values, contents).items():
+        risk = _RISKS.get(column.narrower, f"where {column.narrower} may overflow")
+        found[column] = f"{start} {_subject(column)}, {risk}"
+    for column in (it for it in contents.narrowings if it.is_crowded):
+        found[column] = f"some values of {_subject(column)} lie too close together for float32 to keep them apart"
+    return found
+
+
+def _parts_of(evidence: Evidence, at: int) -> list[Part]:
+    return [it for it in evidence.snapshot.parts if at in it.holders]
+
+
+def _subject(column: Narrowing) -> str:
+    return "it" if column.column is None else f"`{column_name(column)}`"
+
+
+def _only_maker(evidence: Evidence, holding: Holding, origin: Origin) -> Value:
+    """The store whose values are those that were read."""
+    store, site = origin.value, origin.store
+    if store is None or site is None:
+        raise CannotRewrite("the source does not show where it is made")
+    latest = next(it for it in evidence.program.candidates(holding) if not isinstance(it.node, ast.AugAssign))
+    stopped_at = site.place.top.code.stopped_at
+    has_ended = stopped_at is None or (site.place.top.stmt.end_lineno or 0) < stopped_at
+    if latest is not store or not has_ended or not runs_once(site.node, evidence):
+        raise CannotRewrite("the line that makes it may also make other values than those that were read")
+    return store
+
+
+def _from_earlier_runs(evidence: Evidence, holding: Holding, store: Value) -> list[Value]:
+    """What the name meant before its cell ran again. The cells that used it then are still in the notebook."""
+    sources = {it.origin or it for it in upstream([freeze(store)], lambda _: True)}
+    history = evidence.program.record.notebook.history.get(holding.root.name, [])
+    earlier = [it for it in history if it.op == "store" and it.place and it not in sources]
+    return [it for it in earlier if it.place and store.place and it.place.top.code is not store.place.top.code]
+
+
+def _write_to_its_base(evidence: Evidence, store: Value) -> str | None:
+    """A narrow copy would not follow a write to the array of which this one is a view."""
+    bases = set(aliases(store)) - set(store.objects)
+    writes = (it for it in evidence.program.effects.since([store]) if it.kind == "write")
+    return described(next((it for it in writes if it.targets[0] in bases), None))
