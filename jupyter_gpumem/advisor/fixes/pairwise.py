@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import ast
+import math
 
 from jupyter_gpumem.advisor.analyses.failure import place_of, statement_with
 from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Place
+from jupyter_gpumem.advisor.proof.data.readers import other_reader
 from jupyter_gpumem.advisor.shapes.evaluation import Operation, is_new_axis
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import PATHS, first_target, is_call_of, keyword, last_name, mentions, nodes_of
+from jupyter_gpumem.model.facts.values import Array
+from jupyter_gpumem.model.report import RAM
+
+# By default `cdist` expands the square into a matrix product, which cancels for points that lie close together.
+_BY_DIFFERENCES = 'compute_mode="donot_use_mm_for_euclid_dist"'
+_MOST_PAIRS_ON_GPU = 2**31
 
 
 def has_new_axis(node: ast.expr) -> bool:
@@ -18,7 +26,7 @@ def has_new_axis(node: ast.expr) -> bool:
     return _without_new_axis(node) is not node or is_call_of(node, "reshape", "view") or last_name(node) in ("T", "t")
 
 
-def use_cdist(draft: Draft, difference: Operation, reduction: Operation) -> None:
+def use_cdist(draft: Draft, difference: Operation, reduction: Operation, rows_at_once: int) -> None:
     table, node = difference.result, reduction.node
     if table is None or reduction.result is None or not isinstance(getattr(difference.node, "op", None), ast.Sub):
         raise CannotRewrite("it is not a distance")
@@ -26,29 +34,52 @@ def use_cdist(draft: Draft, difference: Operation, reduction: Operation) -> None
     if axes < 3 or reduction.axes != (axes - 1,) or len(reduction.result.shape) == axes or "16" in table.dtype:
         raise CannotRewrite("it is not a distance")
     rows, columns = sorted(difference.operands, key=lambda it: len(it[1].shape) < 3 or it[1].shape[-2] != 1)
-    is_crossed = len(rows[1].shape) == axes and rows[1].shape[-2] == 1 and (1, *columns[1].shape)[-3] == 1
-    is_plain = all(_without_new_axis(at) is not at or len(it.shape) == 2 for at, it in (rows, columns))
-    if not is_crossed or not is_plain or not table.is_floating:
+    is_crossed = _new_axis(*rows) == -2 and (_new_axis(*columns) == -3 or len(columns[1].shape) == 2)
+    if not is_crossed or not table.is_floating or (len(columns[1].shape) == 2 and has_new_axis(columns[0])):
         raise CannotRewrite("the source does not show the two sets of points")
     first, last = (statement_with(reduction.code, it) for it in (difference.node, node))
     place = place_of(draft.evidence, last)
-    form = _distance(
-        node, reduction.operands[0][0], difference.node if first is last else _only_use(first, difference.node, place)
-    )
+    operand = difference.node if first is last else _only_use(draft, first, difference.node, place)
+    options, afterwards = _distance(node, reduction.operands[0][0], operand)
     draft.need(place, "torch")
     rewrite = draft.at(place)
-    points = ", ".join(rewrite.text(_without_new_axis(it)) for it, _ in (rows, columns))
-    replace_node(rewrite, node, form.format(points))
+    one, other = (_without_new_axis(it) for it, _ in (rows, columns))
+    # On a GPU, its backward pass builds the table after all, and one call has a limit on the number of pairs.
+    is_too_much = (table.has_graph and not place.no_grad) or math.prod(table.shape[:-1]) >= _MOST_PAIRS_ON_GPU
+    if table.device == RAM or not is_too_much:
+        call = f"torch.cdist({rewrite.text(one)}, {rewrite.text(other)}, {options})"
+    elif nodes_of(ast.Call, other):
+        raise CannotRewrite("the second set of points would be computed again for each block")
+    else:
+        part, along = rewrite.fresh_name("part"), "" if axes == 3 else ", dim=-2"
+        parts = f"{rewrite.operand(one)}.split({rows_at_once}{along})"
+        call = f"torch.cat([torch.cdist({part}, {rewrite.text(other)}, {options}) for {part} in {parts}]{along})"
+    replace_node(rewrite, node, call + afterwards)
     if first is not last:
         rewrite.replace_statement(first)
 
 
-def _only_use(statement: ast.stmt, value: ast.expr, user: Place) -> ast.expr:
+def _new_axis(node: ast.expr, array: Array) -> int | None:
+    """Where the expression puts one, counted from the end."""
+    if _without_new_axis(node) is node:
+        return None
+    rank = len(array.shape)
+    if isinstance(node, ast.Subscript):
+        keys = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+        at = next(at for at, key in enumerate(keys) if is_new_axis(key))
+        return at - len(keys) if "..." in map(ast.unparse, keys[:at]) else at - rank
+    given = ast.unparse(node.args[-1]) if isinstance(node, ast.Call) else ""
+    return int(given) % rank - rank if given.removeprefix("-").isdigit() else None
+
+
+def _only_use(draft: Draft, statement: ast.stmt, value: ast.expr, user: Place) -> ast.expr:
     """Of a name that the statement just above gives to the value."""
     at = user.block.index(user.stmt)
     is_named = isinstance(statement, ast.Assign) and statement.value is value and user.block[at - 1 : at] == [statement]
-    uses = mentions(user.block[at:], first_target(statement) or "") if is_named else []
-    if len(uses) != 1:
+    name = first_target(statement) or ""
+    uses = mentions(user.block[at:], name) if is_named and name.isidentifier() else []
+    values = draft.program.record.values.get(value, [])
+    if len(uses) != 1 or other_reader(draft.evidence, values, "it", lambda use: use.node is uses[0]):
         raise CannotRewrite("other code uses the differences")
     return uses[0]
 
@@ -60,11 +91,14 @@ def in_blocks(draft: Draft, reduction: Operation, operations: list[Operation], r
     inner = set(nodes_of(ast.expr, node))
     made = {it.node for it in operations if it.node in inner and it.result and it.result.shape == table.shape}
     operands = [it for operation in operations if operation.node in made for it in operation.operands]
+    made |= {it for it in nodes_of(ast.UnaryOp, node) if it.operand in made}
     sources = {at for at, it in operands if at not in made and len(it.shape) == len(table.shape) and it.shape[0] > 1}
     source = _without_new_axis(sources.pop()) if len(sources) == 1 and made else None
     if not isinstance(source, PATHS) or any(it.shape == table.shape and at not in made for at, it in operands):
         raise CannotRewrite("the table is built in another statement, or its rows come from several operands")
     place = place_of(draft.evidence, statement_with(reduction.code, node))
+    if table.has_graph and not place.no_grad:
+        raise CannotRewrite("the backward pass would keep every block; use `torch.no_grad()` if there is none")
     is_short = table.library != "torch" and draft.program.is_imported(place, "np", "numpy")
     if not is_short:
         draft.need(place, "torch" if table.library == "torch" else "numpy")
@@ -75,17 +109,17 @@ def in_blocks(draft: Draft, reduction: Operation, operations: list[Operation], r
     rewrite.surround(node, f"{join}([", f" for {start} in range(0, len({rewrite.text(source)}), {rows})])")
 
 
-def _distance(call: ast.expr, operand: ast.expr, difference: ast.expr) -> str:
-    """The call that takes its place, with `{}` for the points."""
+def _distance(call: ast.expr, operand: ast.expr, difference: ast.expr) -> tuple[str, str]:
+    """The keywords for `cdist`, and what must follow its call."""
+    if not isinstance(call, ast.Call) or any(it.arg not in ("axis", "dim", "ord", "p") for it in call.keywords):
+        raise CannotRewrite("it is not a distance")
     if is_call_of(call, "norm") and operand is difference:
-        order = keyword(call, "p") or keyword(call, "ord")
-        is_named = (
-            isinstance(call, ast.Call)
-            and (keyword(call, "dim") or keyword(call, "axis"))
-            and all(it is operand for it in call.args)
-        )
-        if is_named:
-            return "torch.cdist({}" + (f", p={ast.unparse(order)})" if order else ")")
+        given = keyword(call, "p") or keyword(call, "ord") or next((it for it in call.args if it is not operand), None)
+        order = ast.unparse(given) if given else "2"
+        if order in ("2", "2.0"):
+            return _BY_DIFFERENCES, ""
+        if order.isdigit() or order in ("float('inf')", "torch.inf"):
+            return f"p={order}", ""
     elif is_call_of(call, "sum"):
         match operand:
             case (
@@ -95,11 +129,11 @@ def _distance(call: ast.expr, operand: ast.expr, difference: ast.expr) -> str:
                 | ast.Call(ast.Attribute(inner, "square"), [])
                 | ast.Call(ast.Attribute(_, "square"), [inner])
             ) if inner is difference:
-                return "torch.cdist({}).square()"
+                return _BY_DIFFERENCES, ".square()"
             case ast.Call(ast.Attribute(inner, "abs"), []) | ast.Call(ast.Attribute(_, "abs"), [inner]) if (
                 inner is difference
             ):
-                return "torch.cdist({}, p=1)"
+                return "p=1", ""
     raise CannotRewrite("it is not a distance")
 
 

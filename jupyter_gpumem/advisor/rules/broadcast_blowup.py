@@ -18,15 +18,17 @@ distances = ((a[:, None] - b[None]) ** 2).sum(-1)          # [N, M, D], for a re
 
 ```python
 loss = ((net(features).squeeze(-1) - prices) ** 2).mean()
-distances = torch.cdist(a, b) ** 2
+distances = torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist").square()
 ```
 
-Any other table is worked out for a block of rows at a time.
+Without that keyword, `cdist` uses a matrix product, which is faster but loses the small distances between points that
+lie far from the origin. Any other table is worked out for a block of rows at a time.
 
 ## When results change
 
-Mending a slip changes the result, since the old one was wrong. `cdist` rounds differently, most of all for points that
-lie close together. Blocks give the same numbers.
+Mending a slip changes the result, since the old one was wrong. `cdist` gives the same numbers to the last digit or two,
+and blocks the very same. Blocks get no edit where one row may depend on another, as after `softmax(0)`, or where a
+backward pass would keep them all.
 
 ## False alarms
 
@@ -56,9 +58,11 @@ from jupyter_gpumem.advisor.fixes.pairwise import has_new_axis, in_blocks, use_c
 from jupyter_gpumem.advisor.fixes.retry import attempt
 from jupyter_gpumem.advisor.flow.program import location_of
 from jupyter_gpumem.advisor.phrases import rows_of
-from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
+from jupyter_gpumem.advisor.proof.conditions import change, offer
+from jupyter_gpumem.advisor.proof.data.tables import points_are_alike, rows_stay_apart
 from jupyter_gpumem.advisor.rule import RESULT, Claim, Rule
 from jupyter_gpumem.advisor.shapes.evaluation import Operation
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import last_name
 from jupyter_gpumem.model.facts.values import Array
 from jupyter_gpumem.model.report import Finding, Fix, Severity
@@ -189,22 +193,17 @@ def _without_the_table(
     if reduction is None or reduction.result is None or 3 * reduction.result.bytes > ((usage and usage.limit) or 0):
         yield offer(f"{blocks}, and keep only what you need of each, such as its nearest neighbours")
         return
-    fixes = []
-    if table.library == "torch" and last_name(reduction.node) in ("sum", "norm"):
-        rounds = doubt(
-            "it gives the same distances but rounds differently, most of all for points that lie close together"
-        )
-        edit = partial(use_cdist, difference=operation, reduction=reduction)
-        fixes += [
-            it
-            for it in [attempt(evidence, "Use `torch.cdist`, which never builds that table", rounds, edit)]
-            if it.edits
-        ]
-    same = doubt("each row is computed as before" + ", but a backward pass would keep every block" * table.has_graph)
-    fixes.append(
-        attempt(evidence, blocks, same, partial(in_blocks, reduction=reduction, operations=operations, rows=rows))
-    )
-    yield from fixes
+    is_alike = points_are_alike(operation)
+    if table.library == "torch" and last_name(reduction.node) in ("sum", "norm") and is_alike.holds:
+        edit = partial(use_cdist, difference=operation, reduction=reduction, rows_at_once=rows)
+        fix = attempt(evidence, "Use `torch.cdist`, which never builds that table", is_alike, edit)
+        if fix.edits:
+            yield fix
+    is_apart = rows_stay_apart(reduction)
+    if not is_apart.holds:
+        yield offer(blocks, refusal=CannotRewrite(is_apart.obstacle))
+        return
+    yield attempt(evidence, blocks, is_apart, partial(in_blocks, reduction=reduction, operations=operations, rows=rows))
 
 
 RULE = Rule(CODE, check, RESULT, order=72, while_running=False)

@@ -66,7 +66,7 @@ def result_of(name: str, package: str, given: Sequence[Any], named: Mapping[str,
         dtype = _CASTS.get(name) or next((it for it in (*given[1:], named.get("dtype")) if _is_type(it)), None)
         return with_type(first, dtype) if dtype else first
     if name in REDUCTIONS and len(arrays) == 1:
-        axes = axes_of(given, named, first.shape)
+        axes = axes_of(name, given, named, first.shape)
         keeps = named.get("keepdim") is True or named.get("keepdims") is True
         result = combined(arrays, shapes.reduced(first.shape, axes, keeps)) if axes is not None else None
         return with_type(result, "int64") if result and name.startswith("arg") else result
@@ -75,9 +75,10 @@ def result_of(name: str, package: str, given: Sequence[Any], named: Mapping[str,
     return _of_two(name, arrays[0], arrays[1]) if len(arrays) > 1 else None
 
 
-def axes_of(given: Sequence[Any], named: Mapping[str, Any], shape: Shape) -> Shape | None:
+def axes_of(name: str, given: Sequence[Any], named: Mapping[str, Any], shape: Shape) -> Shape | None:
     """Those that a reduction takes away. None if they are not known."""
-    axes = [it for key, it in named.items() if key in ("dim", "axis")] or given[1:2]
+    at = 2 if name == "norm" else 1  # a norm's order comes first
+    axes = [it for key, it in named.items() if key in ("dim", "axis")] or given[at : at + 1]
     return (_sizes(axes) or None) if axes else tuple(range(len(shape)))
 
 

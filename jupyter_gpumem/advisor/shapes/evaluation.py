@@ -194,7 +194,7 @@ class Evaluation:
             return result
         self._note(_kind_of(name), f"`{name}()`" if name else "a call", node, given, result)
         if name in calls.REDUCTIONS and isinstance(result, Array) and (shape := values[0].shape):
-            axes = tuple(it % len(shape) for it in calls.axes_of(values, named, shape) or ())
+            axes = tuple(it % len(shape) for it in calls.axes_of(name, values, named, shape) or ())
             self.operations[-1] = replace(self.operations[-1], axes=axes)
         return replace(result, shape=()) if name in calls.LOSSES and result else result
 

@@ -4,6 +4,9 @@ from tests.advisor.common import SETUP
 
 REGRESSION = "head, X, y = nn.Linear(4, 1), torch.randn({rows}, 4), torch.randn({rows})"
 POINTS = "rng = np.random.default_rng(0)\na, b = rng.normal(size=(160, 128)), rng.normal(size=(500, 128))"
+CLOSE = "torch.manual_seed(0)\na, b = 50 + torch.rand(320, 128) / 1000, 50 + torch.rand(500, 128) / 1000"
+BATCHES = "torch.manual_seed(0)\na, b = torch.randn(2, 160, 128), torch.randn(2, 500, 128)"
+EXACT = 'compute_mode="donot_use_mm_for_euclid_dist"'
 TENSORS = "torch.manual_seed(0)\na, b = torch.randn(320, 128), torch.randn(500, 128)"
 
 
@@ -30,7 +33,18 @@ def test_a_slip_that_fitted_is_a_warning(notebook):
             "def gaps(p, q):\n    return np.linalg.norm(p[:, None, :] - q[None], axis=-1)\nd = gaps(a, b)",
             "p[start :",
         ),
-        (TENSORS, "d = (a.unsqueeze(1) - b.unsqueeze(0)).pow(2).sum(2)", "torch.cdist(a, b).square()"),
+        (TENSORS, "d = (a.unsqueeze(1) - b.unsqueeze(0)).pow(2).sum(2)", f"torch.cdist(a, b, {EXACT}).square()"),
+        (CLOSE, "d = ((a[:, None] - b[None]) ** 2).sum(-1) * 1e6", f"torch.cdist(a, b, {EXACT}).square()"),
+        (CLOSE, "d = torch.norm(a[..., None, :] - b, 2, 2) * 1e3", f"torch.cdist(a, b, {EXACT})"),
+        (TENSORS, "d = torch.linalg.norm(a[:, None] - b, ord=3, dim=-1)", "torch.cdist(a, b, p=3)"),
+        (
+            BATCHES,
+            "d = (a[:, :, None] - b[:, None]).norm(dim=3)",
+            "cdist",
+        ),
+        (f"{TENSORS}\nb = b.double()", "d = (a[:, None] - b).square().sum(-1)", "torch.cat("),
+        (TENSORS, "d = (a[:, None] - b).square().sum(-1, dtype=torch.float64)", "torch.cat("),
+        (TENSORS, "d = torch.exp(-(a[:, None] - b) ** 2).sum(1)", "torch.cat("),
         (TENSORS, "d = (b[None] - a[:, None]).abs().sum(-1)", "torch.cdist(a, b, p=1)"),
         (TENSORS, "d = (a[:, None] * b).tanh().mean(-1)", "torch.cat("),
     ],
@@ -39,10 +53,35 @@ def test_a_table_that_is_only_reduced_is_never_built_and_the_result_stays(notebo
     played = notebook.play(SETUP, setup, f"%%gpumem\n{cell}")
     assert played.first["rule"] == "broadcast-blowup"
     fix, before = played.first["fixes"][0], notebook.value("_fingerprint(d)")
-    assert code in fix["edits"][0]["source"]
+    assert code in fix["edits"][0]["source"] and fix["keeps_results"]
     assert notebook.play_fixed(played, fix).report["findings"] == []
     after = notebook.value("_fingerprint(d)")
-    assert after[0] == before[0] and after[1] == pytest.approx(before[1], rel=1e-3, abs=1e-3)
+    assert after[0] == before[0] and after[1] == pytest.approx(before[1], rel=1e-4, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("cell", "obstacle"),
+    [
+        ("d = (a[:, None] * b).softmax(0).sum(-1)", "`softmax()`"),
+        ("d = F.dropout(a[:, None] - b).sum(-1)", "`dropout()`"),
+        ("d = (a[:, None] * torch.randn(500, 128)).tanh().sum(-1)", "`randn()`"),
+        ("b.requires_grad_()\nd = (a[:, None] * b).tanh().sum(-1).detach()", "backward pass"),
+    ],
+)
+def test_blocks_that_would_differ_or_not_help_get_no_edit(notebook, cell, obstacle):
+    (fix,) = notebook.play(SETUP, TENSORS, f"%%gpumem\n{cell}").first["fixes"]
+    assert not fix["edits"] and obstacle in fix["remark"] and not fix["keeps_results"]
+
+
+def test_distances_that_train_on_a_gpu_are_taken_in_parts(small_device):
+    """The edit is made for the device, and its numbers are compared on the CPU."""
+    points = "torch.manual_seed(0)\na, b = torch.rand({}, 784, device={!r}).requires_grad_().split([{}, {}])"
+    cell = "loss = ((a[:, None] - b[None]) ** 2).sum(-1).mean()\nslopes = torch.autograd.grad(loss, (a, b))"
+    played = small_device.run_out("broadcast-blowup", points.format(1500, "cuda", 500, 1000), cell)
+    edited = small_device.get_through(played, "len(slopes[0]) == 500")
+    assert "a.split(" in edited
+    small_device.ok(f"{points.format(100, 'cpu', 70, 30)}\n{cell}\nold = torch.cat(slopes)\n{edited}")
+    assert small_device.value("torch.allclose(old, torch.cat(slopes), atol=1e-6)")
 
 
 @pytest.mark.parametrize(
@@ -67,4 +106,13 @@ def test_differences_with_a_name_of_their_own_go_with_their_line(small_device):
     points = "known, asked = torch.ones(5000, 784).cuda(), torch.ones(500, 784).cuda()"
     cell = "gap = asked.unsqueeze(1) - known.unsqueeze(0)  # <-\nnearest = torch.norm(gap, dim=2).argmin(1)"
     played = small_device.run_out("broadcast-blowup", points, cell)
-    assert small_device.get_through(played, "len(nearest) == 500") == "nearest = torch.cdist(asked, known).argmin(1)"
+    edited = small_device.get_through(played, "len(nearest) == 500")
+    assert edited == f"nearest = torch.cdist(asked, known, {EXACT}).argmin(1)"
+    small_device.ok(f"known, asked = torch.rand(60, 4), torch.rand(30, 4)\n{cell}\nold = nearest\n{edited}")
+    assert small_device.value("old.equal(nearest)")
+
+
+def test_differences_stay_if_a_function_reads_them(notebook):
+    points = "a = torch.ones(1, 1).expand(200_000, 100)\ndef widest():\n    return gap.max()"
+    played = notebook.run_out("broadcast-blowup", SETUP, points, "gap = a[:, None] - a\nd = gap.norm(dim=2).argmin(1)")
+    assert not any(it["edits"] for it in played.first["fixes"])
