@@ -20,6 +20,8 @@ when you draw a batch. The capacity that is offered takes at most half of the ro
 ## When results change
 
 A smaller buffer forgets sooner, which changes what an agent learns from. Converting later changes nothing.
+There is no edit where the same number also sets something else, such as the number of steps, or where an array's index
+does not start over at that number.
 
 ## False alarms
 
@@ -35,12 +37,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.value_uses import Use, Uses, uses_in
 from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.phrases import function_of, named
 from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
+from jupyter_gpumem.advisor.proof.obstacles import line_of
 from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import argument, is_call_of
@@ -131,7 +135,7 @@ def _finding(buffer: Buffer, room: int, limit: int, evidence: Evidence) -> Findi
         path,
         locate(*site) if site else None,
         fixes=(
-            _lower(site, _rounded(room / 2 / item_bytes, 1), evidence),
+            _lower(site, _rounded(room / 2 / item_bytes, 1), evidence, is_ring=lead.length is None),
             offer(narrower, doubt("they stay the same if that type holds every value")),
         ),
         function=function_of(lead),
@@ -173,11 +177,42 @@ def _is_arithmetic(node: ast.AST | None) -> bool:
     return isinstance(node, ast.expr) and all(it.id == "int" for it in ast.walk(node) if isinstance(it, ast.Name))
 
 
-def _lower(site: tuple[Place, ast.expr] | None, capacity: int, evidence: Evidence) -> Fix:
+def _require_only_a_capacity(number: ast.expr, evidence: Evidence, is_ring: bool) -> None:
+    """It may also be the number of steps. And an array that is not written in a circle would be too short."""
+    uses = uses_in(evidence)
+    found, wraps = uses.of_expression(number), False
+    for use in (it for it in found if not it.is_inside):
+        match use.parent:
+            case ast.BinOp(_, ast.Mod(), divisor) | ast.AugAssign(_, ast.Mod(), divisor) if divisor is use.node:
+                wraps = True
+            case ast.Compare() if not isinstance(use.place.stmt, ast.While):
+                wraps = wraps or _starts_over(use.place.stmt)
+            case ast.FormattedValue() | ast.Call(ast.Name("min" | "print")):
+                pass
+            case _ if not _is_a_size(use, uses):
+                raise CannotRewrite(f"{line_of(use.place, use.node)} uses that number for something else")
+    if is_ring and not wraps:
+        raise CannotRewrite("the source does not show that writing starts over at that capacity, as with `% capacity`")
+
+
+def _starts_over(statement: ast.stmt) -> bool:
+    """As in `if self.at == self.capacity: self.at = 0`."""
+    return isinstance(statement, ast.If) and any(ast.unparse(it).endswith(" = 0") for it in statement.body)
+
+
+def _is_a_size(use: Use, uses: Uses) -> bool:
+    around = use.parent
+    while isinstance(around, (ast.keyword, ast.Tuple, ast.List)) and (above := uses.parent(around)):
+        around = above
+    return is_call_of(around, "deque", "empty", "full", "ones", "zeros")
+
+
+def _lower(site: tuple[Place, ast.expr] | None, capacity: int, evidence: Evidence, is_ring: bool) -> Fix:
     title, condition = f"Lower the capacity to {capacity:,}", change("the buffer forgets sooner")
     try:
         if site is None or not _is_arithmetic(site[1]):
             raise CannotRewrite("the source does not show where the capacity is set")
+        _require_only_a_capacity(site[1], evidence, is_ring)
         replace_node((draft := Draft(evidence)).at(site[0]), site[1], f"{capacity:_}")
         return draft.fix(title, condition, in_place=[])
     except CannotRewrite as refusal:

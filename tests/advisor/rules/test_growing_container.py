@@ -146,7 +146,115 @@ def test_a_hidden_cache_is_rewritten(notebook, name):
     played = notebook.play(SETUP, LAZY, cell)
     fix, total = only_finding(played, "growing-container", holder, severity)["fixes"][0], notebook.value("int(total)")
     assert notebook.play_fixed(played, fix).report["findings"] == []
-    assert notebook.value("int(total)") == total
+    assert notebook.value("int(total)") == total and fix["keeps_results"] is (name == "cache")
+
+
+@pytest.mark.parametrize(
+    ("body", "between", "says"),
+    [
+        ("row = np.ones(2**14)\n    row[0] = k * scale\n    return row", "pass", True),
+        ("return np.random.rand(2**14)", "pass", False),
+        ("return np.full(2**14, k * scale)", "scale = 2", None),
+        ("return np.full(2**14, k)", "load(90)[0] = 9", None),
+    ],
+)
+def test_a_bounded_cache_promises_only_for_a_function_that_gives_the_same_again(notebook, body, between, says):
+    function = f"np.random.seed(0)\nscale = 1\n@functools.lru_cache(None, typed=True)\ndef load(k):\n    {body}"
+    one_pass = "total = sum(load(k).sum() for k in range(100))"
+    played = notebook.play(SETUP, function, f"{one_pass}\n{between}\n{one_pass}")
+    fix, total = played.first["fixes"][0], notebook.value("float(total)")
+    assert fix["keeps_results"] is says and "typed=True" in fix["edits"][0]["source"]
+    notebook.play_fixed(played, fix)
+    assert (notebook.value("float(total)") == total) == bool(says)
+
+
+def first_edit(played, code):
+    return next((fix for fix in played.first["fixes"] for it in fix["edits"] if code in it["source"]), None)
+
+
+def numbers_stay(notebook, played, fix, results="result"):
+    count, before = notebook.value(f"_fingerprint({results})")
+    notebook.play_fixed(played, fix)
+    return notebook.value(f"_fingerprint({results})") == [count, pytest.approx(before, rel=1e-4)]
+
+
+@pytest.mark.parametrize(
+    ("item", "use", "says"),
+    [
+        ("wide", "result = torch.cat(seen).argmax(1)", True),
+        ("wide.numpy()", "joined = np.concatenate(seen, axis=0)\nresult = (joined).argmax(axis=1)", True),
+        ("wide", "def classes(scores):\n    return torch.cat(scores).argmax(dim=1)\nresult = classes(seen)", True),
+        ("wide", "result = torch.cat(seen).argmax(-1)", None),
+        ("wide", "result = torch.cat(seen, 1).argmax(1)", "no edit"),
+        ("wide", "result = torch.cat(seen).argmax(1, keepdim=True)", "no edit"),
+        ("wide", "result = torch.cat(seen).argmax(1)\nfirst = peek()", "no edit"),
+        ("wide", "joined = torch.cat(seen)\nalso = joined\nresult = joined.argmax(1), also.max()", "no edit"),
+    ],
+)
+def test_the_argmax_is_stored_only_if_nothing_needs_the_scores(notebook, item, use, says):
+    helper = "def peek():\n    return seen[0].max()" if "peek" in use else "pass"
+    played = notebook.play(SETUP, helper, evaluating("seen = []", f"seen.append({item})") + f"\n{use}")
+    fix = first_edit(played, f"{item}.argmax(")
+    if says == "no edit":
+        assert fix is None
+    else:
+        assert fix["keeps_results"] is says and numbers_stay(notebook, played, fix)
+
+
+BERT = """
+from transformers import BertConfig, BertModel
+bert = BertModel(BertConfig(vocab_size=9, hidden_size=64, num_hidden_layers=3, num_attention_heads=1,
+                            intermediate_size=8), add_pooling_layer=False).eval().requires_grad_(False)
+ids = torch.randint(9, (64, 16))
+"""
+
+
+@pytest.mark.parametrize(
+    ("use", "has_edit"),
+    [
+        ("result = [out.last_hidden_state[0, 0] for out in outs]  # not the hidden_states", True),
+        ("result = outs[2][0].mean(), [it['last_hidden_state'].max() for _, it in enumerate(outs)]", True),
+        ("for out in outs:\n    result = out[1]", False),
+        ("def layers(output):\n    last, *rest = output.values()\n    return rest\nresult = layers(outs[0])", False),
+        ("result = [getattr(it, 'hidden_' + 'states') for it in outs[:2]]", False),
+        ("import pickle\nresult = len(pickle.dumps(outs))", False),
+    ],
+)
+def test_hidden_states_are_left_out_only_if_no_code_can_reach_them(live_notebook, use, has_edit):
+    pytest.importorskip("transformers")
+    loop = "outs = []\nfor step in range(12):\n    outs.append(bert(ids, output_hidden_states=True))"
+    played = live_notebook.play(SETUP, BERT, f"%%gpumem\n{loop}\n{use}")
+    assert played.first["rule"] == "growing-container"
+    fix = first_edit(played, "output_hidden_states=False")
+    assert bool(fix) == has_edit
+    assert not has_edit or (fix["keeps_results"] and numbers_stay(live_notebook, played, fix))
+
+
+def test_emptying_a_list_each_epoch_says_that_its_figure_changes(notebook):
+    played = notebook.play(
+        SETUP,
+        """
+        seen, result = [], []
+        for epoch in range(3):
+            for step in range(4):
+                seen.append(np.full(2**17, epoch))
+            result.append(float(np.mean(seen)))
+        """,
+    )
+    fix = first_edit(played, "seen.clear()")
+    assert fix["keeps_results"] is False and notebook.value("result") == [0, 0.5, 1]
+    notebook.play_fixed(played, fix)
+    assert notebook.value("result") == [0, 1, 2]
+
+
+@pytest.mark.parametrize("item", ["layer", "copy.deepcopy(layer)"])
+@pytest.mark.parametrize("use", ["count = len(kept)", "def vote(x):\n    return [it(x) for it in kept]"])
+def test_only_models_that_no_code_uses_give_way_to_their_weights(notebook, item, use):
+    loop = f"import copy\nkept = []\nfor fold in range(4):\n    layer = nn.Linear(1024, 1024)\n    kept.append({item})"
+    played = notebook.play(SETUP, use if "def" in use else "pass", loop if "def" in use else f"{loop}\n{use}")
+    fix = first_edit(played, ".state_dict()")
+    assert bool(fix) == ("def" not in use)
+    assert not fix or (fix["keeps_results"] is False and numbers_stay(notebook, played, fix, "kept"))
 
 
 def test_a_cycle_without_a_name_is_found_while_it_runs(notebook):
@@ -196,7 +304,12 @@ COLLECTING = {
 def test_the_advice_goes_by_how_the_outputs_are_used(small_device, code):
     setup = "wide, x = nn.Linear(8, 4096).cuda().requires_grad_(False), torch.ones(3000, 8).cuda()"
     played = small_device.run_out("growing-container", setup, COLLECTING[code])
-    assert code in small_device.get_through(played, "score.numel()")
+    edited = small_device.get_through(played, "score.numel()")
+    says = {".clear()": False, ".argmax(1))": True, ".cpu())": None}[code]
+    assert code in edited and played.first["fixes"][0]["keeps_results"] is says
+    on_cpu = "wide, x = nn.Linear(8, 16).requires_grad_(False), torch.randn(5, 8)"
+    small_device.ok(f"{on_cpu}\n{played.cells[max(played.cells)]}\nold = score\n{edited}")
+    assert small_device.value("old.equal(score)") == (says is not False)
 
 
 def test_hidden_states_that_nobody_reads_are_not_asked_for(small_device):
@@ -225,7 +338,11 @@ def test_a_metric_is_reset(small_device):
             score = likeness.compute()
         """,
     )
-    assert "likeness.reset()" in small_device.get_through(played, "epoch == 9")
+    edited = small_device.get_through(played, "epoch == 9")
+    assert "likeness.reset()" in edited and played.first["fixes"][0]["keeps_results"] is False
+    for source, rows in ((played.cells[max(played.cells)], 80), (edited, 8)):  # the figure is a sum of ones
+        small_device.ok(source.replace(".cuda()", "").replace("2**11", "2"))
+        assert small_device.value("round(float(score))") == rows
 
 
 def test_a_lightning_module_clears_its_outputs_at_the_end_of_each_epoch(small_device):

@@ -56,3 +56,42 @@ def test_a_leak_is_not_blamed_for_a_request_that_could_never_fit(notebook):
 def test_the_last_request_of_a_leak_is_not_the_cause(small_device):
     loop = "rows = torch.ones(4000, 8).cuda()\nkept = []\nfor _ in range(40):\n    kept.append(rows @ rows.T)"
     small_device.run_out("growing-container", loop)
+
+
+# The cell, with N for its size; what its fix says; and numbers of the old and the new code that must agree.
+SMALL_AND_LARGE = {
+    "dummies": ("t = pd.get_dummies(np.arange(N) % (N // 9), prefix='id')\nt.shape", True, "t.to_numpy(float)"),
+    "dummies in use": (
+        "def encode(ids):\n    return pd.get_dummies(pd.DataFrame({'id': ids}), columns=['id'])\n"
+        "t = encode(np.arange(N) % (N // 9))\nfirst = t.iloc[:, 0].sum()", None, "first",
+    ),
+    "sparse": ("s = torch.sparse_coo_tensor([[0], [1]], [2.0], (N, N))\nt = s.to_dense()", True, "t.to_dense()"),
+    "sparse in use": (
+        "s = torch.sparse_coo_tensor([[0], [1]], [2.0], (N, N))\nt = s.to_dense() @ torch.ones(N, 1)", None, "t",
+    ),
+    "svd": ("u, s, v = np.linalg.svd(np.sin(np.arange(3.0 * N) ** 2).reshape(N, 3))", False, "s, abs(u[:, :3])"),
+    "strings": ("t = np.array(['a'] * (N // 9) + ['b' * N])", False, "[len(it) for it in t]"),
+    "groups": (
+        "log = pd.DataFrame({'a': np.arange(N), 'b': np.arange(N)}, dtype='category').assign(units=2)\n"
+        "t = log.groupby(['a', 'b'], observed=False).units.sum()", False, "t[t > 0].tolist()",
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", SMALL_AND_LARGE)
+def test_at_a_size_that_fits_the_edit_gives_the_numbers_that_it_says(notebook, name):
+    cell, says, numbers = SMALL_AND_LARGE[name]
+    fix = notebook.run_out("oversized-result", SETUP, "N = 2_000_000", cell).first["fixes"][0]
+    assert fix["keeps_results"] is says and (says is not None or "of cell [4] uses the result" in fix["reason"])
+    notebook.ok(f"N = 90\n{cell}")
+    count, before = notebook.value(f"_fingerprint(({numbers}))")
+    notebook.ok(fix["edits"][0]["source"])
+    assert notebook.value(f"_fingerprint(({numbers}))") == [count, pytest.approx(before)]
+
+
+@pytest.mark.parametrize("use", ["t * t", "t ** 2", "np.array(t)", "len(t)"])
+def test_a_matrix_stays_dense_where_a_sparse_one_would_mean_something_else(live_notebook, use):
+    pytest.importorskip("scipy")
+    matrix = "import scipy.sparse\ns = scipy.sparse.eye(2_000_000, format='csr')"
+    fix = live_notebook.run_out("oversized-result", SETUP, matrix, f"t = s.toarray()\n{use}").first["fixes"][0]
+    assert not fix["edits"] and "line 2 of cell [4]" in fix["remark"]

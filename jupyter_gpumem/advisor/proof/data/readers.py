@@ -9,8 +9,11 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.value_uses import Use, uses_in
 from jupyter_gpumem.advisor.flow.effects import first_of
 from jupyter_gpumem.advisor.flow.values import Value
+from jupyter_gpumem.advisor.proof.conditions import Condition, unless
 from jupyter_gpumem.advisor.proof.obstacles import described, line_of, unread_code
-from jupyter_gpumem.advisor.source.syntax import is_call_of
+from jupyter_gpumem.advisor.source.syntax import is_call_of, words
+
+_FIELDS = words("attentions hidden_states last_hidden_state logits loss past_key_values pooler_output")
 
 
 def asks_for_size(use: Use) -> bool:
@@ -33,3 +36,40 @@ def other_reader(
 def unfollowed_since(evidence: Evidence, values: Sequence[Value]) -> str | None:
     """Code that may use any variable, without the source showing it."""
     return unread_code(evidence, ()) or described(first_of(evidence.program.effects.since(values), "unknown"))
+
+
+def nothing_else_reads(
+    evidence: Evidence,
+    values: Sequence[Value],
+    what: str,
+    claim: str,
+    is_harmless: Callable[[Use], bool] = asks_for_size,
+) -> Condition:
+    return unless(claim, other_reader(evidence, values, what, is_harmless))
+
+
+def nothing_reads_field(evidence: Evidence, outputs: Sequence[Value], field: str) -> Condition:
+    """Of a transformers model's output. Without the field, each position but the first may mean something else."""
+
+    def is_other_field(name: object) -> bool:
+        return isinstance(name, str) and name != field and (name in _FIELDS or name.endswith(("_embeds", "_logits")))
+
+    def is_harmless(use: Use) -> bool:
+        match use.parent:
+            case ast.Attribute(_, name):
+                return is_other_field(name)
+            case ast.Subscript(owner, ast.Constant(key)) if owner is use.node:
+                return key == 0 or is_other_field(key)
+        return False
+
+    return nothing_else_reads(evidence, outputs, "the whole output", f"no cell so far reads `{field}`", is_harmless)
+
+
+def argmax_is_by_row(item: ast.expr, axis: str, rank: int | None) -> Condition:
+    """The last axis of a flat item is the one along which the items are joined."""
+    obstacle = None
+    if axis != "1" and rank is None:
+        obstacle = f"the shape of `{ast.unparse(item)}` is not known, and `argmax({axis})` does not show it"
+    elif axis != "1" and rank == 1:
+        obstacle = f"`{ast.unparse(item)}` has only one axis"
+    return unless("each item has a row of scores for each sample", obstacle)

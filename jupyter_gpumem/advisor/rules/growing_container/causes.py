@@ -14,9 +14,17 @@ from jupyter_gpumem.advisor.flow.fills import repeated_stores
 from jupyter_gpumem.advisor.flow.program import is_running, locate, location_of
 from jupyter_gpumem.advisor.flow.values import Call, Function, Value, freeze, upstream
 from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
+from jupyter_gpumem.advisor.proof.data.caches import gives_the_same_again
 from jupyter_gpumem.advisor.rules.growing_container.remedies import reset_metric
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import COMPREHENSIONS, first_target, is_call_of, last_name
+from jupyter_gpumem.advisor.source.syntax import (
+    COMPREHENSIONS,
+    argument,
+    called_names,
+    first_target,
+    is_call_of,
+    last_name,
+)
 from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.report import RAM, Fix, Location
@@ -168,12 +176,16 @@ def _cache(holding: Holding, evidence: Evidence) -> Cause | None:
                 return None
             fix = offer(f"{title}: `functools.lru_cache(maxsize={_SMALL_CACHE_SIZE})`", doubt(reason))
             with suppress(CannotRewrite):
+                if function.name in called_names(function.node):
+                    raise CannotRewrite("a function that calls itself may take for ever with a small cache")
                 draft = Draft(evidence)
                 draft.need(function.place, "functools")
                 rewrite = draft.at(function.place)
-                bounded = f"functools.lru_cache(maxsize={_SMALL_CACHE_SIZE})"
+                typed = argument(decorator, 1, "typed") if isinstance(decorator, ast.Call) else None
+                options = f", typed={rewrite.text(typed)}" if typed else ""
+                bounded = f"functools.lru_cache(maxsize={_SMALL_CACHE_SIZE}{options})"
                 rewrite.replace(rewrite.start(decorator), rewrite.end(decorator), bounded)
-                fix = draft.fix(title, doubt(reason))
+                fix = draft.fix(title, gives_the_same_again(evidence, function))
             return Cause(location_of(function.place.code, decorator.lineno), why, "every new call", (fix,), False)
     for call in reversed(evidence.program.record.calls):
         if call.name in ("functools.lru_cache", "functools.cache") and not _has_small_bound(call.node):
@@ -248,8 +260,11 @@ def _is_of_loader(call: Call) -> bool:
 
 def _cycle(call: Call, evidence: Evidence, is_unintended: bool) -> Cause:
     title = "Go through the data again on each pass, in place of `cycle`"
-    reason = "a loader that shuffles or augments gives new batches on each pass, where `cycle` repeats the first"
-    fix = offer(f"{title}: `(item for _ in itertools.count() for item in loader)`", doubt(reason))
+    anew = change(
+        "`cycle` repeats the first pass, where a loader shuffles and augments anew. Each pass of a loader also draws a"
+        " seed from torch, so later random numbers differ"
+    )
+    fix = offer(f"{title}: `(item for _ in itertools.count() for item in loader)`", anew)
     with suppress(CannotRewrite):
         if _is_of_loader(call):
             draft = Draft(evidence)
@@ -258,6 +273,6 @@ def _cycle(call: Call, evidence: Evidence, is_unintended: bool) -> Cause:
             item, loader = rewrite.fresh_name("item"), rewrite.text(call.node.args[0])
             endless = f"({item} for _ in itertools.count() for {item} in {loader})"
             rewrite.replace(rewrite.start(call.node), rewrite.end(call.node), endless)
-            fix = draft.fix(title, doubt(reason))
+            fix = draft.fix(title, anew)
     why = "`itertools.cycle` keeps a copy of every item, so as to repeat them later."
     return Cause(locate(call.place, call.node), why, fixes=(fix,), is_plain=False, is_unintended=is_unintended)

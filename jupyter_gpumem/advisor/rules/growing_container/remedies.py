@@ -8,25 +8,34 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.failure import free_ram, place_of, statement_with
-from jupyter_gpumem.advisor.analyses.growth import is_written
+from jupyter_gpumem.advisor.analyses.failure import free_ram, functions, place_of, stops
+from jupyter_gpumem.advisor.analyses.value_uses import Use, uses_in
 from jupyter_gpumem.advisor.fixes.arguments import replace_node, set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.retry import attempt
 from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, upstream
-from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
+from jupyter_gpumem.advisor.proof.conditions import Condition, change, doubt, offer
+from jupyter_gpumem.advisor.proof.copies import nothing_writes_to
+from jupyter_gpumem.advisor.proof.data.readers import (
+    argmax_is_by_row,
+    nothing_else_reads,
+    nothing_reads_field,
+    other_reader,
+)
+from jupyter_gpumem.advisor.shapes.evaluation import Evaluation
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import (
     argument,
     assigned_in,
-    first_target,
     is_call_of,
     is_switched_on,
     mentions,
     nodes_of,
+    root_name,
 )
 from jupyter_gpumem.advisor.unfinished_list import UnfinishedList
+from jupyter_gpumem.model.facts.values import Array
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.report import RAM, Fix
 
@@ -49,6 +58,16 @@ class _Fill:
         if not isinstance(self.store.detail, ast.expr):
             raise CannotRewrite("the source does not show what is stored")
         return self.store.detail
+
+    @property
+    def containers(self) -> list[Value]:
+        record = self.evidence.program.record
+        if isinstance(node := self.store.node, ast.Assign) and isinstance(node.targets[0], ast.Subscript):
+            return record.values.get(node.targets[0].value, [])
+        return [it.receiver for it in record.calls if it.node is node and it.receiver]
+
+    def only_fills(self, use: Use) -> bool:
+        return use.place.stmt is self.place.stmt or is_call_of(use.parent, "len")
 
     @property
     def reads(self) -> list[ast.expr]:
@@ -79,14 +98,8 @@ def remedies(evidence: Evidence, holding: Holding, store: Value | None, device: 
     ]
     if device != RAM:
         title = "Move each item off the GPU as you store it, with `.cpu()`"
-        is_tensor = (
-            fill and holding.arrays == holding.length and evidence.snapshot.failure and size < free_ram(evidence) / 2
-        )
-        moved = (
-            attempt(evidence, title, doubt(_MOVED), lambda it: _move(it, fill))
-            if is_tensor
-            else offer(title, doubt(_MOVED))
-        )
+        is_tensor = holding.arrays == holding.length and evidence.snapshot.failure and size < free_ram(evidence) / 2
+        moved = _moved(fill, title) if fill and is_tensor else offer(title, doubt(_MOVED))
         general.insert(0 if moved.edits or particular else 1, moved)
     return [*particular, *general]
 
@@ -119,8 +132,9 @@ def _container(node: ast.AST | None) -> str:
 
 def _for_models(fill: _Fill | None, device: str) -> Iterator[Fix]:
     def edit(draft: Draft) -> None:
-        if fill is None or fill.reads:
-            raise CannotRewrite("the code that uses the models would have to load their weights")
+        assert fill is not None
+        if reader := other_reader(fill.evidence, fill.containers, "the models", fill.only_fills):
+            raise CannotRewrite(f"{reader}, and would have to load their weights first")
         model, rewrite = fill.item, draft.at(fill.place)
         model = model.args[0] if isinstance(model, ast.Call) and is_call_of(model, "deepcopy") and model.args else model
         if not any(it.is_model for value in draft.program.record.values.get(model, [])[-1:] for it in value.objects):
@@ -133,9 +147,7 @@ def _for_models(fill: _Fill | None, device: str) -> Iterator[Fix]:
         )
 
     title = "Keep only each model's `state_dict`" + " on the CPU" * (device != RAM) + ", without its gradients"
-    condition = doubt(
-        "the weights are the same, but code that uses a model must first load them with `load_state_dict`"
-    )
+    condition = change("it then holds weights in place of models, so load them with `load_state_dict` to use one")
     yield attempt(fill.evidence, title, condition, edit) if fill else offer(title, condition)
     yield offer(
         "Save each one to disk, with `torch.save(model.state_dict(), path)`, and keep only the path", doubt(_MOVED)
@@ -174,51 +186,83 @@ def _each_epoch(fill: _Fill) -> Fix | None:
 
 def _unread_extras(fill: _Fill) -> Fix | None:
     """A model's whole output is stored, with the states of every layer, which no cell reads."""
-    outputs = [
-        it for it in upstream([freeze(fill.store)], lambda it: it.op in (*_WHOLE, "forward")) if it.op == "forward"
-    ]
-    for output in outputs[:1]:
-        asking = [it for it in upstream([output], lambda _: True) if isinstance(it.node, ast.Call) and it.place]
-        for name, field in _EXTRAS.items():
-            call = next((it for it in asking if is_switched_on(it.node, name)), None)
-            if call and not is_written(fill.evidence, rf"(?<!output_)\b{field}\b|\[-?[1-3]\]\["):
+    stored = upstream([freeze(fill.store)], lambda it: it.op in (*_WHOLE, "forward"))
+    output = next((it for it in stored if it.op == "forward"), None)
+    if output is None or output.place is None or not isinstance(output.node, ast.Call):
+        return None
+    call, place, evidence = output.node, output.place, fill.evidence
+    outputs = evidence.program.record.values[call]
+    asked = {name: field for name, field in _EXTRAS.items() if is_switched_on(call, name)}
+    conditions = {name: nothing_reads_field(evidence, outputs, field) for name, field in asked.items()}
+    unread = [name for name, condition in conditions.items() if condition.holds]
+    if not unread:
+        return None
 
-                def edit(draft: Draft, call: Value = call, name: str = name) -> None:
-                    assert call.place and isinstance(call.node, ast.Call)
-                    set_keyword(draft.at(call.place), call.node, name, "False")
+    def edit(draft: Draft) -> None:
+        for name in unread:
+            set_keyword(draft.at(place), call, name, "False")
 
-                condition = doubt(f"no cell so far reads `{field}`, and the other outputs stay the same")
-                return attempt(
-                    fill.evidence, f"Do not ask for every layer's `{field}`, which nothing reads", condition, edit
-                )
-    return None
+    fields = " and ".join(f"`{_EXTRAS[it]}`" for it in unread)
+    return attempt(evidence, f"Do not ask for every layer's {fields}, which nothing reads", conditions[unread[0]], edit)
 
 
 def _only_argmax(fill: _Fill) -> Fix | None:
     """Its one use is such as `torch.cat(scores).argmax(-1)`, with or without a name for what was joined."""
-    parsed, reads = parse(fill.place.code.text), fill.reads
-    if parsed is None or len(reads) != 1:
+    evidence, uses = fill.evidence, uses_in(fill.evidence)
+    reads = [it for it in uses.of(fill.containers) if not fill.only_fills(it)]
+    if len(reads) != 1 or not is_call_of(fill.store.node, "append") or not _joins_rows(reads[0]):
         return None
-    joins = (it for it in nodes_of(ast.Call, parsed.tree) if is_call_of(it, "cat", "concatenate") and it.args == reads)
-    joined: ast.expr | None = next(joins, None)
-    if name := next((first_target(it) for it in nodes_of(ast.Assign, parsed.tree) if it.value is joined), None):
-        uses = [it for it in mentions(parsed.tree, name) if isinstance(getattr(it, "ctx", None), ast.Load)]
-        joined = uses[0] if len(uses) == 1 else None
-    calls = (it for it in nodes_of(ast.Call, parsed.tree) if is_call_of(it, "argmax"))
-    call = next((it for it in calls if joined and getattr(it.func, "value", None) is joined), None)
-    axis = argument(call, 0, "dim", "axis") if call else None
-    if not (call and joined and axis) or ast.unparse(axis) not in ("1", "-1"):
+    joined = uses.values_of(reads[0].parent)
+    last = next(iter(uses.of(joined)), None)
+    call = uses.parent(last.parent) if last else None
+    if last is None or not isinstance(call, ast.Call) or call.func is not last.parent or not is_call_of(call, "argmax"):
+        return None
+    given = argument(call, 0, "dim", "axis")
+    axis = ast.unparse(given) if given and len(call.args) + len(call.keywords) == 1 else ""
+    claim = "the cells so far take only the `argmax` of the scores"
+    only_use = nothing_else_reads(evidence, joined, "the scores", claim, lambda use: use.node is last.node)
+    rank = _rank_of_item(fill)
+    if axis not in ("1", "-1") or not only_use.holds or rank == 1:
         return None
 
     def edit(draft: Draft) -> None:
-        draft.at(fill.place).call_method(fill.item, f".argmax({ast.unparse(axis)})")
-        rewrite = draft.at(place_of(fill.evidence, statement_with(fill.place.code, call)))
-        rewrite.replace(rewrite.end(joined), rewrite.end(call), "")
+        draft.at(fill.place).call_method(fill.item, f".argmax({axis})")
+        rewrite = draft.at(last.place)
+        line, column = rewrite.end(call.func)
+        rewrite.replace((line, column - len(".argmax")), rewrite.end(call), "")
+        draft.conditions += [argmax_is_by_row(fill.item, axis, rank), _is_not_changed_later(fill)]
 
-    condition = doubt("this cell takes only the `argmax`, but a later one may need the scores")
-    return attempt(fill.evidence, "Store only the `argmax` of each batch", condition, edit)
+    return attempt(evidence, "Store only the `argmax` of each batch", only_use, edit)
 
 
-def _move(draft: Draft, fill: _Fill | None) -> None:
-    assert fill is not None
-    draft.at(fill.place).call_method(fill.item, ".cpu()")
+def _joins_rows(use: Use) -> bool:
+    call = use.parent
+    if use.is_inside or not isinstance(call, ast.Call) or not is_call_of(call, "cat", "concat", "concatenate"):
+        return False
+    options = [*call.args[1:], *(it.value for it in call.keywords)]
+    is_first = call.args[:1] == [use.node] and root_name(call) not in ("pd", "pandas", "tf", "tensorflow")
+    return is_first and [ast.unparse(it) for it in options] in ([], ["0"])
+
+
+def _rank_of_item(fill: _Fill) -> int | None:
+    """The shapes of a cell's variables are known only where it has run out of memory."""
+    stop = next((it for it in reversed(stops(fill.evidence)) if fill.place.stmt in nodes_of(ast.stmt, it.body)), None)
+    if stop is None or not isinstance(item := fill.store.detail, ast.expr):
+        return None
+    array = Evaluation(stop.frame.code, stop.variables, functions(fill.evidence)).value(item)
+    return len(array.shape) if isinstance(array, Array) else None
+
+
+def _is_not_changed_later(fill: _Fill) -> Condition:
+    stores = fill.evidence.program.record.stores[fill.store.node] if fill.store.node else [fill.store]
+    return nothing_writes_to(fill.evidence, [(it, it.after) for it in stores])
+
+
+def _moved(fill: _Fill, title: str) -> Fix:
+    def edit(draft: Draft) -> None:
+        draft.at(fill.place).call_method(fill.item, ".cpu()")
+        draft.conditions.append(_is_not_changed_later(fill))
+
+    claim = "no code needs the items to be on the GPU"
+    unread = nothing_else_reads(fill.evidence, fill.containers, f"`{fill.container}`", claim, fill.only_fills)
+    return attempt(fill.evidence, title, unread, edit)

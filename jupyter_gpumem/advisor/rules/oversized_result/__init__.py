@@ -30,7 +30,9 @@ The finding has the edit where one argument is enough, and otherwise an example.
 
 ## When results change
 
-Each fix changes the form of the result, so the code that uses it may have to change too.
+A sparse result has the same values, but not all code takes one, so the fix names the first line that uses it. A matrix
+gets no edit where that code has `*` or `**`, which SciPy's matrices take for matrix products. `observed=True`,
+`full_matrices=False` and `dtype=object` change the result, and the fix says how.
 
 ## False alarms
 

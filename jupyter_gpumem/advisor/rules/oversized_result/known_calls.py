@@ -15,11 +15,14 @@ from jupyter_gpumem.advisor.analyses.failure import (
     failed_operation,
     place_of,
 )
+from jupyter_gpumem.advisor.analyses.value_uses import Use, uses_in
 from jupyter_gpumem.advisor.fixes.arguments import set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries import nearest_call
 from jupyter_gpumem.advisor.fixes.retry import attempt
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, doubt, offer
+from jupyter_gpumem.advisor.proof.data.readers import nothing_else_reads
+from jupyter_gpumem.advisor.proof.obstacles import line_of
 from jupyter_gpumem.advisor.shapes.evaluation import Operation
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import called_names, is_call_of, keyword, nodes_of
@@ -59,6 +62,18 @@ class Request:
 
         return attempt(self.evidence, title, condition, edit)
 
+    def takes_sparse(self, *names: str) -> Condition:
+        """For the result of the failed statement's call of one of these names. Its values stay the same."""
+        calls = (it for it in nodes_of(ast.Call, self.stop.statement) if is_call_of(it, *names))
+        values = [value for call in calls for value in self.evidence.program.record.values.get(call, ())]
+        claim = "all the code so far takes a sparse result as it took the dense one"
+        return nothing_else_reads(self.evidence, values, "the result", claim, _is_shown_or_shape)
+
+
+def _is_shown_or_shape(use: Use) -> bool:
+    """A sparse matrix has no `len`."""
+    return isinstance(use.parent, ast.Expr) or (isinstance(use.parent, ast.Attribute) and use.parent.attr == "shape")
+
 
 class Explanation(NamedTuple):
     subject: str
@@ -96,7 +111,7 @@ def _dummies(it: Request) -> Explanation | None:
     )
     if "get_dummies" not in it.evidence.facts.functions:
         return Explanation("The one-hot table", why, [ids])
-    same = doubt("the table has the same values, but code that makes it dense again will fail too")
+    same = it.takes_sparse("get_dummies")
     return Explanation(
         "The table of dummies",
         why,
@@ -110,14 +125,26 @@ def _dense(it: Request) -> Explanation | None:
     def edit(draft: Draft) -> None:
         if call is None or not isinstance(call.func, ast.Attribute):
             raise CannotRewrite("a library makes it dense; look for an argument such as `sparse_output`")
+        if call.args or call.keywords:
+            raise CannotRewrite(f"`{call.func.attr}` is given arguments")
+        if other := _means_something_else(it.evidence, call):
+            raise CannotRewrite(f"{line_of(other.place, other.node)} may compute something else with a sparse matrix")
         rewrite = draft.at(place_of(it.evidence, it.stop.statement))
         line, column = rewrite.end(call.func)
         rewrite.replace((line, column - len(call.func.attr) - 1), rewrite.end(call), "")
 
-    same = doubt("it has the same values, but not all code takes a sparse matrix; most of scikit-learn does")
+    same = it.takes_sparse(*_MAKE_DENSE)
     sparse = next((array for array in it.inputs if array.is_sparse and as_requested(it.evidence, array)), None)
     why = "A sparse matrix stores only the entries that are not 0, and a dense one stores all the others too."
     return Explanation("The dense matrix", why, [attempt(it.evidence, "Leave the matrix sparse", same, edit)], sparse)
+
+
+def _means_something_else(evidence: Evidence, call: ast.Call) -> Use | None:
+    """For SciPy's matrices `*` and `**` are matrix products, and `np.array` wraps one in an array of objects."""
+    for use in uses_in(evidence).of_expression(call):
+        if isinstance(getattr(use.parent, "op", None), (ast.Mult, ast.Pow)) or is_call_of(use.parent, *_NOT_FOR_SPARSE):
+            return use
+    return None
 
 
 def _groups(it: Request) -> Explanation | None:
@@ -162,7 +189,7 @@ def _strings(it: Request) -> Explanation | None:
     why = f"NumPy pads every string to the longest, which has {int(it.array.dtype[2:]):,} characters."
     title, same = (
         "Keep Python's own strings, with `dtype=object`",
-        doubt("the texts are the same, but NumPy's string functions do not take them"),
+        change("the texts stay the same, but a number among them is no longer made a text, and `np.char` takes none"),
     )
     is_made_here = not called_names(it.stop.statement).isdisjoint(_MAKE_ARRAY)
     return Explanation(
@@ -194,7 +221,7 @@ def _edges(it: Request) -> Explanation | None:
         "Use a sparse matrix product, which never builds those rows, or take a chunk or a sample of the edges at a time"
     )
     example = _SPARSE.format(nodes=ast.unparse(lookup.operands[0][0]) if lookup else "x")
-    fix = offer(title, doubt("a sparse product gives the same sums, up to rounding"), example=example)
+    fix = offer(title, doubt("they stay the same if each row is only weighted and added up"), example=example)
     return Explanation("A row for each edge", why, [fix], lookup.result if lookup else None)
 
 
@@ -213,7 +240,9 @@ def _all_pairs(it: Request) -> Explanation | None:
     )
     title = f"Work on a block of {rows:,} rows at a time, and keep only what you need of each, such as its `argmax`"
     fix = offer(
-        title, doubt("each block has the same numbers"), example=_BLOCKS.format(left=left, right=right, rows=rows)
+        title,
+        doubt("they stay the same if nothing needs the whole table at once"),
+        example=_BLOCKS.format(left=left, right=right, rows=rows),
     )
     return Explanation("The table of all pairs", "It has an entry for every row against every other.", [fix], array)
 
@@ -239,6 +268,7 @@ def _any(it: Request) -> Explanation | None:
 
 
 _MAKE_DENSE = ("toarray", "todense", "to_dense")
+_NOT_FOR_SPARSE = ("array", "asarray", "dot", "len", "multiply")
 _MAKE_ARRAY = ("array", "asarray")
 GROUP = ("groupby", "pivot_table")
 _COMPARE_ALL = ("cdist", "corrcoef", "cosine_similarity", "linear_kernel", "outer", "pairwise_distances", "rbf_kernel")

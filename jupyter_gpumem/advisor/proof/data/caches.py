@@ -1,0 +1,50 @@
+"""The condition on which a result that has left a cache can be computed again."""
+
+from __future__ import annotations
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.flow.effects import Effect, first_of, running_code
+from jupyter_gpumem.advisor.flow.values import Function, Scope, aliases
+from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
+from jupyter_gpumem.advisor.proof.data.readers import unfollowed_since
+from jupyter_gpumem.advisor.proof.obstacles import changes_to, described, line_of, unlisted
+
+
+def gives_the_same_again(evidence: Evidence, function: Function) -> Condition:
+    program = evidence.program
+    claim = f"`{function.name}` gives the same each time, and nothing changes what it has given"
+    effects = [it for it in program.effects.of([function.node]) if not _writes_its_own(it, function)]
+    if random := first_of(effects, "draws", "random"):
+        return change(f"a result that has left the cache is computed anew, and {described(random)}")
+    calls = [it for it in program.record.scopes.get(function.name, []) if it.function is function]
+    if not calls:
+        return unless(claim, f"the analysis has not gone through `{function.name}`")
+    results = [it for call in calls for it in call.results]
+    return unless(
+        claim,
+        described(unlisted(effects, "shows"))
+        or _changed_input(evidence, function, calls[0])
+        or _changed_result(evidence, function, calls)
+        or unfollowed_since(evidence, results),
+    )
+
+
+def _writes_its_own(effect: Effect, function: Function) -> bool:
+    makers = (it.place for it in effect.targets)
+    return effect.kind == "write" and all(it and function.node in running_code(it) for it in makers)
+
+
+def _changed_input(evidence: Evidence, function: Function, first_call: Scope) -> str | None:
+    start = first_call.caller.top.moment if first_call.caller else 0
+    changes = changes_to(
+        evidence.program, first_call, function.node, lambda it: it.moment >= start, own=first_call.history
+    )
+    return next((f"{line_of(it)} changes something that it reads" for it in changes), None)
+
+
+def _changed_result(evidence: Evidence, function: Function, calls: list[Scope]) -> str | None:
+    """The cache would have given the changed object the next time."""
+    results = {it for call in calls for result in call.results for it in aliases(result)}
+    writes = (it for it in evidence.program.record.effects if it.kind == "write")
+    outside = (it for it in writes if function.node not in running_code(it.place))
+    return described(next((it for it in outside if not results.isdisjoint(it.targets)), None))
