@@ -28,4 +28,4 @@ def test_no_rule_can_pass_in_a_yes():
         tree = ast.parse(path.read_text(encoding="utf-8"))
         used = called_names(tree) | {it.arg for it in nodes_of(ast.keyword, tree)}
         assert path.name == "conditions.py" or not used & {"Fix", "Condition", "keeps_results", "holds"}, path
-        assert path.parent.name == "proof" or "unless" not in used, path
+        assert "proof" in path.relative_to(ROOT).parts or "unless" not in used, path

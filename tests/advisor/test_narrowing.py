@@ -21,8 +21,8 @@ FRAME = pd.DataFrame(
 )
 NARROWER = {"a": "int8", "b": "uint8", "c": "int16", "f": "float32", "t": "category"}
 METHODS = """
-    all any argmax argmin copy count cumsum describe diff dropna flatten head idxmax isna item max mean median min nunique
-    prod ravel reset_index sort_values squeeze std sum tail to_numpy tolist transpose unique value_counts var
+    all any argmax argmin copy count cumsum describe diff dropna flatten head idxmax isna item max mean median min
+    nunique prod ravel reset_index sort_values squeeze std sum tail to_numpy tolist transpose unique value_counts var
 """
 STEPS = [
     *(f"{{}}.{it}()" for it in METHODS.split()),

@@ -27,8 +27,7 @@ Reversing the rows does copy them, so the edit reverses them twice: `.iloc[::-1]
 ## When results change
 
 The numbers stay the same. A copy no longer follows later writes to its base, nor the base those to the copy.
-If the code changes the whole of either, the fix says that results change. If it writes to a part, the fix names the
-line and promises nothing.
+If the code makes any, the fix names the line and says that results change.
 
 ## False alarms
 

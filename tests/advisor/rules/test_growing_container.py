@@ -154,8 +154,9 @@ def test_a_hidden_cache_is_rewritten(notebook, name):
     [
         ("row = np.ones(2**14)\n    row[0] = k * scale\n    return row", "pass", True),
         ("return np.random.rand(2**14)", "pass", False),
-        ("return np.full(2**14, k * scale)", "scale = 2", None),
-        ("return np.full(2**14, k)", "load(90)[0] = 9", None),
+        ("return np.full(2**14, k * scale)", "scale = 2", False),
+        ("return np.full(2**14, k)", "load(90)[0] = 9", False),
+        ("return np.full(2**14, k * scale)", "exec('scale = 2')", None),
     ],
 )
 def test_a_bounded_cache_promises_only_for_a_function_that_gives_the_same_again(notebook, body, between, says):

@@ -70,20 +70,15 @@ def test_a_view_is_reported_when_a_later_cell_deletes_its_base(notebook):
 
 
 @pytest.mark.parametrize(
-    ("write", "says", "is_same"),
-    [
-        ("wide.relu_()", False, False),
-        ("wide *= 2", False, False),
-        ("wide[0] = 1", None, False),
-        ("wide[9] = 1", None, True),
-    ],
+    ("write", "says"),
+    [("wide.relu_()", False), ("wide *= 2", False), ("wide[0] = 1", False), ("exec('wide *= 2')", None)],
 )
-def test_no_promise_when_the_base_is_written_to(notebook, write, says, is_same):
+def test_no_promise_when_the_base_is_written_to(notebook, write, says):
     played = notebook.play(SETUP, evaluating("rows = []", "rows.append(wide[0])", write))
     fix, before = played.first["fixes"][0], notebook.value("_fingerprint(rows)")
     assert fix["keeps_results"] is says and "line 6 of cell [3]" in fix["reason"]
     notebook.play_fixed(played, fix)
-    assert (notebook.value("_fingerprint(rows)") == before) == is_same
+    assert notebook.value("_fingerprint(rows)") != before
 
 
 @pytest.mark.parametrize(

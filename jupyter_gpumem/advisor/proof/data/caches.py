@@ -19,14 +19,10 @@ def gives_the_same_again(evidence: Evidence, function: Function) -> Condition:
     calls = [it for it in program.record.scopes.get(function.name, []) if it.function is function]
     if not calls:
         return unless(claim, f"the analysis has not gone through `{function.name}`")
+    if changed := _changed_input(evidence, function, calls[0]) or _changed_result(evidence, function, calls):
+        return change(f"a result that has left the cache is computed anew, and {changed}")
     results = [it for call in calls for it in call.results]
-    return unless(
-        claim,
-        described(unlisted(effects, "shows"))
-        or _changed_input(evidence, function, calls[0])
-        or _changed_result(evidence, function, calls)
-        or unfollowed_since(evidence, results),
-    )
+    return unless(claim, described(unlisted(effects, "shows")) or unfollowed_since(evidence, results))
 
 
 def _writes_its_own(effect: Effect, function: Function) -> bool:

@@ -44,8 +44,8 @@ endless = (batch for _ in itertools.count() for batch in loader)
 
 Storing the `argmax` and leaving out hidden states keep the results. They are offered only if no cell uses the rest,
 under any name: `out[1]` may be the hidden states, and so counts as reading them. `.cpu()` and a bound on a cache
-keep the results too, unless the fix names a line that stands in the way. A cached function that is random gives new
-values once the cache is bounded.
+keep the results too, unless the fix names a line that stands in the way. A cached function that is random, or reads
+something that changes, gives new values once the cache is bounded.
 
 The other edits change results, and say how. A loader that shuffles gives a new order on each pass, where `cycle`
 repeats the first. `clear()` and `reset()` limit a figure to one epoch, and a `state_dict` must be loaded into a model.

@@ -233,6 +233,7 @@ def cycle_in_flight(evidence: Evidence) -> tuple[Cause, int] | None:
         return sum(it.owned.get(RAM, 0) for it in holdings) - unnamed
 
     size = (usage.change or 0) - (named_bytes(snapshot) - named_bytes(evidence.previous))
+    size -= snapshot.imported_bytes - (evidence.previous.imported_bytes if evidence.previous else 0)
     if size < 2 * evidence.warn_above:  # a step's own buffers have no name either
         return None
     for call in _cycles(evidence):
