@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jupyter_gpumem.advisor.analyses.evidence import Evidence, once
 from jupyter_gpumem.advisor.flow.machine import Record
 from jupyter_gpumem.advisor.flow.values import Function, Place, Value, thawed
-from jupyter_gpumem.advisor.source.syntax import is_call_of
+from jupyter_gpumem.advisor.source.syntax import is_call_of, last_name
 
 _CONTAINERS = ("box", "instance", "class")
 
@@ -153,7 +153,8 @@ class Uses:
             if not isinstance(parent.ctx, ast.Load):
                 return node in self._record.values  # else it writes into an item, which may be the value
             if self.values_of(parent):
-                return not isinstance(getattr(parent, "slice", None), ast.Slice)
+                is_slice = isinstance(parent, ast.Subscript) and isinstance(parent.slice, ast.Slice)
+                return not is_slice and last_name(parent) != "__dict__"
             node, parent = parent, above
         match parent:
             case ast.For() | ast.comprehension() | ast.Assign([ast.Tuple() | ast.List()]):

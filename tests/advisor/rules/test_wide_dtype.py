@@ -124,9 +124,12 @@ def test_an_array_that_may_not_survive_gets_its_saving_and_no_edit(notebook, cel
     assert (fix["edits"], fix["run"], fix["keeps_results"]) == ([], None, None)
 
 
-def test_the_cells_that_used_an_earlier_run_still_count(notebook):
-    cells = "X = pixels.astype(int)", "total = (X * X).sum()", "%%gpumem\nX = pixels.astype(int)"
-    assert "line 1 of cell [4]" in notebook.play(SETUP, *cells).first["fixes"][0]["remark"]
+@pytest.mark.parametrize(
+    "cells", [("total = (X * X).sum()", "%%gpumem\nX = pixels.astype(int)"), ("X = X * 200 // 200", "%gpumem")]
+)
+def test_a_cell_that_may_run_again_on_the_narrow_values_counts(notebook, cells):
+    played = notebook.play(SETUP, "X = pixels.astype(int)", *cells)
+    assert "line 1 of cell [4]" in played.first["fixes"][0]["remark"]
 
 
 def test_one_row_out_of_range_rules_a_type_out(notebook):

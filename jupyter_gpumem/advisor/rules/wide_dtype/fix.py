@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.flow.values import Value, aliases, freeze, upstream
+from jupyter_gpumem.advisor.flow.values import Value, aliases
 from jupyter_gpumem.advisor.proof.conditions import offer
 from jupyter_gpumem.advisor.proof.data.narrowing import all_survive, obstacles
 from jupyter_gpumem.advisor.proof.data.readers import unfollowed_since
@@ -62,7 +62,7 @@ def _ruled_out(evidence: Evidence, at: int, origin: Origin, contents: Contents) 
     store = _only_maker(evidence, holding, origin)
     if any(len(part.holders) > 1 and 4 * part.bytes > holding.owned_bytes for part in _parts_of(evidence, at)):
         raise CannotRewrite("another variable shares its memory, and would keep the wide values")
-    values = [store, *_from_earlier_runs(evidence, holding, store)]
+    values = [store, *_from_other_cells(evidence, holding, store)]
     if obstacle := unfollowed_since(evidence, values) or _write_to_its_base(evidence, store):
         raise CannotRewrite(obstacle)
     found = {}
@@ -95,12 +95,11 @@ def _only_maker(evidence: Evidence, holding: Holding, origin: Origin) -> Value:
     return store
 
 
-def _from_earlier_runs(evidence: Evidence, holding: Holding, store: Value) -> list[Value]:
-    """What the name meant before its cell ran again. The cells that used it then are still in the notebook."""
-    sources = {it.origin or it for it in upstream([freeze(store)], lambda _: True)}
+def _from_other_cells(evidence: Evidence, holding: Holding, store: Value) -> list[Value]:
+    """What the name meant before. The cells that used it then are still in the notebook, and may run again."""
+    cell = store.place.top.code if store.place else None
     history = evidence.program.record.notebook.history.get(holding.root.name, [])
-    earlier = [it for it in history if it.op == "store" and it.place and it not in sources]
-    return [it for it in earlier if it.place and store.place and it.place.top.code is not store.place.top.code]
+    return [it for it in history if it.op == "store" and it.place and it.place.top.code is not cell]
 
 
 def _write_to_its_base(evidence: Evidence, store: Value) -> str | None:
