@@ -13,7 +13,7 @@ from jupyter_gpumem.advisor.flow.effects import Effect
 from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, upstream
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
 from jupyter_gpumem.advisor.proof.obstacles import WouldChangeResults, line_of
-from jupyter_gpumem.advisor.rules.unfrozen_model.uses import ModelInSource
+from jupyter_gpumem.advisor.proof.waste.model_uses import ModelInSource
 from jupyter_gpumem.advisor.source.syntax import is_switched_on, last_name, mentions, words
 from jupyter_gpumem.model.holdings import Holding
 

@@ -54,9 +54,9 @@ from jupyter_gpumem.advisor.flow.values import Backward, Place
 from jupyter_gpumem.advisor.phrases import function_of, named
 from jupyter_gpumem.advisor.proof.conditions import doubt, offer
 from jupyter_gpumem.advisor.proof.obstacles import WouldChangeResults
+from jupyter_gpumem.advisor.proof.waste import freezing
+from jupyter_gpumem.advisor.proof.waste.model_uses import trains_beside
 from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule
-from jupyter_gpumem.advisor.rules.unfrozen_model import freezing
-from jupyter_gpumem.advisor.rules.unfrozen_model.uses import trains_beside
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.holdings import Holding, IdleModel
 from jupyter_gpumem.model.report import Finding, Fix

@@ -57,9 +57,9 @@ from jupyter_gpumem.advisor.flow.program import is_running, locate
 from jupyter_gpumem.advisor.flow.values import Call, Place
 from jupyter_gpumem.advisor.proof.conditions import offer
 from jupyter_gpumem.advisor.proof.obstacles import all_is_followed
+from jupyter_gpumem.advisor.proof.waste import closing
+from jupyter_gpumem.advisor.proof.waste.closing import MAKERS
 from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule, recalled
-from jupyter_gpumem.advisor.rules.unclosed_figures import later_uses
-from jupyter_gpumem.advisor.rules.unclosed_figures.later_uses import MAKERS
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import assigned_in, last_name
 from jupyter_gpumem.model.paths import FIGURES
@@ -137,7 +137,7 @@ def _fix(maker: Call | None, is_saved: bool, evidence: Evidence) -> Fix:
             raise CannotRewrite("pyplot is not imported here")
         name, lines = _figure_name(maker, place), []
         is_unused = len(uses) == 1 and not is_saved
-        conditions = later_uses.conditions(maker, place, is_shown=is_unused, evidence=evidence)
+        conditions = closing.conditions(maker, place, is_shown=is_unused, evidence=evidence)
         if is_unused:
             lines.append(f"{pyplot}.show()")
         elif not _calls_beside(maker, "show", evidence):

@@ -1,0 +1,1 @@
+"""The conditions of the edits that freeze a model and close figures."""
