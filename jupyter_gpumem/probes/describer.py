@@ -57,6 +57,19 @@ class Describer:
     def arrays(self, value: object) -> tuple[Array, ...]:
         return tuple(self._arrays(value, 0))
 
+    def length(self, dataset: Any) -> int | None:
+        """The number of samples, where that can be read without running the data set's code."""
+        kind = self.kinds.of(dataset)
+        if kind.base in (list, tuple):
+            return int(kind.base.__len__(dataset))
+        if self.is_a(dataset, "torch", "Subset"):
+            return self.length(self.get(dataset, "indices"))
+        is_tensors = self.is_a(dataset, "torch", "TensorDataset") and not kind.is_users
+        if kind.form in (Form.TENSOR, Form.ARRAY) or is_tensors:
+            arrays = self.arrays(self.get(dataset, "tensors") if is_tensors else dataset)
+            return arrays[0].shape[0] if arrays and arrays[0].shape else None
+        return None
+
     def lengths(self, dataset: object) -> Lengths | None:
         """Only of a list, or of a `Subset` of one. Any other data set would have to run its code."""
         if self.kinds.of(dataset).base not in (list, tuple):

@@ -69,6 +69,9 @@ def _surroundings(evidence: Evidence) -> Iterator[list[ast.AST]]:
 def _uses(evidence: Evidence) -> Iterator[ast.AST]:
     record = evidence.program.record
     for node in record.values:
+        match node:
+            case ast.Subscript(_, ast.Slice(ast.BinOp(left, ast.Mult(), right), ast.expr())):  # `X[i * 64 : ...]`
+                yield from (left, right)
         if isinstance(node, PATHS):
             key = node.slice.value if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) else None
             yield from [node] * bool(_NAMES_A_BATCH.search(str(key or last_name(node))))

@@ -271,7 +271,7 @@ def _with_sizes(evidence: Evidence, step: Step, takes_ids: bool) -> Step:
             trains=step.trains,
             is_mixed=is_mixed,
         )
-        can_checkpoint = step.trains and not model.is_checkpointed
+        can_checkpoint = step.trains and model.can_checkpoint and not model.is_checkpointed
         checkpointed = size(replace(model, is_checkpointed=True)) if can_checkpoint else None
         return replace(
             step, whole=max(longer * (reached and reached + requested), size(model)), checkpointed=checkpointed

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from jupyter_gpumem.advisor.analyses.failure import place_of
 from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.flow.values import Place
+from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import argument, assigned_in, is_call_of, last_name, names_in, nodes_of
+from jupyter_gpumem.model.facts.values import Array, Model, Variables
 
-_SWAPS_LAST_AXES = {("-2", "-1"), ("-1", "-2"), ("2", "3"), ("3", "2"), ("1", "2"), ("2", "1")}
 _COMPARES = re.compile(r"([\w.]*)(\w)(\w),\1(\w)\3->\1\2\4")  # as einsum writes `q @ k.mT`
 _MIXES = re.compile(r"([\w.]*)(\w)(\w),\1\3(\w)->\1\2\4")  # and `weights @ v`
-_LARGE_NEGATIVE = ("-inf", "-1e", "-1000", "finfo", "-math.inf", "-torch.inf", "-float(")
+_MINUS_INFINITY = re.compile(r"float\('-inf'\)|-float\('inf'\)|-\w+\.inf")
+_LOWEST_NUMBER = re.compile(r"torch\.finfo\(.*\)\.min|-torch\.finfo\(.*\)\.max")
+_HIGHEST_FILLER = -1e4  # with a higher one, such as the mistyped -1e-9, the masked positions still have weight
 
 
 @dataclass(frozen=True)
@@ -24,9 +29,12 @@ class _Scores:
 
     query: ast.expr
     key: ast.expr
-    scale: str = "1.0"
+    scale: ast.expr | None = None
     mask: str | None = None
+    finite_filler: ast.expr | None = None  # what the masked scores are set to, unless that is minus infinity
     dropout: str | None = None
+    dropout_layer: str | None = None
+    axes: tuple[tuple[int, ...], ...] = ()  # as they are written: the two that are swapped, and that of the softmax
     is_normalized: bool = False
     statements: tuple[ast.Assign, ...] = ()
 
@@ -53,8 +61,8 @@ def find_attention(body: list[ast.stmt]) -> Attention | None:
     return None
 
 
-def fuse_attention(draft: Draft, found: Attention, body: list[ast.stmt], axes: int) -> None:
-    """`axes` is how many the table has. The fused kernels take four."""
+def fuse_attention(draft: Draft, found: Attention, body: list[ast.stmt], axes: int, seen: Variables | None) -> None:
+    """`axes` is how many the table has; the fused kernels take four. `seen` is None unless that code was running."""
     scores = found.scores
     own = [*scores.statements, found.statement]
     between = [it for it in body[body.index(own[0]) : body.index(found.statement)] if it not in own]
@@ -63,22 +71,57 @@ def fuse_attention(draft: Draft, found: Attention, body: list[ast.stmt], axes: i
     outside = [it for it in nodes_of(ast.Name, found.statement) if it not in nodes_of(ast.Name, found.node)]
     if names & (names_in([*between, *after]) | {it.id for it in outside}):
         raise CannotRewrite("other code uses the scores or the weights")
-    if assigned_in([*between, *scores.statements]) & names_in([scores.query, scores.key]) or axes not in (2, 3, 4):
+    if assigned_in([*between, *scores.statements]) & (names_in(scores.statements) - assigned_in(scores.statements)):
+        raise CannotRewrite("the queries, the keys or the mask change on the way")
+    if assigned_in(scores.statements) & names_in([scores.query, scores.key]):
         raise CannotRewrite("the queries or the keys change on the way")
+    last_axes = [{axis % axes for axis in written} == set(range(axes - len(written), axes)) for written in scores.axes]
+    if axes not in (2, 3, 4) or not all(last_axes):
+        raise CannotRewrite("it does not work on the last two axes")
     if scores.mask and axes != 4:
         raise CannotRewrite("the mask's shape would have to change")
     place = place_of(draft.evidence, found.statement)
     draft.need(place, "torch")
     rewrite, added = draft.at(place), {4: "", 3: "[None]", 2: "[None, None]"}[axes]
-    given = [
-        rewrite.operand(it) + added if added else rewrite.text(it) for it in (scores.query, scores.key, found.value)
-    ]
-    options = {"attn_mask": scores.mask, "dropout_p": scores.dropout, "scale": scores.scale}
+    query, key, value = (
+        rewrite.operand(it) if added else rewrite.text(it) for it in (scores.query, scores.key, found.value)
+    )
+    scale = ast.unparse(scores.scale) if scores.scale else "1.0"
+    if scores.scale and not _is_number(scores.scale, seen):  # `scale=` takes no tensor, such as a learned temperature
+        query, scale = f"({rewrite.operand(scores.query)} * ({scale}))", "1.0"
+    given = [query + added, key + added, value + added]
+    options = {"attn_mask": scores.mask, "dropout_p": scores.dropout, "scale": scale}
     given += [f"{name}={it}" for name, it in options.items() if it]
     call = f"torch.nn.functional.scaled_dot_product_attention({', '.join(given)})"
     replace_node(rewrite, found.node, call + added.replace("None", "0"))
     for statement in scores.statements:
         rewrite.replace_statement(statement)
+    draft.conditions += _conditions(scores, place, seen)
+
+
+def _is_number(node: ast.expr, seen: Variables | None) -> bool:
+    """The run describes the tensors that the code mentions, so whatever else it mentions is a number."""
+    if "torch" in names_in(node):
+        return False
+    measured = {it.value for it in nodes_of(ast.Attribute, node) if it.attr in ("shape", "size")}
+    if seen is None:
+        return all(name in measured or name.id == "math" for name in nodes_of(ast.Name, node))
+    paths = (it for it in nodes_of(ast.expr, node) if it not in measured)
+    return not any(isinstance(seen.get(ast.unparse(it)), Array) for it in paths)
+
+
+def _conditions(scores: _Scores, place: Place, seen: Variables | None) -> Iterator[Condition]:
+    layer = seen.get(scores.dropout_layer or "") if seen else None
+    is_off = isinstance(layer, Model) and layer.layer is not None and not layer.layer.is_random
+    if scores.dropout and not (is_off and place.no_grad):
+        yield change("while dropout is on, it gets other random numbers, as with another seed")
+    obstacle = None
+    if filler := scores.finite_filler:
+        obstacle = (
+            f"line {filler.lineno} fills with `{ast.unparse(filler)}`, which gives such a row the mean of the values,"
+            " where the fused form gives zeros"
+        )
+    yield unless("no row of the mask hides every position" if filler else "it computes the same attention", obstacle)
 
 
 def _product(node: ast.expr) -> tuple[ast.expr, ast.expr] | None:
@@ -101,7 +144,8 @@ def _scores(node: ast.expr, known: dict[str, _Scores]) -> _Scores | None:
         case ast.Call(ast.Attribute(_, "einsum"), [ast.Constant(str(formula)), query, key]):
             return _Scores(query, key) if _COMPARES.fullmatch(formula.replace(" ", "")) else None
     if sides := _product(node):
-        return _Scores(sides[0], keys) if (keys := _transposed(sides[1])) else None
+        keys = _transposed(sides[1])
+        return _Scores(sides[0], keys[0], axes=(keys[1],)) if keys else None
     if isinstance(node, ast.BinOp):
         return _with_arithmetic(node, known)
     if not isinstance(node, ast.Call):
@@ -113,35 +157,61 @@ def _scores(node: ast.expr, known: dict[str, _Scores]) -> _Scores | None:
         return None
     first, second = (argument(node, at - is_method, *names) for at, names in ((1, ("dim", "p")), (2, ("training",))))
     text = ast.unparse(first) if first else ""
-    if is_call_of(node, "softmax") and text in ("-1", "3") and not scores.is_normalized:
-        return replace(scores, is_normalized=True)
-    if is_call_of(node, "masked_fill") and second and not (scores.mask or scores.is_normalized):
-        filler = ast.unparse(second)
-        return replace(scores, mask=f"~({text})") if any(it in filler for it in _LARGE_NEGATIVE) else None
+    if is_call_of(node, "softmax") and (axis := _integer(first)) is not None and not scores.is_normalized:
+        return replace(scores, is_normalized=True, axes=(*scores.axes, (axis,)))
+    if (
+        is_call_of(node, "masked_fill")
+        and len(node.args) == 3 - is_method
+        and not (scores.mask or scores.is_normalized)
+    ):
+        return _masked(scores, text, node.args[-1])
     if "drop" not in last_name(node).lower() or not scores.is_normalized or scores.dropout:
         return None
     if first is None:  # a layer
         layer = ast.unparse(node.func)
-        return replace(scores, dropout=f"{layer}.p if {layer}.training else 0.0") if len(node.args) == 1 else None
+        rate = f"{layer}.p if {layer}.training else 0.0"
+        return replace(scores, dropout=rate, dropout_layer=layer) if len(node.args) == 1 else None
     return replace(scores, dropout=f"{text} if {ast.unparse(second)} else 0.0" if second else text)
+
+
+def _masked(scores: _Scores, hidden: str, filler: ast.expr) -> _Scores | None:
+    if _MINUS_INFINITY.fullmatch(ast.unparse(filler)):
+        return replace(scores, mask=f"~({hidden})")
+    match filler:
+        case ast.UnaryOp(ast.USub(), ast.Constant(int(size) | float(size))):
+            is_low = -size <= _HIGHEST_FILLER
+        case _:
+            is_low = _LOWEST_NUMBER.fullmatch(ast.unparse(filler)) is not None
+    return replace(scores, mask=f"~({hidden})", finite_filler=filler) if is_low else None
+
+
+def _integer(node: ast.expr | None) -> int | None:
+    text = ast.unparse(node) if node else ""
+    return int(text) if text.removeprefix("-").isdecimal() else None
 
 
 def _with_arithmetic(node: ast.BinOp, known: dict[str, _Scores]) -> _Scores | None:
     scores = _scores(node.left, known)
     if scores is None or scores.is_normalized or scores.mask or not names_in(node.right).isdisjoint(known):
         return None
-    if isinstance(node.op, ast.Add):
-        return replace(scores, mask=ast.unparse(node.right))
-    if not isinstance(node.op, (ast.Mult, ast.Div)) or scores.scale != "1.0" or "torch" in names_in(node.right):
+    if isinstance(node.op, ast.Add) and not isinstance(node.right, ast.Constant):
+        # A mask of booleans would be taken to say which positions count.
+        bias = ast.Call(ast.Attribute(node.right, "to"), [ast.Attribute(scores.query, "dtype")], [])
+        return replace(scores, mask=ast.unparse(bias))
+    if not isinstance(node.op, (ast.Mult, ast.Div)) or scores.scale:
         return None
     factor = node.right if isinstance(node.op, ast.Mult) else ast.BinOp(ast.Constant(1), ast.Div(), node.right)
-    return replace(scores, scale=ast.unparse(factor))
+    return replace(scores, scale=factor)
 
 
-def _transposed(node: ast.expr) -> ast.expr | None:
+def _transposed(node: ast.expr) -> tuple[ast.expr, tuple[int, int]] | None:
+    """The keys, and the axes that are swapped."""
     match node:
-        case ast.Attribute(key, "mT" | "T"):
-            return key
+        case ast.Attribute(key, "mT"):
+            return key, (-2, -1)
+        case ast.Attribute(key, "T") | ast.Call(ast.Attribute(key, "t"), []):
+            return key, (0, 1)
         case ast.Call(ast.Attribute(key, "transpose"), [one, other]):
-            return key if (ast.unparse(one), ast.unparse(other)) in _SWAPS_LAST_AXES else None
+            first, second = _integer(one), _integer(other)
+            return None if first is None or second is None else (key, (first, second))
     return None

@@ -8,16 +8,25 @@ from dataclasses import replace
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.earlier_cells import Statement, earlier_statements, to_run_again
-from jupyter_gpumem.advisor.fixes.steps import FREE, can_free, failed_cell, is_made_again, what_is_repeated
+from jupyter_gpumem.advisor.fixes.steps import (
+    FREE,
+    can_free,
+    failed_cell,
+    is_made_again,
+    what_is_drawn_anew,
+    what_is_repeated,
+)
 from jupyter_gpumem.advisor.flow.effects import first_of
 from jupyter_gpumem.advisor.phrases import listed
-from jupyter_gpumem.advisor.proof.conditions import Condition, offer
+from jupyter_gpumem.advisor.proof.conditions import Condition, suggest
 from jupyter_gpumem.advisor.proof.reruns import against_second_try
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.facts.jobs import Training
 from jupyter_gpumem.model.report import Fix
 from jupyter_gpumem.model.sizes import MIB
+
+_SLIGHT_SHARE = 0.02  # of the device; a model that takes less may stay
 
 
 def retry(
@@ -69,11 +78,10 @@ def freeing_models(evidence: Evidence, release: Collection[str]) -> tuple[str, s
     in_error = sum(it.bytes for it in snapshot.sole_models if it.root.kind == "traceback")
     models = [it for it in snapshot.holdings if it.is_model and not it.root.is_pin]
     is_released = bool({it.identity for it in models} - {it.identity for it in models if it.root.name not in release})
-    is_loading = evidence.facts.phase == "loading"
-    if not (is_released or (in_error and (is_loading or 50 * in_error > (limit or 0)))):
+    is_in_the_way = limit is not None and in_error > _SLIGHT_SHARE * limit
+    if not (is_released or is_in_the_way):
         return FREE, ""
-    # What a failed load has left are parts of the model that it is to load again.
-    lost = [it.named for it in snapshot.sole_models if not (is_loading and it.root.kind == "traceback" and not it.path)]
+    lost = [it.named for it in snapshot.sole_models]
     return f"{FREE} --all", f"`--all` drops {listed(lost)}, of which there is no other copy." * bool(lost)
 
 
@@ -117,14 +125,15 @@ def _has_trained(evidence: Evidence, failed: Code) -> bool:
 def _what_starts_over(evidence: Evidence, failed: Code, release: Sequence[str]) -> str:
     effects = evidence.program.effects.of_cells([failed])
     if not first_of(effects, "step", "outside") or _is_before_first_step(evidence):
-        return ""
+        return what_is_drawn_anew(evidence, failed)
     trained = [
         f"`{it}`"
         for it in release
         if any(h.is_model or h.length for h in evidence.snapshot.holdings if h.path == it and h.weight_bytes)
     ]
     if trained and first_of(effects, "step"):
-        return f"That loses what {listed(trained)} may have learned so far, so first save what you need."
+        lost = f"That loses what {listed(trained)} may have learned so far, so first save what you need."
+        return f"{lost} {what_is_drawn_anew(evidence, failed)}".strip()
     return what_is_repeated(evidence, failed)
 
 
@@ -153,11 +162,15 @@ def _clearing_gradients(evidence: Evidence, failed: Code, release: Sequence[str]
 
 
 def attempt(
-    evidence: Evidence, title: str, condition: Condition, edit: Callable[[Draft], object], example: str = ""
+    evidence: Evidence, title: str, condition: Condition | None, edit: Callable[[Draft], object], example: str = ""
 ) -> Fix:
-    """The fix with its edit and steps. Where the code cannot be rewritten, a suggestion that says why."""
+    """The fix with its edit and steps. Where the code cannot be rewritten, a suggestion that says why.
+
+    The edit may add conditions of its own to the draft.
+    """
+    conditions = [condition] if condition else []
     try:
         edit(draft := Draft(evidence))
-        return retry(draft, title, condition)
+        return retry(draft, title, *conditions)
     except CannotRewrite as refusal:
-        return offer(title, condition, refusal=refusal, example=example)
+        return suggest(title, *conditions, refusal=refusal, example=example)

@@ -16,6 +16,7 @@ from jupyter_gpumem.advisor.source.parsing import parse, split_lines
 from jupyter_gpumem.advisor.source.syntax import is_call_of
 from jupyter_gpumem.model.evidence import Code, Frame
 from jupyter_gpumem.model.holdings import Holding
+from jupyter_gpumem.model.masking import short_path
 from jupyter_gpumem.model.paths import Step
 from jupyter_gpumem.model.report import Location
 
@@ -208,6 +209,11 @@ def locate(place: Place, node: ast.AST | None = None) -> Location:
 def location_of(code: Code, line: int) -> Location:
     text = "".join(split_lines(code.text)[line - 1 : line]).strip()
     return Location(code.execution_count, line, code.file, code.cell_id, text)
+
+
+def line_at(location: Location) -> str:
+    where = short_path(location.file) if location.file else f"cell [{location.execution_count}]"
+    return f"line {location.line} of {where}"
 
 
 def _bindings(stores: list[Value]) -> list[Value]:

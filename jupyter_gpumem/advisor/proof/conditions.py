@@ -21,7 +21,7 @@ def unless(claim: str, obstacle: str | None) -> Condition:
 
 
 def doubt(text: str) -> Condition:
-    """Something that no check can settle, in the words that the user reads."""
+    """What a suggestion depends on, in the words that the user reads. An edit is checked, with `unless`."""
     return Condition("", None, text)
 
 
@@ -44,3 +44,10 @@ def offer(
     return Fix(
         title, unmet.holds if unmet else bool(conditions) or None, reason, run=run, remark=remark, example=example
     )
+
+
+def suggest(
+    title: str, *conditions: Condition, run: str | None = None, refusal: CannotRewrite | None = None, example: str = ""
+) -> Fix:
+    """For code that the user is to write. No check has seen that code, so it never says yes."""
+    return offer(title, *(it for it in conditions if not it.holds), run=run, refusal=refusal, example=example)

@@ -7,13 +7,12 @@ from collections.abc import Callable, Container, Iterable, Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.effects import LEFT_OPEN, Effect, Kind, first_of
-from jupyter_gpumem.advisor.flow.program import Program, locate
+from jupyter_gpumem.advisor.flow.program import Program, line_at, locate
 from jupyter_gpumem.advisor.flow.values import Place, Scope, Value
 from jupyter_gpumem.advisor.proof.conditions import Condition, unless
 from jupyter_gpumem.advisor.source.parsing import MAGIC
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import PATHS, Nodes, last_name, nodes_of, walk
-from jupyter_gpumem.model.masking import short_path
 
 _WHAT_IT_DOES: dict[Kind, str] = {
     "unknown": "runs code that the advisor cannot follow",
@@ -43,8 +42,7 @@ class WouldChangeResults(CannotRewrite):
 
 
 def line_of(place: Place, node: ast.AST | None = None) -> str:
-    at = locate(place, node)
-    return f"line {at.line} of " + (short_path(at.file) if at.file else f"cell [{at.execution_count}]")
+    return line_at(locate(place, node))
 
 
 def described(effect: Effect | None) -> str | None:

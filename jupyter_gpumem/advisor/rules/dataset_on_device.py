@@ -24,7 +24,8 @@ for x, y in zip(images.split(64), labels.split(64)):
 
 ## When results change
 
-They do not, unless the data was drawn at random on the device. Other code that uses the tensor must move it too.
+They do if the data was drawn at random on the device, or if the loop changes its batches in place, which then no longer
+changes the data. Other code that uses the tensor must move it too. The fix names any such line.
 
 ## False alarms
 
@@ -54,7 +55,8 @@ from jupyter_gpumem.advisor.fixes.move_batches import keep_in_ram, move_batches
 from jupyter_gpumem.advisor.fixes.retry import attempt, retry
 from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.flow.values import Place
-from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.proof.conditions import suggest
+from jupyter_gpumem.advisor.proof.placement import same_from_ram
 from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import nodes_of
@@ -67,9 +69,6 @@ CODE = "dataset-on-device"
 _FEWEST_ROWS = 64
 _WHY = "A step needs only one batch on the device, and this keeps all the others there too."
 _EXAMPLE = "for batch in {name}.split(64):\n    batch = batch.cuda()"
-
-
-_SAME = "the same numbers reach the model, but other code that uses `{name}` must move it too"
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
@@ -111,7 +110,8 @@ def _batched(evidence: Evidence, holding: Holding, size: int) -> tuple[Place, Fi
         moved = [it for it in sources_of(evidence, loop.target, loop.iter) if it[1] in own and move_in(it[1])]
         if moved or holding.kind == "Tensor":  # the second is an attribute of the user's own data set
             edit = partial(_without_moves, made=made, stop=stop, moved=moved)
-            title, same = "Keep the data in RAM, and move each batch to the device", doubt(_SAME.format(name=name))
+            title = "Keep the data in RAM, and move each batch to the device"
+            same = same_from_ram(evidence, name, made, [stop])
             return made, attempt(evidence, title, same, edit, _EXAMPLE.format(name=name).replace(".split(64)", ""))
     return None
 
@@ -147,7 +147,7 @@ def _did_not_fit(evidence: Evidence, device: str, limit: int) -> Iterator[Claim]
 
 def _fix(evidence: Evidence, name: str, made: Place, batches: list[Batches], size: int) -> Fix:
     title = f"Keep `{name}` in RAM, and move each batch to the device"
-    condition = doubt(_SAME.format(name=name))
+    condition = same_from_ram(evidence, name, made, [it.stop for it in batches])
     try:
         draft = Draft(evidence)
         if not batches or any(it.others for it in batches):
@@ -160,7 +160,7 @@ def _fix(evidence: Evidence, name: str, made: Place, batches: list[Batches], siz
         is_earlier = size > 0 and made.top.code.execution_count != stops(evidence)[0].frame.code.execution_count
         return retry(draft, title, condition, first=[f"{name} = {name}.cpu()"] * is_earlier, changed=[name])
     except CannotRewrite as refusal:
-        return offer(title, condition, refusal=refusal, example=_EXAMPLE.format(name=name))
+        return suggest(title, condition, refusal=refusal, example=_EXAMPLE.format(name=name))
 
 
 RULE = Rule(CODE, check, WASTE, order=76, while_running=False)

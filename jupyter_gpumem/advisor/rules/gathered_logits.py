@@ -29,8 +29,8 @@ they fit there.
 
 ## When results change
 
-The metrics stay the same. `predict()` then gives the predicted ids in place of logits, and where batches differ in
-length, their padding is -100.
+The metrics stay the same: where batches differ in length, the edit's `.clip(min=0)` turns their padding into the 0
+that `argmax` gave there. `predict()` then gives the predicted ids in place of logits.
 
 ## False alarms
 
@@ -49,7 +49,9 @@ from jupyter_gpumem.advisor.analyses.failure import free_ram
 from jupyter_gpumem.advisor.fixes.libraries.transformers import reduce_logits, set_training_arguments
 from jupyter_gpumem.advisor.fixes.retry import attempt
 from jupyter_gpumem.advisor.flow.program import location_of
-from jupyter_gpumem.advisor.proof.conditions import doubt
+from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
+from jupyter_gpumem.advisor.proof.kernels import only_moves
+from jupyter_gpumem.advisor.proof.obstacles import line_of
 from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.syntax import is_call_of, nodes_of
@@ -127,13 +129,21 @@ def _after_peak(evidence: Evidence) -> Iterator[Claim]:
 
 def _fixes(evidence: Evidence, fits_in_ram: bool) -> tuple[Fix, ...]:
     title = "Keep only what the metrics need of each batch, with `preprocess_logits_for_metrics`"
-    same = doubt("the metrics get the same ids, but `predict()` then gives ids in place of logits")
-    fixes = [attempt(evidence, title, same, reduce_logits, _EXAMPLE)]
+    fixes = [attempt(evidence, title, _nothing_else_reads_logits(evidence), reduce_logits, _EXAMPLE)]
     if fits_in_ram:
         title = "Move each batch's logits to RAM, with `eval_accumulation_steps=1`"
         edit = partial(set_training_arguments, eval_accumulation_steps=1)
-        fixes.append(attempt(evidence, title, doubt("the same logits are gathered in another place"), edit))
+        fixes.append(attempt(evidence, title, only_moves("the logits"), edit))
     return tuple(sorted(fixes, key=lambda it: not it.edits))
+
+
+def _nothing_else_reads_logits(evidence: Evidence) -> Condition:
+    for call in evidence.program.record.calls:
+        makers = [it.maker for it in call.receiver.objects] if call.receiver else []
+        is_trainer = any(it.endswith("Trainer") or not it for it in makers)  # a class of the user's has no maker
+        if call.name == ".predict" and is_trainer:
+            return change(f"`predict()` on {line_of(call.place, call.node)} then gives ids in place of logits")
+    return unless("the metrics get the same ids, and no cell so far asks `predict()` for the logits", None)
 
 
 RULE = Rule(CODE, check, Cause("outputs"), order=74, while_running=False)

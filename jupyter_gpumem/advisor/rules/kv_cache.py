@@ -19,8 +19,8 @@ the cache in RAM if it fits there. Otherwise the edit lowers `max_new_tokens`.
 
 ## When results change
 
-Greedy decoding gives the same answers in smaller batches, up to rounding. Sampling draws other numbers. Fewer new
-tokens cut the answers short.
+Greedy decoding gives the same answers in smaller batches, though each is padded to the longest of its own batch.
+Sampling draws other answers. Fewer new tokens cut the answers short.
 
 ## False alarms
 
@@ -38,11 +38,13 @@ from functools import partial
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import calling_stop, free_ram
 from jupyter_gpumem.advisor.analyses.step import Step, failed_step
-from jupyter_gpumem.advisor.fixes.batch import set_batch_size
+from jupyter_gpumem.advisor.fixes.batch import set_batch_size, smaller_batch
+from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries.transformers import set_generation_argument
 from jupyter_gpumem.advisor.fixes.retry import attempt
 from jupyter_gpumem.advisor.phrases import rows_of
-from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
+from jupyter_gpumem.advisor.proof.conditions import change, offer
+from jupyter_gpumem.advisor.proof.kernels import only_moves
 from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.model.facts.jobs import Generation
 from jupyter_gpumem.model.report import RAM, Finding, Fix
@@ -123,23 +125,14 @@ def _fixes(
 ) -> Iterator[Fix]:
     room, layers = _USABLE_SHARE * step.room - rest, job.model.transformer.layers if job.model.transformer else 1
     if batch:
-        same = doubt("greedy decoding gives the same answers up to rounding, but sampling draws other numbers")
-        yield attempt(
-            evidence,
-            f"Generate for {batch} prompt{'s' * (batch > 1)} at a time",
-            same,
-            partial(set_batch_size, step=step, batch=batch),
-        )
+        title = f"Generate for {batch} prompt{'s' * (batch > 1)} at a time"
+        drawn = change("sampling draws other answers, as with another seed") if job.is_sampling else None
+        yield attempt(evidence, title, drawn, partial(_lower_batch, step=step, batch=batch))
     if prompt > _USABLE_SHARE * step.room:  # reading the prompts is too much already
         return
     if job.can_offload and step.device != RAM and 3 * cache < free_ram(evidence) and 3 * cache / layers < room:
         edit = partial(set_generation_argument, name="cache_implementation", value='"offloaded"')
-        yield attempt(
-            evidence,
-            "Keep the cache in RAM, which is slower",
-            doubt("the same numbers are kept in another place"),
-            edit,
-        )
+        yield attempt(evidence, "Keep the cache in RAM, which is slower", only_moves("the cache"), edit)
     if job.is_by_hand:
         yield offer(
             f"Stop before {job.tokens:,} tokens, or drop the oldest from the cache", change("the answers differ")
@@ -147,6 +140,11 @@ def _fixes(
     elif (tokens := int(room / (1 + 2 / layers) / (job.rows * steps.cache_bytes(job.model))) - job.prompt_tokens) > 0:
         edit = partial(set_generation_argument, name="max_new_tokens", value=str(tokens))
         yield attempt(evidence, f"Generate at most {tokens:,} new tokens", change("longer answers are cut short"), edit)
+
+
+def _lower_batch(draft: Draft, step: Step, batch: int) -> None:
+    set_batch_size(draft, step, batch)
+    draft.conditions += smaller_batch(draft, step, batch)[1]
 
 
 RULE = Rule(CODE, check, Cause("cache"), order=75, while_running=False)

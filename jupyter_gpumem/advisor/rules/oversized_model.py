@@ -28,8 +28,9 @@ bfloat16 is advised only for a card that computes in it, which a T4 or a V100 do
 
 ## When results change
 
-All but the fused optimizer change the numbers. Half precision and quantization round the weights. Adafactor takes other
-steps than Adam, and LoRA trains a small adapter in place of the weights. Both mostly need another learning rate.
+All but the fused optimizer change the numbers, and so may a smaller batch that comes with it. Half precision and
+quantization round the weights. Adafactor takes other steps than Adam, and LoRA trains a small adapter in place of the
+weights. Both mostly need another learning rate.
 
 ## False alarms
 
@@ -51,7 +52,8 @@ from jupyter_gpumem.advisor.fixes.batch import make_room
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries.peft import lora_lines
 from jupyter_gpumem.advisor.fixes.retry import retry
-from jupyter_gpumem.advisor.proof.conditions import Condition, change, doubt, offer
+from jupyter_gpumem.advisor.proof.conditions import Condition, change, offer, suggest
+from jupyter_gpumem.advisor.proof.kernels import same_with_fused_optimizer
 from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.facts.jobs import Loading
@@ -220,7 +222,7 @@ def _ways_to_load(evidence: Evidence, model: Model) -> Iterator[_Way]:
 def _ways_to_train(evidence: Evidence, step: Step, model: Model) -> Iterator[_Way]:
     optimizer, now = step.optimizer, step.standing
     if optimizer and optimizer.is_foreach and optimizer.kind in ("Adam", "AdamW"):
-        same = doubt("it takes the same steps, up to rounding")
+        same = same_with_fused_optimizer(model)
         title = f"Use the fused form of {optimizer.kind}, which needs no temporary copy"
         yield _Way(("fused",), title, replace(now, update=0), same, partial(edits.fuse_optimizer, step=step))
     if optimizer and now.state and not model.has_adapter:
@@ -274,10 +276,10 @@ def _fix(evidence: Evidence, way: _Way, step: Step | None) -> Fix:
             return offer(title, way.condition, example=way.example)
         draft = Draft(evidence)
         first = way.edit(draft) or []
-        also = make_room(draft, step, step.limit - step.others - way.standing.bytes)[0] if step else ""
+        also = make_room(draft, step, step.limit - step.others - way.standing.bytes) if step else ""
         return retry(draft, title + f", and {also}" * bool(also), way.condition, first=first)
     except CannotRewrite as refusal:
-        return offer(title, way.condition, refusal=refusal, example=way.example)
+        return suggest(title, way.condition, refusal=refusal, example=way.example)
 
 
 RULE = Rule(CODE, check, Cause("model"), order=77, while_running=False)

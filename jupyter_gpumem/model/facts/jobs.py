@@ -46,6 +46,7 @@ class Generation:
     most_tokens: int  # 0 if that is not known
     is_by_hand: bool = False  # the loop is the user's, and not `generate`
     can_offload: bool = False  # the installed version can keep the cache in RAM, and this call does not
+    is_sampling: bool = False
 
 
 Job = Loading | Training | Evaluation | Generation

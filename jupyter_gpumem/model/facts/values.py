@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from jupyter_gpumem.model.report import RAM
@@ -69,6 +69,30 @@ class Transformer:
 
 
 @dataclass(frozen=True, slots=True)
+class Layer:
+    """How a torch module is put together, which says what it does with the rows of a batch."""
+
+    kind: str  # the name of its class, or of the nearest library class that the user's class extends
+    module: str  # where that class is defined
+    users_class: str | None = None
+    parts: Mapping[str, Layer] = field(default_factory=dict)  # of a library's model, one of each sort
+    settings: Mapping[str, int | bool | None] = field(default_factory=dict)  # such as `training` and `batch_first`
+    shapes: Mapping[str, Shape] = field(default_factory=dict)  # of the tensors and numbers in a user's layer
+    is_random: bool = False  # it drops out at random, in its present mode
+    is_summed: bool = False  # a loss that adds the samples up, and does not average them
+    is_altered: bool = False  # it has hooks, or its `forward` is not the one that the latest source shows
+
+    @property
+    def name(self) -> str:
+        return self.users_class or self.kind
+
+    def walk(self) -> Iterator[Layer]:
+        yield self
+        for part in self.parts.values():
+            yield from part.walk()
+
+
+@dataclass(frozen=True, slots=True)
 class Model:
     """A model or one layer."""
 
@@ -83,12 +107,15 @@ class Model:
     out_features: int | None = None  # of its last linear layer
     recurrent_width: int = 0  # the hidden sizes of all recurrent layers and directions
     convolves: bool = False
-    has_batch_norm: bool = False
     is_time_first: bool = False  # a layer takes [time, batch, features]
     is_checkpointed: bool = False
     has_adapter: bool = False
     transformer: Transformer | None = None
     hub_name: str = ""  # that it was loaded by
+    layer: Layer | None = None
+    can_fuse_attention: bool = False  # `sdpa` computes the same for it as eager attention
+    can_checkpoint: bool = False  # it has a switch for activation checkpointing
+    takes_label_count: bool = False  # its loss is divided by the number of labels that a trainer passes in
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +139,7 @@ class Lengths:
 class Loader:
     batch: int | None
     lengths: Lengths | None = None
+    samples: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +154,10 @@ class Trainer:
     lengths: Lengths | None = None
     is_mixed: bool = False  # it trains in mixed precision
     gathers: bool = False  # an evaluation keeps each batch's whole output for its metrics
+    samples: int | None = None  # in the data set that it trains on
+    own_loss: str | None = None  # the name of what computes the loss, where that is not the model
+    counts_labels: bool = False  # it leaves the averaging over accumulated batches to the loss
+    is_manual: bool = False  # the user's code steps the optimizer, so the trainer cannot accumulate
 
 
 Described = Array | Model | Optimizer | Loader | Trainer | int

@@ -33,7 +33,8 @@ class LightningReader(Reader):
             trainer = fit.get("self")
             optimizers = describer.get(trainer, "strategy", "_optimizers")
             optimizer = describer.describe(optimizers[0]) if type(optimizers) is list and optimizers else None
-            loader = describer.describe(fit.get("train_dataloaders"))
+            in_use = describer.get(trainer, "fit_loop", "_combined_loader", "_iterables")
+            loader = describer.describe(fit.get("train_dataloaders")) or describer.describe(in_use)
             accumulation = describer.get(trainer, "accumulate_grad_batches")
             precision = describer.get(trainer, "strategy", "_precision_plugin", "precision")
             described = Trainer(
@@ -44,6 +45,8 @@ class LightningReader(Reader):
                 accumulation if type(accumulation) is int else 1,
                 loader.lengths if isinstance(loader, Loader) else None,
                 is_mixed=type(precision) is str and "mixed" in precision,
+                samples=loader.samples if isinstance(loader, Loader) else None,
+                is_manual=describer.get(fit.get("model"), "_automatic_optimization") is False,
             )
             loops = [it for it in stack if it[0].f_code.co_filename.endswith("training_epoch_loop.py")]
             inputs = describer.arrays(locals_in(loops, package, "advance").get("batch"))

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 import sys
 from dataclasses import replace
+from types import FunctionType
 from typing import Any
 
 from jupyter_gpumem.model.facts.jobs import Evaluation, Facts, Generation, Job, Loading, Training
 from jupyter_gpumem.model.facts.values import HUB_NAME, Array, Described, Model, Optimizer, Trainer, Transformer
 from jupyter_gpumem.probes.frames import Stack, locals_in
-from jupyter_gpumem.probes.scan.kinds import class_variables
+from jupyter_gpumem.probes.scan.kinds import class_variables, inherited
 from jupyter_gpumem.probes.scan.reader import Describer, Reader
 from jupyter_gpumem.probes.user_code import module_variables
 
@@ -37,7 +38,15 @@ class TransformersReader(Reader):
         if not describer.is_a(value, _PACKAGE, "PreTrainedModel"):
             return model
         config = describer.get(value, "config")
-        return replace(model, transformer=_transformer(config, describer), hub_name=_hub_name(config, describer))
+        caps_scores = describer.get(config, "attn_logit_softcapping") is not None  # which `sdpa` would leave out
+        return replace(
+            model,
+            transformer=_transformer(config, describer),
+            hub_name=_hub_name(config, describer),
+            can_fuse_attention=inherited(type(value), "_supports_sdpa") is True and not caps_scores,
+            can_checkpoint=inherited(type(value), "supports_gradient_checkpointing") is True,
+            takes_label_count=_takes_label_count(type(value)),
+        )
 
     def read_failure(self, facts: Facts, stack: Stack, describer: Describer) -> Facts:
         version = module_variables(sys.modules.get(_PACKAGE)).get("__version__")
@@ -57,6 +66,14 @@ def _hub_name(config: object, describer: Describer) -> str:
     """A longer path is left out, since it may be private."""
     name = describer.get(config, "_name_or_path")
     return name if type(name) is str and re.fullmatch(HUB_NAME, name) else ""
+
+
+def _takes_label_count(cls: type) -> bool:
+    """The models that pass `num_items_in_batch` on are those whose `forward` calls the shared `loss_function`."""
+    forward = inherited(cls, "forward")
+    while type(forward) is FunctionType and "__wrapped__" in vars(forward):
+        forward = vars(forward)["__wrapped__"]
+    return type(forward) is FunctionType and "loss_function" in forward.__code__.co_names
 
 
 def _transformer(config: object, describer: Describer) -> Transformer | None:
@@ -106,7 +123,23 @@ def _trainer(trainer: object, describer: Describer) -> Trainer:
         gathers=describer.get(trainer, "compute_metrics") is not None
         and describer.get(trainer, "preprocess_logits_for_metrics") is None
         and argument("batch_eval_metrics") is not True,
+        samples=_rows(describer.get(trainer, "train_dataset"), describer),
+        own_loss=_own_loss(trainer, describer),
     )
+
+
+def _own_loss(trainer: object, describer: Describer) -> str | None:
+    """sentence-transformers' trainer has a `loss`, and those of TRL and of users override `compute_loss`."""
+    if loss := describer.model(describer.get(trainer, "loss")):
+        return loss.kind
+    if describer.get(trainer, "compute_loss_func") is not None:
+        return "compute_loss_func"
+    if describer.get(trainer, "label_smoother") is not None:
+        return "label_smoothing_factor"
+    method = inherited(type(trainer), "compute_loss")
+    if type(method) is FunctionType and method.__module__ != f"{_PACKAGE}.trainer":
+        return method.__qualname__
+    return None
 
 
 def _loading(stack: Stack, describer: Describer) -> Job | None:
@@ -147,6 +180,7 @@ def _generation(stack: Stack, describer: Describer) -> Job | None:
         tokens=max(ids.shape[1], number(loop.get("cur_len"))),
         most_tokens=most,
         can_offload=is_plain and "offloaded" in offered.get("ALL_CACHE_IMPLEMENTATIONS", ()),
+        is_sampling=setting("do_sample") is True,
     )
 
 
@@ -167,13 +201,14 @@ def _evaluation(stack: Stack, describer: Describer) -> Job | None:
     gathered = describer.arrays([describer.get(loop.get("all_preds"), it) for it in ("tensors", "arrays")])
     if not gathered:
         return None
-    dataset = loop.get("eval_dataset")
-    rows = len(dataset) if type(dataset) in (list, tuple) else _arrow_rows(dataset, describer)  # type: ignore[arg-type]
+    rows = _rows(loop.get("eval_dataset"), describer)
     return Evaluation(_trainer(loop.get("self"), describer), max(gathered, key=lambda it: it.bytes), rows)
 
 
-def _arrow_rows(dataset: object, describer: Describer) -> int | None:
-    """Of a `datasets.Dataset`. After a shuffle or a selection, a table of indices says which rows it has."""
+def _rows(dataset: object, describer: Describer) -> int | None:
+    """After a shuffle or a selection, a table of indices says which rows a `datasets.Dataset` has."""
+    if (length := describer.length(dataset)) is not None:
+        return length
     tables = (describer.get(dataset, it, "table") for it in ("_indices", "_data"))
     return next((int(it.num_rows) for it in tables if describer.is_a(it, "pyarrow", "Table")), None)
 
@@ -182,9 +217,13 @@ def _training(stack: Stack, describer: Describer) -> Job | None:
     loop = locals_in(stack, _PACKAGE, "_run_epoch") or locals_in(stack, _PACKAGE, "_inner_training_loop")
     if not loop or locals_in(stack, _PACKAGE, "evaluation_loop"):
         return None
-    inputs = loop.get("inputs")
+    trainer, inputs = loop.get("self"), loop.get("inputs")
+    counts_labels = describer.get(trainer, "compute_loss_func") is not None or (
+        describer.get(trainer, "model_accepts_loss_kwargs") is True and loop.get("num_items_in_batch") is not None
+    )
     return Training(
-        _trainer(loop.get("self"), describer), describer.arrays([describer.get(inputs, "input_ids"), inputs])
+        replace(_trainer(trainer, describer), counts_labels=counts_labels),
+        describer.arrays([describer.get(inputs, "input_ids"), inputs]),
     )
 
 

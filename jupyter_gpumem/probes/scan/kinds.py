@@ -160,6 +160,16 @@ def ancestry(cls: type) -> list[tuple[str, str]]:
     return [(_module_of(it).partition(".")[0], _name(it)) for it in _mro(cls)]
 
 
+def inherited(cls: type, name: str) -> object:
+    """An attribute of the class or of one that it extends, as it is stored there. None if there is none."""
+    return next((class_variables(base)[name] for base in _mro(cls) if name in class_variables(base)), None)
+
+
+def library_class(cls: type, kinds: Kinds) -> tuple[str, str]:
+    """The module and the name of the class, or of the nearest one that it extends and that is not the user's."""
+    return next((_module_of(base), _name(base)) for base in _mro(cls) if not kinds.is_users(base))
+
+
 def _module_of(cls: type) -> str:
     module = class_variables(cls).get("__module__")
     return module if type(module) is str else ""

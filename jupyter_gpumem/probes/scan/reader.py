@@ -47,6 +47,8 @@ class Describer(Protocol):
     def arrays(self, value: object) -> tuple[Array, ...]:
         """Those in a batch or among a call's arguments."""
 
+    def length(self, dataset: object) -> int | None: ...
+
     def lengths(self, dataset: object) -> Lengths | None: ...
 
 

@@ -94,9 +94,13 @@ LOOPS = {
 
 
 @pytest.mark.parametrize("loop", LOOPS)
-def test_the_batch_is_edited_where_it_is_set_and_the_optimizer_takes_as_many_steps(small_device, loop):
+@pytest.mark.parametrize(("number", "updates"), [(0, "== 2"), (1, ">= 2")], ids=["in parts", "a lower batch"])
+def test_each_edit_gets_the_loop_through(small_device, loop, number, updates):
     played = small_device.run_out("oversized-batch", NET, *LOOPS[loop])
-    small_device.get_through(played, "len(updates) == 2")
+    fix = played.first["fixes"][number]
+    assert fix["edits"] and fix["keeps_results"] is (number == 0), played.shown
+    small_device.follow(fix, played.cells)
+    assert small_device.value(f"len(updates) {updates}")
 
 
 def test_a_model_that_gets_all_the_data_at_once_gets_it_in_parts(small_device):
@@ -304,7 +308,7 @@ def test_a_changed_setting_leaves_the_optimizer_that_reads_another_as_it_is(smal
         net(X[:1].cuda()).sum().backward(); opt.step()
         first = id(opt)
     """
-    loop = "for x in parts:\n    opt.zero_grad()\n    net(x.cuda()).mean().backward()\n    opt.step()"
+    loop = "for x in parts:\n    opt.zero_grad()\n    net(net[0](x.cuda())).mean().backward()\n    opt.step()"
     played = small_device.run_out("oversized-batch", NET, setup, loop)
     assert "Adam" not in played.first["fixes"][0]["run"]
     small_device.get_through(played, "id(opt) == first")
@@ -323,7 +327,7 @@ def test_no_edit_makes_a_model_anew_that_an_interrupted_cell_has_trained(small_d
     )
     small_device.run("while True:\n    net(X[:1].cuda()).sum().backward()\n    opt.step()\n    raise KeyboardInterrupt")
     played = small_device.run_out(
-        "oversized-batch", "for x in X.split(batch_size):\n    net(x.cuda()).mean().backward()"
+        "oversized-batch", "for x in X.split(batch_size):\n    net(net(x.cuda())).mean().backward()"
     )
     fix = played.first["fixes"][0]
     assert fix["edits"] == [] and "`net` would have to be made anew" in fix["remark"]
@@ -331,7 +335,9 @@ def test_no_edit_makes_a_model_anew_that_an_interrupted_cell_has_trained(small_d
 
 def test_the_steps_never_apply_a_line_to_its_own_result(small_device):
     earlier = "batch_size = 50_000\nX = X.split(batch_size)"
-    played = small_device.run_out("oversized-batch", NET, earlier, "for x in X:\n    net(x.cuda()).mean().backward()")
+    played = small_device.run_out(
+        "oversized-batch", NET, earlier, "for x in X:\n    net(net(x.cuda())).mean().backward()"
+    )
     fix = played.first["fixes"][0]
     assert fix["edits"] == [] and "would change `X` a second time" in fix["remark"]
 

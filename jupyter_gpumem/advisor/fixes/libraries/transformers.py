@@ -13,7 +13,16 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries import nearest_call
 from jupyter_gpumem.advisor.flow.values import Call, Function
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import argument, is_call_of, keyword, mentions, nodes_of
+from jupyter_gpumem.advisor.source.syntax import (
+    argument,
+    assigned_in,
+    is_call_of,
+    keyword,
+    mentions,
+    nodes_of,
+    root_name,
+)
+from jupyter_gpumem.model.facts.values import Model
 
 _TRL_CONFIGS = ("SFTConfig", "DPOConfig", "GRPOConfig", "KTOConfig", "ORPOConfig", "RewardConfig")
 LOADERS = ("from_pretrained", "from_config", "pipeline")
@@ -63,12 +72,26 @@ def reduce_logits(draft: Draft) -> None:
         or keyword(call.node, "preprocess_logits_for_metrics")
     ):
         raise CannotRewrite("the source does not show what `compute_metrics` does with the logits")
+    if _has_other_users(draft, function, call):
+        raise CannotRewrite(f"other code uses `{function.name}` too, and would still give it logits")
     rewrite = draft.at(function.place)
     for taken, logits in _argmaxes(function):
-        replace_node(rewrite, taken, rewrite.text(logits))
+        # The trainer pads shorter batches with -100. The `argmax` of such a row of logits was 0.
+        replace_node(rewrite, taken, f"{rewrite.operand(logits)}.clip(min=0)")
     set_keyword(
         draft.at(call.place), call.node, "preprocess_logits_for_metrics", "lambda logits, labels: logits.argmax(-1)"
     )
+
+
+def _has_other_users(draft: Draft, function: Function, trainer: Call) -> bool:
+    record = draft.program.record
+    if any(not scope.supposed for scope in record.scopes.get(function.name, ()) if scope.function is function):
+        return True
+    for call in record.calls:
+        is_given = any(it.detail is function for value in call.arguments for it in value.objects)
+        if is_given and ast.dump(call.node) != ast.dump(trainer.node):
+            return True
+    return False
 
 
 def _argmaxes(function: Function) -> list[tuple[ast.Call, ast.expr]]:
@@ -96,7 +119,8 @@ def _argmaxes(function: Function) -> list[tuple[ast.Call, ast.expr]]:
         owner = getattr(call.func, "value", call.func)
         is_method = ast.unparse(owner) in paths
         operand, axis = owner if is_method else argument(call, 0), argument(call, 1 - is_method, "axis", "dim")
-        if operand and axis and ast.unparse(operand) in paths and ast.unparse(axis) in ("-1", "2"):
+        is_plain = len(call.args) + len(call.keywords) == (1 if is_method else 2)  # with no `keepdims`
+        if is_plain and operand and axis and ast.unparse(operand) in paths and ast.unparse(axis) in ("-1", "2"):
             found.append((call, operand))
     # After `predictions = predictions.argmax(-1)` the name stands for the result.
     results = {(ast.unparse(it.targets[0]), it.lineno) for it in nodes_of(ast.Assign, node) if it.value in dict(found)}
@@ -115,25 +139,29 @@ def _argmaxes(function: Function) -> list[tuple[ast.Call, ast.expr]]:
     return found
 
 
-def switch_on_checkpointing(draft: Draft, has_trainer: bool) -> None:
+def switch_on_checkpointing(draft: Draft, model: Model, has_trainer: bool) -> None:
     """Through the `Trainer`'s arguments, or else on the model, before the loop that calls it."""
     evidence, name = draft.evidence, draft.evidence.facts.checkpointing_keyword
+    # The older versions default to the reentrant form, which gives no gradients to layers behind frozen ones.
+    options = '{"use_reentrant": False}' if name == "gradient_checkpointing" else ""
     if has_trainer:
-        set_training_arguments(draft, **{name: True})
+        set_training_arguments(draft, **{name: True}, **({f"{name}_kwargs": options} if options else {}))
         return
     stop, call = calling_stop(evidence), model_call(evidence)
-    if stop is None or call is None or not isinstance(call.node, ast.Call):
+    if stop is None or call is None or not isinstance(call.node, ast.Call) or call.code.text != stop.frame.code.text:
         raise CannotRewrite("the source does not show the model's call")
-    if evidence.snapshot.forward and evidence.snapshot.forward.training is False:
+    if model.layer and not model.layer.settings.get("training"):
         raise CannotRewrite("checkpointing works only after `train()`, and the model is in eval mode")
     statement = stop.statements[0]
-    model = ast.unparse(call.node.func)
-    draft.at(place_of(evidence, statement)).insert_before(statement, f"{model}.{name}_enable()")
+    if root_name(call.node.func) in assigned_in(statement):
+        raise CannotRewrite("the model is made inside the loop")
+    line = f"{ast.unparse(call.node.func)}.{name}_enable({options})"
+    draft.at(place_of(evidence, statement)).insert_before(statement, line)
 
 
 def use_fused_attention(draft: Draft) -> None:
     found = nearest_call(draft.evidence, LOADERS.__contains__, "where the model is loaded")
     call = loading_call(found.place.stmt) or found.node
-    if keyword(call, "attn_implementation") is None or is_written(draft.evidence, "output_attentions"):
+    if keyword(call, "attn_implementation") is None or is_written(draft.evidence, "output_attentions|head_mask"):
         raise CannotRewrite("the model may need its eager attention")
     set_keyword(draft.at(found.place), call, "attn_implementation", '"sdpa"')

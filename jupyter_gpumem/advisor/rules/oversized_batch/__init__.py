@@ -21,20 +21,20 @@ for tokens in DataLoader(data, batch_size=16):
 
 ## Fix
 
-Use the suggested batch size. To train as with the larger one, add up the gradients of several batches before each step:
+In a loop of your own, the model gets its batch in parts. Each part is computed a second time during `backward()`, so
+only one has its intermediate results in memory. The loss, the optimizer and all else still see the whole batch:
 
 ```python
-for i, tokens in enumerate(DataLoader(data, batch_size=2), 1):
-    (model(tokens, labels=tokens).loss / 8).backward()
-    if i % 8 == 0:
-        optimizer.step()
-        optimizer.zero_grad()
+out = torch.cat([checkpoint(model, part, use_reentrant=False) for part in x.split(32)])
 ```
 
+That needs a model that computes each row by itself, and gives one tensor that is small enough to keep. A model of
+transformers gets its own activation checkpointing instead. Otherwise the edit lowers the batch size, wherever that is
+written.
+
 With transformers' `Trainer` the edit sets `per_device_train_batch_size` and `gradient_accumulation_steps`, and with
-Lightning's, `accumulate_grad_batches`. Attention by hand becomes `scaled_dot_product_attention`. Where even one
-sample is too much for a transformer, activation checkpointing is switched on. A pass that builds a graph and does not
-train goes under `torch.no_grad()`.
+Lightning's, `accumulate_grad_batches`. Attention by hand becomes `scaled_dot_product_attention`. A pass that builds a
+graph and does not train goes under `torch.no_grad()`.
 
 The suggestion comes from what was seen. A step that failed halfway is scaled up by the layers that it had not reached,
 or for a transformer worked out from its config. Gradients and optimizer state that did not exist yet are added. It
@@ -43,8 +43,9 @@ side. `jupyter_gpumem.largest_batch()` gives a closer figure.
 
 ## When results change
 
-A smaller batch changes training, unless you accumulate gradients. Even then, BatchNorm sees smaller batches, and a
-schedule that counts batches needs a new total. Fused attention rounds differently.
+A smaller batch changes training. So does a trainer's accumulation, if the model has batch norm, if the loss compares
+the samples of a batch or is no mean over them, or if a schedule was computed from the number of batches. Dropout gets
+other random numbers in parts and in fused attention, as with another seed. The fix says which of these it has found.
 
 ## False alarms
 

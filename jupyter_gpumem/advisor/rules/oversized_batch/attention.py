@@ -8,7 +8,7 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import request, stops
 from jupyter_gpumem.advisor.fixes.attention import find_attention, fuse_attention
 from jupyter_gpumem.advisor.fixes.retry import attempt
-from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.proof.conditions import suggest
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import called_names
 from jupyter_gpumem.model.facts.values import Shape
@@ -37,13 +37,11 @@ def attention_by_hand(evidence: Evidence) -> ByHand | None:
     defined = [it.node.body for it in reversed(evidence.program.record.functions) if isinstance(it.node.body, list)]
     found = next(((it, body) for body in running + defined * bool(most) if (it := find_attention(body))), None)
     title = "Use `scaled_dot_product_attention`, which never builds that table"
-    condition = doubt("it computes the same, but rounds differently and draws other numbers for any dropout")
     if found:
-        fix = attempt(evidence, title, condition, lambda draft: fuse_attention(draft, *found, len(table)))
+        seen = next((stop.variables for stop in stops(evidence) if stop.body is found[1]), None)
+        fix = attempt(evidence, title, None, lambda draft: fuse_attention(draft, *found, len(table), seen))
     elif running and "softmax" in called_names(running[0]):
-        fix = offer(
-            title, condition, refusal=CannotRewrite("it has more steps than a scale, a mask, a softmax and dropout")
-        )
+        fix = suggest(title, refusal=CannotRewrite("it has more steps than a scale, a mask, a softmax and dropout"))
     else:
         return None
     why = (

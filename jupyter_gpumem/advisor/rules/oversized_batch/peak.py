@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.step_size import growing_bytes, projected_bytes
+from jupyter_gpumem.advisor.fixes.batch import trains_differently
 from jupyter_gpumem.advisor.proof.conditions import doubt, offer
 from jupyter_gpumem.advisor.rule import Claim
 from jupyter_gpumem.advisor.rules.oversized_batch.reasons import is_tensorflow, padding, verdict
@@ -51,15 +52,10 @@ def at_peak(evidence: Evidence, usage: Usage, forward: Forward, code: str) -> It
 
 def _if_tight(snapshot: Snapshot, rows: int, batch: int, trains: bool) -> Fix:
     if trains:
-        times = math.ceil(rows / batch)
-        title = f"use a batch of {batch}, and add up the gradients of {times} batches before each optimizer step"
-        reason = f"training stays the same if each loss is divided by {times} and the model has no BatchNorm"
-    else:
-        title = f"feed the model {batch} rows at a time, and join the results"
-        reason = "they stay the same " + (
-            "with `training=False`" if is_tensorflow(snapshot) else "for a model in `eval()` mode"
-        )
-    return offer(f"If memory gets tight, {title}", doubt(reason))
+        return offer(f"If memory gets tight, use a batch of {batch}", trains_differently(rows, batch))
+    mode = "with `training=False`" if is_tensorflow(snapshot) else "in `eval()` mode"
+    title = f"If memory gets tight, feed the model {batch} rows at a time, and join the results"
+    return offer(title, doubt(f"they stay the same if the model computes each row by itself, as most do {mode}"))
 
 
 def _piled_bytes(snapshot: Snapshot, device: str) -> int:

@@ -38,7 +38,7 @@ def reasons(evidence: Evidence, step: Step) -> Iterator[str]:
                 + ", and the loss needs several copies." * step.trains
                 + "." * (not step.trains)
             )
-        if 4 * table * model.transformer.layers > step.whole:
+        if model.can_fuse_attention and 4 * table * model.transformer.layers > step.whole:
             yield (
                 f"Eager attention builds {format_size(table)} of scores in each layer, which `sdpa` attention does not."
             )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
@@ -10,18 +10,15 @@ from jupyter_gpumem.advisor.analyses.failure import calling_stop
 from jupyter_gpumem.advisor.analyses.step import (
     Step,
 )
-from jupyter_gpumem.advisor.fixes.batch import (
-    accumulating,
-    in_parts,
-    make_room,
-)
+from jupyter_gpumem.advisor.fixes.batch import Way, fits, smaller_batch, ways_to_fit
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries.transformers import use_fused_attention
 from jupyter_gpumem.advisor.fixes.no_grad import wrap_statement
 from jupyter_gpumem.advisor.fixes.retry import attempt, retry
 from jupyter_gpumem.advisor.fixes.steps import FREE
-from jupyter_gpumem.advisor.phrases import listed, rows_of, sentence
-from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
+from jupyter_gpumem.advisor.phrases import listed, sentence
+from jupyter_gpumem.advisor.proof.conditions import Condition, change, doubt, offer, suggest
+from jupyter_gpumem.advisor.proof.kernels import same_with_fused_attention
 from jupyter_gpumem.advisor.rules.oversized_batch.reasons import is_padded, is_tensorflow
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.evidence import Snapshot
@@ -29,40 +26,57 @@ from jupyter_gpumem.model.report import Fix
 from jupyter_gpumem.sizing import steps
 from jupyter_gpumem.sizing.cards import USABLE_SHARE
 
+_WITHOUT_GRAPH = "call the model under `torch.no_grad()`"
+_ONLY_CHECKPOINTING = "each of these but checkpointing changes the numbers"
+
 
 def ways_out(evidence: Evidence, step: Step, batch: int | None) -> list[Fix]:
     fixes = [*_fused(evidence, step), *_smaller(evidence, step, batch), *_unless_training(step, evidence.snapshot)]
-    return [*sorted(fixes, key=lambda it: not it.edits), *_other_ways(evidence, step, batch)]
+    fixes.sort(key=lambda fix: (not (fix.edits or fix.diff), fix.keeps_results is not True))
+    return [*fixes, *_other_ways(evidence, step, batch)]
 
 
 def _fused(evidence: Evidence, step: Step) -> Iterator[Fix]:
     model = step.model
     table = steps.attention_bytes(model, *step.shape) if model and len(step.shape) == 2 else 0
-    if model and model.transformer and table:
+    if model and model.transformer and model.can_fuse_attention and table:
         lean = replace(model, transformer=replace(model.transformer, is_eager=False))
         if steps.transformer_step(lean, step.shape[0], step.shape[1], step.trains) <= USABLE_SHARE * step.room:
             title = 'Load the model with `attn_implementation="sdpa"`'
-            yield attempt(evidence, title, doubt("it computes the same, but rounds differently"), use_fused_attention)
+            yield attempt(evidence, title, same_with_fused_attention(model), use_fused_attention)
 
 
-def _smaller(evidence: Evidence, step: Step, batch: int | None) -> Iterator[Fix]:
-    lead = "call the model under `torch.no_grad()`" * step.has_needless_graph
-    try:
-        draft = Draft(evidence)
-        # The step did fail, so a smaller batch is due even where the estimate has room for this one.
-        room = step.room if lead else min(step.room, int(step.whole / USABLE_SHARE) - 1)
-        title, condition = make_room(draft, step, room)
-        if lead and (stop := calling_stop(evidence)):
-            wrap_statement(draft, stop.statement)
-            condition = doubt("they stay the same up to rounding, as long as no later cell takes gradients through it")
-        yield retry(draft, sentence(", and ".join(filter(None, [lead, title]))), condition)
-    except CannotRewrite as refusal:
-        mode = "with `training=False`" if is_tensorflow(evidence.snapshot) else "for a model in `eval()` mode"
-        title, condition = f"feed the model {rows_of(batch)} at a time" if batch else "", in_parts(mode)
-        if batch and step.trains:
-            title, condition = accumulating(step, batch)
-        if title := ", and ".join(filter(None, [lead, title])):
-            yield offer(sentence(title), condition, run=FREE, refusal=refusal)
+def _smaller(evidence: Evidence, step: Step, batch: int | None) -> list[Fix]:
+    """Each way that can be written, or else the advice in words."""
+    # The step did fail, so a smaller batch is due even where the estimate has room for this one.
+    room = step.room if step.has_needless_graph else min(step.room, int(step.whole / USABLE_SHARE) - 1)
+    ways: Sequence[Way | None] = [None] if fits(step, room) else ways_to_fit(step)
+    fixes, refusals = [], []
+    for way in ways:
+        try:
+            fixes.append(_written(evidence, step, room, way))
+        except CannotRewrite as refusal:
+            refusals.append(refusal)
+    if fixes:
+        return fixes
+    titles = [_WITHOUT_GRAPH] if step.has_needless_graph else []
+    conditions: list[Condition] = []
+    if batch:
+        title, conditions = smaller_batch(Draft(evidence), step, batch)
+        titles.append(title)
+    if not titles:
+        return []
+    return [suggest(sentence(", and ".join(titles)), *conditions, run=FREE, refusal=refusals[-1])]
+
+
+def _written(evidence: Evidence, step: Step, room: int, way: Way | None) -> Fix:
+    draft, titles = Draft(evidence), []
+    if step.has_needless_graph and (stop := calling_stop(evidence)):
+        wrap_statement(draft, stop.statement)
+        titles.append(_WITHOUT_GRAPH)
+    if way:
+        titles.append(way(draft, step, room))
+    return retry(draft, sentence(", and ".join(titles)))
 
 
 def _unless_training(step: Step, snapshot: Snapshot) -> Iterator[Fix]:
@@ -81,7 +95,7 @@ def _other_ways(evidence: Evidence, step: Step, batch: int | None) -> Iterator[F
         yield offer("Use shorter inputs, or Keras's `mixed_float16` policy", change("the numbers differ"), run=FREE)
     elif step.trains and step.axis is None:
         title = "Train on a sample of the graph at a time, or use activation checkpointing or narrower layers"
-        yield offer(title, doubt("only checkpointing leaves the numbers as they are"), run=FREE)
+        yield offer(title, change(_ONLY_CHECKPOINTING), run=FREE)
     elif step.trains:
         is_mixed = bool(step.trainer and step.trainer.is_mixed) or bool(step.model and "16" in step.model.dtype)
         is_checkpointed = bool(step.model and step.model.is_checkpointed)
@@ -90,11 +104,7 @@ def _other_ways(evidence: Evidence, step: Step, batch: int | None) -> Iterator[F
             *["mixed precision"] * (not is_mixed),
             *["activation checkpointing"] * (not is_checkpointed),
         ]
-        condition = (
-            change("the numbers differ")
-            if is_checkpointed
-            else doubt("only checkpointing leaves the numbers as they are")
-        )
+        condition = change("the numbers differ" if is_checkpointed else _ONLY_CHECKPOINTING)
         yield offer(f"Use {listed(ways, 'or')}; `jupyter_gpumem.estimate()` shows what that saves", condition, run=FREE)
     elif not batch and not step.has_needless_graph:
         yield offer("Use shorter inputs, or a smaller or half-precision model", change("the outputs differ"), run=FREE)

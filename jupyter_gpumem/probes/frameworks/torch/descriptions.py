@@ -13,6 +13,7 @@ from jupyter_gpumem.model.facts.values import Array, Described, Loader, Model, O
 from jupyter_gpumem.model.report import RAM
 from jupyter_gpumem.probes.frames import Stack, locals_of, package_of
 from jupyter_gpumem.probes.frameworks.torch.access import Torch
+from jupyter_gpumem.probes.frameworks.torch.layers import describe_layer
 from jupyter_gpumem.probes.scan.kinds import Form, Kinds, table, variables_of
 from jupyter_gpumem.probes.scan.reader import Describer
 
@@ -31,7 +32,8 @@ def describe(value: Any, torch: Torch, describer: Describer) -> Described | None
         return _optimizer(next((it for it in wrapped if it is not None), value), describer)
     if describer.is_a(value, "torch", "DataLoader"):
         batch = describer.get(value, "batch_size") or describer.get(value, "batch_sampler", "batch_size")
-        return Loader(batch if type(batch) is int else None, describer.lengths(describer.get(value, "dataset")))
+        dataset = describer.get(value, "dataset")
+        return Loader(batch if type(batch) is int else None, describer.lengths(dataset), describer.length(dataset))
     return None
 
 
@@ -78,11 +80,11 @@ def _model(module: object, torch: Torch, kinds: Kinds) -> Model:
         out_features=outputs,
         recurrent_width=recurrent,
         convolves=any("out_channels" in it and "kernel_size" in it for it in own),
-        has_batch_norm=any(it.get("track_running_stats") is True for it in own),
         is_time_first=any(it.get("batch_first") is False for it in own),
         is_checkpointed=any(
             it.get(name) is True for it in own for name in ("gradient_checkpointing", "activation_checkpointing")
         ),
+        layer=describe_layer(module, torch, kinds),
     )
 
 

@@ -1,0 +1,209 @@
+"""Feeds a model's call its batch in parts, and joins the outputs. Nothing else in the code changes."""
+
+from __future__ import annotations
+
+import ast
+import math
+from dataclasses import dataclass
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.failure import Stop, calling_stop, operations_at, place_of, statement_with
+from jupyter_gpumem.advisor.analyses.step import Step, model_call
+from jupyter_gpumem.advisor.fixes.arguments import replace_node
+from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.advisor.fixes.no_grad import wrap_statement
+from jupyter_gpumem.advisor.flow.values import Place
+from jupyter_gpumem.advisor.phrases import rows_of
+from jupyter_gpumem.advisor.proof.parts import changes_before_backward, frame_at, mixing_in, rows_stay_apart
+from jupyter_gpumem.advisor.rows.checker import Checker
+from jupyter_gpumem.advisor.rows.values import Batch, Tensor, Unknown, has_rows
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
+from jupyter_gpumem.advisor.source.syntax import PATHS, assigned_in, names_in, nodes_of
+from jupyter_gpumem.model.facts.values import Array, Model
+from jupyter_gpumem.sizing.steps import logit_bytes
+
+_FLOAT_BYTES = 4
+_USED_SHARE = 0.5  # of the room; smaller parts give the same numbers, so they cost only a little time
+_COPIES_IN_TRAINING = 4  # of the outputs: the parts, the whole, what the loss saves, and the gradient
+_COPIES_IN_INFERENCE = 2
+_UNKNOWN_GROWTH = 4  # a guess at how much larger than its input the output of convolutions is
+
+
+@dataclass(frozen=True)
+class _Call:
+    node: ast.Call
+    taken: ast.expr  # the call, with the field or the columns that the code takes of its result
+    place: Place
+    stop: Stop
+    model: Model
+    rows: dict[ast.expr, Array]  # the arguments that have the batch
+    records: list[ast.expr]  # the `**inputs`
+
+
+def feed_in_parts(draft: Draft, step: Step, room: int) -> str:
+    """Gives what it did, to follow "Fix:". In training each part is checkpointed, so that only one has a graph."""
+    evidence = draft.evidence
+    call = _find_call(evidence, step)
+    checker = Checker(evidence.program, frame_at(evidence, call.stop))
+    result = _follow(checker, call, step)
+    if step.trains:
+        _require_same_second_run(evidence, checker, call, step)
+    size = step.batch_for(_USED_SHARE * (room - _kept_bytes(call, result, step, room)))
+    if size is None:
+        raise CannotRewrite("even one row at a time would not fit")
+    draft.need(call.place, "torch")
+    _join_parts(
+        draft.at(call.place), call, size, step.axis or 0, result.batch_axis or 0, _checkpoint(draft, call, step)
+    )
+    claim = f"`{call.model.kind}` computes each row by itself"
+    if step.trains:
+        claim += ", and the loss and the optimizer still get the whole batch"
+    draft.conditions += rows_stay_apart(checker, call.model.layer, claim)
+    if step.trains:
+        return f"feed the model {rows_of(size)} at a time under `checkpoint`, which costs a second forward pass"
+    if call.model.trainable_bytes and not call.place.no_grad and not step.has_needless_graph:
+        wrap_statement(draft, call.place.stmt)  # or each part would keep its own
+        return f"feed the model {rows_of(size)} at a time, under `torch.no_grad()`"
+    return f"feed the model {rows_of(size)} at a time"
+
+
+def _find_call(evidence: Evidence, step: Step) -> _Call:
+    found, stop = model_call(evidence), calling_stop(evidence)
+    node, model = (found.node, found.model) if found else (None, None)
+    if not (found and stop and model and isinstance(node, ast.Call) and node in nodes_of(ast.Call, stop.body)):
+        raise CannotRewrite("the source does not show the model's call")
+    if step.axis is None or evidence.facts.phase not in ("forward", "backward") or evidence.facts.job:
+        raise CannotRewrite("it is not the model's call that needs the memory")
+    statement = statement_with(stop.frame.code, node)
+    _require_one_use(evidence, step, stop, node, statement)
+    axis = slice(step.axis, step.axis + 1)
+    rows = {at: array for at, array in found.operands if array.shape[axis] == (step.batch,)}
+    records = [it.value for it in node.keywords if it.arg is None]
+    seen = evidence.facts.outermost.inputs if evidence.facts.outermost else ()
+    has_only_rows = bool(seen) and all(array.shape[:1] == (step.batch,) for array in seen)
+    is_rebound = statement is not stop.statement and not assigned_in(statement).isdisjoint(names_in(node))
+    if not (rows or records) or (records and not has_only_rows) or is_rebound:
+        raise CannotRewrite("the source does not show the model's inputs")
+    for other in (it for it in (*node.args, *(it.value for it in node.keywords)) if it not in (*rows, *records)):
+        if not isinstance(other, ast.Constant) and not isinstance(stop.variables.get(ast.unparse(other)), (Array, int)):
+            raise CannotRewrite(f"`{ast.unparse(other)}` may have an entry for each row too")
+    return _Call(node, _one_tensor_of(node, statement), place_of(evidence, statement), stop, model, rows, records)
+
+
+def _require_one_use(evidence: Evidence, step: Step, stop: Stop, call: ast.Call, statement: ast.stmt) -> None:
+    """What the run has shown is true only of this model, in its present mode."""
+    program = evidence.program
+    makers = {it.node for value in program.record.values.get(call.func, ()) for it in value.objects}
+    if len({ast.dump(it) for it in makers if it}) > 1:
+        raise CannotRewrite("that line also runs other models")
+    if not step.trains:
+        if statement in program.training_statements:
+            raise CannotRewrite("that line also trains")
+        return
+    for other in operations_at(evidence, stop, with_earlier=True, with_later=True):
+        if other.node is not call and other.model and other.model.parameters:
+            is_here = other.node in nodes_of(ast.Call, stop.body)
+            if not is_here or not place_of(evidence, statement_with(stop.frame.code, other.node)).no_grad:
+                raise CannotRewrite("the step calls a model more than once")
+
+
+def _one_tensor_of(call: ast.expr, statement: ast.stmt) -> ast.expr:
+    """Such as `model(x).last_hidden_state[:, 0]`: the call, with the fields and whole columns that are taken of it."""
+    methods = {it.func for it in nodes_of(ast.Call, statement)}
+    for node in nodes_of(ast.expr, statement):
+        match node:
+            case ast.Attribute(owner, name) if owner is call and node not in methods and name not in ("shape", "T"):
+                return _one_tensor_of(node, statement)
+            case ast.Subscript(owner, ast.Tuple([ast.Slice(None, None, None), *_])) if owner is call:
+                return _one_tensor_of(node, statement)
+    return call
+
+
+def _follow(checker: Checker, call: _Call, step: Step) -> Tensor:
+    """What the call gives. In inference, code that was not followed is taken to give one tensor with its rows first."""
+    checker.assumed[call.node.func] = call.model.layer
+    checker.assumed |= {at: Tensor(len(array.shape), step.axis, is_input=True) for at, array in call.rows.items()}
+    checker.assumed |= dict.fromkeys(call.records, Batch())
+    result = checker.evaluate(call.taken)
+    if mixing := mixing_in(checker, call.model.layer):
+        raise CannotRewrite(mixing)
+    if has_rows(result):
+        assert isinstance(result, Tensor)
+        return result
+    is_unpacked = any(isinstance(it, ast.Tuple) for it in getattr(call.place.stmt, "targets", ()))
+    if not isinstance(result, Unknown) or is_unpacked or call.model.transformer or step.axis != 0:
+        raise CannotRewrite("the model does not give one tensor with a row for each sample")
+    return Tensor(2, 0)
+
+
+def _require_same_second_run(evidence: Evidence, checker: Checker, call: _Call, step: Step) -> None:
+    if obstacle := checker.unfollowed or changes_before_backward(evidence, call.place, list(call.rows)):
+        raise CannotRewrite(str(obstacle))
+    # Checkpointing replays the random state only of the devices that its positional arguments are on.
+    devices = {array.device for at, array in call.rows.items() if at in call.node.args}
+    if checker.drawing and step.device not in devices:
+        raise CannotRewrite("the second forward pass would draw other random numbers than the first")
+
+
+def _kept_bytes(call: _Call, result: Tensor, step: Step, room: int) -> int:
+    """What all parts together keep: the inputs and the outputs."""
+    model, inputs = call.model, sum(array.bytes for array in call.rows.values())
+    if model.transformer and (logits := logit_bytes(model, math.prod(step.shape))):
+        outputs = logits
+    elif model.out_features and (result.axes <= 2 or not model.convolves):
+        rows = step.batch if result.axes <= 2 else math.prod(step.shape[: result.axes - 1])
+        outputs = rows * model.out_features * _FLOAT_BYTES
+    else:
+        outputs = _UNKNOWN_GROWTH * inputs
+    kept = inputs + outputs * (_COPIES_IN_TRAINING if step.trains else _COPIES_IN_INFERENCE)
+    if kept > room / 2:
+        raise CannotRewrite("the outputs of all parts together would not fit either")
+    return kept
+
+
+def _checkpoint(draft: Draft, call: _Call, step: Step) -> str | None:
+    """Its name in the edited code. Many notebooks have a variable called `checkpoint`."""
+    if not step.trains:
+        return None
+    rewrite, dotted = draft.at(call.place), "torch.utils.checkpoint.checkpoint"
+    if draft.program.is_imported(call.place, "checkpoint", dotted):
+        return "checkpoint"
+    if rewrite.fresh_name("checkpoint", draft.program.record.notebook.variables) == "checkpoint":
+        draft.need(call.place, dotted)
+        return "checkpoint"
+    rewrite.add_import("import torch.utils.checkpoint")
+    return dotted
+
+
+def _join_parts(rewrite: Rewrite, call: _Call, size: int, axis: int, result_axis: int, checkpoint: str | None) -> None:
+    loop = _slice_inputs(rewrite, call, size) if call.records else _split_inputs(rewrite, call, size, axis)
+    rewrite.insert(rewrite.start(call.taken), "torch.cat([")
+    if checkpoint:
+        opening, closing = rewrite.parentheses(call.node)
+        last = max(rewrite.end(it) for it in (*call.node.args, *(it.value for it in call.node.keywords)))
+        rewrite.insert(rewrite.start(call.node), f"{checkpoint}(")
+        rewrite.replace(opening, (opening[0], opening[1] + 1), ", ")
+        rewrite.insert(closing, " use_reentrant=False" if rewrite.has_comma(last, closing) else ", use_reentrant=False")
+    rewrite.insert(rewrite.end(call.taken), f" {loop}], dim={result_axis})" if result_axis else f" {loop}])")
+
+
+def _split_inputs(rewrite: Rewrite, call: _Call, size: int, axis: int) -> str:
+    """Each argument is still computed once, for the whole batch."""
+    split = f".split({size}, dim={axis})" if axis else f".split({size})"
+    sources = [rewrite.operand(argument) + split for argument in call.rows]
+    names = [rewrite.fresh_name("part") for _ in call.rows]
+    for argument, name in zip(call.rows, names, strict=True):
+        replace_node(rewrite, argument, name)
+    return f"for {', '.join(names)} in " + (sources[0] if len(sources) == 1 else f"zip({', '.join(sources)})")
+
+
+def _slice_inputs(rewrite: Rewrite, call: _Call, size: int) -> str:
+    if not all(isinstance(it, PATHS) for it in (*call.rows, *call.records)):
+        raise CannotRewrite("the model's inputs would be computed once for each part")
+    start = rewrite.fresh_name("start")
+    cut = f"[{start} : {start} + {size}]"
+    for argument in call.rows:
+        rewrite.insert(rewrite.end(argument), cut)
+    for record in call.records:
+        rewrite.surround(record, f"{{key: value{cut} for key, value in ", ".items()}")
+    return f"for {start} in range(0, len(next(iter({rewrite.text(call.records[0])}.values()))), {size})"

@@ -1,0 +1,138 @@
+"""The conditions on which a model gives the same, and learns the same, if it gets its batch in smaller pieces."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from jupyter_gpumem.advisor.analyses.batch_sizes import BatchSize, leading_to
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.failure import Stop, place_of, stops
+from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED
+from jupyter_gpumem.advisor.flow.values import Place, upstream
+from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
+from jupyter_gpumem.advisor.proof.obstacles import described, line_of, writes_weights
+from jupyter_gpumem.advisor.rows.checker import Checker
+from jupyter_gpumem.advisor.rows.expressions import Frame
+from jupyter_gpumem.advisor.rows.layers import batch_norm_in
+from jupyter_gpumem.advisor.rows.loops import LoopChecker
+from jupyter_gpumem.advisor.source.syntax import is_call_of, is_switched_on, nodes_of, own_expressions
+from jupyter_gpumem.model.facts.values import Layer, Model
+
+ROWS_STAY_APART = "each row is computed by itself"
+
+
+def frame_at(evidence: Evidence, stop: Stop) -> Frame:
+    return Frame(stop.frame.code, place_of(evidence, stop.statement).scope, stop.variables)
+
+
+def mixing_in(checker: Checker, layer: Layer | None) -> str | None:
+    """How a row's result is known to depend on the others of its batch."""
+    if layer and (norm := batch_norm_in(layer)):
+        return f"`{norm.kind}` takes its statistics from the rows that it gets at once"
+    return str(checker.mixing) if checker.mixing else None
+
+
+def other_draws(checker: Checker, layer: Layer | None) -> Iterator[Condition]:
+    if checker.drawing:
+        yield change(f"{checker.drawing}, which then gets other random numbers, as with another seed")
+    elif layer and any(part.is_random for part in layer.walk()):
+        yield change("dropout gets other random numbers, as with another seed")
+
+
+def rows_stay_apart(checker: Checker, layer: Layer | None, claim: str = ROWS_STAY_APART) -> list[Condition]:
+    """For code that the checker has gone through."""
+    if mixing := mixing_in(checker, layer):
+        return [change(mixing)]
+    return [unless(claim, str(checker.unfollowed) if checker.unfollowed else None), *other_draws(checker, layer)]
+
+
+def changes_before_backward(evidence: Evidence, place: Place, inputs: list[ast.expr]) -> str | None:
+    """What would make a checkpointed call, which runs again during backward, give something else then."""
+    record = evidence.program.record
+    given = {it for node in inputs for value in record.values.get(node, ()) for it in value.objects}
+    for effect in (it for it in record.effects if it.place.moment >= place.moment):
+        if effect.kind == "backward":
+            return None
+        is_inside = effect.place.scope.in_model
+        changes_input = effect.kind == "write" and not given.isdisjoint(effect.targets)
+        changes_model = effect.kind in ("mode", "step") or writes_weights(effect)
+        if not is_inside and (changes_input or changes_model or effect.kind in (*NOT_FOLLOWED, "gradient")):
+            return described(effect)
+    return "the source does not show the backward pass"
+
+
+def layers_run_twice_alike(model: Model) -> Condition:
+    """For a library's own activation checkpointing, which replays torch's random numbers."""
+    parts = list(model.layer.walk()) if model.layer else []
+    if model.layer and (norm := batch_norm_in(model.layer)):
+        return change(f"`{norm.kind}` updates its running statistics twice in each step")
+    odd = next((part for part in parts if part.users_class or part.is_altered), None)
+    obstacle = f"`{odd.name}` has code or a hook of yours, which would run twice" if odd else None
+    return unless("each layer gives the same when it is computed again", obstacle)
+
+
+def same_in_smaller_batches(evidence: Evidence, setting: BatchSize, model: Model | None, batch: int) -> list[Condition]:
+    """For code that does not train, when the number that sets its batch size is lowered."""
+    record, layer = evidence.program.record, model.layer if model else None
+    for backward in record.backwards:
+        if setting.value in upstream(backward.roots, lambda _: True):
+            return [change(f"the same number sets the batch that {line_of(backward.place, backward.node)} trains on")]
+    for call in record.calls:
+        if is_switched_on(call.node, "drop_last") and _is_from(evidence, call.node, setting):
+            return [change(f"`drop_last` on {line_of(call.place, call.node)} then leaves out other samples")]
+    found = _loop_over_batches(evidence, setting)
+    if found is None:
+        return [_without_a_loop(evidence, setting, batch)]
+    stop, loop = found
+    checker = LoopChecker(evidence.program, frame_at(evidence, stop))
+    checker.run_loop(loop, stop.body)
+    claim = "each row is computed by itself, and the loop only gathers rows or adds them up"
+    return [*rows_stay_apart(checker, layer, claim), unless(claim, other_use(evidence, setting, loop))]
+
+
+def other_use(evidence: Evidence, setting: BatchSize, own: ast.For | None) -> str | None:
+    """Code that counts the batches, or another loop over them."""
+    record = evidence.program.record
+    for call in record.calls:
+        if call.name == "builtins.len" and _are_batches(evidence, call.node.args[0], setting):
+            return f"{line_of(call.place, call.node)} counts the batches"
+    failed = {ast.dump(own)} if own else set()  # an earlier run of the same cell has the same loop
+    for statement, place in record.places.items():
+        is_other_loop = isinstance(statement, ast.For) and ast.dump(statement) not in failed
+        if is_other_loop and _are_batches(evidence, own_expressions(statement)[0], setting):
+            return f"{line_of(place)} takes batches of that size too"
+    return None
+
+
+def _is_from(evidence: Evidence, node: ast.AST, setting: BatchSize) -> bool:
+    return any(setting.value in value.objects for value in leading_to(evidence, [node]))
+
+
+def _are_batches(evidence: Evidence, node: ast.expr, setting: BatchSize) -> bool:
+    """A loader or a range with that batch size, and not one of its batches."""
+    while isinstance(node, ast.Call) and node.args and is_call_of(node, "enumerate", "tqdm", "zip"):
+        node = node.args[0]
+    values = evidence.program.record.values.get(node, [])[-1:]
+    makers = [it.node for value in values for it in value.objects if isinstance(it.node, ast.Call)]
+    arguments = [it for maker in makers for it in (*maker.args, *(keyword.value for keyword in maker.keywords))]
+    record = evidence.program.record
+    return any(setting.value in value.objects for it in arguments for value in record.values.get(it, ()))
+
+
+def _loop_over_batches(evidence: Evidence, setting: BatchSize) -> tuple[Stop, ast.For] | None:
+    for stop in reversed(stops(evidence)):
+        for loop in reversed(stop.statements):
+            if isinstance(loop, ast.For) and _is_from(evidence, loop.iter, setting):
+                return stop, loop
+    return None
+
+
+def _without_a_loop(evidence: Evidence, setting: BatchSize, batch: int) -> Condition:
+    record = evidence.program.record
+    for stop in reversed(stops(evidence)):
+        for node in nodes_of(ast.expr, own_expressions(stop.statement)):
+            if any(setting.value in value.objects for value in record.values.get(node, ())):
+                line = line_of(place_of(evidence, stop.statement))
+                return unless(ROWS_STAY_APART, f"the advisor cannot follow how {line} makes and joins its batches")
+    return change(f"the model gets only {batch:,} of the {setting.size:,} rows")
