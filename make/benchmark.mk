@@ -12,6 +12,7 @@ benchmark: .venv-benchmark/ready
 	.venv-benchmark/bin/python $(PIP_INSTALL) $(TORCH) --editable . ipykernel $(PEERS)
 	touch $@
 
-# The differential test of "keeps results", on 1,000 generated notebooks.
+# The differential tests of "keeps results": the edits after running out, and those for 1,000 generated notebooks.
 promises: .venv/ready
+	.venv/bin/python -m pytest -m "not kernel" tests/advisor/fixes
 	.venv/bin/python -m benchmarks.promises

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from jupyter_gpumem.advisor.analyses.failure import place_of
 from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Place
-from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
+from jupyter_gpumem.advisor.proof.kernels import same_when_fused
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import argument, assigned_in, is_call_of, last_name, names_in, nodes_of
 from jupyter_gpumem.model.facts.values import Array, Model, Variables
@@ -96,7 +95,7 @@ def fuse_attention(draft: Draft, found: Attention, body: list[ast.stmt], axes: i
     replace_node(rewrite, found.node, call + added.replace("None", "0"))
     for statement in scores.statements:
         rewrite.replace_statement(statement)
-    draft.conditions += _conditions(scores, place, seen)
+    draft.conditions.append(same_when_fused(_has_dropout_on(scores, place, seen), scores.finite_filler))
 
 
 def _is_number(node: ast.expr, seen: Variables | None) -> bool:
@@ -110,18 +109,11 @@ def _is_number(node: ast.expr, seen: Variables | None) -> bool:
     return not any(isinstance(seen.get(ast.unparse(it)), Array) for it in paths)
 
 
-def _conditions(scores: _Scores, place: Place, seen: Variables | None) -> Iterator[Condition]:
+def _has_dropout_on(scores: _Scores, place: Place, seen: Variables | None) -> bool:
+    """Code that builds a graph may train at another time, whatever mode the layer is in now."""
     layer = seen.get(scores.dropout_layer or "") if seen else None
     is_off = isinstance(layer, Model) and layer.layer is not None and not layer.layer.is_random
-    if scores.dropout and not (is_off and place.no_grad):
-        yield change("while dropout is on, it gets other random numbers, as with another seed")
-    obstacle = None
-    if filler := scores.finite_filler:
-        obstacle = (
-            f"line {filler.lineno} fills with `{ast.unparse(filler)}`, which gives such a row the mean of the values,"
-            " where the fused form gives zeros"
-        )
-    yield unless("no row of the mask hides every position" if filler else "it computes the same attention", obstacle)
+    return scores.dropout is not None and not (is_off and place.no_grad)
 
 
 def _product(node: ast.expr) -> tuple[ast.expr, ast.expr] | None:

@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
+import ast
+
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
+from jupyter_gpumem.advisor.proof.obstacles import line_of
 from jupyter_gpumem.model.facts.values import Model
 
 
 def same_with_fused_attention(model: Model) -> Condition:
-    if model.layer and any(part.is_random for part in model.layer.walk()):
-        return change("dropout gets other random numbers, as with another seed")
-    return unless("it computes the same attention", None)
+    return same_when_fused(has_dropout=bool(model.layer and any(part.is_random for part in model.layer.walk())))
+
+
+def same_when_fused(has_dropout: bool, finite_filler: ast.expr | None = None) -> Condition:
+    """`finite_filler` is what attention by hand sets its masked scores to, unless that is minus infinity."""
+    if has_dropout:
+        return change("while dropout is on, it gets other random numbers, as with another seed")
+    if finite_filler is None:
+        return unless("it computes the same attention", None)
+    return unless(
+        "no row of the mask hides every position",
+        f"line {finite_filler.lineno} fills with `{ast.unparse(finite_filler)}`, which gives such a row the mean of the"
+        " values, where the fused form gives zeros",
+    )
 
 
 def same_with_fused_optimizer(model: Model) -> Condition:
@@ -21,3 +36,12 @@ def same_with_fused_optimizer(model: Model) -> Condition:
 def only_moves(what: str) -> Condition:
     """For a switch that keeps something in RAM in place of the device."""
     return unless(f"only the place of {what} changes", None)
+
+
+def nothing_else_reads_logits(evidence: Evidence) -> Condition:
+    for call in evidence.program.record.calls:
+        makers = [it.maker for it in call.receiver.objects] if call.receiver else []
+        is_trainer = any(it.endswith("Trainer") or not it for it in makers)  # a class of the user's has no maker
+        if call.name == ".predict" and is_trainer:
+            return change(f"`predict()` on {line_of(call.place, call.node)} then gives ids in place of logits")
+    return unless("the metrics get the same ids, and no cell so far asks `predict()` for the logits", None)

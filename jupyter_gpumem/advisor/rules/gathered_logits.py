@@ -49,9 +49,7 @@ from jupyter_gpumem.advisor.analyses.failure import free_ram
 from jupyter_gpumem.advisor.fixes.libraries.transformers import reduce_logits, set_training_arguments
 from jupyter_gpumem.advisor.fixes.retry import attempt
 from jupyter_gpumem.advisor.flow.program import location_of
-from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
-from jupyter_gpumem.advisor.proof.kernels import only_moves
-from jupyter_gpumem.advisor.proof.obstacles import line_of
+from jupyter_gpumem.advisor.proof.kernels import nothing_else_reads_logits, only_moves
 from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.syntax import is_call_of, nodes_of
@@ -129,21 +127,12 @@ def _after_peak(evidence: Evidence) -> Iterator[Claim]:
 
 def _fixes(evidence: Evidence, fits_in_ram: bool) -> tuple[Fix, ...]:
     title = "Keep only what the metrics need of each batch, with `preprocess_logits_for_metrics`"
-    fixes = [attempt(evidence, title, _nothing_else_reads_logits(evidence), reduce_logits, _EXAMPLE)]
+    fixes = [attempt(evidence, title, nothing_else_reads_logits(evidence), reduce_logits, _EXAMPLE)]
     if fits_in_ram:
         title = "Move each batch's logits to RAM, with `eval_accumulation_steps=1`"
         edit = partial(set_training_arguments, eval_accumulation_steps=1)
         fixes.append(attempt(evidence, title, only_moves("the logits"), edit))
     return tuple(sorted(fixes, key=lambda it: not it.edits))
-
-
-def _nothing_else_reads_logits(evidence: Evidence) -> Condition:
-    for call in evidence.program.record.calls:
-        makers = [it.maker for it in call.receiver.objects] if call.receiver else []
-        is_trainer = any(it.endswith("Trainer") or not it for it in makers)  # a class of the user's has no maker
-        if call.name == ".predict" and is_trainer:
-            return change(f"`predict()` on {line_of(call.place, call.node)} then gives ids in place of logits")
-    return unless("the metrics get the same ids, and no cell so far asks `predict()` for the logits", None)
 
 
 RULE = Rule(CODE, check, Cause("outputs"), order=74, while_running=False)

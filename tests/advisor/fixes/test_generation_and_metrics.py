@@ -31,7 +31,7 @@ def without_streams(monkeypatch):
 
 
 def generating(notebook, cell):
-    cells = [on_device_only(ENDS), llama(8, "WIDTH", 500), "prompts = torch.randint(1, 500, (800, 4))", cell]
+    cells = [on_device_only(ENDS), llama(8, "WIDTH", 50), "prompts = torch.randint(1, 50, (2400, 4))", cell]
     return Comparison(notebook, "kv-cache", cells, "answers", width=512, cpu_width=8)
 
 
@@ -39,8 +39,8 @@ def generating(notebook, cell):
 def test_fewer_prompts_at_a_time_or_a_cache_in_ram(small_device, without_streams, samples):
     loop = f"""
         answers = []
-        for group in DataLoader(prompts, batch_size=800):
-            answers += lm.generate(group.to(device), max_new_tokens=40, do_sample={samples}).tolist()
+        for group in DataLoader(prompts, batch_size=2400):
+            answers += lm.generate(group.to(device), max_new_tokens=12, do_sample={samples}).tolist()
     """
     compared = generating(small_device, loop)
     fewer, offloaded, shorter = compared.fixes

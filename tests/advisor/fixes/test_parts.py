@@ -159,3 +159,15 @@ def test_a_line_that_cannot_be_followed_is_named(small_device):
     cells = [DATA, model, "model.to(device);", SAME_PREDICTIONS["under no_grad"][1]]
     compared = Comparison(small_device, "oversized-batch", cells, "out")
     assert compared.is_same(compared.says_unknown("line 7 of cell"))
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "out = [model(rows.to(device)).mean() for rows in X.split(20)]",
+        "out = torch.cat([model(rows.to(device)) for rows in X.split(20)]).tolist()",
+    ],
+)
+def test_a_comprehension_that_ran_out_gives_the_same_without_its_graphs(small_device, cell):
+    compared = Comparison(small_device, "missing-no-grad", [DATA, PLAIN + ".to(device)", cell], "out")
+    compared.says_yes("torch.no_grad()")
