@@ -2,10 +2,35 @@
 
 from __future__ import annotations
 
+import os
+import sys
+from contextlib import suppress
+from functools import cache
+
 import psutil
 
 
 def files_being_written() -> set[tuple[str, int]]:
-    """Each with its position. A log that is only appended to is left out. Only Linux tells a file's mode."""
-    files = psutil.Process().open_files()
-    return {(it.path, getattr(it, "position", 0)) for it in files if getattr(it, "mode", "w") in ("w", "r+")}
+    """Each with its position. Logs are left out: those that are inherited, and those that are only appended to."""
+    logs = _inherited_files()
+    return {
+        (file.path, getattr(file, "position", 0))
+        for file in psutil.Process().open_files()
+        if getattr(file, "mode", "w") in ("w", "r+") and file.path not in logs  # only Linux tells a file's mode
+    }
+
+
+@cache
+def _inherited_files() -> frozenset[str]:
+    """After `jupyter lab > server.log`, each kernel has that file open, and the server moves its position."""
+    descriptors = {1, 2}
+    for stream in (sys.stdout, sys.stderr):
+        if type(stream).__module__.startswith("ipykernel"):  # it puts pipes in place of 1 and 2, and keeps copies
+            with suppress(OSError):
+                descriptors.add(stream.fileno())
+    own = psutil.Process().open_files()
+    paths = {file.path for file in own if file.fd in descriptors}
+    with suppress(psutil.Error):  # the streams above may have been replaced by the user's
+        parents = {file.path for file in psutil.Process(os.getppid()).open_files()}
+        paths |= parents.intersection(file.path for file in own)
+    return frozenset(paths)

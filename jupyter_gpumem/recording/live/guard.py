@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 from jupyter_gpumem.model.errors import MemoryGuardError
+from jupyter_gpumem.model.masking import escaped
 from jupyter_gpumem.model.sizes import MIB, format_size
 from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.frames import Stack
@@ -32,7 +34,7 @@ class Guard:
         self._alarm: tuple[int, int] | None = None  # the use and the limit
         self._was_swallowed = False
         self._open_files: set[tuple[str, int]] = set()
-        self._step = 0  # the most growth between two readings
+        self._step = 0  # the most growth between two readings, from the one that came near the limit
         self._last = used
 
     def note_open_files(self) -> None:
@@ -43,11 +45,12 @@ class Guard:
         """Whether the cell should be stopped."""
         now = clock.monotonic()
         self._growth = max(self._growth, used - self._mark[1])
-        self._step, self._last = max(self._step, used - self._last), used
         if now - self._mark[0] >= _REACTION_S:
             self._mark = (now, used)
         least, most = (share * limit for share in _MARGIN_SHARES)
         is_near = used >= limit - min(most, max(least, _LEAST_MARGIN_BYTES, self._growth))
+        self._step = max(self._step, used - self._last) if is_near else 0
+        self._last = used
         self._floor = min(self._floor, used)
         self._was_swallowed &= is_near  # code that catches the error and lets go of memory has handled it
         self._alarm = (used, limit) if is_near and used - self._floor >= _LEAST_GROWTH_BYTES else None
@@ -55,31 +58,43 @@ class Guard:
 
     def stop(self, stack: Stack) -> BaseException | None:
         """The error to raise in the cell, if now is the time."""
-        if (alarm := self._alarm) is None or _must_finish(stack):
+        if (alarm := self._alarm) is None:
             return None
         used, limit = alarm
-        # A save may use up the margin. At the limit itself the system would kill the kernel, and spoil the file too.
-        if used + self._step < limit and files_being_written() - self._open_files:
+        # A save or a step may use up the margin. At the limit the system would kill the kernel, and spoil it too.
+        unfinished = self._unfinished_work(stack)
+        if unfinished and used + self._step < limit:
             return None
         self._alarm = None
         text = (
             f"RAM reached {format_size(used)} of its limit of {format_size(limit)}, so jupyter-gpumem stopped the "
             "cell. Your variables are still there."
         )
+        if unfinished:
+            text += f" There was no room to finish {unfinished}."
         self._floor, self.has_stopped = used, True
         # `except Exception` does not catch an interrupt.
         error = KeyboardInterrupt(text) if self._was_swallowed else MemoryGuardError(text)
         self._was_swallowed = True
         return error
 
+    def _unfinished_work(self, stack: Stack) -> str | None:
+        """What stopping now would spoil, in words."""
+        if written := files_being_written() - self._open_files:
+            names = sorted({escaped(os.path.basename(path)) for path, _ in written})
+            return f"writing {', '.join(names)}, which may be incomplete"
+        for frame, _ in stack:
+            if _SAVES.match(frame.f_code.co_name):
+                return f"`{frame.f_code.co_name}`, so what it saves may be incomplete"
+        if _is_in_optimizer_step(stack):
+            return "the optimizer's step, so it may have updated only some of the weights"
+        return None
 
-def _must_finish(stack: Stack) -> bool:
-    """Half an optimizer step leaves the weights inconsistent, and half a save leaves a broken file."""
+
+def _is_in_optimizer_step(stack: Stack) -> bool:
     in_step = False
     for frame, _ in stack:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        if _SAVES.match(code.co_name):
-            return True
         if code.co_name in _STEPS and ("optim" in module or "Optim" in getattr(code, "co_qualname", "")):
             in_step = True
         elif "closure" in code.co_name:  # Lightning and LBFGS run forward and backward inside the step

@@ -1,8 +1,10 @@
+import os
+import subprocess
 import sys
 
 import pytest
 
-from tests.support.kernel import HONEST_RSS, Kernel
+from tests.support.kernel import HONEST_RSS, MIB, ROOT, Kernel
 from tests.support.small_net import CAP, LEAK, ROOM, SETUP, blamed, limited, needed
 
 pytestmark = [pytest.mark.kernel, pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS")]
@@ -30,27 +32,59 @@ for step in range(200):
     assert notebook.report()["cell"]["status"] == "oom"
 
 
-@pytest.mark.parametrize(
-    "call", ["Greedy(net.parameters(), 0.1).step()", "torch.save(Greedy(net.parameters(), 0.1), sink)"]
-)
-def test_the_guard_waits_for_an_optimizer_step_or_a_save(notebook, call):
-    limited(notebook, guard=True)
-    notebook.ok("""
-        import io
-        sink, kept, finished = io.BytesIO(), [], False
-        def grow():
-            global finished
-            for _ in range(24):
-                kept.append(torch.ones(2**22)); time.sleep(0.02)
-            finished = True
-        class Greedy(torch.optim.SGD):
-            def step(self):
-                grow()
-            def __getstate__(self):
-                return grow()
-    """)
+GREEDY = """
+import io
+sink, kept, finished, me = io.BytesIO(), [], False, psutil.Process()
+def grow():
+    global finished
+    while (info := me.memory_info()).rss - info.shared < {until}:
+        kept.append(torch.ones(2**18)); time.sleep(0.002)
+    time.sleep(0.1); finished = True
+def save_embeddings():
+    grow()
+class Greedy(torch.optim.SGD):
+    def step(self):
+        grow()
+    def __getstate__(self):
+        return grow()
+"""
+UNFINISHED = {
+    "Greedy(net.parameters(), 0.1).step()": "only some of the weights",
+    "torch.save(Greedy(net.parameters(), 0.1), sink)": "`save`, so what it saves may be incomplete",
+    "save_embeddings()": "`save_embeddings`",
+    "with open('results.txt', 'w'): grow()": "writing results.txt, which may be incomplete",
+}
+
+
+@pytest.mark.parametrize("call", list(UNFINISHED)[:2])
+def test_the_guard_waits_for_an_optimizer_step_or_a_save_that_fits(notebook, call):
+    notebook.ok(GREEDY.format(until=limited(notebook, guard=True) - 25 * MIB))
     reply = notebook.run(f"{call}\nfor _ in range(300): time.sleep(0.02)")
     assert reply.error.startswith("MemoryGuardError") and notebook.value("finished")
+    assert "no room to finish" not in reply.error
+
+
+@pytest.mark.parametrize("call", UNFINISHED)
+def test_no_wait_goes_past_the_limit_and_the_error_says_what_was_cut_short(notebook, call):
+    limit = limited(notebook, guard=True)
+    notebook.ok(GREEDY.format(until=limit + 100 * MIB))
+    reply = notebook.run(call)
+    assert reply.error.startswith("MemoryGuardError") and UNFINISHED[call] in reply.error
+    assert needed(notebook.report()) < limit + 16 * MIB
+
+
+@pytest.mark.parametrize("kept_as", ["sys.stderr.fileno()", "os.dup(2); os.dup2(os.pipe()[1], 2)"])
+def test_the_servers_log_is_no_save(tmp_path, kept_as):
+    """ipykernel moves the inherited descriptor, as the second form does."""
+    code = f"""import os, sys
+from jupyter_gpumem.probes.open_files import files_being_written
+{kept_as}
+files_being_written()
+with open("results.txt", "w"):
+    print([os.path.basename(path) for path, _ in files_being_written()])"""
+    with open(tmp_path / "server.log", "w") as log:
+        command, env = [sys.executable, "-c", code], {**os.environ, "PYTHONPATH": str(ROOT)}
+        assert subprocess.check_output(command, stderr=log, cwd=tmp_path, env=env, text=True) == "['results.txt']\n"
 
 
 def test_the_guard_goes_by_an_address_space_limit_too():
