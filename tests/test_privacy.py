@@ -9,7 +9,7 @@ import nbformat
 import pytest
 
 from tests.support.kernel import HONEST_RSS, Kernel, wait_until
-from tests.support.secrets import PLACES
+from tests.support.secrets import PLACES, UNQUOTED
 
 pytestmark = pytest.mark.kernel
 
@@ -85,6 +85,35 @@ def test_the_command_line_passes_it_on_only_when_asked(tmp_path, seed, option):
     command = [sys.executable, "-m", "jupyter_gpumem", "run", "work.ipynb", "--json=r.json", "--html=r.html", option]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     log, is_asked = done.stdout + done.stderr, option == "--source"
-    assert "view-pins-storage" in log and "stopped at cell [4]: ValueError: invalid literal" in log
+    assert "view-pins-storage" in log and "stopped at cell [4]: ValueError" in log
+    assert ("invalid literal" in log) == (option != "--no-source")
     assert (secret in log, "image[:8, :8]" in log) == (is_asked, option != "--no-source")
     assert files_with(secret, tmp_path) == ["people.txt", *["r.html", "r.json"] * is_asked, "work.ipynb"]
+
+
+def test_a_password_without_quotes_stays_in_its_failed_cell(tmp_path):
+    saved = []
+
+    def save(message):
+        if "display_data" in message["msg_type"] or "state" in message["content"].get("data", {}):
+            saved.append(message["content"])
+
+    with Kernel({"JUPYTER_GPUMEM_DIR": str(tmp_path / "journals")}, cwd=tmp_path) as kernel:
+        for cell in [*UNQUOTED, "rows = b'x' * 2**26; print(SECRET)"]:  # the panel names a cell that has grown
+            assert kernel.run(cell.replace("SECRET", "swordfish")).error
+        kernel.run("%%capture\nHF_TOKEN=swordfish")  # its error is swallowed
+        for command in COMMANDS:
+            kernel.client.execute_interactive(f"%gpumem {command}", output_hook=save, timeout=300)
+        assert "HF_TOKEN=" in json.dumps(saved) and "swordfish" not in json.dumps(saved)
+        assert (tmp_path / "page.html").exists() and files_with("swordfish", tmp_path) == []
+
+
+@pytest.mark.parametrize("options", [[], ["--no-source"]])
+@pytest.mark.parametrize("cell", ["print(swordfish)", "raise OSError(f'no use for {open(\"key.txt\").read()}')"])
+def test_an_errors_text_carries_no_secret_into_the_log(tmp_path, cell, options):
+    (tmp_path / "key.txt").write_text("made-up-swordfish")
+    (tmp_path / "work.py").write_text(cell)
+    command = [sys.executable, "-m", "jupyter_gpumem", "run", "work.py", "--json=r.json", "--html=r.html", *options]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert "Error" in done.stderr and "line 1" in done.stderr and "swordfish" not in done.stdout + done.stderr
+    assert set(files_with("swordfish", tmp_path)) <= {"key.txt", "work.py"}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import io
 import json
+import math
 import os
 import signal
 import sys
@@ -88,9 +89,8 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
 
     # CI cancels a job with SIGTERM. The kernel must end with us, and the reports so far are still worth writing.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    return run(
-        notebook, options.kernel, Outputs(options.json, options.html, options.source, options.force), options.max_peak
-    )
+    outputs = Outputs(options.json, options.html, options.source, options.force)
+    return run(notebook, options.kernel, outputs, max_peak=options.max_peak, max_wait_s=options.max_wait)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -104,6 +104,13 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--json", type=Path, metavar="FILE", help="write the cells' reports as a JSON list")
     run.add_argument("--html", type=Path, metavar="FILE", help="write the history as one page that opens offline")
     run.add_argument("--max-peak", type=_size, metavar="SIZE", help="fail if RAM or a GPU peaks above this, as in 8GiB")
+    run.add_argument(
+        "--max-wait",
+        type=_seconds,
+        default=math.inf,
+        metavar="SECONDS",
+        help="after the last cell, end the notebook's threads and child processes if they take longer than this",
+    )
     code = run.add_mutually_exclusive_group()
     for flag, source, words in (
         ("--source", "whole", "put whole cells, unmasked, into the files and the log"),
@@ -131,6 +138,13 @@ def _size(text: str) -> int:
         return parse_size(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
 
 
 def _check_outputs(notebook: Path, outputs: list[Path], force: bool) -> None:

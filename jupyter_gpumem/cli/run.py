@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -15,8 +16,8 @@ from jupyter_gpumem.cli.errors import CannotRun
 from jupyter_gpumem.cli.reading import Notebook
 from jupyter_gpumem.model.findings import Announced, for_a_new_kernel
 from jupyter_gpumem.model.masking import escaped, masked_message, short_path
-from jupyter_gpumem.model.report import Report
-from jupyter_gpumem.model.sharing import shared, title_of, without_code
+from jupyter_gpumem.model.report import Cell, Report
+from jupyter_gpumem.model.sharing import cell_title, shared, without_code
 from jupyter_gpumem.model.sizes import device_label, format_change
 from jupyter_gpumem.render import text, wording
 from jupyter_gpumem.render.crash import crash_text
@@ -46,10 +47,10 @@ class Results:
     stopped: str | None = None  # why it did not get to the end, if not for lack of memory
 
 
-def run(notebook: Notebook, kernel: str | None, outputs: Outputs, max_peak: int | None) -> int:
+def run(notebook: Notebook, kernel: str | None, outputs: Outputs, max_peak: int | None, max_wait_s: float) -> int:
     results = Results()
     try:
-        _run_cells(notebook, kernel, outputs.source, results)
+        _run_cells(notebook, kernel, outputs.source, max_wait_s, results)
     except CannotRun as error:
         results.stopped = f"cannot run {notebook.path}: {error}"
     except KeyboardInterrupt:
@@ -76,17 +77,19 @@ def complain(message: str) -> None:
     _say(f"jupyter gpumem: {' '.join(message.splitlines())}")
 
 
-def _run_cells(notebook: Notebook, kernel: str | None, source: Source, results: Results) -> None:
-    with session.start(notebook, kernel, _say) as running:
+def _run_cells(notebook: Notebook, kernel: str | None, source: Source, max_wait_s: float, results: Results) -> None:
+    with session.start(notebook, kernel, _say, max_wait_s) as running:
         for at, cell in enumerate(notebook.cells):
             name = f"cell [{at + 1}]"
-            _say(f"[{at + 1}/{len(notebook.cells)}] {clip(title_of(cell.source), 50) * (source != 'none')}", end="")
+            _say(f"[{at + 1}/{len(notebook.cells)}] ", end="")
             try:
                 outcome = running.run(at)
             except BaseException:
                 _say("")
                 raise
-            _say(f"  ({_figures(outcome.report)})")
+            # Only now is it known whether the cell is code. It may be a pasted token.
+            title = cell_title(Cell(at + 1, status="error" if outcome.has_raised else "ok", source=cell.source))
+            _say(f"{'' if source == 'none' else clip(title, 50)}  ({_figures(outcome.report)})")
             _tell(outcome, source, results)
             if gap := peaks.unseen(outcome.report, cell.source):
                 results.unseen.append(f"{name} {gap}")
@@ -109,9 +112,14 @@ def _error(outcome: session.Outcome, notebook: Notebook, source: Source) -> str:
         return clip(error, _ERROR_CHARS)
     for cell, file, line in _PLACE.findall(outcome.traceback):
         _say(f"  in {f'cell [{cell}]' if cell else short_path(file)}, line {line}")
-    for code in notebook.cells:
-        error = masked_message(error, code.source)
-    return clip(error, _ERROR_CHARS)
+    kind, _, message = error.partition(": ")
+    if not message:
+        return kind
+    if source == "none":
+        return f"{kind}. --no-source leaves out its text."
+    masked = masked_message(message, [cell.source for cell in notebook.cells], os.environ)
+    hint = "" if masked == message else " (--source shows the whole error)"
+    return f"{kind}: {clip(masked, _ERROR_CHARS)}{hint}"
 
 
 def _tell(outcome: session.Outcome, source: Source, results: Results) -> None:

@@ -15,6 +15,8 @@ import yaml
 from jupytext.stringparser import StringParser
 from nbformat.v4 import new_code_cell, new_notebook
 
+from jupyter_gpumem.cli.cell_marks import marks_inside_statements
+
 _CELL_MARK = re.compile(r"\s*#\s*%%(\s|$)")
 _JUPYTEXT_HEADER = re.compile(r"\A(#.*\n)*?#[ \t]+jupytext:")
 _CODING_LINE = re.compile(r"\A((?:.*\n)?[ \t]*#.*?coding[:=][ \t]*)[-\w.]+")
@@ -34,12 +36,13 @@ def read_script(data: bytes) -> Any:
     encoding = json.detect_encoding(data)
     text = decode_source(data) if encoding.startswith("utf-8") else data.decode(encoding).replace("\r\n", "\n")
     _refuse_unclosed_string(text)
+    whole, text = text, _with_inner_marks_hidden(text)
     if _JUPYTEXT_HEADER.match(text):
         return _with_jupytext(text)
     head = [line for line, _ in takewhile(lambda it: it[1] or not _CELL_MARK.match(it[0]), _lines(text))]
     has_code = any(line.strip() and not line.lstrip().startswith("#") for line in head)
     if len(head) == len(text.split("\n")):
-        return new_notebook(cells=[new_code_cell(_uncommented(text.rstrip("\n"), _OUR_MAGIC))] * has_code)
+        return new_notebook(cells=[new_code_cell(_uncommented(whole.rstrip("\n"), _OUR_MAGIC))] * has_code)
     notebook = _with_jupytext(_BANNER.sub(rf"\1{_NO_MARK}", text), comment_magics=False)
     if not has_code and notebook.cells and notebook.cells[0].source in "\n".join(head):  # a licence, for one
         del notebook.cells[0]
@@ -54,6 +57,14 @@ def _refuse_unclosed_string(text: str) -> None:
     if in_string[-1]:
         line = len(in_string) - in_string[::-1].index(False)
         raise ValueError(f"the string that starts at line {line} is never closed")
+
+
+def _with_inner_marks_hidden(text: str) -> str:
+    lines = list(_lines(text))
+    inner = set(marks_inside_statements(lines))
+    return "\n".join(
+        line.replace("#", f"#{_NO_MARK}", 1) if at in inner else line for at, (line, _) in enumerate(lines)
+    )
 
 
 def _with_jupytext(text: str, **options: object) -> Any:

@@ -9,6 +9,7 @@ import re
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -37,6 +38,9 @@ _SAVE = "__import__('pathlib').Path({path!a}).write_text({text})"
 # What `python script.py` sets. The kernel's own `sys.argv` has options that the script's parser would refuse.
 _AS_SCRIPT = "__import__('IPython').get_ipython().push({{'__file__': {path!a}}}, interactive=False)"
 _ARGUMENTS = "setattr(__import__('sys'), 'argv', [{path!a}])"
+# The kernel then ends as any Python program does. A request to shut down would interrupt and kill its children.
+_EXIT = "__import__('IPython').get_ipython().ask_exit()"
+_QUIET_WAIT_S, _POLL_S = 5, 0.02
 _JOURNALS = "journals"
 _MOST_STARTS = 4
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
@@ -52,6 +56,7 @@ class Outcome:
     death: str | None = None  # how the kernel ended, if it did
     crash: Crash | None = None
     has_exited: bool = False  # with `sys.exit(0)`
+    has_raised: bool = False  # also if it is tagged as one that raises
 
 
 class Session:
@@ -71,7 +76,8 @@ class Session:
                 traceback = _COLOURS.sub("", "\n".join(shown))
                 if failure.ename == "SystemExit" and failure.evalue in ("0", "", "None", "False"):
                     return Outcome(self._report(cell.execution_count), has_exited=True)
-            return Outcome(self._report(cell.execution_count), error, traceback)
+            has_raised = error is not None or any(output.output_type == "error" for output in cell.outputs)
+            return Outcome(self._report(cell.execution_count), error, traceback, has_raised=has_raised)
         except DeadKernelError:
             crash = Folder(self._journals).last_crash()
             report = crash.report if crash else Report(Cell(at + 1, "killed"), {})
@@ -89,6 +95,36 @@ class Session:
         self._evaluate(_ARGUMENTS.format(path=str(path)))
         if path.suffix.lower() == ".py":
             self._evaluate(_AS_SCRIPT.format(path=str(path)))
+
+    def finish(self, say: Callable[[str], None], max_wait_s: float) -> None:
+        """Waits for all that Python waits for: threads, executors, multiprocessing's children and `atexit` handlers."""
+        with suppress(DeadKernelError):
+            if not self._is_alive() or self._evaluate(_EXIT)["status"] != "ok":
+                return
+        if self._ends_within(min(_QUIET_WAIT_S, max_wait_s)):
+            return
+        if max_wait_s > _QUIET_WAIT_S:
+            say(
+                "The cells are done. Waiting, as Python does, for the notebook's threads, child processes and exit "
+                "handlers. --max-wait SECONDS limits this."
+            )
+        if not self._ends_within(max_wait_s - _QUIET_WAIT_S):
+            say(f"The notebook was still at work after --max-wait {max_wait_s:g}, and is ended now.")
+
+    def has_ended_cleanly(self) -> bool:
+        return self._process is not None and self._process.poll() == 0
+
+    def _ends_within(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while self._is_alive():
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_POLL_S)
+        return True
+
+    def _is_alive(self) -> bool:
+        assert self._client.km is not None
+        return bool(run_sync(self._client.km.is_alive)())
 
     def _report(self, count: int | None) -> Report | None:
         file = self._report_file
@@ -118,7 +154,7 @@ class Session:
 
 
 @contextmanager
-def start(notebook: Notebook, kernel: str | None, say: Callable[[str], None]) -> Iterator[Session]:
+def start(notebook: Notebook, kernel: str | None, say: Callable[[str], None], max_wait_s: float) -> Iterator[Session]:
     """In the notebook's folder, as Jupyter does, and with a journal folder that no other kernel sees."""
     quiet = logging.Logger("jupyter gpumem")  # every failure is told in our own line
     quiet.addHandler(logging.NullHandler())
@@ -133,6 +169,7 @@ def start(notebook: Notebook, kernel: str | None, say: Callable[[str], None]) ->
                 if not tries_left or "ZMQError" not in str(failure):
                     raise
         yield session
+        session.finish(say, max_wait_s)
 
 
 @contextmanager
@@ -147,7 +184,7 @@ def _started(notebook: Notebook, manager: Any, quiet: logging.Logger) -> Iterato
     with tempfile.TemporaryDirectory(prefix="jupyter-gpumem-") as scratch, tempfile.TemporaryFile() as log:
         path = notebook.path.absolute()
         environment = {**os.environ, FOLDER_VARIABLE: os.path.join(scratch, _JOURNALS), "JPY_SESSION_NAME": str(path)}
-        gently = False
+        session = None
         try:
             try:
                 client.start_new_kernel(cwd=str(path.parent), env=environment, stdout=log, stderr=log)
@@ -160,15 +197,16 @@ def _started(notebook: Notebook, manager: Any, quiet: logging.Logger) -> Iterato
                 lines = log.read(2**16).decode(errors="replace").strip().splitlines()
                 raise CannotRun(f"the kernel did not start: {lines[-1] if lines else error}") from None
             yield session
-            gently = True  # so that the notebook's open files are flushed
         except KeyboardInterrupt:
             logging.getLogger("asyncio").disabled = True  # it would list nbclient's abandoned tasks
             raise
         finally:
             if client.kc is not None:
                 client.kc.stop_channels()
-            if manager.has_kernel:
-                run_sync(manager.shutdown_kernel)(now=not gently)
+            if session is not None and session.has_ended_cleanly():  # what it started with `Popen` goes on
+                run_sync(manager.cleanup_resources)()
+            elif manager.has_kernel:
+                run_sync(manager.shutdown_kernel)(now=True)
 
 
 def _manager(

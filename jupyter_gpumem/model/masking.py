@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 
 MASK = "…"
@@ -27,16 +27,34 @@ _PLAIN_KEY = re.compile(
 _PYTHON_MAGICS = r"(?:gpumem|time|timeit|capture|prun|debug|(?:re|un)?load_ext|matplotlib|autoreload)\b"
 _OTHER_CELL_MAGIC = re.compile(rf"\A(\s*(?:%%{_PYTHON_MAGICS}.*\s*)*%%(?!{_PYTHON_MAGICS})\w*)((?s:.*))")
 _AUTOMAGICS = r"(?:pip|conda|cd|ls|cat|cp|mv|rm|mkdir|env|set_env|export|run|store|sx|system)(?=[ \t]+[^\s=(\[,+*])"
+# A token without quotes is known by its issuer's prefix, by the name that it is given, or by its letters.
+_ISSUED = (
+    r"\b(?:(?:hf|gh[opsur]|github_pat|gsk|r8|npm|KGAT|[sr]k_live|[sr]k_test)_(?=[A-Za-z0-9]{16})"
+    r"|(?:sk|pplx|nvapi|glpat|xai|xox[a-z]|pypi|tvly)-(?=[\w-]{16})|(?:AKIA|ASIA|AIza|eyJ)(?=[\w-]{16}))[\w.-]+"
+)
+_SECRET_NAME = (
+    r"(?:(?i:\w{0,40}?(?:password|passwd|pwd|secret|(?:api|access|secret|private|license)_?key"
+    r"|(?:api|access|auth|bearer|bot|github|hf|hub)_?token)|token)|[A-Z0-9_]{0,40}?(?:TOKEN|KEY|PASS))"
+)
 _PIECE = re.compile(
     rf"(?P<command>^[ \t]*(?:[\w., ]+=[ \t]*)?(?:!+|%(?!%|[ \t]|{_PYTHON_MAGICS})(?=\w)|{_AUTOMAGICS}|[,;/](?=\w+ ))"
     r"(?:(?<=[!%])[a-z_-]{0,20}(?!\S))?)(?P<arguments>(?:\\\r?\n|.)*)"
     r"|(?P<comment>#.*)"
     r"""|(?P<quote>\"\"\"|\'\'\')(?P<long>(?s:\\.|.)*?)(?:(?P=quote)|\Z)"""
     r"""|(?P<mark>["'])(?P<short>(?:\\\r?\n|\\.|.)*?)(?:(?P=mark)|$)"""
-    r"|(?P<word>\b(?=\w{20})(?:[^\W\d]*\d){4}\w*|\b\d{9,}\b)",
+    rf"|(?P<setting>\b(?=\w+[ \t]*[=:]){_SECRET_NAME}[ \t]*(?:=(?!=)|:(?=[ \t]*[^\s=,)]+[ \t]*$))[ \t]*)"
+    r"""(?!(?:None|True|False)\b)(?P<value>[^\s,()\[\]{}'"]{4,})(?![^\s,)])"""
+    rf"|(?P<word>{_ISSUED}|(?<=://)[^\s'\"]+|\b(?=\w{{20}})(?:[^\W\d]*\d){{4}}\w*|\b\d{{9,}}\b)"
+    r"|(?P<long_name>\b\w{20,})",
     re.MULTILINE,
 )
-_HIDDEN = ("arguments", "comment", "long", "short", "word")
+_HIDDEN = ("arguments", "comment", "long", "short", "value", "word", "long_name")
+_HUMP = re.compile(r"[A-Z][a-z]+|[a-z]+|[A-Z]+(?![a-z])|\d+")
+_RANDOM_HUMP_CHARS = 3  # on average: random letters have about 2.2, and `AutoModelForCausalLM` has 4
+_IN_MESSAGE = re.compile(r"""(?<!\w)(?P<mark>["'])(?P<quoted>.*?)(?:(?P=mark)(?!\w)|$)|[^\s"'(),\[\]{}<>`]+""")
+_PROSE = re.compile(
+    r"(?:[A-Z]?[a-z]{1,15}(?:-[a-z]{1,12})?|[a-z]{1,5}\d{1,2}|[A-Z]{1,5}|-?\d{1,8}(?:[.x]\d{1,8}){0,4}|\W{1,3})[.:;!?]*"
+)
 _KEY = re.compile(r"""(?<=[\w\])])(?<!\bOut)\[(?:'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|(-?\d{4,}))\]""")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _IGNORE = re.compile(r"#\s*gpumem:\s*ignore\s*")
@@ -70,14 +88,33 @@ def is_plain_key(key: str) -> bool:
     return bool(_PLAIN_KEY.fullmatch(key))
 
 
-def masked_message(message: str, code: str) -> str:
-    """An error's text, without the pieces that are masked in `code`, and without the home folder."""
-    pieces = (it[name] or "" for it in _PIECE.finditer(code) for name in _HIDDEN if _masked_piece(it) != it[0])
-    words = set(pieces)
-    words |= {word for piece in words for word in re.split(r"\\.|[^\w@.-]", piece) if not is_plain_key(word)}
-    for word in sorted((it for it in words if len(it) > 3), key=len, reverse=True):
-        message = message.replace(word, MASK)
-    return escaped(message.replace(os.path.expanduser("~") + os.sep, "~" + os.sep))
+def masked_message(message: str, cells: Iterable[str], environment: Mapping[str, str]) -> str:
+    """Of an error's text, only plain words, short numbers, and the names and keys that the masked cells show."""
+    shown: set[str] = set(_COMMON)
+    hidden = {value for name, value in environment.items() if re.fullmatch(_SECRET_NAME, name)}
+    for code in cells:
+        shown.update(re.findall(r"\w+", masked_code(code)))
+        hidden.update(_hidden_texts(code))
+    for text in sorted((text for text in hidden if len(text) > 3), key=len, reverse=True):
+        message = message.replace(text, MASK)
+
+    def masked(piece: re.Match[str]) -> str:
+        if piece["mark"]:
+            is_shown = shown.issuperset(piece["quoted"].split(".")) and not message.startswith("name ")  # a NameError's
+            return piece[0] if is_shown else piece["mark"] + MASK + piece["mark"]
+        is_name = shown.issuperset(piece[0].rstrip(".:;!?").split("."))
+        return piece[0] if is_name or _PROSE.fullmatch(piece[0]) else MASK
+
+    return escaped(_IN_MESSAGE.sub(masked, message))
+
+
+def _hidden_texts(code: str) -> Iterator[str]:
+    """What `masked_code` hides, and the unusual words of that."""
+    for piece in _PIECE.finditer(code):
+        if _masked_piece(piece) != piece[0]:
+            for text in filter(None, piece.group(*_HIDDEN)):
+                yield text
+                yield from (word for word in re.split(r"\\.|[^\w@.-]", text) if not is_plain_key(word))
 
 
 def short_path(file: str | os.PathLike[str]) -> str:
@@ -112,10 +149,18 @@ def _masked_piece(piece: re.Match[str]) -> str:
         return piece["quote"] + _blanked(piece["long"]) + piece["quote"]
     if piece["word"]:
         return MASK
+    if piece["setting"]:
+        return piece["setting"] + MASK
+    if name := piece["long_name"]:
+        return MASK if any(map(_looks_random, name.split("_"))) else name
     text = piece["short"]
     if text in _COMMON or _HARMLESS.fullmatch(text) or (_PLAIN_KEY.fullmatch(text) and _is_key(piece)):
         return piece[0]
     return piece["mark"] + _blanked(text) + piece["mark"]
+
+
+def _looks_random(letters: str) -> bool:
+    return len(letters) >= 20 and len(letters) < _RANDOM_HUMP_CHARS * len(_HUMP.findall(letters))
 
 
 def _is_key(string: re.Match[str]) -> bool:

@@ -11,10 +11,14 @@ from dataclasses import replace
 
 from jupyter_gpumem.model.diff import preview_of
 from jupyter_gpumem.model.masking import MASK, keys_in, masked_code, masked_line, masked_sentence, short_path
-from jupyter_gpumem.model.report import Finding, Fix, Holder, Location, Outcome, Report
+from jupyter_gpumem.model.report import Cell, Finding, Fix, Holder, Location, Outcome, Report
 
 _NAME = re.compile(r"%?[\w.:]+(\(\))?|%gpumem [\w -]+")
 _TITLE_CHARS = 200
+_SURELY_CODE = re.compile(
+    r"(?:from [\w.]+ )?import [\w., ()]+$|(?:def|class) \w+|(?:for|while|with|if|try|del|raise|assert|await)\b ?"
+    r"|[%!]+[a-z_-]* ?|(?:[\w.]+, ?)*[\w.]+(?:\(| ?= ?(?=[^=])(?:[\w.]+\()?)"
+)
 
 
 def shared(report: Report, title: bool = False, plan: bool = False) -> Report:
@@ -25,7 +29,7 @@ def shared(report: Report, title: bool = False, plan: bool = False) -> Report:
         failure = replace(failure, only_in_traceback=lost, location=_shared_location(failure.location), plan=line)
     return replace(
         report,
-        cell=replace(report.cell, source=title_of(report.cell.source) if title else None),
+        cell=replace(report.cell, source=cell_title(report.cell) if title else None),
         holders=tuple(shared_holder(it, keys) for it in report.holders),
         findings=tuple(shared_finding(it, keys) for it in report.findings),
         problems=tuple(masked_sentence(it, keys) for it in report.problems),
@@ -39,9 +43,23 @@ def _shared_outcome(outcome: Outcome, keys: Container[str]) -> Outcome:
     return replace(outcome, holder=outcome.holder and _path(outcome.holder, keys))
 
 
+def cell_title(cell: Cell) -> str:
+    """A cell may have failed because it is no Python, such as a pasted token. Only how it begins is then kept."""
+    title = title_of(cell.source)
+    if cell.status != "error":
+        return title
+    if (start := _SURELY_CODE.match(title)) is None:
+        return ""
+    return title if start[0] == title else start[0] + MASK
+
+
 def title_of(source: str | None) -> str:
     """The first line that says something about the cell, which a comment, `%%gpumem` or `%%time` does not."""
-    lines = [line.strip() for line in masked_code((source or "")[: 10 * _TITLE_CHARS]).split("\n")]
+    code = (source or "")[: 10 * _TITLE_CHARS]
+    first = code.partition("\n")[0]
+    if first[:1].isalpha() and '"""' not in first and "'''" not in first:  # every cell pays for its title
+        code = first.removesuffix("\r")
+    lines = [line.strip() for line in masked_code(code).split("\n")]
     telling = (it for it in lines if it.strip(f"{MASK}'\"") and not it.startswith(("%%", "#")))
     return next(telling, next((it for it in reversed(lines) if it.startswith("%%")), ""))[:_TITLE_CHARS]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jupyter_gpumem.model.report import Cell
-from jupyter_gpumem.model.sharing import title_of
+from jupyter_gpumem.model.sharing import cell_title
 
 
 def cell_label(cell: Cell) -> str:
@@ -11,7 +11,7 @@ def cell_label(cell: Cell) -> str:
 
 
 def first_line(cell: Cell) -> str:
-    return title_of(cell.source)
+    return cell_title(cell)
 
 
 def clip(text: str, length: int) -> str:

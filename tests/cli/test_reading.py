@@ -79,6 +79,7 @@ def test_bad_options_are_refused_before_anything_runs(clean, capsys):
     folder = clean.parent
     (folder / "link.json").symlink_to(clean)
     assert "Did you mean '8GiB'" in refusal(capsys, clean, "--max-peak", "8GiBs")
+    assert "not a number of seconds" in refusal(capsys, clean, "--max-wait", "soon")
     assert "there is no folder" in refusal(capsys, clean, "--json", folder / "absent" / "out.json")
     assert "not a regular file" in refusal(capsys, clean, "--html", folder)
     assert "names a notebook" in refusal(capsys, clean, "--json", folder / "link.json")
@@ -173,3 +174,39 @@ def test_in_another_script_a_comment_stays_a_comment(tmp_path):
         tmp_path, "import os\n# %%\n# !rm data.csv\n# %d is the count\n# %config GpuMem.guard = True\n"
     )
     assert [it for it, _ in cells] == ["import os", "# !rm data.csv\n# %d is the count\n%config GpuMem.guard = True"]
+
+
+ONE_STATEMENT = {
+    "an indented mark": "if False:\n    print(1)\n    #%% wipe\n    wipe()",
+    "a mark at the margin": "if False:\n    print(1)\n# %% wipe\n\n# all of it\n    wipe()",
+    "at the start of a block": "if __name__ == '__main__':\n    # %%\n    main()",
+    "two marks in a function": "def f():\n    a = 1\n    # %% [markdown]\n    # Words\n    # %%\n    return a",
+    "in a try": "try:\n    a()\n# %%\n    b()\n# %%\nexcept OSError:\n    pass",
+    "before else": "if a:\n    b()\n#%%\nelse:\n    c()",
+    "in brackets": "sizes = [\n1,\n# %% large\n2,\n# %% larger\n]",
+    "after a decorator": "@cache\n# %%\ndef f(): pass",
+    "in a string": "text = '''\n# %%\n'''",
+    "beside a magic": "for name in names:\n    !echo {name} (\n    #%%\n    wipe(name)",
+    "with tabs": "while False:\n\tpass\n\t#%%\n\twipe()",
+}
+
+
+@pytest.mark.parametrize("header", ["", "# ---\n# jupyter:\n#   jupytext:\n#     formats: py:percent\n# ---\n\n"])
+@pytest.mark.parametrize("name", ONE_STATEMENT)
+def test_a_mark_inside_a_statement_starts_no_cell(tmp_path, name, header):
+    cells, _ = read_script(tmp_path, header + percent("a = 1", ONE_STATEMENT[name], "b = 2"))
+    assert [source for source, _ in cells] == ["a = 1", ONE_STATEMENT[name], "b = 2"]
+
+
+def test_a_script_whose_marks_are_all_in_a_block_is_one_cell(tmp_path):
+    assert read_script(tmp_path, ONE_STATEMENT["an indented mark"])[0] == [(ONE_STATEMENT["an indented mark"], ())]
+
+
+def test_a_mark_between_statements_starts_a_cell(tmp_path):
+    text = 'if a:\n    b()\n    # %%\nc()\n# %%\n    d()\n# %% tags=["skip-execution"]\ne(\n# %%\nf()\n'
+    assert [source for source, _ in read_script(tmp_path, text)[0]] == ["if a:\n    b()", "c()", "    d()", "f()"]
+
+
+def test_tags_inside_a_block_are_refused(tmp_path, capsys):
+    (tmp_path / "it.py").write_text('if a:\n    b()\n    # %% tags=["skip-execution"]\n    wipe()')
+    assert "line 3 has tags, but is inside a statement" in refusal(capsys, tmp_path / "it.py")

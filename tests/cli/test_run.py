@@ -103,7 +103,7 @@ def test_a_healthy_notebook_passes_unless_its_peak_is_too_high(tmp_path):
 @pytest.mark.parametrize(
     ("cell", "status", "exit_status", "told"),
     [
-        ("{}['key']", "error", 2, "stopped at cell [2]: KeyError: 'key'"),
+        ("dict()['key']", "error", 2, "stopped at cell [2]: KeyError: 'key'"),
         ("raise MemoryError", "oom", 1, "cell [2] ran out of memory"),
         ("os._exit(3)", "killed", 2, "stopped at cell [2]: the kernel exited with status 3"),
     ],
@@ -221,3 +221,42 @@ def test_max_peak_passes_nothing_that_it_did_not_see(tmp_path, name):
 def test_a_file_that_the_notebook_itself_writes_is_not_replaced(tmp_path):
     done = run(tmp_path / "work.py", "open('page.html', 'w').write('mine')", "--html", tmp_path / "page.html")
     assert (done.status, (tmp_path / "page.html").read_text()) == (2, "mine") and "--force" in done.err
+
+
+# Each save goes on only once the command has said that it waits, which is when a kernel used to be killed.
+UNFINISHED = """import atexit, concurrent.futures, multiprocessing, os, subprocess, sys, threading, time
+def save(name):
+    with open(name, "w") as file:
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        file.write("whole")
+multiprocessing.get_context("fork").Process(target=save, args=["child"]).start()
+threading.Thread(target=save, args=["thread"]).start()
+threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+pool = concurrent.futures.ThreadPoolExecutor(1)
+pool.submit(save, "running"); pool.submit(save, "queued")
+atexit.register(save, "handler")
+left_open = open("unflushed", "w"); left_open.write("whole")
+subprocess.Popen(["sh", "-c", "while [ ! -e ended ]; do sleep 0.05; done; printf whole > program"])
+"""
+
+
+@pytest.mark.parametrize(("ending", "status"), [("", 0), ("1 / 0", 2)])
+def test_what_python_would_wait_for_is_finished(tmp_path, ending, status):
+    (tmp_path / "work.py").write_text(UNFINISHED + ending)
+    arguments = [*COMMAND, "work.py"]
+    with subprocess.Popen(arguments, cwd=tmp_path, env=environment(), stderr=subprocess.PIPE, text=True) as command:
+        has_waited = any("Waiting, as Python does" in line for line in command.stderr)
+        (tmp_path / "go").touch()
+        command.communicate(timeout=120)
+    (tmp_path / "ended").touch()
+    assert (has_waited, command.returncode) == (True, status)
+    for name in ("child", "thread", "running", "queued", "handler", "unflushed"):
+        assert (tmp_path / name).read_text() == "whole", name
+    wait_until((tmp_path / "program").exists)
+
+
+def test_max_wait_ends_a_thread_that_never_ends(tmp_path):
+    script = "import threading\nthreading.Thread(target=threading.Event().wait).start()"
+    done = run(tmp_path / "work.py", script, "--max-wait", "0.5")
+    assert done.status == 0 and "still at work after --max-wait 0.5" in done.err

@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jupyter_gpumem.model.masking import masked_code, masked_line, masked_message, masked_sentence, short_path
-from jupyter_gpumem.model.sharing import title_of
-from tests.support.secrets import PLACES
+from jupyter_gpumem.model.report import Cell
+from jupyter_gpumem.model.sharing import cell_title, title_of
+from tests.support.secrets import PLACES, UNQUOTED
 
 READABLE = [
     'scores.append(out["logits"].to("cuda:1").mean())',
@@ -16,8 +17,18 @@ READABLE = [
     "%time fit(1_000_000)",
     "%%gpumem\n%%time\nrun = cat(parts)",
     "print(', '.join(words), end='\\n')",
+    "model = AutoModelForSequenceClassification.from_pretrained(hf_hub_download(name), token=True)",
+    "tokenizer.pad_token = tokenizer.eos_token; token = tokens[0]; password = getpass()",
+    "for token in tokens: PAD_TOKEN = 0",
 ]
 MASKED = {
+    "HF_TOKEN=hf_MadeUpWithNoDigitsAtAllInThisTokenXyz": "HF_TOKEN=…",
+    "login(hf_MadeUpWithNoDigitsAtAllInThisTokenXyz)": "login(…)",
+    "client = OpenAI(sk-proj-made-up-and-of-no-use)": "client = OpenAI(…)",
+    "use(qWzRtYpLkJhGfDsAmNbVcXzQ)": "use(…)",
+    "connect(user=me, db_password = swordfish)": "connect(user=me, db_password = …)",
+    "api_key: swordfish": "api_key: …",
+    "git clone https://me:swordfish@example.org/it": "git clone https://…",
     "login('jane', 'swordfish')  # mine": "login('…', '…')  # …",
     "names = ['jane']": "names = ['…']",
     'people["Jane Roe"] = f"{x} {y}"': 'people["…"] = f"…"',
@@ -47,9 +58,7 @@ def test_what_could_be_private_is_masked_and_stays_so(code):
 )
 def test_a_secret_is_masked_wherever_it_stands_and_lines_keep_their_numbers(secret, lines, ending):
     code = "\n".join(lines).replace("SECRET", secret).replace("\n", ending)
-    assert secret not in masked_code(code) + title_of(code) + masked_message(f"bad value {secret!r}", code) * (
-        secret in code
-    )
+    assert secret not in masked_code(code) + title_of(code) + masked_message(f"bad value {secret!r}", [code], {})
     assert masked_code(code).count("\n") == code.count("\n")
 
 
@@ -72,3 +81,37 @@ def test_a_path_names_no_user(tmp_path, monkeypatch):
     assert list(map(short_path, files)) == ["src/a.py", "~/lib/a.py", "…/a.py"]
     monkeypatch.chdir("/")
     assert list(map(short_path, files)) == ["~/work/src/a.py", "~/lib/a.py", "…/a.py"]
+
+
+@pytest.mark.parametrize("code", UNQUOTED)
+def test_the_title_of_a_failed_cell_has_no_word_that_could_be_a_password(code):
+    title = cell_title(Cell(1, "error", source=code.replace("SECRET", "swordfish")))
+    assert "swordfish" not in title and cell_title(Cell(1, "error", source=title)) == title
+
+
+def test_the_title_of_a_failed_cell_still_says_which_cell_it_was():
+    titles = {
+        "model = Net(width).cuda()": "model = Net(…",
+        "trainer.train()": "trainer.train(…",
+        "for x in loader:\n    pass": "for …",
+        "from torch import nn": "from torch import nn",
+    }
+    assert {code: cell_title(Cell(1, "error", source=code)) for code in titles} == titles
+
+
+MESSAGES = {
+    "name 'swordfish' is not defined": "name '…' is not defined",
+    "invalid literal for int() with base 10: 'from a file'": "invalid literal for int() with base 10: '…'",
+    "401 for url: https://example.org/?key=abc (Bearer Zx-81_a)": "401 for url: … (Bearer …)",
+    "wrong password opensesame": "wrong password …",
+    "no user jane.roe@example.org in /home/jane/users.csv": "no user … in …",
+    "mat1 and mat2 shapes cannot be multiplied (32x64 and 8x1)": None,
+    "No module named 'timm.layers'": None,
+    "can't read 'label' of my_rows.": None,
+}
+
+
+@pytest.mark.parametrize("message", MESSAGES)
+def test_an_errors_text_keeps_plain_words_and_what_the_cells_show(message):
+    cells, environment = ["import timm.layers\nmy_rows['label']", "login(swordfish)"], {"DB_PASSWORD": "opensesame"}
+    assert masked_message(message, cells, environment) == (MESSAGES[message] or message)

@@ -14,3 +14,19 @@ PLACES = [
     "!true SECRET",
     "token = !true --key=SECRET",
 ]
+
+# Without quotes, as pasted from a terminal or a web page. Each of these fails.
+UNQUOTED = [
+    "SECRET",
+    "SECRET==",
+    "HF_TOKEN=SECRET",
+    "mine = SECRET",
+    "print(SECRET)",
+    "login(token=SECRET)",
+    "key: SECRET",
+    "wandb login SECRET",
+    "huggingface-cli login --token SECRET",
+    "git clone https://me:SECRET@example.org/it",
+    "%time print(SECRET)",
+    "%%time\nmine = SECRET",
+]
