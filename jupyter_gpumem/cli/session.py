@@ -123,8 +123,8 @@ class Session:
         return True
 
     def _is_alive(self) -> bool:
-        assert self._client.km is not None
-        return bool(run_sync(self._client.km.is_alive)())
+        manager: Any = self._client.km
+        return bool(run_sync(manager.is_alive)())
 
     def _report(self, count: int | None) -> Report | None:
         file = self._report_file

@@ -19,6 +19,7 @@ from jupyter_gpumem.planner.outlook import outlook
 from jupyter_gpumem.planner.own_ways import OwnWays
 from jupyter_gpumem.planner.progress import Progress
 from jupyter_gpumem.planner.result import Estimate
+from jupyter_gpumem.planner.tracing.surroundings.walk import Surroundings
 from jupyter_gpumem.planner.tracing.timeline import Step
 from jupyter_gpumem.planner.tracing.tracer import Tracer
 from jupyter_gpumem.sizing.cards import Card, parse_memory
@@ -52,6 +53,7 @@ class OwnStep:
         parameters = inspect.signature(self.tracer.step).parameters
         name = next((name for name in _BATCH_NAMES if name in parameters), "batch")
         _check_call(self.tracer.step, {**sizes, name: 1})
+        self._note_surroundings(sizes)
         batches = Batches(lambda size: self.tracer.trace({**sizes, name: size}), self.tracer.measure)
         batch = batches.largest(self.room, _MOST_TRACED)
         self.tracer.check_nothing_is_left()
@@ -66,6 +68,7 @@ class OwnStep:
         _check_call(tracer.step, sizes)
         name = next((name for name in _BATCH_NAMES if name in sizes), None)
         batch = _whole(name, sizes[name]) if name else 1
+        self._note_surroundings(sizes)
         ways = OwnWays(tracer, sizes, name, batch)
         batches = Batches(partial(ways.trace, frozenset()), tracer.measure)
         step = batches.at(batch)
@@ -96,6 +99,10 @@ class OwnStep:
             )
         )
 
+    def _note_surroundings(self, sizes: dict[str, Any]) -> None:
+        tracer = self.tracer
+        tracer.surroundings = Surroundings(tracer.step, [tracer.model, tracer.optimizer, *sizes.values()])
+
     def _verdict(self, step: Step) -> bool | None:
         if self.room is None:
             return None
@@ -115,6 +122,8 @@ class OwnStep:
             yield "The model is in eval mode. This plans for `model.train()`, in which dropout takes more."
         if (allowed := step.peak_bytes - step.traced_peak_bytes) > step.peak_bytes / 50:
             yield f"Of the peak, {format_size(allowed)} is an allowance for workspaces that cannot be traced."
+        if self.tracer.surroundings and not self.tracer.surroundings.is_whole:
+            yield "The step reaches more data than could be noted. If it changes that data in place, the change stays."
         if self.room is None:
             yield 'To see whether it fits, give the card or its size, as in `memory="T4"`.'
         if batch_name is None:

@@ -99,15 +99,14 @@ def test_a_fake_tensor_that_cannot_be_taken_back_is_named():
 
 
 def test_the_step_is_never_called_with_a_huge_batch():
-    sizes = []
-    note = sizes.append
+    sizes = queue.Queue()  # a list would be put back
 
     def step(batch):
-        note(batch)
+        sizes.put(batch)
         return model(torch.ones(batch, 32)).mean()
 
-    assert estimate(step, model=model, batch=8, memory="1GiB").largest_batch > 10**6 and max(sizes) <= 16
-    assert largest_batch(step, model=model, memory="1GiB") > 10**6 and max(sizes) <= 64
+    assert estimate(step, model=model, batch=8, memory="1GiB").largest_batch > 10**6 and max(sizes.queue) <= 16
+    assert largest_batch(step, model=model, memory="1GiB") > 10**6 and max(sizes.queue) <= 64
 
 
 DATA = np.ones((2**18, 32), "float32")  # 32 MiB

@@ -31,6 +31,8 @@ _RUN_LAYERS = {
     torch.nn.functional.multi_head_attention_forward,
 }
 
+_TO_NUMPY = {torch.Tensor.numpy, torch.Tensor.__array__}
+
 
 @cache
 def _without_handover(function: Any) -> Any:
@@ -135,7 +137,10 @@ class StandIns(TorchFunctionMode):
         if func in _RUN_LAYERS:
             with self:
                 return _without_handover(func)(*args, **kwargs)
-        return self.call(func, args, kwargs) if self.call else func(*args, **kwargs)
+        result = self.call(func, args, kwargs) if self.call else func(*args, **kwargs)
+        if func in _TO_NUMPY and self.tracker.block_of(args[0]) is None and not result.flags.owndata:
+            result.setflags(write=False)  # what NumPy writes into the user's tensor could not be taken back
+        return result
 
     def resident(self) -> Iterator[tuple[torch.Tensor, int]]:
         """The user's tensors that have a stand-in on the traced device, one for each storage, with its size."""

@@ -22,7 +22,8 @@ from jupyter_gpumem.planner.tracing.files import FileGuard
 from jupyter_gpumem.planner.tracing.interrupts import interrupts_deferred
 from jupyter_gpumem.planner.tracing.places import Places
 from jupyter_gpumem.planner.tracing.stand_ins import StandIns, random_state_kept
-from jupyter_gpumem.planner.tracing.surroundings import Surroundings, refuse_leftovers
+from jupyter_gpumem.planner.tracing.surroundings.leftovers import refuse_leftovers
+from jupyter_gpumem.planner.tracing.surroundings.walk import Surroundings
 from jupyter_gpumem.planner.tracing.timeline import NEVER, OUTSIDE, Block, Step
 from jupyter_gpumem.planner.tracing.tracker import Tracker, storage_key, tensors_in
 
@@ -58,6 +59,7 @@ class Tracer:
             raise ValueError(f"measure=True runs the model on {self.device}, but its weights are on {home}.")
         self._fake_mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._files = FileGuard()
+        self.surroundings: Surroundings | None = None  # a step of our own reaches nothing of the user's
         self._fakes: list[weakref.ref[Any]] = []
         self._updates: dict[tuple[frozenset[int], type], tuple[list[Block], list[Block]]] = {}
         self.built_a_graph = False  # for a result of the step
@@ -82,6 +84,8 @@ class Tracer:
                     raise TraceError(NO_GPU) from None
                 if reason := _obstacle(error):
                     raise TraceError(_explain(reason, error)) from None
+                if isinstance(error, ValueError) and "read-only" in str(error):
+                    raise TraceError(_explain_read_only(error)) from None
                 raise
             trained = set()
             for key, (weight, stand_in) in stand_ins.pairs.items():
@@ -119,8 +123,9 @@ class Tracer:
             exits.callback(setattr, self, "mark", self.mark)
             self.mark = tracker.mark
             exits.callback(lambda: self._fakes.extend(it for it in tracker.fakes if it() is not None))
-            surroundings = Surroundings(self.step, exits)
-            tracker.old_arrays = surroundings.arrays
+            if self.surroundings is not None:
+                self.surroundings.protect(exits)
+                tracker.old_arrays = self.surroundings.arrays.ranges
             self._files.enter(exits)
             stand_ins = StandIns(
                 tracker, AsCuda(tracker, self._kernels) if self.as_cuda else None, exits, check_interrupt
@@ -129,7 +134,7 @@ class Tracer:
             if optimizer is not None:
                 stand_ins.move_into(optimizer)
                 self.model.train()  # as a trainer would; the exit puts each module's mode back
-            for model in surroundings.models:
+            for model in self.surroundings.models if self.surroundings else ():
                 stand_ins.move_into(model)
             exits.callback(tracker.close)
             yield tracker, stand_ins
@@ -241,11 +246,25 @@ def _obstacle(error: Exception) -> str | None:
 
 def _explain(reason: str, error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
+    instead = "Pass measure=True to extrapolate from small real runs instead."
+    if any(frame.name == "generate" and frame.filename.startswith(_LIBRARIES) for frame in frames):
+        instead = 'For `generate`, use `jupyter_gpumem.plan(model.config, task="generate", ...)` instead.'
+    return f"The step cannot be traced without its data: {reason}.\n{_lines_of(error)}{instead}"
+
+
+def _explain_read_only(error: Exception) -> str:
+    return (
+        "The step writes into an array that is read-only, and so is as it was. During a plan, that goes for each"
+        f" array that cannot be put back, such as a large one.\n{_lines_of(error)}"
+        "Work on a copy, as in `x = data[:batch].copy()`."
+    )
+
+
+def _lines_of(error: Exception) -> str:
+    """The user's innermost line, and the innermost one outside torch."""
+    frames = traceback.extract_tb(error.__traceback__)
     torch_folder = str(Path(torch.__file__).parent)
     own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
     outside_torch = [frame for frame in frames if not frame.filename.startswith((torch_folder, *_LIBRARIES[2:]))]
-    places = {f"  in {frame.name}, line {frame.lineno}: {frame.line}\n": 0 for frame in own[-1:] + outside_torch[-1:]}
-    instead = "Pass measure=True to extrapolate from small real runs instead."
-    if any(frame.name == "generate" and frame not in own for frame in frames):
-        instead = 'For `generate`, use `jupyter_gpumem.plan(model.config, task="generate", ...)` instead.'
-    return f"The step cannot be traced without its data: {reason}.\n{''.join(places)}{instead}"
+    lines = (f"  in {frame.name}, line {frame.lineno}: {frame.line}\n" for frame in own[-1:] + outside_torch[-1:])
+    return "".join(dict.fromkeys(lines))

@@ -254,7 +254,7 @@ class Tracker(TorchDispatchMode):
                 storage = tensor.untyped_storage()
                 self._undo[key] = partial(storage.copy_, storage.clone())
         for generator in (*args, *kwargs.values()):
-            if isinstance(generator, torch.Generator):
+            if isinstance(generator, torch.Generator) and id(generator) not in self._undo:
                 self._undo[id(generator)] = partial(generator.set_state, generator.get_state())
         return func(*args, **kwargs)
 
