@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import queue
 
 import pytest
 import torch
@@ -132,20 +133,19 @@ def test_largest_batch_is_the_last_that_fits(kind):
 )
 def test_a_step_that_needs_its_data_is_explained_and_can_be_measured(use, reason):
     model = mlp()
-    optimizer, batches = torch.optim.AdamW(model.parameters()), set()
-    note = batches.add  # a set that the step names would be put back
+    optimizer, batches = torch.optim.AdamW(model.parameters()), queue.Queue()  # a set would be put back
 
     def step(batch):
-        note(batch)
+        batches.put(batch)
         out = model(torch.randn(batch, 8, 256))
         use(out)
         return out.square().mean()
 
     with pytest.raises(TraceError, match=rf"(?s){reason}.*line \d+: .*measure=True"):
         estimate(step, model=model, optimizer=optimizer, batch=128)
-    batches.clear()
+    batches.queue.clear()
     said = estimate(step, model=model, optimizer=optimizer, batch=128, measure=True)
-    assert batches == {2, 3}
+    assert set(batches.queue) == {2, 3}
     assert said.peak_bytes == pytest.approx(true_peak(model, optimizer, lambda: step(128).backward()), rel=0.03)
 
 
