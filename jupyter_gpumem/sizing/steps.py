@@ -9,7 +9,9 @@ from jupyter_gpumem.sizing.shapes import ITEM_BYTES
 
 _FLOAT_BYTES = 4
 _LOGIT_COPIES = 4  # the logits, their log-softmax, and the gradient of each
-_RECURRENT_COPIES = 11  # of the hidden state: the gates before and after their functions, cell, output, gradients
+# Of the hidden state: the gates before and after their functions, cell, output and gradients. A two-layer LSTM peaks
+# at 15.8 with torch's own kernels.
+_RECURRENT_COPIES = 16
 
 
 def logit_bytes(model: Model, tokens: int) -> int:

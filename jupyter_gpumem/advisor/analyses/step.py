@@ -180,7 +180,9 @@ def _builds_graph(evidence: Evidence, model: Model | None) -> bool:
         return False
     place = evidence.program.record.places.get(stop.statement) if stop else None
     if place and place.no_grad:
-        return False
+        # One line may serve both phases, under `set_grad_enabled(phase == "train")`. The model's mode tells which.
+        is_in_training_mode = bool(model and model.layer and model.layer.settings.get("training"))
+        return is_in_training_mode and place.stmt in evidence.program.training_statements
     if snapshot.layers_done > 0 or snapshot.first_input is not None:
         return True
     return bool(model and model.trainable_bytes and place and place.stmt in evidence.program.training_statements)

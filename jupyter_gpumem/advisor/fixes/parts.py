@@ -87,7 +87,16 @@ def _find_call(evidence: Evidence, step: Step) -> _Call:
     for other in (it for it in (*node.args, *(it.value for it in node.keywords)) if it not in (*rows, *records)):
         if not isinstance(other, ast.Constant) and not isinstance(stop.variables.get(ast.unparse(other)), (Array, int)):
             raise CannotRewrite(f"`{ast.unparse(other)}` may have an entry for each row too")
-    return _Call(node, _one_tensor_of(node, statement), place_of(evidence, statement), stop, model, rows, records)
+    place = _place_that_trains(evidence, node) if step.trains else place_of(evidence, statement)
+    return _Call(node, _one_tensor_of(node, statement), place, stop, model, rows, records)
+
+
+def _place_that_trains(evidence: Evidence, call: ast.Call) -> Place:
+    """The same line may run later without gradients, for validation."""
+    for effect in reversed(evidence.program.record.effects):
+        if effect.kind == "forward" and effect.node is call and not effect.place.no_grad:
+            return effect.place
+    raise CannotRewrite("the source does not show the model's call")
 
 
 def _require_one_use(evidence: Evidence, step: Step, stop: Stop, call: ast.Call, statement: ast.stmt) -> None:

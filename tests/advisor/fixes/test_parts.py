@@ -75,6 +75,21 @@ SAME_TRAINING = {
         """,
         "train(model, loader)",
     ),
+    "one line for training and validation": (
+        PLAIN,
+        """
+        for phase in ["train", "val"]:
+            model.train(phase == "train")
+            for xb, yb in loader:
+                optimizer.zero_grad(set_to_none=False)
+                with torch.set_grad_enabled(phase == "train"):
+                    loss = F.mse_loss(model(xb.to(device)), yb.to(device))
+                    if phase == "train":
+                        loss.backward()
+                        optimizer.step()
+                log.append(loss.item())
+        """,
+    ),
     "all the data at once": (
         PLAIN,
         "rows, targets = X.to(device), y.to(device)",
