@@ -115,6 +115,7 @@ class SoleModel:
     root: Root
     path: str | None  # None if it lies where no name leads
     is_sized: bool = True  # False if `bytes` lacks memory that cannot be read
+    is_unread: bool = False  # it is a result that was too large to look through, and so may have a model inside
 
     @property
     def named(self) -> str:

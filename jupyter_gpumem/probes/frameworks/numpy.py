@@ -32,6 +32,13 @@ class NumpyReader(Reader):
         dtype = ndarray.dtype.__get__(value)
         return Array(ndarray.shape.__get__(value), dtype.name, dtype.itemsize)
 
+    def objects_in(self, data: Any) -> list[Any]:
+        ndarray = sys.modules["numpy"].ndarray
+        if not issubclass(type(data), ndarray) or not ndarray.dtype.__get__(data).hasobject:
+            return []
+        plain = ndarray.view(data, ndarray)
+        return [plain.tolist(), ndarray.base.__get__(data)]
+
     def narrowings(self, value: Any, describer: Describer, deadline: Deadline) -> list[Narrowing] | None:
         if type(value) is not sys.modules["numpy"].ndarray:  # a subclass may map a file, or mask values
             return None

@@ -94,6 +94,10 @@ class Reader:
         """None for a value that is not this library's."""
         return None
 
+    def objects_in(self, data: Any) -> list[Any]:
+        """The Python objects in one of its arrays, where the garbage collector does not see them."""
+        return []
+
     def narrowings(self, value: Any, describer: Describer, deadline: Deadline) -> list[Narrowing] | None:
         """From all of its values, which are read in small pieces. None for a value that is not this library's."""
         return None

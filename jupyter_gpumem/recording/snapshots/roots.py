@@ -80,6 +80,11 @@ class Workspace:
             rescued=rescued,
             wants_cycles=wants_cycles,
         )
+        if rescued is not None:
+            from jupyter_gpumem.recording.snapshots.rescue import rescue_the_rest
+
+            missed = rescue_the_rest(roots, readers, rescued, budget_s)
+            found = replace(found, sole_models=(*found.sole_models, *missed))
         failure = describe_failure(error, in_use) if error is not None else None
         forwards = (reader.forward(running or failed) for reader in readers) if running or failure else ()
         return replace(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from IPython.core.error import UsageError
@@ -24,6 +25,7 @@ from jupyter_gpumem.shell.output.show import show_parts
 
 _BUDGET_S = 5.0
 _MOST_NAMED = 8
+_UNREAD = "since it is too large to look through and may have a model inside"
 
 
 def run(context: Context, arguments: list[str]) -> None:
@@ -54,8 +56,9 @@ def what_would_go(context: Context) -> list[str]:
         lines[-1] += " Nothing large would go with it."
     if ipython_compat.errors(context.shell):
         lines.append("`%debug` loses the last error.")
-    if snapshot.sole_models:
-        lines.append(f"The only copy of {_named([it.named for it in snapshot.sole_models])} is kept.")
+    if models := [it.named for it in snapshot.sole_models if not it.is_unread]:
+        lines.append(f"The only copy of {_named(models)} is kept.")
+    lines += [f"{it.named} is kept, {_UNREAD}." for it in snapshot.sole_models if it.is_unread]
     return [*lines, "Your variables stay. Memory that the allocators keep for reuse is handed back."]
 
 
@@ -64,9 +67,11 @@ def free(context: Context, drops_all: bool = False) -> list[str]:
     had_error = bool(ipython_compat.errors(shell))
     models: list[object] = []
     snapshot = on_scan_thread(partial(recorder.workspace.scan, budget_s=_BUDGET_S, thorough=True, rescued=models))
-    gone = _large_results(snapshot)
     if drops_all:
         models.clear()
+        snapshot = replace(snapshot, sole_models=tuple(it for it in snapshot.sole_models if not it.is_unread))
+    gone = _large_results(snapshot)
+    if drops_all:
         gone = [*(it.named for it in snapshot.sole_models), *gone]
     before = recorder.devices.read()
     ipython_compat.drop_outputs_and_errors(shell)
@@ -104,6 +109,9 @@ def _kept(models: Sequence[SoleModel], places: list[str], taken: set[str]) -> li
     """The names that it suggests are not among `taken`."""
     lines = []
     for model, place in zip(models[:_MOST_NAMED], places, strict=False):
+        if model.is_unread:
+            lines.append(f"Kept {model.named} as `{place}`, {_UNREAD}.")
+            continue
         name = model.free_name(taken)
         taken = taken | {name}
         size = f"which takes {format_size(model.bytes)}" if model.is_sized else "whose size is unknown"
@@ -117,9 +125,10 @@ def _large_results(snapshot: Snapshot) -> list[str]:
     """Besides the sole models. Each byte that only IPython holds counts for one of its holders."""
     holdings, sizes = snapshot.holdings, Counter[Root]()
     with_model = {it.root for it in snapshot.sole_models}
+    unread = {it.root for it in snapshot.sole_models if it.is_unread}
     for part in snapshot.parts:
         roots = [holdings[at].root for at in sorted(part.holders)]
-        if not part.is_graph and all(it.is_pin for it in roots):
+        if not part.is_graph and all(it.is_pin and it not in unread for it in roots):
             sizes[next((it for it in roots if it in with_model), roots[0])] += part.bytes
     for model in snapshot.sole_models:
         sizes[model.root] -= model.bytes

@@ -134,6 +134,53 @@ def test_free_finds_a_model_in_a_table_of_results(notebook):
     assert "the Mean in `Out[4]`" in notebook.ok("%gpumem free").shown and notebook.value("alive() is not None")
 
 
+ROWS = "rows = [dict(step=k, best=None) for k in range(9000)]\nrows[4321]['best'] = "
+BURIED = {
+    "a network in one of many records": ROWS + "watched(nn.Linear(4, 4))",
+    "an estimator in one of many records": ROWS + "[watched(Mean().fit(X, y))]",
+    "weights in one of many records": ROWS + "watched(nn.Linear(4, 4).state_dict())",
+    "in a column of texts": "rows = np.full(9000, 'text', object)\nrows[4321] = watched(Mean().fit(X, y))",
+}
+
+
+@pytest.mark.parametrize("name", BURIED)
+def test_free_keeps_a_model_that_a_sample_would_miss(notebook, name):
+    notebook.play(SETUP, DATA, f"{BURIED[name]}\ntypes.SimpleNamespace(rows=[rows].copy).rows", "del rows")
+    shown = notebook.ok("%gpumem free").shown
+    assert shown.count("Kept the only copy") == 1
+    notebook.ok(re.search(r"run `(.+?)`", shown)[1])
+    assert notebook.value("model is alive()")
+
+
+CHAIN = """
+class Link:
+    def __init__(self, rest):
+        self.rest = rest
+def chain(length):
+    link = Link(watched(nn.Linear(4, 4)))
+    for _ in range(length // 1000):
+        link = Link([*(Link(None) for _ in range(1000)), link])
+    return link
+import jupyter_gpumem.shell.commands.free as command
+"""
+
+
+@pytest.mark.parametrize(("length", "words"), [(9000, "Kept the only copy"), (200_000, "too large to look through")])
+def test_free_loses_no_model_when_its_time_runs_out(notebook, length, words):
+    notebook.play(SETUP, DATA, CHAIN, f"chain({length})", "np.ones(2**21)")
+    shown = notebook.ok("""
+        budget, command._BUDGET_S = command._BUDGET_S, 0
+        try:
+            %gpumem free
+        finally:
+            command._BUDGET_S = budget
+    """).shown
+    assert notebook.value("alive() is not None") and words in shown and "gone: `Out[6]`" in shown
+    assert "Kept the only copy" in notebook.ok("%gpumem free").shown
+    notebook.ok("%gpumem free --all")
+    assert notebook.value("alive() is None")
+
+
 def test_free_keeps_nothing_that_is_unfitted_or_that_a_variable_has(notebook):
     needs("sklearn")
     shown_only = [PIPELINE, "pipe[-1]", "pipe", "net.state_dict()", "dict(x=np.ones(9), y=np.ones(9), weight=y * 2)"]
