@@ -36,6 +36,7 @@ STALE = {
         "registry", "warning", BIG + "registry = [torch.optim.SGD(big.parameters())]",
         "big = nn.Linear(2048, 2048)  # <-\nregistry.append(torch.optim.SGD(big.parameters()))",
     ),
+    "the second name stays": ("other", "note", "table = np.ones(2**21)", "other = table\ndel table  # <-"),
     "an alias": ("raw", "note", "table = np.ones(2**21)\nraw = table", "table = table[:9].copy()  # <-"),
 }  # fmt: skip
 
@@ -65,6 +66,22 @@ NOT_STALE = {
 @pytest.mark.parametrize("name", NOT_STALE)
 def test_look_alikes_are_not_stale(notebook, name):
     assert notebook.play(SETUP, *NOT_STALE[name]).report["findings"] == []
+
+
+SECOND_NAMES = {
+    "in one line": ("table = np.ones(2**21)", "alias = table; del alias"),
+    "in two cells": ("table = pd.DataFrame(np.ones((2**18, 8)))", "alias = table", "del alias"),
+    "of an item": ("data = {'x': np.ones(2**21)}", "x = data['x']\ndel x"),
+    "of an item added later": ("data = {}\ndata['x'] = np.ones(2**21)", "x = data['x']", "del x"),
+    "of an attribute": ("class Box: pass\nbox = Box()\nbox.x = np.ones(2**21)", "x = box.x\ndel x"),
+    "of a loop": ("parts = [np.ones(2**21)]", "for part in parts:\n    part.sum()\ndel part"),
+    "through a function": ("table = np.ones(2**21)\ndef same(x): return x", "alias = same(table)\ndel alias"),
+}
+
+
+@pytest.mark.parametrize("name", SECOND_NAMES)
+def test_deleting_a_second_name_leaves_nothing_stale(notebook, name):
+    assert "stale-reference" not in notebook.play(SETUP, *SECOND_NAMES[name], "%gpumem").shown
 
 
 SAVED = "torch.manual_seed(0)\n" + BIG + "torch.save({'model': big.state_dict(), 'epoch': 3}, 'big.pt')"

@@ -34,7 +34,7 @@ gets its `del` line only where no code reads it afterwards.
 ## False alarms
 
 You may have handed the object on intentionally, to a data set for example. So this is a note, unless the memory is the
-weights of a model that no longer exists.
+weights of a model that no longer exists. Deleting a second name, as in `alias = df; del alias`, gives no finding.
 """
 
 from __future__ import annotations

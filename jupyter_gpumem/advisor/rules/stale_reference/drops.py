@@ -57,7 +57,12 @@ def stale_memory(evidence: Evidence, roots: Collection[Root]) -> list[Stale]:
         *proven,
         *(it for it in _by_source(evidence, roots) if it[0].name not in {x.name for x, _ in proven}),
     ):
-        owners = {at for at in sharers(parts) if _had_it_first(snapshot.holdings[at], drop, evidence.program)}
+        owners = {
+            at
+            for at in sharers(parts)
+            if _had_it_first(snapshot.holdings[at], drop, evidence.program)
+            or _lent_it(snapshot.holdings[at], drop, evidence.program)
+        }
         parts = [it for it in parts if it.holders.isdisjoint(evidence.explained | owners)]
         if not parts:
             continue
@@ -82,6 +87,23 @@ def _had_it_first(holding: Holding, drop: Drop, program: Program) -> bool:
         it.items or it.slots or it.op in ("function", "class") for start in starts for it in start.objects
     )
     return bool(starts) and is_unchanged and not holding.weight_bytes
+
+
+def _lent_it(holding: Holding, drop: Drop, program: Program) -> bool:
+    """Whether the dropped name was a second one for what the holder had: `alias = df`, or `x = data["x"]`."""
+    if drop.old is None or drop.old.place is None:
+        return False
+    objects, named_at = set(drop.old.objects), drop.old.place.moment
+    for start in _starts(holding, program):
+        for store in (start, *_stores_within(start)):
+            if store.place and store.place.moment < named_at and not objects.isdisjoint(store.objects):
+                return True
+    return False
+
+
+def _stores_within(value: Value) -> list[Value]:
+    attributes = [it for target in value.objects for it in target.slots.values()]
+    return [*attributes, *item_stores(value)]
 
 
 def _by_address(evidence: Evidence, roots: Collection[Root]) -> Iterator[tuple[Drop, list[Part]]]:
