@@ -370,3 +370,24 @@ def test_a_lightning_module_clears_its_outputs_at_the_end_of_each_epoch(small_de
         """,
     )
     assert "self.outputs.clear()" in small_device.get_through(played, "coach.global_step == 32")
+
+
+NEIGHBOURS = """
+class Neighbours:
+    def fit(self, rows):
+        self.rows_ = rows
+        return self
+    def predict(self, rows):
+        return self.rows_[: len(rows)]
+"""
+
+
+@pytest.mark.parametrize(
+    ("empty", "store"),
+    [("[]", "folds.append({})"), ("[]", "folds.append(dict(model={}, score=k))"), ("{}", "folds[k] = {}")],
+)
+def test_the_advice_for_fitted_estimators_fits_models(notebook, empty, store):
+    loop = f"folds = {empty}\nfor k in range(10):\n    " + store.format("Neighbours().fit(np.ones(2**18))")
+    finding = only_finding(notebook.play(SETUP, NEIGHBOURS, loop), "growing-container", "folds", "note")
+    titles = [it["title"] for it in finding["fixes"]]
+    assert "joblib.dump" in titles[0] and all("model" in it for it in titles)

@@ -27,7 +27,8 @@ The advice goes by what is held:
 
 | It holds | Advice |
 |---|---|
-| Whole models | Keep each one's `state_dict` on the CPU |
+| Whole networks | Keep each one's `state_dict` on the CPU |
+| Other models, such as a forest for each fold | Save each to disk, or keep only its predictions, or only the best |
 | Outputs that are read once an epoch | `clear()` it each epoch |
 | The inputs of a torchmetrics metric | `reset()` it after `compute()` |
 | Hidden states or attentions that no cell reads | Do not ask for them |

@@ -89,6 +89,8 @@ def remedies(evidence: Evidence, holding: Holding, store: Value | None, device: 
     fill = _Fill(evidence, store, store.place, _container(store.node)) if store and store.place else None
     if holding.weight_bytes:
         return list(_for_models(fill, device))
+    if holding.has_model:
+        return _for_estimators()
     particular = [it for find in (_each_epoch, _unread_extras, _only_argmax) if fill and (it := find(fill))]
     reduce = offer("Reduce each item to what you need before you store it, such as its mean or a metric")
     general = [
@@ -152,6 +154,21 @@ def _for_models(fill: _Fill | None, device: str) -> Iterator[Fix]:
     yield offer(
         "Save each one to disk, with `torch.save(model.state_dict(), path)`, and keep only the path", doubt(_MOVED)
     )
+
+
+def _for_estimators() -> list[Fix]:
+    """They have no `state_dict`, and neither a mean nor a place in an array."""
+    return [
+        offer(
+            "Save each model to disk, for example with `joblib.dump(model, path)`, and keep only the path",
+            doubt("the models stay the same, but the code that uses one must load it first"),
+        ),
+        offer(
+            "Take each model's predictions or score inside the loop, and store those in its place",
+            change("the models are gone afterwards, so they can predict nothing else"),
+        ),
+        offer("Keep only the best model so far", change("the other models are dropped")),
+    ]
 
 
 def _each_epoch(fill: _Fill) -> Fix | None:
