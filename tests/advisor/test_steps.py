@@ -36,6 +36,26 @@ def test_another_graph_can_still_be_trained_on(notebook, name):
     notebook.ok(f"{tensor}.sum().backward()")
 
 
+KEYED = "for k, (x, _) in enumerate(batches):\n    log[k] = net(x).mean()"
+# name: the other tensor, and the cells
+MIXED = {
+    "in a dict before": ("log['penalty']", f"log = {{}}\nlog['penalty'] = {OTHER}", KEYED),
+    "in a dict's literal": ("log['penalty']", f"log = {{'penalty': {OTHER}}}", KEYED),
+    "in a list's literal": ("scores[0]", SCORES.replace("[]", f"[{OTHER}]")),
+    "appended later": ("scores[-1]", SCORES, f"scores.append({OTHER})"),
+    "appended later, where a rerun is safe": ("scores[-1]", "net.eval();", SCORES, f"scores.append({OTHER})"),
+}
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_no_step_cuts_another_graph_that_only_the_leaking_container_has(notebook, name):
+    tensor, *cells = MIXED[name]
+    fix = notebook.play(SETUP, *cells).first["fixes"][0]
+    assert (fix["release"], fix["run"], fix["is_lossless"]) == ([], None, False)
+    assert "has put another tensor with a graph into it" in fix["remark"]
+    notebook.ok(f"{tensor}.backward()")
+
+
 def test_one_click_neither_deletes_nor_detaches_another_graph(notebook):
     played = notebook.play(SETUP, f"net.eval()\npenalty = {OTHER}", SCORES)
     fix = played.first["fixes"][0]

@@ -7,8 +7,9 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.flow.fills import item_stores
 from jupyter_gpumem.advisor.flow.program import Trace
-from jupyter_gpumem.advisor.flow.values import Turn, Value
+from jupyter_gpumem.advisor.flow.values import Place, Turn, Value, freeze, upstream
 from jupyter_gpumem.model.holdings import Holding
 
 # Any two passes through one model share the nodes of its weights, and a loop's last value shares one pass of many.
@@ -41,6 +42,30 @@ def sharers_of(evidence: Evidence, holders: Collection[int]) -> Sharers:
         elif holding.root.kind in ("global", "module"):
             spared.append((holding, size))
     return Sharers([snapshot.holdings[at] for at in sorted(leaked)], spared)
+
+
+def unrelated_item(evidence: Evidence, holding: Holding) -> Place | None:
+    """The line that put a tensor with a graph of its own into a leaking container, and gave it no other name."""
+    program = evidence.program
+    trace = program.trace(holding) if holding.graph else None
+    if trace is None or not trace.keeps:
+        return None
+    filled = [freeze(store) for keep in trace.keeps for store in keep.stores]
+    passes = {it.node for it in upstream(filled, trace.follow) if it.op in ("forward", "leaf")}
+    turns = [keep.turn for keep in trace.keeps if keep.turn]
+    named = {it for value in program.record.notebook.variables.values() for it in value.objects}
+    for item in _items(trace.start.origin or trace.start):
+        if not item.graph or named.issuperset(item.objects):
+            continue
+        used = (it for it in upstream([freeze(item)], trace.follow) if it.graph and it.op in ("forward", "leaf"))
+        if any(_is_added(it, passes, turns) and it not in program.trained for it in used):
+            return item.place or trace.start.place
+    return None
+
+
+def _items(container: Value) -> list[Value]:
+    """Those that it was made with, and those that were stored later."""
+    return [*(it for target in container.objects for it in target.members), *item_stores(container)]
 
 
 def _without_additions(evidence: Evidence, holders: Collection[int]) -> Collection[int]:

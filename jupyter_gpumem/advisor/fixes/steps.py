@@ -7,8 +7,9 @@ from dataclasses import replace
 from itertools import takewhile
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.sharers import sharers_of
+from jupyter_gpumem.advisor.analyses.sharers import sharers_of, unrelated_item
 from jupyter_gpumem.advisor.flow.effects import first_of
+from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.proof.commands import no_cell_reads_the_cache
 from jupyter_gpumem.advisor.proof.reruns import advanced_generators, against_rerun, is_made_by
 from jupyter_gpumem.model.evidence import Code
@@ -45,7 +46,13 @@ def with_steps(
     remade = [it for it in sharers.spared if is_made_again(evidence, it[0].root.name, rerun)]
     names.update(dict.fromkeys(holding.root.name for holding, _ in remade))
     release = [it for it in names if it not in precious and is_made_again(evidence, it, rerun)]
+    mixed = {it.path: place for it in holdings if (place := unrelated_item(evidence, it))}
+    # Deleting it loses nothing if the cell that added the other tensor runs again too.
+    lost = [path for path, place in mixed.items() if place.top.code not in rerun]
+    release = [name for name in release if not any(is_within(path, name) for path in lost)]
     kept = [it for it in holdings if it.root.kind in ("global", "module") and it.root.name not in release]
+    remarks += [_why_it_is_left(it.path, mixed[it.path]) for it in kept if it.path in mixed]
+    kept = [it for it in kept if it.path not in mixed]
     commands: list[str] = []
     if in_place is None:
         commands += _detach(evidence, kept)
@@ -61,6 +68,14 @@ def with_steps(
         rerun=tuple(it.execution_count for it in rerun if it.execution_count),
         remark=" ".join(filter(None, [*remarks, _what_stays([it for it in sharers.spared if it not in remade])])),
         is_lossless=bool(rerun) and loses_nothing,
+    )
+
+
+def _why_it_is_left(path: str, place: Place) -> str:
+    top = place.top
+    return (
+        f"No step frees `{path}`, since line {top.stmt.lineno} of cell [{top.code.execution_count}] has put another"
+        f" tensor with a graph into it. If you need no gradients through that one, run `%gpumem detach {path}`."
     )
 
 
@@ -83,7 +98,7 @@ def can_free(evidence: Evidence, unwanted: Collection[Holding] = ()) -> bool:
 def freeing(evidence: Evidence, holders: Collection[int]) -> str | None:
     """The command that frees the holders' graphs, for a fix that has no edit."""
     named = [it for it in sharers_of(evidence, holders).leaked if it.root.kind in ("global", "module")]
-    return next(iter(_detach(evidence, named)), None)
+    return next(iter(_detach(evidence, [it for it in named if not unrelated_item(evidence, it)])), None)
 
 
 def _detach(evidence: Evidence, holdings: list[Holding]) -> list[str]:
