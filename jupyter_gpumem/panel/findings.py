@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import chain, repeat
 
 from jupyter_gpumem.model.diff import DiffLine, changes_of
-from jupyter_gpumem.model.findings import name_of
+from jupyter_gpumem.model.findings import how_it_ended, name_of
 from jupyter_gpumem.model.report import Cell, Edit, Fix, Followed, Live
 from jupyter_gpumem.model.sharing import shared_finding
 from jupyter_gpumem.panel import protocol
@@ -36,13 +36,13 @@ def findings_for_view(live: Live) -> tuple[list[protocol.Finding], int]:
     found += [it for it in live.followed if it.is_current or it.chosen or not it.finding.standing]
     found = [it for it in found if it.finding.cause or it.finding.rule != _ONLY_IN_ITS_LIST]
     found.sort(key=lambda it: (it.is_dismissed, not it.chosen, it.finding.severity != "warning"))
-    return [finding_for_view(it, live.typed_keys) for it in found[:_MOST_FINDINGS]], len(found[_MOST_FINDINGS:])
+    return [finding_for_view(it, live) for it in found[:_MOST_FINDINGS]], len(found[_MOST_FINDINGS:])
 
 
-def finding_for_view(followed: Followed, typed_keys: Container[str]) -> protocol.Finding:
+def finding_for_view(followed: Followed, live: Live) -> protocol.Finding:
     """All that the view draws is masked. Only what its buttons apply, run or copy is the true text."""
     true = followed.finding
-    finding, cells = shared_finding(true, typed_keys), {it.execution_count: it for it in followed.cells}
+    finding, cells = shared_finding(true, live.typed_keys), {it.execution_count: it for it in followed.cells}
     location = finding.location
     place = None
     if location and not location.file:
@@ -59,7 +59,7 @@ def finding_for_view(followed: Followed, typed_keys: Container[str]) -> protocol
         "where": where(location) if location else None,
         "place": place,
         "cells": [place_of(cell) for count, cell in cells.items() if count in about],
-        "state": None if followed.is_current else "That memory is free now, but the old code would take it again.",
+        "state": how_it_ended(followed, live),
         "fixes": [_fix(*it, followed) for it in zip(finding.fixes[:_MOST_FIXES], true.fixes, strict=False)],
         "is_dismissed": followed.is_dismissed,
     }
@@ -113,6 +113,7 @@ def _fix(shown: Fix, fix: Fix, followed: Followed) -> protocol.Fix:
         "listings": listings,
         "steps": steps,
         "remark": shown.remark,
+        "says_yes": bool(fix.keeps_results) and followed.finding.number is not None,
         "is_lossless": fix.is_lossless and bool(fix.edits and followed.cells),
         "is_begun": is_begun,
     }

@@ -125,6 +125,7 @@ class Fix(TypedDict):
     listings: list[Listing]
     steps: list[Step]
     remark: str
+    says_yes: bool  # so the kernel is asked to check it again before it is applied
     is_lossless: bool
     is_begun: bool
 
@@ -176,6 +177,7 @@ class Request(TypedDict):
     action: Literal[
         "begin",
         "begin-and-run",
+        "check",
         "dismiss",
         "bring-back",
         "preview-free",

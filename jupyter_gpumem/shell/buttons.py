@@ -16,9 +16,10 @@ from jupyter_gpumem.shell.command import Context
 from jupyter_gpumem.shell.commands import free, kernels, unused, why
 from jupyter_gpumem.shell.crash_record import CrashRecord
 from jupyter_gpumem.shell.output.show import masked_parts
+from jupyter_gpumem.shell.recheck import checked_again
 from jupyter_gpumem.shell.settings import GpuMem
 
-_NEED_AN_IDLE_KERNEL = ("begin-and-run", "preview-free", "free", "return", "why", "unused")
+_NEED_AN_IDLE_KERNEL = ("begin-and-run", "check", "preview-free", "free", "return", "why", "unused")
 
 
 class Buttons:
@@ -31,6 +32,7 @@ class Buttons:
         actions: dict[str, Callable[[], Answer | None]] = {
             "begin": lambda: self._begin(target, request["fix"], runs=False),
             "begin-and-run": lambda: self._begin(target, request["fix"], runs=True),
+            "check": lambda: self._check(target, request["fix"]),
             "dismiss": lambda: self._findings.dismiss(name_of(self._followed(target).finding)),
             "bring-back": self._findings.bring_back,
             "preview-free": self._preview,
@@ -77,8 +79,26 @@ class Buttons:
         if runs and not (fix.is_lossless and self._findings.is_fresh(name)):
             raise UsageError(f"Nothing was changed, since a rerun may no longer be safe. {fix.remark}".strip())
         self._findings.choose(name, fix.title, returns_memory=runs)
-        shown = finding_for_view(self._followed(target), self._context.typed_keys)["fixes"]
+        shown = finding_for_view(self._followed(target), self._recorder.live())["fixes"]
         return {**self._said([]), "fix": next((it for it in shown if it["id"] == fix_id), None)}
+
+    def _check(self, target: str, fix_id: str) -> Answer:
+        """Gives the fix only if its edits are still those that the panel shows."""
+        followed = self._followed(target)
+        checked = checked_again(self._context, followed)
+        if checked is None:
+            raise UsageError("Nothing was changed, since that finding no longer stands.")
+        old, new = (
+            next((fix for fix in it.finding.fixes if id_of(fix.title) == fix_id), None) for it in (followed, checked)
+        )
+        if old is None or new is None or new.edits != old.edits:
+            raise UsageError("Nothing was changed, since the cells that have run meanwhile call for another fix.")
+        has_lost_its_yes = old.keeps_results and not new.keeps_results
+        if has_lost_its_yes and self._findings.is_fresh(name_of(checked.finding)):  # the panel now shows why
+            raise UsageError("Nothing was changed, since this edit may no longer keep your results. See why below.")
+        shown = finding_for_view(checked, self._recorder.live())["fixes"]
+        lines = ['Its "yes" does not cover the cells that have run since the finding.'] if has_lost_its_yes else []
+        return {**self._said(lines), "fix": next((it for it in shown if it["id"] == fix_id), None)}
 
     def _preview(self) -> Answer:
         return self._said(free.what_would_go(self._context), target=str(len(self._recorder.reports)))

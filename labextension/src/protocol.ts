@@ -120,6 +120,7 @@ export interface Fix {
   listings: Listing[];
   steps: Step[];
   remark: string;
+  says_yes: boolean;
   is_lossless: boolean;
   is_begun: boolean;
 }
@@ -165,7 +166,7 @@ export interface Details {
 /** What a button asks of the kernel. `target` and `fix` are ids from a frame or an answer, or a switch's state. */
 export interface Request {
   id: string;
-  action: "begin" | "begin-and-run" | "dismiss" | "bring-back" | "preview-free" | "free" | "return" | "why" | "unused" | "kernels" | "switch" | "forget-crash";
+  action: "begin" | "begin-and-run" | "check" | "dismiss" | "bring-back" | "preview-free" | "free" | "return" | "why" | "unused" | "kernels" | "switch" | "forget-crash";
   target: string;
   fix: string;
 }

@@ -7,13 +7,14 @@ from dataclasses import replace
 
 from IPython.core.error import UsageError
 
-from jupyter_gpumem.model.findings import name_of
+from jupyter_gpumem.model.findings import how_it_ended, name_of
 from jupyter_gpumem.model.masking import short_path
 from jupyter_gpumem.model.report import Fix
 from jupyter_gpumem.model.sharing import shared_finding
 from jupyter_gpumem.render import html, text
 from jupyter_gpumem.shell.command import Command, Context, whole_number
 from jupyter_gpumem.shell.output.show import show, show_code, show_lines
+from jupyter_gpumem.shell.recheck import checked_again
 
 _OUR_MAGIC = re.compile(r"\A\s*%%gpumem.*\n")
 
@@ -32,7 +33,10 @@ def run(context: Context, arguments: list[str]) -> None:
     if (chosen := next((it for it in by_use if number in (None, it.finding.number)), None)) is None:
         listing = ", ".join(sorted(f"{it.finding.number} ({it.finding.rule})" for it in followed))
         raise UsageError(f"%gpumem fix: there is no finding {number}. Choose from {listing}.")
-    finding = chosen.finding
+    if (checked := checked_again(context, chosen)) is None:
+        show_lines(f"Finding {chosen.finding.number} no longer stands, so there is nothing to fix.")
+        return
+    finding = checked.finding
     fix = finding.fixes[0] if finding.fixes else Fix("")
     fix = replace(fix, release=tuple(it for it in fix.release if it in context.shell.user_ns))
     finding = replace(finding, fixes=(fix, *finding.fixes[1:]) if finding.fixes else ())
@@ -46,8 +50,8 @@ def run(context: Context, arguments: list[str]) -> None:
     elif finding.fixes and (diff := finding.fixes[0].diff):
         show_code(re.sub(r"(?m)^(---|\+\+\+) (.+)", lambda it: f"{it[1]} {short_path(it[2])}", diff), "The whole diff:")
     shown = [shared_finding(replace(finding, why=""), context.typed_keys)]
-    if not chosen.is_current:
-        lead = f"That memory is free now, but the code would take it again. {lead}"
+    if ending := how_it_ended(checked, context.recorder.live()):
+        lead = f"{ending} {lead}"
     show(text.findings_text(shown, lead), html.findings_html(shown, lead))
 
 

@@ -28,12 +28,24 @@ export function FixView({ finding, fix }: { finding: Finding; fix: Fix }) {
   const showsSteps = isApplied || isUnderWay || (isChosen && !canApply && !isOutdated) || (isCopied && !isOutdated);
 
   const begin = () => void ask?.("begin", finding.id, fix.id);
-  const apply = () => {
+  const edit = (caveats: string[]): Said | null => {
     const refusal = editor?.apply(fix.edits) ?? null;
     setSaid(failure(refusal));
     if (!refusal) {
       begin();
     }
+    return refusal || caveats.length === 0 ? null : { lines: caveats };
+  };
+  // A cell that was too small for a scan may have broken the edit's condition.
+  const apply = () => {
+    if (!ask || !fix.says_yes) {
+      edit([]);
+      return;
+    }
+    start(async () => {
+      const { fix: checked, lines } = await ask("check", finding.id, fix.id);
+      return checked ? edit(lines) : failure(lines.join(" "));
+    });
   };
   const copy = async ({ text, hint }: Copy) => {
     const done = await copyText(text);

@@ -89,6 +89,16 @@ def test_a_fix_follows_the_notebook_as_it_is_now(page, server, host):
     wait_until(lambda: page.evaluate("1") and ".copy()" in notebook.path.read_text())
 
 
+def test_no_edit_is_applied_that_a_later_cell_has_ruled_out(page, server, host):
+    frame = "import pandas as pd\ntrips = pd.DataFrame({'riders': np.arange(2**24) % 100})\nfirst = trips.head(99)"
+    cells = [LOAD, NUMPY, frame, "%gpumem", "fares = first.riders * 100"]
+    notebook, sidebar = opened(server, page, host, cells, 0, 1, 2, 3, 4)
+    expect(sidebar).to_contain_text("After cell [5]")
+    button(sidebar, "Apply fix").click()
+    expect(sidebar).to_contain_text("where int8 may overflow")
+    assert notebook.source(2) == frame
+
+
 def test_a_cell_that_ran_before_the_extension_is_found_by_its_source(page, server, host):
     path = server.write(["other = 1", NUMPY, VIEWS])
     saved = nbformat.read(path, 4)
