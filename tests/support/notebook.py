@@ -1,6 +1,7 @@
 """A kernel that can start over without a new process, and plays small notebooks with a known fault."""
 
 import math
+import re
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,12 @@ def names_without_a_field(finding):
     return quoted - fields - set(finding["deleted"])
 
 
+def stock_caveats(finding):
+    """The reasons of the edits that say "unknown", and name no line or variable that stands in the way."""
+    unknown = [fix["reason"] for fix in finding["fixes"] if fix["edits"] and fix["keeps_results"] is None]
+    return [reason for reason in unknown if not re.search(r", but .*(`|line \d|cell \[)", reason)]
+
+
 def memory_fell(finding, played, fixed):
     """What stands must fall by a third, and a graph's peak by a tenth. None for a peak that samples can miss."""
 
@@ -79,6 +86,7 @@ class Player:
             played.first_report = played.first_report or played.report
             assert not played.report["problems"], played.report["problems"]
             assert not [name for it in played.report["findings"] for name in names_without_a_field(it)]
+            assert not [reason for it in played.report["findings"] for reason in stock_caveats(it)]
             played.warnings += [it for it in played.report["findings"] if it["severity"] == "warning"]
             played.shown += reply.shown
         return played

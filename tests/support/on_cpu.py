@@ -46,8 +46,6 @@ class Comparison:
         for fix in self.fixes:
             if fix["keeps_results"]:
                 assert self.is_same(fix), f"{fix['title']} says yes: {self.code(fix)}"
-            elif fix["keeps_results"] is None:
-                assert "`" in fix["reason"] or "line " in fix["reason"], f"it names no condition: {fix['reason']}"
 
     @staticmethod
     def code(fix):

@@ -10,7 +10,7 @@ from jupyter_gpumem.advisor.analyses.failure import place_of
 from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Place
-from jupyter_gpumem.advisor.proof.kernels import same_when_fused
+from jupyter_gpumem.advisor.proof.switches import same_when_fused
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import argument, assigned_in, is_call_of, last_name, names_in, nodes_of
 from jupyter_gpumem.model.facts.values import Array, Model, Variables

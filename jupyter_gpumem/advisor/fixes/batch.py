@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.step import Step
 from jupyter_gpumem.advisor.analyses.strides import places_of
 from jupyter_gpumem.advisor.fixes.arguments import replace_node
@@ -16,7 +17,7 @@ from jupyter_gpumem.advisor.fixes.parts import feed_in_parts
 from jupyter_gpumem.advisor.phrases import rows_of
 from jupyter_gpumem.advisor.proof.accumulation import trains_the_same
 from jupyter_gpumem.advisor.proof.conditions import Condition, change
-from jupyter_gpumem.advisor.proof.parts import layers_run_twice_alike, same_in_smaller_batches
+from jupyter_gpumem.advisor.proof.parts import layers_run_twice_alike, rows_may_stay_apart, same_in_smaller_batches
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.facts.values import Trainer
 from jupyter_gpumem.sizing.cards import USABLE_SHARE
@@ -89,7 +90,7 @@ def _set_batch(draft: Draft, step: Step, batch: int) -> str:
         set_batch_size(draft, step, batch)
         if trainer and not trainer.is_manual:
             set_trainer_arguments(draft, accumulate_grad_batches=_accumulated(step, trainer, batch))
-    title, conditions = smaller_batch(draft, step, batch)
+    title, conditions = smaller_batch(draft.evidence, step, batch)
     draft.conditions += conditions
     return title
 
@@ -101,9 +102,9 @@ def set_batch_size(draft: Draft, step: Step, batch: int) -> None:
         replace_node(draft.at(written.place), written.node, str(batch))
 
 
-def smaller_batch(draft: Draft, step: Step, batch: int) -> tuple[str, list[Condition]]:
+def smaller_batch(evidence: Evidence, step: Step, batch: int) -> tuple[str, list[Condition]]:
     """The advice in the words of the user's library, and what it does to the results."""
-    evidence, trainer = draft.evidence, step.trainer
+    trainer = step.trainer
     if trainer and not trainer.is_manual:
         steps = _accumulated(step, trainer, batch)
         title = f"use a batch of {batch}, with `accumulate_grad_batches={steps}`"
@@ -112,8 +113,9 @@ def smaller_batch(draft: Draft, step: Step, batch: int) -> tuple[str, list[Condi
         return title, trains_the_same(evidence, step, trainer, batch, math.ceil(step.batch / batch))
     if step.trains:
         return f"use a batch of {batch}", [trains_differently(step.batch, batch)]
-    conditions = same_in_smaller_batches(evidence, step.setting, step.model, batch) if step.setting else []
-    return f"use a batch of {rows_of(batch)}", conditions
+    if step.setting is None:
+        return f"feed the model {rows_of(batch)} at a time", [rows_may_stay_apart(step.model)]
+    return f"use a batch of {batch}", same_in_smaller_batches(evidence, step.setting, step.model, batch)
 
 
 def trains_differently(old: int, new: int) -> Condition:

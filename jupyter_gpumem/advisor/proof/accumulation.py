@@ -16,7 +16,7 @@ from jupyter_gpumem.advisor.rows.expressions import Frame
 from jupyter_gpumem.advisor.rows.layers import compares_samples
 from jupyter_gpumem.advisor.rows.operations import Arguments
 from jupyter_gpumem.advisor.rows.values import Abstract, Batch, Method, Plain, Total, Unknown, Unlisted
-from jupyter_gpumem.advisor.source.syntax import keyword, last_name, names_in
+from jupyter_gpumem.advisor.source.syntax import is_switched_on, keyword, last_name, names_in
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.facts.jobs import Training
 from jupyter_gpumem.model.facts.values import Model, Trainer
@@ -39,8 +39,9 @@ def trains_the_same(evidence: Evidence, step: Step, trainer: Trainer, batch: int
     conditions = [loss, *_counted_batches(evidence, step, times)]
     if batch * times != step.batch:
         conditions.append(change(f"each optimizer step learns from {batch * times} samples, not from {step.batch}"))
-    if not (trainer.counts_labels and model.takes_label_count):
-        conditions.append(_last_step_is_even(trainer, step.batch * trainer.accumulation, batch))
+    drops_last = any(is_switched_on(call.node, "dataloader_drop_last") for call in evidence.program.record.calls)
+    if drops_last or not (trainer.counts_labels and model.takes_label_count):
+        conditions.append(_last_step_is_even(trainer, step.batch * trainer.accumulation, batch, drops_last))
     return [*conditions, *other_draws(checker, model.layer)]
 
 
@@ -130,13 +131,13 @@ def _counted_batches(evidence: Evidence, step: Step, times: int) -> Iterator[Con
             yield unless(_CLAIM, f"`{function.name}` on {line_of(function.place)} then runs more often")
 
 
-def _last_step_is_even(trainer: Trainer, whole: int, batch: int) -> Condition:
+def _last_step_is_even(trainer: Trainer, whole: int, batch: int, drops_last: bool) -> Condition:
     """An epoch's last step may have fewer batches, or a shorter one. Only transformers divides by their number."""
     if trainer.samples is None:
         return unless(
             _CLAIM, f"the data set may not be a multiple of {whole:,} samples, and the rest counts differently"
         )
     rest = trainer.samples % whole
-    if rest and (trainer.library == "lightning" or rest % batch or trainer.accumulation > 1):
+    if rest and (drops_last or trainer.library == "lightning" or rest % batch or trainer.accumulation > 1):
         return change(f"the last {rest:,} samples of each epoch get another weight")
     return unless(_CLAIM, None)

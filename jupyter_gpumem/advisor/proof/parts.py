@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.batch_sizes import BatchSize, leading_to
@@ -10,16 +11,17 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import Stop, place_of, stops
 from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED
 from jupyter_gpumem.advisor.flow.values import Place, upstream
-from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
+from jupyter_gpumem.advisor.proof.conditions import Condition, change, doubt, unless
 from jupyter_gpumem.advisor.proof.obstacles import described, line_of, writes_weights
 from jupyter_gpumem.advisor.rows.checker import Checker
 from jupyter_gpumem.advisor.rows.expressions import Frame
 from jupyter_gpumem.advisor.rows.layers import batch_norm_in
 from jupyter_gpumem.advisor.rows.loops import LoopChecker
-from jupyter_gpumem.advisor.source.syntax import is_call_of, is_switched_on, nodes_of, own_expressions
+from jupyter_gpumem.advisor.source.syntax import is_call_of, is_switched_on, keyword, nodes_of, own_expressions
 from jupyter_gpumem.model.facts.values import Layer, Model
 
 ROWS_STAY_APART = "each row is computed by itself"
+_AUGMENTATIONS = re.compile(r"^albumentations\.|\.transforms\..*(Rand|Jitter|Augment)")
 
 
 def frame_at(evidence: Evidence, stop: Stop) -> Frame:
@@ -28,9 +30,14 @@ def frame_at(evidence: Evidence, stop: Stop) -> Frame:
 
 def mixing_in(checker: Checker, layer: Layer | None) -> str | None:
     """How a row's result is known to depend on the others of its batch."""
-    if layer and (norm := batch_norm_in(layer)):
-        return f"`{norm.kind}` takes its statistics from the rows that it gets at once"
+    if layer and (statistics := _batch_statistics(layer)):
+        return statistics
     return str(checker.mixing) if checker.mixing else None
+
+
+def _batch_statistics(layer: Layer) -> str | None:
+    norm = batch_norm_in(layer)
+    return f"`{norm.kind}` takes its statistics from the rows that it gets at once" if norm else None
 
 
 def other_draws(checker: Checker, layer: Layer | None) -> Iterator[Condition]:
@@ -45,6 +52,13 @@ def rows_stay_apart(checker: Checker, layer: Layer | None, claim: str = ROWS_STA
     if mixing := mixing_in(checker, layer):
         return [change(mixing)]
     return [unless(claim, str(checker.unfollowed) if checker.unfollowed else None), *other_draws(checker, layer)]
+
+
+def rows_may_stay_apart(model: Model | None) -> Condition:
+    """For advice in words, whose code no check has seen."""
+    if model and model.layer and (mixing := _batch_statistics(model.layer)):
+        return change(mixing)
+    return doubt("they stay the same if the model computes each row by itself, as most do outside training")
 
 
 def changes_before_backward(evidence: Evidence, place: Place, inputs: list[ast.expr]) -> str | None:
@@ -92,9 +106,14 @@ def same_in_smaller_batches(evidence: Evidence, setting: BatchSize, model: Model
 
 
 def other_use(evidence: Evidence, setting: BatchSize, own: ast.For | None) -> str | None:
-    """Code that counts the batches, or another loop over them."""
+    """Code that counts the batches, makes them in a way of its own, or goes through them in another loop."""
     record = evidence.program.record
     for call in record.calls:
+        if call.name.endswith(".DataLoader") and _is_from(evidence, call.node, setting):
+            if is_switched_on(call.node, "collate_fn"):
+                return f"`collate_fn` on {line_of(call.place, call.node)} may pad each batch to its own longest sample"
+            if _has_workers(call.node) and _may_augment(evidence, call.node):
+                return f"the workers on {line_of(call.place, call.node)} each draw their own random augmentations"
         if call.name == "builtins.len" and _are_batches(evidence, call.node.args[0], setting):
             return f"{line_of(call.place, call.node)} counts the batches"
     failed = {ast.dump(own)} if own else set()  # an earlier run of the same cell has the same loop
@@ -103,6 +122,19 @@ def other_use(evidence: Evidence, setting: BatchSize, own: ast.For | None) -> st
         if is_other_loop and _are_batches(evidence, own_expressions(statement)[0], setting):
             return f"{line_of(place)} takes batches of that size too"
     return None
+
+
+def _has_workers(loader: ast.Call) -> bool:
+    workers = keyword(loader, "num_workers")
+    return workers is not None and ast.unparse(workers) != "0"
+
+
+def _may_augment(evidence: Evidence, loader: ast.Call) -> bool:
+    makers = [value.maker for value in leading_to(evidence, [loader])]
+    if any(_AUGMENTATIONS.search(maker) for maker in makers):
+        return True
+    draws = (effect for effect in evidence.program.record.effects if effect.kind in ("draws", "random"))
+    return any(effect.place.scope.supposed and not effect.place.scope.in_model for effect in draws)
 
 
 def _is_from(evidence: Evidence, node: ast.AST, setting: BatchSize) -> bool:

@@ -120,7 +120,7 @@ def _torch_layer(layer: Layer, arguments: Arguments) -> Abstract:
         return operations.by_sample(tensor, least_axes=int(spatial["sides"]) + 2)
     if kind == "Flatten":
         return operations.flattened(tensor, Constant(layer.settings["start_dim"]), Constant(layer.settings["end_dim"]))
-    if kind == "Embedding":
+    if kind == "Embedding" and not layer.settings.get("scale_grad_by_freq"):
         return Tensor(tensor.axes + 1, tensor.batch_axis)
     if kind in _RECURRENT:
         return _recurrent(layer, arguments)

@@ -49,7 +49,7 @@ from jupyter_gpumem.advisor.analyses.failure import free_ram
 from jupyter_gpumem.advisor.fixes.libraries.transformers import reduce_logits, set_training_arguments
 from jupyter_gpumem.advisor.fixes.retry import attempt
 from jupyter_gpumem.advisor.flow.program import location_of
-from jupyter_gpumem.advisor.proof.kernels import nothing_else_reads_logits, only_moves
+from jupyter_gpumem.advisor.proof.switches import nothing_else_reads_logits, only_moves
 from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.syntax import is_call_of, nodes_of

@@ -44,7 +44,7 @@ from jupyter_gpumem.advisor.fixes.libraries.transformers import set_generation_a
 from jupyter_gpumem.advisor.fixes.retry import attempt
 from jupyter_gpumem.advisor.phrases import rows_of
 from jupyter_gpumem.advisor.proof.conditions import change, offer
-from jupyter_gpumem.advisor.proof.kernels import only_moves
+from jupyter_gpumem.advisor.proof.switches import only_moves
 from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.model.facts.jobs import Generation
 from jupyter_gpumem.model.report import RAM, Finding, Fix
@@ -144,7 +144,7 @@ def _fixes(
 
 def _lower_batch(draft: Draft, step: Step, batch: int) -> None:
     set_batch_size(draft, step, batch)
-    draft.conditions += smaller_batch(draft, step, batch)[1]
+    draft.conditions += smaller_batch(draft.evidence, step, batch)[1]
 
 
 RULE = Rule(CODE, check, Cause("cache"), order=75, while_running=False)

@@ -53,7 +53,7 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries.peft import lora_lines
 from jupyter_gpumem.advisor.fixes.retry import retry
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, offer, suggest
-from jupyter_gpumem.advisor.proof.kernels import same_with_fused_optimizer
+from jupyter_gpumem.advisor.proof.switches import same_with_fused_optimizer
 from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.facts.jobs import Loading

@@ -146,3 +146,9 @@ def test_a_transformer_in_a_loop_of_ones_own_is_checkpointed_and_keeps_its_batch
     compared = Comparison(small_device, "oversized-batch", cells, MOVED)
     compared.says_yes("checkpointing_enable(")
     small_device.get_through(compared.played, "len(batch) == 16")
+
+
+def test_a_trainer_that_drops_its_last_batch_says_no(small_device):
+    drops = "args = dataclasses.replace(args, dataloader_drop_last=True)"
+    model = LLAMA.format(layers=2, samples=100, length=256)
+    trainer(small_device, model, more=f"import dataclasses\n{drops}").says_no("the last 36 samples")

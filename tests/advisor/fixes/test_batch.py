@@ -99,6 +99,24 @@ def test_a_loader_that_drops_its_last_batch_says_no(small_device):
     evaluating(small_device, "out.extend(scores.tolist())", loader=loader).says_no("`drop_last`")
 
 
+def test_a_loader_that_may_pad_each_batch_by_itself_is_named(small_device):
+    loader = "DataLoader(TensorDataset(X, y), batch_size=1000, collate_fn=torch.utils.data.default_collate)"
+    evaluating(small_device, "out.extend(scores.tolist())", loader=loader).says_unknown("`collate_fn` on line 1")
+
+
+def test_workers_that_augment_at_random_are_named(small_device):
+    noisy = """
+        class Noisy(TensorDataset):
+            def __getitem__(self, index):
+                return X[index] + torch.randn(16), y[index]
+        out = []
+        with torch.no_grad():
+            for xb, yb in DataLoader(Noisy(X), batch_size=1000, num_workers=1):
+                out.extend(model(xb.to(device))[0].tolist())
+    """
+    Comparison(small_device, "oversized-batch", [MODEL, noisy], "out").says_unknown("random augmentations")
+
+
 @pytest.mark.parametrize(
     ("after", "reason"),
     [

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.step_size import growing_bytes, projected_bytes
 from jupyter_gpumem.advisor.fixes.batch import trains_differently
-from jupyter_gpumem.advisor.proof.conditions import doubt, offer
+from jupyter_gpumem.advisor.proof.conditions import offer
+from jupyter_gpumem.advisor.proof.parts import rows_may_stay_apart
 from jupyter_gpumem.advisor.rule import Claim
-from jupyter_gpumem.advisor.rules.oversized_batch.reasons import is_tensorflow, padding, verdict
+from jupyter_gpumem.advisor.rules.oversized_batch.reasons import padding, verdict
 from jupyter_gpumem.model.evidence import Forward, Snapshot
 from jupyter_gpumem.model.report import Finding, Fix, Usage
 from jupyter_gpumem.model.sizes import format_size, on_device
@@ -44,18 +45,17 @@ def at_peak(evidence: Evidence, usage: Usage, forward: Forward, code: str) -> It
         device,
         location=evidence.failed_line,
         suggested_batch=batch,
-        fixes=(_if_tight(snapshot, rows, batch, trains),) if batch else (),
+        fixes=(_if_tight(rows, batch, trains),) if batch else (),
         model=forward.model,
     )
     yield Claim(finding)
 
 
-def _if_tight(snapshot: Snapshot, rows: int, batch: int, trains: bool) -> Fix:
+def _if_tight(rows: int, batch: int, trains: bool) -> Fix:
     if trains:
         return offer(f"If memory gets tight, use a batch of {batch}", trains_differently(rows, batch))
-    mode = "with `training=False`" if is_tensorflow(snapshot) else "in `eval()` mode"
     title = f"If memory gets tight, feed the model {batch} rows at a time, and join the results"
-    return offer(title, doubt(f"they stay the same if the model computes each row by itself, as most do {mode}"))
+    return offer(title, rows_may_stay_apart(None))
 
 
 def _piled_bytes(snapshot: Snapshot, device: str) -> int:

@@ -18,7 +18,7 @@ from jupyter_gpumem.advisor.fixes.retry import attempt, retry
 from jupyter_gpumem.advisor.fixes.steps import FREE
 from jupyter_gpumem.advisor.phrases import listed, sentence
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, doubt, offer, suggest
-from jupyter_gpumem.advisor.proof.kernels import same_with_fused_attention
+from jupyter_gpumem.advisor.proof.switches import same_with_fused_attention
 from jupyter_gpumem.advisor.rules.oversized_batch.reasons import is_padded, is_tensorflow
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.evidence import Snapshot
@@ -62,7 +62,7 @@ def _smaller(evidence: Evidence, step: Step, batch: int | None) -> list[Fix]:
     titles = [_WITHOUT_GRAPH] if step.has_needless_graph else []
     conditions: list[Condition] = []
     if batch:
-        title, conditions = smaller_batch(Draft(evidence), step, batch)
+        title, conditions = smaller_batch(evidence, step, batch)
         titles.append(title)
     if not titles:
         return []

@@ -11,7 +11,16 @@ from jupyter_gpumem.probes.frameworks.torch.access import Torch
 from jupyter_gpumem.probes.scan.kinds import Form, Kinds, class_variables, inherited, library_class, table, variables_of
 from jupyter_gpumem.probes.user_code import module_variables
 
-_SETTINGS = ("batch_first", "dim", "end_dim", "inplace", "return_indices", "start_dim", "track_running_stats")
+_SETTINGS = (
+    "batch_first",
+    "dim",
+    "end_dim",
+    "inplace",
+    "return_indices",
+    "scale_grad_by_freq",
+    "start_dim",
+    "track_running_stats",
+)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _CONTAINERS = "torch.nn.modules.container"
 _DEEPEST = 40  # a module can contain itself
