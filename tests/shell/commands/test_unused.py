@@ -26,6 +26,11 @@ def test_a_displayed_variable_is_listed_with_the_lines_that_give_it_back(noteboo
     assert ram["before"] - ram["after"] > 60 * 2**20
 
 
+def test_where_ipython_keeps_only_a_part_the_size_of_that_is_given(notebook):
+    lines = listing(notebook, "parts = [np.ones(2**23), np.ones(2**22)]\nparts[1][:5]")
+    assert "also keeps 32.0 MiB of it as `Out[3]`, which `del` alone does not free" in lines[-4]
+
+
 def test_its_lines_drop_no_model_that_is_not_listed(notebook):
     *_, remark, _, _, last = listing(notebook, "torch.nn.Linear(4, 4)", "net = torch.nn.Linear(4096, 4096)\nnet")
     assert last == "%gpumem free" and "also drops the only copy of `Out[3]` (Linear)" in remark

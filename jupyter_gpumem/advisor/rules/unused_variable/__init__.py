@@ -148,6 +148,15 @@ def _pins(group: Group, snapshot: Snapshot) -> list[Holding]:
     ]
 
 
+def _what_ipython_keeps(group: Group, snapshot: Snapshot, place: str) -> str:
+    """A displayed `df.head()` keeps the columns of `df`, and not those of the frames that were made from it."""
+    pinned = (it for it in group.parts if any(snapshot.holdings[at].root.is_pin for at in snapshot.keepers(it)))
+    pinned_bytes = sum(it.bytes for it in pinned)
+    if pinned_bytes and group.bytes - pinned_bytes >= MIB:
+        return f"IPython also keeps {format_size(pinned_bytes)} of it {place}, which `del` alone does not free."
+    return f"IPython also keeps it {place}, so `del` alone frees nothing."
+
+
 def _note(group: Group, why: str, evidence: Evidence, history: Sequence[Use], recent: int) -> Finding:
     snapshot, amounts = evidence.snapshot, total(group.parts)
     sizes = listed(
@@ -160,7 +169,7 @@ def _note(group: Group, why: str, evidence: Evidence, history: Sequence[Use], re
         sizes = f"at least {sizes}"
     if pins := _pins(group, snapshot):
         place = f"as `{pins[0].root.name}`" if pins[0].root.kind == "output" else "in the last error's traceback"
-        why += f" IPython also keeps it {place}, so `del` alone frees nothing."
+        why += f" {_what_ipython_keeps(group, snapshot, place)}"
     verb = "holds" if len(group.names) == 1 else "together hold"
     return Finding(
         CODE,
