@@ -56,6 +56,11 @@ def test_no_step_cuts_another_graph_that_only_the_leaking_container_has(notebook
     notebook.ok(f"{tensor}.backward()")
 
 
+def test_there_is_no_one_click_where_the_edited_cell_makes_another_graph_for_the_container(notebook):
+    fix = notebook.play(SETUP, "net.eval();", SCORES.replace("[]", f"[{OTHER}]")).first["fixes"][0]
+    assert fix["rerun"] == [4] and not fix["is_lossless"]
+
+
 def test_one_click_neither_deletes_nor_detaches_another_graph(notebook):
     played = notebook.play(SETUP, f"net.eval()\npenalty = {OTHER}", SCORES)
     fix = played.first["fixes"][0]

@@ -61,6 +61,8 @@ def with_steps(
     if any(it.root.is_pin for it in holdings):
         commands.append(FREE)
     loses_nothing = not remarks and not fix.diff and (FREE not in commands or can_free(evidence, holdings))
+    if any(place.top.code in cells for place in mixed.values()):  # the edit may take that tensor's graph too
+        loses_nothing = False
     return replace(
         fix,
         run="\n".join(commands) or None,
