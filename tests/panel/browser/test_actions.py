@@ -82,6 +82,7 @@ def test_a_fix_follows_the_notebook_as_it_is_now(page, server, host):
     assert notebook.source(2) == typed
 
     button(sidebar, "Apply fix").click()
+    expect(sidebar).to_contain_text("Applied")
     fixed = typed.replace("[:4]", "[:4].copy()")
     assert notebook.source(2) == fixed
     button(sidebar, "Free memory").focus()

@@ -40,6 +40,7 @@ def test_apply_fix_ends_the_warning(page, server, host):
     assert notebook.source(2) == LEAK
     expect(finding).not_to_contain_text("Applied")
     apply.click()
+    expect(finding).to_contain_text("Applied")
     assert notebook.source(2) == fixed
 
     notebook.run(3)
