@@ -36,7 +36,9 @@ HELPER = "def run(model):\n    return model(x)\n" + LOOP.replace("small(x)", "ru
 CRITERION = "criterion = nn.MSELoss()\n" + LOOP.replace(
     "(small(x) - big(x)).square().mean()", "criterion(small(x), big(x))"
 )
-COPY = "small = big\nbig = copy.deepcopy(small)\noptimizer = torch.optim.Adam(small.parameters())\n"
+# A scan during the first model's pass can take the turn of the one at `sleep`, so the gradients alone must be enough.
+COPY = '%config GpuMem.warn_above = "1MiB"\n'
+COPY += "small = big\nbig = copy.deepcopy(small)\noptimizer = torch.optim.Adam(small.parameters())\n"
 COPY += LOOP.replace("- big(x)", "- 2 * big(x)")
 LEARNED = "_fingerprint(small)"
 

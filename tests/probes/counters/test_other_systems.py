@@ -1,6 +1,7 @@
 """RAM on macOS and Windows. Only the system's answer is a fake."""
 
 import ctypes
+import mmap
 import os
 import sys
 from types import SimpleNamespace
@@ -58,8 +59,8 @@ def test_macos_goes_by_the_footprint(monkeypatch):
 @pytest.mark.parametrize("library", [SimpleNamespace(), SimpleNamespace(proc_pid_rusage=lambda *arguments: -1)])
 def test_macos_falls_back_on_rss(monkeypatch, library):
     monkeypatch.setattr(other_systems, "_libsystem", lambda: library)
-    kept = []
-    usage = usage_over("darwin", monkeypatch, lambda: kept.append(b"x" * (64 * MIB)))
+    with mmap.mmap(-1, 64 * MIB) as fresh:  # the heap may have that much left over from other tests
+        usage = usage_over("darwin", monkeypatch, lambda: [fresh.write(b"x" * MIB) for _ in range(64)])
     assert usage.change == pytest.approx(64 * MIB, abs=8 * MIB)
     assert not usage.peak_exact
 
