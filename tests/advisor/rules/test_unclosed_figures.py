@@ -101,7 +101,9 @@ def drawing(notebook):
 @pytest.mark.parametrize("name", SAME)
 def test_the_files_have_the_same_pixels(drawing, name):
     played = drawing.play(SETUP, PLOTS, DRAWING, SAME[name])
-    fix, pixels = only_finding(played, "unclosed-figures", "plt.get_fignums()")["fixes"][0], drawing.value(PIXELS)
+    (warning,) = played.warnings  # the list of files may get a note of its own
+    assert (warning["rule"], warning["holder"]) == ("unclosed-figures", "plt.get_fignums()")
+    fix, pixels = warning["fixes"][0], drawing.value(PIXELS)
     assert fix["edits"] and fix["keeps_results"], fix
     assert drawing.play_fixed(played, fix).warnings == []
     assert drawing.value(PIXELS) == pixels and len(set(pixels)) >= 9

@@ -235,7 +235,7 @@ def main():
 @pytest.mark.parametrize("cell", ["main()", "%%time\nmain()"])
 def test_free_drops_a_model_whose_making_failed(notebook, body, cell):
     notebook.play(SETUP, DATA, MAKING.format(body))
-    assert notebook.run(cell).error
+    assert notebook.run(cell).traceback  # IPython 7's `%%time` shows the error, and lets the cell succeed
     shown = notebook.ok("%gpumem free").shown
     assert "Kept" not in shown and float(re.search(r"RAM: ([\d.]+) MiB freed", shown)[1]) > 3.5
 
