@@ -42,7 +42,9 @@ def read_script(data: bytes) -> Any:
     head = [line for line, _ in takewhile(lambda it: it[1] or not _CELL_MARK.match(it[0]), _lines(text))]
     has_code = any(line.strip() and not line.lstrip().startswith("#") for line in head)
     if len(head) == len(text.split("\n")):
-        return new_notebook(cells=[new_code_cell(_uncommented(whole.rstrip("\n"), _OUR_MAGIC))] * has_code)
+        if not has_code:
+            return new_notebook()
+        return new_notebook(cells=[new_code_cell(_uncommented(whole.rstrip("\n"), _OUR_MAGIC))])
     notebook = _with_jupytext(_BANNER.sub(rf"\1{_NO_MARK}", text), comment_magics=False)
     if not has_code and notebook.cells and notebook.cells[0].source in "\n".join(head):  # a licence, for one
         del notebook.cells[0]

@@ -38,8 +38,8 @@ graph and does not train goes under `torch.no_grad()`.
 
 The suggestion comes from what was seen. A step that failed halfway is scaled up by the layers that it had not reached,
 or for a transformer worked out from its config. Gradients and optimizer state that did not exist yet are added. It
-holds for inputs of the length that failed, or for the longest sample if the data set is a list, and errs on the small
-side. `jupyter_gpumem.largest_batch()` gives a closer figure.
+is a guess, which can be too large or too small. It is made for inputs of the length that failed, or for the longest
+sample if the data set is a list. `jupyter_gpumem.largest_batch()` gives a closer figure.
 
 ## When results change
 
