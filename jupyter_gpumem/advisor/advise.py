@@ -47,13 +47,15 @@ def advise(
             if claim.shortfall is None:
                 _note_pile(evidence, candidates[-1])
                 findings.append(replace(claim.finding, standing=False) if snapshot.running else claim.finding)
-    found = ranked(it for it in findings if not is_ignored(it))
+    found = ranked(finding for finding in findings if not is_ignored(finding))
     if snapshot.failure is None:
         return Advice(found)
-    keys = {it.key for it in findings}
+    keys = {finding.key for finding in findings}
     candidates += [it for it in passed if it.claim.finding.key not in keys]
     try:
-        return _after_failure(evidence, found, [it for it in candidates if not is_ignored(it.claim.finding)])
+        return _after_failure(
+            evidence, found, [candidate for candidate in candidates if not is_ignored(candidate.claim.finding)]
+        )
     except Exception as error:
         on_problem("The post-mortem", error)
         return Advice(found)

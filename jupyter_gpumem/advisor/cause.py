@@ -26,7 +26,7 @@ class Suspects:
     """What the rules have claimed on the device that ran out. The more specific come first."""
 
     def __init__(self, candidates: Sequence[Candidate], device: str) -> None:
-        here = [it for it in candidates if it.claim.finding.device == device]
+        here = [candidate for candidate in candidates if candidate.claim.finding.device == device]
         held = sorted((it for it in here if it.claim.shortfall is None), key=lambda it: -it.bytes)
         self.waste = [it for it in held if it.claim.finding.severity == "warning" or it.claim.is_waste]
         self.leak = next((it for it in self.waste if it.cause.piles_up), None)
@@ -103,6 +103,10 @@ def _also(candidate: Candidate) -> str:
 def _largest_others(evidence: Evidence, step: Step) -> str:
     """The holders that are neither the step nor the model at work."""
     own = {step.model.kind, *evidence.snapshot.optimizers} if step.model else set()
-    others = (it for it in evidence.snapshot.holdings if it.kind not in own and not belongs_to_step(evidence, it))
+    others = (
+        holding
+        for holding in evidence.snapshot.holdings
+        if holding.kind not in own and not belongs_to_step(evidence, holding)
+    )
     largest = sorted(others, key=lambda it: -it.owned.get(step.device, 0))[:2]
     return listed([named(it) for it in largest if 5 * it.owned.get(step.device, 0) > step.others])

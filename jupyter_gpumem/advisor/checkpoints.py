@@ -41,9 +41,9 @@ def loaded_checkpoints(evidence: Evidence, roots: set[Root], code: str) -> Itera
             continue
         # Its parts may have names of their own: `weights = checkpoint["model"]`.
         parts = [
-            it
-            for it in snapshot.parts
-            if not it.holders.isdisjoint(own) and all(_is_plain(snapshot.holdings[at]) for at in it.holders)
+            part
+            for part in snapshot.parts
+            if not part.holders.isdisjoint(own) and all(_is_plain(snapshot.holdings[at]) for at in part.holders)
         ]
         amounts = total(parts)
         if sum(amounts.values()) >= evidence.warn_above and not own.keys() & evidence.explained:
@@ -70,9 +70,9 @@ def _loaded(holding: Holding, evidence: Evidence) -> tuple[Value, Place] | None:
         for call in reversed(program.record.calls):
             given = upstream(map(freeze, call.arguments), lambda _: True) if call.name == ".load_state_dict" else []
             here = [
-                it
-                for it in stack
-                if it.code.text == call.place.code.text and it.function == (holding.root.function or "<module>")
+                frame
+                for frame in stack
+                if frame.code.text == call.place.code.text and frame.function == (holding.root.function or "<module>")
             ]
             is_ahead = evidence.is_unfinished(holding) and any(
                 it.line <= (call.place.stmt.end_lineno or 0) for it in here
@@ -86,7 +86,11 @@ def _finding(
     code: str, holders: list[Holding], amounts: dict[str, int], start: Value, copied: Place, evidence: Evidence
 ) -> Finding:
     size, device, lead = sum(amounts.values()), main_device(amounts), replace(holders[0], steps=())
-    names = [it.root.name for it in holders if (it.root.kind, it.root.function) == (lead.root.kind, lead.root.function)]
+    names = [
+        holder.root.name
+        for holder in holders
+        if (holder.root.kind, holder.root.function) == (lead.root.kind, lead.root.function)
+    ]
     fix = _deletion(names, lead.root.kind == "global", start.place, evidence)
     return Finding(
         code,
@@ -124,7 +128,7 @@ def _last_use(names: list[str], made: Place, evidence: Evidence) -> ast.stmt | N
     """The statement after which nothing reads the names, if all that do stand in the block that binds them."""
 
     def mentions(nodes: Nodes) -> list[ast.Name]:
-        return [it for it in nodes_of(ast.Name, nodes) if it.id in names]
+        return [node for node in nodes_of(ast.Name, nodes) if node.id in names]
 
     users = [it for it in made.block if mentions(it)]
     inside = set(mentions(users))

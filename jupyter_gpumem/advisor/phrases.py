@@ -56,12 +56,12 @@ def _other_holders(case: Case, snapshot: Snapshot) -> list[tuple[Holding, str]]:
     roots = {case.lead.holding.root}
     found: list[tuple[Holding, str]] = []
     for member in sorted(case.members, key=lambda it: -it.graph_bytes):
-        held = snapshot.graph_amounts({it.index for it in case.members if it.holding.root in roots})
+        held = snapshot.graph_amounts({member.index for member in case.members if member.holding.root in roots})
         if sum(held.values()) >= MOST_OF_A_CASE * case.bytes or len(found) > _MOST_OTHERS:
             break
         if member.holding.root not in roots and member.holding.root.kind != "temporary":
             roots.add(member.holding.root)
-            found.append((member.holding, common_path([member.holding, *(it.holding for it in case.members)])))
+            found.append((member.holding, common_path([member.holding, *(member.holding for member in case.members)])))
     return found
 
 

@@ -55,8 +55,8 @@ def recalled(evidence: Evidence, code: str, unchanged: Iterable[Holding]) -> Ite
     snapshot = evidence.snapshot
     roots = {it.root for it in unchanged}
     for finding in (it for it in evidence.earlier if it.rule == code and not snapshot.running):
-        if root := next((it for it in roots if is_within(finding.holder or "", path_text(it, ()))), None):
+        if root := next((root for root in roots if is_within(finding.holder or "", path_text(root, ()))), None):
             own = {at for at, it in enumerate(snapshot.holdings) if it.root == root}
             if evidence.is_asked:  # a rerun may follow, and what showed that to be safe is out of date
-                finding = replace(finding, fixes=tuple(replace(it, is_lossless=False) for it in finding.fixes))
+                finding = replace(finding, fixes=tuple(replace(fix, is_lossless=False) for fix in finding.fixes))
             yield Claim(finding, sharers(part for part in snapshot.parts if not part.holders.isdisjoint(own)))

@@ -58,7 +58,7 @@ def unfinished_list(evidence: Evidence) -> UnfinishedList | None:
             values = [freeze(it) for it in program.record.values.get(item, [])[-1:]]
             if device != RAM and moves_of(values):
                 return UnfinishedList(stop, "moved data", freed, device)
-            if not any(it.graph for it in values):
+            if not any(value.graph for value in values):
                 return UnfinishedList(stop, "data", freed, device)
             is_trained = stop.statement in program.training_statements
             return UnfinishedList(stop, "trained graphs" if is_trained else "unused graphs", freed, device)
@@ -66,7 +66,7 @@ def unfinished_list(evidence: Evidence) -> UnfinishedList | None:
         for at, stop in enumerate(stops(evidence)):
             if mapping.method in called_names(own_expressions(stop.statement)):
                 return UnfinishedList(stop, "data", freed, device, LibraryCall(mapping.method, at))
-    call = next((it.freed_in for it in evidence.snapshot.holdings if it.freed_in), None)
+    call = next((holding.freed_in for holding in evidence.snapshot.holdings if holding.freed_in), None)
     caller = evidence.snapshot.stack[call.caller] if call else None
     return next((UnfinishedList(it, "data", freed, device, call) for it in stops(evidence) if it.frame == caller), None)
 

@@ -154,7 +154,7 @@ def _seconds(text: str) -> float:
 def _check_outputs(notebook: Path, outputs: list[Path], force: bool) -> None:
     from jupyter_gpumem.render.export import check_replaceable
 
-    if len({os.path.realpath(it) for it in outputs}) < len(outputs):
+    if len({os.path.realpath(output) for output in outputs}) < len(outputs):
         raise CannotRun(f"--json and --html both name {outputs[0]}.")
     for path in outputs:
         folder = os.path.dirname(os.path.realpath(path))

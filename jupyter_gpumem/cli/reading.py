@@ -35,8 +35,8 @@ def read_notebook(path: Path) -> Notebook:
         raise CannotRun(f"cannot read {path}: it is not UTF-8 text. Save it as UTF-8.") from None
     except ValueError as error:
         raise CannotRun(f"cannot read {path}: {error}.") from None
-    cells = [_code_cell(it) for it in node.cells if it.cell_type == "code"]
-    cells = [it for it in cells if it.source.strip() and _SKIP_TAG not in it.tags]
+    cells = [_code_cell(cell) for cell in node.cells if cell.cell_type == "code"]
+    cells = [cell for cell in cells if cell.source.strip() and _SKIP_TAG not in cell.tags]
     if not cells:
         raise CannotRun(f"{path} has no code to run.")
     for number, cell in enumerate(cells, 1):

@@ -72,7 +72,7 @@ class Session:
                 self._client.execute_cell(cell, at)
             except CellExecutionError as failure:
                 error = f"{failure.ename}: {failure.evalue}".strip(": \n").splitlines()[0]
-                shown = (line for it in cell.outputs if it.output_type == "error" for line in it.traceback)
+                shown = (line for output in cell.outputs if output.output_type == "error" for line in output.traceback)
                 traceback = _COLOURS.sub("", "\n".join(shown))
                 if failure.ename == "SystemExit" and failure.evalue in ("0", "", "None", "False"):
                     return Outcome(self._report(cell.execution_count), has_exited=True)
@@ -175,8 +175,8 @@ def start(notebook: Notebook, kernel: str | None, say: Callable[[str], None], ma
 @contextmanager
 def _started(notebook: Notebook, manager: Any, quiet: logging.Logger) -> Iterator[Session]:
     cells = [
-        new_code_cell(it.source, metadata={"tags": sorted(set(it.tags) & {"raises-exception"})})
-        for it in notebook.cells
+        new_code_cell(cell.source, metadata={"tags": sorted(set(cell.tags) & {"raises-exception"})})
+        for cell in notebook.cells
     ]
     client = NotebookClient(
         new_notebook(cells=cells), manager, log=quiet, shell_timeout_interval=1, startup_timeout=180

@@ -17,7 +17,7 @@ _MOST_INDENTED_LINES = 12
 
 
 Mark = Literal[" ", "+", "-", "…"]
-_MARKS: dict[str, Mark] = {it: it for it in get_args(Mark)}
+_MARKS: dict[str, Mark] = {argument: argument for argument in get_args(Mark)}
 
 
 class DiffLine(NamedTuple):

@@ -166,8 +166,8 @@ class Snapshot:
 
     def shows_training_since(self, earlier: Snapshot) -> bool:
         """Whether a gradient is new, or weights were written more often than loading takes. False shows nothing."""
-        before = {(it.identity, it.path): it for it in earlier.holdings}
-        pairs = ((it, old) for it in self.holdings if (old := before.get((it.identity, it.path))))
+        before = {(holding.identity, holding.path): holding for holding in earlier.holdings}
+        pairs = ((holding, old) for holding in self.holdings if (old := before.get((holding.identity, holding.path))))
         return (
             not earlier.truncated
             and not self.truncated
@@ -179,10 +179,18 @@ class Snapshot:
 
     def lost_with_traceback(self) -> list[Holding]:
         """The models and optimizers that only the frames of the last exception hold."""
-        kept = {it.identity for it in self.holdings if not it.root.is_pin}
-        frames = (it for it in self.holdings if it.root.kind == "traceback" and it.root.function and not it.root.making)
-        sole = {it.root for it in self.sole_models}  # a layer of a model that has a name is none of them
-        found = {it.identity: it for it in frames if (it.is_model and it.root in sole) or it.kind in self.optimizers}
+        kept = {holding.identity for holding in self.holdings if not holding.root.is_pin}
+        frames = (
+            holding
+            for holding in self.holdings
+            if holding.root.kind == "traceback" and holding.root.function and not holding.root.making
+        )
+        sole = {model.root for model in self.sole_models}  # a layer of a model that has a name is none of them
+        found = {
+            frame.identity: frame
+            for frame in frames
+            if (frame.is_model and frame.root in sole) or frame.kind in self.optimizers
+        }
         return [it for identity, it in found.items() if identity not in kept]
 
 

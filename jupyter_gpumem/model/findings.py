@@ -36,7 +36,9 @@ def how_it_ended(followed: Followed, live: Live) -> str | None:
     finding = followed.finding
     if followed.is_current:
         return None
-    held_bytes = sum(it.bytes for it in live.holders if finding.holder and is_within(it.path, finding.holder))
+    held_bytes = sum(
+        holder.bytes for holder in live.holders if finding.holder and is_within(holder.path, finding.holder)
+    )
     if finding.standing and (live.truncated or 2 * held_bytes > (finding.bytes or 0)):
         return "The latest scan no longer shows this finding."
     return "That memory is free now, but the old code would take it again."
@@ -44,8 +46,10 @@ def how_it_ended(followed: Followed, live: Live) -> str | None:
 
 def for_a_new_kernel(finding: Finding) -> Finding:
     """Once its own kernel has ended, there is nothing to release or to run again, and its number means nothing."""
-    fixes = (replace(it, run=None, remark="") if it.edits or it.diff or it.preview else it for it in finding.fixes)
-    return replace(finding, number=None, fixes=tuple(replace(it, release=(), rerun=()) for it in fixes))
+    fixes = (
+        replace(fix, run=None, remark="") if fix.edits or fix.diff or fix.preview else fix for fix in finding.fixes
+    )
+    return replace(finding, number=None, fixes=tuple(replace(fix, release=(), rerun=()) for fix in fixes))
 
 
 def is_same_fault(one: Finding, other: Finding) -> bool:
@@ -81,9 +85,9 @@ class Announced:
 
     def add(self, report: Report) -> list[Finding]:
         """Gives the report's findings that are new."""
-        new = [it for it in report.findings if _statement(it) not in self._is_standing]
+        new = [finding for finding in report.findings if _statement(finding) not in self._is_standing]
         self._is_standing = {said: False for said, stands in self._is_standing.items() if not stands}
-        self._is_standing.update({_statement(it): it.standing for it in report.findings})
+        self._is_standing.update({_statement(finding): finding.standing for finding in report.findings})
         return new
 
 
@@ -92,8 +96,8 @@ def new_findings(reports: Sequence[Report]) -> list[list[Finding]]:
     arisen: list[list[Finding]] = []
     standing: set[object] = set()
     for report in reports:
-        arisen.append([it for it in report.findings if _statement(it) not in standing])
-        standing = {_statement(it) for it in report.findings if it.standing}
+        arisen.append([finding for finding in report.findings if _statement(finding) not in standing])
+        standing = {_statement(finding) for finding in report.findings if finding.standing}
     return arisen
 
 

@@ -172,6 +172,6 @@ def some_models(models: Sequence[SoleModel]) -> str:
 def common_path(holdings: Sequence[Holding]) -> str:
     """The first one's path, cut back to where its siblings under the same variable branch off."""
     first = holdings[0]
-    columns = zip(*(it.steps for it in holdings if it.root == first.root), strict=False)
+    columns = zip(*(holding.steps for holding in holdings if holding.root == first.root), strict=False)
     shared = next((at for at, column in enumerate(columns) if len(set(column)) > 1), None)
     return path_text(first.root, first.steps[:shared])

@@ -37,10 +37,10 @@ def shared(report: Report, title: bool = False, plan: bool = False) -> Report:
     return replace(
         report,
         cell=replace(report.cell, source=cell_title(report.cell) if title else None),
-        holders=tuple(shared_holder(it, keys) for it in report.holders),
-        findings=tuple(shared_finding(it, keys) for it in report.findings),
+        holders=tuple(shared_holder(holder, keys) for holder in report.holders),
+        findings=tuple(shared_finding(finding, keys) for finding in report.findings),
         lines=tuple(map(shared_line, report.lines)),
-        problems=tuple(masked_sentence(it, keys) for it in report.problems),
+        problems=tuple(masked_sentence(problem, keys) for problem in report.problems),
         out_of_memory=failure,
         resolved=tuple(_shared_outcome(it, keys) for it in report.resolved),
         unresolved=tuple(_shared_outcome(it, keys) for it in report.unresolved),
@@ -68,8 +68,8 @@ def title_of(source: str | None) -> str:
     if first[:1].isalpha() and '"""' not in first and "'''" not in first:  # every cell pays for its title
         code = first.removesuffix("\r")
     lines = [line.strip() for line in masked_code(code).split("\n")]
-    telling = (it for it in lines if it.strip(f"{MASK}'\"") and not it.startswith(("%%", "#")))
-    return next(telling, next((it for it in reversed(lines) if it.startswith("%%")), ""))[:_TITLE_CHARS]
+    telling = (line for line in lines if line.strip(f"{MASK}'\"") and not line.startswith(("%%", "#")))
+    return next(telling, next((line for line in reversed(lines) if line.startswith("%%")), ""))[:_TITLE_CHARS]
 
 
 def shared_line(line: Line) -> Line:
@@ -86,10 +86,10 @@ def shared_finding(finding: Finding, keys: Container[str]) -> Finding:
         message=masked_sentence(finding.message, keys),
         why=masked_sentence(finding.why, keys),
         holder=finding.holder and _path(finding.holder, keys),
-        other_holders=tuple(_path(it, keys) for it in finding.other_holders),
+        other_holders=tuple(_path(holder, keys) for holder in finding.other_holders),
         deleted=tuple(_path(it, keys) for it in finding.deleted),
         location=_shared_location(finding.location),
-        fixes=tuple(_shared_fix(it, keys) for it in finding.fixes),
+        fixes=tuple(_shared_fix(fix, keys) for fix in finding.fixes),
     )
 
 
@@ -118,7 +118,7 @@ def _path(path: str, keys: Container[str]) -> str:
 
 def keys_among(typed: Container[str], holders: Iterable[Holder], findings: Iterable[Finding]) -> tuple[str, ...]:
     """A report's `typed_keys`."""
-    texts = [it.path for it in holders]
+    texts = [holder.path for holder in holders]
     for finding in findings:
         texts += [finding.message, finding.why, finding.holder or ""]
         texts += [text for fix in finding.fixes for text in (fix.title, fix.reason, fix.remark, fix.run or "")]
@@ -129,7 +129,9 @@ def without_code(report: Report) -> Report:
     """The figures, names and advice."""
     report = shared(report)
     if (failure := report.out_of_memory) and failure.other_cause:
-        failure = replace(failure, other_cause=_names_only(failure.other_cause, [it.path for it in report.holders]))
+        failure = replace(
+            failure, other_cause=_names_only(failure.other_cause, [holder.path for holder in report.holders])
+        )
     findings = tuple(map(_finding_without_code, report.findings))
     lines = tuple(replace(line, location=replace(line.location, text=None)) for line in report.lines)
     return replace(report, findings=findings, lines=lines, out_of_memory=failure)
@@ -146,16 +148,16 @@ def _finding_without_code(finding: Finding) -> Finding:
     names_only = partial(_names_only, holders=(finding.holder, *finding.other_holders))
     fixes = tuple(
         replace(
-            it,
-            title=names_only(it.title),
-            reason=names_only(it.reason),
-            remark=names_only(it.remark),
-            retry_remark=names_only(it.retry_remark),
+            fix,
+            title=names_only(fix.title),
+            reason=names_only(fix.reason),
+            remark=names_only(fix.remark),
+            retry_remark=names_only(fix.retry_remark),
             preview=None,
             run=None,
             example="",
         )
-        for it in finding.fixes
+        for fix in finding.fixes
     )
     location = finding.location and replace(finding.location, text=None)
     message, why = names_only(finding.message), names_only(finding.why)

@@ -33,7 +33,7 @@ def id_of(text: str) -> str:
 def findings_for_view(live: Live) -> tuple[list[protocol.Finding], int]:
     """And the number of those left out."""
     names = {name_of(it.finding) for it in live.followed}
-    found = [Followed(it) for it in live.findings if name_of(it) not in names]
+    found = [Followed(finding) for finding in live.findings if name_of(finding) not in names]
     found += [it for it in live.followed if it.is_current or it.chosen or not it.finding.standing]
     found = [it for it in found if it.finding.cause or it.finding.rule != _ONLY_IN_ITS_LIST]
     found.sort(key=lambda it: (it.is_dismissed, not it.chosen, it.finding.severity != "warning"))
@@ -43,13 +43,13 @@ def findings_for_view(live: Live) -> tuple[list[protocol.Finding], int]:
 def finding_for_view(followed: Followed, live: Live) -> protocol.Finding:
     """All that the view draws is masked. Only what its buttons apply, run or copy is the true text."""
     true = followed.finding
-    finding, cells = shared_finding(true, live.typed_keys), {it.execution_count: it for it in followed.cells}
+    finding, cells = shared_finding(true, live.typed_keys), {cell.execution_count: cell for cell in followed.cells}
     location = finding.location
     place = None
     if location and not location.file:
         cell = cells.get(location.execution_count, Cell(location.execution_count, id=location.cell_id))
         place = place_of(cell, location.line)
-    about = {place["count"] if place else None, *(it.execution_count for fix in true.fixes[:1] for it in fix.edits)}
+    about = {place["count"] if place else None, *(edit.execution_count for fix in true.fixes[:1] for edit in fix.edits)}
     return {
         "id": id_of(name_of(true)),
         "number": finding.number,
@@ -130,10 +130,10 @@ def _steps(shown: Fix, fix: Fix, cells: Iterable[Cell], done: Container[str | in
         code = f"del {', '.join(fix.release)}"
         steps.append({"text": f"Run `{code}`", "code": code, "place": None, "is_done": "release" in done})
     if fix.run:
-        lines = ", then ".join(f"`{it}`" for it in (shown.run or "").splitlines())
+        lines = ", then ".join(f"`{line}`" for line in (shown.run or "").splitlines())
         text = 'Run the code under "Run once"' if _has_listing(shown) else f"Run {lines}"
         steps.append({"text": text, "code": fix.run, "place": None, "is_done": "run" in done})
-    edited, known = {it.execution_count for it in fix.edits}, {it.execution_count: it for it in cells}
+    edited, known = {edit.execution_count for edit in fix.edits}, {cell.execution_count: cell for cell in cells}
     for count in fix.rerun:
         text = f"Run the corrected cell [{count}]" if count in edited else f"Run cell [{count}] again"
         place = place_of(known.get(count, Cell(count)))

@@ -85,7 +85,7 @@ def without_true_text(details: protocol.Details) -> protocol.Details:
 
 def _crash(crash: Crash) -> protocol.Crash:
     lines, findings = crash_story(crash, "The last measured kernel")
-    shown = (finding_for_view(Followed(it), Live(running=None, memory={})) for it in findings[:1])
+    shown = (finding_for_view(Followed(finding), Live(running=None, memory={})) for finding in findings[:1])
     # Its cell numbers and its steps belong to the dead kernel.
     return {"lines": lines, "findings": [{**masked_only(it), "place": None, "state": None} for it in shown]}
 

@@ -53,7 +53,9 @@ class Room(NamedTuple):
     def fits_easily(self, step: Step) -> bool:
         if step.peak_bytes > self.easy_bytes:
             return False
-        return not self.on_cuda or (all(runs_within(it, [self.easy_bytes]) for it in step.cards()) and self.fits(step))
+        return not self.on_cuda or (
+            all(runs_within(card, [self.easy_bytes]) for card in step.cards()) and self.fits(step)
+        )
 
 
 def empty_card(card: Card) -> Room:
@@ -66,7 +68,7 @@ def empty_card(card: Card) -> Room:
 
 def smallest_card(step: Step, needs_bfloat16: bool = False) -> str | None:
     cards = (it for it in COMMON if has_bfloat16(it.generation) or not needs_bfloat16)
-    return next((it.name for it in cards if empty_card(it).fits_easily(step)), None)
+    return next((card.name for card in cards if empty_card(card).fits_easily(step)), None)
 
 
 def room_in_ram(limit_bytes: int | None, held_bytes: int) -> Room:

@@ -77,14 +77,14 @@ class OwnWays:
         return search.combinations(
             ["smaller-batch" if optimizer is None else "accumulation"] * (self.batch > 1),
             ["checkpointing"] * bool(self._checkpointing),
-            ["mixed-precision"] * any(it.dtype is torch.float32 for it in tracer.model.parameters()),
+            ["mixed-precision"] * any(parameter.dtype is torch.float32 for parameter in tracer.model.parameters()),
             ["fused"] * can_fuse + ["adafactor"] * self._has_state,
             ["shorter", "shorter+shortest"] * bool(self._length),
         )
 
     def least_bytes(self, savings: Savings) -> int:
         step = next(it for it in self._traced.values() if isinstance(it, Step))
-        gradients = (it for it in step.passes if it.role == "gradients")
+        gradients = (one_pass for one_pass in step.passes if one_pass.role == "gradients")
         return sum(
             it.size_bytes for it in (*step.resident, *gradients, *(() if "adafactor" in savings else step.state))
         )

@@ -13,7 +13,7 @@ from jupyter_gpumem.render.charts import estimate as batch_chart
 from jupyter_gpumem.render.charts import modules as module_chart
 
 Later = Mapping[tuple[str, ...], Callable[[], Mapping[str, Any]]]
-_FIELDS = tuple(it.name for it in fields(Prediction))
+_FIELDS = tuple(field.name for field in fields(Prediction))
 
 
 class Estimate:

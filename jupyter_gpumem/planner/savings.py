@@ -15,7 +15,7 @@ _ORDER = {name: position for position, name in enumerate([*_ROWS, "shortest"])}
 
 def rank(savings: Iterable[str]) -> int:
     """Lower is better. One saving counts for more than all those before it together."""
-    return sum(1 << _ORDER[it] for it in savings)
+    return sum(1 << _ORDER[saving] for saving in savings)
 
 
 def in_order(savings: Iterable[str]) -> list[str]:
@@ -24,7 +24,7 @@ def in_order(savings: Iterable[str]) -> list[str]:
 
 def that_change_the_job(savings: Savings) -> Savings:
     """Those that do more than round differently."""
-    return frozenset(it for it in savings if _ORDER[it] >= _ORDER["adafactor"])
+    return frozenset(saving for saving in savings if _ORDER[saving] >= _ORDER["adafactor"])
 
 
 def cost_of(savings: Savings) -> str:

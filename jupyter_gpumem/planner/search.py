@@ -47,7 +47,7 @@ class Trial(NamedTuple):
 
 def combinations(*choices: Iterable[str]) -> Iterator[Savings]:
     """None or one from each choice. "a+b" stands for two savings that go together."""
-    for picked in product(*(["", *it] for it in choices)):
+    for picked in product(*(["", *choice] for choice in choices)):
         yield frozenset(kind for it in picked for kind in it.split("+") if kind)
 
 
@@ -59,7 +59,7 @@ def search(subject: Subject, room: Room, peak_bytes: int) -> list[Trial]:
     for changes, members in groupby(ranked, that_change_the_job):
         if any(that_change_the_job(it) <= changes for it in enough) or (enough and "shortest" in changes):
             continue
-        family = [it for it in members if subject.least_bytes(it) <= room.bytes]
+        family = [member for member in members if subject.least_bytes(member) <= room.bytes]
         for savings in family if _has_hope(subject, family, room) else ():
             # Of the ways that change the job alike, the first is the one to take.
             if any(it <= savings or (changes and that_change_the_job(it) == changes) for it in enough):
@@ -129,9 +129,9 @@ def as_way(subject: Subject, trial: Trial, room: Room | None) -> Way:
 
 def last_resort(subject: Subject) -> tuple[Trial, str | None] | None:
     """Where nothing fits: the leanest combination that keeps the samples whole, and the smallest card for it."""
-    options = [it for it in subject.options() if it and not it & {"shorter", "mixed-precision"}]
+    options = [option for option in subject.options() if option and not option & {"shorter", "mixed-precision"}]
     options.sort(key=lambda it: (subject.least_bytes(it), -rank(it)))
-    trial = next(filter(None, (_attempt(subject, it, None, part=1) for it in options[:_MOST])), None)
+    trial = next(filter(None, (_attempt(subject, option, None, part=1) for option in options[:_MOST])), None)
     return (trial, smallest_card(trial.step)) if trial else None
 
 

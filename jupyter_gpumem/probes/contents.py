@@ -96,7 +96,7 @@ def narrower_array(array: Any, deadline: Deadline) -> Narrowing | None:
     numpy = sys.modules["numpy"]
     parts = (it for (it,) in pieces(deadline, array))
     if array.dtype.name != "float64":
-        ranges = ((it.min().item(), it.max().item()) for it in parts)
+        ranges = ((part.min().item(), part.max().item()) for part in parts)
         return narrower_integer(array.dtype.name, array.itemsize, array.size, ranges)
     with numpy.errstate(all="ignore"):
         found = narrower_float(array.size, parts, numpy.sort)

@@ -32,7 +32,7 @@ class Describer:
         if self.kinds.of(value).form in (Form.ATOM, Form.SKIP):
             return None
         stop_if_cancelled()
-        found = next(filter(None, (it.describe(value, self) for it in self._readers)), None)
+        found = next(filter(None, (reader.describe(value, self) for reader in self._readers)), None)
         if isinstance(found, Model):
             for reader in self._readers:
                 found = reader.amend(found, value, self)
@@ -92,7 +92,7 @@ class Describer:
         if type(sample) is list and sample and type(sample[0]) in (int, float):
             return len(sample)
         members = [self.get(sample, "input_ids"), *self._members(sample)] if depth == 0 else ()
-        return next(filter(None, (self._length(it, 1) for it in members)), None)
+        return next(filter(None, (self._length(member, 1) for member in members)), None)
 
     def _arrays(self, value: object, depth: int) -> Iterator[Array]:
         if self.kinds.of(value).form in (Form.TENSOR, Form.ARRAY):

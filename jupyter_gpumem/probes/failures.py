@@ -171,7 +171,9 @@ def _can_expand_segments(text: str) -> bool:
 def _allocator_settings() -> str:
     """Only newer versions of torch tell. The environment may have been changed too late to count."""
     read = module_variables(sys.modules.get("torch._C")).get("_accelerator_getAllocatorSettings")
-    text = read() if read else next((os.environ[it] for it in _ALLOCATOR_SETTINGS if it in os.environ), "")
+    text = (
+        read() if read else next((os.environ[setting] for setting in _ALLOCATOR_SETTINGS if setting in os.environ), "")
+    )
     return re.sub(r"[^\w:,.\[\]>]", "", text)
 
 

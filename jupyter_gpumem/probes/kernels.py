@@ -40,7 +40,7 @@ def kernels(on_gpu: Mapping[int, int | None] | None) -> list[Process]:
     for kernel in found:
         sizes = [(on_gpu or {}).get(it.pid, 0) for it in (kernel.process, *kernel.children)]
         is_known = None not in sizes and (is_listed or any(sizes))
-        gpu_bytes = sum(it or 0 for it in sizes) if is_known else None
+        gpu_bytes = sum(size or 0 for size in sizes) if is_known else None
         pid = os.getpid() if kernel.is_own else kernel.process.pid
         listed.append(Process(pid, names[kernel.process.pid], True, _ram_bytes(kernel), gpu_bytes))
     return sorted(listed, key=lambda it: (-(it.gpu_bytes or 0), -(it.ram_bytes or 0)))
@@ -74,10 +74,10 @@ def _running() -> Iterator[_Kernel]:
         with suppress(psutil.Error):
             if (parent := process.parent()) is None or files.get(parent) != file:
                 children = process.children(recursive=True)
-                others = {it for it in children if files.get(it, file) != file}  # kernels that it has started
+                others = {child for child in children if files.get(child, file) != file}  # kernels that it has started
                 others.update(*(it.children(recursive=True) for it in list(others)))
                 is_own = files.get(own) == file and own in (process, *children)
-                yield _Kernel(process, file, [it for it in children if it not in others], is_own)
+                yield _Kernel(process, file, [child for child in children if child not in others], is_own)
 
 
 def _process(pid: int) -> psutil.Process | None:

@@ -89,12 +89,12 @@ def is_interruption(error: BaseException) -> bool:
     if not isinstance(error, Exception):
         return True
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
-    return any(it.f_code is _Job.wait.__code__ for it in frames) or any(map(_is_handler_call, frames, frames[1:]))
+    return any(frame.f_code is _Job.wait.__code__ for frame in frames) or any(map(_is_handler_call, frames, frames[1:]))
 
 
 def _is_handler_call(caller: FrameType, called: FrameType) -> bool:
     """A signal handler is given the frame that it interrupts."""
-    return not is_ours(called.f_code.co_filename) and any(it is caller for it in arguments_of(called))
+    return not is_ours(called.f_code.co_filename) and any(argument is caller for argument in arguments_of(called))
 
 
 def below_our_frames(traceback: TracebackType | None) -> TracebackType | None:

@@ -43,7 +43,9 @@ def cell_report(
         cell=cell,
         memory=memory,
         graph=GraphSize(snapshot.nodes, snapshot.saved_bytes, larger(snapshot.saved_bytes, run.peak_saved_bytes)),
-        breakdown={it: breakdown(snapshot, it, memory[it].after) if was_scanned else None for it in memory},
+        breakdown={
+            device: breakdown(snapshot, device, memory[device].after) if was_scanned else None for device in memory
+        },
         breakdown_at_peak={it: breakdown(seen, it, memory[it].peak) if seen else None for it, seen in peaks.items()},
         activations=snapshot.activations,
         activations_at_peak={it: seen.activations[it] for it, seen in peaks.items() if seen and it in seen.activations},
@@ -73,7 +75,7 @@ def _near_peak(device: str, usage: Usage, run: Run, last: Snapshot | None) -> Sn
 
 def out_of_memory(snapshot: Snapshot, findings: Sequence[Finding], described: OutOfMemory | None) -> OutOfMemory:
     """`described` is what the advisor has found out about the request."""
-    failure, first = snapshot.failure or Failure(RAM), next((it for it in findings if it.cause), None)
+    failure, first = snapshot.failure or Failure(RAM), next((finding for finding in findings if finding.cause), None)
     return replace(
         described or OutOfMemory(),
         device=failure.device or (first.device if first else None),

@@ -76,8 +76,8 @@ class Diagnosis:
         findings, self.failure, self._cause = advice.findings, advice.failure, advice.cause
         if snapshot.truncated and self.snapshot:
             findings = with_earlier_findings(findings, self.standing, self.snapshot, snapshot, untouched, is_asked)
-        self.snapshot, self.standing = snapshot, tuple(it for it in findings if it.standing)
-        self.passing = merge([it for it in findings if not it.standing], self.passing)
+        self.snapshot, self.standing = snapshot, tuple(finding for finding in findings if finding.standing)
+        self.passing = merge([finding for finding in findings if not finding.standing], self.passing)
 
     def after_failed_scan(self, unknown: Snapshot, untouched: Collection[str]) -> None:
         if self.snapshot:

@@ -34,8 +34,8 @@ class TypedKeys:
         if (start := self._searched.get(key, 0)) >= 0:
             cells = self._cells[start:]
             # As masked, so that a password that is also a key does not count.
-            texts = (masked_code(it.text) for it in cells if key in it.text)
-            is_found = any(re.search(rf"""["'.]{re.escape(key)}\b|\b{re.escape(key)}=""", it) for it in texts)
+            texts = (masked_code(cell.text) for cell in cells if key in cell.text)
+            is_found = any(re.search(rf"""["'.]{re.escape(key)}\b|\b{re.escape(key)}=""", text) for text in texts)
             self._searched[key] = -1 if is_found else start + len(cells)
         return self._searched[key] < 0
 
@@ -63,7 +63,7 @@ class Sources:
         """That cell or file, with any edits that stand in for it."""
         if code.file is not None:
             return self._file(code.file)
-        return next(it for it in reversed(self.cells) if it.execution_count == code.execution_count)
+        return next(cell for cell in reversed(self.cells) if cell.execution_count == code.execution_count)
 
     def stand_in(self, code: Code, text: str) -> None:
         """From now on that cell or file counts as having this text. A file does so until it is saved again."""

@@ -98,7 +98,7 @@ def _workspace(caller: FrameType, notebook: Workspace | None) -> tuple[Workspace
         sources.cells.extend(earlier)
         return _BlockWorkspace(notebook.namespace, notebook.hidden, notebook.outputs, notebook.errors, sources), latest
     frames = [frame for frame, _ in running_stack(caller)]
-    top = next((it for it in frames if is_user_file(it.f_code.co_filename)), caller)
+    top = next((frame for frame in frames if is_user_file(frame.f_code.co_filename)), caller)
     if is_ours(top.f_code.co_filename):  # a worker that we launched, before the user's function is called
         return _BlockWorkspace({}), Code("")
     return _BlockWorkspace(top.f_globals), _code_of(top)
@@ -112,4 +112,4 @@ def _code_of(frame: FrameType) -> Code:
 
 def _for_a_script(finding: Finding) -> Finding:
     """A script is simply run again, so it has no names to release and no magic to run."""
-    return replace(finding, fixes=tuple(replace(it, run=None, release=(), rerun=()) for it in finding.fixes))
+    return replace(finding, fixes=tuple(replace(fix, run=None, release=(), rerun=()) for fix in finding.fixes))

@@ -25,7 +25,10 @@ def comparison(first: Report, second: Report, most_holders: int, unplaced: Seque
         totals.append((device_label(device), format_size(before), format_size(after), format_change(change)))
     parts: list[str | Table] = [Table(("Memory", *columns, "Change"), totals, (1, 2, 3))]
 
-    sizes = [{_key(it): it.bytes for it in report.holders if it.path not in unplaced} for report in (first, second)]
+    sizes = [
+        {_key(holder): holder.bytes for holder in report.holders if holder.path not in unplaced}
+        for report in (first, second)
+    ]
     bounds = [min(its.values()) if len(its) >= most_holders else 0 for its in sizes]
     changes = {key: sizes[1].get(key, bounds[1]) - sizes[0].get(key, bounds[0]) for key in {**sizes[0], **sizes[1]}}
     rows: list[tuple[str, ...]] = []

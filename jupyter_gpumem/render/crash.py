@@ -42,7 +42,9 @@ def _shared(crash: Crash) -> Crash:
 
 
 def _findings(crash: Crash) -> list[Finding]:
-    return [for_a_new_kernel(it) for it in crash.report.findings if it.severity == "warning" or crash.ran_out]
+    return [
+        for_a_new_kernel(finding) for finding in crash.report.findings if finding.severity == "warning" or crash.ran_out
+    ]
 
 
 def _headline(crash: Crash, lead: str) -> str:
@@ -53,7 +55,7 @@ def _headline(crash: Crash, lead: str) -> str:
 
 def _facts(crash: Crash) -> list[str]:
     lines = [_which_cell(crash), _cause(crash), *_growth(crash), *_lines(crash)]
-    if crash.ran_out and not any(it.fixes for it in _findings(crash)):
+    if crash.ran_out and not any(finding.fixes for finding in _findings(crash)):
         lines.append(
             "Before you run it again, `del` what is no longer needed, or work on a smaller part of the data at a time."
         )
@@ -100,13 +102,17 @@ def _growth(crash: Crash) -> list[str]:
         if (usage.change or 0) >= _WORTH_TELLING_BYTES:
             lines.append(f"The cell had added {format_size(usage.change)} {on_device(device)}.")
     before = {(it.path, it.function): it.bytes for it in crash.holders_before}
-    grown = [it for it in report.holders if it.bytes - before.get((it.path, it.function), 0) >= _WORTH_TELLING_BYTES]
+    grown = [
+        holder
+        for holder in report.holders
+        if holder.bytes - before.get((holder.path, holder.function), 0) >= _WORTH_TELLING_BYTES
+    ]
     if grown:
         holder = max(grown, key=lambda it: it.bytes - before.get((it.path, it.function), 0))
         name = f"`{holder.path}`" + (f" in `{holder.function}()`" if holder.function else "")
         lines.append(f"{name} had grown to at least {format_size(holder.bytes)} {on_device(holder.device)}.")
     if crash.ran_out:
-        largest = next((it for it in report.holders if it.device == RAM), None)
+        largest = next((holder for holder in report.holders if holder.device == RAM), None)
         if largest and largest not in grown and largest.bytes >= _WORTH_TELLING_BYTES:
             lines.append(f"The largest known holder was `{largest.path}`, with {format_size(largest.bytes)}.")
         earlier = [(it.memory[RAM].change or 0, it.cell.execution_count) for it in crash.finished if RAM in it.memory]

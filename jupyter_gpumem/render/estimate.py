@@ -80,7 +80,7 @@ def _parts(prediction: Prediction) -> _Rows:
 def module_rows(prediction: Prediction) -> list[tuple[str, tuple[int, ...]]]:
     """The largest modules, each with its bytes for each of `ROLES`, and then the rest together."""
     modules = prediction.modules
-    shown = [it for it in modules[:_MOST_MODULES] if 200 * it.bytes >= prediction.peak_bytes]
+    shown = [module for module in modules[:_MOST_MODULES] if 200 * module.bytes >= prediction.peak_bytes]
     rows = [(it.name + f" ({it.count} layers)" * (it.count > 1), it.sizes) for it in shown]
     if rest := modules[len(shown) :]:
         rows.append(("all others", tuple(map(sum, zip(*(it.sizes for it in rest), strict=True)))))
@@ -118,7 +118,7 @@ def _notes(prediction: Prediction) -> list[str]:
         notes.append(f"There is room for a peak of {format_size(room)} ({budget.source}, with some to spare).")
         if prediction.fits is False and prediction.peak_bytes <= room:
             notes.append("The peak is below that, but leaves too little for the gaps between tensors.")
-    if prediction.tight or any(it.tight for it in prediction.ways):
+    if prediction.tight or any(way.tight for way in prediction.ways):
         notes.append(_TIGHT)
     if prediction.measured:
         notes.append("Extrapolated from small real runs.")
@@ -134,7 +134,7 @@ def _aligned(rows: _Rows) -> str:
         )
         for row in rows
     )
-    return "\n".join(it.rstrip() for it in lines)
+    return "\n".join(line.rstrip() for line in lines)
 
 
 def as_text(prediction: Prediction) -> str:
@@ -189,7 +189,7 @@ def _way_html(prediction: Prediction, way: Way) -> str:
 
 
 def as_html(prediction: Prediction) -> str:
-    ways = "".join(_way_html(prediction, it) for it in prediction.ways)
+    ways = "".join(_way_html(prediction, way) for way in prediction.ways)
     return (
         f"<div class='gpumem-estimate'><div><b>{escape(headline(prediction))}</b></div>"
         + f"<div style='margin-top:8px'>{_marked_up(prediction.advice)}</div>" * bool(prediction.advice)

@@ -53,8 +53,10 @@ _OUR_SNAPSHOT = re.compile(f"\ufffd\x04.{{0,20}}{SNAPSHOT_MARK}", re.DOTALL)
 def history_page(reports: Sequence[Report], source: Source = "findings") -> str:
     if not reports:
         return _HEAD + "<p>No cell has been recorded.</p>"
-    cells = [it.cell.source if source == "whole" else None for it in reports]
-    reports = [shared(it, title=True) if source == "whole" else _with_less_code(it, source) for it in reports]
+    cells = [report.cell.source if source == "whole" else None for report in reports]
+    reports = [
+        shared(report, title=True) if source == "whole" else _with_less_code(report, source) for report in reports
+    ]
     chart = history_figure(reports).to_html(full_html=False, include_plotlyjs=True, config=CONFIG)
     parts = [_HEAD, chart, f"<noscript>{history_drawing(reports)}</noscript>", table_html(history_table(reports))]
     parts.append("<h2>Reports</h2>")
@@ -67,14 +69,16 @@ def history_page(reports: Sequence[Report], source: Source = "findings") -> str:
 
 
 def history_json(reports: Sequence[Report], source: Source = "findings") -> str:
-    kept = reports if source == "whole" else [_with_less_code(it, source) for it in reports]
+    kept = reports if source == "whole" else [_with_less_code(report, source) for report in reports]
     return json.dumps([it.to_dict() for it in kept], indent=1) + "\n"
 
 
 def _with_less_code(report: Report, source: Source) -> Report:
     """A file quotes only the lines of findings, unless it was asked to have whole cells."""
     report = without_code(report) if source == "none" else shared(report)
-    return replace(report, lines=tuple(replace(it, location=replace(it.location, text=None)) for it in report.lines))
+    return replace(
+        report, lines=tuple(replace(line, location=replace(line.location, text=None)) for line in report.lines)
+    )
 
 
 def check_replaceable(path: Path) -> None:

@@ -35,7 +35,7 @@ def report_html(report: Report, now: bool = False, hint: str = "") -> str:
     """With `now` it tells the present state and not a cell's change."""
     report = shared(report, plan=True)
     figures = _figures(report, now)
-    if any(it.severity == "warning" for it in report.findings) and not report.out_of_memory:
+    if any(finding.severity == "warning" for finding in report.findings) and not report.out_of_memory:
         figures = _folded(_FIGURES, figures)
     return page(
         outcomes_html(report),

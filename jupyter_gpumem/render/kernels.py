@@ -20,14 +20,14 @@ def kernel_parts(kernels: Sequence[Process], own_pid: int, has_gpu: bool) -> lis
         return ["No Jupyter kernel of yours is running on this machine."]
     rows: list[tuple[str, ...]] = [
         (
-            escaped(it.name or "unknown").replace("`", "'") + " (this one)" * (it.pid == own_pid),
-            str(it.pid),
-            format_size(it.ram_bytes),
-            format_size(it.gpu_bytes) if it.gpu_bytes != 0 else "none",
+            escaped(kernel.name or "unknown").replace("`", "'") + " (this one)" * (kernel.pid == own_pid),
+            str(kernel.pid),
+            format_size(kernel.ram_bytes),
+            format_size(kernel.gpu_bytes) if kernel.gpu_bytes != 0 else "none",
         )[: 3 + has_gpu]
-        for it in kernels
+        for kernel in kernels
     ]
     parts: list[str | Table] = [Table(("Notebook", "Process", "RAM", "GPU")[: 3 + has_gpu], rows, (1, 2, 3))]
     if not has_gpu:
         parts.append("GPU memory is not shown, since NVIDIA's driver does not tell it here.")
-    return parts + [_STOPPING] * any(it.pid != own_pid for it in kernels)
+    return parts + [_STOPPING] * any(kernel.pid != own_pid for kernel in kernels)

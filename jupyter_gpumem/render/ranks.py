@@ -58,7 +58,7 @@ class Ranks:
             return silent[0], "it gave no report, so it may have been killed"
         if len(known) < 2:
             return None, ""
-        rules = {rank: {it.rule for it in _warnings_of(report)} for rank, report in known.items()}
+        rules = {rank: {warning.rule for warning in _warnings_of(report)} for rank, report in known.items()}
         for rank, finding in self._warnings():
             if sum(finding.rule in its for its in rules.values()) == 1:
                 return rank, f"only there, {finding.message}"
@@ -66,7 +66,7 @@ class Ranks:
 
     def _warnings(self) -> list[tuple[int, Finding]]:
         """Each once, for the rank on which it is largest."""
-        found = [(rank, it) for rank, report in self._known.items() for it in _warnings_of(report)]
+        found = [(rank, warning) for rank, report in self._known.items() for warning in _warnings_of(report)]
         distinct: dict[str, tuple[int, Finding]] = {}
         for rank, finding in sorted(found, key=lambda it: -(it[1].bytes or 0)):
             distinct.setdefault(finding.key, (rank, finding))
@@ -81,7 +81,7 @@ class Ranks:
                 rows.append((label, report.cell.status if report else "no report", "", "", "", ""))
                 continue
             status: str = report.cell.status
-            warnings = ", ".join(dict.fromkeys(it.rule for it in _warnings_of(report)))
+            warnings = ", ".join(dict.fromkeys(warning.rule for warning in _warnings_of(report)))
             for device, usage in used_devices(report).items():
                 peak = format_peak(usage)
                 rows.append((label, status, device_label(device), format_change(usage.change), peak, warnings))
@@ -90,7 +90,7 @@ class Ranks:
 
 
 def _warnings_of(report: Report) -> list[Finding]:
-    return [it for it in report.findings if it.severity == "warning"]
+    return [finding for finding in report.findings if finding.severity == "warning"]
 
 
 def _by_peak(reports: Mapping[int, Report], on_gpu: bool) -> tuple[int, str] | None:

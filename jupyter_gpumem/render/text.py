@@ -87,7 +87,7 @@ def _code_lines(code: str) -> list[str]:
 
 
 def parts_text(parts: Sequence[str | wording.Table]) -> str:
-    return "\n".join(it if isinstance(it, str) else f"\n{table_text(it)}\n" for it in parts).strip("\n")
+    return "\n".join(part if isinstance(part, str) else f"\n{table_text(part)}\n" for part in parts).strip("\n")
 
 
 def table_text(table: wording.Table) -> str:

@@ -84,9 +84,9 @@ def next_steps(fix: Fix, number: int | None = None) -> str:
         steps.append(f"Run the code that `{fix_command(number)}` gives. It has text that is not shown here.")
         return " ".join([*steps, fix.remark]).strip()
     if code_to_run(fix):
-        commands = [*(f"`{it}`" for it in commands_of(replace(fix, run=None))), "the code below"]
+        commands = [*(f"`{command}`" for command in commands_of(replace(fix, run=None))), "the code below"]
     else:
-        commands = [f"`{it}`" for it in commands_of(fix)]
+        commands = [f"`{command}`" for command in commands_of(fix)]
     if commands:
         steps.append(f"Run {', then '.join(commands)}{' to get the memory back' if only_frees(fix) else ''}.")
     cells = [f"the corrected {it}" if it in changed else f"{it} again" for it in map("cell [{}]".format, fix.rerun)]
@@ -114,9 +114,9 @@ def masking_note(lines: Iterable[DiffLine]) -> str:
 def fix_hint(findings: Iterable[Finding]) -> str:
     """For an output in a live notebook. A saved output has only a masked diff."""
     numbers = [
-        it.number
-        for it in findings
-        if it.number and any(name.startswith("cell [") for fix in it.fixes[:1] for name, _ in changes_of(fix))
+        finding.number
+        for finding in findings
+        if finding.number and any(name.startswith("cell [") for fix in finding.fixes[:1] for name, _ in changes_of(fix))
     ]
     if len(numbers) > 1:
         return "`%gpumem fix N` gives the whole corrected cell for finding N."
@@ -161,7 +161,11 @@ def _what_changed(report: Report, now: bool) -> str:
         text = f"{cell_name(cell)}{ending}"
         if changes:
             text += f": {changes}"
-    if any(it.severity == "warning" for it in report.findings) or cell.status == "killed" or report.out_of_memory:
+    if (
+        any(finding.severity == "warning" for finding in report.findings)
+        or cell.status == "killed"
+        or report.out_of_memory
+    ):
         return f"{text}."
     largest = (
         f" The largest holder is {holder_name(report.holders[0])}, with {format_size(report.holders[0].bytes)}."
@@ -231,10 +235,10 @@ def _accounted_device(report: Report) -> str | None:
 
 def _holders_after_failure(report: Report, device: str) -> Table:
     """The sizes add up to what is in use now on the device that ran out."""
-    holders = [it for it in report.holders if it.device == device][:_SHOWN_HOLDERS]
-    rows: list[tuple[str, ...]] = [(holder_name(it), it.kind, format_size(it.bytes)) for it in holders]
+    holders = [holder for holder in report.holders if holder.device == device][:_SHOWN_HOLDERS]
+    rows: list[tuple[str, ...]] = [(holder_name(holder), holder.kind, format_size(holder.bytes)) for holder in holders]
     # A holder's size includes what it has on other devices, so the rest can be below zero.
-    rest = (report.memory[device].after or 0) - sum(it.bytes for it in holders)
+    rest = (report.memory[device].after or 0) - sum(holder.bytes for holder in holders)
     if rows and rest > 0:
         rows.append(("all else", "", format_size(rest)))
     return Table((f"Held now {on_device(device)} by", "Type", "Size"), rows, (2,))
@@ -291,11 +295,12 @@ def holder_table(holders: Iterable[Holder]) -> Table:
         return format_size(holder.graph_bytes) if holder.graph_bytes != 0 else ""
 
     rows: list[tuple[str, ...]] = [
-        (holder_name(it), it.kind, device_label(it.device), format_size(it.bytes), graph(it)) for it in holders
+        (holder_name(holder), holder.kind, device_label(holder.device), format_size(holder.bytes), graph(holder))
+        for holder in holders
     ]
     columns = 5 if any(row[4] for row in rows) else 4
     return Table(
-        ("Held by", "Type", "Where", "Size", "Of which graph")[:columns], [it[:columns] for it in rows], (3, 4)
+        ("Held by", "Type", "Where", "Size", "Of which graph")[:columns], [row[:columns] for row in rows], (3, 4)
     )
 
 
@@ -353,7 +358,11 @@ def caught_errors(report: Report) -> list[tuple[str, bool]]:
         count = usage.caught_errors or 0
         text = f"This cell went on after {count} out-of-memory error{'s' * (count > 1)} on {device}."
         rules = ("traceback-pins", "reference-cycle")
-        found = [it for it in report.findings if it.rule in rules and it.device == device and it.standing]
+        found = [
+            finding
+            for finding in report.findings
+            if finding.rule in rules and finding.device == device and finding.standing
+        ]
         found = [it for it in found if it.holder != "sys.last_traceback" and 2 * (usage.change or 0) >= (it.bytes or 0)]
         if found:
             size = format_size(sum(it.bytes or 0 for it in found))

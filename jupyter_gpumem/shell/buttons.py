@@ -73,7 +73,7 @@ class Buttons:
         if runs and not self._findings.is_fresh(name):  # a cell that was not scanned may have changed an input
             self._recorder.inspect()
             followed = self._followed(target)
-        fix = next((it for it in followed.finding.fixes if id_of(it.title) == fix_id), None)
+        fix = next((fix for fix in followed.finding.fixes if id_of(fix.title) == fix_id), None)
         if fix is None:
             raise UsageError("Nothing was run, since the notebook has changed and this finding has other fixes now.")
         if runs and not (fix.is_lossless and self._findings.is_fresh(name)):
@@ -110,10 +110,10 @@ class Buttons:
 
     def _unused(self) -> Answer:
         lines, code = unused.listing(self._context)
-        return self._said([*lines, *(f"`{it}`" for it in code.splitlines())], target=code)
+        return self._said([*lines, *(f"`{line}`" for line in code.splitlines())], target=code)
 
     def _why(self, target: str) -> Answer:
-        holder = next((it for it in self._recorder.live().holders if holder_id(it) == target), None)
+        holder = next((holder for holder in self._recorder.live().holders if holder_id(holder) == target), None)
         if holder is None:
             raise UsageError("That holder is gone.")
         return self._said(why.explain(self._context, holder.path))

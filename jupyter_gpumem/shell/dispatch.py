@@ -37,7 +37,7 @@ def completions(context: Context, line: str) -> list[str]:
     words = [] if typed else _names()
     if typed and (command := all_commands().get(typed[0])):
         words = [*command.options, *(command.complete(context) if command.complete else ())]
-    return [it for it in words if it.startswith(start) and it not in typed]
+    return [word for word in words if word.startswith(start) and word not in typed]
 
 
 def _names() -> list[str]:

@@ -66,7 +66,7 @@ def _colab_frames() -> list[dict[str, object]]:
     """Colab keeps a shallow copy of the last data frame that it showed, once for each of the buttons beside it."""
     tables, charts = (module_variables(sys.modules.get(f"google.colab.{it}_hint_button")) for it in _COLAB_BUTTONS)
     caches = (tables.get(_COLAB_CACHE), getattr(charts.get("_df_cache"), _COLAB_CACHE, None))
-    return [it for it in caches if type(it) is dict]
+    return [cache for cache in caches if type(cache) is dict]
 
 
 def last_shown_error() -> BaseException | None:
@@ -212,7 +212,7 @@ def add_completer(shell: Any, words_for: Callable[[str], list[str]]) -> Callable
 
     def gpumem_matcher(context: Any) -> dict[str, Any]:
         words = words_for(context.text_until_cursor)
-        return {"completions": [completer.SimpleCompletion(it) for it in words], "suppress": bool(words)}
+        return {"completions": [completer.SimpleCompletion(word) for word in words], "suppress": bool(words)}
 
     # From IPython 8.6 a matcher can silence the others, which would offer every Python name after `hook-`.
     matcher = completer.context_matcher()(gpumem_matcher) if hasattr(completer, "context_matcher") else gpumem_words

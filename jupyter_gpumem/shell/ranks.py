@@ -42,7 +42,7 @@ class WatchedRanks:
         entries = _latest_launch([json.loads(file.read_text()) for file in self._folder.glob("*.json")])
         if not entries:
             raise RuntimeError("No rank has run yet. Give the launcher what `watch_ranks()` returned.")
-        return _ranked([(it["clues"], it["report"]) for it in entries])
+        return _ranked([(entry["clues"], entry["report"]) for entry in entries])
 
     def _run_as_rank(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         # `torch.multiprocessing.spawn` passes the rank first.
@@ -111,7 +111,7 @@ def _latest_launch(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
         again = (it for it in entries[at + 1 :] if it["clues"][1:] == entry["clues"][1:])
         if entry["clues"][1:] != [None, None] and any(it["started"] > entry["written"] for it in again):
             over = max(over, entry["written"])
-    return [it for it in entries if it["started"] > over]
+    return [entry for entry in entries if entry["started"] > over]
 
 
 def _remove(folder: Path, owner: int) -> None:

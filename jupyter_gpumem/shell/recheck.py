@@ -21,7 +21,7 @@ def checked_again(context: Context, followed: Followed) -> Followed | None:
     now = next((it for it in findings.followed if name_of(it.finding) == name), None)
     if now is None or findings.is_fresh(name):
         return now
-    fixes = (_out_of_date(it) if _promises(it) else it for it in now.finding.fixes)
+    fixes = (_out_of_date(fix) if _promises(fix) else fix for fix in now.finding.fixes)
     return replace(now, finding=replace(now.finding, fixes=tuple(fixes)))
 
 

@@ -26,7 +26,7 @@ def is_request(size: int, requested: int | None, device: str) -> bool:
 
 def broadcast(*shapes: Shape) -> Shape | None:
     sizes = [set(it) - {1} for it in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)]
-    return None if any(len(it) > 1 for it in sizes) else tuple(min(it, default=1) for it in reversed(sizes))
+    return None if any(len(size) > 1 for size in sizes) else tuple(min(size, default=1) for size in reversed(sizes))
 
 
 def product(left: Shape, right: Shape) -> Shape | None:

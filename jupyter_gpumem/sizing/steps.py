@@ -42,4 +42,4 @@ def batch_that_fits(batch: int, room: float, whole: float, divides: bool = False
     if not divides or (most >= 8 and batch % power == 0):
         return most if most < 8 else power
     parts = range(math.ceil(batch / most), 2 * batch // most + 1)
-    return next((batch // it for it in parts[:1000] if batch % it == 0), most if most < 8 else power)
+    return next((batch // part for part in parts[:1000] if batch % part == 0), most if most < 8 else power)

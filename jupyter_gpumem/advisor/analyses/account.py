@@ -120,7 +120,7 @@ def scanned_parts(evidence: Evidence, device: str) -> Counter[str]:
     piled = {at for _, holders in evidence.piles.values() for at in holders}
     wasted = {at for at in evidence.explained if not snapshot.holdings[at].root.is_pin}
     of_step = {at for at, it in enumerate(snapshot.holdings) if belongs_to_step(evidence, it)}
-    for part in (it for it in snapshot.parts if it.device == device):
+    for part in (part for part in snapshot.parts if part.device == device):
         if not part.holders.isdisjoint(piled):
             parts["pile"] += part.bytes
         elif part.holders <= of_step or (part.is_graph and part.holders.isdisjoint(wasted)):

@@ -30,18 +30,18 @@ def batches_of(evidence: Evidence, stop: Stop, name: str) -> Batches:
             if isinstance(source, ast.Name) and source.id == name:
                 found.loops.append((loop, target))
                 taken.add(source)
-        slices = (it for it in nodes_of(ast.Subscript, loop.body) if ast.unparse(it.value) == name)
+        slices = (node for node in nodes_of(ast.Subscript, loop.body) if ast.unparse(node.value) == name)
         found.slices += [it for it in slices if isinstance(it.ctx, ast.Load) and it not in found.slices]
     taken |= {it.value for it in found.slices}
-    taken |= {it.value for it in nodes_of(ast.Attribute, stop.body) if it.attr in ("shape", "size")}
+    taken |= {node.value for node in nodes_of(ast.Attribute, stop.body) if node.attr in ("shape", "size")}
     taken |= {it for call in nodes_of(ast.Call, stop.body) if is_call_of(call, "len") for it in call.args}
     taken |= {
         it
-        for _, value in (pair for it in stop.body for pair in assignments(it) if pair[0] == name)
+        for _, value in (pair for statement in stop.body for pair in assignments(statement) if pair[0] == name)
         for it in ast.walk(value)
     }
-    reads = (it for it in nodes_of(ast.Name, stop.body) if it.id == name and isinstance(it.ctx, ast.Load))
-    found.others = [it for it in reads if it not in taken]
+    reads = (node for node in nodes_of(ast.Name, stop.body) if node.id == name and isinstance(node.ctx, ast.Load))
+    found.others = [read for read in reads if read not in taken]
     return found
 
 

@@ -67,8 +67,8 @@ class Evidence:
         snapshot = self.snapshot
         if not snapshot.running and self.cell.status == "ok" and snapshot.failure is None:
             return False
-        texts = {self.cell.source or "", *(it.code.text for it in snapshot.stack)}
-        is_mentioned = any(holding.root.name in identifiers(it) for it in texts)
+        texts = {self.cell.source or "", *(frame.code.text for frame in snapshot.stack)}
+        is_mentioned = any(holding.root.name in identifiers(text) for text in texts)
         earlier = self.previous.holdings if self.previous and not is_mentioned else ()
         return not any(
             (it.path, it.identity, it.length) == (holding.path, holding.identity, holding.length) for it in earlier
@@ -96,7 +96,7 @@ class Evidence:
     @property
     def failed_line(self) -> Location | None:
         """The innermost line among those."""
-        return next((location_of(it.code, it.line) for it in reversed(self.outer_frames)), None)
+        return next((location_of(frame.code, frame.line) for frame in reversed(self.outer_frames)), None)
 
     @property
     def facts(self) -> Facts:
@@ -117,7 +117,7 @@ def once(analysis: Callable[[Evidence], Result]) -> Callable[[Evidence], Result]
 
 def _reach(snapshot: Snapshot) -> Counter[Root]:
     reach: Counter[Root] = Counter()
-    for part in (it for it in snapshot.parts if not it.is_graph):
+    for part in (part for part in snapshot.parts if not part.is_graph):
         for root in {snapshot.holdings[at].root for at in part.holders}:
             reach[root] += part.bytes
     return reach

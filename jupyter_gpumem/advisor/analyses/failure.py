@@ -53,7 +53,7 @@ class Stop:
     @property
     def loop(self) -> ast.For | None:
         """The innermost one around it."""
-        return next((it for it in reversed(self.statements) if isinstance(it, ast.For)), None)
+        return next((statement for statement in reversed(self.statements) if isinstance(statement, ast.For)), None)
 
 
 @once
@@ -97,7 +97,9 @@ def operations_at(
     """Of the statement that was running, and of those above or below it in its loop, or else in its function."""
     scope = stop.loop.body if stop.loop and stop.loop is not stop.statement else stop.body
     line = stop.statement.lineno
-    wanted = {it for it in _statements_in(scope) if (with_earlier if it.lineno <= line else with_later)}
+    wanted = {
+        statement for statement in _statements_in(scope) if (with_earlier if statement.lineno <= line else with_later)
+    }
     return _operations(evidence, stop.frame.code, {**stop.variables, **stop.numbers}, wanted | {stop.statement})
 
 
@@ -120,7 +122,7 @@ def _operations(evidence: Evidence, code: Code, variables: Variables, statements
 
 def _statements_in(body: list[ast.stmt]) -> set[ast.stmt]:
     definitions = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-    return set(nodes_of(ast.stmt, [it for it in body if not isinstance(it, definitions)]))
+    return set(nodes_of(ast.stmt, [statement for statement in body if not isinstance(statement, definitions)]))
 
 
 def as_requested(evidence: Evidence, array: Array | None) -> Array | None:
@@ -133,7 +135,9 @@ def as_requested(evidence: Evidence, array: Array | None) -> Array | None:
             return None
         return replace(array, dtype=failure.dtype or "", item_bytes=failure.requested_bytes // math.prod(array.shape))
     options = (array, with_type(array, "float32"), replace(array, dtype="16-bit float", item_bytes=2))
-    return next((it for it in options if shapes.is_request(it.bytes, failure.requested_bytes, device)), None)
+    return next(
+        (option for option in options if shapes.is_request(option.bytes, failure.requested_bytes, device)), None
+    )
 
 
 @once
@@ -162,7 +166,7 @@ def request(evidence: Evidence) -> Array | None:
         return None
     if failure.shape is not None:
         return as_requested(evidence, Array(failure.shape, "", 1))
-    return next(filter(None, (as_requested(evidence, it) for it in _possible_results(evidence))), None)
+    return next(filter(None, (as_requested(evidence, result) for result in _possible_results(evidence))), None)
 
 
 def _possible_results(evidence: Evidence) -> Iterator[Array | None]:
@@ -182,7 +186,7 @@ def _possible_results(evidence: Evidence) -> Iterator[Array | None]:
             yield replace(first, shape=(*first.shape[:-1], call.model.out_features))
     if operation and operation.model is None:
         stop = stops(evidence)[-1]
-        for array in (stop.variables.get(it) for it in sorted(paths_in(stop.statement))):
+        for array in (stop.variables.get(path) for path in sorted(paths_in(stop.statement))):
             if isinstance(array, Array) and len(array.shape) > 1:  # each row against every other, as in attention
                 yield replace(array, shape=(*array.shape[:-1], array.shape[-2]))
 

@@ -46,9 +46,11 @@ class Member:
     @property
     def forwards(self) -> list[Value]:
         """The calls that built its graph, or where it has none, the operations on weights. Latest first."""
-        values = [it for it in self.trace.values if it.graph and it.place] if self.trace else []
-        on_weights = (it for it in values if it.op == "data" and any(x.objects[0].op == "leaf" for x in it.inputs))
-        return [it for it in values if it.op == "forward"] or list(on_weights)
+        values = [value for value in self.trace.values if value.graph and value.place] if self.trace else []
+        on_weights = (
+            value for value in values if value.op == "data" and any(x.objects[0].op == "leaf" for x in value.inputs)
+        )
+        return [value for value in values if value.op == "forward"] or list(on_weights)
 
     @property
     def origin(self) -> Place | None:
@@ -91,7 +93,7 @@ class Case:
         """Values in flight are named after the variable that they are on their way to."""
         if self.lead.holding.root.kind != "temporary":
             is_most = self.lead.graph_bytes >= MOST_OF_A_CASE * self.bytes
-            return self.lead.holding.path if is_most else common_path([it.holding for it in self.members])
+            return self.lead.holding.path if is_most else common_path([member.holding for member in self.members])
         statement = self.lead.origin.stmt if self.lead.origin else None
         return first_target(statement)
 
@@ -114,10 +116,10 @@ def graph_cases(snapshot: Snapshot, warn_above: int, read_program: Callable[[], 
         for at, size in largest
         if (holding := snapshot.holdings[at]).graph and size * 256 >= warn_above and _has_a_name_in_the_source(holding)
     ]
-    members = [it for it in members if not _is_the_failed_pass(it, snapshot)]
-    if not members or sum(snapshot.graph_amounts([it.index for it in members]).values()) < warn_above:
+    members = [member for member in members if not _is_the_failed_pass(member, snapshot)]
+    if not members or sum(snapshot.graph_amounts([member.index for member in members]).values()) < warn_above:
         return []
-    if all(_is_one_training_step(it.facts) for it in members) and snapshot.running:
+    if all(_is_one_training_step(member.facts) for member in members) and snapshot.running:
         return []
     program = read_program()
     groups: dict[object, list[Member]] = {}
@@ -133,7 +135,11 @@ def graph_cases(snapshot: Snapshot, warn_above: int, read_program: Callable[[], 
             groups.setdefault((member.verdict, cause), []).append(member)
 
     # The step that is being trained on needs its graph, whoever else refers to it.
-    in_training = {it.index for it in members if it.verdict == "needed" or (it.verdict != "unused" and not it.piles_up)}
+    in_training = {
+        member.index
+        for member in members
+        if member.verdict == "needed" or (member.verdict != "unused" and not member.piles_up)
+    }
     cases: list[Case] = []
     for group in sorted(groups.values(), key=_precedence):
         indices = {it.index for it in group}
@@ -200,7 +206,7 @@ def _judge(member: Member, program: Program, snapshot: Snapshot) -> None:
         member.keeps = unused
     stores = [store for keep in member.keeps for store in keep.stores]
     member.backward = program.backward_of(stores or [trace.start])
-    computed = (it for it in trace.values if it.graph and it.op in ("data", "forward"))
+    computed = (value for value in trace.values if value.graph and value.op in ("data", "forward"))
     shared = program.backward_of(computed)
     if member.backward:
         member.verdict = "needed"

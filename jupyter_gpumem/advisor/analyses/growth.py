@@ -40,18 +40,18 @@ def suspects(evidence: Evidence) -> list[Suspect]:
     """The large parts of each variable that reaches enough data for a finding, and the piles. Largest first."""
     snapshot, least = evidence.snapshot, evidence.warn_above
     large = {root: size for root, size in evidence.reach.items() if size >= least and not root.is_pin}
-    piles = {it.root for it in snapshot.holdings if it.pile}
+    piles = {holding.root for holding in snapshot.holdings if holding.pile}
     if not large and not piles:
         return []
     parts: defaultdict[int, list[Part]] = defaultdict(list)
-    for part in (it for it in snapshot.parts if piles or not it.is_graph):
+    for part in (part for part in snapshot.parts if piles or not part.is_graph):
         owners = {at for at in part.holders if _accounts_for_its_data(snapshot.holdings[at])}
         owners = owners or {at for at in part.holders if _is_collection(snapshot.holdings[at])}
         for at in owners or part.holders:
             holding = snapshot.holdings[at]
             if holding.pile or (holding.root in large and not part.is_graph):
                 parts[at].append(part)
-    changed = changed_roots(evidence, large) | {it for it in piles if it not in large or it.kind != "global"}
+    changed = changed_roots(evidence, large) | {pile for pile in piles if pile not in large or pile.kind != "global"}
     found = [Suspect(at, it := snapshot.holdings[at], tuple(its), it.root in changed) for at, its in parts.items()]
     found = [it for it in found if 16 * it.bytes >= least and not it.holding.is_model]
     return sorted(found, key=lambda it: (not it.is_news, -it.bytes))[:_MOST_SUSPECTS]

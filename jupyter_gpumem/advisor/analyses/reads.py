@@ -57,7 +57,7 @@ class Use:
 def uses(cells: Sequence[Code], plain_data: Collection[str] = ()) -> list[Use]:
     """For each of the user's cells. The variables in `plain_data` are known to hold no function."""
     notebook = _Notebook(plain_data)
-    return [notebook.add(it) for it in cells if it.execution_count and not is_own_command(it.text)]
+    return [notebook.add(cell) for cell in cells if cell.execution_count and not is_own_command(cell.text)]
 
 
 def names_read(cells: Sequence[Code], statements: Iterable[ast.AST]) -> set[str]:
@@ -162,8 +162,12 @@ class _Notebook:
             passed = (given[it] for it in names & given.keys() - _bound(function))
             return (names - own) | {it.id for it in passed if isinstance(it, ast.Name)}
 
-        declared = {name for it in nodes_of(ast.Global, function) for name in it.names} & _bound(function)
-        updated = {name for it in _simple_statements(function.body) for name in _bound(it) & free_names(it)}
+        declared = {name for node in nodes_of(ast.Global, function) for name in node.names} & _bound(function)
+        updated = {
+            name
+            for statement in _simple_statements(function.body)
+            for name in _bound(statement) & free_names(statement)
+        }
         changes.made |= inner.made | dict.fromkeys(sorted(declared - updated))
         changes.filled |= outside(inner.filled) | (declared & updated)
         changes.fitted |= outside(inner.fitted)
@@ -210,8 +214,8 @@ def free_names(node: ast.AST) -> set[str]:
             own |= _locals_of(inner)
         elif isinstance(inner, COMPREHENSIONS):
             pending.append((inner.generators[0].iter, own))
-            targets = nodes_of(ast.Name, [it.target for it in inner.generators])
-            own |= {it.id for it in targets if isinstance(it.ctx, ast.Store)}
+            targets = nodes_of(ast.Name, [generator.target for generator in inner.generators])
+            own |= {target.id for target in targets if isinstance(target.ctx, ast.Store)}
         if isinstance(inner, ast.AugAssign):
             found |= {root_name(inner.target)} - own
         elif isinstance(inner, ast.Name) and isinstance(inner.ctx, ast.Load) and inner.id not in own:
@@ -231,7 +235,7 @@ def _locals_of(function: FunctionNode) -> set[str]:
 def _gives_code(definition: Function | ast.ClassDef) -> bool:
     """A plain function may also give an object of one of the user's classes, which have capitals."""
     inner = (it for statement in definition.body for it in ast.walk(statement))
-    makes_objects = any(it[:1].isupper() for it in called_names(definition))
+    makes_objects = any(name[:1].isupper() for name in called_names(definition))
     is_lazy = isinstance(definition, ast.ClassDef) or any(map(has_yield, definition.body))
     return (
         is_lazy or makes_objects or any(isinstance(it, (*_DEFINITIONS, ast.Lambda, ast.GeneratorExp)) for it in inner)
@@ -241,5 +245,5 @@ def _gives_code(definition: Function | ast.ClassDef) -> bool:
 def _targets(statement: ast.AST) -> set[str]:
     """The variables that it binds or may put something into."""
     stored = {root_name(it) for it in ast.walk(statement) if isinstance(getattr(it, "ctx", None), ast.Store)}
-    receivers = (it.func for it in nodes_of(ast.Call, statement) if isinstance(it.func, ast.Attribute))
+    receivers = (node.func for node in nodes_of(ast.Call, statement) if isinstance(node.func, ast.Attribute))
     return stored | set(map(root_name, receivers))

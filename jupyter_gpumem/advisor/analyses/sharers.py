@@ -27,7 +27,7 @@ def sharers_of(evidence: Evidence, holders: Collection[int]) -> Sharers:
     if snapshot.running:
         return Sharers([], [])
     shared, own = Counter[int](), Counter[int]()
-    for part in (it for it in snapshot.parts if it.is_graph):
+    for part in (part for part in snapshot.parts if part.is_graph):
         (own if part.holders.isdisjoint(holders) else shared).update(dict.fromkeys(part.holders, part.bytes))
     least_bytes = _LEAST_SHARE * sum(snapshot.graph_amounts(holders).values())
     core = _without_additions(evidence, holders)
@@ -65,7 +65,7 @@ def unrelated_item(evidence: Evidence, holding: Holding) -> Place | None:
 
 def _items(container: Value) -> list[Value]:
     """Those that it was made with, and those that were stored later."""
-    return [*(it for target in container.objects for it in target.members), *item_stores(container)]
+    return [*(member for target in container.objects for member in target.members), *item_stores(container)]
 
 
 def _without_additions(evidence: Evidence, holders: Collection[int]) -> Collection[int]:
@@ -77,9 +77,11 @@ def _without_additions(evidence: Evidence, holders: Collection[int]) -> Collecti
     if nearest is None:
         return holders
     turns = [keep.turn for trace in traces.values() for keep in trace.keeps if keep.turn]
-    passes = {it.node for it in _passes(nearest)}
+    passes = {one_pass.node for one_pass in _passes(nearest)}
     further = {at: trace for at, trace in traces.items() if trace.distance > nearest.distance}
-    adding = {at for at, trace in further.items() if any(_is_added(it, passes, turns) for it in _passes(trace))}
+    adding = {
+        at for at, trace in further.items() if any(_is_added(one_pass, passes, turns) for one_pass in _passes(trace))
+    }
     return [at for at in holders if at not in adding]
 
 
@@ -96,20 +98,20 @@ def _follows_from(evidence: Evidence, other: Holding, holders: Collection[int], 
     traces = [found for at in holders if (found := program.trace(holdings[at]))]
     if trace is None or not traces:
         return own_share <= _MOST_OWN_SHARE
-    passes = {it.node for found in traces for it in _passes(found)}
+    passes = {one_pass.node for found in traces for one_pass in _passes(found)}
     turns = [keep.turn for found in traces for keep in found.keeps if keep.turn]
-    added = [it for it in _passes(trace) if _is_added(it, passes, turns)]
+    added = [one_pass for one_pass in _passes(trace) if _is_added(one_pass, passes, turns)]
     # A step's loss comes after the loop over time that makes the state, and has had its backward pass.
     outer_turns = [outer for it in turns for outer in it.place.turns]
     if any(it not in program.trained or _is_added(it, (), outer_turns) for it in added):
         return False
     # What the leak's loop only started from, such as an encoder's features, is older than that loop.
     loops = [it.place for it in turns]
-    starts = loops or [it.place for found in traces for it in _passes(found)[:1] if it.place]
-    stored = max((it.place.moment for it in trace.values if it.op == "store" and it.place), default=0)
-    return stored >= min((it.moment for it in starts), default=0)
+    starts = loops or [one_pass.place for found in traces for one_pass in _passes(found)[:1] if one_pass.place]
+    stored = max((value.place.moment for value in trace.values if value.op == "store" and value.place), default=0)
+    return stored >= min((start.moment for start in starts), default=0)
 
 
 def _passes(trace: Trace) -> list[Value]:
     """The calls of models, and the uses of weights, that gave it its graph. Latest first."""
-    return [it for it in trace.values if it.graph and it.op in ("forward", "leaf")]
+    return [value for value in trace.values if value.graph and value.op in ("forward", "leaf")]

@@ -195,7 +195,7 @@ def _optimizer(evidence: Evidence, account: Account, model: Model | None) -> Opt
         return found
     snapshot = evidence.snapshot
     trained = min(account.parameters, snapshot.optimized_bytes) or (model.trainable_bytes if model else 0)
-    options = [Optimizer(it, trained) for it in sorted(snapshot.optimizers)]
+    options = [Optimizer(optimizer, trained) for optimizer in sorted(snapshot.optimizers)]
     return max(options, key=lambda it: for_training(Model(""), it).state, default=None)
 
 
@@ -207,7 +207,7 @@ def _wants_no_gradients(evidence: Evidence) -> bool:
         return False
     program = evidence.program
     results = [it for node in own_expressions(stop.statement) for it in program.record.values.get(node, [])[-1:]]
-    is_dropped = bool(results) and all(it.cut for it in results)
+    is_dropped = bool(results) and all(result.cut for result in results)
     is_trained = stop.statement in program.training_statements or "backward" in called_names(stop.body)
     return (call.model.is_training is False or is_dropped) and not is_trained
 

@@ -11,7 +11,7 @@ from jupyter_gpumem.advisor.analyses.reads import Use
 def trained_model(names: Collection[str], evidence: Evidence, history: Sequence[Use]) -> str | None:
     """The path of such a model in one of the variables."""
     snapshot = evidence.snapshot
-    own = [it for it in snapshot.holdings if it.root.name in names and it.root.kind != "output"]
+    own = [holding for holding in snapshot.holdings if holding.root.name in names and holding.root.kind != "output"]
     has_state = any(it.kind in snapshot.optimizers and it.owned_bytes >= it.weight_bytes // 2 > 0 for it in own)
     models = [
         it

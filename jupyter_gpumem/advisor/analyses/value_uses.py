@@ -65,7 +65,7 @@ class Uses:
     def of(self, values: Iterable[Value]) -> list[Use]:
         """In the order of the notebook, with the code that an error has kept from running."""
         targets = _objects(values)
-        holding_directly = (holder for it in targets for holder in self._holders[it])
+        holding_directly = (holder for target in targets for holder in self._holders[target])
         holders = set(reachable(holding_directly, lambda it: self._holders[it]))
         nodes = [(node, False) for node in self._nodes_of(targets) if not self._passes_on(node, holders)]
         outer = (node for node in self._nodes_of(holders) if not self._passes_on(node, holders))
@@ -111,7 +111,7 @@ class Uses:
         while isinstance(node, (ast.Attribute, ast.Subscript)) and not self.values_of(node):
             node = node.value
         owners = _objects(self.values_of(node))
-        return bool(owners) and all(it.op in _CONTAINERS for it in owners)
+        return bool(owners) and all(owner.op in _CONTAINERS for owner in owners)
 
     def _opens(self, node: ast.expr, holders: set[Value]) -> bool:
         """Whether a container is only filled, counted, or taken apart into items that the analysis follows."""
@@ -140,7 +140,7 @@ class Uses:
             return True
         owners = _objects(self.values_of(getattr(call.func, "value", call)))
         # The methods that a model inherits do not look at the user's own attributes.
-        return self._gives_holder(call, holders) or (bool(owners) and all(it.is_model for it in owners))
+        return self._gives_holder(call, holders) or (bool(owners) and all(owner.is_model for owner in owners))
 
     def _gives_holder(self, call: ast.Call, holders: set[Value]) -> bool:
         """As `zip`, `enumerate` and `items()` do."""

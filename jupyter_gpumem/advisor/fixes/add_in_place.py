@@ -33,8 +33,8 @@ def add_in_place(draft: Draft, place: Place, gradients: Mapping[str, Place]) -> 
     """`gradients` are the variables that hold the step's gradients, each with the place that fills it."""
     statement, rewrite = place.stmt, draft.at(place)
     stores = (it for history in place.scope.history.values() for it in history)
-    cells = filter(None, (parse(text) for text in {it.place.code.text for it in stores if it.place}))
-    trees: list[ast.AST] = [place.scope.function.node] if place.scope.function else [it.tree for it in cells]
+    cells = filter(None, (parse(text) for text in {store.place.code.text for store in stores if store.place}))
+    trees: list[ast.AST] = [place.scope.function.node] if place.scope.function else [cell.tree for cell in cells]
     if not isinstance(statement, ast.Assign) or len(statement.targets) > 1 or not (built := rebuilds(statement.value)):
         raise CannotRewrite("it is not a plain assignment of a comprehension")
     target = statement.targets[0]
@@ -100,7 +100,7 @@ def _has_one_turn_for_each_item(
     if summed in map(ast.unparse, lists) or ast.unparse(iterable) == f"range(len({summed}))":
         return True
     # Under a condition, as in `new if step == 0 else sums[at] + new`, the old list may have no such item.
-    arms = [arm for it in nodes_of(ast.IfExp, item) for arm in (it.body, it.orelse)]
+    arms = [arm for node in nodes_of(ast.IfExp, item) for arm in (node.body, node.orelse)]
     return any(not any(it in nodes_of(ast.Subscript, arm) for arm in arms) for it in own) or (
         bool(arms) and all(mentions(arm, summed) for arm in arms)
     )
@@ -130,12 +130,14 @@ def _is_sole_owner(target: ast.expr, trees: Collection[ast.AST]) -> bool:
 
 def _is_read_in_a_function(draft: Draft, filled: Place, name: str) -> bool:
     """Where such a function is called, the source around the loop does not mention the variable."""
-    functions = (it.node for it in draft.program.record.functions if it.scope is filled.scope)
-    return any(mentions(it, name) and name not in assigned_in(it) | _parameters(it) for it in functions)
+    functions = (function.node for function in draft.program.record.functions if function.scope is filled.scope)
+    return any(
+        mentions(function, name) and name not in assigned_in(function) | _parameters(function) for function in functions
+    )
 
 
 def _parameters(function: ast.AST) -> set[str]:
-    return {it.arg for it in nodes_of(ast.arg, function)}
+    return {node.arg for node in nodes_of(ast.arg, function)}
 
 
 def _drop(rewrite: Rewrite, place: Place, gradients: Place, name: str, trees: Collection[ast.AST]) -> None:

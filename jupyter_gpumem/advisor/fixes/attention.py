@@ -64,10 +64,12 @@ def fuse_attention(draft: Draft, found: Attention, body: list[ast.stmt], axes: i
     """`axes` is how many the table has; the fused kernels take four. `seen` is None unless that code was running."""
     scores = found.scores
     own = [*scores.statements, found.statement]
-    between = [it for it in body[body.index(own[0]) : body.index(found.statement)] if it not in own]
+    between = [
+        statement for statement in body[body.index(own[0]) : body.index(found.statement)] if statement not in own
+    ]
     names = assigned_in(scores.statements) - assigned_in(found.statement)
     after = body[body.index(found.statement) + 1 :]
-    outside = [it for it in nodes_of(ast.Name, found.statement) if it not in nodes_of(ast.Name, found.node)]
+    outside = [node for node in nodes_of(ast.Name, found.statement) if node not in nodes_of(ast.Name, found.node)]
     if names & (names_in([*between, *after]) | {it.id for it in outside}):
         raise CannotRewrite("other code uses the scores or the weights")
     if assigned_in([*between, *scores.statements]) & (names_in(scores.statements) - assigned_in(scores.statements)):
@@ -106,7 +108,7 @@ def _is_number(node: ast.expr, seen: Variables | None) -> bool:
     if seen is None:
         return all(name in measured or name.id == "math" for name in nodes_of(ast.Name, node))
     paths = (it for it in nodes_of(ast.expr, node) if it not in measured)
-    return not any(isinstance(seen.get(ast.unparse(it)), Array) for it in paths)
+    return not any(isinstance(seen.get(ast.unparse(path)), Array) for path in paths)
 
 
 def _has_dropout_on(scores: _Scores, place: Place, seen: Variables | None) -> bool:

@@ -39,7 +39,7 @@ class _Layout:
     @property
     def on_the_way(self) -> list[ast.stmt]:
         """All that runs from the first term to backward."""
-        return [it for it in self.loop.body if it is not self.window] + self.between
+        return [statement for statement in self.loop.body if statement is not self.window] + self.between
 
     @property
     def clears(self) -> list[ast.stmt]:
@@ -59,8 +59,12 @@ def move_backward_into_loop(draft: Draft, keep: Keep, backward: Backward, facts:
     _require_one_backward_for_each_term(draft, layout, keep, backward)
     draft.conditions += nothing_else_sees_gradients(draft.evidence, layout.on_the_way)
     factors = _factors(program, layout, term)
-    late = [it for it in factors if _changes(program, layout, keep, it.number) or term.total in paths_in(it.number)]
-    if late and (facts.input_gradients or any(it.name == ".retain_grad" for it in program.record.calls)):
+    late = [
+        factor
+        for factor in factors
+        if _changes(program, layout, keep, factor.number) or term.total in paths_in(factor.number)
+    ]
+    if late and (facts.input_gradients or any(call.name == ".retain_grad" for call in program.record.calls)):
         raise WouldChangeResults(
             "a factor is known only after the loop, and cannot reach gradients outside the weights"
         )
@@ -68,7 +72,7 @@ def move_backward_into_loop(draft: Draft, keep: Keep, backward: Backward, facts:
         raise CannotRewrite("it is not known before the loop whether backward will run")
 
     rewrite = draft.at(keep.place)
-    scale = "".join(f" {it.sign} {rewrite.operand(it.number)}" for it in factors if it not in late)
+    scale = "".join(f" {factor.sign} {rewrite.operand(factor.number)}" for factor in factors if factor not in late)
     _backward_each_term(rewrite, layout, term, scale, keep)
     rewrite.replace_statement(layout.backward, *_scale_gradients(draft, layout, late, keep))
     _clear_gradients_in_time(rewrite, layout, term.total)
@@ -151,12 +155,12 @@ def _require_each_term_once(program: Program, layout: _Layout, keep: Keep, term:
     values = record.values[term.expression]
     if not all(it.graph or (it.place and it.place.no_grad) for value in values for it in value.objects):
         raise CannotRewrite("a term may be a constant, which has no backward pass")
-    terms = {it.origin or it for it in values}
+    terms = {value.origin or value for value in values}
     # Anything that joins the sum by another statement, or that it starts from, would lose its gradient.
     rest = upstream(backward.roots, lambda it: it.graph and (it.origin or it) not in terms)
     if any(it.op in ("forward", "leaf") for it in rest):
         raise CannotRewrite("the sum has other terms")
-    others = [it for it in layout.loop.body if it is not layout.window]
+    others = [statement for statement in layout.loop.body if statement is not layout.window]
     accumulator = next(it for it in walk(layout.keep) if isinstance(it, ast.expr) and ast.unparse(it) == term.total)
 
     def is_elsewhere_in_loop(place: Place) -> bool:
@@ -165,7 +169,7 @@ def _require_each_term_once(program: Program, layout: _Layout, keep: Keep, term:
     if changed := next(changes_to(program, keep.place.scope, accumulator, is_elsewhere_in_loop), None):
         raise CannotRewrite(f"{line_of(changed)} changes the sum too")
     writes = (it for it in program.effects.of(layout.between) if it.kind == "write" and it.node not in layout.between)
-    if write := next((it for it in writes if any(freeze(target).graph for target in it.targets)), None):
+    if write := next((write for write in writes if any(freeze(target).graph for target in write.targets)), None):
         raise CannotRewrite(f"{line_of(write.place, write.node)} changes the terms before backward")
     lists = (it for call in record.calls if call.node is keep.node and call.receiver for it in call.receiver.objects)
     if term.is_list and not all(it.node and ast.unparse(it.node) in ("[]", "list()") for it in lists):
@@ -176,10 +180,12 @@ def _factors(program: Program, layout: _Layout, term: Term) -> tuple[Factor, ...
     """The numbers by which the sum is scaled on its way to backward. Raises unless that is all that happens to it."""
 
     def is_number(node: ast.expr) -> bool:
-        is_pure = all(it.kind == "callback" for it in program.record.effects if it.node in nodes_of(ast.Call, node))
+        is_pure = all(
+            effect.kind == "callback" for effect in program.record.effects if effect.node in nodes_of(ast.Call, node)
+        )
         return is_pure and not any(freeze(value).graph for value in program.record.values[node])
 
-    sums = Sums(term, is_number, {it.name for it in program.record.functions if not it.owner})
+    sums = Sums(term, is_number, {function.name for function in program.record.functions if not function.owner})
     match layout.backward:
         case ast.Expr(ast.Call(ast.Attribute(loss, "backward"), [], [])) if found := sums.after(layout.between, loss):
             return found.factors
@@ -192,7 +198,9 @@ def _scale_gradients(draft: Draft, layout: _Layout, late: list[Factor], keep: Ke
         return []
     record = draft.program.record
     owners = filter(None, (method_statement(it, "step") for it in layout.after))
-    optimizers = [it for it in owners if not any(_is_scheduler(x.maker) for v in record.values[it] for x in v.objects)]
+    optimizers = [
+        owner for owner in owners if not any(_is_scheduler(x.maker) for v in record.values[owner] for x in v.objects)
+    ]
     earlier = record.effects[
         : min(it.after for it in record.stores[keep.node] if it.place and it.place.top.code is keep.place.top.code)
     ]

@@ -70,7 +70,7 @@ def _wrap(rewrite: Rewrite, call: ast.Call, assigned: set[str]) -> None:
     opening, closing = rewrite.parentheses(call)
     after_opening = (opening[0], opening[1] + 1)
     arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
-    if not arguments or any(isinstance(it, ast.GeneratorExp) for it in arguments):
+    if not arguments or any(isinstance(argument, ast.GeneratorExp) for argument in arguments):
         raise CannotRewrite("the call has no arguments to pass on")
     last = rewrite.end(max(arguments, key=rewrite.end))
     has_comma = rewrite.has_comma(last, closing)
@@ -80,7 +80,7 @@ def _wrap(rewrite: Rewrite, call: ast.Call, assigned: set[str]) -> None:
         rewrite.insert(closing, f"{'' if has_comma else ','} {_REENTRANT}")
         return
     # Keywords go in a dict: checkpointing looks only at positional arguments to find the random state to replay.
-    if any(isinstance(it, ast.Starred) for it in call.args):
+    if any(isinstance(argument, ast.Starred) for argument in call.args):
         raise CannotRewrite("the number of arguments is not known")
     names = [rewrite.fresh_name("x") for _ in call.args]
     inputs, callee = rewrite.fresh_name("inputs"), rewrite.text(call.func)

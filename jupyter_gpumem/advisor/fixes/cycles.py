@@ -15,9 +15,9 @@ from jupyter_gpumem.advisor.source.syntax import PATHS, assigned_in, first_targe
 def collect_in_loop(draft: Draft, kind: str) -> Place:
     """After the statement that makes the next object of that class, or calls that function. Gives its place."""
     record = draft.program.record
-    made = [it.latest.place for it in record.classes if it.node.name == kind and it.latest and it.latest.node]
+    made = [cls.latest.place for cls in record.classes if cls.node.name == kind and cls.latest and cls.latest.node]
     made += [it.caller for it in record.scopes.get(kind.removesuffix("()"), [])[-1:] if it.caller]
-    made += [it.place for it in record.functions if f"{it.name}()" == kind][-1:]
+    made += [function.place for function in record.functions if f"{function.name}()" == kind][-1:]
     for place in filter(None, reversed(made)):
         loop = place.turns[-1].loop if place.turns and not place.scope.supposed else None
         if found := next((it for it in place.chain() if it.block is getattr(loop, "body", None)), None):

@@ -53,20 +53,26 @@ def detach_where_kept(draft: Draft, members: list[Member], name: str) -> list[in
         if member.keeps:
             detacher.cut(member)
     draft.conditions.append(graph_is_unused(draft.evidence, name, detacher.stores))
-    by_hooks = (it.trace for it in members if it.trace and any(keep.place.scope.supposed for keep in it.keeps))
+    by_hooks = (
+        member.trace for member in members if member.trace and any(keep.place.scope.supposed for keep in member.keeps)
+    )
     filled = [it for trace in by_hooks for it in thawed(trace.start)]
     draft.conditions.append(keeps_no_gradient(draft.evidence, name, detacher.tensors, filled))
     if detacher.copied:
         _require_no_later_write(draft.program, detacher.copied)
         draft.conditions.append(nothing_writes_to(draft.evidence, detacher.copied))
-    return [it.index for it in members if it.keeps]
+    return [member.index for member in members if member.keeps]
 
 
 def _require_no_later_write(program: Program, copied: list[tuple[Value, int]]) -> None:
     """As in `log.append(record); record["size"] = n`, where the stored copy would lack the new key."""
     for value, after in copied:
-        writes = (it for it in program.record.effects[after:] if it.kind == "write" and not it.place.scope.supposed)
-        if write := next((it for it in writes if not set(thawed(value)).isdisjoint(it.targets)), None):
+        writes = (
+            effect
+            for effect in program.record.effects[after:]
+            if effect.kind == "write" and not effect.place.scope.supposed
+        )
+        if write := next((write for write in writes if not set(thawed(value)).isdisjoint(write.targets)), None):
             raise CannotRewrite(f"it would store a copy, and {line_of(write.place, write.node)} changes the original")
 
 
@@ -113,7 +119,7 @@ class _Detacher:
             outer = place.scope.caller
             if not isinstance(call, ast.Call) or outer is None or not self._only_keeps(call, values):
                 continue
-            arguments = [it for it in arguments_of(call) if self._has_graph(it)]
+            arguments = [argument for argument in arguments_of(call) if self._has_graph(argument)]
             if arguments and all(map(self._always_has_graph, arguments)):
                 for argument in arguments:
                     self._cut(argument, outer, "tensor")
@@ -125,10 +131,12 @@ class _Detacher:
             return place is not None and call in place.scope.calls
 
         # If it picks a part of its argument, as in `outputs.loss`, the argument may be no tensor.
-        builds = any(is_inside(it.place) and (it.op == "forward" or type(it.node) in PATHS[1:]) for it in values)
+        builds = any(
+            is_inside(value.place) and (value.op == "forward" or type(value.node) in PATHS[1:]) for value in values
+        )
         trains = any(is_inside(it.place) for it in self._program.record.backwards)
         is_handed_on = any(it.graph and is_inside(it.place) for it in self._program.escaped)
-        looks = (it for it in self._program.record.effects if it.kind == "reads-grad")
+        looks = (effect for effect in self._program.record.effects if effect.kind == "reads-grad")
         reads_gradient = any(is_inside(it.place) for it in looks)
         return not (builds or trains or is_handed_on or reads_gradient) and not any(
             it.graph and is_inside(it.place) for it in self._program.trained
@@ -148,7 +156,7 @@ class _Detacher:
         ):
             parts = _parts_of(node)
             if item == "nested" and not all(
-                type(it) in (ast.Tuple, ast.List, ast.Dict) for it in parts if self._has_graph(it)
+                type(part) in (ast.Tuple, ast.List, ast.Dict) for part in parts if self._has_graph(part)
             ):
                 raise CannotRewrite("the items are objects of an unknown form")
         else:
@@ -166,7 +174,9 @@ class _Detacher:
         self.tensors.update(objects, (it for whole in objects for part in whole.members for it in part.objects))
         if item != "tensor" or self._call != ".detach()":
             stores = self._program.record.stores[self._keep.node]
-            self.copied += zip(self._program.record.values[node][::-1], (it.after for it in stores[::-1]), strict=False)
+            self.copied += zip(
+                self._program.record.values[node][::-1], (store.after for store in stores[::-1]), strict=False
+            )
         if item == "tensor" and self._always_has_graph(node):
             rewrite.call_method(node, self._call)
             return
@@ -222,7 +232,7 @@ def _is_plain_leaf(value: Value) -> bool:
 def _parts_of(node: ast.expr) -> list[ast.expr]:
     """The expressions whose values a literal, a comprehension or a record's constructor puts in."""
     match node:
-        case ast.Tuple() | ast.List() if not any(isinstance(it, ast.Starred) for it in node.elts):
+        case ast.Tuple() | ast.List() if not any(isinstance(element, ast.Starred) for element in node.elts):
             return node.elts
         case ast.Dict() if None not in node.keys:
             return node.values

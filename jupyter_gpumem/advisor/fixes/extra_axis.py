@@ -81,5 +81,5 @@ def _fails(evaluation: Evaluation, node: ast.expr, outcome: Outcome) -> bool:
     """Its result is unknown, though it works on an array: as for an axis that is not there."""
     owner = node.func if isinstance(node, ast.Call) else node
     children = (*ast.iter_child_nodes(node), *ast.iter_child_nodes(owner))
-    values = (evaluation.outcomes[it].value for it in children if it in evaluation.outcomes)
-    return outcome.value is None and any(isinstance(it, Array) and it.shape for it in values)
+    values = (evaluation.outcomes[child].value for child in children if child in evaluation.outcomes)
+    return outcome.value is None and any(isinstance(value, Array) and value.shape for value in values)

@@ -22,13 +22,13 @@ TABLES = {
 def changes_the_pass(function: Function) -> str | None:
     """The line on which the hook returns a new output or gradient, or writes to the one that it is given."""
     node = function.node
-    names = [it.arg for it in node.args.args if it.arg != "self"]
+    names = [argument.arg for argument in node.args.args if argument.arg != "self"]
     given = set(names[-2:] if len(names) > 2 else names[-1:])  # the tensors, which come after the module
     if isinstance(node, ast.Lambda):
         results = [] if isinstance(node.body, ast.Call) and root_name(node.body) not in given else [node.body]
     else:
-        results = [it.value for it in nodes_of(ast.Return, node) if it.value]
-    changes: list[ast.AST] = [it for it in results if ast.unparse(it) not in ("None", *given)]
+        results = [node.value for node in nodes_of(ast.Return, node) if node.value]
+    changes: list[ast.AST] = [result for result in results if ast.unparse(result) not in ("None", *given)]
     for part in walk(node):
         match part:
             case ast.AugAssign(target=written) | ast.Assign(targets=[ast.Subscript() | ast.Attribute() as written]):
@@ -51,7 +51,7 @@ def removal(evidence: Evidence, call: Call, function: Function) -> str | None:
     if not rivals and evidence.snapshot.hooks.keys() <= {function.name}:
         return f"{table}.clear()"
     hooks = (hook for it in rivals for argument in it.arguments[:1] for hook in argument.objects)
-    has_namesake = any(it.op == "function" and it.detail.name == function.name for it in hooks)
+    has_namesake = any(hook.op == "function" and hook.detail.name == function.name for hook in hooks)
     # A partial or a callable object has no name.
     is_named = all(it.op == "function" for it in call.arguments[0].objects)
     if has_namesake or not is_named:

@@ -46,6 +46,6 @@ def move_batches(draft: Draft, batches: Batches, move: str) -> None:
     for loop, target in batches.loops:
         rewrite = draft.at(place_of(draft.evidence, loop))
         batch = rewrite.text(target)
-        moves = (it for it in nodes_of(ast.Call, loop.body[:2]) if is_call_of(it, "cuda", "to"))
+        moves = (node for node in nodes_of(ast.Call, loop.body[:2]) if is_call_of(node, "cuda", "to"))
         if not any(ast.unparse(it.func).startswith(f"{batch}.") for it in moves):
             rewrite.insert_before(loop.body[0], f"{batch} = {batch}{move}")

@@ -49,7 +49,7 @@ def switch_off_gradients(draft: Draft, members: list[Member], name: str) -> None
             if not forwards:
                 raise
     regions = regions or [_region(evidence, [place]) for place in forwards]
-    computed = computed_by(evidence, {it for _, statements in regions for it in statements})
+    computed = computed_by(evidence, {statement for _, statements in regions for statement in statements})
     draft.conditions.append(graph_is_unused(evidence, name, computed))
     for place, statements in {region[1][0]: region for region in regions}.values():
         draft.need(place, "torch")

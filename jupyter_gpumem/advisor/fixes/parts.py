@@ -69,13 +69,15 @@ def _find_call(evidence: Evidence, step: Step) -> _Call:
     _require_one_use(evidence, step, stop, node, statement)
     axis = slice(step.axis, step.axis + 1)
     rows = {at: array for at, array in found.operands if array.shape[axis] == (step.batch,)}
-    records = [it.value for it in node.keywords if it.arg is None]
+    records = [keyword.value for keyword in node.keywords if keyword.arg is None]
     seen = evidence.facts.outermost.inputs if evidence.facts.outermost else ()
     has_only_rows = bool(seen) and all(array.shape[:1] == (step.batch,) for array in seen)
     is_rebound = statement is not stop.statement and not assigned_in(statement).isdisjoint(names_in(node))
     if not (rows or records) or (records and not has_only_rows) or is_rebound:
         raise CannotRewrite("the source does not show the model's inputs")
-    for other in (it for it in (*node.args, *(it.value for it in node.keywords)) if it not in (*rows, *records)):
+    for other in (
+        it for it in (*node.args, *(keyword.value for keyword in node.keywords)) if it not in (*rows, *records)
+    ):
         if not isinstance(other, ast.Constant) and not isinstance(stop.variables.get(ast.unparse(other)), (Array, int)):
             raise CannotRewrite(f"`{ast.unparse(other)}` may have an entry for each row too")
     place = _place_that_trains(evidence, node) if step.trains else place_of(evidence, statement)
@@ -109,7 +111,7 @@ def _require_one_use(evidence: Evidence, step: Step, stop: Stop, call: ast.Call,
 
 def _one_tensor_of(call: ast.expr, statement: ast.stmt) -> ast.expr:
     """Such as `model(x).last_hidden_state[:, 0]`: the call, with the fields and whole columns that are taken of it."""
-    methods = {it.func for it in nodes_of(ast.Call, statement)}
+    methods = {node.func for node in nodes_of(ast.Call, statement)}
     for node in nodes_of(ast.expr, statement):
         match node:
             case ast.Attribute(owner, name) if owner is call and node not in methods and name not in ("shape", "T"):
@@ -174,7 +176,7 @@ def _join_parts(rewrite: Rewrite, call: _Call, size: int, axis: int, result_axis
     rewrite.insert(rewrite.start(call.taken), "torch.cat([")
     if checkpoint:
         opening, closing = rewrite.parentheses(call.node)
-        last = max(rewrite.end(it) for it in (*call.node.args, *(it.value for it in call.node.keywords)))
+        last = max(rewrite.end(it) for it in (*call.node.args, *(keyword.value for keyword in call.node.keywords)))
         rewrite.insert(rewrite.start(call.node), f"{checkpoint}(")
         rewrite.replace(opening, (opening[0], opening[1] + 1), ", ")
         rewrite.insert(closing, " use_reentrant=False" if rewrite.has_comma(last, closing) else ", use_reentrant=False")

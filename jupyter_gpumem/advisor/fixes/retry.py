@@ -50,7 +50,7 @@ def retry(
     cells, code = _cells_and_code(replay)
     rerun = (*cells, failed.execution_count)
     remarks = list(replay.remarks)
-    if earlier := [f"[{it.execution_count}]" for it in fix.edits if it.execution_count not in rerun]:
+    if earlier := [f"[{edit.execution_count}]" for edit in fix.edits if edit.execution_count not in rerun]:
         remarks.insert(0, f"Cell {' and '.join(earlier)} need not run again as a whole.")
     free, lost = freeing_models(evidence, replay.release)
     only_runs_again = not (release or first or cells or code or fix.diff or lost)
@@ -80,20 +80,22 @@ def freeing_models(evidence: Evidence, release: Collection[str]) -> tuple[str, s
     """The command, and a sentence on what it loses. Without `--all` it would keep a model that is in the way."""
     snapshot, device = evidence.snapshot, evidence.failed_device
     limit = evidence.memory[device].limit if device else None
-    in_error = sum(it.bytes for it in snapshot.sole_models if it.root.kind == "traceback")
-    models = [it for it in snapshot.holdings if it.is_model and not it.root.is_pin]
-    is_released = bool({it.identity for it in models} - {it.identity for it in models if it.root.name not in release})
+    in_error = sum(model.bytes for model in snapshot.sole_models if model.root.kind == "traceback")
+    models = [holding for holding in snapshot.holdings if holding.is_model and not holding.root.is_pin]
+    is_released = bool(
+        {model.identity for model in models} - {model.identity for model in models if model.root.name not in release}
+    )
     is_in_the_way = limit is not None and in_error > _SLIGHT_SHARE * limit
     if not (is_released or is_in_the_way):
         return FREE, ""
-    lost = [it.named for it in snapshot.sole_models]
+    lost = [model.named for model in snapshot.sole_models]
     return f"{FREE} --all", f"`--all` drops {listed(lost)}, of which there is no other copy." * bool(lost)
 
 
 def _is_before_first_step(evidence: Evidence) -> bool:
     """Every optimizer is one that keeps state, and none has any."""
     snapshot = evidence.snapshot
-    keeps_state = bool(snapshot.optimizers) and all("Adam" in it for it in snapshot.optimizers)
+    keeps_state = bool(snapshot.optimizers) and all("Adam" in optimizer for optimizer in snapshot.optimizers)
     return keeps_state and not snapshot.truncated and not any(it.optimizer for it in snapshot.breakdown.values())
 
 
@@ -101,7 +103,11 @@ def _what_starts_over(evidence: Evidence, failed: Code, release: Sequence[str]) 
     effects = evidence.program.effects.of_cells([failed])
     if not first_of(effects, "step", "outside") or _is_before_first_step(evidence):
         return what_is_drawn_anew(evidence, failed)
-    models = {it.path for it in evidence.snapshot.holdings if it.weight_bytes and (it.is_model or it.length)}
+    models = {
+        holding.path
+        for holding in evidence.snapshot.holdings
+        if holding.weight_bytes and (holding.is_model or holding.length)
+    }
     trained = [name for name in release if name in models]
     if trained and first_of(effects, "step"):
         lost = f"That loses what {quoted(trained)} may have learned so far, so first save what you need."

@@ -94,7 +94,7 @@ def _write_at(draft: Draft, link: Link, number: int) -> None:
         pattern = rf"((?<![\w-]){re.escape(link.flag)}[=\s]*)\d+"
         replace_node(rewrite, node, re.sub(pattern, rf"\g<1>{number}", rewrite.text(node), count=1))
     elif link.keyword and isinstance(node, ast.Call):
-        spread = [it.value for it in node.keywords if it.arg is None]
+        spread = [keyword.value for keyword in node.keywords if keyword.arg is None]
         if spread:  # it may have that key already
             rewrite.surround(spread[-1], "{**", f', "{link.keyword}": {number}}}')
         else:
@@ -129,7 +129,7 @@ def _same_reads(draft: Draft, read: Site) -> Iterator[Site]:
     for node, places in record.values_at.items():
         if isinstance(node, (*PATHS, ast.Call)) and not isinstance(getattr(node, "ctx", None), ast.Store):
             sites = (Site(node, place) for place in places)
-            site = next((it for it in sites if path_of(record, it) == path), None)
+            site = next((site for site in sites if path_of(record, site) == path), None)
             # Before Python 3.12, what stands in an f-string has no true position.
             if site and node not in nodes_of(ast.expr, nodes_of(ast.JoinedStr, site.place.stmt)):
                 yield site

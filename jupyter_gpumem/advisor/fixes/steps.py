@@ -30,7 +30,7 @@ def with_steps(
     """
     sharers = sharers_of(evidence, holders)
     holdings = sharers.leaked
-    names = dict.fromkeys(it.root.name for it in holdings if it.root.kind == "global")
+    names = dict.fromkeys(holding.root.name for holding in holdings if holding.root.kind == "global")
     wanted = _in_order([*cells, *(it for name in names for it in evidence.program.makers_of(name))])
     obstacle, remarks = against_rerun(evidence, wanted), []
     rerun = _still_safe(evidence, _in_order(cells)) if obstacle else wanted
@@ -42,15 +42,19 @@ def with_steps(
             f"The edit counts from the next time that you run cell {' and '.join(skipped)}."
             f" Do not run it again just for this: {obstacle}."
         )
-    precious = {it.root.name for it in evidence.snapshot.holdings if it.weight_bytes or it.is_model}
+    precious = {holding.root.name for holding in evidence.snapshot.holdings if holding.weight_bytes or holding.is_model}
     remade = [it for it in sharers.spared if is_made_again(evidence, it[0].root.name, rerun)]
     names.update(dict.fromkeys(holding.root.name for holding, _ in remade))
-    release = [it for it in names if it not in precious and is_made_again(evidence, it, rerun)]
-    mixed = {it.path: place for it in holdings if (place := unrelated_item(evidence, it))}
+    release = [name for name in names if name not in precious and is_made_again(evidence, name, rerun)]
+    mixed = {holding.path: place for holding in holdings if (place := unrelated_item(evidence, holding))}
     # Deleting it loses nothing if the cell that added the other tensor runs again too.
     lost = [path for path, place in mixed.items() if place.top.code not in rerun]
     release = [name for name in release if not any(is_within(path, name) for path in lost)]
-    kept = [it for it in holdings if it.root.kind in ("global", "module") and it.root.name not in release]
+    kept = [
+        holding
+        for holding in holdings
+        if holding.root.kind in ("global", "module") and holding.root.name not in release
+    ]
     remarks += [_why_it_is_left(it.path, mixed[it.path]) for it in kept if it.path in mixed]
     kept = [it for it in kept if it.path not in mixed]
     commands: list[str] = []
@@ -58,17 +62,17 @@ def with_steps(
         commands += _detach(evidence, kept)
     elif kept:
         commands += in_place
-    if any(it.root.is_pin for it in holdings):
+    if any(holding.root.is_pin for holding in holdings):
         commands.append(FREE)
     loses_nothing = not remarks and not fix.diff and (FREE not in commands or can_free(evidence, holdings))
     if any(place.top.code in cells for place in mixed.values()):  # the edit may take that tensor's graph too
         loses_nothing = False
-    evidence.trials.note(fix, first=tuple(it for it in commands if it != FREE), release=tuple(release))
+    evidence.trials.note(fix, first=tuple(command for command in commands if command != FREE), release=tuple(release))
     return replace(
         fix,
         run="\n".join(commands) or None,
         release=tuple(release),
-        rerun=tuple(it.execution_count for it in rerun if it.execution_count),
+        rerun=tuple(count.execution_count for count in rerun if count.execution_count),
         remark=" ".join(filter(None, [*remarks, _what_stays([it for it in sharers.spared if it not in remade])])),
         is_lossless=bool(rerun) and loses_nothing,
     )
@@ -94,7 +98,9 @@ def _what_stays(spared: list[tuple[Holding, int]]) -> str:
 
 def can_free(evidence: Evidence, unwanted: Collection[Holding] = ()) -> bool:
     """Whether `%gpumem free` drops nothing of value: no other large result, and nothing that a cell reads."""
-    cached = (it for it in evidence.snapshot.holdings if it.root.kind == "output" and it not in unwanted)
+    cached = (
+        holding for holding in evidence.snapshot.holdings if holding.root.kind == "output" and holding not in unwanted
+    )
     return all(it.owned_bytes < MIB for it in cached) and bool(no_cell_reads_the_cache(evidence).holds)
 
 
@@ -106,16 +112,16 @@ def freeing(evidence: Evidence, holders: Collection[int]) -> str | None:
 
 def _detach(evidence: Evidence, holdings: list[Holding]) -> list[str]:
     """A dict is named as a whole only if it has no other graphs."""
-    others = [it.path for it in evidence.snapshot.holdings if it.graph and it not in holdings]
+    others = [holding.path for holding in evidence.snapshot.holdings if holding.graph and holding not in holdings]
     paths = []
-    for holding in (it for it in holdings if it.graph):
+    for holding in (holding for holding in holdings if holding.graph):
         whole = path_text(holding.root, takewhile(lambda step: step.is_attribute, holding.steps))
         paths.append(holding.path if any(is_within(it, whole) for it in others) else whole)
     return [f"%gpumem detach {' '.join(dict.fromkeys(paths))}"] if paths else []
 
 
 def _in_order(cells: Collection[Code]) -> list[Code]:
-    return sorted({it for it in cells if it.execution_count}, key=lambda it: it.execution_count or 0)
+    return sorted({cell for cell in cells if cell.execution_count}, key=lambda it: it.execution_count or 0)
 
 
 def _still_safe(evidence: Evidence, cells: list[Code]) -> list[Code]:
@@ -126,7 +132,7 @@ def _still_safe(evidence: Evidence, cells: list[Code]) -> list[Code]:
 
 def is_made_again(evidence: Evidence, name: str, cells: list[Code]) -> bool:
     record = evidence.program.record
-    reads = (record.reads.get(it, {}).get(name) for it in cells)
+    reads = (record.reads.get(cell, {}).get(name) for cell in cells)
     now = record.notebook.history.get(name, [])[-1:]
     return bool(now) and all(is_made_by(it, cells) for it in (*now, *reads) if it)
 
@@ -137,7 +143,7 @@ def failed_cell(evidence: Evidence) -> Code | None:
     if snapshot.failure is None or not snapshot.stack:
         return None
     count = snapshot.stack[0].code.execution_count
-    return next((it for it in evidence.program.record.reads if it.execution_count == count), None)
+    return next((read for read in evidence.program.record.reads if read.execution_count == count), None)
 
 
 def what_is_repeated(evidence: Evidence, cell: Code) -> str:
@@ -151,7 +157,7 @@ def what_is_repeated(evidence: Evidence, cell: Code) -> str:
 
 def what_is_drawn_anew(evidence: Evidence, cell: Code) -> str:
     """A sentence on the user's own generators, which a second try of the cell does not wind back."""
-    names = [f"`{it}`" for it in advanced_generators(evidence, cell)]
+    names = [f"`{generator}`" for generator in advanced_generators(evidence, cell)]
     if not names:
         return ""
     return (

@@ -39,7 +39,7 @@ def move_tape_into_loop(draft: Draft, opened: Place) -> None:
         raise CannotRewrite("the tape is not made in its `with` statement")
     variables = {**opened.scope.top.variables, **opened.scope.variables}
     learned = {name for name, value in variables.items() if freeze(value).graph}
-    own = {it.name for it in draft.program.record.functions if not it.owner}
+    own = {function.name for function in draft.program.record.functions if not function.owner}
     source = _rewritten(opened.code, opened.stmt.lineno, tape.id, learned, own)
     lines = split_lines(opened.code.text)
     end = len(lines), len(lines[-1].rstrip("\r\n"))
@@ -54,7 +54,7 @@ def _rewritten(code: Code, line: int, tape: str, learned: Collection[str], own: 
     code = _with_plain_loop(code, line)
     rewrite = Rewrite(code)
     block, siblings = _find(code, line)
-    loop = next((it for it in block.body if isinstance(it, (ast.For, ast.While))), None)
+    loop = next((statement for statement in block.body if isinstance(statement, (ast.For, ast.While))), None)
     if loop is None or loop.orelse or len(block.items) > 1 or block.body[0].lineno == block.lineno:
         raise CannotRewrite("the tape does not hold one plain loop")
     at = block.body.index(loop)
@@ -66,7 +66,7 @@ def _rewritten(code: Code, line: int, tape: str, learned: Collection[str], own: 
     sources, factor = call.args[1], _text_of(result.factors)
     _check_sources(sources, siblings)
     if assigned_in([loop, *between]) & names_in(sources) or assigned_in(between) & names_in(
-        [it.number for it in result.factors]
+        [factor.number for factor in result.factors]
     ):
         raise CannotRewrite("a name changes between the loop and the gradient")
 
@@ -128,7 +128,7 @@ def _find(code: Code, line: int) -> tuple[ast.With, list[ast.stmt]]:
 def _with_plain_loop(code: Code, line: int) -> Code:
     """A comprehension on the tape becomes a loop that fills a list."""
     block = _find(code, line)[0]
-    first = next((it for it in block.body if not _is_a_start(it)), None)
+    first = next((statement for statement in block.body if not _is_a_start(statement)), None)
     if not isinstance(first, ast.Assign):
         return code
     found = [it for it in ast.walk(first) if isinstance(it, (ast.ListComp, ast.GeneratorExp))]
@@ -153,10 +153,10 @@ def _is_a_start(statement: ast.stmt) -> bool:
         return False
     values = statement.value.elts if isinstance(statement.value, ast.Tuple) else [statement.value]
     return all(
-        isinstance(it, ast.Constant)
-        or (isinstance(it, ast.List) and not it.elts)
-        or (is_call_of(it, *_MAKES_A_START) and len(nodes_of(ast.Call, it)) == 1)
-        for it in values
+        isinstance(value, ast.Constant)
+        or (isinstance(value, ast.List) and not value.elts)
+        or (is_call_of(value, *_MAKES_A_START) and len(nodes_of(ast.Call, value)) == 1)
+        for value in values
     )
 
 
@@ -188,12 +188,16 @@ def _summed_term(
     for step in loop.body:
         if (term := term_of(step)) is None or not term.total.isidentifier() or not isinstance(root, ast.Name):
             continue
-        others = [it for it in loop.body if it is not step and (assigned_in(it) or f"{term.total}." in ast.unparse(it))]
+        others = [
+            statement
+            for statement in loop.body
+            if statement is not step and (assigned_in(statement) or f"{term.total}." in ast.unparse(statement))
+        ]
         if term.total not in names_in(others) and (total := Sums(term, is_number, own).after(after, root)):
             return step, term, total
     raise CannotRewrite("the loss is not a plain sum of the steps' terms")
 
 
 def _text_of(factors: tuple[Factor, ...]) -> str:
-    numbers = ((it.sign, ast.unparse(it.number)) for it in factors)
+    numbers = ((factor.sign, ast.unparse(factor.number)) for factor in factors)
     return "".join(f" {sign} ({number})" if " " in number else f" {sign} {number}" for sign, number in numbers)

@@ -72,7 +72,7 @@ def detach_at_edge(
             break
     else:
         raise CannotRewrite("the state is stored outside the step")
-    last = max((it for it in lines if it), key=lambda it: it.lineno)
+    last = max((line for line in lines if line), key=lambda it: it.lineno)
     others = draft.program.backwards_in(turn.loop) if turn else [backward]
     later = [it.stmt for other in others for it in other.place.chain() if it.block is anchor.block]
     last = max([last, *later], key=lambda it: it.lineno)
@@ -137,9 +137,11 @@ def _owner(scope: Scope, attribute: Step, store: Value) -> str | None:
 
 
 def _detached(draft: Draft, path: str, state: Carried, anchor: Place, detach: str) -> str:
-    holdings = [it for it in draft.evidence.snapshot.holdings if it.graph]  # they tell what form each state has
-    holding = next((it for it in holdings if Carried.name_of(it) == state.name), None)
-    holding = holding or next((it for it in holdings if _is_returned(it, state, draft.program)), None)
+    holdings = [
+        holding for holding in draft.evidence.snapshot.holdings if holding.graph
+    ]  # they tell what form each state has
+    holding = next((holding for holding in holdings if Carried.name_of(holding) == state.name), None)
+    holding = holding or next((holding for holding in holdings if _is_returned(holding, state, draft.program)), None)
     item = holding.graph.item if holding and holding.graph else None
     if holding is None and not state.siblings:
         raise CannotRewrite("the container is of an unknown form")

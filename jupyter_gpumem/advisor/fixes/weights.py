@@ -26,7 +26,9 @@ def load_in_half(draft: Draft, dtype: str, model: Model) -> list[str]:
     evidence = draft.evidence
     stop = next(reversed(stops(evidence)), None) if evidence.facts.phase == "loading" else None
     calls = nodes_of(ast.Call, stop.statement) if stop else []
-    move = next((it for it in calls if is_call_of(it, "cuda", "to") and isinstance(it.func, ast.Attribute)), None)
+    move = next(
+        (call for call in calls if is_call_of(call, "cuda", "to") and isinstance(call.func, ast.Attribute)), None
+    )
     loads = any(map(loads_a_model, calls))
     if stop and move and not loads:
         moved = getattr(move.func, "value", move)
@@ -51,7 +53,7 @@ def fuse_optimizer(draft: Draft, step: Step) -> None:
         transformers.set_training_arguments(draft, optim='"adamw_torch_fused"')
         return
     call = _optimizer_call(draft, step)
-    if any(it.arg == "foreach" for it in call.node.keywords):
+    if any(keyword.arg == "foreach" for keyword in call.node.keywords):
         remove_keyword(draft.at(call.place), call.node, "foreach")
     set_keyword(draft.at(call.place), call.node, "fused", "True")
 
@@ -61,12 +63,12 @@ def use_adafactor(draft: Draft, step: Step) -> None:
         transformers.set_training_arguments(draft, optim='"adafactor"')
         return
     call = _optimizer_call(draft, step)
-    if len(call.node.args) > 2 or any(it.arg is None for it in call.node.keywords):
+    if len(call.node.args) > 2 or any(keyword.arg is None for keyword in call.node.keywords):
         raise CannotRewrite("the optimizer has arguments that Adafactor may not take")
     draft.need(call.place, "torch")
     rewrite = draft.at(call.place)
     replace_node(rewrite, call.node.func, "torch.optim.Adafactor")
-    for name in (it.arg for it in call.node.keywords if it.arg and it.arg not in _ADAFACTOR_TAKES):
+    for name in (keyword.arg for keyword in call.node.keywords if keyword.arg and keyword.arg not in _ADAFACTOR_TAKES):
         remove_keyword(rewrite, call.node, name)
 
 
@@ -99,7 +101,7 @@ def train_adapter(draft: Draft, step: Step, dtype: str) -> list[str]:
 def _is_made_by_trainer(draft: Draft, step: Step) -> bool:
     if step.trainer is None or step.trainer.library != "transformers":
         return False
-    return not any(it.arg == "optimizers" for it in transformers.trainer_call(draft.evidence).node.keywords)
+    return not any(keyword.arg == "optimizers" for keyword in transformers.trainer_call(draft.evidence).node.keywords)
 
 
 def _optimizer_call(draft: Draft, step: Step) -> Call:

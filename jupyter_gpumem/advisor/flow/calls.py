@@ -34,7 +34,7 @@ class Calls(Libraries):
                 target = (self.container if callee.attr in CHANGES_RECEIVER else self.evaluate)(callee.value)
             case _:
                 target = self.evaluate(callee)
-        arguments = [it for written in node.args for it in self._arguments(written)]
+        arguments = [argument for written in node.args for argument in self._arguments(written)]
         keywords: Keywords = {key: it for written in node.keywords for key, it in self._keywords(written).items()}
         if isinstance(callee, ast.Attribute):
             return self.call_method(target, callee.attr, node, arguments, keywords)
@@ -124,7 +124,7 @@ class Calls(Libraries):
 
     def _construct(self, cls: Class, node: ast.Call, arguments: list[Value], keywords: Keywords) -> Value:
         has_methods = any(it.objects[0].op == "function" for it in cls.variables.values())
-        fields = [ast.unparse(it.target) for it in cls.node.body if isinstance(it, ast.AnnAssign)]
+        fields = [ast.unparse(statement.target) for statement in cls.node.body if isinstance(statement, ast.AnnAssign)]
         named = {Step(True, key): it for key, it in (*zip(fields, arguments, strict=False), *keywords.items()) if key}
         if fields and not has_methods:  # a dataclass or a named tuple, which is a record of its arguments
             return self.make("box", node, slots=named)
@@ -226,8 +226,12 @@ def _is_written_out(value: Value) -> bool:
 
 def _special(cls: Class) -> frozenset[ast.AST]:
     """The methods that Python or torch calls without their name being written."""
-    names = (it for it in cls.variables if it in _ENTRIES or (it.endswith("__") and it != "__init__"))
-    return carried(cls.variables[it] for it in names).union(*map(_special, cls.bases))
+    names = (
+        variable
+        for variable in cls.variables
+        if variable in _ENTRIES or (variable.endswith("__") and variable != "__init__")
+    )
+    return carried(cls.variables[name] for name in names).union(*map(_special, cls.bases))
 
 
 def _defines(target: Value, name: str) -> bool:

@@ -70,7 +70,7 @@ class Effects:
 
     def since(self, values: Iterable[Value]) -> list[Effect]:
         """Those that came after the first of the values was made."""
-        later = self.all[min((it.after for it in values), default=len(self.all)) :]
+        later = self.all[min((value.after for value in values), default=len(self.all)) :]
         return self.with_callbacks(it for it in later if not it.place.scope.supposed)
 
     def of_cells(self, cells: Collection[Code]) -> list[Effect]:
@@ -99,4 +99,4 @@ def running_code(place: Place) -> Iterator[ast.AST]:
 
 
 def first_of(effects: Iterable[Effect], *kinds: Kind) -> Effect | None:
-    return next((it for it in effects if it.kind in kinds), None)
+    return next((effect for effect in effects if effect.kind in kinds), None)

@@ -68,8 +68,8 @@ class Expressions(Machine, ABC):
             case ast.Subscript():
                 return self.item(self.evaluate(node.value), self.key(node.slice), node)
             case ast.List() | ast.Tuple() | ast.Set():
-                values = [self.evaluate(it) for it in node.elts]
-                spread = any(isinstance(it, ast.Starred) for it in node.elts)
+                values = [self.evaluate(element) for element in node.elts]
+                spread = any(isinstance(element, ast.Starred) for element in node.elts)
                 return self.derive(node, values) if spread else self.box(node, values)
             case ast.Dict():
                 return self._mapping(node)
@@ -82,12 +82,16 @@ class Expressions(Machine, ABC):
                 arms = [arm for arm, when in ((node.body, True), (node.orelse, False)) if known in (None, when)]
                 return either(map(self.evaluate, arms))
             case ast.BoolOp():
-                values = [self.evaluate(it) for it in node.values]
+                values = [self.evaluate(value) for value in node.values]
                 self.use(either(values), node)
                 deciding = isinstance(node.op, ast.Or)
-                settled = next((it for it in values if truth(it) is deciding), None)
-                open_ones = [it for it in values if truth(it) is None]
-                return settled if settled and not any(it.graph for it in values) else either(open_ones or values[-1:])
+                settled = next((value for value in values if truth(value) is deciding), None)
+                open_ones = [value for value in values if truth(value) is None]
+                return (
+                    settled
+                    if settled and not any(value.graph for value in values)
+                    else either(open_ones or values[-1:])
+                )
             case ast.Compare():
                 return self._comparison(node)
             case ast.UnaryOp(op=ast.Not()):
@@ -144,7 +148,7 @@ class Expressions(Machine, ABC):
         options: list[Value | None] = []
         if name == "grad" and owner.objects[0].op != "import":
             self.note("reads-grad", node, (*owner.objects, owner))
-        elif name in vocabulary.GRAPH_ATTRIBUTES and not any(it.op == "leaf" for it in aliases(owner)):
+        elif name in vocabulary.GRAPH_ATTRIBUTES and not any(alias.op == "leaf" for alias in aliases(owner)):
             self.hand_on("grad-mode", node, [owner])
         for target in owner.objects:
             found = target.slots.get(Step(True, name))
@@ -178,7 +182,7 @@ class Expressions(Machine, ABC):
         if not field.graph or not all(it.op in ("data", "forward") for it in field.objects):
             return field
         ways = upstream([record, *record.objects[0].items], lambda it: it.op in ("store", "either"))
-        stores = [it for it in ways if it.had_graph and not it.graph and not _binds_name(it.node)]
+        stores = [way for way in ways if way.had_graph and not way.graph and not _binds_name(way.node)]
         return self.make("data", node, [field, *stores], graph=True) if stores else field
 
     def _class_attribute(self, target: Value, name: str, node: ast.AST) -> Value | None:
@@ -253,7 +257,7 @@ class Expressions(Machine, ABC):
             case ast.Starred():
                 self.assign(target.value, value, node, None)
             case ast.Tuple() | ast.List():
-                in_order = not any(isinstance(it, ast.Starred) for it in target.elts)
+                in_order = not any(isinstance(element, ast.Starred) for element in target.elts)
                 written = expression.elts if isinstance(expression, ast.Tuple) else []
                 for at, part in enumerate(target.elts):
                     found = self.item(value, Step(False, at) if in_order else None, target)
@@ -298,9 +302,9 @@ class Expressions(Machine, ABC):
         kept = node.value if isinstance(node, ast.DictComp) else node.elt
         if isinstance(node, ast.GeneratorExp):
             self.defer(box, node)
-        if any(it.is_async for it in node.generators):
+        if any(generator.is_async for generator in node.generators):
             self.note("awaits", node)
-        names = names_in([it.target for it in node.generators])
+        names = names_in([generator.target for generator in node.generators])
         shadowed = {name: (scope.variables.get(name), list(scope.history.get(name, ()))) for name in names}
         first = self.evaluate(node.generators[0].iter)
         for turn in self.turns(node):
@@ -359,5 +363,5 @@ def _is_flag(value: Value) -> bool:
 
 def _binds_name(node: ast.AST | None) -> bool:
     if isinstance(node, ast.Assign):
-        return not any(nodes_of(ast.Subscript, it) for it in node.targets)
+        return not any(nodes_of(ast.Subscript, target) for target in node.targets)
     return not isinstance(node, (ast.Call, ast.AugAssign, *COMPREHENSIONS))

@@ -42,9 +42,9 @@ def repeated_stores(values: Iterable[Value]) -> dict[Value, Keep]:
             groups[ast.unparse(store.node) if store.node else ""].append(store)
     found = {}
     for stores in groups.values():
-        places = [it.place for it in stores if it.place]
-        turns = [its for its in zip(*(it.turns for it in places), strict=False) if _are_of_one_loop(its)]
-        is_repeated = turns or len({it.top.code.execution_count for it in places}) > 1
+        places = [store.place for store in stores if store.place]
+        turns = [its for its in zip(*(place.turns for place in places), strict=False) if _are_of_one_loop(its)]
+        is_repeated = turns or len({place.top.code.execution_count for place in places}) > 1
         if is_repeated and (node := stores[0].node):
             found.update(dict.fromkeys(stores, Keep(tuple(stores), turns[-1][0] if turns else None, node, places[0])))
     return found
@@ -57,7 +57,7 @@ def _are_of_one_loop(turns: tuple[Turn, ...]) -> bool:
 def nearest_keeps(start: Value, values: list[Value], follow: Follow) -> list[Keep]:
     """The repeated stores that `start` reaches without going through another."""
     # A record that got its tensor only after it was stored is no keep. The line that gave it that tensor is.
-    repeated = repeated_stores([it for it in values if not it.graph or (it.origin or it).had_graph])
+    repeated = repeated_stores([value for value in values if not value.graph or (value.origin or value).had_graph])
     found: dict[Keep, None] = {}
 
     def enter(value: Value) -> bool:
@@ -79,5 +79,5 @@ def item_stores(value: Value, depth: int = 0) -> list[Value]:
         if target.op == "function" and not depth:  # a mutable default, or a closure's variable
             scope = target.detail.scope
             inner = [*target.detail.defaults.values(), *(scope.variables.values() if scope.function else ())]
-        found += [it for member in reversed(inner) for it in item_stores(member, depth + 1)]
+        found += [store for member in reversed(inner) for store in item_stores(member, depth + 1)]
     return list(dict.fromkeys(found))

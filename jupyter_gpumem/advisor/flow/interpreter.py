@@ -70,8 +70,8 @@ class Interpreter(Calls):
         if (parsed := parse(code.text)) is None:
             self._run_unread(code, scope)
             return
-        body = [it for it in parsed.tree.body if isinstance(it, only)]
-        ran = [it for it in body if code.stopped_at is None or it.lineno <= code.stopped_at]
+        body = [statement for statement in parsed.tree.body if isinstance(statement, only)]
+        ran = [statement for statement in body if code.stopped_at is None or statement.lineno <= code.stopped_at]
         for statement in ran:
             run = partial(self._run_contained, Place(code, statement, parsed.tree.body, None, scope))
             if is_past and code.stopped_at is not None and statement is ran[-1]:
@@ -102,18 +102,18 @@ class Interpreter(Calls):
             self._run(place.stmt)
         except RecursionError:
             self.place, names = place, nodes_of(ast.Name, place.stmt)
-            read = [self.look_up(it.id) for it in names if isinstance(it.ctx, ast.Load)]
+            read = [self.look_up(name.id) for name in names if isinstance(name.ctx, ast.Load)]
             self.hand_on("unknown" if nodes_of(ast.Call, place.stmt) else "returns", place.stmt, read)
-            for name in (it for it in names if isinstance(it.ctx, ast.Store)):
+            for name in (name for name in names if isinstance(name.ctx, ast.Store)):
                 self.assign(name, self.derive(place.stmt, read), place.stmt, None)
 
     def _suppose_calls(self, functions: Sequence[Function]) -> None:
         """A function that the source never calls is a hook, a callback or a training step: a library's loop runs it."""
         latest = {
-            it.node
-            if isinstance(it.node, ast.Lambda)
-            else (it.place.code.file, it.owner and it.owner.node.name, it.name): it
-            for it in functions
+            function.node
+            if isinstance(function.node, ast.Lambda)
+            else (function.place.code.file, function.owner and function.owner.node.name, function.name): function
+            for function in functions
         }
         # Last first: a function mostly comes after those that it calls, which are then entered with real arguments.
         for function in reversed(latest.values()):
@@ -160,8 +160,8 @@ class Interpreter(Calls):
         self.record.places[node] = self.place
         has_ended = self._run_by_kind(node)
         if node not in self._missed:
-            calls = (it for it in own_calls(node) if it not in self.ruled_out)
-            self._missed[node] = [it for it in calls if not self.record.values.get(it)]
+            calls = (call for call in own_calls(node) if call not in self.ruled_out)
+            self._missed[node] = [call for call in calls if not self.record.values.get(call)]
         for call in self._missed[node]:
             self.note("unknown", call)
         return has_ended
@@ -297,7 +297,7 @@ class Interpreter(Calls):
         written = [it for base in node.bases for it in self.evaluate(base).objects]
         bases = [it.detail for it in written if it.op == "class"]
         foreign = [it.detail for it in written if it.op == "import"]
-        is_model = any(it.is_model for it in bases) or any(
+        is_model = any(base.is_model for base in bases) or any(
             it.endswith(_MODEL_BASES) or vocabulary.makes_layer(it) for it in foreign
         )
         start, body, known = self.place, Scope(self.place.scope), len(self.record.functions)
@@ -305,7 +305,7 @@ class Interpreter(Calls):
         self.run_block(node.body, start.code, start)
         self.place = start
         cls = Class(node, body.variables, bases, is_model)
-        for method in (it for it in self.record.functions[known:] if it.scope is body):
+        for method in (function for function in self.record.functions[known:] if function.scope is body):
             method.owner, method.scope = cls, start.scope  # methods do not see the class's names
         self.record.classes.append(cls)
         for decorator in node.decorator_list:

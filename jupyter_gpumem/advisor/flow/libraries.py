@@ -103,7 +103,7 @@ class Libraries(Expressions):
             else:
                 # What it is, is not known. It may be an object of any class of the user's that has such a method.
                 methods = (
-                    it.variables.get(name) for it in self.record.classes if not target.maker and not target.graph
+                    cls.variables.get(name) for cls in self.record.classes if not target.maker and not target.graph
                 )
                 if code := carried([target, *given, *filter(None, methods)]):
                     self.hand_on("callback", node, [receiver, *given], code)
@@ -322,7 +322,7 @@ class Libraries(Expressions):
         if name in ("list", "tuple") and (source := arguments[0].objects[0]).op == "box":
             self.use(source, node)
             copy = self.make("box", node, slots=dict(source.slots), items=list(source.items))
-            copy.items += [it for other in arguments[0].objects[1:] for it in (other.members or [other])]
+            copy.items += [member for other in arguments[0].objects[1:] for member in (other.members or [other])]
             if source.detail == "generator":  # what it yields is stored for the first time here
                 self.record.collections.append(copy)
                 copy.items = [self.stored(self.element(source, node, turn), node, None) for turn in self.turns(node)]
@@ -354,5 +354,7 @@ class Libraries(Expressions):
 
 def _written(node: ast.Call, arguments: list[Value], at: int) -> ast.expr | None:
     """The expression of an argument, unless `*` or `partial` has supplied some."""
-    is_literal = len(node.args) == len(arguments) and not any(isinstance(it, ast.Starred) for it in node.args)
+    is_literal = len(node.args) == len(arguments) and not any(
+        isinstance(argument, ast.Starred) for argument in node.args
+    )
     return node.args[at] if is_literal and arguments else None

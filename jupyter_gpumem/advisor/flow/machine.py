@@ -102,7 +102,7 @@ class Machine:
             if store.op == "store" and store.place is not None:
                 is_shared = store.place.scope.function is None or (
                     isinstance(store.node, ast.Assign)
-                    and not all(isinstance(it, ast.Name) for it in store.node.targets)
+                    and not all(isinstance(target, ast.Name) for target in store.node.targets)
                 )
                 is_carried = any(it.number < turns.get(it.loop, 0) for it in store.place.turns)
                 if is_carried or (is_shared and store.after < self._last_unknown):
@@ -249,7 +249,7 @@ class Machine:
             else:
                 found = self.derive(node, [iterable])
                 found.is_model, found.item_of = source.is_model, None if source.is_model else source
-                options += [found, *(it for it in members if it.objects[0].op in ("instance", "box"))]
+                options += [found, *(member for member in members if member.objects[0].op in ("instance", "box"))]
         return either(options)
 
     def _go_through(self, iterable: Value, source: Value, node: ast.AST) -> None:
@@ -285,8 +285,8 @@ def generators_in(values: Iterable[Value]) -> tuple[Value, ...]:
 
 def records_in(values: Iterable[Value]) -> list[Value]:
     """The objects with attributes among the items of these containers. What is made from those may give them back."""
-    members = (it for value in values for container in value.objects for it in container.members)
-    return [it for it in members if any(x.op == "instance" or x.slots for x in it.objects)]
+    members = (member for value in values for container in value.objects for member in container.members)
+    return [member for member in members if any(x.op == "instance" or x.slots for x in member.objects)]
 
 
 def _shuffles(node: ast.AST | None) -> bool:

@@ -35,7 +35,7 @@ class Trace:
     @cached_property
     def distance(self) -> int:
         """How many stores lie between the holder and its first keep."""
-        stores = [it for it in self.values if it.op == "store"]
+        stores = [value for value in self.values if value.op == "store"]
         return next((at for at, it in enumerate(stores) if self.keeps and it.node is self.keeps[0].node), len(stores))
 
 
@@ -58,8 +58,8 @@ class Program:
     def effects(self) -> Effects:
         """As if each of the user's hooks were still in place, and each layer that a library got were in every model."""
         record = self.record
-        models = (it for it in record.classes if it.is_model and "forward" in it.variables)
-        layers = [(it, it.variables["forward"].objects[0].carries) for it in models]
+        models = (cls for cls in record.classes if cls.is_model and "forward" in cls.variables)
+        layers = [(model, model.variables["forward"].objects[0].carries) for model in models]
         # A class that no cell calls has objects all the same if they were loaded or copied.
         hidden = [code for it, code in layers if code <= record.handed or not it.latest or not it.latest.node]
         in_models = frozenset[ast.AST]().union(*hidden, *(code for _, code in record.hooks))
@@ -88,7 +88,7 @@ class Program:
     @cached_property
     def read_out(self) -> set[Value]:
         """The values from which the code takes plain numbers, such as a score or the predicted classes."""
-        calls = (it for it in self.record.calls if it.name.rpartition(".")[2] in vocabulary.READS_OUT)
+        calls = (call for call in self.record.calls if call.name.rpartition(".")[2] in vocabulary.READS_OUT)
         sources = [
             freeze(it) for call in calls if call.name != ".float" for it in (call.receiver, *call.arguments) if it
         ]
@@ -97,7 +97,7 @@ class Program:
     def makers_of(self, name: str) -> list[Code]:
         """The cell that last set a variable, and then the one that began it, which differs after `total += x`."""
         stores = self.record.notebook.history.get(name, [])
-        last = [*stores[-1:], *[it for it in stores if not isinstance(it.node, ast.AugAssign)][-1:]]
+        last = [*stores[-1:], *[store for store in stores if not isinstance(store.node, ast.AugAssign)][-1:]]
         return [it.place.top.code for it in last if it.place]
 
     def is_displayed(self, statement: ast.stmt, code: Code) -> bool:
@@ -118,14 +118,14 @@ class Program:
 
     def may_build_graph(self, values: Sequence[Value]) -> bool:
         """Whether a model, or code that the analysis cannot see into, had a part in `values`."""
-        foreign = {it.node for it in self.record.effects if it.kind in NOT_FOLLOWED}
-        foreign |= {it.node for it in self.record.calls if it.name.startswith(_MODEL_LIBRARIES)}
+        foreign = {effect.node for effect in self.record.effects if effect.kind in NOT_FOLLOWED}
+        foreign |= {call.node for call in self.record.calls if call.name.startswith(_MODEL_LIBRARIES)}
 
         def is_from_outside(value: Value) -> bool:
             """A name that no cell defines, or an argument of a function that only a library calls."""
             return value.op == "data" and (value.place is None or value.place.scope.supposed)
 
-        return any(it.graph or it.is_model or it.node in foreign or is_from_outside(it) for it in values)
+        return any(value.graph or value.is_model or value.node in foreign or is_from_outside(value) for value in values)
 
     def backward_of(self, values: Iterable[Value]) -> Backward | None:
         return next(filter(None, (self.trained.get(value.origin or value) for value in values)), None)
@@ -146,7 +146,7 @@ class Program:
         for start in map(freeze, self.candidates(holding, stack)):
             follow = partial(_keeps_graph, start) if graph_only else lambda _: True
             values = upstream([start], follow)
-            if any(it.op not in ("store", "either", "contents", "box") for it in values):
+            if any(value.op not in ("store", "either", "contents", "box") for value in values):
                 traces.append(Trace(start, values, nearest_keeps(start, values, follow), follow))
 
         def rank(trace: Trace) -> tuple[bool, ...]:
@@ -161,7 +161,9 @@ class Program:
         if root.kind == "temporary":
             built = [it for it in self.record.collections[::-1] if it.place and is_running(it.place, stack)][:8]
             return built or self.running_passes(stack)
-        found = [it for scope in self._scopes(holding, stack) for it in _bindings(scope.history.get(root.name, []))]
+        found = [
+            binding for scope in self._scopes(holding, stack) for binding in _bindings(scope.history.get(root.name, []))
+        ]
         for step in holding.steps:
             found = [inner for value in found for inner in _parts(value, step)]
         found += [Value("box", items=it.cleared) for value in found for it in value.objects if it.cleared]
@@ -175,9 +177,11 @@ class Program:
 
     def running_passes(self, stack: Sequence[Frame]) -> list[Value]:
         """The outermost call of a model that is under way, outside any loop."""
-        effects = (it for it in reversed(self.record.effects) if it.kind == "forward" and not it.place.turns)
-        calls = (it for it in effects if all(is_running(place, stack) for place in it.place.chain()))
-        found = next((it for it in calls if not it.place.scope.in_model and not it.place.scope.supposed), None)
+        effects = (
+            effect for effect in reversed(self.record.effects) if effect.kind == "forward" and not effect.place.turns
+        )
+        calls = (effect for effect in effects if all(is_running(place, stack) for place in effect.place.chain()))
+        found = next((call for call in calls if not call.place.scope.in_model and not call.place.scope.supposed), None)
         return self.record.values.get(found.node, [])[-1:] if found else []
 
     def _scopes(self, holding: Holding, stack: Sequence[Frame]) -> list[Scope]:
@@ -188,7 +192,11 @@ class Program:
             return [self.record.notebook]
         # Several functions may have this name and be running, as each layer's `forward` is.
         scopes = [it for it in self.record.scopes.get(root.function, []) if root.name in it.history]
-        running = [it for it in scopes if it.caller and all(is_running(place, stack) for place in it.caller.chain())]
+        running = [
+            scope
+            for scope in scopes
+            if scope.caller and all(is_running(place, stack) for place in scope.caller.chain())
+        ]
         return (running or scopes)[:-3:-1]
 
 

@@ -93,7 +93,7 @@ class Place:
         *_, top = chain = list(self.chain())
         stop, own = top.code.stopped_at, [it.stmt for it in chain if it.scope is top.scope]
         loops = (it for it in own if isinstance(it, (ast.For, ast.AsyncFor, ast.While)))
-        return stop is None or own[0].lineno <= stop or any(it.lineno <= stop for it in loops)
+        return stop is None or own[0].lineno <= stop or any(loop.lineno <= stop for loop in loops)
 
     @property
     def source(self) -> Code:
@@ -234,7 +234,7 @@ def _is_like_another(value: Value, classes: Collection[Class]) -> bool:
     """Such as one of many layers of one class. Unless it holds code of its own, the others show what it does."""
     parts = (it for part in value.slots.values() for it in part.objects)
     is_twin = value.op == "instance" and value.detail in classes
-    return is_twin and not any(it.carries or it.is_unseen for it in parts)
+    return is_twin and not any(part.carries or part.is_unseen for part in parts)
 
 
 def freeze(value: Value, done: dict[Value, Value] | None = None) -> Value:
@@ -251,7 +251,7 @@ def freeze(value: Value, done: dict[Value, Value] | None = None) -> Value:
                 value.op, value.place, value.node, inputs, graph, detail=value.detail, origin=value.origin or value
             )
         elif members := value.members:
-            inputs = (value, *(freeze(it, done) for it in members))
+            inputs = (value, *(freeze(member, done) for member in members))
             done[value] = Value("contents", inputs=inputs, graph=any(it.graph for it in inputs))
     return done[value]
 

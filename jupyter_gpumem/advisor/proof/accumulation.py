@@ -111,7 +111,7 @@ def _method(checker: Checker, model: Model, name: str) -> Method | None:
 
 def stretches_a_schedule(evidence: Evidence, step: Step) -> bool:
     """Whether accumulation would leave the user's schedule with more steps than the optimizer takes."""
-    return any(it.holds is False for it in _counted_batches(evidence, step, times=2))
+    return any(batch.holds is False for batch in _counted_batches(evidence, step, times=2))
 
 
 def _counted_batches(evidence: Evidence, step: Step, times: int) -> Iterator[Condition]:
@@ -132,7 +132,7 @@ def _counted_batches(evidence: Evidence, step: Step, times: int) -> Iterator[Con
             yield unless(_CLAIM, f"`limit_train_batches` on {line} counts batches")
     if setting:
         yield unless(_CLAIM, other_use(evidence, setting, None))
-        for function in (it for it in record.functions if it.name in _AFTER_EACH_BATCH):
+        for function in (function for function in record.functions if function.name in _AFTER_EACH_BATCH):
             yield unless(_CLAIM, f"`{function.name}` on {line_of(function.place)} then runs more often")
 
 

@@ -35,8 +35,8 @@ def offer(
 ) -> Fix:
     """A fix that says yes only if it has conditions and all hold. `refusal` is why it has no edit."""
     remark = f"No edit is offered, since {refusal}." if refusal else ""
-    failed = next((it for it in conditions if it.holds is False), None)
-    unmet = failed or next((it for it in conditions if it.holds is None), None)
+    failed = next((condition for condition in conditions if condition.holds is False), None)
+    unmet = failed or next((condition for condition in conditions if condition.holds is None), None)
     if unmet is None:
         reason = conditions[0].claim if conditions else ""
     else:
@@ -50,4 +50,10 @@ def suggest(
     title: str, *conditions: Condition, run: str | None = None, refusal: CannotRewrite | None = None, example: str = ""
 ) -> Fix:
     """For code that the user is to write. No check has seen that code, so it never says yes."""
-    return offer(title, *(it for it in conditions if not it.holds), run=run, refusal=refusal, example=example)
+    return offer(
+        title,
+        *(condition for condition in conditions if not condition.holds),
+        run=run,
+        refusal=refusal,
+        example=example,
+    )

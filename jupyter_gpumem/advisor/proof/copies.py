@@ -23,9 +23,13 @@ def nothing_writes_to(evidence: Evidence, copied: Iterable[tuple[Value, int]], w
     for value, after in copied:
         shared = set(aliases(value))
         for effect in evidence.program.effects.with_callbacks(
-            it for it in effects[after:] if not it.place.scope.supposed
+            effect for effect in effects[after:] if not effect.place.scope.supposed
         ):
-            given = (part for it in effect.targets for part in (aliases(it) if effect.kind != "write" else thawed(it)))
+            given = (
+                part
+                for target in effect.targets
+                for part in (aliases(target) if effect.kind != "write" else thawed(target))
+            )
             is_given = effect.kind in writing and not shared.isdisjoint(given)
             if is_given and effect.kind == "write":
                 return change(f"{described(effect)}, and the copy and its original would no longer change together")

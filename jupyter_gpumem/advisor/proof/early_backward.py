@@ -32,9 +32,11 @@ def touches_gradients(
 def nothing_else_sees_gradients(evidence: Evidence, statements: list[ast.stmt]) -> list[Condition]:
     """The statements lie between the start of the loop and backward. Raises if a hook would see the difference."""
     effects, program = evidence.program.effects.of(statements), evidence.program
-    hidden = next((it for it in effects if it.kind in ("unknown", "awaits") or _may_reach_weights(it)), None)
-    hooks = (it for it in program.record.calls if it.name.startswith(".register_") and "forward" not in it.name)
-    if hook := next((it for it in hooks if it.name.endswith("hook")), None):
+    hidden = next(
+        (effect for effect in effects if effect.kind in ("unknown", "awaits") or _may_reach_weights(effect)), None
+    )
+    hooks = (call for call in program.record.calls if call.name.startswith(".register_") and "forward" not in call.name)
+    if hook := next((hook for hook in hooks if hook.name.endswith("hook")), None):
         raise WouldChangeResults(
             f"the hook on {line_of(hook.place, hook.node)} would see one term's gradient at a time"
         )
@@ -104,7 +106,7 @@ def _may_swallow_errors(manager: Value) -> bool:
     if is_call_of(manager.node, "suppress", "ExitStack"):
         return True
     for code in manager.carries:  # a generator under `contextmanager`, or the special methods of a class
-        has_answer = getattr(code, "name", "") == "__exit__" and any(it.value for it in nodes_of(ast.Return, code))
+        has_answer = getattr(code, "name", "") == "__exit__" and any(node.value for node in nodes_of(ast.Return, code))
         if has_answer or any(map(_goes_on_after_error, walk(code))):
             return True
     return False
@@ -112,7 +114,7 @@ def _may_swallow_errors(manager: Value) -> bool:
 
 def other_backward_through(evidence: Evidence, own: Backward, stores: Collection[Value]) -> str | None:
     """Such as the one that takes a last, incomplete window. It would find the sum without a graph."""
-    wanted = {it.origin or it for it in stores}
+    wanted = {store.origin or store for store in stores}
     in_cell = (it for it in evidence.program.record.backwards if it.place.top.code is own.place.top.code)
     for other in (it for it in in_cell if it.node is not own.node and not it.supposed):
         if any((it.origin or it) in wanted for it in upstream(other.roots)):

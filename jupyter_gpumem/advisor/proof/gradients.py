@@ -43,7 +43,9 @@ def shows_need_of_gradients(evidence: Evidence, place: Place, statements: list[a
     has_trained = cell.execution_count in evidence.trained_cells
     if has_trained and not first_of(program.effects.of_cells([cell]), *NOT_FOLLOWED, "backward", "step"):
         return f"weights or gradients changed in cell [{cell.execution_count}], and its source does not show where"
-    has_gradients = any(it.gradient_mark for it in evidence.snapshot.holdings) and not program.record.skipped_cells
+    has_gradients = (
+        any(holding.gradient_mark for holding in evidence.snapshot.holdings) and not program.record.skipped_cells
+    )
     if has_gradients and not first_of(program.record.effects, *NOT_FOLLOWED, "backward", "step", "clears-grad"):
         return "weights have gradients, and the source does not show the backward pass that gave them"
     if evidence.snapshot.layers.has_fast_path and (masked := next(filter(may_mask_padding, effects), None)):
@@ -59,7 +61,9 @@ def shows_need_of_gradients(evidence: Evidence, place: Place, statements: list[a
 def may_mask_padding(effect: Effect) -> bool:
     if effect.kind != "forward" or not isinstance(call := effect.node, ast.Call):
         return False
-    is_spread = any(it.arg is None for it in call.keywords) or any(isinstance(it, ast.Starred) for it in call.args)
+    is_spread = any(keyword.arg is None for keyword in call.keywords) or any(
+        isinstance(argument, ast.Starred) for argument in call.args
+    )
     return is_spread or len(call.args) > 2 or any(is_switched_on(call, it) for it in PADDING_MASKS)
 
 
@@ -71,32 +75,36 @@ def graph_is_unused(evidence: Evidence, name: str, values: Collection[Value]) ->
         if not backward.supposed:
             raise WouldChangeResults(f"{line_of(backward.place, backward.node)} takes gradients through {name}")
         return unless(claim, f"{line_of(backward.place, backward.node)} may do so")
-    reads = (it for it in program.record.effects if it.kind == "reads-grad")
-    if read := next((it for it in reads if _comes_from(it, values)), None):
+    reads = (effect for effect in program.record.effects if effect.kind == "reads-grad")
+    if read := next((read for read in reads if _comes_from(read, values)), None):
         raise WouldChangeResults(f"{line_of(read.place, read.node)} reads a `.grad` of {name}, which needs the graph")
     if question := _asks_about_graph_of(evidence, values):
         line = line_of(question.place, question.node)
         if last_name(question.node) in _NEED_A_GRAPH:
             raise WouldChangeResults(f"`{last_name(question.node)}()` on {line} needs the graph of {name}")
         return change(f"{line} asks about the graph of {name}, and will find none")
-    handed_on = next(filter(None, (program.escaped.get(it.origin or it) for it in values)), None)
+    handed_on = next(filter(None, (program.escaped.get(value.origin or value) for value in values)), None)
     if obstacle := unread_code(evidence, later) or described(handed_on or first_of(later, "unknown")):
         return unless(claim, obstacle)
     passes = (it for it in later if it.kind in TAKE_GRADIENTS and not it.place.scope.supposed)
-    lost = next((it for it in passes if not any(root.graph for root in it.targets)), None)
+    lost = next((one_pass for one_pass in passes if not any(root.graph for root in one_pass.targets)), None)
     if lost is None:
         return unless(claim, None)
     return unless(claim, f"the advisor cannot tell what {line_of(lost.place, lost.node)} takes gradients of")
 
 
 def _comes_from(effect: Effect, values: Collection[Value]) -> bool:
-    wanted = {it.origin or it for it in values}
+    wanted = {value.origin or value for value in values}
     return any((it.origin or it) in wanted for it in upstream(map(freeze, effect.targets)))
 
 
 def _asks_about_graph_of(evidence: Evidence, values: Collection[Value]) -> Effect | None:
     """One that would raise an error comes before one that would only get another answer."""
-    questions = [it for it in evidence.program.record.effects if it.kind == "grad-mode" and _comes_from(it, values)]
+    questions = [
+        effect
+        for effect in evidence.program.record.effects
+        if effect.kind == "grad-mode" and _comes_from(effect, values)
+    ]
     return min(questions, key=lambda it: last_name(it.node) not in _NEED_A_GRAPH, default=None)
 
 
@@ -106,13 +114,13 @@ def keeps_no_gradient(evidence: Evidence, name: str, stored: Collection[Value], 
     `filled` are the containers that a hook fills. The analysis runs hooks last, so it sees no item come out.
     """
     record = evidence.program.record
-    reads = [it for it in record.effects if it.kind == "reads-grad"]
+    reads = [effect for effect in record.effects if effect.kind == "reads-grad"]
     leaves = {it for it in stored if it.op == "leaf"}
-    if read := next((it for it in reads if not leaves.isdisjoint(it.targets) or _comes_from(it, filled)), None):
+    if read := next((read for read in reads if not leaves.isdisjoint(read.targets) or _comes_from(read, filled)), None):
         raise WouldChangeResults(f"{line_of(read.place, read.node)} reads a `.grad` of {name}, which would be lost")
-    calls = (it for it in record.calls if it.name == ".retain_grad" and it.receiver)
+    calls = (call for call in record.calls if call.name == ".retain_grad" and call.receiver)
     retained = ((call, it) for call in calls if call.receiver for it in call.receiver.objects if it in stored)
-    unread = next((call for call, tensor in retained if not any(tensor in it.targets for it in reads)), None)
+    unread = next((call for call, tensor in retained if not any(tensor in read.targets for read in reads)), None)
     obstacle = f"{line_of(unread.place, unread.node)} has called `retain_grad()` on it" if unread else None
     return unless(f"nothing reads a `.grad` of {name}", obstacle)
 
@@ -133,7 +141,7 @@ def no_backward_is_due(name: str, member: Member) -> Condition:
 def computed_by(evidence: Evidence, statements: Collection[ast.stmt]) -> list[Value]:
     """All that would lose its graph if the statements ran under `no_grad`."""
     values = (it for its in evidence.program.record.values.values() for it in its)
-    computed = (it for it in values if it.graph and it.op in ("data", "forward"))
+    computed = (value for value in values if value.graph and value.op in ("data", "forward"))
     return [it for it in computed if it.place and any(outer.stmt in statements for outer in it.place.chain())]
 
 
@@ -160,12 +168,18 @@ def only_these_read_gradient(
     """`reads` stand in `later`, and are to get the gradient as it is before those statements."""
     program, claim = evidence.program, f"the same gradient is read, and nothing else reads `{name}.grad`"
     objects = {it for store in program.record.stores[tensor.node] for it in store.objects} if tensor.node else set()
-    readers = (it for it in program.record.effects if it.kind == "reads-grad" and not objects.isdisjoint(it.targets))
-    last = max((it.lineno for it in reads), default=0)
+    readers = (
+        effect
+        for effect in program.record.effects
+        if effect.kind == "reads-grad" and not objects.isdisjoint(effect.targets)
+    )
+    last = max((read.lineno for read in reads), default=0)
     adds = first_of(program.effects.of(it for it in later if it.lineno <= last), "backward")
-    other = next((it for it in readers if it.node not in reads), None)
+    other = next((reader for reader in readers if reader.node not in reads), None)
     users = (it for it in program.effects.since([tensor]) if it.kind == "step")
-    step = next((it for it in users if not objects.isdisjoint(upstream(map(freeze, it.targets), lambda _: True))), None)
+    step = next(
+        (user for user in users if not objects.isdisjoint(upstream(map(freeze, user.targets), lambda _: True))), None
+    )
     if shown := other or adds or step:
         raise WouldChangeResults(f"{line_of(shown.place, shown.node)} needs `{name}.grad` where it is")
     escaped = first_of(filter(None, [program.escaped.get(tensor)]), *LEFT_OPEN)
@@ -176,7 +190,9 @@ def only_these_read_gradient(
 def no_second_derivative(evidence: Evidence) -> Condition:
     """Raises if the source shows one."""
     effects = evidence.program.record.effects
-    passes = (it for it in effects if it.kind in TAKE_GRADIENTS and is_switched_on(it.node, "create_graph"))
+    passes = (
+        effect for effect in effects if effect.kind in TAKE_GRADIENTS and is_switched_on(effect.node, "create_graph")
+    )
     if found := next(passes, None):
         raise WouldChangeResults(f"{line_of(found.place, found.node)} prepares a gradient of a gradient")
     hidden = first_of(effects, *NOT_FOLLOWED)

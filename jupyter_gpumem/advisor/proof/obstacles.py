@@ -55,11 +55,11 @@ def described(effect: Effect | None) -> str | None:
 
 def shown_in_source(effects: Iterable[Effect]) -> Effect | None:
     """The first of which the source shows what it does. Such an obstacle is never a reason to say "unknown"."""
-    return next((it for it in effects if it.kind not in LEFT_OPEN), None)
+    return next((effect for effect in effects if effect.kind not in LEFT_OPEN), None)
 
 
 def unlisted(effects: Iterable[Effect], *allowed: Kind) -> Effect | None:
-    return next((it for it in effects if it.kind not in allowed), None)
+    return next((effect for effect in effects if effect.kind not in allowed), None)
 
 
 def unread_code(evidence: Evidence, effects: Iterable[Effect]) -> str | None:
@@ -69,7 +69,7 @@ def unread_code(evidence: Evidence, effects: Iterable[Effect]) -> str | None:
         return "the notebook is too large to have been read in full"
     if first_of(effects, "forward") is None:
         return None
-    if unread := sorted(snapshot.layers.users - {it.node.name for it in record.classes}):
+    if unread := sorted(snapshot.layers.users - {cls.node.name for cls in record.classes}):
         return f"the source of the layer `{unread[0]}` is not known"
     if snapshot.hooks and record.skipped_cells and not record.hooks:
         return "a model has hooks from a cell that is too old to have been read"
@@ -87,16 +87,16 @@ def changes_to(
 ) -> Iterator[Place]:
     """Where something that the code reads is bound anew or changed in place, the variables `own` aside."""
     record = program.record
-    called = {it.func for it in nodes_of(ast.Call, read)}
-    owners = {it.value for it in nodes_of(ast.Attribute, read) if it not in called}
+    called = {node.func for node in nodes_of(ast.Call, read)}
+    owners = {node.value for node in nodes_of(ast.Attribute, read) if node not in called}
     objects: set[Value] = set()
     for node in (it for it in walk(read) if isinstance(it, PATHS) and getattr(it, "id", None) not in own):
         stores = record.attributes.get(node.attr, []) if isinstance(node, ast.Attribute) else _stores(scope, node)
-        yield from (it.place for it in stores if it.place and is_during(it.place))
+        yield from (store.place for store in stores if store.place and is_during(store.place))
         if node not in owners:
             objects.update(it for value in record.values.get(node, ()) for it in value.objects)
-    writes = (it for it in record.effects if it.kind == "write" and not objects.isdisjoint(it.targets))
-    yield from (it.place for it in writes if is_during(it.place))
+    writes = (effect for effect in record.effects if effect.kind == "write" and not objects.isdisjoint(effect.targets))
+    yield from (write.place for write in writes if is_during(write.place))
 
 
 def _stores(scope: Scope, node: ast.expr) -> list[Value]:
@@ -109,4 +109,4 @@ def _stores(scope: Scope, node: ast.expr) -> list[Value]:
 
 def writes_weights(effect: Effect) -> bool:
     """Through `.data`, torch lets that happen between a forward pass and its backward."""
-    return effect.kind == "write" and any(it.op == "leaf" and it.graph for it in effect.targets)
+    return effect.kind == "write" and any(target.op == "leaf" and target.graph for target in effect.targets)

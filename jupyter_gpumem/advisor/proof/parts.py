@@ -73,7 +73,7 @@ def changes_before_backward(evidence: Evidence, place: Place, inputs: list[ast.e
     """What would make a checkpointed call, which runs again during backward, give something else then."""
     record = evidence.program.record
     given = {it for node in inputs for value in record.values.get(node, ()) for it in value.objects}
-    for effect in (it for it in record.effects if it.place.moment >= place.moment):
+    for effect in (effect for effect in record.effects if effect.place.moment >= place.moment):
         if effect.kind == "backward":
             return None
         is_inside = effect.place.scope.in_model

@@ -43,6 +43,10 @@ def same_from_ram(evidence: Evidence, name: str, made: Place, edited: list[Stop]
 def _reads(statement: ast.stmt) -> list[ast.Name]:
     """The names whose values it computes with. To wrap a tensor in a loader, or to ask for its size, is not that."""
     expressions = own_expressions(statement)
-    harmless: set[ast.AST] = {it.value for it in nodes_of(ast.Attribute, expressions) if it.attr in ("shape", "size")}
-    harmless |= {it for call in nodes_of(ast.Call, expressions) if is_call_of(call, *_HOLD_IT) for it in call.args}
-    return [it for it in nodes_of(ast.Name, expressions) if it not in harmless]
+    harmless: set[ast.AST] = {
+        node.value for node in nodes_of(ast.Attribute, expressions) if node.attr in ("shape", "size")
+    }
+    harmless |= {
+        argument for call in nodes_of(ast.Call, expressions) if is_call_of(call, *_HOLD_IT) for argument in call.args
+    }
+    return [node for node in nodes_of(ast.Name, expressions) if node not in harmless]

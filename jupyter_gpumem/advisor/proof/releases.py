@@ -58,17 +58,19 @@ def checkpoint_is_not_read_again(evidence: Evidence, made: Place, last: ast.stmt
 def only_weights_are_read(evidence: Evidence, place: Place, load: ast.Call) -> Condition:
     """For loading a checkpoint into RAM. `load_state_dict` copies from any device, and other code may not."""
     following = _from_here_on(place)
-    copies = [it for it in nodes_of(ast.Call, following) if is_call_of(it, "load_state_dict")]
-    if assigning := next((it for it in copies if is_switched_on(it, "assign") or len(it.args) > 2), None):
+    copies = [node for node in nodes_of(ast.Call, following) if is_call_of(node, "load_state_dict")]
+    if assigning := next((copy for copy in copies if is_switched_on(copy, "assign") or len(copy.args) > 2), None):
         raise CannotRewrite(f"line {assigning.lineno} makes the loaded tensors the weights, which would stay in RAM")
     claim = "the checkpoint is only copied to the device, by `load_state_dict`"
-    copied = {node for it in copies for argument in (*it.args, *it.keywords) for node in ast.walk(argument)}
+    copied = {node for copy in copies for argument in (*copy.args, *copy.keywords) for node in ast.walk(argument)}
     if load in copied:
         return unless(claim, None)
     match place.stmt:
         case ast.Assign([ast.Name(name)], value) if load in ast.walk(value):
-            reads = (it for it in nodes_of(ast.Name, following) if it.id == name and isinstance(it.ctx, ast.Load))
-            if other := next((it for it in reads if it not in copied), None):
+            reads = (
+                node for node in nodes_of(ast.Name, following) if node.id == name and isinstance(node.ctx, ast.Load)
+            )
+            if other := next((read for read in reads if read not in copied), None):
                 return unless(claim, f"line {other.lineno} also reads `{name}`, and a tensor from it is then in RAM")
             return unless(claim, _later_reader(evidence, place, {name}) if place.scope.function is None else None)
     return unless(claim, f"line {load.lineno} hands it on, and its tensors are then in RAM")
@@ -77,10 +79,10 @@ def only_weights_are_read(evidence: Evidence, place: Place, load: ast.Call) -> C
 def _later_reader(evidence: Evidence, place: Place, names: set[str]) -> str | None:
     """A later cell, or a function that any cell could call."""
     count = place.top.code.execution_count or 0
-    for use in (it for it in uses(evidence.cells) if it.count > count and it.cell.text != place.top.code.text):
+    for use in (use for use in uses(evidence.cells) if use.count > count and use.cell.text != place.top.code.text):
         if read := sorted(names & (use.needed - use.made.keys())):
             return f"cell [{use.count}] names `{read[0]}`"
-    for parsed in filter(None, (parse(it.text) for it in evidence.cells)):
+    for parsed in filter(None, (parse(cell.text) for cell in evidence.cells)):
         for function in nodes_of(ast.FunctionDef, parsed.tree):
             if read := sorted(names & free_names(function)):
                 return f"`{function.name}()` reads `{read[0]}`"
@@ -111,7 +113,7 @@ def _from_here_on(place: Place, after: ast.stmt | None = None) -> list[ast.stmt]
 def _reads(evidence: Evidence, place: Place, statement: ast.stmt) -> set[str]:
     """Not what a block binds before it reads it. The notebook's functions cannot see another function's variables."""
     if isinstance(statement, (ast.With, *_LOOPS)):
-        heads = [it for it in ast.iter_child_nodes(statement) if not isinstance(it, ast.stmt)]
+        heads = [node for node in ast.iter_child_nodes(statement) if not isinstance(node, ast.stmt)]
         found, bound = set().union(*map(free_names, heads)), set[str]()
         for inner in (*statement.body, *getattr(statement, "orelse", ())):
             found |= _reads(evidence, place, inner) - bound
@@ -127,9 +129,9 @@ def _surely_bound(statement: ast.stmt) -> set[str]:
         return set().union(*map(_surely_bound, statement.body))
     if not isinstance(statement, ast.Assign):
         return set()
-    return {it.id for it in nodes_of(ast.Name, statement.targets) if isinstance(it.ctx, ast.Store)}
+    return {node.id for node in nodes_of(ast.Name, statement.targets) if isinstance(node.ctx, ast.Store)}
 
 
 def _is_consumed(generator: ast.GeneratorExp, block: list[ast.stmt]) -> bool:
-    calls = (it for it in nodes_of(ast.Call, block) if generator in it.args)
-    return any(is_call_of(it, *_CONSUMERS) for it in calls)
+    calls = (node for node in nodes_of(ast.Call, block) if generator in node.args)
+    return any(is_call_of(call, *_CONSUMERS) for call in calls)

@@ -38,9 +38,9 @@ def runs_twice_alike(evidence: Evidence, call: ast.Call, turn: Turn, backward: P
     effects = program.effects.with_callbacks([*own, *program.effects.of([call])])
     hidden = {
         *(program.effects.in_models if first_of(effects, "forward") else ()),
-        *(x for it in effects for x in it.code),
+        *(x for effect in effects for x in effect.code),
     }
-    every = [it for scopes in program.record.scopes.values() for it in scopes if it.function]
+    every = [scope for scopes in program.record.scopes.values() for scope in scopes if scope.function]
     scopes = {it for it in every if call in it.calls or (it.function and it.function.node in hidden)}
     scopes |= {it for it in every if it.caller and any(place.scope in scopes for place in it.caller.chain())}
 
@@ -52,8 +52,8 @@ def runs_twice_alike(evidence: Evidence, call: ast.Call, turn: Turn, backward: P
         has_window_ended = any(it.stmt in after_window for it in place.chain())
         return is_later and not has_window_ended and place.scope not in scopes and not place.scope.supposed
 
-    lasting = [it for it in effects if it.kind not in _REPEATABLE and not _is_local(it, scopes)]
-    changes = (it for it in program.record.effects if it.kind in ("mode", "step") or writes_weights(it))
+    lasting = [effect for effect in effects if effect.kind not in _REPEATABLE and not _is_local(effect, scopes)]
+    changes = (effect for effect in program.record.effects if effect.kind in ("mode", "step") or writes_weights(effect))
     switch = next((it for it in changes if is_before_backward(it.place)), None)
     if differing := switch or shown_in_source(it for it in lasting if it.kind not in _ONLY_REPEATED):
         raise _spoiled(described(differing))
@@ -62,8 +62,10 @@ def runs_twice_alike(evidence: Evidence, call: ast.Call, turn: Turn, backward: P
         if changed := next(changes_to(program, scope, body, is_before_backward, own=scope.history), None):
             raise _spoiled(f"it reads something that {line_of(changed)} changes before backward")
     objects = {it for node in arguments_of(call) for value in program.record.values[node] for it in value.objects}
-    writes = (it for it in program.record.effects if it.kind == "write" and not objects.isdisjoint(it.targets))
-    if write := next((it for it in writes if is_before_backward(it.place)), None):
+    writes = (
+        effect for effect in program.record.effects if effect.kind == "write" and not objects.isdisjoint(effect.targets)
+    )
+    if write := next((write for write in writes if is_before_backward(write.place)), None):
         raise _spoiled(described(write))
     if repeated := shown_in_source(lasting):
         return change(f"{described(repeated)}, and will do so twice for each pass")
@@ -74,4 +76,4 @@ def runs_twice_alike(evidence: Evidence, call: ast.Call, turn: Turn, backward: P
 
 def _is_local(effect: Effect, scopes: set[Scope]) -> bool:
     """A write to what the call itself has made."""
-    return effect.kind == "write" and all(it.place and it.place.scope in scopes for it in effect.targets)
+    return effect.kind == "write" and all(target.place and target.place.scope in scopes for target in effect.targets)

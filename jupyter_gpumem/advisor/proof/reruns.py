@@ -27,12 +27,14 @@ def against_rerun(evidence: Evidence, cells: Collection[Code]) -> str | None:
     """What speaks against it. None if nothing does."""
     program, layers = evidence.program, evidence.snapshot.layers
     effects = program.effects.of_cells(cells)
-    lasting = [it for it in effects if it.kind not in _REPEATABLE and not _changes_own_object(it, cells)]
+    lasting = [
+        effect for effect in effects if effect.kind not in _REPEATABLE and not _changes_own_object(effect, cells)
+    ]
     if training := first_of(lasting, "backward", "step"):
         return described(training)
     if obstacle := _draws_from_generator(evidence, cells) or described(next(iter(lasting), None)):
         return obstacle
-    if trained := [it.execution_count for it in cells if it.execution_count in evidence.trained_cells]:
+    if trained := [cell.execution_count for cell in cells if cell.execution_count in evidence.trained_cells]:
         return f"weights or gradients changed in cell [{trained[0]}]"
     if obstacle := unread_code(evidence, effects):
         return obstacle
@@ -48,7 +50,9 @@ def against_second_try(evidence: Evidence, failed: Code) -> str | None:
     """Of a cell that an error has ended. It has no result to lose, but what it did so far must bear repeating."""
     effects = evidence.program.effects.of_cells([failed])
     harmless = (*_REPEATABLE, "draws", "random")
-    lasting = (it for it in effects if it.kind not in harmless and not _changes_own_object(it, [failed]))
+    lasting = (
+        effect for effect in effects if effect.kind not in harmless and not _changes_own_object(effect, [failed])
+    )
     if obstacle := described(next(lasting, None)) or unread_code(evidence, effects):
         return obstacle
     return _draws_from_generator(evidence, [failed]) or _changed_input(evidence, [failed])
@@ -87,9 +91,9 @@ def _may_run_unsteady(evidence: Evidence, cells: Collection[Code]) -> bool:
     names = {it.partition("[")[0] for it in snapshot.layers.unsteady}
     if snapshot.truncated or not names or "" in names:
         return True
-    trees = (parsed.tree for it in evidence.cells if (parsed := parse(it.text)))
+    trees = (parsed.tree for cell in evidence.cells if (parsed := parse(cell.text)))
     used = names_in([node for tree in trees for node in ast.walk(tree) if isinstance(node, FunctionNode)])
-    used.update(*({*record.reads.get(it, ()), *identifiers(it.text)} for it in cells))
+    used.update(*({*record.reads.get(cell, ()), *identifiers(cell.text)} for cell in cells))
     return not names.isdisjoint(used) or ("Out" in names and any(re.fullmatch(r"_+\d*", it) for it in used))
 
 
@@ -123,7 +127,11 @@ def _later_work(evidence: Evidence, cells: Collection[Code]) -> str | None:
         later = [it for it in order[order.index(cell) + 1 :] if it not in cells]
         for name, stores in record.notebook.history.items() if later else ():
             last = stores[-1].place if stores else None
-            if last and last.top.code in later and any(is_made_by(it, [cell]) and it.op != "import" for it in stores):
+            if (
+                last
+                and last.top.code in later
+                and any(is_made_by(store, [cell]) and store.op != "import" for store in stores)
+            ):
                 return f"that would undo what {line_of(last)} has put into `{name}`"
         for other in later:
             for name, found in record.reads[other].items():
@@ -131,7 +139,7 @@ def _later_work(evidence: Evidence, cells: Collection[Code]) -> str | None:
                     return f"cell [{other.execution_count}] has since used `{name}`"
         if any(it.op not in _CODE for found in record.reads[cell].values() for it in found.objects):
             effects = evidence.program.effects.of_cells(later)
-            changes = (it for it in effects if not _changes_own_object(it, later))
+            changes = (effect for effect in effects if not _changes_own_object(effect, later))
             if obstacle := described(first_of(changes, *NOT_FOLLOWED, "step", "mode", "write")):
                 return f"since then {obstacle}"
     return None

@@ -72,8 +72,10 @@ class Sums:
                 name, found = ast.unparse(target), self._form(ast.BinOp(target, operator, value))
         # An item that is set, or a method that is called for its effect, changes its owner.
         changed = assigned_in(statement)
-        changed |= {ast.unparse(it.value) for it in nodes_of(ast.Subscript, statement) if ast.unparse(it) in changed}
-        for call in (it.value for it in nodes_of(ast.Expr, statement) if isinstance(it.value, ast.Call)):
+        changed |= {
+            ast.unparse(node.value) for node in nodes_of(ast.Subscript, statement) if ast.unparse(node) in changed
+        }
+        for call in (node.value for node in nodes_of(ast.Expr, statement) if isinstance(node.value, ast.Call)):
             changed |= {ast.unparse(call.func.value)} if isinstance(call.func, ast.Attribute) else set()
         known = {path: it for path, it in self._known.items() if path not in changed}
         known |= {name: found} if name and found else {}

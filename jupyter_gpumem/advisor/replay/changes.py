@@ -93,11 +93,15 @@ class Narrower:
         entries = self._changed(entries_of(node), entries_of(old))
         texts, old_texts = settings.without_values(node), settings.without_values(old)
         methods = {name for name, text in texts.items() if old_texts.get(name) != text}
-        methods.update(it.name for it in node.body if isinstance(it, Function) and self._stale_in(it))
+        methods.update(
+            statement.name for statement in node.body if isinstance(statement, Function) and self._stale_in(statement)
+        )
         if "" in methods or (methods and not can_graft and not settings.is_plain_class(node)):
             return None
         paths = frozenset({*entries, *((node.name, name) for name in methods)})
-        has_fields = any(isinstance(it, ast.AnnAssign) for it in node.body) and (node.decorator_list or node.bases)
+        has_fields = any(isinstance(statement, ast.AnnAssign) for statement in node.body) and (
+            node.decorator_list or node.bases
+        )
         if not methods and not has_fields:
             return in_place(entries)
         # Only a class with methods is grafted, and it then keeps its old attributes. A dataclass has methods.
@@ -151,7 +155,7 @@ class Narrower:
         if remade.args:
             remade.args[0] = kept
         else:
-            next(it for it in remade.keywords if it.arg == "dataset").value = kept
+            next(keyword for keyword in remade.keywords if keyword.arg == "dataset").value = kept
         return in_place({path_of(target): Entry(ast.unparse(target), remade)})
 
     def _has_changed_since(self, node: ast.expr) -> bool:
@@ -178,7 +182,7 @@ class Narrower:
         if made is None or self._history.definitions.lineage(made.name)[1:] or not settings.can_be_set(made):
             return None
         definitions = (it.old for it in self._history.writers((made.name,), statement.position) if it.node is made)
-        old_class = next((it for it in definitions if isinstance(it, ast.ClassDef)), made)
+        old_class = next((definition for definition in definitions if isinstance(definition, ast.ClassDef)), made)
         new, old = settings.construction_of(self._node, made), settings.construction_of(self._old, old_class)
         if new is None or old is None or (made.name,) in self._stale_in(self._node):
             return None
@@ -207,7 +211,7 @@ class Narrower:
             return None
         sources = [*own_usage(value).reads, *own_usage(value).arguments.values()]
         for path in self._stale_in(value):
-            source = next((it for it in sources if is_within(path, it)), path)
+            source = next((source for source in sources if is_within(path, source)), path)
             keys.append(path[len(source) :])
         if not keys or not all(keys):
             return None
@@ -217,7 +221,7 @@ class Narrower:
 
     def _is_an_attribute(self, key: str) -> bool:
         """A flag such as `--bs` may be short for another, or have a `dest`."""
-        return any(key in it.usage.words for it in self._history.statements)
+        return any(key in statement.usage.words for statement in self._history.statements)
 
     def _of_trainer(self) -> Change | None:
         """One that has trained keeps its optimizer and its log, if only the evaluation's settings change."""
@@ -241,10 +245,14 @@ def _reads(node: ast.AST, entries: Entries) -> bool:
 
 def _methods_used(node: ast.AST, made: ast.ClassDef) -> list[Function]:
     """Also through each other."""
-    methods = {it.name: it for it in made.body if isinstance(it, Function) and it.name not in CONSTRUCTORS}
+    methods = {
+        statement.name: statement
+        for statement in made.body
+        if isinstance(statement, Function) and statement.name not in CONSTRUCTORS
+    }
 
     def named_in(code: ast.AST) -> list[Function]:
-        names = {it.attr for it in nodes_of(ast.Attribute, code)} | {f"__{it}__" for it in called_names(code)}
+        names = {it.attr for it in nodes_of(ast.Attribute, code)} | {f"__{name}__" for name in called_names(code)}
         return [method for name, method in methods.items() if name in names]
 
     return list(reachable(named_in(node), named_in))

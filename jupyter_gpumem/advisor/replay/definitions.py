@@ -92,8 +92,8 @@ class Definitions:
             total.reads.discard((known.name,))
             total.reads.update((known.name, name) for name in CONSTRUCTORS)
             if known.decorator_list or known.bases:  # as a dataclass, it may copy its attributes to the object
-                attributes = (it for it in known.body if isinstance(it, ast.AnnAssign))
-                total.reads.update((known.name, last_name(it.target)) for it in attributes)
+                attributes = (statement for statement in known.body if isinstance(statement, ast.AnnAssign))
+                total.reads.update((known.name, last_name(attribute.target)) for attribute in attributes)
             total.words.update(it.attr for it in walk(known) if isinstance(it, ast.Attribute))
 
     def _callees(self, call: ast.Call, owner: str) -> Iterator[tuple[Function, str]]:
@@ -112,7 +112,11 @@ class Definitions:
             case _:
                 return
         for known in self.lineage(class_name):
-            yield from ((it, class_name) for it in known.body if isinstance(it, Function) and it.name in methods)
+            yield from (
+                (statement, class_name)
+                for statement in known.body
+                if isinstance(statement, Function) and statement.name in methods
+            )
 
     def _add_call(self, total: Usage, call: ast.Call, function: Function, class_name: str) -> None:
         inner = self._of_call(function, class_name)
@@ -144,7 +148,9 @@ def functions_in(node: ast.AST) -> list[Function]:
 def bound_arguments(call: ast.Call, function: Function) -> dict[str, ast.expr]:
     """What the call passes, by parameter."""
     positional = [it.arg for it in (*function.args.posonlyargs, *function.args.args) if it.arg not in ("self", "cls")]
-    return dict(zip(positional, call.args, strict=False)) | {it.arg: it.value for it in call.keywords if it.arg}
+    return dict(zip(positional, call.args, strict=False)) | {
+        keyword.arg: keyword.value for keyword in call.keywords if keyword.arg
+    }
 
 
 def _globals_in(paths: set[Path], function: Function) -> set[Path]:

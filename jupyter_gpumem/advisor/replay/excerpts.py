@@ -25,7 +25,7 @@ def without_gaps(text: str) -> str:
     """An excerpt as code to paste. Blank lines in a string stay."""
     parsed = parse(text)
     strings = [it for it in ast.walk(parsed.tree) if isinstance(it, (ast.Constant, ast.JoinedStr))] if parsed else []
-    inside = {line for it in strings for line in range(it.lineno, it.end_lineno or 0)}
+    inside = {line for string in strings for line in range(string.lineno, string.end_lineno or 0)}
     return "\n".join(line for at, line in enumerate(text.split("\n"), 1) if line.strip() or at in inside)
 
 
@@ -58,7 +58,9 @@ class _Excerpt:
         return (node.lineno, node.col_offset) in self._nodes
 
     def _has_wanted(self, node: ast.stmt) -> bool:
-        return self._is_wanted(node) or any(self._has_wanted(it) for body in bodies_of(node) for it in body)
+        return self._is_wanted(node) or any(
+            self._has_wanted(statement) for body in bodies_of(node) for statement in body
+        )
 
     def _select(self, body: Sequence[ast.stmt], must_stay: bool) -> None:
         wanted = [node for node in body if self._has_wanted(node)]
@@ -70,7 +72,7 @@ class _Excerpt:
                     self._select(inner, must_stay=not self._is_elif(inner[0]))
             else:
                 self._kept |= lines
-        for node in (it for it in body if it not in wanted):
+        for node in (statement for statement in body if statement not in wanted):
             if not self._kept.isdisjoint(self._span(node)):  # it shares a line
                 self._replaced.append((self._positions.start(node), self._positions.end(node), "pass"))
                 self._kept.update(self._span(node))

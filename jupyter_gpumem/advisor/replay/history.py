@@ -100,7 +100,7 @@ class History:
     def _viewed_by(self, name: str) -> Path:
         """`X`, after `data = X`."""
         nodes = (it.node for it in reversed(self._by_name.get(name, ())) if (name,) in it.usage.binds)
-        maker = next((it for it in nodes if not isinstance(it, ast.AugAssign)), None)
+        maker = next((node for node in nodes if not isinstance(node, ast.AugAssign)), None)
         return viewed_by(maker.value) if isinstance(maker, ast.Assign) else ()
 
     def note_import(self, statement: Statement, name: str) -> None:
@@ -122,7 +122,11 @@ class History:
 
     def writers_since(self, path: Path, position: int) -> list[Statement]:
         candidates = self._by_name.get(path[0], ())
-        return [it for it in candidates if it.position >= position and overlaps(path, it.usage.writes)]
+        return [
+            candidate
+            for candidate in candidates
+            if candidate.position >= position and overlaps(path, candidate.usage.writes)
+        ]
 
 
 class Notebook(History):
@@ -205,16 +209,16 @@ class Notebook(History):
         begun = _has_begun(statements, old, _piece_at(old, line, self._evidence.facts.span))
         for statement in statements[begun]:
             statement.has_stopped = True
-        kept = [it for it in statements if not it.is_removed]
-        self.failed = next((it for it in statements[begun.start :] if it in kept), kept[-1])
+        kept = [statement for statement in statements if not statement.is_removed]
+        self.failed = next((statement for statement in statements[begun.start :] if statement in kept), kept[-1])
         self.answers = _answers(self.failed, self._stopped, line)
         for at, statement in enumerate(statements):
             blocks = self.failed.blocks
-            statement.is_optional = any(_is_conditional(it) and it not in blocks for it in statement.blocks)
+            statement.is_optional = any(_is_conditional(block) and block not in blocks for block in statement.blocks)
             is_in_rest = from_top or at >= begun.start or _is_tied(statement, self.failed)
             if is_in_rest and not statement.is_removed:
                 self.rest.append(statement)
-            answered = (it for it in statement.blocks if isinstance(it, ast.If) and it in self.answers)
+            answered = (block for block in statement.blocks if isinstance(block, ast.If) and block in self.answers)
             was_passed_over = any(is_in_body(statement, it) != self.answers[it] for it in answered)
             has_run = at < begun.stop or _is_in_finally(statement, self.failed)
             if has_run and not was_passed_over and not (is_in_rest and statement.old is None):
@@ -223,8 +227,10 @@ class Notebook(History):
 
 
 def _arrays_in(evidence: Evidence) -> set[Path]:
-    holdings = (it for it in evidence.snapshot.holdings if it.root.kind == "global" and not it.weight_bytes)
-    data = (it for it in holdings if it.kind in _DATA_KINDS and it.arrays)
+    holdings = (
+        holding for holding in evidence.snapshot.holdings if holding.root.kind == "global" and not holding.weight_bytes
+    )
+    data = (holding for holding in holdings if holding.kind in _DATA_KINDS and holding.arrays)
     return {(it.root.name, *(str(step.key) for step in it.steps)) for it in data}
 
 

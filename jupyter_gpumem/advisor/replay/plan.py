@@ -106,8 +106,14 @@ def _part(statements: list[Statement], notebook: Notebook | None) -> Part:
 def _generated(statement: Statement, change: Change, notebook: Notebook | None) -> Part:
     """Under the tests that the statement itself is under. For a file, it has to run in that file's module."""
     answered = notebook.answers if notebook else {}
-    blocks = (it for it in statement.blocks if isinstance(it, ast.If) and it not in answered and not is_main_guard(it))
-    tests = [f"{'' if is_in_body(statement, it) else 'not '}({ast.unparse(heads_of([it])[0])})" for it in blocks]
+    blocks = (
+        block
+        for block in statement.blocks
+        if isinstance(block, ast.If) and block not in answered and not is_main_guard(block)
+    )
+    tests = [
+        f"{'' if is_in_body(statement, block) else 'not '}({ast.unparse(heads_of([block])[0])})" for block in blocks
+    ]
     lines = [f"if {' and '.join(tests)}: {line}" for line in change.code] if tests else list(change.code)
     if statement.origin.file is None:
         return Part("\n".join(lines))
@@ -122,7 +128,7 @@ def _reloads(files: list[EditedFile], notebook: Notebook) -> list[Part]:
 
 def _whole_cells(notebook: Notebook, chosen: Mapping[Statement, Change]) -> Iterator[Code]:
     for origin, statements in groupby(notebook.statements, key=lambda statement: statement.origin):
-        ran = [it for it in statements if not it.is_removed]
+        ran = [statement for statement in statements if not statement.is_removed]
         own = [it for it in ran if not isinstance(it.node, IMPORTS)]
         has_ended = len(ran) >= len(pieces_in(origin.text))
         if own and has_ended and all(it in chosen and chosen[it].runs for it in own):
@@ -142,10 +148,14 @@ def _clearing_gradients(
     remade = (it for it, change in chosen.items() if change.runs and work.makes_weights(it))
     names -= {*release, *(name for statement in remade for name in statement.names)}
     names -= {path[0] for statement in notebook.since_failure for path in statement.usage.deletes}
-    holdings = [it for it in evidence.snapshot.holdings if it.root.kind == "global"]
-    with_gradients = {it.root for it in holdings if it.gradient_mark}
-    models = (it for it in holdings if it.is_model and it.root in with_gradients and it.root.name in names)
-    by_identity = {it.identity: it for it in sorted(models, key=lambda it: -len(it.steps))}
+    holdings = [holding for holding in evidence.snapshot.holdings if holding.root.kind == "global"]
+    with_gradients = {holding.root for holding in holdings if holding.gradient_mark}
+    models = (
+        holding
+        for holding in holdings
+        if holding.is_model and holding.root in with_gradients and holding.root.name in names
+    )
+    by_identity = {model.identity: model for model in sorted(models, key=lambda it: -len(it.steps))}
     return [f"{it.path}.zero_grad()" for it in by_identity.values()]
 
 
@@ -154,7 +164,11 @@ def _first_rates(notebook: Notebook, work: Work, chosen: Mapping[Statement, Chan
     again = [*(it for it, change in chosen.items() if change.runs), *notebook.undone]
     remade = {name for statement in again for name in statement.names}
     # After an earlier schedule has run its course, the next starts from where that one has left the rate.
-    stepped = (it for it in notebook.statements if it not in again and _has_stepped(it, notebook, work))
+    stepped = (
+        statement
+        for statement in notebook.statements
+        if statement not in again and _has_stepped(statement, notebook, work)
+    )
     earlier = set(map(work.scheduled_optimizer, stepped))
     optimizers = dict.fromkeys(filter(None, map(work.scheduled_optimizer, again)))
     return [_FIRST_RATE.format(code) for code in optimizers if code not in remade and code not in earlier]
@@ -184,7 +198,7 @@ def _remarks(notebook: Notebook, work: Work, restart: Restart, turn: Turn) -> It
     if any(APPENDS in it.usage.called for it in (*notebook.undone, *selection.chosen)):
         yield "The code appends to a file, which keeps what the earlier run has written, and so may have that twice."
     containers = (it for it in restart.emptied if not work.scheduled_optimizer(it))
-    if names := [name for it in containers for name in it.names if work.has_weights(name)]:
+    if names := [name for container in containers for name in container.names if work.has_weights(name)]:
         yield f"The models that the failed run has put into {quoted(names)} are dropped, since it starts over."
     needed = work.upstream(notebook.rest)
     if names := [name for statement in selection.left if statement in needed for name in statement.names]:

@@ -71,7 +71,7 @@ class Restart:
             return
         goals = self.selection.goals
         goals = replace(goals, may_evaluate=goals.may_evaluate | set(statements))
-        self.selection = self._select(goals.forcing({it: whole(it) for it in statements}))
+        self.selection = self._select(goals.forcing({statement: whole(statement) for statement in statements}))
 
     def _is_affected(self, statement: Statement) -> bool:
         """It is edited, or calls a function that is."""
@@ -114,8 +114,10 @@ class Restart:
         if isinstance(failed.node, ast.Expr) and is_call_of(failed.node.value, "backward") and failed.is_undone:
             sources = sorted(self._work.upstream([failed]), key=lambda it: it.position)
             last_step = max((it.position for it in self._work.trainings if it.position < failed.position), default=-1)
-            passes = [it for it in sources if it.position > last_step and self._work.runs_model(it)]
-            self._force([it for it in passes if not it.is_undone and not self._work.makes_weights(it)])
+            passes = [source for source in sources if source.position > last_step and self._work.runs_model(source)]
+            self._force(
+                [one_pass for one_pass in passes if not one_pass.is_undone and not self._work.makes_weights(one_pass)]
+            )
 
     def _spoiled(self) -> Iterator[tuple[Path, Statement]]:
         """What the second try reads, and the failed run has changed or used up."""
@@ -148,7 +150,7 @@ class Restart:
             return True
         if any(work.trains(it) or work.runs_model(it) for it in writers) or not writers[0].replaces(path):
             return False
-        since = (it for it in self._notebook.statements[writers[0].position :] if not it.is_undone)
+        since = (statement for statement in self._notebook.statements[writers[0].position :] if not statement.is_undone)
         if work.makes_optimizer(writers[0]) or (path in self._notebook.hooked and any(map(work.runs_model, since))):
             return False
         if "open" in writers[0].usage.called and not any(_reads_or_closes(it, path) for it in self._notebook.undone):
@@ -177,7 +179,7 @@ class Restart:
     def _seed_again(self) -> None:
         """Where only the failed statement has drawn since the seed was set, it gets the same numbers again."""
         notebook = self._notebook
-        done = [it for it in notebook.statements if not it.is_undone]
+        done = [statement for statement in notebook.statements if not statement.is_undone]
         for path in {path for statement in notebook.undone for path in statement.usage.inputs}:
             makers = notebook.writers(path)
             if makers and makers[0].usage.called & _GENERATORS and self._work.is_cheap(makers[0]):
@@ -235,7 +237,7 @@ class Restart:
         # An object may have been filled by the code that it was handed to.
         later = (it for it in self._notebook.statements[statement.position + 1 :] if not it.is_undone)
         calls = (it for it in later if isinstance(it.node, ast.Expr) and last_name(it.node.value) != "print")
-        given = {path[0] for it in calls for path in it.usage.arguments.values() if not path[1:]}
+        given = {path[0] for call in calls for path in call.usage.arguments.values() if not path[1:]}
         has_state = not given.isdisjoint(statement.names) and not any(map(work.has_weights, statement.names))
         return not has_state and not work.was_trained_with(statement)
 

@@ -73,7 +73,7 @@ class Selection:
         self.outdated: dict[Statement, Change] = {}
         self.left: list[Statement] = []  # outdated, but they have trained, and so stay as they are
         self._stale_names: set[str] = set()
-        for statement in (it for it in history.statements if not it.is_undone):
+        for statement in (statement for statement in history.statements if not statement.is_undone):
             if change := self._change_of(statement):
                 self.outdated[statement] = change
                 self._stale_names.update(path[0] for path in change.paths)
@@ -148,7 +148,7 @@ class Selection:
         stale = self.stale(statement.usage, statement.position)
         is_named = any(is_within(path, new) for path in statement.usage.inputs for new in stale)
         sources = reachable([statement], self._outdated_sources)
-        looks = (it for it in sources if isinstance(it.node, LOOPS) or "next" in it.usage.called)
+        looks = (source for source in sources if isinstance(source.node, LOOPS) or "next" in source.usage.called)
         has_seen_batch = any(not self._work.makes_loader(it) for it in looks)
         return (has_seen_batch or not is_named) and self._work.has_trained(statement)
 
@@ -178,7 +178,10 @@ class Selection:
         if work.scheduled_optimizer(statement) or work.runs_model(statement):
             return False
         sources = reachable(self._unchanged_sources(statement), self._unchanged_sources)
-        return any((work.trains(it) or work.evaluates(it)) and self.stale(it.usage, it.position) for it in sources)
+        return any(
+            (work.trains(source) or work.evaluates(source)) and self.stale(source.usage, source.position)
+            for source in sources
+        )
 
     def _unchanged_sources(self, statement: Statement) -> Iterable[Statement]:
         """Of the values that it reads. Models and optimizers are not followed."""
@@ -193,7 +196,7 @@ class Selection:
         if self._work.makes_loader(statement) or any(map(self._work.has_weights, statement.names)):
             return False
         users = (it for it in self._history.statements[statement.position + 1 :] if it.usage.called & _MAKE_FILES)
-        return any(statement in self._work.upstream([it]) for it in users if not it.is_undone)
+        return any(statement in self._work.upstream([user]) for user in users if not user.is_undone)
 
     def _counts_by_itself(self, statement: Statement) -> bool:
         """An edit takes effect even if the second try does not read it, unless later code has undone it."""
@@ -210,7 +213,7 @@ class Selection:
         while pending := late - seen:
             every = self._work.upstream(pending) - seen
             seen |= every
-            functions = (it for statement in every for it in functions_in(statement.node))
+            functions = (function for statement in every for function in functions_in(statement.node))
             late.update(it for function in functions for path in _globals_of(function) for it in history.writers(path))
         return late & self.outdated.keys()
 
@@ -280,7 +283,7 @@ class Selection:
             is_cast = writer.old is not None and not called_names(writer.old).isdisjoint(("half", "bfloat16"))
             return writer is reader and writer.is_edited and is_cast
         if writer is reader:
-            return writer.replaces(path) or any(is_within(path, it) for it in writer.usage.fills)
+            return writer.replaces(path) or any(is_within(path, fill) for fill in writer.usage.fills)
         is_made_anew = any(it.origin != reader.origin and _is_later_run(writer.origin, it.origin) for it in makers)
         is_rescaled = path[1:2] == ("shape",) and isinstance(getattr(writer.node, "value", None), ast.BinOp)
         is_wrapped = self._work.has_weights(path[0]) and overlaps(path, writer.usage.inputs)

@@ -138,12 +138,12 @@ def construction_of(node: ast.stmt | None, made: ast.ClassDef) -> Construction |
     """None unless the statement gives the object a name, and the source shows each argument."""
     target = target_of(node)
     calls = nodes_of(ast.Call, node) if node else []
-    call = next((it for it in calls if path_of(it.func) == (made.name,)), None)
+    call = next((call for call in calls if path_of(call.func) == (made.name,)), None)
     if target is None or call is None or any(isinstance(it, ast.Starred) for it in call.args):
         return None
     if any(given.arg is None for given in call.keywords):
         return None
-    methods = {it.name: it for it in made.body if isinstance(it, Function)}
+    methods = {statement.name: statement for statement in made.body if isinstance(statement, Function)}
     has_fields = "__init__" not in methods and bool(made.decorator_list)
     # What is done with the object, as in `Net().to(device)`, and the arguments of a constructor that is a library's.
     chained = [it for it in calls if call in ast.walk(it.func)]
@@ -181,7 +181,7 @@ def _follow(statement: ast.stmt, known: dict[str, ast.expr], found: Construction
 
 def _fields(made: ast.ClassDef, call: ast.Call, target: ast.expr) -> Iterator[tuple[Path, Entry]]:
     """Of a dataclass."""
-    declared = [it for it in made.body if isinstance(it, ast.AnnAssign)]
+    declared = [statement for statement in made.body if isinstance(statement, ast.AnnAssign)]
     for at, attribute in enumerate(declared):
         name = last_name(attribute.target)
         value = argument(call, at, name) or _expression(f"{made.name}.{name}")
@@ -204,8 +204,10 @@ def can_be_set(node: ast.ClassDef) -> bool:
 
 def is_plain_class(node: ast.ClassDef) -> bool:
     """Whether its objects only hold settings."""
-    methods = (it for it in node.body if isinstance(it, Function) and not it.name.startswith("__"))
-    return can_be_set(node) and names_in(node.bases) <= {"object"} and all(it.decorator_list for it in methods)
+    methods = (
+        statement for statement in node.body if isinstance(statement, Function) and not statement.name.startswith("__")
+    )
+    return can_be_set(node) and names_in(node.bases) <= {"object"} and all(method.decorator_list for method in methods)
 
 
 def options_of(node: ast.AST | None) -> Entries:

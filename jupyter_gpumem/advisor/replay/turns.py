@@ -46,7 +46,7 @@ def failed_turn(evidence: Evidence, notebook: Notebook, changed: Collection[str]
 def _tested_names(statement: ast.stmt) -> set[str]:
     """Those on which it depends when a `while` loop ends."""
     loops = nodes_of(ast.While, statement)
-    exits = [it.test for loop in loops for it in nodes_of(ast.If, loop) if nodes_of(ast.Break, it)]
+    exits = [node.test for loop in loops for node in nodes_of(ast.If, loop) if nodes_of(ast.Break, node)]
     return set(names_in([*(loop.test for loop in loops), *exits]))
 
 

@@ -144,7 +144,9 @@ def body_usage(function: ast.FunctionDef | ast.AsyncFunctionDef) -> Usage:
     shared = {(name,) for declared in nodes_of(ast.Global, function) for name in declared.names}
     inner = nodes_of(ast.FunctionDef, function.body)  # it is defined there to be called there
     own = {
-        it.id for it in nodes_of(ast.Name, function.body) if isinstance(it.ctx, ast.Store) and (it.id,) not in shared
+        node.id
+        for node in nodes_of(ast.Name, function.body)
+        if isinstance(node.ctx, ast.Store) and (node.id,) not in shared
     }
     reader = _Reader(own.union(*map(parameters_of, inner)).difference(parameters_of(function)))
     reader.visit_all(statement for it in (function, *inner) for statement in it.body)
@@ -152,7 +154,9 @@ def body_usage(function: ast.FunctionDef | ast.AsyncFunctionDef) -> Usage:
     usage.binds = {path for path in usage.binds if len(path) > 1 or path in shared}
     usage.deletes &= shared
     # `x += 1` on a parameter changes an array, but binds a new number.
-    augmented = {path_of(it.target) for it in nodes_of(ast.AugAssign, function) if isinstance(it.target, ast.Name)}
+    augmented = {
+        path_of(node.target) for node in nodes_of(ast.AugAssign, function) if isinstance(node.target, ast.Name)
+    }
     usage.may_fill |= usage.fills & augmented
     usage.fills -= augmented
     usage.fills |= usage.binds & usage.reads & shared
@@ -227,7 +231,7 @@ class _Reader(ast.NodeVisitor):
             self.usage.words.add(node.value)
 
     def visit_Assign(self, node: ast.Assign) -> None:
-        for target in (it for it in node.targets if isinstance(it, ast.Subscript) and not path_of(it)):
+        for target in (target for target in node.targets if isinstance(target, ast.Subscript) and not path_of(target)):
             written = ast.unparse(target)  # `counts[key] = counts.get(key, 0) + 1`
             is_added_to = any(it in ast.unparse(node.value) for it in (written, f"{ast.unparse(target.value)}.get("))
             if is_added_to or is_call_of(target.slice, "len"):  # `log.loc[len(log)] = row`
@@ -235,7 +239,7 @@ class _Reader(ast.NodeVisitor):
         self.visit_all([node.value, *node.targets])
         viewed = viewed_by(node.value)
         is_copy = bool(nodes_of(ast.Call, node.value) or nodes_of(ast.Slice, node.value))  # of a list
-        for name in (it.id for it in node.targets if isinstance(it, ast.Name)):
+        for name in (target.id for target in node.targets if isinstance(target, ast.Name)):
             self._views_of[name] = self._views_of.get(viewed[0], viewed) if viewed else ()
             self._parts_of[name] = () if is_copy else owner_of(node.value)
             if not viewed and name not in names_in(node.value):

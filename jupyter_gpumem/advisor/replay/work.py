@@ -64,7 +64,7 @@ class Work:
     def has_weights(self, name: str) -> bool:
         holdings = self._holdings.get(name, ())
         # A metric or a loss is a module with no weights. An estimator has none either, and is no module.
-        is_held = any(it.weight_bytes or (it.has_model and not it.is_model) for it in holdings)
+        is_held = any(holding.weight_bytes or (holding.has_model and not holding.is_model) for holding in holdings)
         return is_held or name in self._optimizers or self.is_model(name)
 
     @cached_property
@@ -72,7 +72,11 @@ class Work:
         """Their paths. A scan leaves out one that reaches little memory, so the source is asked too."""
         kinds = self._evidence.snapshot.optimizers
         found = {it.path for named in self._holdings.values() for it in named if it.kind in kinds}
-        makers = (it for it in self._history.statements if it.usage.called & kinds and not it.usage.called & _TRAINS)
+        makers = (
+            statement
+            for statement in self._history.statements
+            if statement.usage.called & kinds and not statement.usage.called & _TRAINS
+        )
         return found | {
             it.names[0] for it in makers if len(it.names) == 1 and not it.made_class and self._runs_code(it)
         }
@@ -92,7 +96,7 @@ class Work:
         """The variables that reach much of the device that ran out, alone or with others."""
         evidence, sizes = self._evidence, dict[str, int]()
         snapshot, device = evidence.snapshot, evidence.failed_device
-        for part in (it for it in snapshot.parts if it.device == device):
+        for part in (part for part in snapshot.parts if part.device == device):
             for name in {root.name for at in part.holders if (root := snapshot.holdings[at].root).kind == "global"}:
                 sizes[name] = sizes.get(name, 0) + part.bytes
         limit = evidence.memory[device].limit if device else None
@@ -102,7 +106,9 @@ class Work:
         """The flow analysis also sees into the user's files, and knows which calls are a model's."""
         effects = self._evidence.program.effects.of([statement.old]) if statement.old else []
         # A library that is handed the user's object may run any of its methods, but making a trainer runs none.
-        return any(it.kind in kinds and any(at.stmt is statement.old for at in it.place.chain()) for it in effects)
+        return any(
+            effect.kind in kinds and any(at.stmt is statement.old for at in effect.place.chain()) for effect in effects
+        )
 
     def _runs_code(self, statement: Statement) -> bool:
         return bool(statement.usage.called) and not isinstance(statement.node, (*DEFINITIONS, *IMPORTS))
@@ -124,10 +130,18 @@ class Work:
     def _unexplained_training(self) -> set[Statement]:
         """Where the run has shown weights to change and the source does not, any call that is given a model."""
         cells = self._evidence.trained_cells
-        inside = [it for it in self._history.statements if it.origin.execution_count in cells and it.old]
+        inside = [
+            statement
+            for statement in self._history.statements
+            if statement.origin.execution_count in cells and statement.old
+        ]
         explained = {it.origin for it in inside if self._shows_training(it)}
         calls = (it for it in inside if it.origin not in explained and self._runs_code(it) and not self.is_cheap(it))
-        return {it for it in calls if not is_same_twice(it.node) and self._reads_weights(it) and not self._holds(it)}
+        return {
+            call
+            for call in calls
+            if not is_same_twice(call.node) and self._reads_weights(call) and not self._holds(call)
+        }
 
     def _reads_weights(self, statement: Statement) -> bool:
         return any(self.has_weights(path[0]) for path in statement.usage.inputs)
@@ -201,7 +215,7 @@ class Work:
         if self.makes_weights(statement):
             return False
         known = self._history.definitions
-        methods = {it.name for made in known.classes.values() for it in functions_in(made)}
+        methods = {function.name for made in known.classes.values() for function in functions_in(made)}
         called = statement.usage.called - _MAKES_EMPTY - _SAME_TWICE - known.functions.keys() - methods
         others = {
             name for name in called - {APPENDS, ERASES} if not name[:1].isupper() and not _SCHEDULES.fullmatch(name)
@@ -230,11 +244,13 @@ class Work:
     @cached_property
     def trainings(self) -> list[Statement]:
         """Those that a second try does not start over."""
-        return [it for it in self._history.statements if not it.is_undone and self.trains(it)]
+        return [
+            statement for statement in self._history.statements if not statement.is_undone and self.trains(statement)
+        ]
 
     @cached_property
     def _trained_on(self) -> set[Statement]:
-        return self.upstream(it for training in self.trainings for it in self.sources(training))
+        return self.upstream(source for training in self.trainings for source in self.sources(training))
 
     def was_trained_with(self, statement: Statement) -> bool:
         """Whether one of those has used what it makes."""
@@ -243,12 +259,12 @@ class Work:
     def has_trained(self, statement: Statement) -> bool:
         """Whether the model or the optimizer that it makes has, in the failed run too."""
         holdings = [it for name in statement.names for it in self._holdings.get(name, ())]
-        if self.was_trained_with(statement) or any(it.is_fitted for it in holdings):
+        if self.was_trained_with(statement) or any(holding.is_fitted for holding in holdings):
             return True
         failed = [it for it in self._history.statements if it.is_undone and self.trains(it)]
         if statement not in self.upstream(failed):
             return False
-        if any(it.weight_writes > _MOST_WRITES_UNTRAINED * it.arrays for it in holdings):
+        if any(holding.weight_writes > _MOST_WRITES_UNTRAINED * holding.arrays for holding in holdings):
             return True
         # The user expects a cell to make its own model anew, and that has taken a step or two at most.
         return statement.origin != failed[0].origin and self.has_optimizer_state

@@ -97,7 +97,7 @@ class Checker(Expressions):
                 return True
             case ast.If():
                 return self._branch(statement)
-            case ast.With(items, body) if all(is_call_of(it.context_expr, *_MODES) for it in items):
+            case ast.With(items, body) if all(is_call_of(item.context_expr, *_MODES) for item in items):
                 return self.run_block(body)
             case ast.For(target, items, body, []):
                 for member in members_of(self.evaluate(items)):

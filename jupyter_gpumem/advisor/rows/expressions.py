@@ -280,7 +280,7 @@ class Expressions(ABC):
                 given += members_of(self.evaluate(argument.value))
             else:
                 given.append(self.evaluate(argument))
-        return Arguments(given, {it.arg or "**": self.evaluate(it.value) for it in node.keywords})
+        return Arguments(given, {keyword.arg or "**": self.evaluate(keyword.value) for keyword in node.keywords})
 
     def call(self, callee: Abstract, node: ast.expr, arguments: Arguments) -> Abstract:
         if isinstance(callee, Method):

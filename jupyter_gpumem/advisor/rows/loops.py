@@ -67,10 +67,10 @@ class LoopChecker(Checker):
             raise Unlisted
 
     def _check_later_reads(self, loop: ast.For, body: list[ast.stmt]) -> None:
-        calls = [it for it in nodes_of(ast.Call, body) if is_call_of(it, *_JOINS) and _joins_rows(it)]
+        calls = [node for node in nodes_of(ast.Call, body) if is_call_of(node, *_JOINS) and _joins_rows(node)]
         joined = {call.args[0] for call in calls}
         of_last_batch, lists = assigned_in(loop), set(self._lists_of_batches)
-        later = [it for it in nodes_of(ast.Name, body) if it.lineno > (loop.end_lineno or 0)]
+        later = [node for node in nodes_of(ast.Name, body) if node.lineno > (loop.end_lineno or 0)]
         # An assignment's value is read before its target is set.
         for name in sorted(later, key=lambda it: (it.lineno, isinstance(it.ctx, ast.Store))):
             if isinstance(name.ctx, ast.Store):
@@ -103,5 +103,5 @@ def _require_rows_first(value: Abstract) -> None:
 
 
 def _joins_rows(call: ast.Call) -> bool:
-    axes = [*call.args[1:], *(it.value for it in call.keywords)]
+    axes = [*call.args[1:], *(keyword.value for keyword in call.keywords)]
     return bool(call.args) and all(ast.unparse(axis) == "0" for axis in axes)

@@ -77,7 +77,9 @@ def apply(name: str, arguments: Arguments) -> Abstract:
         return arguments.first
     if name in _ELEMENTWISE:
         operands = [*arguments.given, *arguments.named.values()]
-        return broadcast([it for it in operands if isinstance(it, Tensor) or not is_same_for_any_batch(it)])
+        return broadcast(
+            [operand for operand in operands if isinstance(operand, Tensor) or not is_same_for_any_batch(operand)]
+        )
     if name in _REDUCTIONS:
         return _reduce(name, arguments)
     if name in _BY_SAMPLE or name in DROPOUTS:
@@ -91,14 +93,14 @@ def apply(name: str, arguments: Arguments) -> Abstract:
 
 
 def broadcast(operands: Sequence[Abstract]) -> Tensor:
-    if any(isinstance(it, Total) for it in operands) and any(map(has_rows, operands)):
+    if any(isinstance(operand, Total) for operand in operands) and any(map(has_rows, operands)):
         raise Mixes("uses a figure that is computed over the whole batch")
-    tensors = [as_tensor(it) for it in operands]
-    axes = max((it.axes for it in tensors), default=0)
-    positions = {axes - it.axes + it.batch_axis for it in tensors if it.batch_axis is not None}
+    tensors = [as_tensor(operand) for operand in operands]
+    axes = max((tensor.axes for tensor in tensors), default=0)
+    positions = {axes - tensor.axes + tensor.batch_axis for tensor in tensors if tensor.batch_axis is not None}
     if len(positions) > 1:
         raise Mixes(COMPARES_SAMPLES)
-    fixed = [it for it in tensors if it.batch_axis is None]
+    fixed = [tensor for tensor in tensors if tensor.batch_axis is None]
     if not positions:
         return fixed_tensor([all(_is_stretched(it, axis) for it in fixed) for axis in range(-axes, 0)])
     batch_axis = positions.pop()
@@ -329,7 +331,7 @@ def _size(arguments: Arguments) -> Abstract:
 
 def _attention(arguments: Arguments) -> Tensor:
     tensors = [as_tensor(it) for it in arguments.given[:3]]
-    if len(tensors) != 3 or any(it.batch_axis != 0 or it.axes < 3 for it in tensors):
+    if len(tensors) != 3 or any(tensor.batch_axis != 0 or tensor.axes < 3 for tensor in tensors):
         raise Unlisted
     if arguments.get(4, "dropout_p", default=Constant(0)) != Constant(0):
         raise Unlisted
@@ -357,7 +359,7 @@ def _softmax(arguments: Arguments) -> Tensor:
 
 
 def _permute(arguments: Arguments) -> Tensor:
-    return permuted(arguments.first, [as_axis(it, arguments.first.axes) for it in arguments.sizes(1)])
+    return permuted(arguments.first, [as_axis(size, arguments.first.axes) for size in arguments.sizes(1)])
 
 
 def _flatten(arguments: Arguments) -> Tensor:

@@ -47,7 +47,7 @@ def agreed(options: list[Abstract]) -> Abstract:
     """What a value is, whichever of several ways the code has taken."""
     if all(option == options[0] for option in options):
         return options[0]
-    if all(map(has_rows, options)) and len({(it.axes, it.batch_axis) for it in options}) == 1:
+    if all(map(has_rows, options)) and len({(option.axes, option.batch_axis) for option in options}) == 1:
         return replace(options[0], is_input=True)
     return Unknown()
 

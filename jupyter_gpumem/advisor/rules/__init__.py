@@ -11,5 +11,5 @@ from jupyter_gpumem.advisor.rule import Rule
 
 @cache
 def all_rules() -> tuple[Rule, ...]:
-    modules = (importlib.import_module(f"{__name__}.{it.name}") for it in pkgutil.iter_modules(__path__))
+    modules = (importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
     return tuple(sorted((module.RULE for module in modules), key=lambda rule: (rule.order, rule.code)))

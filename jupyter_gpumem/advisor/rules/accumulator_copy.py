@@ -73,7 +73,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     for at, holding in lists[:_MOST_LISTS]:
         program = evidence.program
         stores = handed_on(program.candidates(holding, snapshot.stack))
-        store = next((it for it in stores if _accumulates(it, program)), None)
+        store = next((store for store in stores if _accumulates(store, program)), None)
         # The copy was a peak of the cell that ran the loop. Later cells have nothing to gain.
         if store is None or store.place is None or not _is_news(store, evidence):
             continue
@@ -116,7 +116,7 @@ def _accumulates(store: Value, program: Program) -> bool:
     others = [it for it in lists if own.isdisjoint(ast.walk(it)) and not local & names_in(it)]
     values = [value for it in others for value in program.record.values.get(it, [])[-1:]]
     return any(map(_is_list_of_gradients, values)) or any(
-        it.attr == "grad" for it in nodes_of(ast.Attribute, statement.value)
+        node.attr == "grad" for node in nodes_of(ast.Attribute, statement.value)
     )
 
 
@@ -135,7 +135,7 @@ def _fix(store: Value, evidence: Evidence) -> Fix:
     assert place is not None
     draft = Draft(evidence)
     names = (it for it in ast.walk(place.stmt) if isinstance(it, ast.Name))
-    read = ((it.id, value) for it in names for value in program.record.values.get(it, [])[-1:])
+    read = ((name.id, value) for name in names for value in program.record.values.get(name, [])[-1:])
     gradients = (
         (name, value.place)
         for name, value in read

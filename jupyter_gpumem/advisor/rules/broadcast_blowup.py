@@ -161,7 +161,7 @@ def _after_peak(evidence: Evidence) -> Iterator[Claim]:
 def _is_one_block(found: Broadcast) -> bool:
     """An operand is a slice that moves on with a loop, so the code works on a part at a time already."""
     parsed = parse(found.operation.code.text)
-    counters = names_in([it.target for it in nodes_of(ast.For, parsed.tree)]) if parsed else set()
+    counters = names_in([node.target for node in nodes_of(ast.For, parsed.tree)]) if parsed else set()
     return not counters.isdisjoint(names_in(nodes_of(ast.Slice, found.operation.node)))
 
 

@@ -93,12 +93,12 @@ class Edge:
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
-    cases = [it for it in evidence.graph_cases if it.lead.verdict == "needed"]
+    cases = [case for case in evidence.graph_cases if case.lead.verdict == "needed"]
     for backward in evidence.program.record.backwards[: -_MOST_BACKWARDS - 1 : -1] if cases else ():
         edge = _edge(backward, evidence.program)
-        own = [it for it in cases if edge and _is_behind(edge, it) and _piles_up(edge, it, evidence.program)]
+        own = [case for case in cases if edge and _is_behind(edge, case) and _piles_up(edge, case, evidence.program)]
         if edge and own:
-            cases = [it for it in cases if it not in own]
+            cases = [case for case in cases if case not in own]
             yield _claim(edge, own, evidence)
 
 
@@ -140,7 +140,10 @@ def _is_repeated(earlier: Place, backward: Place, turn: Turn | None) -> bool:
 def _is_behind(edge: Edge, case: Case) -> bool:
     nodes = {state.store.node for state in edge.states}
     return any(
-        it.op == "store" and it.node in nodes for member in case.members if member.trace for it in member.trace.values
+        value.op == "store" and value.node in nodes
+        for member in case.members
+        if member.trace
+        for value in member.trace.values
     )
 
 
@@ -172,7 +175,7 @@ def _piles_up(edge: Edge, case: Case, program: Program) -> bool:
 
 
 def _retained_somewhere(program: Program) -> bool:
-    return any(is_switched_on(it.node, "retain_graph") for it in program.record.calls)
+    return any(is_switched_on(call.node, "retain_graph") for call in program.record.calls)
 
 
 def _is_truncated(state: Carried, edge: Edge) -> bool:
@@ -192,16 +195,16 @@ def _is_truncated(state: Carried, edge: Edge) -> bool:
 
 def _claim(edge: Edge, cases: list[Case], evidence: Evidence) -> Claim:
     snapshot, state = evidence.snapshot, edge.states[0]
-    members = [it for case in cases for it in case.members]
+    members = [member for case in cases for member in case.members]
     names = {it.name for it in edge.states}
-    lead = next((it for it in members if Carried.name_of(it.holding) in names), members[0])
+    lead = next((member for member in members if Carried.name_of(member.holding) in names), members[0])
     state = next((it for it in edge.states if it.name == Carried.name_of(lead.holding)), state)
-    amounts = snapshot.graph_amounts([it.index for it in members])
+    amounts = snapshot.graph_amounts([member.index for member in members])
     size, device = sum(amounts.values()), main_device(amounts)
     holder = lead.holding.path if lead.holding.root.kind != "temporary" else state.name
-    steps = [it.place for it in evidence.program.record.calls if last_name(it.node) == "step"]
-    in_loop = [it for it in steps if edge.turn is None or it.is_in(edge.turn.loop)]
-    is_intended = not in_loop and any(it.top.code is edge.backward.place.top.code for it in steps)
+    steps = [call.place for call in evidence.program.record.calls if last_name(call.node) == "step"]
+    in_loop = [step for step in steps if edge.turn is None or step.is_in(edge.turn.loop)]
+    is_intended = not in_loop and any(step.top.code is edge.backward.place.top.code for step in steps)
     verb = "held at least" if snapshot.running else "holds"
     finding = Finding(
         CODE,
@@ -215,7 +218,7 @@ def _claim(edge: Edge, cases: list[Case], evidence: Evidence) -> Claim:
         fixes=(_fix(edge, cases, evidence),),
         function=function_of(lead.holding),
     )
-    return Claim(finding, frozenset(it.index for it in members))
+    return Claim(finding, frozenset(member.index for member in members))
 
 
 def _fix(edge: Edge, cases: list[Case], evidence: Evidence) -> Fix:

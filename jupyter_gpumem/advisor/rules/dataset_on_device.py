@@ -79,7 +79,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     if (lost := unfinished_list(evidence)) and lost.items == "moved data":
         yield Claim(replace(lost.finding(CODE, _WHY, _BY_ITEM), location=stops(evidence)[-1].location))
     yield from _did_not_fit(evidence, device, limit)
-    data = [it for it in snapshot.parts if it.device == device and not it.is_graph]
+    data = [part for part in snapshot.parts if part.device == device and not part.is_graph]
     holdings = [it for it in enumerate(snapshot.holdings) if it[1].root.kind == "global" or it[1].pile]
     # The tensor itself comes before the data sets and loaders that lead to it.
     for at, holding in sorted(holdings, key=lambda it: (it[1].kind != "Tensor", len(it[1].steps))):
@@ -119,7 +119,9 @@ def _batched(evidence: Evidence, holding: Holding, size: int) -> tuple[Location,
         if (loop := stop.loop) is None or store not in {it.origin or it for it in leading_to(evidence, [loop.iter])}:
             continue
         own = set(nodes_of(ast.expr, made.stmt))
-        moved = [it for it in sources_of(evidence, loop.target, loop.iter) if it[1] in own and move_in(it[1])]
+        moved = [
+            source for source in sources_of(evidence, loop.target, loop.iter) if source[1] in own and move_in(source[1])
+        ]
         if moved or holding.kind == "Tensor":  # the second is an attribute of the user's own data set
             edit = partial(_without_moves, made=made, stop=stop, moved=moved)
             same = same_from_ram(evidence, name, made, [stop])
@@ -159,16 +161,16 @@ def _did_not_fit(evidence: Evidence, device: str, limit: int) -> Iterator[Claim]
 
 def _fix(evidence: Evidence, name: str, made: Place, batches: list[Batches], size: int) -> Fix:
     title = f"Keep `{name}` in RAM, and move each batch to the device"
-    condition = same_from_ram(evidence, name, made, [it.stop for it in batches])
+    condition = same_from_ram(evidence, name, made, [batch.stop for batch in batches])
     try:
         draft = Draft(evidence)
-        if not batches or any(it.others for it in batches):
+        if not batches or any(batch.others for batch in batches):
             raise CannotRewrite(
                 "the code uses the whole tensor too" if batches else "this cell takes no batches from it"
             )
         move = keep_in_ram(draft, made, dict(assignments(made.stmt)).get(name), name)
-        for it in batches:
-            move_batches(draft, it, move)
+        for batch in batches:
+            move_batches(draft, batch, move)
         is_earlier = size > 0 and made.top.code.execution_count != stops(evidence)[0].frame.code.execution_count
         return retry(draft, title, condition, first=[f"{name} = {name}.cpu()"] * is_earlier, changed=[name])
     except CannotRewrite as refusal:

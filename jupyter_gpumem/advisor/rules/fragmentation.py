@@ -113,7 +113,9 @@ def _step_would_fit(evidence: Evidence, account: Account) -> bool:
 
 def _expand_now(evidence: Evidence, failure: Failure) -> Fix:
     """Setting one option puts most others back to their defaults, so those are given again."""
-    others = [it for it in failure.allocator_settings.split(",") if it and not it.startswith("expandable_segments")]
+    others = [
+        word for word in failure.allocator_settings.split(",") if word and not word.startswith("expandable_segments")
+    ]
 
     def code(is_on: bool) -> tuple[str, ...]:
         settings = ",".join([*others, f"expandable_segments:{is_on}"])

@@ -101,10 +101,12 @@ def _after_peak(evidence: Evidence) -> Iterator[Claim]:
     trainers = {path: it for path, it in variables.items() if isinstance(it, Trainer) and it.gathers}
     parsed = parse(evidence.cells[-1].text) if trainers else None
     calls = nodes_of(ast.Call, parsed.tree) if parsed else []
-    for call in (it for it in calls if is_call_of(it, "evaluate", "predict") and isinstance(it.func, ast.Attribute)):
+    for call in (
+        call for call in calls if is_call_of(call, "evaluate", "predict") and isinstance(call.func, ast.Attribute)
+    ):
         trainer = trainers.get(ast.unparse(getattr(call.func, "value", call)))
         model = trainer and trainer.model
-        if not model or not logit_bytes(model, 1) or any(is_call_of(it, "train") for it in calls):
+        if not model or not logit_bytes(model, 1) or any(is_call_of(call, "train") for call in calls):
             continue
         device = main_device(model.on)
         usage = evidence.memory.get(device)

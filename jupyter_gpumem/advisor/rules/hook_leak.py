@@ -72,7 +72,7 @@ from jupyter_gpumem.model.sizes import format_size, on_device
 CODE = "hook-leak"
 
 _OF_ALL_MODULES = ("forward", "forward_pre", "backward", "full_backward", "full_backward_pre")
-_UNSEEN_HOOKS = ("register_hook", *(f"register_module_{it}_hook" for it in _OF_ALL_MODULES))
+_UNSEEN_HOOKS = ("register_hook", *(f"register_module_{module}_hook" for module in _OF_ALL_MODULES))
 _ADDS = vocabulary.ADDS_ITEM | vocabulary.ADDS_ITEMS
 
 
@@ -142,7 +142,7 @@ def _hook_that_fills(suspect: Suspect, hooks: list[Hook], evidence: Evidence) ->
     stores = [] if is_table_of_hooks(suspect.holding) else repeated_fill(evidence, suspect.holding)
     if stores and stores[0].place:
         running = {it.scope.function.node for it in stores[0].place.chain() if it.scope.function}
-        return next((it for it in hooks if it.function.node in running), None)
+        return next((hook for hook in hooks if hook.function.node in running), None)
     # The source does not show it, so go by what the module's table of hooks leads to.
     holdings = evidence.snapshot.holdings
     behind_hooks = sum(
@@ -155,7 +155,7 @@ def _hook_that_fills(suspect: Suspect, hooks: list[Hook], evidence: Evidence) ->
     )
     if 2 * behind_hooks < suspect.bytes or is_named_elsewhere:
         return None
-    return next((it for it in hooks if it.copies > 1 or _adds_items(it.function)), None)
+    return next((hook for hook in hooks if hook.copies > 1 or _adds_items(hook.function)), None)
 
 
 def _adds_items(function: Function) -> bool:
@@ -168,7 +168,7 @@ def _claim(hook: Hook, group: list[Suspect], evidence: Evidence) -> Claim | None
     if sum(amounts.values()) < evidence.warn_above:
         return None
     is_intended = hook.copies == 1 and _is_intended(hook, lead, evidence)
-    for case in (it for it in evidence.graph_cases if group[0].index in it.holders):
+    for case in (case for case in evidence.graph_cases if group[0].index in case.holders):
         if is_intended:  # the data is wanted, and the graph behind it is another rule's matter
             return None
         holders |= case.holders
@@ -199,7 +199,7 @@ def _count(place: Place) -> int:
 def _passes_since(hook: Hook, program: Program) -> list[Place]:
     """The statements that run a model, from the hook's cell on, by cell and line."""
     values = (it for its in program.record.values.values() for it in its if it.op == "forward")
-    places = (it.place for it in values if it.place and not it.place.scope.supposed)
+    places = (value.place for value in values if value.place and not value.place.scope.supposed)
     outside = (next((it for it in place.chain() if not it.scope.in_model), place) for place in places)
     start = (_count(hook.call.place), hook.call.place.top.stmt.lineno)
     by_position = (((_count(it), it.top.stmt.lineno), it) for it in outside)
@@ -209,7 +209,7 @@ def _passes_since(hook: Hook, program: Program) -> list[Place]:
 def _is_intended(hook: Hook, holding: Holding, evidence: Evidence) -> bool:
     program = evidence.program
     passes = _passes_since(hook, program)
-    drivers = (it for it in program.record.calls if it.name in (".fit", ".train") and it.receiver)
+    drivers = (call for call in program.record.calls if call.name in (".fit", ".train") and call.receiver)
     trainings = [it.place for it in program.record.backwards if not it.supposed and it.place.turns]
     trainings += [it.place for it in drivers if it.receiver and not any(x.is_model for x in it.receiver.objects)]
     trainings = [it for it in trainings if _count(it) >= _count(hook.call.place)]
@@ -217,12 +217,16 @@ def _is_intended(hook: Hook, holding: Holding, evidence: Evidence) -> bool:
     reads = list(_reads(_name_of(holding), hook, evidence))
     if any(is_whole and count >= latest for count, is_whole in reads):
         return True
-    return not reads and not trainings and all(_is_discarded(it.stmt) for it in passes if _count(it) == latest)
+    return (
+        not reads
+        and not trainings
+        and all(_is_discarded(one_pass.stmt) for one_pass in passes if _count(one_pass) == latest)
+    )
 
 
 def _name_of(holding: Holding) -> str:
     """The last variable or attribute on its path."""
-    return [holding.root.name, *(str(it.key) for it in holding.steps if it.is_attribute)][-1]
+    return [holding.root.name, *(str(step.key) for step in holding.steps if step.is_attribute)][-1]
 
 
 def _is_discarded(statement: ast.stmt) -> bool:

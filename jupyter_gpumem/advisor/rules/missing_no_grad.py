@@ -104,7 +104,7 @@ def _is_inference(case: Case, evidence: Evidence) -> bool:
         return (
             not program.backwards_in(lead.turn.loop) and (facts.passes == 1 or not facts.chained) and _is_rebuilt(case)
         )
-    if not set_for_inference or any(it.facts.scalar for it in case.members):
+    if not set_for_inference or any(member.facts.scalar for member in case.members):
         return False
     is_read_out = any((it.origin or it) in program.read_out for it in lead.forwards)
     if evidence.snapshot.running:  # the end of the cell will judge a graph that is still there
@@ -136,7 +136,7 @@ def _fixes(case: Case, evidence: Evidence, is_certain: bool) -> list[Fix]:
         switch_off_gradients(draft, case.members, name)
         draft.conditions += is_due
         fixes = [draft.fix(_TITLE, holders=case.holders)]
-        if all(it.holds for it in draft.conditions if it not in is_due):
+        if all(condition.holds for condition in draft.conditions if condition not in is_due):
             return fixes
     except CannotRewrite as refusal:
         title = f"Compute {name} inside `with torch.no_grad():`, and leave any training outside that block"

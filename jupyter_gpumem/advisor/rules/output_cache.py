@@ -57,8 +57,8 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     entries = {at: it for at, it in enumerate(snapshot.holdings) if it.root.kind == "output"}
     # What the traceback holds too comes back with the same command.
     pins = {at for at, it in enumerate(snapshot.holdings) if it.root.is_pin and at not in evidence.explained}
-    parts = [it for it in snapshot.parts if it.holders <= pins and not it.holders.isdisjoint(entries)]
-    size = sum(it.bytes for it in parts)
+    parts = [part for part in snapshot.parts if part.holders <= pins and not part.holders.isdisjoint(entries)]
+    size = sum(part.bytes for part in parts)
     if not parts or size < evidence.warn_above:
         return
     reach = Counter[str]()
@@ -85,7 +85,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
 
 def _fixes(evidence: Evidence, size: int) -> tuple[Fix, ...]:
     snapshot, unread = evidence.snapshot, no_cell_reads_the_cache(evidence)
-    models = [it for it in snapshot.sole_models if it.root.kind == "output"]
+    models = [model for model in snapshot.sole_models if model.root.kind == "output"]
     if not models:
         display = doubt("code that reads `_` or `Out` no longer finds such a value")
         return (
@@ -94,7 +94,7 @@ def _fixes(evidence: Evidence, size: int) -> tuple[Fix, ...]:
         )
     loss = change(f"the only copy of {some_models(snapshot.sole_models)} is lost")
     drop = offer("Empty the output cache, with the model", loss, run=f"{FREE} --all")
-    if size - sum(it.bytes for it in models) >= evidence.warn_above:
+    if size - sum(model.bytes for model in models) >= evidence.warn_above:
         keep = offer("Keep the model, which `%gpumem free` tells you how to name, and drop the rest", unread, run=FREE)
     else:  # `free` would keep nearly all of it
         title = f"If you need the model, assign `{models[0].path or models[0].root.name}` to a variable"

@@ -162,10 +162,10 @@ def _capacity_site(holding: Holding, capacity: int, evidence: Evidence) -> tuple
         if given is None:
             continue
         sources = [it for found in record.values.get(given, ())[-1:] for it in (found, *found.objects)]
-        if written := next((record.numbers[it] for it in sources if it in record.numbers), None):
+        if written := next((record.numbers[source] for source in sources if source in record.numbers), None):
             return (written[1], written[0]) if written[0].value == capacity else None
         # Such as `10**6` or `int(1e6)`, at the place where it was computed.
-        computed = next((it for it in sources if _is_arithmetic(it.node) and it.place), None)
+        computed = next((source for source in sources if _is_arithmetic(source.node) and source.place), None)
         if computed and computed.place and isinstance(computed.node, ast.expr):
             return computed.place, computed.node
         return value.place, given

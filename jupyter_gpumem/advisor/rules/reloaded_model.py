@@ -89,19 +89,23 @@ def check(evidence: Evidence) -> Iterator[Claim]:
 
 def _checkpoints(evidence: Evidence) -> Iterator[Claim]:
     snapshot = evidence.snapshot
-    there = {it.root for it in snapshot.holdings if it.owned and main_device(it.owned) != RAM and not it.root.is_pin}
+    there = {
+        holding.root
+        for holding in snapshot.holdings
+        if holding.owned and main_device(holding.owned) != RAM and not holding.root.is_pin
+    }
     large = {it for it in there if evidence.reach[it] >= evidence.warn_above}
     is_news = snapshot.failure or "load_state_dict" in identifiers(evidence.cell.source)
     changed = large if is_news else changed_roots(evidence, large)
     yield from loaded_checkpoints(evidence, changed, CODE)
-    yield from recalled(evidence, CODE, (it for it in snapshot.holdings if it.root in large - changed))
+    yield from recalled(evidence, CODE, (holding for holding in snapshot.holdings if holding.root in large - changed))
 
 
 def _checkpoint_did_not_fit(evidence: Evidence) -> Iterator[Claim]:
     stop, device, failure = next(reversed(stops(evidence)), None), evidence.failed_device, evidence.snapshot.failure
     if not (stop and failure and device and device != RAM and "persistent_load" in evidence.facts.functions):
         return
-    call = next((it for it in nodes_of(ast.Call, stop.statement) if is_call_of(it, "load")), None)
+    call = next((node for node in nodes_of(ast.Call, stop.statement) if is_call_of(node, "load")), None)
     if call is None or len(call.args) > 1 or "load_state_dict" not in called_names(stop.body):
         return
     fix = _load_into_ram(evidence, stop.statement, call)
@@ -124,22 +128,32 @@ def _load_into_ram(evidence: Evidence, statement: ast.stmt, call: ast.Call) -> F
 
 def _beside_the_old(evidence: Evidence) -> Iterator[Claim]:
     snapshot, device, job = evidence.snapshot, evidence.failed_device or "", evidence.facts.job
-    owners = [it for it in snapshot.holdings if it.weight_bytes and it.root.kind in ("global", "traceback")]
+    owners = [
+        holding
+        for holding in snapshot.holdings
+        if holding.weight_bytes and holding.root.kind in ("global", "traceback")
+    ]
     for stop in stops(evidence):
         targets = assigned_in(stop.statement) - names_in(getattr(stop.statement, "value", []))
         is_global = stop.frame.function == "<module>" or not targets.isdisjoint(_declared_global(stop.body))
         function = None if is_global else stop.frame.function
-        twins = (it for it in owners if isinstance(job, Loading) and _is_twin(it, job))
-        unused = [it.root for it in twins if it.root.kind == "global" and it.root.name not in names_in(stop.body)]
-        replaced = [it.root for it in owners if it.root.name in targets and it.root.function == function]
+        twins = (owner for owner in owners if isinstance(job, Loading) and _is_twin(owner, job))
+        unused = [
+            twin.root for twin in twins if twin.root.kind == "global" and twin.root.name not in names_in(stop.body)
+        ]
+        replaced = [owner.root for owner in owners if owner.root.name in targets and owner.root.function == function]
         for old in [*replaced, *(unused if function is None else ())][:1]:
             holders = _holders(snapshot, old, device, names_in(getattr(stop.statement, "value", [])))
             size = snapshot.exclusive_amounts(holders).get(device, 0)
             roots = list(dict.fromkeys([old, *(snapshot.holdings[at].root for at in sorted(holders))]))
-            names = [it.name for it in roots if it.function == function and it.kind == old.kind]
+            names = [root.name for root in roots if root.function == function and root.kind == old.kind]
             # A list of models, or a variable that this code cannot reach, has it on purpose.
             is_kept = any(_is_collection(snapshot.holdings[at]) for at in holders)
-            if size < evidence.warn_above or is_kept or any(not it.is_pin and it.name not in names for it in roots):
+            if (
+                size < evidence.warn_above
+                or is_kept
+                or any(not root.is_pin and root.name not in names for root in roots)
+            ):
                 continue
             fix = _release_first(evidence, stop.statement, names, old.kind == "global", is_replaced=bool(replaced))
             holding = f"{quoted(names)} still hold{'s' * (len(names) == 1)}"
@@ -176,7 +190,7 @@ def _holders(snapshot: Snapshot, old: Root, device: str, needed: set[str]) -> fr
     """Every holding of each variable that has a noticeable part of the model, and that is not `needed` by the code."""
     own = {at for at, it in enumerate(snapshot.holdings) if it.root == old}
     reach = Counter[Root]()
-    for part in (it for it in snapshot.parts if it.device == device and not own.isdisjoint(it.holders)):
+    for part in (part for part in snapshot.parts if part.device == device and not own.isdisjoint(part.holders)):
         reach.update(dict.fromkeys({snapshot.holdings[at].root for at in part.holders}, part.bytes))
     roots = {
         it
@@ -223,15 +237,25 @@ def _let_go(evidence: Evidence, place: Place, title: str, names: list[str], rele
 
 def _replaced(evidence: Evidence, previous: Snapshot) -> Iterator[Claim]:
     """The peak shows both copies, and the end of the cell only one."""
-    before = {it.path: it for it in previous.holdings if it.is_model and not it.steps and it.root.kind == "global"}
-    for new in (it for it in evidence.snapshot.holdings if it.is_model and it.path in before and it.owned):
+    before = {
+        holding.path: holding
+        for holding in previous.holdings
+        if holding.is_model and not holding.steps and holding.root.kind == "global"
+    }
+    for new in (
+        holding
+        for holding in evidence.snapshot.holdings
+        if holding.is_model and holding.path in before and holding.owned
+    ):
         old, device = before[new.path], main_device(new.owned)
         usage, size = evidence.memory[device], min(new.weight_bytes, old.weight_bytes)
         fell = (usage.peak or 0) - (usage.after or 0)
         if old.identity == new.identity or size < evidence.warn_above or min(fell, usage.rise or 0) < 0.8 * size:
             continue
         stores = evidence.program.record.notebook.history.get(new.path, [])
-        place = next((it.place for it in stores if it.place and it.place.top.code is evidence.cells[-1]), None)
+        place = next(
+            (store.place for store in stores if store.place and store.place.top.code is evidence.cells[-1]), None
+        )
         if (
             place is None
             or new.path in evidence.program.record.reads.get(place.top.code, {})

@@ -112,16 +112,22 @@ def _maker(evidence: Evidence) -> Call | None:
         runs_now = any(is_running(it.place, evidence.snapshot.stack) for it in call.place.turns)
         return is_closed, not runs_now, not call.place.turns, call.name not in MAKERS
 
-    calls = [it for it in reversed(evidence.program.record.calls) if it.name in MAKERS or it.name.endswith(".savefig")]
+    calls = [
+        call
+        for call in reversed(evidence.program.record.calls)
+        if call.name in MAKERS or call.name.endswith(".savefig")
+    ]
     return min(calls[:32], key=rank, default=None)
 
 
 def _calls_beside(maker: Call, name: str, evidence: Evidence) -> list[Call]:
     """Those in the same turn of its loop, or else in the same cell."""
     place = maker.place
-    calls = (it for it in evidence.program.record.calls if last_name(it.node) == name)
+    calls = (call for call in evidence.program.record.calls if last_name(call.node) == name)
     return [
-        it for it in calls if it.place.top.code is place.top.code and it.place.turns[: len(place.turns)] == place.turns
+        call
+        for call in calls
+        if call.place.top.code is place.top.code and call.place.turns[: len(place.turns)] == place.turns
     ]
 
 
@@ -131,7 +137,7 @@ def _fix(maker: Call | None, is_saved: bool, evidence: Evidence) -> Fix:
             raise CannotRewrite("the source does not show where they are opened")
         draft = Draft(evidence)
         uses = [maker, *_calls_beside(maker, "savefig", evidence), *_calls_beside(maker, "show", evidence)]
-        place = _around(maker.place, [it.place for it in uses])
+        place = _around(maker.place, [use.place for use in uses])
         pyplot = _pyplot_name(place, evidence)
         if pyplot is None:
             raise CannotRewrite("pyplot is not imported here")
@@ -165,7 +171,7 @@ def _around(maker: Place, uses: list[Place]) -> Place:
 
 def _pyplot_name(place: Place, evidence: Evidence) -> str | None:
     names = place.scope.top.variables
-    return next((it for it in names if evidence.program.is_imported(place, it, "matplotlib.pyplot")), None)
+    return next((name for name in names if evidence.program.is_imported(place, name, "matplotlib.pyplot")), None)
 
 
 def _figure_name(maker: Call, place: Place) -> str:

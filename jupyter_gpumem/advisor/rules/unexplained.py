@@ -49,7 +49,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     if (account := account_of(evidence)) is None:
         return
     usage, size, location = evidence.memory[account.device], account.unexplained, None
-    line = next((it for it in evidence.lines if it.device == account.device and 4 * it.bytes > size), None)
+    line = next((line for line in evidence.lines if line.device == account.device and 4 * line.bytes > size), None)
     if (outside := _outside_the_allocator(usage)) > size:
         size, what = outside, "is held in this kernel, but not by torch"
         why = f"Most likely {usage.shared_with or 'another library'} has reserved it. "

@@ -76,7 +76,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         seen = [it.bytes or 0 for it in earlier if (it.rule, it.holder) == (CODE, holding.path)]
         size = max([idle.gradient_bytes + idle.graph_bytes, *seen])
         is_large = size >= evidence.warn_above or bool(seen) or _is_much_of_a_peak(idle, holding, evidence)
-        is_a_leak = not idle.gradient_bytes and any(it.severity == "warning" for it in evidence.findings)
+        is_a_leak = not idle.gradient_bytes and any(finding.severity == "warning" for finding in evidence.findings)
         if is_large and not is_a_leak and (backward := trains_beside(holding, evidence)):
             taken.update(other for part in snapshot.parts if at in part.holders for other in part.holders)
             yield Claim(_finding(at, idle, size, backward, evidence), is_waste=True)
@@ -97,7 +97,9 @@ def _is_named(holding: Holding) -> bool:
 
 def _finding(at: int, idle: IdleModel, size: int, backward: Backward, evidence: Evidence) -> Finding:
     holding, program = evidence.snapshot.holdings[at], evidence.program
-    made = next((it for it in program.candidates(holding, evidence.snapshot.stack) if it.place), None)
+    made = next(
+        (candidate for candidate in program.candidates(holding, evidence.snapshot.stack) if candidate.place), None
+    )
     activations = size - idle.gradient_bytes
     shares = [f"{format_size(idle.gradient_bytes)} of gradients"] * bool(idle.gradient_bytes)
     shares += (
@@ -127,7 +129,11 @@ def _fix(at: int, backward: Place, evidence: Evidence) -> Fix:
     title, line = f"Freeze `{holding.path}` with `requires_grad_(False)`", f"{holding.path}.requires_grad_(False)"
     in_place = [f"{line}.zero_grad()"] * (holding.root.kind == "global")
     chain = [it for it in backward.chain() if (it.scope.function and it.scope.function.name) == holding.root.function]
-    stores = [it.place for it in evidence.program.candidates(holding, evidence.snapshot.stack) if it.place]
+    stores = [
+        candidate.place
+        for candidate in evidence.program.candidates(holding, evidence.snapshot.stack)
+        if candidate.place
+    ]
     place = next((it for it in reversed(chain) if all(store.moment < it.moment for store in stores[:1])), None)
     try:
         if place is None or holding.root.module:

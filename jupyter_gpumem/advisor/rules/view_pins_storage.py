@@ -80,13 +80,13 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         return
     changed = changed_roots(evidence, {it.root for _, it in found})
     if evidence.previous:  # a view starts to cost when its base is let go, and is no larger for that
-        before = {it.path: it.unviewed_bytes for it in evidence.previous.holdings}
+        before = {holding.path: holding.unviewed_bytes for holding in evidence.previous.holdings}
         changed |= {it.root for _, it in found if it.unviewed_bytes > 1.05 * before.get(it.path, 0)}
     yield from recalled(evidence, CODE, (it for _, it in found if it.root not in changed))
     groups: dict[object, tuple[list[Value], Group]] = {}
     for at, holding in (it for it in found[:_MOST_HOLDERS] if it[1].root in changed):
         stores = _stores(holding, evidence)
-        if holding.root.kind == "temporary" and not any(_is_view(it) for store in stores for it in _leaves(store)):
+        if holding.root.kind == "temporary" and not any(_is_view(leaf) for store in stores for leaf in _leaves(store)):
             continue  # they are a library's own, in the middle of its work
         turns = stores[0].place.turns if stores and stores[0].place else ()
         known, group = groups.setdefault(turns[-1].loop if turns else holding.root, ([], []))
@@ -112,7 +112,7 @@ def _stores(holding: Holding, evidence: Evidence) -> list[Value]:
         return repeated[:1]
     for start in evidence.program.candidates(holding, evidence.snapshot.stack):
         if start.op == "store" and start.place:
-            items = [it for it in item_stores(start) if any(map(_is_view, it.objects))]
+            items = [store for store in item_stores(start) if any(map(_is_view, store.objects))]
             return items or [start]
     return []
 
@@ -120,13 +120,13 @@ def _stores(holding: Holding, evidence: Evidence) -> list[Value]:
 def _claim(stores: list[Value], group: Group, evidence: Evidence) -> Claim:
     holdings = [it for _, it in group]
     lead, path = holdings[0], common_path(holdings)
-    size, device = sum(it.unviewed_bytes for it in holdings), main_device(lead.owned)
-    needed = sum(it.owned_bytes - it.owned_graph_bytes for it in holdings) - size
+    size, device = sum(holding.unviewed_bytes for holding in holdings), main_device(lead.owned)
+    needed = sum(holding.owned_bytes - holding.owned_graph_bytes for holding in holdings) - size
     store = stores[0] if stores else None
     if lead.root.kind == "temporary":
         statement = store.place.stmt if store and store.place else None
         path = first_target(statement) or path
-    is_pile = sum(it.pinned_storages for it in holdings) >= _FEWEST_PILED
+    is_pile = sum(holding.pinned_storages for holding in holdings) >= _FEWEST_PILED
     is_leftover = store is None or store.place is None or (bool(store.place.turns) and lead.length is None)
     is_sure = is_pile or (not is_leftover and size >= 2 * max(needed, evidence.warn_above))
     verb = "kept" if evidence.snapshot.running else "keeps"
@@ -135,7 +135,7 @@ def _claim(stores: list[Value], group: Group, evidence: Evidence) -> Claim:
         CODE,
         "warning" if is_sure else "note",
         f"`{path}` {verb} {format_size(size + needed)} {on_device(device)} alive, and uses {format_size(needed)}",
-        why + _ARROW if any("arrow" in it.view_kinds for it in holdings) else why,
+        why + _ARROW if any("arrow" in holding.view_kinds for holding in holdings) else why,
         size,
         device,
         path,
@@ -160,7 +160,7 @@ def _fix(stores: list[Value], group: Group, evidence: Evidence) -> Fix:
             return offer("Store a copy of the part. `take()` makes one of Arrow's data, where `slice()` does not")
         kinds = {"arrow"}  # whose copy also serves for the columns of numbers
     has_graph = any(it.graph for _, it in group)
-    is_filled = all(it.place and it.place.turns for it in stores)
+    is_filled = all(store.place and store.place.turns for store in stores)
     is_flat = all(it.kind in _ARRAYS or (is_filled and it.arrays == it.length) for _, it in group)
     try:
         draft = Draft(evidence)
@@ -182,19 +182,19 @@ def _fix(stores: list[Value], group: Group, evidence: Evidence) -> Fix:
         title, holders = f"Store a copy of the part, with `{min(calls)}`", [at for at, _ in group]
         return draft.fix(title, *conditions, holders=holders, in_place=in_place)
     except CannotRewrite as refusal:
-        title = f"Store a copy of the part, with {' or '.join(f'`{_COPY[it]}`' for it in sorted(kinds))}"
+        title = f"Store a copy of the part, with {' or '.join(f'`{_COPY[kind]}`' for kind in sorted(kinds))}"
         return offer(title, doubt("they stay the same if nothing writes to either afterwards"), refusal=refusal)
 
 
 def _is_from_pandas(stores: list[Value]) -> bool:
     nodes = (it.node for store in stores for leaf in _leaves(store) for it in _chain(leaf))
-    return any(last_name(getattr(it, "value", it)) in ("head", "iloc", "loc", "tail") for it in nodes)
+    return any(last_name(getattr(node, "value", node)) in ("head", "iloc", "loc", "tail") for node in nodes)
 
 
 def _with_their_stores(values: list[Value], stores: list[Value], evidence: Evidence) -> Iterator[tuple[Value, int]]:
     """A variable's value is older than the line that stores it, and only later writes count."""
     moments = sorted(it.after for store in stores if store.node for it in evidence.program.record.stores[store.node])
-    return ((it, next((at for at in moments if at >= it.after), it.after)) for it in values)
+    return ((value, next((at for at in moments if at >= value.after), value.after)) for value in values)
 
 
 def _copying(holding: Holding, call: str) -> list[str]:
@@ -222,7 +222,9 @@ def _expressions(store: Value, is_flat: bool, evidence: Evidence) -> list[tuple[
     if place and is_one_array and (_is_view(values[-1]) or (is_flat and not takes_items)):
         return [(stored, place)]
     views = [
-        it for it in _leaves(store) if _is_view(it) and isinstance(it.node, (ast.Subscript, ast.Call, ast.Attribute))
+        leaf
+        for leaf in _leaves(store)
+        if _is_view(leaf) and isinstance(leaf.node, (ast.Subscript, ast.Call, ast.Attribute))
     ]
     # `names[i]` may be a string. An index with several axes, or into a model's output, is sure to give an array.
     sure = [it for it in views if _is_surely_an_array(it)] or (views if len({it.node for it in views}) == 1 else [])
@@ -272,14 +274,14 @@ def _chain(value: Value) -> list[Value]:
 
 def _is_view(value: Value) -> bool:
     nodes = (it.node for it in _chain(value) if it.op != "store")
-    return any(isinstance(it, ast.Subscript) or is_call_of(it, *vocabulary.TAKES_PART) for it in nodes)
+    return any(isinstance(node, ast.Subscript) or is_call_of(node, *vocabulary.TAKES_PART) for node in nodes)
 
 
 def _is_surely_an_array(value: Value) -> bool:
     chain = _chain(value)
     indices = [it.node.slice for it in chain if isinstance(it.node, ast.Subscript)]
-    axes = (axis for it in indices if isinstance(it, ast.Tuple) for axis in it.elts)
-    return any(isinstance(it, ast.Slice) or ast.unparse(it) == "..." for it in axes) or any(
+    axes = (axis for index in indices if isinstance(index, ast.Tuple) for axis in index.elts)
+    return any(isinstance(axis, ast.Slice) or ast.unparse(axis) == "..." for axis in axes) or any(
         source.op == "forward" for it in chain for source in it.inputs
     )
 

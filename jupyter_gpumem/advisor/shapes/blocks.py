@@ -79,7 +79,7 @@ class Plan:
 
     @property
     def results(self) -> list[Piece]:
-        return [it for it in self.pieces if it.is_joined]
+        return [piece for piece in self.pieces if piece.is_joined]
 
     @property
     def rows(self) -> int:
@@ -87,7 +87,7 @@ class Plan:
 
     @property
     def result_bytes(self) -> int:
-        return sum(it.joined.bytes * (3 if isinstance(it.value, Ranked) else 1) for it in self.results)
+        return sum(result.joined.bytes * (3 if isinstance(result.value, Ranked) else 1) for result in self.results)
 
     @property
     def table_bytes(self) -> int:
@@ -142,14 +142,14 @@ class _Pass:
         for name, piece in self.variables.items():
             if not piece.is_joined and (mention := self._mention_outside(name)):
                 self.whole.setdefault(piece.statement, mention)
-        readers = (it for it in self.pieces if isinstance(it.node, ast.expr) and not it.shape_use)
-        read = {source for it in readers for source in it.reads.values()}
+        readers = (piece for piece in self.pieces if isinstance(piece.node, ast.expr) and not piece.shape_use)
+        read = {source for reader in readers for source in reader.reads.values()}
         for piece in self.pieces:
             if piece.name and not piece.is_joined and piece not in read:  # it is what the code is after
                 self.whole.setdefault(piece.statement, None)
 
     def _bind(self, statement: ast.stmt, found: list[Piece]) -> None:
-        stored = {it.id for it in nodes_of(ast.Name, statement) if not isinstance(it.ctx, ast.Load)}
+        stored = {node.id for node in nodes_of(ast.Name, statement) if not isinstance(node.ctx, ast.Load)}
         target = _target(statement)
         for name in stored:
             old = self.variables.pop(name, None)
@@ -168,7 +168,7 @@ class _Pass:
         piece.needed_by = self.whole.get(statement)
 
     def _keep_whole_what_is_read(self, statement: ast.stmt, in_pieces: set[ast.expr]) -> None:
-        if isinstance(statement, ast.Delete) and all(isinstance(it, ast.Name) for it in statement.targets):
+        if isinstance(statement, ast.Delete) and all(isinstance(target, ast.Name) for target in statement.targets):
             return
         changed = [statement.target] if isinstance(statement, ast.AugAssign) else []
         for mention in nodes_of(ast.Name, statement):
@@ -184,14 +184,20 @@ class _Pass:
                 return declaration
         inside = set(nodes_of(ast.Name, self.region.statements))
         for statement in self.region.statements:
-            inside -= {it for it in nodes_of(ast.Name, statement) if isinstance(it.ctx, ast.Load)}
+            inside -= {node for node in nodes_of(ast.Name, statement) if isinstance(node.ctx, ast.Load)}
             if _target(statement) == name:
                 break
-        loops = [it for it in nodes_of(ast.stmt, self.region.scope) if isinstance(it, _LOOPS) and first in ast.walk(it)]
-        functions = [it for it in nodes_of(ast.FunctionDef, self.region.scope) if reads_global(it, name)]
+        loops = [
+            node
+            for node in nodes_of(ast.stmt, self.region.scope)
+            if isinstance(node, _LOOPS) and first in ast.walk(node)
+        ]
+        functions = [node for node in nodes_of(ast.FunctionDef, self.region.scope) if reads_global(node, name)]
         anywhere = set(nodes_of(ast.Name, [*loops, *functions]))
         last_line = self.region.statements[-1].end_lineno or 0
-        local = {it for function in nodes_of(ast.FunctionDef, self.region.scope) for it in nodes_of(ast.Name, function)}
+        local = {
+            node for function in nodes_of(ast.FunctionDef, self.region.scope) for node in nodes_of(ast.Name, function)
+        }
         for mention in nodes_of(ast.Name, self.region.scope):
             is_later = mention.lineno > last_line and mention not in local
             is_reached = (mention in anywhere and mention not in inside) or is_later
@@ -228,7 +234,7 @@ class _Pass:
         if last_name(call) not in _TOTALS or call.keywords:
             return False
         link = self.region.outcomes[call].link
-        is_alone = all(it is piece.node for it in call.args)
+        is_alone = all(argument is piece.node for argument in call.args)
         return is_alone and link is not None and piece.node in link.operands and len(piece.array.shape) > 1
 
     def _axis(self, node: ast.expr) -> int | None:
@@ -258,7 +264,7 @@ class _Pass:
         if any(node in self.tables and axes.get(node) != self.tables[node] for node in nodes_of(ast.expr, piece.node)):
             return False
         links = (outcomes[it.node].link for it in piece.visits if not it.is_source)
-        only_counted = set(walk([it.row_count for it in links if it and it.row_count]))
+        only_counted = set(walk([link.row_count for link in links if link and link.row_count]))
         for mention in nodes_of(ast.Name, piece.node):
             if (source := self.variables.get(mention.id)) is None:
                 continue
@@ -271,7 +277,7 @@ class _Pass:
             return False
         work = piece.node.value if isinstance(piece.node, ast.Expr) else None
         arguments = work.args if isinstance(work, ast.Call) else [piece.node]
-        if any(unrepeatable_call(outcomes, it) for it in arguments):
+        if any(unrepeatable_call(outcomes, argument) for argument in arguments):
             return False
         for visit in piece.sliced:
             self._take_in(visit)
@@ -353,8 +359,8 @@ def filled_diagonal(call: ast.expr) -> ast.Name | None:
 
 
 def reads_global(function: ast.FunctionDef, name: str) -> bool:
-    own = {it.arg for it in nodes_of(ast.arg, function)}
-    own |= {it.id for it in nodes_of(ast.Name, function) if isinstance(it.ctx, ast.Store)}
+    own = {node.arg for node in nodes_of(ast.arg, function)}
+    own |= {node.id for node in nodes_of(ast.Name, function) if isinstance(node.ctx, ast.Store)}
     return name in names_in(function) - own
 
 

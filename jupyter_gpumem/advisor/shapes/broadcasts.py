@@ -46,17 +46,17 @@ def is_by_entry(operation: Operation) -> bool:
 
 def in_library(calls: Sequence[LibraryCall], operation: Operation) -> Iterator[Broadcast]:
     """Only the innermost frame with arrays counts: further out, `fit(X, y)` has a column and a vector too."""
-    call = next((it for it in reversed(calls) if it.arrays), None)
+    call = next((call for call in reversed(calls) if call.arrays), None)
     for one, other in combinations(call.arrays.values() if call else (), 2):
         if len(one.shape) == len(other.shape) == 2:  # a column and a row, as an outer product has them
             continue
         if found := _of(operation, *((_node_of(it, calls, operation), it) for it in (one, other))):
-            yield replace(found, is_loss=found.is_loss or any("loss" in it.function.lower() for it in calls))
+            yield replace(found, is_loss=found.is_loss or any("loss" in call.function.lower() for call in calls))
 
 
 def _node_of(array: Array, calls: Sequence[LibraryCall], operation: Operation) -> ast.expr | None:
     """The argument that the user's line passed it as."""
-    called = (it for it in calls if it.function == operation.callee or it.owner == operation.callee != "")
+    called = (call for call in calls if call.function == operation.callee or call.owner == operation.callee != "")
     for call in called:
         for position, name in enumerate(call.parameters):
             if call.arrays.get(name) == array and isinstance(operation.node, ast.Call):
@@ -125,7 +125,7 @@ def without_new_axis(node: ast.expr) -> ast.expr:
         case ast.Call(ast.Attribute(owner, "unsqueeze")):
             return owner
         case ast.Subscript(owner):
-            others = [it for it in keys_of(node) if not is_new_axis(it)]
+            others = [key for key in keys_of(node) if not is_new_axis(key)]
             if len(others) < len(keys_of(node)) and all(ast.unparse(it) in (":", "...") for it in others):
                 return owner
     return node

@@ -77,7 +77,7 @@ class Call:
 
     def argument(self, at: int, *names: str) -> Operand | None:
         """None too where the call passes `None`."""
-        named = next((self.named[it] for it in names if it in self.named), None)
+        named = next((self.named[name] for name in names if name in self.named), None)
         found = self.given[at] if at < len(self.given) else named
         return None if found is None or is_none(found.node) else found
 
@@ -90,7 +90,7 @@ class Call:
         values = tuple(it.value for it in self.given[at:])
         if len(values) == 1 and isinstance(values[0], tuple):
             values = values[0]
-        return values if values and all(type(it) is int for it in values) else None
+        return values if values and all(type(value) is int for value in values) else None
 
 
 def outcome_of(call: Call) -> Outcome:
@@ -113,7 +113,9 @@ def _axes(written: Any, count: int) -> list[int] | None:
 
 def _named_type(call: Call) -> str | None:
     values = (it.value for it in (*call.given, *call.named.values()))
-    return _CASTS.get(call.name) or next((it for it in values if type(it) is str and it in ITEM_BYTES), None)
+    return _CASTS.get(call.name) or next(
+        (value for value in values if type(value) is str and value in ITEM_BYTES), None
+    )
 
 
 def _copy(call: Call) -> Outcome:
@@ -249,7 +251,7 @@ def _with_new_axis(call: Call) -> Outcome:
 def _squeezed(call: Call) -> Outcome:
     shape = call.array.shape
     if call.argument(1, "axis", "dim") is None:  # it would also take the axis of a last block that has one row
-        return Outcome(replace(call.array, shape=tuple(it for it in shape if it != 1)), is_view=True)
+        return Outcome(replace(call.array, shape=tuple(length for length in shape if length != 1)), is_view=True)
     if (gone := _axes(call.value(1, "axis", "dim"), len(shape))) is None:
         return UNKNOWN
     axes = tuple(axis for axis, length in enumerate(shape) if axis not in gone or length != 1)
@@ -277,7 +279,7 @@ def _reshaped(call: Call) -> Outcome:
     if math.prod(shape) != math.prod(old):
         return UNKNOWN
     long_axes = [axis for axis, length in enumerate(old) if length != 1]
-    if [old[axis] for axis in long_axes] != [it for it in shape if it != 1]:
+    if [old[axis] for axis in long_axes] != [length for length in shape if length != 1]:
         return Outcome(replace(call.array, shape=shape), is_view=True)
     axes = tuple(None if length == 1 else long_axes.pop(0) for length in shape)
     return rearranged(call.given[0], axes, mixed=(axis for axis, it in enumerate(written) if it != -1))
@@ -321,7 +323,9 @@ def _einsum(call: Call) -> Outcome:
         return UNKNOWN
     inputs, _, output = formula.replace(" ", "").partition("->")
     terms = inputs.split(",")
-    if [len(it.value.shape) if isinstance(it.value, Array) else None for it in operands] != [len(it) for it in terms]:
+    if [len(operand.value.shape) if isinstance(operand.value, Array) else None for operand in operands] != [
+        len(it) for it in terms
+    ]:
         return UNKNOWN
     pairs = list(zip(terms, operands, strict=True))
     lengths = {letter: it.value.shape[at] for term, it in pairs for at, letter in enumerate(term)}
@@ -330,7 +334,7 @@ def _einsum(call: Call) -> Outcome:
         return UNKNOWN
     mixed = frozenset(at for at, letter in enumerate(output) if any(term.count(letter) > 1 for term in terms))
     axes = [(it, tuple(term.index(letter) if letter in term else None for letter in output)) for term, it in pairs]
-    result = made_from([it.value for it in operands], tuple(lengths[letter] for letter in output))
+    result = made_from([operand.value for operand in operands], tuple(lengths[letter] for letter in output))
     return Outcome(result, link_of(axes, mixed=mixed))
 
 

@@ -87,7 +87,7 @@ class Evaluation:
             case ast.Constant(value):
                 return Outcome(NUMBER if type(value) is float else value)
             case ast.Tuple(items):
-                return Outcome(tuple(self.value(it) for it in items))
+                return Outcome(tuple(self.value(item) for item in items))
             case ast.UnaryOp(ast.USub() | ast.Invert() as op, inner):
                 operand = self._operand(inner)
                 if type(operand.value) is int:
@@ -147,8 +147,8 @@ class Evaluation:
         owner = node.func.value if isinstance(node.func, ast.Attribute) else None
         name = last_name(node) if owner else self.aliases.get(last_name(node), last_name(node))
         receiver = self.value(owner)
-        given = [self._operand(it) for it in node.args]
-        named = {it.arg: self._operand(it.value) for it in node.keywords}
+        given = [self._operand(argument) for argument in node.args]
+        named = {keyword.arg: self._operand(keyword.value) for keyword in node.keywords}
         if isinstance(model := self.variables.get(ast.unparse(node.func)), Model):
             words_for_it, operands = f"a call of `{model.kind}`", [*given, *named.values()]
             return self._note("call", words_for_it, node, operands, UNKNOWN, callee=model.kind, model=model)
@@ -192,6 +192,6 @@ def _columns(frame: Array, key: ast.expr) -> Outcome:
     match key:
         case ast.Constant(str()) if len(frame.shape) == 2:
             return Outcome(replace(frame, shape=frame.shape[:1]))
-        case ast.List(names) if len(frame.shape) == 2 and all(isinstance(it, ast.Constant) for it in names):
+        case ast.List(names) if len(frame.shape) == 2 and all(isinstance(name, ast.Constant) for name in names):
             return Outcome(replace(frame, shape=(frame.shape[0], len(names))))
     return UNKNOWN

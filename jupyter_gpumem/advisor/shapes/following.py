@@ -57,13 +57,15 @@ def bindings(statement: ast.stmt) -> list[tuple[str, ast.expr]] | None:
             values = [ast.copy_location(ast.Call(function, [it], []), it) for it in each]
         case _:
             return None
-    names = [it.id for it in targets if isinstance(it, ast.Name)]
+    names = [target.id for target in targets if isinstance(target, ast.Name)]
     return list(zip(names, values, strict=True)) if len(names) == len(targets) == len(values) else None
 
 
 def forget(variables: dict[str, Any], name: str) -> None:
     """A variable, with its attributes and items."""
-    for path in [it for it in variables if it == name or it.startswith((f"{name}.", f"{name}["))]:
+    for path in [
+        variable for variable in variables if variable == name or variable.startswith((f"{name}.", f"{name}["))
+    ]:
         del variables[path]
 
 
@@ -73,7 +75,7 @@ def outcome_of_function(function: ast.FunctionDef, call: Call, inside: Evaluatio
     *statements, last = function.body
     if arguments is None or function.decorator_list or not isinstance(last, ast.Return) or last.value is None:
         return UNKNOWN
-    rebound = {it.id for it in nodes_of(ast.Name, function.body) if not isinstance(it.ctx, ast.Load)}
+    rebound = {node.id for node in nodes_of(ast.Name, function.body) if not isinstance(node.ctx, ast.Load)}
     for name, argument in arguments.items():
         if argument.value is not None or name in rebound:
             inside.variables[name] = argument.value
@@ -87,7 +89,9 @@ def outcome_of_function(function: ast.FunctionDef, call: Call, inside: Evaluatio
         values = [inside.value(value) for _, value in bound]
         if any(unrepeatable_call(inside.outcomes, value) for _, value in bound):
             return UNKNOWN
-        origins |= {it: latest[it.id] for it in nodes_of(ast.Name, [value for _, value in bound]) if it.id in latest}
+        origins |= {
+            node: latest[node.id] for node in nodes_of(ast.Name, [value for _, value in bound]) if node.id in latest
+        }
         for (name, expression), value in zip(bound, values, strict=True):
             forget(inside.variables, name)
             inside.variables[name], latest[name] = value, expression

@@ -74,16 +74,16 @@ def made_from(operands: Sequence[Array], shape: tuple[int, ...]) -> Array:
     largest = max(operands, key=lambda it: len(it.shape))
     if widest.library == NUMBER.library and largest.shape:
         widest = as_floats(largest)
-    has_graph = any(it.has_graph for it in operands)
+    has_graph = any(operand.has_graph for operand in operands)
     return Array(shape, widest.dtype, widest.item_bytes, largest.device, largest.library, has_graph)
 
 
 def combined(*values: Any) -> Array | None:
     """What they broadcast to. Unknown unless all of them are known."""
-    if not all(isinstance(it, (Array, int)) for it in values):
+    if not all(isinstance(value, (Array, int)) for value in values):
         return None
-    arrays = [it for it in values if isinstance(it, Array)] or [NUMBER]
-    shape = shapes.broadcast(*(it.shape for it in arrays))
+    arrays = [value for value in values if isinstance(value, Array)] or [NUMBER]
+    shape = shapes.broadcast(*(array.shape for array in arrays))
     return None if shape is None else made_from(arrays, shape)
 
 
@@ -106,11 +106,11 @@ def link_of(operands: Iterable[tuple[Operand, Axes]], **more: Any) -> Link | Non
 
 
 def by_entry(operands: Sequence[Operand]) -> Outcome:
-    result = combined(*(it.value for it in operands))
+    result = combined(*(operand.value for operand in operands))
     if result is None:
         return UNKNOWN
-    arrays = [it for it in operands if isinstance(it.value, Array)]
-    return Outcome(result, link_of((it, aligned(it.value.shape, len(result.shape))) for it in arrays))
+    arrays = [operand for operand in operands if isinstance(operand.value, Array)]
+    return Outcome(result, link_of((array, aligned(array.value.shape, len(result.shape))) for array in arrays))
 
 
 def product(left: Operand, right: Operand) -> Outcome:

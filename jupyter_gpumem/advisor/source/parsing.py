@@ -91,7 +91,7 @@ def _blanked(literals: re.Match[str]) -> str:
         if bracket[1]:
             opened.append(bracket.end())
         elif bracket[2] and opened and bracket.start() - (start := opened.pop()) > _PASTED_CHARS:
-            spans = [*(it for it in spans if it[1] < start), (start, bracket.start())]
+            spans = [*(span for span in spans if span[1] < start), (start, bracket.start())]
     pieces = []
     for start, stop in spans:
         blank = "\n".join(" " * len(line) for line in text[start:stop].split("\n"))

@@ -32,8 +32,8 @@ class Rewrite:
         self._before: defaultdict[int, list[str]] = defaultdict(list)
         self._after: defaultdict[int, list[str]] = defaultdict(list)
         self._indented: dict[int, str] = {}  # the indent of the new block, by line
-        self._taken = {it.string for it in parsed.tokens if it.type == tokenize.NAME}
-        self._unit = next((it.string for it in parsed.tokens if it.type == tokenize.INDENT), "    ")
+        self._taken = {token.string for token in parsed.tokens if token.type == tokenize.NAME}
+        self._unit = next((token.string for token in parsed.tokens if token.type == tokenize.INDENT), "    ")
 
     def start(self, node: Node) -> Position:
         return node.lineno, self._parsed.column(node.lineno, node.col_offset)
@@ -56,7 +56,7 @@ class Rewrite:
         first, (last, end) = self._first_line(statement), self.end(statement)
         lines = [*self._lines[first - 1 : last - 1], self._lines[last - 1][:end]]
         margin = lines[0][: self._parsed.margin]
-        return "\n".join([lines[0][self.start(statement)[1] :], *(it.removeprefix(margin) for it in lines[1:])])
+        return "\n".join([lines[0][self.start(statement)[1] :], *(line.removeprefix(margin) for line in lines[1:])])
 
     def operand(self, node: ast.expr) -> str:
         return self.text(node) if isinstance(node, _BINDS_TIGHTLY) else f"({self.text(node)})"
@@ -65,14 +65,15 @@ class Rewrite:
         """Where a call's opening and closing parentheses are."""
         line, column = self.end(call.func)
         after = (line, column - self._parsed.margin)
-        opening = next(it.start for it in self._parsed.tokens if it.string == "(" and it.start >= after)
+        opening = next(token.start for token in self._parsed.tokens if token.string == "(" and token.start >= after)
         last, end = self.end(call)
         return (opening[0], opening[1] + self._parsed.margin), (last, end - 1)
 
     def has_comma(self, start: Position, end: Position) -> bool:
         margin = self._parsed.margin
         return any(
-            it.string == "," and start <= (it.start[0], it.start[1] + margin) < end for it in self._parsed.tokens
+            token.string == "," and start <= (token.start[0], token.start[1] + margin) < end
+            for token in self._parsed.tokens
         )
 
     def fresh_name(self, wish: str, taken: Container[str] = ()) -> str:
@@ -187,14 +188,14 @@ class Rewrite:
             raise CannotRewrite("another statement follows on the same line")
 
     def _lines_inside_strings(self) -> set[int]:
-        spans = [(it.start[0], it.end[0]) for it in self._parsed.tokens if it.type == tokenize.STRING]
+        spans = [(token.start[0], token.end[0]) for token in self._parsed.tokens if token.type == tokenize.STRING]
         # From Python 3.12 an f-string is several tokens.
         spans += [(it.lineno, it.end_lineno or 0) for it in ast.walk(self._parsed.tree) if type(it) is ast.JoinedStr]
         return {line for first, last in spans for line in range(first + 1, last + 1)}
 
 
 def _comments(parsed: Parsed) -> Counter[str]:
-    return Counter(it.string.rstrip() for it in parsed.tokens if it.type == tokenize.COMMENT)
+    return Counter(token.string.rstrip() for token in parsed.tokens if token.type == tokenize.COMMENT)
 
 
 def _must_come_first(statement: ast.stmt, is_first: bool) -> bool:

@@ -51,7 +51,7 @@ def called_names(nodes: Nodes) -> set[str]:
 
 
 def names_in(nodes: Nodes) -> set[str]:
-    return {it.id for it in nodes_of(ast.Name, nodes)}
+    return {node.id for node in nodes_of(ast.Name, nodes)}
 
 
 def paths_in(nodes: Nodes) -> set[str]:
@@ -111,13 +111,13 @@ def _evaluated_with(node: ast.AST) -> list[ast.AST]:
 def function_at(tree: ast.AST, line: int) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
     """The innermost one whose body has that line."""
     functions = (it for it in ast.walk(tree) if isinstance(it, (ast.FunctionDef, ast.AsyncFunctionDef)))
-    around = (it for it in functions if it.body[0].lineno <= line <= (it.end_lineno or 0))
+    around = (function for function in functions if function.body[0].lineno <= line <= (function.end_lineno or 0))
     return max(around, key=lambda it: it.lineno, default=None)
 
 
 def statements_at(tree: ast.Module, line: int) -> list[ast.stmt]:
     """The one that has that line, after all that are around it."""
-    found = [it for it in nodes_of(ast.stmt, tree) if it.lineno <= line <= (it.end_lineno or 0)]
+    found = [node for node in nodes_of(ast.stmt, tree) if node.lineno <= line <= (node.end_lineno or 0)]
     return sorted(found, key=lambda it: (it.lineno, it.col_offset))
 
 
@@ -137,4 +137,6 @@ def root_name(node: ast.AST | None) -> str:
 
 def argument(call: ast.Call, at: int, *names: str) -> ast.expr | None:
     """What a call passes in that position, or under one of those names."""
-    return call.args[at] if 0 <= at < len(call.args) else next(filter(None, (keyword(call, it) for it in names)), None)
+    return (
+        call.args[at] if 0 <= at < len(call.args) else next(filter(None, (keyword(call, name) for name in names)), None)
+    )

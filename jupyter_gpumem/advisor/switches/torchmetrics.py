@@ -13,7 +13,11 @@ _SLIGHT_SHARE = 0.1  # of the size that earns a finding; metrics that are fed to
 def _reset(evidence: Evidence) -> Change | None:
     """All such metrics at once, since the next one would fill the device in place of the first."""
     least = _SLIGHT_SHARE * evidence.warn_above
-    lists = (it for it in evidence.snapshot.holdings if it.steps and it.length and it.owned_bytes >= least)
+    lists = (
+        holding
+        for holding in evidence.snapshot.holdings
+        if holding.steps and holding.length and holding.owned_bytes >= least
+    )
     found = {metric.path: metric for state in lists if (metric := metric_of(evidence, state))}
     metrics = [metric for metric in found.values() if not metric.is_reset and not has_one_pass(evidence, metric)]
     if not metrics:

@@ -100,7 +100,9 @@ def _backward(root: _Unit, layers: list[_Unit], start: float, end: float, cards:
         yield _whole(layer.weight_bytes, "backward", its_start - 0.3, its_end + 0.05)
         fetched = its_start - 0.1
     for unit, its_end, next_end in zip([*layers, root], ends, [*ends[1:], end + 1], strict=True):
-        yield _whole(sum(it.size_bytes for it in unit.gradients), "backward", its_end + 0.15, next_end + 0.1)
+        yield _whole(
+            sum(gradient.size_bytes for gradient in unit.gradients), "backward", its_end + 0.15, next_end + 0.1
+        )
         for gradient in unit.gradients:
             yield replace(gradient, role="other", died=max(its_end, gradient.born) + 0.2, place=_GATHERED)
             yield replace(gradient, size_bytes=-(-gradient.size_bytes // cards), born=its_end + 0.3)

@@ -64,7 +64,7 @@ def divided(step: Step, device_map: Mapping[str, int]) -> list[Step]:
         resident[_card_of(block, device_map) or 0].append(block)
     passes = _passes_by_card(step, device_map, first=min(resident))
     return [
-        replace(step, resident=blocks, passes=passes[card], trained=step.trained & {it.tensor for it in blocks})
+        replace(step, resident=blocks, passes=passes[card], trained=step.trained & {block.tensor for block in blocks})
         for card, blocks in sorted(resident.items())
     ]
 

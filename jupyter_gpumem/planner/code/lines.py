@@ -20,7 +20,11 @@ def keywords(settings: dict[str, Any]) -> list[str]:
 
 def call(start: str, *arguments: str) -> str:
     line = f"{start}({', '.join(arguments)})"
-    return line if len(line) <= _WIDTH else "\n".join([f"{start}(", *indented(f"{it}," for it in arguments), ")"])
+    return (
+        line
+        if len(line) <= _WIDTH
+        else "\n".join([f"{start}(", *indented(f"{argument}," for argument in arguments), ")"])
+    )
 
 
 def indented(lines: Iterable[str]) -> list[str]:

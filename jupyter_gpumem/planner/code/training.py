@@ -29,7 +29,7 @@ def trainers_arguments(script: Script, arguments_class: str, batch: int, times: 
     if script.is_launched:
         settings["ddp_find_unused_parameters"] = script.has_unused_weights
     yield f"arguments = {arguments_class}("
-    yield from indented(f"{it}," for it in keywords(settings))
+    yield from indented(f"{keyword}," for keyword in keywords(settings))
     yield '    save_strategy="no",  # take this out to keep what your own data trains'
     yield ")"
     if not script.is_launched:

@@ -142,7 +142,10 @@ class Plan:
         advice = " ".join([*self._ways.untraced(), advice])
         if self._job.trains and find_spec("peft") is None:
             advice += " LoRA was not tried, because the package peft is not installed."
-        return {"ways": tuple(search.as_way(self._ways, it, self._room) for it in trials), "advice": advice.strip()}
+        return {
+            "ways": tuple(search.as_way(self._ways, trial, self._room) for trial in trials),
+            "advice": advice.strip(),
+        }
 
 
 @contextmanager

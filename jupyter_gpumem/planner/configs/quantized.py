@@ -25,20 +25,22 @@ def quantized_sizes(model: Any, packing: Packing) -> dict[int, int]:
     layers = [it for name, it in model.named_modules() if isinstance(it, (torch.nn.Linear, Conv1D))]
     wide_names = ("lora_", "classifier", "vae.", "safety_checker.", *packing.spared)
     named = [it for name, it in model.named_modules() if any(part in name for part in wide_names)]
-    models = [it for it in model.modules() if isinstance(it, PreTrainedModel)]
+    models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     spared = {*named, *(it.get_output_embeddings() for it in models), *chain(*map(kept_in_float32, models))}
-    weights = [it.weight for it in layers if it not in spared]
+    weights = [layer.weight for layer in layers if layer not in spared]
     if packing.has_experts:
         weights += [it for name, it in model.named_parameters() if ".experts." in name and it.ndim == 3]
-    return {id(it): round(it.numel() * packing.weight_bytes) for it in weights}
+    return {id(weight): round(weight.numel() * packing.weight_bytes) for weight in weights}
 
 
 def widened_layers(model: Any, sizes: Container[int]) -> tuple[Any, ...]:
     """The quantized layers, if autocast can hand them float32, as it does with the result of torch's own norms."""
     layers = list(model.modules())
-    if not any(isinstance(it, (torch.nn.LayerNorm, torch.nn.GroupNorm)) for it in layers):
+    if not any(isinstance(layer, (torch.nn.LayerNorm, torch.nn.GroupNorm)) for layer in layers):
         return ()
-    return tuple(it for it in layers if isinstance(it, (torch.nn.Linear, Conv1D)) and id(it.weight) in sizes)
+    return tuple(
+        layer for layer in layers if isinstance(layer, (torch.nn.Linear, Conv1D)) and id(layer.weight) in sizes
+    )
 
 
 @contextmanager
@@ -52,10 +54,12 @@ def results_as_wide_as_inputs(layers: Iterable[Any]) -> Iterator[None]:
 
 def with_8_bit_state(step: Step, model: Any, spares_embeddings: bool) -> Step:
     """Each of AdamW's two averages has a byte for each weight, and a float32 for each 256. It steps in place."""
-    embeddings = {id(it.weight) for it in model.modules() if spares_embeddings and isinstance(it, torch.nn.Embedding)}
+    embeddings = {
+        id(module.weight) for module in model.modules() if spares_embeddings and isinstance(module, torch.nn.Embedding)
+    }
     places = {it.tensor: it.place for it in step.resident}
     state = []
-    for weight in (it for it in model.parameters() if id(it) in step.trained):
+    for weight in (parameter for parameter in model.parameters() if id(parameter) in step.trained):
         is_wide = weight.numel() < _LEAST_PACKED_STATE or id(weight) in embeddings
         size = 4 * weight.numel() if is_wide else weight.numel() + weight.numel() // 64
         state += [Block(size, "optimizer", place=places.get(id(weight), OUTSIDE)) for _ in range(2)]
@@ -65,14 +69,16 @@ def with_8_bit_state(step: Step, model: Any, spares_embeddings: bool) -> Step:
 def quantized(step: Step, model: Any, sizes: Mapping[int, int], bits: int) -> Step:
     """The step may be one card's, which has only some of the weights in `sizes`."""
     layers = [it for it in step.resident if it.tensor in sizes]
-    places = {it.place for it in layers}
-    products = [it for it in step.passes if it.place in places and it.operation in ("mm", "addmm")]
+    places = {layer.place for layer in layers}
+    products = [
+        one_pass for one_pass in step.passes if one_pass.place in places and one_pass.operation in ("mm", "addmm")
+    ]
     # A layer's weight is unpacked for each product. With 8 bits its result comes as int32 first, and is then converted.
-    unpacked = 2 * max((it.size_bytes for it in layers), default=0)
+    unpacked = 2 * max((layer.size_bytes for layer in layers), default=0)
     scratch = unpacked + max((it.size_bytes for it in products), default=0) * (3 if bits == 8 else 1)
     if bits == 8 and step.trained:
         rows = max((it.shape[0] for it in products if it.phase == "forward"), default=0)
-        scratch += rows * _input_widths(model, {it.tensor for it in layers}) * 4
+        scratch += rows * _input_widths(model, {layer.tensor for layer in layers}) * 4
     resident = [it.resized(sizes[it.tensor], ()) if it.tensor in sizes else it for it in step.resident]
     doubt = round(_DOUBT * replace(step, resident=resident).peak_bytes)
     return replace(step, resident=[*resident, Block(scratch + doubt, "other")])

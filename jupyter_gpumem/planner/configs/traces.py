@@ -113,12 +113,16 @@ class Traces:
         """One trace serves all batch sizes, unless some side of a tensor is neither a weight's nor a multiple."""
         if self._kind.loops_over_samples:
             return None
-        sides = {passes.length, *(side for it in built.model.parameters() for side in it.shape)}
+        sides = {passes.length, *(side for parameter in built.model.parameters() for side in parameter.shape)}
         prime = next(it for it in _PRIMES if all(side % it for side in sides if side))
         # A kernel may refuse so large a batch, or the model may work through it in parts.
         with suppress(TraceError), built.tracer.keeping_whole(prime):
             step = self._traced(built, passes, prime, is_padded)
-            if all(side < prime or side % prime == 0 or side in sides for it in step.passes for side in it.shape):
+            if all(
+                side < prime or side % prime == 0 or side in sides
+                for one_pass in step.passes
+                for side in one_pass.shape
+            ):
                 return step, prime
         return None
 
@@ -155,7 +159,8 @@ class Traces:
         is_trainers_own = in_trainer and recipe.optimizer == "adafactor"
         kind = getattr(transformers.optimization if is_trainers_own else torch.optim, recipe.optimizer_class)
         optimizer = self._once(
-            (kind, id(built)), lambda: kind([it for it in built.model.parameters() if it.requires_grad])
+            (kind, id(built)),
+            lambda: kind([parameter for parameter in built.model.parameters() if parameter.requires_grad]),
         )
         step = built.tracer.updated(step, optimizer)
         return replace(step, update=()) if recipe.optimizer == "adamw_fused" else step

@@ -39,8 +39,10 @@ class JobWays:
         self._steps: dict[tuple[Savings, int], Step] = {}
         self._failures: dict[str, Savings] = {}  # for each reason, what all the combinations with it have in common
         self._model = model = traces.built(job.dtype, job.lora).model
-        self._weights = {id(it): it.numel() for it in model.parameters()}
-        self._trained_weights = sum(it.numel() for it in kind.trained_part(model).parameters() if it.requires_grad)
+        self._weights = {id(parameter): parameter.numel() for parameter in model.parameters()}
+        self._trained_weights = sum(
+            parameter.numel() for parameter in kind.trained_part(model).parameters() if parameter.requires_grad
+        )
         self._packed = {it: quantized_sizes(model, it) for it in (*ON_LOADING.values(), job.packing) if it}
         # An adapter leaves convolutions as they are, and so does quantization.
         linear_weights = sum(self._packed[ON_LOADING[8]].values())
@@ -150,7 +152,7 @@ class JobWays:
     def _has_unused_weights(self, recipe: Recipe, part: int) -> bool:
         model = self._traces.built(recipe.dtype, recipe.lora, as_loaded=True).model
         trained = self._traces.at_worst(recipe, part).trained
-        return any(it.requires_grad and id(it) not in trained for it in model.parameters())
+        return any(parameter.requires_grad and id(parameter) not in trained for parameter in model.parameters())
 
     def _needs_of_ram(self, recipe: Recipe) -> str:
         size = format_size(self._weight_bytes(recipe))

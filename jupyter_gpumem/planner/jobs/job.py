@@ -157,7 +157,7 @@ def _layers(targets: Any) -> tuple[str, ...]:
         return ()
     if isinstance(targets, str):
         return tuple(targets.replace(",", " ").split())
-    if not isinstance(targets, (list, tuple, set)) or not all(isinstance(it, str) for it in targets):
+    if not isinstance(targets, (list, tuple, set)) or not all(isinstance(target, str) for target in targets):
         raise PlanError(f'lora_targets must be "all-linear" or a list of the names of layers, not {targets!r:.40}.')
     return tuple(sorted(targets))
 

@@ -33,7 +33,9 @@ class PipelineConfig:
     @property
     def is_quantized(self) -> bool:
         configs = (part.config for part in self.models.values())
-        return any((it if isinstance(it, dict) else vars(it)).get("quantization_config") for it in configs)
+        return any(
+            (config if isinstance(config, dict) else vars(config)).get("quantization_config") for config in configs
+        )
 
 
 def read_pipeline(files: Files, index: Any) -> PipelineConfig:

@@ -78,7 +78,7 @@ def _of_live_pipeline(pipe: Any) -> Source:
 
 
 def _of_live_embedder(embedder: Any) -> Source:
-    inner = next((it for it in embedder.modules() if isinstance(it, transformers.PreTrainedModel)), None)
+    inner = next((module for module in embedder.modules() if isinstance(module, transformers.PreTrainedModel)), None)
     if inner is None:
         raise PlanError("This SentenceTransformer has no transformers model inside. Use `estimate()` for it.")
     return replace(find_source(inner, print), embeds_texts=True, text_length=embedder.max_seq_length or 0)

@@ -42,7 +42,7 @@ def _pretrained_kind(config: Any) -> Pretrained:
             classes[kind] = {it.__name__ for it in (found if isinstance(found, (tuple, list)) else [found])}
     saved = [kind for kind, names in classes.items() if names.intersection(config.architectures or ())]
     is_decoder = getattr(config, "is_decoder", False)
-    usual = [it for it in classes if it is not CLASSIFIER and not (it is MASKED and is_decoder)]
+    usual = [cls for cls in classes if cls is not CLASSIFIER and not (cls is MASKED and is_decoder)]
     if getattr(config, "is_encoder_decoder", False):  # its decoder alone would pass for a causal model
         usual = [it for it in usual if it in (SPEECH, SEQUENCES)]
     if not saved + usual:

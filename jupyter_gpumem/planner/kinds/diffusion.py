@@ -114,7 +114,10 @@ class Diffusion(Kind):
     def offloaded(self, step: Step, model: Any, recipe: Recipe) -> Step:
         if recipe.offload == "sequential-offload":
             sizes = {it.tensor: it.size_bytes for it in step.resident}
-            layers = (sum(sizes.get(id(it), 0) for it in layer.parameters(recurse=False)) for layer in model.modules())
+            layers = (
+                sum(sizes.get(id(parameter), 0) for parameter in layer.parameters(recurse=False))
+                for layer in model.modules()
+            )
             return replace(step, resident=[Block(max(layers), "parameters")])
         return _one_model_at_a_time(step)
 

@@ -51,16 +51,16 @@ def whole_run(trace: Callable[[int, int], Step], new_tokens: int) -> Step:
     if new_tokens > _STEADY:
         first = _of_token(blocks, _STEADY)
         last = _of_token(_by_token(trace(new_tokens - _STEADY, _STEADY + 1)), _STEADY)
-        blocks = [it for it in blocks if it.born < _STEADY]
+        blocks = [block for block in blocks if block.born < _STEADY]
         count = min(new_tokens - _STEADY + 1, _MOST_TOKENS, max(32, _MOST_BLOCKS // len(last)))
         blocks += _repeated(first, last, count)
-    end = int(max(it.born for it in blocks)) + 1
-    passes = [replace(it, died=min(it.died, end)) for it in blocks]
+    end = int(max(block.born for block in blocks)) + 1
+    passes = [replace(block, died=min(block.died, end)) for block in blocks]
     return replace(start, passes=passes, workspaces=[replace(it, born=1.5) for it in start.workspaces])
 
 
 def _by_token(step: Step) -> list[Block]:
-    marks = [0, *(it.born for it in step.passes if it.operation == MARK)]
+    marks = [0, *(one_pass.born for one_pass in step.passes if one_pass.operation == MARK)]
 
     def moment(time: float) -> float:
         token = bisect_right(marks, time)

@@ -145,7 +145,7 @@ def from_config(loader: Any, config: Any, dtype: torch.dtype, as_loaded: bool) -
 def kept_in_float32(model: Any) -> list[torch.nn.Module]:
     """The layers that overflow in float16, and that `from_pretrained` therefore leaves wide."""
     names = getattr(model, "_keep_in_fp32_modules", None) or ()
-    pattern = re.compile("|".join(rf"(^|\.){re.escape(it)}$" for it in names))
+    pattern = re.compile("|".join(rf"(^|\.){re.escape(name)}$" for name in names))
     return [module for name, module in model.named_modules() if names and pattern.search(name)]
 
 

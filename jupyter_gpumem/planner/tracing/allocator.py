@@ -106,7 +106,7 @@ class _Allocator:
 
 def _script(blocks: Sequence[Block], for_good: Sequence[Block] = (), end_of_forward: float = 0) -> _Script:
     """A block that is there for good has a negative key."""
-    both = [*for_good, *(it for it in blocks if it.size_bytes > _SMALL)]
+    both = [*for_good, *(block for block in blocks if block.size_bytes > _SMALL)]
     outputs = frozenset(at - len(for_good) for at, block in enumerate(both) if block.is_output)
     if outputs:
         both.append(Block(0, "other", born=end_of_forward))
@@ -156,7 +156,7 @@ def _runs(step: Step) -> list[_Run]:
 
 
 def _small_pool_bytes(step: Step) -> int:
-    small = highest([it for it in step.blocks() if it.size_bytes <= _SMALL])[0]
+    small = highest([block for block in step.blocks() if block.size_bytes <= _SMALL])[0]
     return _round_up(int(small * _SMALL_GAPS), _SMALL_SEGMENT)
 
 

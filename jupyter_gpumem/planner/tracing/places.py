@@ -57,4 +57,4 @@ class Places:
 
 def _kind(module: torch.nn.Module) -> object:
     """Blocks of one class are alike. Lone layers must also be of one size, or a giant would hide among them."""
-    return type(module), tuple(it.shape for it in module.parameters(recurse=False))
+    return type(module), tuple(parameter.shape for parameter in module.parameters(recurse=False))

@@ -74,7 +74,9 @@ def run_remembered(mode: FakeTensorMode, operation: Any, arguments: Any, keyword
 @cache
 def _leaves_shapes(operation: Any) -> bool:
     """Of its inputs."""
-    resizes = torch.Tag.inplace_view in operation.tags or any(it.is_out for it in operation._schema.arguments)
+    resizes = torch.Tag.inplace_view in operation.tags or any(
+        argument.is_out for argument in operation._schema.arguments
+    )
     return operation.namespace == "aten" and not resizes
 
 

@@ -112,7 +112,7 @@ class Step:
         update = [replace(block, born=block.born + end, died=block.died + end) for block in self.update]
         kept = [replace(block, born=0) for block in (*self.state, *self.workspaces)]
         outputs = (block for block in self.passes if block.is_output)
-        kept += [replace(it, born=0, died=self.end_of_forward, operation=LAST_OUTPUTS) for it in outputs]
+        kept += [replace(output, born=0, died=self.end_of_forward, operation=LAST_OUTPUTS) for output in outputs]
         if not self.accumulates:
             return [*self.resident, *kept, *self.passes, *update]
         kept += [replace(block, born=0) for block in self.passes if block.role == "gradients"]
@@ -137,7 +137,7 @@ class Step:
     @property
     def standing_bytes(self) -> int:
         """What does not grow with the batch: the weights, their gradients, and all that the optimizer takes."""
-        gradients = (it for it in self.passes if it.role == "gradients")
+        gradients = (one_pass for one_pass in self.passes if one_pass.role == "gradients")
         return sum(it.size_bytes for it in (*self.resident, *self.state, *gradients)) + highest(self.update)[0]
 
     @property
@@ -160,7 +160,7 @@ class Step:
             (last and last.phase) or "forward",
             _breakdown(live),
             tuple(Activation(operation, size, shape) for (operation, shape), size in groups.most_common(5)),
-            tuple(sorted((it for it in modules if it.bytes), key=lambda it: -it.bytes)),
+            tuple(sorted((module for module in modules if module.bytes), key=lambda it: -it.bytes)),
         )
 
 

@@ -198,7 +198,7 @@ class Tracker(TorchDispatchMode):
         if not block or (block.phase, block.operation) != ("backward", "add"):
             return False
         weights = (getattr(it, "variable", None) for it, _ in node.next_functions)
-        return any(it is not None and it.shape == value.shape for it in weights)
+        return any(weight is not None and weight.shape == value.shape for weight in weights)
 
     def _is_new(self, storage: Any) -> bool:
         """One over a NumPy array is not resizable, and may be a slice of data that was there before."""

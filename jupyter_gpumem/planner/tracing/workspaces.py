@@ -46,4 +46,4 @@ def unfolded_input(weight: torch.Tensor, output: torch.Tensor, data: torch.Tenso
 
 def convolution_scratch(tensors: list[torch.Tensor]) -> int:
     """On the CPU, oneDNN works on reordered copies of the inputs and the results."""
-    return sum(it.numel() * it.element_size() for it in tensors if it.is_cpu)
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors if tensor.is_cpu)

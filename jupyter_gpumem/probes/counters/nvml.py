@@ -44,7 +44,9 @@ class Nvml:
         api = self._started()
         indices = range(self._ask(lambda: api.nvmlDeviceGetCount()) or 0)
         handles = (
-            [self._handle(uuid)] if uuid else [self._ask(partial(api.nvmlDeviceGetHandleByIndex, it)) for it in indices]
+            [self._handle(uuid)]
+            if uuid
+            else [self._ask(partial(api.nvmlDeviceGetHandleByIndex, index)) for index in indices]
         )
         lists = [self._ask(partial(api.nvmlDeviceGetComputeRunningProcesses, it)) if it else None for it in handles]
         if not lists or None in lists:

@@ -22,7 +22,7 @@ _OLD_NAMES = {"lightning": "pytorch_lightning"}
 
 
 def all_backends(nvml: Nvml) -> list[Backend]:
-    counters = (import_module(f"{__name__}.{it.name}.counters") for it in _libraries() if it.ispkg)
+    counters = (import_module(f"{__name__}.{library.name}.counters") for library in _libraries() if library.ispkg)
     return [backend for module in counters for backend in module.backends(nvml)]
 
 
@@ -34,12 +34,16 @@ class Readers:
 
     def loaded(self) -> list[Reader]:
         """One for each library that the user has imported."""
-        libraries = [it for it in _libraries() if is_imported(it.name) or is_imported(_OLD_NAMES.get(it.name, ""))]
+        libraries = [
+            library
+            for library in _libraries()
+            if is_imported(library.name) or is_imported(_OLD_NAMES.get(library.name, ""))
+        ]
         for library in libraries:
             if library.name not in self._made:
                 module = import_module(f"{__name__}.{library.name}" + ".reader" * library.ispkg)
                 self._made[library.name] = module.READER()
-        return [self._made[it.name] for it in libraries]
+        return [self._made[library.name] for library in libraries]
 
 
 @cache

@@ -19,7 +19,7 @@ class DatasetsReader(Reader):
     def read_failure(self, facts: Facts, stack: Stack, describer: Describer) -> Facts:
         """With `num_proc` the error comes from a worker, and only the outer call has a frame."""
         frames = (frame for frame, _ in stack if frame.f_globals.get("__name__") == _MODULE)
-        frame = next((it for it in frames if it.f_code.co_name in ("map", "filter")), None)
+        frame = next((frame for frame in frames if frame.f_code.co_name in ("map", "filter")), None)
         if frame is None:
             return facts
         call, loop = locals_of(frame), locals_in(stack, _PACKAGE, "_map_single")

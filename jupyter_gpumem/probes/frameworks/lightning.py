@@ -23,7 +23,7 @@ _MIXED_TYPES = {"16-mixed": "float16", "bf16-mixed": "bfloat16"}
 
 class LightningReader(Reader):
     def typed_steps(self, holding: Holding, root_kind: str) -> tuple[Step, ...]:
-        keys = tuple(it.key for it in holding.steps)
+        keys = tuple(step.key for step in holding.steps)
         way = next((it for it in _WAYS_TO_THE_MODULE if keys[: len(it)] == it), None)
         return (Step(True, "lightning_module"), *holding.steps[len(way) :]) if way else holding.steps
 
@@ -50,7 +50,7 @@ class LightningReader(Reader):
                 samples=loader.samples if isinstance(loader, Loader) else None,
                 is_manual=describer.get(fit.get("model"), "_automatic_optimization") is False,
             )
-            loops = [it for it in stack if it[0].f_code.co_filename.endswith("training_epoch_loop.py")]
+            loops = [frame for frame in stack if frame[0].f_code.co_filename.endswith("training_epoch_loop.py")]
             inputs = describer.arrays(locals_in(loops, package, "advance").get("batch"))
             return replace(facts, job=Training(described, inputs))
         return facts

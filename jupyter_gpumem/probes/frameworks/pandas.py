@@ -26,7 +26,7 @@ class PandasReader(Reader):
         if type(value) is not sys.modules["pandas"].DataFrame:
             return None
         names = list(value.columns)
-        if any(type(it) not in (str, int) for it in names) or len(set(names)) < len(names):
+        if any(type(name) not in (str, int) for name in names) or len(set(names)) < len(names):
             return []
         found = ((name, _narrower(column, deadline)) for name, column in zip(names, _columns(value), strict=True))
         return [replace(it, column=name, position=at) for at, (name, it) in enumerate(found) if it]
@@ -68,7 +68,9 @@ def _narrower(column: Any, deadline: Deadline) -> Narrowing | None:
         return None
     # Of an object column, only its pointers are sure to go: equal texts are often one object already.
     pieces = (pandas.unique(column[it]).tolist() for it in deadline.slices(len(column), PIECE // 4))
-    return as_category(name, column.nbytes, len(column), ([text for text in it if type(text) is str] for it in pieces))
+    return as_category(
+        name, column.nbytes, len(column), ([text for text in piece if type(text) is str] for piece in pieces)
+    )
 
 
 def _equal(one: Any, other: Any, deadline: Deadline) -> bool:

@@ -13,7 +13,7 @@ from jupyter_gpumem.probes.scan.reader import Describer, Reader
 class PeftReader(Reader):
     def typed_steps(self, holding: Holding, root_kind: str) -> tuple[Step, ...]:
         """A wrapper hands on the reading of attributes, and not their setting. So only a collection is named by it."""
-        keys = [it.key for it in holding.steps[:3]]
+        keys = [step.key for step in holding.steps[:3]]
         is_inside = root_kind.startswith("PeftModel") and keys[:2] == ["base_model", "model"] and len(keys) == 3
         return holding.steps[2:] if is_inside and keys[2] != "model" and holding.length is not None else holding.steps
 

@@ -45,11 +45,11 @@ class PolarsReader(Reader):
 def _narrower(column: Any, deadline: Deadline) -> Narrowing | None:
     name, pieces = str(column.dtype).lower(), (column[it] for it in deadline.slices(len(column)))
     if name == "string":  # the characters are left out, since short texts lie inside their views
-        distinct = (it.unique().to_list() for it in pieces)
+        distinct = (piece.unique().to_list() for piece in pieces)
         return as_category(name, _VIEW_BYTES * len(column), len(column), distinct, _CODE_BYTES)
     if name == "float64":  # to polars, NaN is the greatest number
-        return narrower_float(len(column), (it.drop_nulls().drop_nans() for it in pieces), lambda it: it.sort())
-    ranges = ((it.min(), it.max()) for it in pieces if it.null_count() < len(it))
+        return narrower_float(len(column), (piece.drop_nulls().drop_nans() for piece in pieces), lambda it: it.sort())
+    ranges = ((piece.min(), piece.max()) for piece in pieces if piece.null_count() < len(piece))
     return narrower_integer(name, 8 if name.endswith("64") else 4, len(column), ranges)
 
 

@@ -37,7 +37,7 @@ def _ensemble(walk: Walk, ensemble: object, kind: Kind, position: Position) -> N
         members = members.ravel().tolist()
     if type(members) is list:
         del variables["estimators_"]
-        walk.unnamed([it for it in members if not _read_as_tree(walk, it, position)], position)
+        walk.unnamed([member for member in members if not _read_as_tree(walk, member, position)], position)
     walk.attributes(variables, position)
 
 

@@ -175,7 +175,7 @@ def _own_loss(trainer: object, describer: Describer) -> str | None:
 
 def _loading(stack: Stack, describer: Describer) -> Job | None:
     """`from_pretrained` has the whole model before it has any weights. A constructor has only the config."""
-    built = [locals_in([it], _PACKAGE, "from_pretrained", "_from_config", "__init__") for it in stack]
+    built = [locals_in([frame], _PACKAGE, "from_pretrained", "_from_config", "__init__") for frame in stack]
     model = next(filter(None, (describer.model(it.get("model")) for it in built if "cls" in it)), None)
     part = next((it["self"] for it in built if describer.is_a(it.get("self"), _PACKAGE, "PreTrainedModel")), None)
     if model is not None:

@@ -28,7 +28,7 @@ _MOST_OPERATIONS = 8
 class Attribution:
     def __init__(self, ledger: Ledger, graphs: Graphs | None, deadline: float) -> None:
         self._ledger, self._graphs, self._deadline = ledger, graphs, deadline
-        self._sizes = {tally: sum(ledger.blocks[it][0] for it in tally.blocks) for tally in ledger.tallies}
+        self._sizes = {tally: sum(ledger.blocks[block][0] for block in tally.blocks) for tally in ledger.tallies}
         self._tallies = [
             tally
             for tally, size in self._sizes.items()
@@ -252,7 +252,7 @@ class Attribution:
             owned_graph_bytes=self._owned_graph[at],
             arrays=tally.arrays,
             unviewed_bytes=self._unviewed[at],
-            weight_bytes=sum(blocks[it][0] for it in tally.blocks if roles.get(it) is Role.PARAMETERS),
+            weight_bytes=sum(blocks[block][0] for block in tally.blocks if roles.get(block) is Role.PARAMETERS),
             is_model=tally.is_model,
             graph=facts,
             pinned_storages=self._pinned[at],

@@ -42,7 +42,7 @@ def is_estimator_class(cls: type) -> bool:
 
 def is_fitted(estimator: object, kind: Kind) -> bool | None:
     """Of the estimator itself, and not of those inside it. None where its attributes do not show it."""
-    names = (it for it in variables_of(estimator, kind) if type(it) is str)
+    names = (variable for variable in variables_of(estimator, kind) if type(variable) is str)
     if any(name.endswith("_") and not name.startswith("__") for name in names):  # scikit-learn's convention
         return True
     classes = ancestry(type(estimator))
@@ -81,7 +81,7 @@ def _has_weights(mapping: Any, depth: int) -> bool:
 
 
 def _is_array(value: object) -> bool:
-    return any("shape" in class_variables(it) for it in _bases(type(value)))
+    return any("shape" in class_variables(base) for base in _bases(type(value)))
 
 
 def _is_extension_of(package: str, cls: type) -> bool:

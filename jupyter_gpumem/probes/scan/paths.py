@@ -42,7 +42,9 @@ def routes(value: object, addresses: Collection[int], readers: Sequence[Reader],
             truncated |= snapshot.truncated
             for part in snapshot.parts:
                 if shared := sum(block for at, block in part.blocks.items() if at in addresses):
-                    reach.update(dict.fromkeys({int(snapshot.holdings[it].root.name) for it in part.holders}, shared))
+                    reach.update(
+                        dict.fromkeys({int(snapshot.holdings[holder].root.name) for holder in part.holders}, shared)
+                    )
         # Every item of a list of weights would be a path, and the list says as much.
         is_list_of_arrays = all(kinds.of(parts[at][1]).form in (Form.TENSOR, Form.ARRAY) for at in reach)
         if not reach or (is_list_of_arrays and len(reach) > 1 and kinds.of(current).form is Form.COLLECTION):

@@ -61,7 +61,7 @@ def scan(
     with ExitStack() as entered:
         for reader in readers:
             entered.enter_context(reader.reading())
-        recent = [it for reader in readers for it in reader.recent_tensors()] if in_flight else []
+        recent = [tensor for reader in readers for tensor in reader.recent_tensors()] if in_flight else []
         ledger, kinds = Ledger(), Kinds(it for reader in readers for it in reader.types())
         root_of: dict[Task, Root] = {}
 
@@ -78,14 +78,14 @@ def scan(
         def is_first(root: Root) -> bool:
             return root.kind == "local" or root.name in first
 
-        own = [it for it in roots if not it[0].is_pin]
+        own = [root for root in roots if not root[0].is_pin]
         left = _take_turns(walks(it for it in own if is_first(it[0])), started + budget_s * _FIRST_ROOTS_UNTIL)
         deadline = started + budget_s * _OBJECTS_UNTIL
         left = _take_turns(walks(it for it in own if not is_first(it[0])), deadline, left)
         # Later, so that small objects count for the user's variable and not for IPython's cache.
         deadline = max(deadline, clock.thread_time()) + budget_s * (_PINS_SHARE if rescued is None else 1)
-        outputs = walks(it for it in roots if it[0].kind == "output")
-        frames = walks((it for it in roots if it[0].kind == "traceback"), left_out=read_apart(piles))
+        outputs = walks(root for root in roots if root[0].kind == "output")
+        frames = walks((root for root in roots if root[0].kind == "traceback"), left_out=read_apart(piles))
         left += _take_turns([*outputs, *frames], deadline)
         if piles:
             root_of.update(tasks := walks_of(piles, ledger, readers))

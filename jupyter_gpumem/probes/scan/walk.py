@@ -201,4 +201,4 @@ class Walk:
         self.attributes(variables, position)
         if not kind.is_users or not variables:
             # Generators, closures' cells, partials, caches and frames keep their references in C.
-            self.unnamed([it for it in gc.get_referents(value) if it is not variables], position)
+            self.unnamed([referent for referent in gc.get_referents(value) if referent is not variables], position)

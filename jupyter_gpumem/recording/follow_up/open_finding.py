@@ -42,7 +42,7 @@ class OpenFinding:
     @property
     def fix(self) -> Fix:
         fixes = self.finding.fixes
-        return next((it for it in fixes if it.title == self.chosen), fixes[0] if fixes else Fix(""))
+        return next((fix for fix in fixes if fix.title == self.chosen), fixes[0] if fixes else Fix(""))
 
     @property
     def variable(self) -> str | None:
@@ -73,13 +73,13 @@ class OpenFinding:
     def followed(self, variables: Container[str]) -> Followed:
         finding = self.finding
         if any(name not in variables for fix in finding.fixes for name in fix.release):  # `del` would fail on those
-            left = (tuple(name for name in it.release if name in variables) or it.release for it in finding.fixes)
+            left = (tuple(name for name in fix.release if name in variables) or fix.release for fix in finding.fixes)
             finding = replace(
                 finding, fixes=tuple(replace(it, release=names) for it, names in zip(finding.fixes, left, strict=True))
             )
         # That a rerun loses nothing was shown for the notebook as it was then. What stands can be scanned again.
         if not self.is_fresh and (self.is_under_way or not (self.is_current and finding.standing)):
-            finding = replace(finding, fixes=tuple(replace(it, is_lossless=False) for it in finding.fixes))
+            finding = replace(finding, fixes=tuple(replace(fix, is_lossless=False) for fix in finding.fixes))
         cells = tuple(Cell(count, id=it.cell_id, source=it.text) for count, it in (self.cells | self._latest).items())
         return Followed(finding, cells, self.is_current, self.is_dismissed, self.chosen, frozenset(self._done))
 
@@ -97,7 +97,7 @@ class OpenFinding:
         if self.change != Change.OFFERED or self.last is None:
             return False
         edits = (edit for fix in self.finding.fixes for edit in fix.edits)
-        sources = [it.source for it in edits if it.execution_count == self.last.execution_count]
+        sources = [edit.source for edit in edits if edit.execution_count == self.last.execution_count]
         return any(contains(code.text, it) for it in (self.last.text, *sources))
 
     def resembles(self, code: Code) -> bool:
@@ -114,12 +114,12 @@ class OpenFinding:
             self.change, self.is_dismissed = max(self.change, *runs.values()), False
         if not has_ended:
             return
-        if fix.release and not any(it in variables for it in fix.release):
+        if fix.release and not any(name in variables for name in fix.release):
             self._done.add("release")
         if wanted := code_lines(fix.run or ""):
             self._lines_run.update(set(wanted).intersection(code_lines(code.text)))
             self._done.update(["run"] * self._lines_run.issuperset(wanted))
-        edited = {it.execution_count for it in fix.edits}
+        edited = {edit.execution_count for edit in fix.edits}
         self._done.update(count for count in fix.rerun if count in runs and (runs[count] or count not in edited))
 
     def wait_for_release(self) -> None:
@@ -130,7 +130,7 @@ class OpenFinding:
         """The cells that this code runs again. One from `%gpumem fix` may stand for several."""
         for count, old in self.cells.items():
             edits = (edit for fix in self.finding.fixes for edit in fix.edits if edit.execution_count == count)
-            if any(contains(code.text, it.source) for it in edits):
+            if any(contains(code.text, edit.source) for edit in edits):
                 yield count, Change.OFFERED
             elif is_run_of(old, code):
                 yield count, change_between(old.text, code.text)

@@ -69,11 +69,11 @@ class OpenFindings:
         self.wants_caches_emptied = False
         is_own = is_own_command(code.text)
         outcomes: dict[bool, list[Outcome]] = {True: [], False: []}
-        new = [it for it in report.findings if name_of(it) not in self._entries]
+        new = [finding for finding in report.findings if name_of(finding) not in self._entries]
         for name, entry in list(self._entries.items()):
             if entry.chosen and not entry.has_steps_left and not is_own and entry.is_under_way:
                 entry.chosen = None  # the user has seen that all its steps are done
-            is_released = entry.is_left_over and all(name_of(it) != name for it in report.findings)
+            is_released = entry.is_left_over and all(name_of(finding) != name for finding in report.findings)
             is_decided = is_released or entry.is_decided_by(code)
             entry.note_run(code, report.cell.status == "ok", self._variables)
             entry.is_fresh = entry.is_fresh and is_own
@@ -87,7 +87,7 @@ class OpenFindings:
         """Take the report's findings in. For a command, which `is_asked`, the advisor has written all fixes anew."""
         if not (self._entries or report.findings or self.followed):
             return report
-        findings = tuple(self._take_in(it, report, snapshot) for it in report.findings)
+        findings = tuple(self._take_in(finding, report, snapshot) for finding in report.findings)
         current, is_own = set(map(name_of, findings)), is_own_command(report.cell.source) or not report.cell.source
         for name, entry in list(self._entries.items()):
             finding = entry.finding
@@ -164,11 +164,13 @@ class OpenFindings:
         is_users = cell.is_whole and bool(cell.execution_count) and not is_own_command(cell.source)
         is_maker = is_users and (is_maker or has_grown or not finding.standing or cell.status == "oom")
         own = {at.execution_count if at else None, cell.execution_count if is_maker else None}
-        counts = [{*fix.rerun, *(it.execution_count for it in fix.edits)} for fix in finding.fixes]
+        counts = [{*fix.rerun, *(edit.execution_count for edit in fix.edits)} for fix in finding.fixes]
         first, wanted = own.union(*counts[:1]), own.union(*counts)
-        cells = {n: it for it in self._sources.cells if (n := it.execution_count) is not None and n in wanted}
-        is_pin = any(it.root.is_pin and it.root.name == finding.holder for it in snapshot.holdings)  # no edit frees it
-        last = None if is_pin else max((it for it in cells if it in first), default=None)
+        cells = {n: cell for cell in self._sources.cells if (n := cell.execution_count) is not None and n in wanted}
+        is_pin = any(
+            holding.root.is_pin and holding.root.name == finding.holder for holding in snapshot.holdings
+        )  # no edit frees it
+        last = None if is_pin else max((cell for cell in cells if cell in first), default=None)
         if usage and finding.cause and (failure := report.out_of_memory):  # with what it asked for in vain
             usage = replace(usage, peak=max(usage.peak or 0, (usage.after or 0) + (failure.requested_bytes or 0)))
         return OpenFinding(
@@ -189,7 +191,11 @@ class OpenFindings:
 
 def _same_fault(old: Finding, findings: Sequence[Finding], new: Sequence[Finding]) -> Finding | None:
     """It may have moved to another variable, or show under another rule. After running out, a note is no fault."""
-    same = (it for it in findings if name_of(it) == name_of(old) and (it.severity == "warning" or not old.cause))
+    same = (
+        finding
+        for finding in findings
+        if name_of(finding) == name_of(old) and (finding.severity == "warning" or not old.cause)
+    )
     moved = (
         it
         for it in new

@@ -54,7 +54,7 @@ def change_between(old: str, new: str) -> Change:
 def is_run_of(old: Code, new: Code) -> bool:
     if old.cell_id and new.cell_id:
         return old.cell_id == new.cell_id or code_lines(old.text) == code_lines(new.text)
-    if {it.strip() for it in code_lines(old.text)} <= {it.strip() for it in code_lines(new.text)}:
+    if {line.strip() for line in code_lines(old.text)} <= {line.strip() for line in code_lines(new.text)}:
         return True
     return is_alike(old.text, new.text) and not bound_names(old.text).isdisjoint(bound_names(new.text))
 

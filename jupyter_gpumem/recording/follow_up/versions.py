@@ -52,7 +52,12 @@ class Version:
 
     def __init__(self, cell: str, earlier: Iterable[str]) -> None:
         """Of two definitions under one name, the later counts. A class always does: a variable may hold an instance."""
-        defined = {it.name: it for text in earlier for it in _body(text) if isinstance(it, _DEFINITIONS)}
+        defined = {
+            statement.name: statement
+            for text in earlier
+            for statement in _body(text)
+            if isinstance(statement, _DEFINITIONS)
+        }
         for node in _body(cell):
             defined.pop(getattr(node, "name", ""), None)
         self.nodes = [*_body(cell), *(it for it in defined.values() if isinstance(it, ast.ClassDef))]
@@ -62,7 +67,10 @@ class Version:
         self.statements = _statements(self.nodes)
 
     def defines(self, function: str) -> bool:
-        return any(isinstance(it.node, _DEFINITIONS) and it.node.name == function for it in self.statements)
+        return any(
+            isinstance(statement.node, _DEFINITIONS) and statement.node.name == function
+            for statement in self.statements
+        )
 
 
 def catches_more(old: Version, new: Version, only_running_out: bool) -> bool:
@@ -77,7 +85,7 @@ def may_skip(old: Version, new: Version, frame: Frame, must_run: bool) -> bool:
     if not parsed or not nodes or not (frame.function == "<module>" or new.defines(frame.function)):
         return False
     # Of several statements on a line, any may be the one.
-    on_line = [it for it in _statements(parsed.tree.body) if it.node.lineno == nodes[-1].lineno]
+    on_line = [statement for statement in _statements(parsed.tree.body) if statement.node.lineno == nodes[-1].lineno]
     for statement in on_line:
         successors = _successors(statement, old, new)
         if successors and not any(it.conditions <= statement.conditions for it in successors):
@@ -112,11 +120,11 @@ def _is_placeholder(node: ast.stmt) -> bool:
 
 
 def _statements(body: Sequence[ast.stmt]) -> list[Statement]:
-    flags = [it for it in body if isinstance(it, ast.Assign) and _is_switch(it.value)]
+    flags = [statement for statement in body if isinstance(statement, ast.Assign) and _is_switch(statement.value)]
 
     def condition(test: ast.expr) -> set[str]:
         """With the `TRAIN = False` that it reads."""
-        return {ast.unparse(test), *(ast.unparse(it) for it in flags if assigned_in(it) & names_in(test))}
+        return {ast.unparse(test), *(ast.unparse(flag) for flag in flags if assigned_in(flag) & names_in(test))}
 
     def inside(block: Sequence[ast.AST], conditions: frozenset[str]) -> Iterator[Statement]:
         for node in block:
@@ -127,7 +135,7 @@ def _statements(body: Sequence[ast.stmt]) -> list[Statement]:
                 inner |= condition(node.test)
             if isinstance(node, _LOOPS):  # a `break` at its end cuts the later turns off too
                 inner |= {*_jumps(node.body, (ast.Break,)), *_empty_ranges(node)}
-                inner |= {ast.unparse(it) for it in flags if assigned_in(it) & names_in(_head(node))}
+                inner |= {ast.unparse(flag) for flag in flags if assigned_in(flag) & names_in(_head(node))}
             for name in ("body", "handlers", "orelse", "finalbody", "cases"):
                 yield from inside(getattr(node, name, ()), inner)
             conditions |= set(_jumps([node], (ast.Continue, ast.Break, ast.Return)))
@@ -159,7 +167,7 @@ def _jumps(block: Iterable[ast.AST], kinds: tuple[type[ast.stmt], ...], test: st
         if isinstance(node, kinds) or is_call_of(getattr(node, "value", None), "exit", "quit"):
             yield f"{test}: {type(node).__name__}"
         elif isinstance(node, _LOOPS):
-            yield from _jumps(node.body, tuple(it for it in kinds if it is ast.Return), test)
+            yield from _jumps(node.body, tuple(kind for kind in kinds if kind is ast.Return), test)
         elif not isinstance(node, (*_DEFINITIONS, ast.expr)):
             inner_test = ast.unparse(node.test) if isinstance(node, ast.If) else test
             yield from _jumps(ast.iter_child_nodes(node), kinds, inner_test)
@@ -175,9 +183,9 @@ def _caught_work(body: Sequence[ast.stmt], only_running_out: bool) -> Iterator[s
     for node in walk(body):
         handlers = [it for it in getattr(node, "handlers", ()) if not _always_raises(it.body)]
         suppressing = (it.context_expr for it in getattr(node, "items", ()) if is_call_of(it.context_expr, "suppress"))
-        caught = [*([it.type] if it.type else [] for it in handlers), *(it.args for it in suppressing)]
+        caught = [*([handler.type] if handler.type else [] for handler in handlers), *(it.args for it in suppressing)]
         if any(map(catches, caught)):
-            yield from (name for it in _statements(getattr(node, "body", ())) for name in it.work)
+            yield from (name for statement in _statements(getattr(node, "body", ())) for name in statement.work)
 
 
 def _always_raises(body: Sequence[ast.stmt]) -> bool:

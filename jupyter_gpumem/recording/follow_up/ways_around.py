@@ -42,8 +42,8 @@ def may_have_got_round(entry: OpenFinding, code: Code, report: Report, cells: Se
     # A leak ends when its line is deleted. A line that ran out of memory, or made a peak, still has its work to do.
     must_run = old.cause not in (None, "leak") or not old.standing
     lines = entry.stack or _line_of(entry)
-    own_lines = (it for it in lines if it.function != "<module>" or it.code.text == last.text)
-    return any(may_skip(before, now, it, must_run=must_run or it in entry.stack[:1]) for it in own_lines)
+    own_lines = (line for line in lines if line.function != "<module>" or line.code.text == last.text)
+    return any(may_skip(before, now, line, must_run=must_run or line in entry.stack[:1]) for line in own_lines)
 
 
 def _line_of(entry: OpenFinding) -> tuple[Frame, ...]:

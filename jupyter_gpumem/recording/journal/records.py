@@ -100,8 +100,8 @@ def seen_body(found: Seen) -> bytes:
     """Apart from its number, so that it can be used again for each cell while nothing changes."""
     found = replace(
         found,
-        holders=tuple(shared_holder(it, found.typed_keys) for it in found.holders),
-        findings=tuple(_for_the_next_kernel(shared_finding(it, found.typed_keys)) for it in found.findings),
+        holders=tuple(shared_holder(holder, found.typed_keys) for holder in found.holders),
+        findings=tuple(_for_the_next_kernel(shared_finding(finding, found.typed_keys)) for finding in found.findings),
     )
     if len(body := _encode(to_plain(found))) > MOST_RECORD_BYTES:
         found = replace(found, findings=tuple(map(_as_suggestion, found.findings[:3])))
@@ -182,4 +182,4 @@ def _for_the_next_kernel(finding: Finding) -> Finding:
 
 def _as_suggestion(finding: Finding) -> Finding:
     location = finding.location and replace(finding.location, text=(finding.location.text or "")[:_MOST_LINE_CHARS])
-    return replace(finding, location=location, fixes=tuple(replace(it, preview=None) for it in finding.fixes))
+    return replace(finding, location=location, fixes=tuple(replace(fix, preview=None) for fix in finding.fixes))

@@ -76,7 +76,7 @@ class Writer:
             standing = Seen(
                 last.graph,
                 last.holders,
-                tuple(it for it in last.findings if it.standing),
+                tuple(finding for finding in last.findings if finding.standing),
                 last.truncated,
                 last.typed_keys,
             )

@@ -50,7 +50,7 @@ class _Frames:
         """Innermost first, and without the host's frames around the user's."""
         key = tuple(map(id, frames))  # torch makes one dict for each distinct frame
         if key not in self._stacks:
-            entries = [StackEntry(it["filename"], it["line"], it["name"]) for it in frames]
+            entries = [StackEntry(frame["filename"], frame["line"], frame["name"]) for frame in frames]
             users = [at for at, entry in enumerate(entries) if spot_of(entry, self._spots)]
             inner = entries[: users[-1] + 1] if users else entries
             self._stacks[key] = [self._frame(entry) for entry in inner if not is_ours(entry.filename)]

@@ -135,7 +135,7 @@ class ChildWatch:
     def _read(self, log: _Log) -> None:
         with self._contained(_WHAT):
             sizes = own_bytes_of_children()
-            workers = {pid: it for it in self._workers if (pid := it.pid) is not None and pid in sizes}
+            workers = {pid: worker for worker in self._workers if (pid := worker.pid) is not None and pid in sizes}
             known = [size for size in sizes.values() if size is not None]
             self._latest_bytes = sum(known)
             now = Children(len(sizes), len(workers), sum(known) if len(known) == len(sizes) else None)
@@ -157,7 +157,7 @@ class ChildWatch:
             process = variables.get("w")
             if process is None or not stack:
                 return
-            workers = [it for it in self._workers if it.process() is not None]
+            workers = [worker for worker in self._workers if worker.process() is not None]
             if variables.get("i") and workers:  # the workers of one loader share its dataset
                 lists, started_at = workers[-1].lists, workers[-1].started_at
             else:

@@ -67,22 +67,22 @@ class Pacer:
 
     def is_one_pass(self, snapshot: Snapshot) -> bool:
         """Whether a single forward pass explains the growth on every device."""
-        graphs = [it.graph for it in snapshot.holdings if it.graph]
-        if snapshot.truncated or not snapshot.saved_bytes or any(it.passes != 1 for it in graphs):
+        graphs = [holding.graph for holding in snapshot.holdings if holding.graph]
+        if snapshot.truncated or not snapshot.saved_bytes or any(graph.passes != 1 for graph in graphs):
             return False
-        saved = total(it for it in snapshot.parts if it.is_graph)
+        saved = total(part for part in snapshot.parts if part.is_graph)
         rises = {it: self.rise(it) for it in self._span.latest}
         return all(abs(rise - saved.get(it, 0)) <= max(rise, self._first_bytes) / 4 for it, rise in rises.items())
 
     def scanned(self, cost_s: float, snapshot: Snapshot, has_warned: bool, room_bytes: int) -> None:
-        piles_up = any(it.graph and it.graph.passes != 1 for it in snapshot.holdings)
+        piles_up = any(holding.graph and holding.graph.passes != 1 for holding in snapshot.holdings)
         self._suspects = piles_up and not has_warned
         # One slow scan, such as the one that reads the source, must not use up the budget of all the rest.
         self._spent_s += min(cost_s, self.budget_s / 2)
         self._repeat_at_s = max(_FIRST_REPEAT_S, 2 * self._span.seconds)
         # One pass that grows is less alarming than several that pile up, so it may double before the next scan.
         growth = _GROWTH_BETWEEN_SCANS if piles_up or self._thorough else 1.0
-        step = round(growth * sum(it.bytes for it in snapshot.parts if it.is_graph))
+        step = round(growth * sum(part.bytes for part in snapshot.parts if part.is_graph))
         self._step_bytes = max(self._first_bytes // 3, min(step, room_bytes // 10))
         for device in self._span.latest:
             self._rises[device] = max(self._rises.get(device, 0), self.rise(device))

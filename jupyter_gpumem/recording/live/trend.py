@@ -40,7 +40,9 @@ class Trend:
             if not holding.weight_bytes and holding.root.kind != "temporary"
             for device, size in holding.owned.items()
         }
-        sizes |= {(it.holder, it.device): it.bytes for it in findings if it.holder and it.bytes}
+        sizes |= {
+            (finding.holder, finding.device): finding.bytes for finding in findings if finding.holder and finding.bytes
+        }
         droppable = {device: it.droppable or 0 for device, it in memory.items()}
         bounded = sum(holding.owned.get(RAM, 0) for holding in snapshot.holdings if _is_bounded(holding))
         self._points.append(_Point(seconds, snapshot.levels, sizes, droppable, bounded))
@@ -69,7 +71,7 @@ class Trend:
         return self._points[-1].sizes.get(key, 0) > self._points[-2].sizes.get(key, 0)
 
     def _warning(self, device: str, usage: Usage, findings: Sequence[Finding]) -> EarlyWarning | None:
-        points = [it for it in self._points if device in it.levels]
+        points = [point for point in self._points if device in point.levels]
         if len(points) < _LEAST_SCANS or not usage.limit or usage.metered is None or usage.change is None:
             return None
         first, before, last = points[-_LEAST_SCANS], points[-2], points[-1]
@@ -81,7 +83,12 @@ class Trend:
             path: size - first.sizes.get((path, on), size) for (path, on), size in last.sizes.items() if on == device
         }
         fault = next(
-            (it for it in findings if it.device == device and 2 * grown.get(it.holder or "", 0) >= growth), None
+            (
+                finding
+                for finding in findings
+                if finding.device == device and 2 * grown.get(finding.holder or "", 0) >= growth
+            ),
+            None,
         )
         holder = fault.holder if fault else max(grown, key=grown.__getitem__, default=None)
         if growth <= 0 or holder is None or 2 * grown[holder] < growth or last.seconds <= before.seconds:

@@ -21,7 +21,10 @@ def with_own_holders(reports: Sequence[Report], at: int) -> tuple[Report, list[s
     if end == at:
         return report, []
     start = next((it for it in reversed(range(at)) if reports[it].is_scanned), -1)
-    old, new = ({(it.path, it.function, it.device): it for it in one.holders} for one in (report, reports[end]))
+    old, new = (
+        {(holder.path, holder.function, holder.device): holder for holder in one.holders}
+        for one in (report, reports[end])
+    )
     holders: list[Holder] = []
     unplaced = []
     for key in {**old, **new}:

@@ -38,7 +38,9 @@ def with_narrowings(
                 array = describer.describe(value)
                 # Pages that were never touched have no values yet, and those of a file would be read into RAM.
                 if isinstance(array, Array) and (array.is_frame or 10 * holding.owned_bytes >= 9 * array.bytes):
-                    narrowings = next(filter(None, (it.narrowings(value, describer, deadline) for it in readers)), [])
+                    narrowings = next(
+                        filter(None, (reader.narrowings(value, describer, deadline) for reader in readers)), []
+                    )
                     found += [Contents(holding.path, array.library, tuple(narrowings))] * bool(narrowings)
     return replace(snapshot, contents=tuple(found))
 
@@ -62,18 +64,22 @@ def with_copies(snapshot: Snapshot, workspace: Workspace, budget_s: float) -> Sn
 
 
 def _readable(snapshot: Snapshot, least_bytes: int) -> list[Holding]:
-    holdings = (it for it in snapshot.holdings if it.root.kind == "global" and it.owned_bytes >= least_bytes)
-    return sorted((it for it in holdings if not it.graph and not it.is_error), key=lambda it: -it.owned_bytes)
+    holdings = (
+        holding for holding in snapshot.holdings if holding.root.kind == "global" and holding.owned_bytes >= least_bytes
+    )
+    return sorted(
+        (holding for holding in holdings if not holding.graph and not holding.is_error), key=lambda it: -it.owned_bytes
+    )
 
 
 def _value(holding: Holding, workspace: Workspace, describer: Describer) -> Any:
-    return describer.follow(workspace.namespace.get(holding.root.name), (it.key for it in holding.steps))
+    return describer.follow(workspace.namespace.get(holding.root.name), (step.key for step in holding.steps))
 
 
 def _equal(one: Any, other: Any, readers: Sequence[Reader], describer: Describer, deadline: Deadline) -> bool:
     are_lists = type(one) is type(other) is list and 0 < len(one) == len(other)
     pairs = zip(one, other, strict=True) if are_lists else [(one, other)]
-    return all(any(it.are_equal(*pair, describer, deadline) for it in readers) for pair in pairs)
+    return all(any(reader.are_equal(*pair, describer, deadline) for reader in readers) for pair in pairs)
 
 
 @contextmanager

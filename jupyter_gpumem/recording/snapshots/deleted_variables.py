@@ -25,7 +25,7 @@ def with_deleted_variables(
     if not deleted:
         return now
     old_parts, new_parts = ({at: part for part in it.parts for at in part.blocks} for it in (before, now))
-    graphs = {_key(it) for it in before.holdings if it.graph and it.root.name not in mentioned}
+    graphs = {_key(holding) for holding in before.holdings if holding.graph and holding.root.name not in mentioned}
     continuity: dict[tuple[int, int], bool] = {}
 
     def is_continuous(old: Part | None, new: Part) -> bool:
@@ -36,10 +36,10 @@ def with_deleted_variables(
             # A graph is not listed for the weights that a model has, but it cannot have come by them since.
             witnesses |= graphs
             continuity[id(old), id(new)] = any(
-                (_key(it) in witnesses and (it.length is None or it.root.name not in mentioned))
-                or _is_longer_registry(it, (before.holdings[at] for at in old.holders))
-                for it in holders
-            ) and all(_key(it) in witnesses for it in holders if it.is_model)
+                (_key(holder) in witnesses and (holder.length is None or holder.root.name not in mentioned))
+                or _is_longer_registry(holder, (before.holdings[at] for at in old.holders))
+                for holder in holders
+            ) and all(_key(holder) in witnesses for holder in holders if holder.is_model)
         return old is not None and continuity[id(old), id(new)]
 
     def followed(variable: DeletedVariable) -> DeletedVariable:
@@ -61,7 +61,9 @@ def with_deleted_variables(
 def _newly_deleted(
     before: Snapshot, namespace: Mapping[str, object], mentioned: Collection[str]
 ) -> list[DeletedVariable]:
-    variables = {it.root.name: it for it in before.holdings if it.root.kind == "global" and not it.steps}
+    variables = {
+        holding.root.name: holding for holding in before.holdings if holding.root.kind == "global" and not holding.steps
+    }
 
     def is_gone(name: str) -> bool:
         # An object that holds everything in its attributes has no holding of its own, and so no known identity.

@@ -33,7 +33,9 @@ _FIRST_TORCHAO_FOR_PEFT = (0, 16)
 
 def running_facts(stack: Stack, readers: Sequence[Reader]) -> Facts:
     with describing(readers, with_layers=False) as describer:
-        return Facts(outermost=next(filter(None, (it.outermost_call(stack, describer) for it in readers)), None))
+        return Facts(
+            outermost=next(filter(None, (reader.outermost_call(stack, describer) for reader in readers)), None)
+        )
 
 
 def peak_facts(cell: Code, namespace: Mapping[str, Any], readers: Sequence[Reader]) -> Facts:
@@ -67,7 +69,7 @@ def failure_facts(
             span=_span(traceback, *own[-1][1:]) if own else None,
             functions=tuple(dict.fromkeys(it.f_code.co_name for it in below)),
             operands=Operands(calls, aliases),
-            installed=frozenset(it for it in _FOR_FIXES if PathFinder.find_spec(it)),
+            installed=frozenset(fix for fix in _FOR_FIXES if PathFinder.find_spec(fix)),
             has_old_torchao=_has_old_torchao(),
         )
         for reader in readers:
@@ -95,10 +97,10 @@ def _mentioned(code: Code, line: int, scopes: Sequence[Mapping[str, Any]], descr
     if (parsed := parse(code.text)) is None:
         return {}
     nodes = [it for it in walk(function_at(parsed.tree, line) or parsed.tree) if isinstance(it, PATHS)]
-    paths = {keys: it for it in sorted(nodes, key=lambda it: abs(it.lineno - line)) if (keys := _keys(it))}
+    paths = {keys: node for node in sorted(nodes, key=lambda it: abs(it.lineno - line)) if (keys := _keys(node))}
     found = {}
     for (name, *steps), node in islice(paths.items(), _MOST_PATHS):
-        start = next((it[str(name)] for it in scopes if name in it), None)
+        start = next((scope[str(name)] for scope in scopes if name in scope), None)
         value = describer.follow(start, steps)
         described = NUMBER if _is_number(value) else describer.describe(value)
         if described is not None:
@@ -145,8 +147,8 @@ def _aliases(code: Code, scopes: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     parsed = parse(code.text)
     calls = nodes_of(ast.Call, parsed.tree) if parsed else []
     aliases = {}
-    for name in {it.func.id for it in calls if isinstance(it.func, ast.Name)}:
-        function: Any = next((it[name] for it in scopes if name in it), None)
+    for name in {call.func.id for call in calls if isinstance(call.func, ast.Name)}:
+        function: Any = next((scope[name] for scope in scopes if name in scope), None)
         is_numpys = not _NUMPY_FUNCTIONS.isdisjoint(ancestry(type(function))[:1])
         if is_numpys or type(function) is FunctionType or type(function) is BuiltinFunctionType:
             aliases[name] = function.__name__.removeprefix("linalg_")  # as torch names `torch.linalg.svd`

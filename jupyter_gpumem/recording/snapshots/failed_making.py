@@ -47,7 +47,7 @@ def failed_making(stacks: Sequence[Stack], readers: Sequence[Reader]) -> FailedM
         if start < len(frames):
             is_fit |= package_of(frames[start]) == _FITS_IN_PARTS
             older += _given(frames[start:])
-            parts.update(it for it in frames[start:] if not (is_fit and _is_users(it, kinds)))
+            parts.update(frame for frame in frames[start:] if not (is_fit and _is_users(frame, kinds)))
     if not parts:
         return None
     older += [value for frames in above for frame in frames for value in locals_of(frame).values()]
@@ -76,9 +76,9 @@ def _given(frames: list[FrameType]) -> list[object]:
     if code.co_name == "deepcopy":  # its other arguments hold the parts that are already copied
         count = 1
     arguments = [variables.get(name) for name in code.co_varnames[:count]]
-    arguments = [item for it in arguments for item in (it if type(it) is tuple else [it])]
-    unfinished = {id(locals_of(it).get("self")) for it in frames if it.f_code.co_name == "__init__"}
-    return [it for it in arguments if id(it) not in unfinished]
+    arguments = [item for argument in arguments for item in (argument if type(argument) is tuple else [argument])]
+    unfinished = {id(locals_of(frame).get("self")) for frame in frames if frame.f_code.co_name == "__init__"}
+    return [argument for argument in arguments if id(argument) not in unfinished]
 
 
 def _is_users(frame: FrameType, kinds: Kinds) -> bool:
@@ -87,10 +87,10 @@ def _is_users(frame: FrameType, kinds: Kinds) -> bool:
 
 def _may_have_trained(frames: list[FrameType], kinds: Kinds) -> bool:
     """By the names in the code that these frames have run, and in the user's functions that those stand for."""
-    frames = [it for it in frames if _is_users(it, kinds) or not _only_passes_on(it)]
+    frames = [frame for frame in frames if _is_users(frame, kinds) or not _only_passes_on(frame)]
     first = next((at for at, it in enumerate(frames) if _is_users(it, kinds)), len(frames))
     frames = frames[first:]
-    if any(not _is_users(it, kinds) for it in frames[: _last_of_users(frames, kinds)]):
+    if any(not _is_users(frame, kinds) for frame in frames[: _last_of_users(frames, kinds)]):
         return True  # a library that calls the user's code, as a sweep does, may have done so before
     pending: list[tuple[str, dict[str, Any]]] = []
     for frame, callee in zip(frames, [*frames[1:], None], strict=True):
@@ -103,7 +103,7 @@ def _may_have_trained(frames: list[FrameType], kinds: Kinds) -> bool:
         if (name, id(namespace)) not in seen:
             seen.add((name, id(namespace)))
             for function in _functions_of(namespace.get(name), kinds):
-                pending += [(it, function.__globals__) for it in _names_in(function.__code__)]
+                pending += [(name, function.__globals__) for name in _names_in(function.__code__)]
     return False
 
 
@@ -122,10 +122,10 @@ def _names_so_far(frame: FrameType, callee: FrameType | None) -> list[str]:
     """Without the call that is under way, whose own frame shows how far it has come. In a loop, all names."""
     code, last = frame.f_code, frame.f_lasti
     steps = list(dis.get_instructions(code))
-    if any(it.opcode in (*dis.hasjrel, *dis.hasjabs) and it.argval <= last < it.offset for it in steps):
+    if any(step.opcode in (*dis.hasjrel, *dis.hasjabs) and step.argval <= last < step.offset for step in steps):
         return list(_names_in(code))
     names = []
-    for step in (it for it in steps if it.offset <= last):
+    for step in (step for step in steps if step.offset <= last):
         if step.opcode in dis.hasname:
             names.append(step.argval)
         elif type(step.argval) is CodeType:
@@ -157,5 +157,5 @@ def _functions_of(value: Any, kinds: Kinds) -> list[FunctionType]:
         methods = class_variables(cls) if kinds.is_users(cls) else {}
         is_model_class = cls is value and kinds.of_type(cls).form is Form.MODEL
         members = [methods.get("__init__")] if is_model_class else list(methods.values())
-    functions = (it for it in members if type(it) is FunctionType)
-    return [it for it in functions if kinds.is_users_module(it.__globals__.get("__name__"))]
+    functions = (member for member in members if type(member) is FunctionType)
+    return [function for function in functions if kinds.is_users_module(function.__globals__.get("__name__"))]

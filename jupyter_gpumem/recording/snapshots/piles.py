@@ -122,7 +122,7 @@ class FailedRun:
         step = self._frames_of_the_step(describer.kinds)
         frame_of: dict[Root, FrameType] = {}
         variables: list[tuple[Root, object]] = []
-        for outer in (it for it in self._frames if it not in step):
+        for outer in (frame for frame in self._frames if frame not in step):
             for root, value in self._variables_of(outer, roots):
                 frame_of.setdefault(root, outer)
                 variables.append((root, value))

@@ -126,7 +126,7 @@ class Workspace:
         stack = self.from_users_code(failed_stack(traceback_of(error)))
         if not stack and isinstance(error, SyntaxError):
             self.sources.stop(0)
-        tops = [it for it in stack if is_top_level(it[0])]
+        tops = [frame for frame in stack if is_top_level(frame[0])]
         for frame in self.user_stack(tops)[:1] if tops and tops[0] is stack[0] else ():
             if frame.code is self.sources.cells[-1]:
                 self.sources.stop(frame.line)
@@ -215,7 +215,7 @@ class Workspace:
 
 
 def _as_typed(holdings: tuple[Holding, ...], readers: Sequence[Reader]) -> tuple[Holding, ...]:
-    kinds = {it.root: it.kind for it in holdings if not it.steps}
+    kinds = {holding.root: holding.kind for holding in holdings if not holding.steps}
 
     def typed(holding: Holding) -> Holding:
         for reader in readers if len(holding.steps) > 1 else ():

@@ -31,9 +31,9 @@ def holders(snapshot: Snapshot) -> list[Holder]:
         by_root[holding.root].append(holding)
     found = []
     for root, holdings in by_root.items():
-        least = max(MIB, sum(it.owned_bytes for it in holdings) // 10)
-        apart = [it for it in holdings if it.steps and it.owned_bytes >= least]
-        rest = [it for it in holdings if not it.steps or it.owned_bytes < least]
+        least = max(MIB, sum(holding.owned_bytes for holding in holdings) // 10)
+        apart = [holding for holding in holdings if holding.steps and holding.owned_bytes >= least]
+        rest = [holding for holding in holdings if not holding.steps or holding.owned_bytes < least]
         found += [_holder(it.path, it.kind, [it], snapshot) for it in apart]
         if rest:
             found.append(
@@ -46,8 +46,8 @@ def _holder(path: str, kind: str, holdings: list[Holding], snapshot: Snapshot) -
     amounts: Counter[str] = Counter()
     for holding in holdings:
         amounts.update(holding.owned)
-    is_known = snapshot.saved_bytes is not None or not any(it.graph for it in holdings)
-    graph_bytes = sum(it.owned_graph_bytes for it in holdings) if is_known else None
+    is_known = snapshot.saved_bytes is not None or not any(holding.graph for holding in holdings)
+    graph_bytes = sum(holding.owned_graph_bytes for holding in holdings) if is_known else None
     root = holdings[0].root
     kind = "" if root.kind == "temporary" or (root.kind == "traceback" and not root.function) else kind
     return Holder(path, sum(amounts.values()), main_device(amounts), graph_bytes, kind, root.function)

@@ -53,5 +53,5 @@ class Unexplained:
 def _rest(snapshot: Snapshot, levels: Amounts) -> dict[str, int]:
     """Fresh garbage looks like a value in flight, so those count as unexplained unless they are part of a graph."""
     unnamed = {at for at, it in enumerate(snapshot.holdings) if it.root.kind == "temporary"}
-    named = total(it for it in snapshot.parts if it.is_graph or not it.holders <= unnamed)
+    named = total(part for part in snapshot.parts if part.is_graph or not part.holders <= unnamed)
     return {device: level - named.get(device, 0) for device, level in levels.items()}

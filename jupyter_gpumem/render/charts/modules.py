@@ -25,7 +25,7 @@ def figure(prediction: Prediction) -> Any:
     for role, colour, *sizes in zip(ROLES, _COLOURS, *(it for _, it in rows), strict=True):
         if any(sizes):
             hover = f"{role}: %{{x:.2f}} {unit}<extra></extra>"
-            amounts = [it / factor for it in sizes]
+            amounts = [size / factor for size in sizes]
             chart.add_bar(x=amounts, y=names, name=role, orientation="h", marker_color=colour, hovertemplate=hover)
     return chart.update_layout(
         **ON_ANY_PAGE,

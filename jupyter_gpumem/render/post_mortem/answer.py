@@ -58,7 +58,7 @@ class Answer:
     def more(self) -> str:
         """For plain text, which cannot fold the rest."""
         other_fixes = len(self.finding.fixes[1:]) if self.finding else 0
-        warnings = sum(it.severity == "warning" for it in self.report.findings)
+        warnings = sum(finding.severity == "warning" for finding in self.report.findings)
         parts = ["the figures"]
         if other_fixes:
             parts.append("another fix" if other_fixes == 1 else f"{other_fixes} other fixes")
@@ -80,7 +80,7 @@ def answer_to(report: Report, is_late: bool = False) -> Answer:
 def _whole_answer(report: Report, is_late: bool) -> Answer:
     failure = report.out_of_memory or OutOfMemory()
     cause = sentences.cause_of(report)
-    finding = cause or next((it for it in report.findings if it.severity == "warning"), None)
+    finding = cause or next((finding for finding in report.findings if finding.severity == "warning"), None)
     others = tuple(it for it in report.findings if it is not finding and not _is_about_this_traceback(it))
     if cause and cause.location and failure.location == replace(cause.location, text=None):
         failure = replace(failure, location=None)  # the finding shows it
@@ -115,7 +115,7 @@ def _next_step(finding: Finding | None) -> str:
     if finding.fixes[0].can_retry:
         return _with_retry(finding)
     steps = _without_retry(finding)
-    if other := next((it for it in finding.fixes if it.can_retry), None):
+    if other := next((fix for fix in finding.fixes if fix.can_retry), None):
         title = other.title[0].lower() + other.title[1:]
         return f"{steps} Or run `%gpumem retry`, which tries another fix: {title}. {other.retry_remark}".strip()
     return steps
@@ -172,7 +172,7 @@ def _by_hand(fix: Fix) -> str:
     if any(not name.startswith("cell [") for name in changed):
         steps.append("reload the file")
     if commands := wording.commands_of(fix):
-        steps.append("run " + wording.listed([f"`{it}`" for it in commands]))
+        steps.append("run " + wording.listed([f"`{command}`" for command in commands]))
     cells = wording.listed([f"[{count}]" for count in fix.rerun])
     steps.append(f"{'then ' if steps else ''}run cell{'s' if len(fix.rerun) > 1 else ''} {cells} again")
     text = ", ".join(steps)

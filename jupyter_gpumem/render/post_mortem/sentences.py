@@ -58,7 +58,7 @@ def post_mortem(report: Report) -> list[str]:
 
 
 def cause_of(report: Report) -> Finding | None:
-    return next((it for it in report.findings if it.cause), None)
+    return next((finding for finding in report.findings if finding.cause), None)
 
 
 def _fix_frees(finding: Finding | None) -> bool:
@@ -104,8 +104,8 @@ def account(report: Report, failure: OutOfMemory) -> str:
 
 
 def largest_holders(report: Report, failure: OutOfMemory) -> str:
-    holders = [it for it in report.holders if it.device == failure.device][:_SHOWN_HOLDERS]
-    listed = ", ".join(f"{holder_name(it)} ({format_size(it.bytes)})" for it in holders)
+    holders = [holder for holder in report.holders if holder.device == failure.device][:_SHOWN_HOLDERS]
+    listed = ", ".join(f"{holder_name(holder)} ({format_size(holder.bytes)})" for holder in holders)
     return f"The largest holders now: {listed}." if holders else ""
 
 
@@ -113,7 +113,7 @@ def held_by_traceback(failure: OutOfMemory, cause: Finding | None = None) -> str
     if not failure.only_in_traceback:
         return ""
     names = ", ".join(f"`{it}`" for it in failure.only_in_traceback)
-    dropped = ", which a retry drops" if cause and any(it.can_retry for it in cause.fixes) else ""
+    dropped = ", which a retry drops" if cause and any(fix.can_retry for fix in cause.fixes) else ""
     return f"Only the error's traceback holds {names}{dropped}. A plain `{FREE}` keeps such a model, but no optimizer."
 
 
@@ -129,11 +129,13 @@ def cause(report: Report, failure: OutOfMemory) -> str:
     if failure.cause in _CAUSES:
         return f"The {'likely ' if failure.other_cause else ''}cause is {_CAUSES[failure.cause]}."
     usage = report.memory.get(failure.device or "")
-    variables = (it for it in report.holders if it.kind and not it.function)  # and not the failed functions' own
-    held = sum(it.bytes for it in variables if it.device == failure.device)
+    variables = (
+        holder for holder in report.holders if holder.kind and not holder.function
+    )  # and not the failed functions' own
+    held = sum(variable.bytes for variable in variables if variable.device == failure.device)
     if usage and usage.limit and (failure.requested_bytes or 0) > usage.limit:
         return "The request is larger than the whole memory, so freeing some cannot help. Work on smaller pieces."
-    has_warning = any(it.severity == "warning" for it in report.findings)
+    has_warning = any(finding.severity == "warning" for finding in report.findings)
     unknown = _UNKNOWN if usage and not has_warning else "The cause is unknown."
     if usage and usage.limit and 2 * held > usage.limit:
         return (

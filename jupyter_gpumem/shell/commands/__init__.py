@@ -12,5 +12,5 @@ from jupyter_gpumem.shell.command import Command
 @cache
 def all_commands() -> dict[str, Command]:
     """By name, in alphabetical order."""
-    modules = (importlib.import_module(f"{__name__}.{it.name}") for it in pkgutil.iter_modules(__path__))
+    modules = (importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
     return dict(sorted((module.COMMAND.name, module.COMMAND) for module in modules))

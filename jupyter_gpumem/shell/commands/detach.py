@@ -36,14 +36,14 @@ class _Hop(NamedTuple):
 def run(context: Context, arguments: list[str]) -> None:
     if not arguments:
         raise UsageError("%gpumem detach takes one or more variables, as in `%gpumem detach losses`.")
-    recorder, options = context.recorder, [it for it in arguments if it.startswith("-")]
+    recorder, options = context.recorder, [argument for argument in arguments if argument.startswith("-")]
     check_options(COMMAND, options)
     if len(set(options)) > 1:
         raise UsageError("%gpumem detach takes --cycles or --errors, not both.")
     before = recorder.devices.read()
-    paths, has_errors = [it for it in arguments if it not in options], "--errors" in options
+    paths, has_errors = [argument for argument in arguments if argument not in options], "--errors" in options
     if has_errors:
-        count = drop_tracebacks([_find(context.shell.user_ns, it)[-1].value for it in paths])
+        count = drop_tracebacks([_find(context.shell.user_ns, path)[-1].value for path in paths])
         gc.collect()  # a frame often refers to its own error
     else:
         count = _detach(context.shell.user_ns, paths, with_cycles="--cycles" in options)
@@ -61,7 +61,7 @@ def run(context: Context, arguments: list[str]) -> None:
 
 
 def _detach(namespace: dict[str, Any], paths: list[str], with_cycles: bool) -> int:
-    found = [_find(namespace, it) for it in paths]
+    found = [_find(namespace, path) for path in paths]
     if (torch := loaded_torch()) is None:
         return 0
     detaching, circles = Detaching(torch), []
@@ -103,7 +103,9 @@ def _find(namespace: dict[str, Any], path: str) -> list[_Hop]:
     """The way to the value of a path such as `meter.total` or `log['scores']`."""
     name = re.split(r"[.[]", path)[0]
     if name not in namespace and name not in user_modules():
-        raise UsageError(f"%gpumem detach: {unknown('variable', name, [it for it in namespace if it[:1] != '_'])}")
+        raise UsageError(
+            f"%gpumem detach: {unknown('variable', name, [name for name in namespace if name[:1] != '_'])}"
+        )
     rest = path.removeprefix(name)
     if _STEP.sub("", rest):
         raise UsageError(f"%gpumem detach cannot read {path!r}. It takes a name, with attributes and constant keys.")

@@ -14,11 +14,11 @@ from jupyter_gpumem.shell.output.show import show_parts
 def run(context: Context, arguments: list[str]) -> None:
     if len(arguments) != 2:
         raise UsageError("%gpumem diff takes the numbers of two cells, as in `%gpumem diff 3 7`.")
-    places = [_index(context, whole_number("diff", it.strip("[]"))) for it in arguments]
+    places = [_index(context, whole_number("diff", argument.strip("[]"))) for argument in arguments]
     reports = context.recorder.reports
-    if not any(it.is_scanned for it in reports[max(places) :]):
+    if not any(report.is_scanned for report in reports[max(places) :]):
         reports = [*reports, context.recorder.inspect()]
-    (first, unplaced), (second, more) = (with_own_holders(reports, it) for it in places)
+    (first, unplaced), (second, more) = (with_own_holders(reports, place) for place in places)
     show_parts(context.typed_keys, *comparison(first, second, summary.MOST_HOLDERS, sorted({*unplaced, *more})))
 
 
@@ -33,7 +33,7 @@ def _index(context: Context, count: int) -> int:
 
 
 def _counts(context: Context) -> list[str]:
-    return [str(it.cell.execution_count) for it in context.recorder.reports if it.cell.execution_count]
+    return [str(report.cell.execution_count) for report in context.recorder.reports if report.cell.execution_count]
 
 
 COMMAND = Command("diff", "A B", "What changed from the end of cell A to that of cell B", run, complete=_counts)

@@ -40,7 +40,7 @@ def run(context: Context, arguments: list[str]) -> None:
         return
     finding = checked.finding
     fix = finding.fixes[0] if finding.fixes else Fix("")
-    fix = replace(fix, release=tuple(it for it in fix.release if it in context.shell.user_ns))
+    fix = replace(fix, release=tuple(name for name in fix.release if name in context.shell.user_ns))
     finding = replace(finding, fixes=(fix, *finding.fixes[1:]) if finding.fixes else ())
     context.open_findings.choose(name_of(finding), fix.title)
     shown = shared_finding(replace(finding, why=""), context.typed_keys)
@@ -68,16 +68,16 @@ def _has_steps_in_cell(shown: Finding, fix: Fix) -> bool:
 
 
 def _skips_an_edit(fix: Fix) -> bool:
-    return bool(fix.run and fix.rerun) and any(it.execution_count not in fix.rerun for it in fix.edits)
+    return bool(fix.run and fix.rerun) and any(edit.execution_count not in fix.rerun for edit in fix.edits)
 
 
 def _second_try(fix: Fix, context: Context) -> tuple[str, str]:
     """Running the edited cells whole could make a model anew, so the new cell has the steps in their place."""
-    sources = {it.execution_count: it.text for it in context.recorder.workspace.sources.cells}
-    sources |= {it.execution_count: it.source for it in fix.edits}
-    cells = [_OUR_MAGIC.sub("", sources.get(it, "")) for it in fix.rerun]
+    sources = {cell.execution_count: cell.text for cell in context.recorder.workspace.sources.cells}
+    sources |= {edit.execution_count: edit.source for edit in fix.edits}
+    cells = [_OUR_MAGIC.sub("", sources.get(count, "")) for count in fix.rerun]
     steps = "\n".join(commands_of(fix))
-    if cells and not any(it.lstrip().startswith("%%") for it in cells):
+    if cells and not any(cell.lstrip().startswith("%%") for cell in cells):
         source = "\n\n".join([steps, *cells])
         lead = "The steps and the second try are in a new cell below. Nothing has been run."
     else:  # a cell magic works only on the first line of a cell
@@ -94,7 +94,7 @@ def _second_try(fix: Fix, context: Context) -> tuple[str, str]:
 def _new_cell(fix: Fix) -> tuple[str | None, str]:
     """Its source, and a sentence about it. A front end adds only one cell for each request."""
     if len(fix.edits) > 1:
-        bodies = [_OUR_MAGIC.sub("", it.source) for it in fix.edits]
+        bodies = [_OUR_MAGIC.sub("", edit.source) for edit in fix.edits]
         if not any(it.lstrip().startswith("%%") for it in bodies):
             cells = [f"# cell [{it.execution_count}]\n{body}" for it, body in zip(fix.edits, bodies, strict=True)]
             return "\n\n".join(cells), "The corrected cells are in one new cell below. Nothing has been run."

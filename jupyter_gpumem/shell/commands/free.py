@@ -56,9 +56,9 @@ def what_would_go(context: Context) -> list[str]:
         lines[-1] += " Nothing large would go with it."
     if ipython_compat.errors(context.shell):
         lines.append("`%debug` loses the last error.")
-    if models := [it.named for it in snapshot.sole_models if not it.is_unread]:
+    if models := [model.named for model in snapshot.sole_models if not model.is_unread]:
         lines.append(f"The only copy of {_named(models)} is kept.")
-    lines += [f"{it.named} is kept, {_UNREAD}." for it in snapshot.sole_models if it.is_unread]
+    lines += [f"{model.named} is kept, {_UNREAD}." for model in snapshot.sole_models if model.is_unread]
     return [*lines, "Your variables stay. Memory that the allocators keep for reuse is handed back."]
 
 
@@ -69,10 +69,10 @@ def free(context: Context, drops_all: bool = False) -> list[str]:
     snapshot = on_scan_thread(partial(recorder.workspace.scan, budget_s=_BUDGET_S, thorough=True, rescued=models))
     if drops_all:
         models.clear()
-        snapshot = replace(snapshot, sole_models=tuple(it for it in snapshot.sole_models if not it.is_unread))
+        snapshot = replace(snapshot, sole_models=tuple(model for model in snapshot.sole_models if not model.is_unread))
     gone = _large_results(snapshot)
     if drops_all:
-        gone = [*(it.named for it in snapshot.sole_models), *gone]
+        gone = [*(model.named for model in snapshot.sole_models), *gone]
     before = recorder.devices.read()
     ipython_compat.drop_outputs_and_errors(shell)
     places = ipython_compat.keep_as_outputs(shell, models)
@@ -124,12 +124,12 @@ def _kept(models: Sequence[SoleModel], places: list[str], taken: set[str]) -> li
 def _large_results(snapshot: Snapshot) -> list[str]:
     """Besides the sole models. Each byte that only IPython holds counts for one of its holders."""
     holdings, sizes = snapshot.holdings, Counter[Root]()
-    with_model = {it.root for it in snapshot.sole_models}
-    unread = {it.root for it in snapshot.sole_models if it.is_unread}
+    with_model = {model.root for model in snapshot.sole_models}
+    unread = {model.root for model in snapshot.sole_models if model.is_unread}
     for part in snapshot.parts:
         roots = [holdings[at].root for at in sorted(part.holders)]
-        if not part.is_graph and all(it.is_pin and it not in unread for it in roots):
-            sizes[next((it for it in roots if it in with_model), roots[0])] += part.bytes
+        if not part.is_graph and all(root.is_pin and root not in unread for root in roots):
+            sizes[next((root for root in roots if root in with_model), roots[0])] += part.bytes
     for model in snapshot.sole_models:
         sizes[model.root] -= model.bytes
         if model.path == model.root.name:  # its gradients and buffers stay with it
@@ -140,9 +140,9 @@ def _large_results(snapshot: Snapshot) -> list[str]:
 def _described(root: Root, size: int, snapshot: Snapshot) -> str:
     if root.kind == "traceback" and not root.function:
         return f"what the failed call had made so far ({format_size(size)})"
-    outermost = min((it for it in snapshot.holdings if it.root == root), key=lambda it: len(it.steps))
+    outermost = min((holding for holding in snapshot.holdings if holding.root == root), key=lambda it: len(it.steps))
     kind = "" if outermost.steps else f"{outermost.kind}, "
-    rest = "the rest of " if any(it.root == root for it in snapshot.sole_models) else ""
+    rest = "the rest of " if any(model.root == root for model in snapshot.sole_models) else ""
     return f"{rest}{named(outermost, root.name)} ({kind}{format_size(size)})"
 
 

@@ -19,7 +19,7 @@ _MOST_CHARTED_CELLS = 200  # an output is saved in the notebook, and the export 
 
 def run(context: Context, words: list[str]) -> None:
     no_arguments("history", words)
-    work = [it for it in context.recorder.reports if not is_own_command(it.cell.source)]
+    work = [report for report in context.recorder.reports if not is_own_command(report.cell.source)]
     reports = [shared(it, title=True) for it in work[-_MOST_CHARTED_CELLS:]]
     if not reports:
         print("No cell has been recorded yet. Run one, then try again.")

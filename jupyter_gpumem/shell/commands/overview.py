@@ -12,7 +12,7 @@ def run(context: Context, arguments: list[str]) -> None:
     report = context.recorder.inspect()
     context.notices.mark_shown(report)
     show_report(report, now=True)
-    listed = [it.number for it in report.findings]
+    listed = [finding.number for finding in report.findings]
     earlier = [it.finding for it in context.open_findings.followed if it.finding.number not in listed]
     if lines := [_earlier(it) for it in earlier if it.severity == "warning" and not it.standing]:
         show_lines(*lines)

@@ -26,7 +26,7 @@ def run(context: Context, words: list[str]) -> None:
     add_options(parser)
     if "-h" in words or "--help" in words:
         return parser.print_help()
-    check_options(COMMAND, [it.partition("=")[0].replace("_", "-") for it in words if it.startswith("--")])
+    check_options(COMMAND, [word.partition("=")[0].replace("_", "-") for word in words if word.startswith("--")])
     options = parser.parse_args(words)
     try:
         said = start(options.model, on_screen, **keywords(options))

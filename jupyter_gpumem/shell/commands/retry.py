@@ -78,7 +78,7 @@ def _require_a_cell_to_run(context: Context, cell: Code, later: Sequence[Code]) 
 def _model_at_risk(context: Context, failed: Failed) -> str:
     """Empty unless the retry would drop a model that may have trained for long."""
     snapshot = failed.evidence.snapshot
-    models = [it for it in snapshot.sole_models if it.root.kind == "traceback" and not it.root.making]
+    models = [model for model in snapshot.sole_models if model.root.kind == "traceback" and not model.root.making]
     is_kept_by_error = any(status_of(error) == "oom" for error in ipython_compat.errors(context.shell))
     if not (models and snapshot.optimizers and is_kept_by_error):
         return ""
@@ -95,7 +95,7 @@ def _lack_of_code(failed: Failed, finding: Finding | None) -> str:
     """Empty if there is a fix to try."""
     if finding is None:
         return "The cause of the error is unknown, so there is no fix to try."
-    if any(failed.evidence.trials.of(it) for it in finding.fixes):
+    if any(failed.evidence.trials.of(fix) for fix in finding.fixes):
         return ""
     advice = f" Its advice is: {finding.fixes[0].title}." if finding.fixes else ""
     return f"The finding `{finding.rule}` has no code that could be tried.{advice}"

@@ -40,7 +40,7 @@ def run(context: Context, arguments: list[str]) -> None:
 
 def _table(holders: list[Holder], snapshot: Snapshot, workspace: Workspace) -> Table:
     table, describer = wording.holder_table(holders), Describer(workspace.readers.loaded())
-    holdings = {(it.path, it.root.function): it for it in snapshot.holdings}
+    holdings = {(holding.path, holding.root.function): holding for holding in snapshot.holdings}
     rows = []
     for holder, row in zip(holders, table.rows, strict=True):
         holding = holdings.get((holder.path, holder.function))
@@ -53,7 +53,7 @@ def _table(holders: list[Holder], snapshot: Snapshot, workspace: Workspace) -> T
 def _shape_and_type(holding: Holding, describer: Describer, workspace: Workspace) -> tuple[str, str]:
     root = holding.root
     start = workspace.namespace.get(root.name) if root.kind == "global" else dict(workspace.outputs()).get(root)
-    value = describer.follow(start, (it.key for it in holding.steps))
+    value = describer.follow(start, (step.key for step in holding.steps))
     match describer.describe(value):
         case Array() as array:
             return str(list(array.shape)), "" if array.is_frame else array.dtype

@@ -29,7 +29,7 @@ def listing(context: Context, recent_cells: int = 0) -> tuple[list[str], str]:
     if CODE in context.recorder.options.ignore:
         return [f"Nothing is listed, since the setting `ignore` has {CODE}."], ""
     report = context.recorder.inspect(recent_cells)
-    groups = sorted((it for it in report.findings if it.rule == CODE), key=lambda it: -(it.bytes or 0))
+    groups = sorted((finding for finding in report.findings if finding.rule == CODE), key=lambda it: -(it.bytes or 0))
     if not groups and (report.problems or report.truncated):
         return ["The scan did not finish, so it is unknown which variables could go.", *gaps(report)], ""
     if not groups:
@@ -43,9 +43,9 @@ def listing(context: Context, recent_cells: int = 0) -> tuple[list[str], str]:
         )
     lines += gaps(report)
     fixes = [it.fixes[0] for it in shown]
-    code = [f"del {', '.join(name for it in fixes for name in it.release)}"]
-    code += sorted({it.run for it in fixes if it.run})[-1:]  # with `--all`, if any has that
-    lines += {masked_sentence(it.remark, context.typed_keys) for it in fixes if it.remark}
+    code = [f"del {', '.join(name for fix in fixes for name in fix.release)}"]
+    code += sorted({fix.run for fix in fixes if fix.run})[-1:]  # with `--all`, if any has that
+    lines += {masked_sentence(fix.remark, context.typed_keys) for fix in fixes if fix.remark}
     subject = "These lines give" if len(code) > 1 else "This line gives"
     lines.append(
         f"Nothing has been deleted. {subject} back {_amount(shown)}."
@@ -55,7 +55,7 @@ def listing(context: Context, recent_cells: int = 0) -> tuple[list[str], str]:
 
 
 def _amount(groups: list[Finding]) -> str:
-    known = [it.bytes for it in groups if it.bytes is not None]
+    known = [group.bytes for group in groups if group.bytes is not None]
     if not known:
         return "an unknown amount"
     return format_size(sum(known)) if len(known) == len(groups) else f"at least {format_size(sum(known))}"

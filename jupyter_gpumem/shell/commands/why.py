@@ -40,7 +40,7 @@ _REMARKS = {
 def run(context: Context, arguments: list[str]) -> None:
     if not arguments:
         raise UsageError("%gpumem why takes one or more names, as in `%gpumem why model optimizer`.")
-    names = dict.fromkeys(_as_python_reads(it.removesuffix(",")) for it in arguments)
+    names = dict.fromkeys(_as_python_reads(argument.removesuffix(",")) for argument in arguments)
     show_parts(context.typed_keys, *explain(context, *names))
 
 
@@ -54,7 +54,7 @@ def explain(context: Context, *names: str) -> list[str | Table]:
     parts: list[str | Table] = []
     if len(together) > 1:
         parts += _of_variable(together, set().union(*holders.values()), snapshot, workspace)
-    for name in (it for it in names if len(together) < 2 or it not in together):
+    for name in (name for name in names if len(together) < 2 or name not in together):
         parts += _of_name(name, context, report, snapshot)
     return [*parts, *unexplained_lines(report), *gaps(report)]
 
@@ -82,7 +82,7 @@ def _of_name(name: str, context: Context, report: Report, snapshot: Snapshot) ->
 def names(context: Context) -> list[str]:
     """Those that there is something to say about, without a new scan."""
     snapshot = context.recorder.snapshot or Snapshot()
-    variables = (it.root.name for it in snapshot.holdings if it.root.kind == "global")
+    variables = (holding.root.name for holding in snapshot.holdings if holding.root.kind == "global")
     return sorted({*variables, *(it.name for it in snapshot.deleted), *context.shell.run_line_magic("who_ls", "")})
 
 
@@ -103,17 +103,17 @@ def _amount(parts: Collection[Part]) -> str:
 
 
 def _of_variable(names: list[str], own: set[int], snapshot: Snapshot, workspace: Workspace) -> list[str | Table]:
-    parts = [it for it in snapshot.parts if not it.holders.isdisjoint(own)]
-    graph = [it for it in parts if it.is_graph]
+    parts = [part for part in snapshot.parts if not part.holders.isdisjoint(own)]
+    graph = [part for part in parts if part.is_graph]
     keeps, them = ("keeps", "it") if len(names) == 1 else ("together keep", "them all")
-    lead = f"{listed([f'`{it}`' for it in names])} {keeps} {_amount(parts)} alive"
+    lead = f"{listed([f'`{name}`' for name in names])} {keeps} {_amount(parts)} alive"
     lead += f", with {_amount(graph)} of autograd graph." if graph else "."
-    shared = [replace(it, holders=rest) for it in parts if (rest := snapshot.keepers(it) - own)]
-    freed = _amount([it for it in parts if snapshot.keepers(it) <= own]) if shared else "all of that"
+    shared = [replace(part, holders=rest) for part in parts if (rest := snapshot.keepers(part) - own)]
+    freed = _amount([part for part in parts if snapshot.keepers(part) <= own]) if shared else "all of that"
     if all(snapshot.holdings[at].root.is_pin for at in own):
         way = f"IPython keeps it under several names, so `del` is not enough. `%gpumem free` gives back {freed}."
         way += " Add `--all`, since it keeps the only copy of a model." * any(
-            it.root == snapshot.holdings[at].root for it in snapshot.sole_models for at in own
+            model.root == snapshot.holdings[at].root for model in snapshot.sole_models for at in own
         )
     else:
         way = (
@@ -163,7 +163,9 @@ def _of_other_name(name: str, report: Report, snapshot: Snapshot, workspace: Wor
         return _of_variable([name], own, snapshot, workspace)
     if name in namespace:
         return [_without_holding(name, namespace[name], snapshot)]
-    if inner := next((it for it in snapshot.holdings[::-1] if is_within(_unquoted(name), _unquoted(it.path))), None):
+    if inner := next(
+        (holding for holding in snapshot.holdings[::-1] if is_within(_unquoted(name), _unquoted(holding.path))), None
+    ):
         own = {at for at, it in enumerate(snapshot.holdings) if it is inner}
         return [
             f"`{name}` is counted as part of `{inner.path}`.",
@@ -173,9 +175,9 @@ def _of_other_name(name: str, report: Report, snapshot: Snapshot, workspace: Wor
     for finding in report.findings:
         if finding.holder and name in finding.deleted:
             own = {at for at, it in enumerate(snapshot.holdings) if is_within(it.path, finding.holder)}
-            parts = [it for it in snapshot.parts if not it.holders.isdisjoint(own)]
+            parts = [part for part in snapshot.parts if not part.holders.isdisjoint(own)]
             return [f"{finding.message}.", _paths(parts, snapshot, workspace)]
-    if not any(name in _deleted_in(it) for it in workspace.sources.cells[:-1] if "del" in it.text):
+    if not any(name in _deleted_in(cell) for cell in workspace.sources.cells[:-1] if "del" in cell.text):
         known = [*(it.name for it in snapshot.deleted), *(it for it in namespace if not it.startswith("_"))]
         raise UsageError(f"%gpumem why: {unknown('variable', name, known)}")
     return [f"`{name}` was deleted before a scan had seen much in it. `%gpumem top` lists all that holds memory now."]
@@ -184,9 +186,13 @@ def _of_other_name(name: str, report: Report, snapshot: Snapshot, workspace: Wor
 def _deleted_in(code: Code) -> set[str]:
     """The names in those of its top-level `del` statements that ran."""
     parsed = parse(code.text)
-    ran = (it for it in parsed.tree.body if code.stopped_at is None or it.lineno < code.stopped_at) if parsed else ()
+    ran = (
+        (statement for statement in parsed.tree.body if code.stopped_at is None or statement.lineno < code.stopped_at)
+        if parsed
+        else ()
+    )
     nodes = (node for it in ran if isinstance(it, ast.Delete) for node in ast.walk(it))
-    return {it.id for it in nodes if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Del)}
+    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del)}
 
 
 def _paths(parts: list[Part], snapshot: Snapshot, workspace: Workspace) -> Table:

@@ -88,7 +88,7 @@ class Notices:
         in_full = asked or report.out_of_memory is not None
         spilling = {device for device, it in report.memory.items() if it.spilled}
         spills, self._spilling = sorted(spilling - self._spilling), spilling
-        problems = [it for it in report.problems if it not in self._told]
+        problems = [problem for problem in report.problems if problem not in self._told]
         self._told.update(problems)
         has_caught = any(it.caught_errors for it in report.memory.values())
         has_outcomes = bool(report.resolved or report.unresolved)
@@ -106,18 +106,25 @@ class Notices:
         if in_full:
             return [report_output(report, now) if asked else answer_output(report, is_late=now)]
         if was_warned:
-            new = [it for it in report.findings if it.severity == "warning"]
+            new = [finding for finding in report.findings if finding.severity == "warning"]
         outputs = []
         if has_outcomes:
             outputs.append(outcomes_output(report, *_what_is_left(report, followed)))
             # The cell's new output has taken the place of the old, which had the warning.
             is_left_over = {(it.rule, it.holder): it.is_left_over for it in report.unresolved}
-            new = [it for it in report.findings if not is_left_over.get((it.rule, it.holder), it not in new)]
+            new = [
+                finding
+                for finding in report.findings
+                if not is_left_over.get((finding.rule, finding.holder), finding not in new)
+            ]
         if new or was_warned:
             new = [shared_finding(it, report.typed_keys) for it in new]
             lead = " ".join([headline(shared(report)), *children_lines(report)]) if was_warned else ""
             outputs.append(findings_output(new, lead))
-        lines = [*(spill(it, report.memory[it]) for it in spills), *(f"jupyter-gpumem: {it}" for it in problems)]
+        lines = [
+            *(spill(it, report.memory[it]) for it in spills),
+            *(f"jupyter-gpumem: {problem}" for problem in problems),
+        ]
         lines += [text for text, has_left_memory in caught_errors(report) if has_left_memory]
         return [*outputs, lines_output(*lines)] if lines else outputs
 

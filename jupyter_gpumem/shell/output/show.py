@@ -54,7 +54,9 @@ def early_output(warning: EarlyWarning, typed_keys: Container[str]) -> Output:
 
 
 def joined(outputs: Sequence[Output]) -> Output:
-    return _output("\n\n".join(it["text/plain"] for it in outputs), "".join(it["text/html"] for it in outputs))
+    return _output(
+        "\n\n".join(output["text/plain"] for output in outputs), "".join(output["text/html"] for output in outputs)
+    )
 
 
 def outcomes_output(report: Report, *lines: str) -> Output:
@@ -91,15 +93,15 @@ def show_code(source: str, lead: str) -> None:
 def masked_parts(typed_keys: Container[str], parts: Iterable[str | Table]) -> list[str | Table]:
     mask = partial(masked_sentence, typed_keys=typed_keys)
     return [
-        mask(it) if isinstance(it, str) else it._replace(rows=[tuple(map(mask, row)) for row in it.rows])
-        for it in parts
+        mask(part) if isinstance(part, str) else part._replace(rows=[tuple(map(mask, row)) for row in part.rows])
+        for part in parts
     ]
 
 
 def show_parts(typed_keys: Container[str], *unmasked: str | Table) -> None:
     """Sentences and tables that may have paths in them, one below the other."""
     parts = masked_parts(typed_keys, unmasked)
-    markup = (html.paragraph(it) if isinstance(it, str) else html.table_html(it) for it in parts)
+    markup = (html.paragraph(part) if isinstance(part, str) else html.table_html(part) for part in parts)
     show(text.parts_text(parts), html.page(*markup))
 
 

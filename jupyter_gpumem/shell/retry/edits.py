@@ -101,10 +101,10 @@ def _joined(fixes: Sequence[Fix]) -> Fix:
     """Its verdict on the results is the worst of theirs."""
     if not fixes:
         return Fix("")
-    first, *others = (it.title for it in fixes)
+    first, *others = (fix.title for fix in fixes)
     title = ", and ".join([first, *(it[0].lower() + it[1:] for it in others)])
-    worst = min((it.keeps_results for it in fixes), key=[False, None, True].index)
-    reasons = dict.fromkeys(it.reason for it in fixes if it.keeps_results is worst and it.reason)
+    worst = min((fix.keeps_results for fix in fixes), key=[False, None, True].index)
+    reasons = dict.fromkeys(fix.reason for fix in fixes if fix.keeps_results is worst and fix.reason)
     return Fix(title, worst, ", and ".join(reasons))
 
 

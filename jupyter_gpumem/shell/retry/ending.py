@@ -79,7 +79,7 @@ def _follow_up(context: Context, search: Search, retry: Retry) -> None:
     context.open_findings.close_causes(search.cell)
     report = recorder.reports[-1]
     # A note on a step that has just been made to fit would only confuse.
-    findings = tuple(it for it in report.findings if it.standing or it.severity == "warning")
+    findings = tuple(finding for finding in report.findings if finding.standing or finding.severity == "warning")
     recorder.reports[-1] = replace(report, findings=findings)
     recorder.follow_up(search.cell)
     report = recorder.reports[-1]
@@ -108,7 +108,7 @@ def _give_true_lines(context: Context, edits: Sequence[Edit]) -> None:
     """Only those that have changed, since an output must not repeat what else a cell has."""
     lines = []
     for edit in edits:
-        added = [it.text for it in changed_lines(edit.original, edit.source) if it.mark == "+"]
+        added = [line.text for line in changed_lines(edit.original, edit.source) if line.mark == "+"]
         lines += [f"# For cell [{edit.execution_count}]:", *added]
     if context.panels.on_colab:  # which ignores the request for a new cell
         show_code("\n".join(lines), "The new lines, to copy:")

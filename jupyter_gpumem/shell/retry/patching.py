@@ -129,7 +129,9 @@ def _graft_class(old: type, new: type) -> bool:
 def _functions_in(attribute: object) -> list[FunctionType]:
     """Those of a method or a property, with any that decorators have wrapped."""
     if isinstance(attribute, property):
-        return [it for part in (attribute.fget, attribute.fset, attribute.fdel) for it in _functions_in(part)]
+        return [
+            function for part in (attribute.fget, attribute.fset, attribute.fdel) for function in _functions_in(part)
+        ]
     if isinstance(attribute, (staticmethod, classmethod)):
         return _functions_in(attribute.__func__)
     if isinstance(attribute, FunctionType):

@@ -150,7 +150,9 @@ class Runner:
         workspace = self._recorder.workspace
         stack = workspace.from_users_code(running_stack(sys._getframe(1)))
         frames = workspace.user_stack([entry for entry in stack if is_top_level(entry[0])])
-        return next((it.line for it in frames[::-1] if it.code.execution_count == self._cell.execution_count), None)
+        return next(
+            (frame.line for frame in frames[::-1] if frame.code.execution_count == self._cell.execution_count), None
+        )
 
 
 def _with_true_line_numbers(part: Part) -> str:

@@ -148,7 +148,7 @@ class Search:
             return None
         if wanted and wanted[-1].is_final:
             self._kept = wanted
-        self.remarks += [it for it in move.replay.remarks if it not in self.remarks]
+        self.remarks += [remark for remark in move.replay.remarks if remark not in self.remarks]
         self._may_have_skipped |= move.replay.may_skip_a_turn
         self.tries.append(record)
         self._on_try(self.tries)

@@ -112,7 +112,7 @@ def _in_making(record: Record, made: Site, keys: tuple[Key, ...]) -> Iterator[tu
         case ast.BinOp(left, ast.BitOr(), right):
             yield from ((made.part(it), keys) for it in (right, left))
         case ast.Call(ast.Attribute(_, name)) if name in PARSES:
-            yield from ((it, keys[1:]) for it in option_sources(record, made, str(keys[0])))
+            yield from ((source, keys[1:]) for source in option_sources(record, made, str(keys[0])))
         case ast.Call() if default := keyword(made.node, "default_factory"):  # a dataclass's field
             yield made.part(default), keys
         case ast.Call(callee):
@@ -126,7 +126,7 @@ def _in_arguments(call: Site, keys: tuple[Key, ...]) -> Iterator[tuple[Source, S
     if given := keyword(call.node, str(keys[0])):
         yield call.part(given), keys[1:]
     configs = [*call.node.args, *(it.value for it in call.node.keywords if it.arg in (None, *_VIEWS))]
-    yield from ((call.part(it), keys) for it in reversed(configs))
+    yield from ((call.part(config), keys) for config in reversed(configs))
 
 
 def _in_constructor(record: Record, instance: Value, keys: tuple[Key, ...]) -> Iterator[tuple[Source, Sequence[Key]]]:

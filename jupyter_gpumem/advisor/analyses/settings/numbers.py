@@ -53,7 +53,7 @@ class Numbers:
     def is_steady(self, site: Site) -> bool:
         """False for a counter, which may happen to be the batch size in a loop's second turn."""
         places = [it for it in self.record.values_at.get(site.node, ()) if it.scope is site.place.scope]
-        in_this_run = (it for it in places if it.top.code is site.place.top.code)
+        in_this_run = (place for place in places if place.top.code is site.place.top.code)
         return all(self.sizes(Site(site.node, it)) == self.sizes(site) for it in in_this_run)
 
     def of_keyword(self, call: Site, name: str) -> list[Trail]:
@@ -62,7 +62,7 @@ class Numbers:
         if given := keyword(call.node, name):
             return self.trails(call.part(given))
         spread = [call.part(it.value).value(self.record) for it in call.node.keywords if it.arg is None]
-        found = self.of_sources(it for mapping in spread for it in field_sources(self.record, mapping, [name]))
+        found = self.of_sources(source for mapping in spread for source in field_sources(self.record, mapping, [name]))
         return [trail.used_at(call, name) for trail in found]
 
     def of_sources(self, sources: Iterable[Source]) -> list[Trail]:
@@ -116,8 +116,8 @@ class Numbers:
                 change = value.node
                 results = self._computed(Site(change.target, value.place), change.op, Site(change.value, value.place))
                 return [
-                    it._replace(links=tuple(link for link in it.links if link.site.node is not change.target))
-                    for it in results
+                    result._replace(links=tuple(link for link in result.links if link.site.node is not change.target))
+                    for result in results
                 ]
             if isinstance(value.detail, ast.expr) and Site(value.detail, value.place).value(self.record) is stored:
                 return self.trails(Site(value.detail, value.place))

@@ -16,7 +16,7 @@ PARSES = ("parse_args", "parse_known_args")
 def option_sources(record: Record, parsing: Site, name: str) -> list[Site | Link]:
     assert isinstance(parsing.node, ast.Call) and isinstance(parsing.node.func, ast.Attribute)
     calls = _calls_on(record, parsing.part(parsing.node.func.value).value(record))
-    option = next((it for it in calls if it.name == ".add_argument" and _destination(it.node) == name), None)
+    option = next((call for call in calls if call.name == ".add_argument" and _destination(call.node) == name), None)
     if option is not None:
         for words in _command_lines(record, parsing):
             if found := _given_in(record, words, _flags(option.node)):
@@ -34,8 +34,12 @@ def _calls_on(record: Record, parser: Value | None) -> list[Call]:
     if parser is None:
         return []
     parsers = {it for it in upstream([parser], lambda _: True) if it.maker.endswith("ArgumentParser")}
-    calls = (it for it in reversed(record.calls) if it.name in (".add_argument", ".set_defaults") and it.receiver)
-    return [it for it in calls if it.receiver and not parsers.isdisjoint(upstream([it.receiver], lambda _: True))]
+    calls = (
+        call for call in reversed(record.calls) if call.name in (".add_argument", ".set_defaults") and call.receiver
+    )
+    return [
+        call for call in calls if call.receiver and not parsers.isdisjoint(upstream([call.receiver], lambda _: True))
+    ]
 
 
 def _flags(option: ast.Call) -> list[str]:
@@ -81,7 +85,7 @@ def _string_site(record: Record, value: Value) -> Site | None:
         return None
     strings = (it for it in record.values_at if isinstance(it, ast.Constant) and it.value == value.detail)
     sites = (Site(node, place) for node in strings for place in record.values_at[node])
-    return next((it for it in sites if it.value(record) is value), None)
+    return next((site for site in sites if site.value(record) is value), None)
 
 
 def _word(site: Site) -> Site | Link | None:

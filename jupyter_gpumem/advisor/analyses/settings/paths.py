@@ -42,7 +42,7 @@ class Path:
     reached: dict[Value, None] = field(default_factory=dict)  # nearest first
 
     def follow(self, numbers: Numbers, starts: Iterable[Value | None]) -> None:
-        pending = [(it, numbers) for it in starts if it]
+        pending = [(start, numbers) for start in starts if start]
         for value, numbers in pending:
             if value in self.reached or _is_of_another(value, numbers.instance):
                 continue
@@ -90,7 +90,7 @@ class Path:
         positional = list(call.args)
         if is_call_of(call, "fit") and len(positional) == 3:  # Lightning's two loaders
             del positional[2 if self.purpose == "train" else 1]
-        return [*positional, *(it.value for it in call.keywords if self.serves(it.arg or ""))]
+        return [*positional, *(keyword.value for keyword in call.keywords if self.serves(keyword.arg or ""))]
 
     def _uses_of(self, numbers: Numbers, value: Value) -> Iterator[Use]:
         if value.place is None or value.place.scope.in_model:

@@ -64,8 +64,8 @@ def setting_for(evidence: Evidence, size: int, is_certain: bool = False) -> Sett
 def _set_out_of_sight(evidence: Evidence, size: int) -> Setting | None:
     """The failed loop's loader has another size than its source shows. Code that was not followed has changed it."""
     path = next((it for it in paths_to_failure(evidence) if it.is_from_a_loop), None)
-    uses = [it for it in path.uses if it.kind == Kind.ARGUMENT] if path else []
-    if path is None or len({it.site.node for it in uses}) != 1 or not is_call_of(uses[0].site.node, "DataLoader"):
+    uses = [use for use in path.uses if use.kind == Kind.ARGUMENT] if path else []
+    if path is None or len({use.site.node for use in uses}) != 1 or not is_call_of(uses[0].site.node, "DataLoader"):
         return None
     first = uses[0].trails[0].links[0]
     if isinstance(first.site.node, ast.Constant):
@@ -178,9 +178,9 @@ def paths_to_failure(evidence: Evidence) -> list[Path]:
         return path
 
     for stop in reversed(_outer_stops(evidence)):
-        loops = [it for it in reversed(stop.statements) if isinstance(it, Loop)]
+        loops = [statement for statement in reversed(stop.statements) if isinstance(statement, Loop)]
         paths += [path_from([it]) for it in dict.fromkeys([stop.statement, *loops])]
-        last += [path_from(nodes_of(ast.stmt, it)) for it in loops[:1]]
+        last += [path_from(nodes_of(ast.stmt, loop)) for loop in loops[:1]]
     return [*paths, *last]
 
 
@@ -188,9 +188,13 @@ def running_places(evidence: Evidence, node: ast.expr) -> list[Place]:
     """The evaluations of an expression that belong to the failed call of its function."""
     stack = evidence.snapshot.stack
     places = list(evidence.program.record.values_at.get(node, ()))
-    running = [it for it in places if all(is_running(outer, stack) for outer in it.chain() if outer.scope != it.scope)]
+    running = [
+        place
+        for place in places
+        if all(is_running(outer, stack) for outer in place.chain() if outer.scope != place.scope)
+    ]
     places = running or places
-    return [it for it in places if it.top.code is places[-1].top.code]
+    return [place for place in places if place.top.code is places[-1].top.code]
 
 
 def batch_loop(evidence: Evidence) -> Loop | None:
@@ -199,7 +203,9 @@ def batch_loop(evidence: Evidence) -> Loop | None:
 
 
 def _loops(evidence: Evidence) -> list[Loop]:
-    return [it for stop in _outer_stops(evidence) for it in stop.statements if isinstance(it, Loop)]
+    return [
+        statement for stop in _outer_stops(evidence) for statement in stop.statements if isinstance(statement, Loop)
+    ]
 
 
 def _outer_stops(evidence: Evidence) -> list[Stop]:
@@ -221,7 +227,7 @@ def _purpose(evidence: Evidence) -> str | None:
 @once
 def _frames(evidence: Evidence) -> dict[ast.AST, LibraryCall]:
     """The call in the user's last line that has failed inside a library, with its frame there."""
-    frame = next((it for it in evidence.facts.operands.calls if it.parameters), None)  # a decorator's has none
+    frame = next((call for call in evidence.facts.operands.calls if call.parameters), None)  # a decorator's has none
     if frame is None or not stops(evidence):
         return {}
     written = nodes_of(ast.Call, own_expressions(stops(evidence)[-1].statement))

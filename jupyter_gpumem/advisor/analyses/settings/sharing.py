@@ -30,7 +30,7 @@ def layer_sizes(evidence: Evidence) -> set[Spot]:
     numbers, spots = numbers_of(evidence), set[Spot]()
     for call in evidence.program.record.calls:
         if vocabulary.makes_layer(call.name) or ".layers." in call.name:
-            sizes = (Site(it, call.place) for it in arguments_of(call.node))
+            sizes = (Site(argument, call.place) for argument in arguments_of(call.node))
             spots.update(spot for size in sizes for trail in numbers.trails(size) for spot in trail.spots)
     return spots
 
@@ -136,7 +136,7 @@ def is_made_with(evidence: Evidence, setting: Setting, value: Value) -> bool:
     trails = list(numbers.trails(site))
     match site.node:
         case ast.Call() as call:
-            trails += [trail for it in arguments_of(call) for trail in numbers.trails(site.part(it))]
+            trails += [trail for argument in arguments_of(call) for trail in numbers.trails(site.part(argument))]
             trails += [trail for use in argument_uses(numbers, site) for trail in use.trails]
         case ast.BinOp(left, _, right):
             trails += [trail for it in (left, right) for trail in numbers.trails(site.part(it))]

@@ -53,7 +53,11 @@ class Twins:
     def _equal(self, operands: list[Operand]) -> list[Trail]:
         """The operands that are the batch size."""
         size, found = self._setting.size, []
-        steady = [it for it in operands if it.role != "modulus" and self._numbers(it.site).is_steady(it.site)]
+        steady = [
+            operand
+            for operand in operands
+            if operand.role != "modulus" and self._numbers(operand.site).is_steady(operand.site)
+        ]
         for operand, trail in ((it, trail) for it in steady for trail in self._trails(it.site)):
             # In `(samples + size - 1) // size`, the samples may be just as many.
             is_twin = trail.size == size and (operand.role != "addend" or _is_plainly_a_batch(trail.links[0]))
@@ -88,8 +92,8 @@ class Twins:
             if isinstance(node, kinds)
             for at in places
         ]
-        inside = {place for place in {it.place for it in sites} if self._is_in_step(place)}
-        return [it for it in sites if it.place in inside]
+        inside = {place for place in {site.place for site in sites} if self._is_in_step(place)}
+        return [site for site in sites if site.place in inside]
 
     def _in_slices(self) -> Iterator[Trail]:
         own = [use.site for use in self._setting.uses if use.kind == Kind.STRIDE]
@@ -101,17 +105,17 @@ class Twins:
             yield from self._equal([*start, *width])
             if cut in own:
                 steps = [it for it in start if it.role != "factor"]
-                counted.append(bool(self._equal(steps)) or any(it.role == "modulus" for it in steps))
+                counted.append(bool(self._equal(steps)) or any(step.role == "modulus" for step in steps))
         if counted and not any(counted):
             raise CannotRewrite(_LEAVES_DATA_OUT)
 
     def _is_stride(self, cut: Site) -> bool:
-        is_of_rows = any(rows_taken(it) is cut.node for it in nodes_of(ast.Subscript, cut.place.stmt))
+        is_of_rows = any(rows_taken(node) is cut.node for node in nodes_of(ast.Subscript, cut.place.stmt))
         return is_of_rows and not cut.place.scope.in_model and any(stride_uses(self._numbers(cut), cut))
 
     def _lengths(self) -> list[Operand]:
         """What a sequence of batches has computed its length with."""
-        scopes = (it for it in self._setting.path.scopes if it.function and it.function.name == "__len__")
+        scopes = (scope for scope in self._setting.path.scopes if scope.function and scope.function.name == "__len__")
         return [it for scope in scopes for result in scope.results for it in operands_behind(self._record, result)]
 
     def _in_shapes(self) -> Iterator[Trail]:
@@ -132,10 +136,12 @@ class Twins:
         node = call.node
         if not isinstance(node, ast.Call) or (rows := first_size(node)) is None:
             return []
-        shape = next((it.elts for it in node.args if isinstance(it, (ast.Tuple, ast.List))), node.args)
-        if any(self._has_the_batch(call.part(it)) for it in shape):
+        shape = next(
+            (argument.elts for argument in node.args if isinstance(argument, (ast.Tuple, ast.List))), node.args
+        )
+        if any(self._has_the_batch(call.part(length)) for length in shape):
             return []
-        equal = [it for it in shape if self._setting.size in self._numbers(call).sizes(call.part(it))]
+        equal = [length for length in shape if self._setting.size in self._numbers(call).sizes(call.part(length))]
         is_reshaped = is_call_of(node, "view", "reshape")
         if call.place.scope.in_model and not is_reshaped and (len(shape) == 1 or len(equal) > 1):
             return []  # a vector as long as a layer is wide, or attention's mask

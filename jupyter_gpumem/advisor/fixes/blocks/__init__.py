@@ -117,10 +117,10 @@ def _fits(evidence: Evidence, site: Site, plan: Plan, table: Array, device: str)
     if evidence.snapshot.failure is None:
         return plan.result_bytes < table.bytes
     needed = _JOINING_FACTOR * plan.result_bytes
-    if device != RAM and all(it.array.device == RAM for it in plan.results):
+    if device != RAM and all(result.array.device == RAM for result in plan.results):
         device = RAM
     snapshot = evidence.snapshot
-    names = set() if site.is_function else {it.name for it in plan.pieces}
+    names = set() if site.is_function else {piece.name for piece in plan.pieces}
     holders = [at for at, it in enumerate(snapshot.holdings) if it.root.kind == "traceback" or it.path in names]
     in_use = max(0, (evidence.memory[device].metered or 0) - snapshot.exclusive_amounts(holders).get(device, 0))
     return needed < plan.table_bytes and needed + in_use <= _limit(evidence, device)
@@ -150,14 +150,18 @@ def _example(evidence: Evidence, site: Site, plan: Plan, rows: int) -> str:
 
 def _taken_names(evidence: Evidence, site: Site) -> frozenset[str]:
     """A new variable of the notebook must not replace one that another cell has made."""
-    return frozenset() if site.is_function else frozenset[str]().union(*(identifiers(it.text) for it in evidence.cells))
+    return (
+        frozenset()
+        if site.is_function
+        else frozenset[str]().union(*(identifiers(cell.text) for cell in evidence.cells))
+    )
 
 
 def _written(evidence: Evidence, site: Site, plan: Plan, rows: int) -> Fix:
     draft = Draft(evidence)
     place = place_of(evidence, plan.results[0].statement)
     conditions = [inputs_stay_the_same(plan)]
-    libraries = {it.array.library for it in plan.results}
+    libraries = {result.array.library for result in plan.results}
     numpy = "np" if evidence.program.is_imported(place, "np", "numpy") else "numpy"
     if "torch" in libraries:
         draft.need(place, "torch")
@@ -165,7 +169,7 @@ def _written(evidence: Evidence, site: Site, plan: Plan, rows: int) -> Fix:
         draft.need(place, "numpy")
     title = f"Work on a block of {rows_of(rows)} at a time"
     # A plain loop would save nothing under autograd, which keeps what each block has built.
-    is_recomputed = not place.no_grad and any(it.array.has_graph for it in plan.results)
+    is_recomputed = not place.no_grad and any(result.array.has_graph for result in plan.results)
     if is_recomputed:
         _require_checkpoint_helps(plan)
         draft.need(place, "torch.utils.checkpoint.checkpoint")
@@ -184,13 +188,13 @@ def _written(evidence: Evidence, site: Site, plan: Plan, rows: int) -> Fix:
 
 
 def _no_longer_made(plan: Plan) -> list[str]:
-    last = {it.name: it for it in plan.pieces if it.name}
+    last = {piece.name: piece for piece in plan.pieces if piece.name}
     return [name for name, piece in last.items() if not piece.is_joined]
 
 
 def _is_built(site: Site, plan: Plan, name: str) -> bool:
     """Whether the failed run has left that table behind, and it is not also an input, as `x` is in `x = x - y`."""
-    inputs = (it for piece in plan.pieces for it in nodes_of(ast.Name, piece.node) if it not in piece.reads)
+    inputs = (node for piece in plan.pieces for node in nodes_of(ast.Name, piece.node) if node not in piece.reads)
     return name in site.variables and all(it.id != name for it in inputs)
 
 

@@ -34,16 +34,16 @@ class Loop:
         sources = (visit.node for piece in plan.pieces for visit in piece.sliced if not self._is_variable(visit.node))
         self._prepared = {node: self._fresh(f"{root_name(node) or 'all'}_rows") for node in sources}
         read = {source for piece in plan.pieces for source in piece.reads.values()}
-        names = dict.fromkeys(it.name for it in plan.pieces if it.name and it in read)
+        names = dict.fromkeys(piece.name for piece in plan.pieces if piece.name and piece in read)
         self._block_names = {name: self._fresh(f"{name}_block") for name in names}
         self._read = read
-        kept = (it for it in plan.results if not it.shape_use)
+        kept = (result for result in plan.results if not result.shape_use)
         self._lists = {it: self._fresh(f"{it.name}_parts" if it.name else "parts") for it in kept}
 
     def write(self, rows: int, *, is_recomputed: bool, is_function: bool) -> None:
         """With `is_recomputed`, each block is a function under `checkpoint`."""
         statements, rewrite = list(self._plan.region.statements), self._rewrite
-        moved = [it.statement for it in self._plan.pieces if not it.is_joined]
+        moved = [piece.statement for piece in self._plan.pieces if not piece.is_joined]
         first_result = statements.index(self._plan.results[0].statement)
         just_above = list(takewhile(moved.__contains__, reversed(statements[:first_result])))
         anchor = just_above[-1] if just_above else statements[first_result]
@@ -73,7 +73,7 @@ class Loop:
     def example(self, rows: int) -> str:
         """A loop that keeps nothing, for the user to go on with."""
         lines = [f"{self._stop} = {self._start} + {self._size}"]
-        for piece in (it for it in self._plan.pieces if not it.shape_use):
+        for piece in (piece for piece in self._plan.pieces if not piece.shape_use):
             lines += self._assignment(piece) if isinstance(piece.node, ast.expr) else self._code(piece)
         lines.append("...  # keep only what you need of this block")
         return "\n".join([*self._preparations(rows), self._header(), *(f"    {line}" for line in lines)])
@@ -179,12 +179,12 @@ class Loop:
     def _rename_in_deletions(self) -> None:
         """`del table` stays true to its purpose."""
         latest: dict[str, Piece | None] = {}
-        by_statement = {it.statement: it for it in self._plan.pieces if it.name or not it.is_joined}
+        by_statement = {piece.statement: piece for piece in self._plan.pieces if piece.name or not piece.is_joined}
         for statement in self._plan.region.statements:
             if piece := by_statement.get(statement):
                 latest.update({piece.name: piece} if piece.name else {})
                 continue
-            for name in (it for it in nodes_of(ast.Name, statement) if not isinstance(it.ctx, ast.Load)):
+            for name in (node for node in nodes_of(ast.Name, statement) if not isinstance(node.ctx, ast.Load)):
                 piece = latest.pop(name.id, None)
                 if piece and not piece.is_joined and isinstance(name.ctx, ast.Del):
                     if statement.lineno < self._plan.results[0].statement.lineno:
@@ -212,7 +212,7 @@ class Loop:
     def _splices(self, piece: Piece) -> Iterator[Splice]:
         rewrite, outcomes = self._rewrite, self._plan.region.outcomes
         links = [link for it in piece.visits if not it.is_source and (link := outcomes[it.node].link)]
-        counted = set(walk([it.row_count for it in links if it.row_count]))
+        counted = set(walk([link.row_count for link in links if link.row_count]))
         diagonal = filled_diagonal(piece.node.value) if isinstance(piece.node, ast.Expr) else None
         for mention, source in piece.reads.items():
             name = self._block_names[source.name or ""]
@@ -220,7 +220,7 @@ class Loop:
                 name += f"[:, {self._start}:]" if piece.axis == 0 else f"[{self._start}:]"
             if mention not in counted:
                 yield rewrite.start(mention), rewrite.end(mention), name
-        parents = {it.value: it for it in nodes_of(ast.Subscript, piece.node)}
+        parents = {node.value: node for node in nodes_of(ast.Subscript, piece.node)}
         for visit in piece.sliced:
             yield from self._slice(visit, parents.get(visit.node))
         for link in links:

@@ -45,7 +45,7 @@ class Site:
         blocks = [list(self.scope)]
         for parent in nodes_of(ast.AST, self.scope):
             blocks += [it for it in (getattr(parent, "body", 0), getattr(parent, "orelse", 0)) if isinstance(it, list)]
-        return next((it for it in reversed(blocks) if node in nodes_of(ast.AST, it)), [])
+        return next((block for block in reversed(blocks) if node in nodes_of(ast.AST, block)), [])
 
 
 def sites(evidence: Evidence) -> Iterator[tuple[Site, ast.Call | None]]:
@@ -57,7 +57,7 @@ def sites(evidence: Evidence) -> Iterator[tuple[Site, ast.Call | None]]:
     running: dict[str, Stop] = {}
     callee = None
     for stop in reversed(stops(evidence)):
-        calls = [it for it in nodes_of(ast.Call, own_expressions(stop.statement)) if last_name(it) == callee]
+        calls = [node for node in nodes_of(ast.Call, own_expressions(stop.statement)) if last_name(node) == callee]
         if callee and len(calls) != 1:
             return
         site = Site(
@@ -80,9 +80,9 @@ def evaluate(
     evaluation = _evaluation(evidence, site.code, site.variables, site.running)
     evaluation.supposed = supposed or {}
     stop = site.stopped_at
-    have_run = [it for it in statements if stop is None or (it.end_lineno or 0) < stop.lineno]
+    have_run = [statement for statement in statements if stop is None or (statement.end_lineno or 0) < stop.lineno]
     last_set = {path: statement for statement in have_run for path in assigned_in(statement)}
-    repeats = any(statements[0] in ast.walk(it) for it in nodes_of(ast.For, site.scope))
+    repeats = any(statements[0] in ast.walk(node) for node in nodes_of(ast.For, site.scope))
     for path in last_set if stop or not repeats else ():  # each turn of a loop that ended well had like shapes
         forget(evaluation.variables, path)
     for statement in statements:

@@ -35,7 +35,7 @@ def running_call(evidence: Evidence, is_wanted: Callable[[ast.Call], bool], what
 def named_arguments(call: ast.Call, parameters: Sequence[str]) -> dict[str, ast.expr]:
     """Those that are passed by position get the names of their parameters."""
     named = {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
-    is_unpacked = len(named) < len(call.keywords) or any(isinstance(it, ast.Starred) for it in call.args)
+    is_unpacked = len(named) < len(call.keywords) or any(isinstance(argument, ast.Starred) for argument in call.args)
     if is_unpacked or len(call.args) > len(parameters):
         raise CannotRewrite("the source does not show all of the call's arguments")
     return dict(zip(parameters, call.args, strict=False)) | named

@@ -89,7 +89,7 @@ def offload_in_place_of_move(draft: Draft, pipeline: Pipeline, method: str) -> P
     evidence = draft.evidence
     if pipeline.is_being_moved:
         call, place, _ = _running_move(evidence)
-    elif moves := [it for it in earlier_calls(evidence, pipeline, "to") if not _only_casts(it.node)]:
+    elif moves := [call for call in earlier_calls(evidence, pipeline, "to") if not _only_casts(call.node)]:
         call, place = moves[0].node, moves[0].place
     else:
         return None

@@ -46,4 +46,4 @@ def add_lora(draft: Draft, before: Place, model: Model, name: str, cast: str = "
     rewrite = draft.at(before)
     config = rewrite.fresh_name("lora_config", draft.program.record.notebook.variables)
     lines = lora_lines(draft.evidence.facts, model, name, cast)
-    rewrite.insert_before(before.stmt, *(it.replace("lora_config", config) for it in lines))
+    rewrite.insert_before(before.stmt, *(line.replace("lora_config", config) for line in lines))

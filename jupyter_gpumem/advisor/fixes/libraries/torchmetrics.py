@@ -66,7 +66,7 @@ def metric_of(evidence: Evidence, state: Holding) -> Metric | None:
 
 
 def _is_collection(evidence: Evidence, holder: Holding) -> bool:
-    return not any(it.weight_bytes for it in evidence.snapshot.holdings if it.path == holder.path)
+    return not any(holding.weight_bytes for holding in evidence.snapshot.holdings if holding.path == holder.path)
 
 
 def _as_used(evidence: Evidence, path: str, name: str) -> Metric | None:
@@ -84,7 +84,9 @@ def _as_used(evidence: Evidence, path: str, name: str) -> Metric | None:
     latest = (updates or computes)[-1]
     written = ast.unparse(latest.node.func if latest in called else _owner(latest))
     # Lightning resets a metric that is itself logged, and not one whose value is.
-    logged = (it for call in calls if is_call_of(call.node, "log", "log_dict") for it in arguments_of(call.node))
+    logged = (
+        argument for call in calls if is_call_of(call.node, "log", "log_dict") for argument in arguments_of(call.node)
+    )
     is_logged = any(written in map(ast.unparse, getattr(it, "values", [it])) for it in logged)
     return Metric(
         path=path,
@@ -160,7 +162,14 @@ def _lightning_hook(metric: Metric) -> tuple[Class, str] | None:
 
 
 def _method(module: Class, name: str) -> ast.FunctionDef | None:
-    return next((it for it in module.node.body if isinstance(it, ast.FunctionDef) and it.name == name), None)
+    return next(
+        (
+            statement
+            for statement in module.node.body
+            if isinstance(statement, ast.FunctionDef) and statement.name == name
+        ),
+        None,
+    )
 
 
 def _add_to_hook(draft: Draft, module: Class, step: str, lines: list[str]) -> None:

@@ -190,7 +190,7 @@ def _argmaxes(function: Function) -> list[tuple[ast.Call, ast.expr]]:
                 passed_on.add(other)
     found = []
     for call in (
-        it for it in nodes_of(ast.Call, node) if is_call_of(it, "argmax") and isinstance(it.func, ast.Attribute)
+        node for node in nodes_of(ast.Call, node) if is_call_of(node, "argmax") and isinstance(node.func, ast.Attribute)
     ):
         owner = getattr(call.func, "value", call.func)
         is_method = ast.unparse(owner) in paths
@@ -199,16 +199,18 @@ def _argmaxes(function: Function) -> list[tuple[ast.Call, ast.expr]]:
         if is_plain and operand and axis and ast.unparse(operand) in paths and ast.unparse(axis) in ("-1", "2"):
             found.append((call, operand))
     # After `predictions = predictions.argmax(-1)` the name stands for the result.
-    results = {(ast.unparse(it.targets[0]), it.lineno) for it in nodes_of(ast.Assign, node) if it.value in dict(found)}
+    results = {
+        (ast.unparse(node.targets[0]), node.lineno) for node in nodes_of(ast.Assign, node) if node.value in dict(found)
+    }
     parts = [it for path in (*paths, f"{name}.label_ids", f"{name}[1]") for it in mentions(node, path)]
-    known = {*passed_on, *(it for _, it in found), *(getattr(it, "value", None) for it in parts)}
+    known = {*passed_on, *(it for _, it in found), *(getattr(part, "value", None) for part in parts)}
     reads = (
         it for path in (*paths, name) for it in mentions(node, path) if isinstance(getattr(it, "ctx", None), ast.Load)
     )
     others = [
-        it
-        for it in reads
-        if it not in known and not any(ast.unparse(it) == path and it.lineno > line for path, line in results)
+        read
+        for read in reads
+        if read not in known and not any(ast.unparse(read) == path and read.lineno > line for path, line in results)
     ]
     if not found or others:
         raise CannotRewrite("`compute_metrics` takes more of the logits than their `argmax`")

@@ -21,12 +21,12 @@ def gives_the_same_again(evidence: Evidence, function: Function) -> Condition:
         return unless(claim, f"the analysis has not gone through `{function.name}`")
     if changed := _changed_input(evidence, function, calls[0]) or _changed_result(evidence, function, calls):
         return change(f"a result that has left the cache is computed anew, and {changed}")
-    results = [it for call in calls for it in call.results]
+    results = [result for call in calls for result in call.results]
     return unless(claim, described(unlisted(effects, "shows")) or unfollowed_since(evidence, results))
 
 
 def _writes_its_own(effect: Effect, function: Function) -> bool:
-    makers = (it.place for it in effect.targets)
+    makers = (target.place for target in effect.targets)
     return effect.kind == "write" and all(it and function.node in running_code(it) for it in makers)
 
 
@@ -40,7 +40,7 @@ def _changed_input(evidence: Evidence, function: Function, first_call: Scope) ->
 
 def _changed_result(evidence: Evidence, function: Function, calls: list[Scope]) -> str | None:
     """The cache would have given the changed object the next time."""
-    results = {it for call in calls for result in call.results for it in aliases(result)}
-    writes = (it for it in evidence.program.record.effects if it.kind == "write")
-    outside = (it for it in writes if function.node not in running_code(it.place))
+    results = {alias for call in calls for result in call.results for alias in aliases(result)}
+    writes = (effect for effect in evidence.program.record.effects if effect.kind == "write")
+    outside = (write for write in writes if function.node not in running_code(write.place))
     return described(next((it for it in outside if not results.isdisjoint(it.targets)), None))

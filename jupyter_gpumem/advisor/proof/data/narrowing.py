@@ -48,10 +48,10 @@ class _Narrow:
 
     def named(self, names: Iterable[object]) -> frozenset[Narrowing]:
         wanted = list(names)
-        return frozenset(it for it in self.columns if it.column in wanted)
+        return frozenset(column for column in self.columns if column.column in wanted)
 
     def of_type(self, *types: str) -> frozenset[Narrowing]:
-        return frozenset(it for it in self.columns if it.narrower in types)
+        return frozenset(column for column in self.columns if column.narrower in types)
 
     @property
     def integers(self) -> frozenset[Narrowing]:
@@ -264,7 +264,11 @@ def _column_names(key: ast.expr) -> str | list[str] | None:
     if isinstance(key, ast.Constant) and isinstance(key.value, str):
         return key.value
     if isinstance(key, ast.List):
-        names = [it.value for it in key.elts if isinstance(it, ast.Constant) and isinstance(it.value, str)]
+        names = [
+            element.value
+            for element in key.elts
+            if isinstance(element, ast.Constant) and isinstance(element.value, str)
+        ]
         return names if len(names) == len(key.elts) else None
     return None
 

@@ -90,8 +90,8 @@ def _uses_of_rows(evidence: Evidence, values: list[Value]) -> Iterator[Use]:
             case ast.Assign([ast.Tuple(targets)], ast.Call(_, given) as value) if is_split and value is call:
                 at = 2 * given.index(use.node)
                 history = use.place.scope.history
-                stores = (store for it in targets[at : at + 2] for store in history.get(last_name(it), []))
-                yield from _uses_of_rows(evidence, [it for it in stores if it.node is statement])
+                stores = (store for target in targets[at : at + 2] for store in history.get(last_name(target), []))
+                yield from _uses_of_rows(evidence, [store for store in stores if store.node is statement])
             case _:
                 yield use
 

@@ -22,11 +22,11 @@ def inputs_stay_the_same(plan: Plan) -> Condition:
     """
     obstacle = None
     for piece in plan.pieces:
-        inputs = names_in(piece.node) - {last_name(it) for it in piece.reads}
+        inputs = names_in(piece.node) - {last_name(read) for read in piece.reads}
         for statement in _passed_by(plan, piece):
             is_source = any(it.statement is statement for it in piece.reads.values())
             watched = inputs if is_source else names_in(piece.node)
-            written = {root_name(it) for it in nodes_of(ast.expr, statement) if _is_written(it)}
+            written = {root_name(node) for node in nodes_of(ast.expr, statement) if _is_written(node)}
             if isinstance(statement, ast.Delete):
                 watched = inputs
             if changed := written & watched:
@@ -43,7 +43,9 @@ def _passed_by(plan: Plan, piece: Piece) -> list[ast.stmt]:
     statements = list(plan.region.statements)
     loop_at, own_at = statements.index(plan.results[0].statement), statements.index(piece.statement)
     moved = {it.statement for it in plan.pieces if not it.is_joined}
-    return [it for it in statements[min(loop_at, own_at) : max(loop_at, own_at)] if it not in moved]
+    return [
+        statement for statement in statements[min(loop_at, own_at) : max(loop_at, own_at)] if statement not in moved
+    ]
 
 
 def _is_written(node: ast.expr) -> bool:
@@ -55,5 +57,10 @@ def no_function_reads(evidence: Evidence, names: list[str]) -> Condition:
     """Of the notebook's variables that the loop no longer makes."""
     trees = [parsed.tree for cell in evidence.cells if (parsed := parse(cell.text))]
     functions = nodes_of(ast.FunctionDef, trees)
-    readers = (f"`{it.name}()` reads `{name}`" for name in names for it in functions if reads_global(it, name))
+    readers = (
+        f"`{function.name}()` reads `{name}`"
+        for name in names
+        for function in functions
+        if reads_global(function, name)
+    )
     return unless("nothing needs the variables that are no longer made", next(readers, None))

@@ -30,10 +30,10 @@ def conditions(maker: Call, closed_after: Place, is_shown: bool, evidence: Evide
 
     Raises where the source shows a use after that.
     """
-    calls = [it for it in evidence.program.record.calls if not it.place.scope.supposed]
+    calls = [call for call in evidence.program.record.calls if not call.place.scope.supposed]
     first = _first_turn(maker, calls)
     block = next(it for it in first.place.chain() if it.block is closed_after.block)
-    later = [it for it in calls[calls.index(first) + 1 :] if not _is_in_same_run(it.place, block)]
+    later = [call for call in calls[calls.index(first) + 1 :] if not _is_in_same_run(call.place, block)]
     if evidence.snapshot.running:  # those of a later cell have not run
         later = [it for it in later if it.place.top.code is first.place.top.code]
     _require_a_figure_in_each_turn(first, block)
@@ -48,7 +48,7 @@ def conditions(maker: Call, closed_after: Place, is_shown: bool, evidence: Evide
 
 def _first_turn(maker: Call, calls: list[Call]) -> Call:
     """The analysis takes each loop twice, so what follows the first turn includes the next."""
-    same = (it for it in calls if it.node is maker.node and it.place.top.code is maker.place.top.code)
+    same = (call for call in calls if call.node is maker.node and call.place.top.code is maker.place.top.code)
     if found := next((it for it in same if it.place.scope.calls == maker.place.scope.calls), None):
         return found
     raise WouldChangeResults(f"only a library calls the code on {line_of(maker.place, maker.node)}")
@@ -116,7 +116,7 @@ def _require_no_use_of_the_current_figure(later: list[Call]) -> None:
 
 def _require_no_other_open_figure(maker: Call, calls: list[Call]) -> None:
     """In a notebook, `plt.show()` shows and closes all of them."""
-    before = [it for it in calls[: calls.index(maker)] if it.place.top.code is maker.place.top.code]
+    before = [call for call in calls[: calls.index(maker)] if call.place.top.code is maker.place.top.code]
     for call in reversed(before):
         if last_name(call.node) in ("show", "close"):
             return
@@ -138,9 +138,11 @@ def _opened_by_a_library(maker: Call, calls: list[Call]) -> Iterator[Condition]:
     if maker.name in MAKERS or not maker.place.turns:
         return
     loop, line = maker.place.turns[0].loop, line_of(maker.place, maker.node)
-    inside = [it for it in calls if it.place.is_in(loop) and it.name != "builtins.print"]
+    inside = [call for call in calls if call.place.is_in(loop) and call.name != "builtins.print"]
     branches = (place.stmt for it in inside for place in it.place.chain() if place.is_in(loop))
-    is_straight = len(maker.place.turns) == 1 and not any(isinstance(it, (ast.If, ast.Match)) for it in branches)
+    is_straight = len(maker.place.turns) == 1 and not any(
+        isinstance(branch, (ast.If, ast.Match)) for branch in branches
+    )
     if not is_straight or inside[0].name.startswith(PYPLOT):
         yield unless(f"each figure that {line} saves is a new one", "the source does not show where it is opened")
 

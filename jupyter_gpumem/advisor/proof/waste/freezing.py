@@ -27,7 +27,7 @@ def conditions(holding: Holding, frozen_at: Place, evidence: Evidence) -> list[C
     # A function that has the line freezes the model at its first call.
     runs = (place for it in record.backwards for place in it.place.chain() if place.stmt is frozen_at.stmt)
     since = min([frozen_at.moment, *(it.moment for it in runs)])
-    later = [it for it in record.effects if it.place.moment >= since and not it.place.scope.supposed]
+    later = [effect for effect in record.effects if effect.place.moment >= since and not effect.place.scope.supposed]
     return [
         unless(f"no cell so far trains {name} or reads its gradients", None),
         *_copies(holding, model, since, evidence),
@@ -52,7 +52,7 @@ def _copies(holding: Holding, model: ModelInSource, since: int, evidence: Eviden
 def _questions_to_its_weights(name: str, model: ModelInSource, since: int, evidence: Evidence) -> Iterator[Condition]:
     """Such as a count of the trainable weights."""
     values = evidence.program.record.values
-    for node in [it for it in values if isinstance(it, ast.Attribute) and it.attr == "requires_grad"]:
+    for node in [value for value in values if isinstance(value, ast.Attribute) and value.attr == "requires_grad"]:
         place = next((it.place for it in values[node] if it.place and it.place.moment >= since), None)
         if place and model.is_among(values.get(node.value, ())):
             yield change(f"{line_of(place, node)} asks whether {name} takes gradients, and will get another answer")
@@ -62,7 +62,7 @@ def _needs_of_a_graph(name: str, model: ModelInSource, later: list[Effect]) -> I
     for effect in (it for it in later if it.kind in ("backward", "gradient", "grad-mode")):
         line = line_of(effect.place, effect.node)
         sources = [it for it in upstream(map(freeze, effect.targets)) if _brings_a_graph(it)]
-        own = [it for it in sources if model.may_have_made(it)]
+        own = [source for source in sources if model.may_have_made(source)]
         if not own:
             continue
         if len(own) == len(sources) and all(map(model.has_made, own)):

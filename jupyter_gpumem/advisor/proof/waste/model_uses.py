@@ -54,41 +54,51 @@ class ModelInSource:
                 callee = node.func
                 is_method = isinstance(callee, ast.Attribute) and callee not in self._record.values
                 values = self._record.values.get(getattr(callee, "value", callee) if is_method else callee, ())
-                yield [_leads_to([it], self.copies or self.objects, into_holders=False) for it in values]
+                yield [_leads_to([value], self.copies or self.objects, into_holders=False) for value in values]
 
 
 def trains_beside(holding: Holding, evidence: Evidence) -> Backward | None:
     """The latest backward pass that trains another model, if the source shows no use of this one's gradients."""
     record, model = evidence.program.record, ModelInSource(holding, evidence)
-    effects = [it for it in record.effects if not it.place.scope.supposed]
+    effects = [effect for effect in record.effects if not effect.place.scope.supposed]
     if not model.objects or record.skipped_cells or unread_code(evidence, effects) or first_of(effects, "unknown"):
         return None
     if any(it.is_unseen for it in model.objects) or _may_be_used(record, model):
         return None
-    cells = {it.place.top.code for it in effects if it.kind == "step"}
+    cells = {effect.place.top.code for effect in effects if effect.kind == "step"}
     return next((it for it in reversed(record.backwards) if not it.supposed and it.place.top.code in cells), None)
 
 
 def _may_be_used(record: Record, model: ModelInSource) -> bool:
-    if any(called_names(it.node) & _WATCH_GRADIENTS for it in record.effects if it.kind in ("outside", "grad-mode")):
+    if any(
+        called_names(effect.node) & _WATCH_GRADIENTS
+        for effect in record.effects
+        if effect.kind in ("outside", "grad-mode")
+    ):
         return True
-    handed_on = (value for it in record.effects if it.kind in NOT_FOLLOWED for value in it.targets)
+    handed_on = (value for effect in record.effects if effect.kind in NOT_FOLLOWED for value in effect.targets)
     if _leads_to(handed_on, model.objects, past_copies=True):
         return True
     if model.copies:
         owners = (
-            it.value for it in record.values if isinstance(it, ast.Attribute) and it.attr not in _LEAVE_WEIGHTS_ALONE
+            value.value
+            for value in record.values
+            if isinstance(value, ast.Attribute) and value.attr not in _LEAVE_WEIGHTS_ALONE
         )
-        values = [value for it in owners for value in record.values.get(it, ())]
-        values += [it.receiver for it in record.calls if it.receiver and it.name[1:] in vocabulary.WEIGHTS]
+        values = [value for owner in owners for value in record.values.get(owner, ())]
+        values += [call.receiver for call in record.calls if call.receiver and call.name[1:] in vocabulary.WEIGHTS]
         return model.is_among(values)
-    touching = (it for it in record.effects if it.kind in ("reads-grad", "step") or writes_weights(it))
+    touching = (effect for effect in record.effects if effect.kind in ("reads-grad", "step") or writes_weights(effect))
     calls = (
-        it for it in record.calls if it.name[1:] in vocabulary.WEIGHTS and "numel" not in called_names(it.place.stmt)
+        call
+        for call in record.calls
+        if call.name[1:] in vocabulary.WEIGHTS and "numel" not in called_names(call.place.stmt)
     )
-    weights = (it for node, values in record.values.items() if last_name(node) in ("weight", "bias") for it in values)
+    weights = (
+        value for node, values in record.values.items() if last_name(node) in ("weight", "bias") for value in values
+    )
     touched = (value for it in touching for value in it.targets)
-    return model.is_among([*touched, *(it.receiver for it in calls if it.receiver), *weights])
+    return model.is_among([*touched, *(call.receiver for call in calls if call.receiver), *weights])
 
 
 def _parts(model: Value) -> list[Value]:

@@ -94,7 +94,9 @@ def check(evidence: Evidence) -> Iterator[Claim]:
             continue
         if (facts.passes or 0) < FEWEST_PILED_PASSES or facts.chained or facts.spent:
             continue
-        if facts.repeated_share < _LEAST_REPEATED_SHARE or any(it.detail == "checkpoint" for it in lead.trace.values):
+        if facts.repeated_share < _LEAST_REPEATED_SHARE or any(
+            value.detail == "checkpoint" for value in lead.trace.values
+        ):
             continue
         fixes = tuple(_fixes(case, lead.turn, lead.backward, evidence))
         # A loss that is no sum of a few passes compares them, as one over several crops of an image does.

@@ -59,7 +59,7 @@ def _loops_on_tape(program: Program, holding: Holding, evidence: Evidence) -> It
         if call.name != ".gradient" or not call.receiver or tapes.isdisjoint(call.receiver.objects):
             continue
         for root in (
-            it for backward in program.record.backwards if backward.node is call.node for it in backward.roots
+            root for backward in program.record.backwards if backward.node is call.node for root in backward.roots
         ):
             for keep in nearest_keeps(root, upstream([root]), lambda it: not it.cut):
                 outer = keep.turn.place.chain() if keep.turn and keep.stores[0].graph else ()
@@ -69,7 +69,7 @@ def _loops_on_tape(program: Program, holding: Holding, evidence: Evidence) -> It
 
 def _opens(statement: ast.stmt, tape: str) -> bool:
     items = statement.items if isinstance(statement, ast.With) else ()
-    return any(last_name(it.optional_vars or it.context_expr) == tape for it in items)
+    return any(last_name(item.optional_vars or item.context_expr) == tape for item in items)
 
 
 def _number(value: Value, turn: Turn) -> int | None:
@@ -82,7 +82,7 @@ def _forwards(values: Iterable[Value], turn: Turn) -> list[Value]:
 
 def _are_chained(keep: Keep, turn: Turn) -> bool:
     """Steps that hand state to each other, as a decoder's do, are one forward pass."""
-    own = {it.origin or it for it in keep.stores}
+    own = {store.origin or store for store in keep.stores}
     later = [it for it in upstream(keep.stores) if _number(it, turn) == 1]
     if forwards := [it for it in later if it.op == "forward"]:
         return any(it.graph and _number(it, turn) == 0 for it in upstream(forwards))
@@ -126,9 +126,9 @@ def _fixes(evidence: Evidence, opened: Place, keep: Keep, turn: Turn, at: int) -
         inner = (it.node for it in program.effects.of(calls) if it.kind == "forward")
         is_told_to_train = any(is_switched_on(it, "training") for it in inner)
         trains = is_told_to_train or any(len(call.args) > 1 or call.keywords for call in calls)
-        if trains and (snapshot.truncated or any(it.stateful for it in snapshot.holdings)):
+        if trains and (snapshot.truncated or any(holding.stateful for holding in snapshot.holdings)):
             draft.conditions.append(change("in training, dropout is drawn anew and batch norm updates twice"))
-        repeats = (runs_twice_alike(evidence, it, turn, opened, is_stateful=False) for it in calls)
+        repeats = (runs_twice_alike(evidence, call, turn, opened, is_stateful=False) for call in calls)
         yield draft.fix(title, *repeats, holders=[at])
     except CannotRewrite as refusal:
         yield offer(title, refusal=refusal)

@@ -144,8 +144,8 @@ def _dicts_of_models(evidence: Evidence) -> Iterator[Suspect]:
             groups[it.root, it.steps[:-1]].append(at)
     for (root, steps), members in (it for it in groups.items() if len(it[1]) >= _FEWEST_MODELS):
         whole = replace(snapshot.holdings[members[0]], steps=steps, kind="dict", length=len(members), is_model=False)
-        parts = tuple(it for it in snapshot.parts if it.holders <= set(members) and not it.is_graph)
-        if sum(it.bytes for it in parts) >= evidence.warn_above:
+        parts = tuple(part for part in snapshot.parts if part.holders <= set(members) and not part.is_graph)
+        if sum(part.bytes for part in parts) >= evidence.warn_above:
             yield Suspect(members[0], whole, parts, bool(changed_roots(evidence, [root])))
 
 

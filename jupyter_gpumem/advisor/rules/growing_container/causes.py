@@ -139,7 +139,7 @@ def _filled(holding: Holding, stores: list[Value], evidence: Evidence) -> Cause 
 
 
 def _rhythm(stores: list[Value]) -> str:
-    runs = {it.place.top.code.execution_count for it in stores if it.place}
+    runs = {store.place.top.code.execution_count for store in stores if store.place}
     return _EACH_RUN if len(runs) > 1 else _EACH_STEP
 
 
@@ -158,7 +158,7 @@ def _was_shorter(holding: Holding, previous: Snapshot | None) -> bool:
 
 
 def _is_popped(container: Value, evidence: Evidence) -> bool:
-    drops = (it for it in evidence.program.record.calls if it.name in (".pop", ".popleft", ".popitem"))
+    drops = (call for call in evidence.program.record.calls if call.name in (".pop", ".popleft", ".popitem"))
     return any(it.receiver and it.place.turns and container in it.receiver.objects for it in drops)
 
 
@@ -198,7 +198,9 @@ def _cache(holding: Holding, evidence: Evidence) -> Cause | None:
     name = holding.steps[-1].key if holding.steps else holding.root.name
     for function in reversed(evidence.program.record.functions):
         decorators = getattr(function.node, "decorator_list", []) if function.name == name else []
-        if decorator := next((it for it in decorators if last_name(it) in ("cache", "lru_cache")), None):
+        if decorator := next(
+            (decorator for decorator in decorators if last_name(decorator) in ("cache", "lru_cache")), None
+        ):
             fix = offer(f"{title}: `functools.lru_cache(maxsize={_SMALL_CACHE_SIZE})`", doubt(reason))
             with suppress(CannotRewrite):
                 if function.name in called_names(function.node):
@@ -219,7 +221,7 @@ def _cache(holding: Holding, evidence: Evidence) -> Cause | None:
 
 
 def _cycles(evidence: Evidence) -> list[Call]:
-    return [it for it in reversed(evidence.program.record.calls) if it.name == "itertools.cycle"]
+    return [call for call in reversed(evidence.program.record.calls) if call.name == "itertools.cycle"]
 
 
 def _cycle_behind(holding: Holding, starts: list[Value], evidence: Evidence) -> Call | None:
@@ -233,9 +235,9 @@ def _cycle_behind(holding: Holding, starts: list[Value], evidence: Evidence) -> 
 def cycle_in_flight(evidence: Evidence) -> tuple[Cause, int] | None:
     """`for a, b in zip(cycle(x), y)` keeps the iterator where no scan reaches, so it shows as unexplained growth."""
     snapshot = evidence.snapshot
-    if not snapshot.running or snapshot.truncated or not cells_with([it.code for it in snapshot.stack], "cycle"):
+    if not snapshot.running or snapshot.truncated or not cells_with([frame.code for frame in snapshot.stack], "cycle"):
         return None
-    in_flight = [it for it in snapshot.holdings if it.root.kind == "temporary"]
+    in_flight = [holding for holding in snapshot.holdings if holding.root.kind == "temporary"]
     size = sum(it.owned.get(RAM, 0) - it.owned_graph_bytes for it in in_flight)
     size += snapshot.unexplained_growth.get(RAM, 0)
     size -= snapshot.imported_bytes - (evidence.previous.imported_bytes if evidence.previous else 0)
@@ -250,11 +252,12 @@ def cycle_in_flight(evidence: Evidence) -> tuple[Cause, int] | None:
 def _is_of_list(call: Call) -> bool:
     """Its items are all in memory anyway."""
     sources = [it for argument in call.arguments[:1] for it in argument.objects]
-    names = [last_name(it.node) for it in sources if isinstance(it.node, ast.Call)]
+    names = [last_name(source.node) for source in sources if isinstance(source.node, ast.Call)]
     is_written_out = any(
-        it.op == "box" and it.detail != "generator" and type(it.node) is not ast.GeneratorExp for it in sources
+        source.op == "box" and source.detail != "generator" and type(source.node) is not ast.GeneratorExp
+        for source in sources
     )
-    return is_written_out or any(it in ("chunk", "list", "split", "tuple") for it in names)
+    return is_written_out or any(name in ("chunk", "list", "split", "tuple") for name in names)
 
 
 def _is_of_loader(call: Call) -> bool:

@@ -57,7 +57,7 @@ class _Fill:
         record = self.evidence.program.record
         if isinstance(node := self.store.node, ast.Assign) and isinstance(node.targets[0], ast.Subscript):
             return record.values.get(node.targets[0].value, [])
-        return [it.receiver for it in record.calls if it.node is node and it.receiver]
+        return [call.receiver for call in record.calls if call.node is node and call.receiver]
 
     def only_fills(self, use: Use) -> bool:
         return use.place.stmt is self.place.stmt or is_call_of(use.parent, "len")
@@ -161,9 +161,16 @@ def _each_epoch(fill: _Fill) -> Fix | None:
     """It is read once an epoch, and never emptied."""
     name, turns = fill.container, fill.place.turns
     reads = [it.place for it in uses_in(fill.evidence).of(fill.containers) if not fill.only_fills(it)]
-    functions = [it.scope.function.node for it in reads if it.scope.function]
-    hook = next((it for it in functions if isinstance(it, ast.FunctionDef) and it.name.endswith("_epoch_end")), None)
-    is_between = len(turns) > 1 and any(it.is_in(turns[-2].loop) and not it.is_in(turns[-1].loop) for it in reads)
+    functions = [read.scope.function.node for read in reads if read.scope.function]
+    hook = next(
+        (
+            function
+            for function in functions
+            if isinstance(function, ast.FunctionDef) and function.name.endswith("_epoch_end")
+        ),
+        None,
+    )
+    is_between = len(turns) > 1 and any(read.is_in(turns[-2].loop) and not read.is_in(turns[-1].loop) for read in reads)
     scope = hook or (turns[-2].loop if is_between else None)
     if not name or scope is None or name in assigned_in(scope) or f"{name}.clear" in paths_in(scope):
         return None
@@ -237,14 +244,14 @@ def _joins_rows(use: Use) -> bool:
     call = use.parent
     if use.is_inside or not isinstance(call, ast.Call) or not is_call_of(call, "cat", "concat", "concatenate"):
         return False
-    options = [*call.args[1:], *(it.value for it in call.keywords)]
+    options = [*call.args[1:], *(keyword.value for keyword in call.keywords)]
     is_first = call.args[:1] == [use.node] and root_name(call) not in ("pd", "pandas", "tf", "tensorflow")
-    return is_first and [ast.unparse(it) for it in options] in ([], ["0"])
+    return is_first and [ast.unparse(option) for option in options] in ([], ["0"])
 
 
 def _is_not_changed_later(fill: _Fill) -> Condition:
     stores = fill.evidence.program.record.stores[fill.store.node] if fill.store.node else [fill.store]
-    return nothing_writes_to(fill.evidence, [(it, it.after) for it in stores])
+    return nothing_writes_to(fill.evidence, [(store, store.after) for store in stores])
 
 
 def _moved(fill: _Fill) -> Fix:

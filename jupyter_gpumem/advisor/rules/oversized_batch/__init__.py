@@ -116,7 +116,7 @@ def _after_failure(evidence: Evidence, step: Step, attention: ByHand | None) -> 
         why += " It keeps every layer's results for a backward pass, and none follows."
     if attention:
         why += f" {attention.why}"
-        fixes.insert(0 if attention.fix.edits or not any(it.edits for it in fixes) else 1, attention.fix)
+        fixes.insert(0 if attention.fix.edits or not any(fix.edits for fix in fixes) else 1, attention.fix)
     return Finding(
         CODE,
         "warning",

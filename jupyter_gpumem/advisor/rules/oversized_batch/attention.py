@@ -37,7 +37,11 @@ def attention_by_hand(evidence: Evidence) -> ByHand | None:
     if table is None or is_picture:
         return None
     running = [it.body for it in reversed(stops(evidence))]
-    defined = [it.node.body for it in reversed(evidence.program.record.functions) if isinstance(it.node.body, list)]
+    defined = [
+        function.node.body
+        for function in reversed(evidence.program.record.functions)
+        if isinstance(function.node.body, list)
+    ]
     found = next(((it, body) for body in running + defined * bool(most) if (it := find_attention(body))), None)
     title = "Use `scaled_dot_product_attention`, which never builds that table"
     if found:

@@ -74,7 +74,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         changed = large
     claims = [] if snapshot.running else [_claim(it, evidence) for it in stale_memory(evidence, changed)]
     claims += loaded_checkpoints(evidence, changed, CODE)
-    claims += recalled(evidence, CODE, (it for it in snapshot.holdings if it.root in large - changed))
+    claims += recalled(evidence, CODE, (holding for holding in snapshot.holdings if holding.root in large - changed))
     taken: set[int] = set()
     for claim in claims:
         if claim.holders.isdisjoint(taken):
@@ -87,7 +87,7 @@ def _left_behind(evidence: Evidence) -> set[Root]:
     snapshot, previous = evidence.snapshot, evidence.previous
     known = {(it.name, it.is_deleted, len(it.kept)) for it in previous.deleted} if previous else set()
     fresh = {at for it in snapshot.deleted if (it.name, it.is_deleted, len(it.kept)) not in known for at in it.kept}
-    parts = (it for it in snapshot.parts if fresh and not fresh.isdisjoint(it.blocks))
+    parts = (part for part in snapshot.parts if fresh and not fresh.isdisjoint(part.blocks))
     return {snapshot.holdings[at].root for at in sharers(parts)}
 
 
@@ -108,15 +108,18 @@ def _claim(stale: Stale, evidence: Evidence) -> Claim:
     holds = "holds" if len(paths) == 1 else "hold"
     holdings = [it for at in sharers(stale.parts) if not (it := snapshot.holdings[at]).root.is_pin]
     # A model, a list of models or a `state_dict()` may have been kept on purpose. An optimizer or a loss alone was not.
-    is_kept = any(it.is_model or (it.length is not None and not (it.graph or it.has_lone_optimizer)) for it in holdings)
+    is_kept = any(
+        holding.is_model or (holding.length is not None and not (holding.graph or holding.has_lone_optimizer))
+        for holding in holdings
+    )
     is_orphan = any(it.was_model for it in stale.drops) and not is_kept
     why = "An object lives until its last reference goes, and this is one that remains."
     if is_orphan and fate == "replaced":
         why = "It still refers to the old model's weights. An optimizer that does so does not train the new model."
     place, amount = stale.drops[0].place, f"{format_size(size)} of {their} memory {on_device(device)}"
-    caches = [it.path for it in holdings if it.kind == "_lru_cache_wrapper" and it.path in paths]
-    deleted = ", ".join(it for it in paths if it not in caches)
-    commands = [*(f"{it}.cache_clear()" for it in caches), *[f"del {deleted}"] * bool(deleted), FREE]
+    caches = [holding.path for holding in holdings if holding.kind == "_lru_cache_wrapper" and holding.path in paths]
+    deleted = ", ".join(path for path in paths if path not in caches)
+    commands = [*(f"{cache}.cache_clear()" for cache in caches), *[f"del {deleted}"] * bool(deleted), FREE]
     lost = "the last copy of those weights" if any(it.was_model for it in stale.drops) else "that data"
     finding = Finding(
         CODE,
@@ -143,8 +146,8 @@ def _claim(stale: Stale, evidence: Evidence) -> Claim:
 def _paths_to_drop(stale: Stale, evidence: Evidence) -> list[str]:
     """Largest first. The inside of a library's object is not ours to edit, so that goes as a whole."""
     holdings = evidence.snapshot.holdings
-    own_classes = {"dict", "SimpleNamespace", "type", *(it.node.name for it in evidence.program.record.classes)}
-    kinds = {it.root: it.kind for it in holdings if not it.steps}
+    own_classes = {"dict", "SimpleNamespace", "type", *(cls.node.name for cls in evidence.program.record.classes)}
+    kinds = {holding.root: holding.kind for holding in holdings if not holding.steps}
     reach: dict[int, int] = {}
     for part in stale.parts:
         reach.update({at: reach.get(at, 0) + part.bytes for at in part.holders if not holdings[at].root.is_pin})

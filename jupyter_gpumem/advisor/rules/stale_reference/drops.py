@@ -58,15 +58,15 @@ def stale_memory(evidence: Evidence, roots: Collection[Root]) -> list[Stale]:
             if _had_it_first(snapshot.holdings[at], drop, evidence.program)
             or _lent_it(snapshot.holdings[at], drop, evidence.program)
         }
-        parts = [it for it in parts if it.holders.isdisjoint(evidence.explained | owners)]
+        parts = [part for part in parts if part.holders.isdisjoint(evidence.explained | owners)]
         if not parts:
             continue
-        group = next((it for it in groups if not sharers(it.parts).isdisjoint(sharers(parts))), None)
+        group = next((group for group in groups if not sharers(group.parts).isdisjoint(sharers(parts))), None)
         if group is None:
             groups.append(group := Stale([], []))
         group.drops += [drop] * all(it.name != drop.name for it in group.drops)
         group.parts += [part for part in parts if all(it is not part for it in group.parts)]
-    return [it for it in groups if sum(part.bytes for part in it.parts) >= evidence.warn_above]
+    return [group for group in groups if sum(part.bytes for part in group.parts) >= evidence.warn_above]
 
 
 def is_made_by_a_library(holding: Holding, program: Program) -> bool:
@@ -77,7 +77,7 @@ def is_made_by_a_library(holding: Holding, program: Program) -> bool:
 def _had_it_first(holding: Holding, drop: Drop, program: Program) -> bool:
     """A variable that is older than the dropped object and was given nothing since. That one only shared its data."""
     made = [it.place.moment for it in drop.old.objects if it.place] if drop.old else []
-    starts = [it for it in _starts(holding, program) if it.place and made and it.place.moment < min(made)]
+    starts = [start for start in _starts(holding, program) if start.place and made and start.place.moment < min(made)]
     is_unchanged = not any(
         it.items or it.slots or it.op in ("function", "class") for start in starts for it in start.objects
     )
@@ -109,15 +109,15 @@ def _by_address(evidence: Evidence, roots: Collection[Root]) -> Iterator[tuple[D
         kept = ((part, sum(size for at, size in part.blocks.items() if at in variable.kept)) for part in snapshot.parts)
         parts = [part if 10 * size > 9 * part.bytes else replace(part, bytes=size) for part, size in kept if size]
         holdings = [it for at in sharers(parts) if not (it := snapshot.holdings[at]).root.is_pin]
-        if not any(it.root in roots for it in holdings):
+        if not any(holding.root in roots for holding in holdings):
             continue
         program = evidence.program
         drops = [it for it in _drops(program) if it.name == variable.name]
         # A name that was only a view or an alias of the holder's own data leaves nothing stale behind.
         origins = {it.origin or it for drop in drops[:1] if drop.old for it in _behind(drop.old)}
-        if any(start in origins for it in holdings for start in _starts(it, program)):
+        if any(start in origins for holding in holdings for start in _starts(holding, program)):
             continue
-        handed_on = (drop for drop in drops if any(_is_made_from(it, drop, program) for it in holdings))
+        handed_on = (drop for drop in drops if any(_is_made_from(holding, drop, program) for holding in holdings))
         drop = next((it for it in drops[:1] if it.is_deleted or variable.was_model), None) or next(handed_on, None)
         if drop is not None:
             yield replace(drop, was_model=drop.was_model or variable.was_model), parts
@@ -128,11 +128,13 @@ def _by_source(evidence: Evidence, roots: Collection[Root]) -> Iterator[tuple[Dr
     may_drop = _may_have_deleted(evidence)
     own = [(at, it) for at, it in enumerate(snapshot.holdings) if it.root in roots and it.root.kind == "global"]
     for at, holding in sorted(own, key=lambda it: -it[1].weight_bytes - it[1].owned_bytes)[:_MOST_HOLDERS]:
-        parts = [it for it in snapshot.parts if at in it.holders and not it.is_graph]
+        parts = [part for part in snapshot.parts if at in part.holders and not part.is_graph]
         if holding.weight_bytes and holding.length is None:
-            parts = [it for it in parts if not any(_is_variable(snapshot.holdings[other]) for other in it.holders)]
+            parts = [
+                part for part in parts if not any(_is_variable(snapshot.holdings[other]) for other in part.holders)
+            ]
             has_model = _has_model(parts, snapshot)
-            has_weights = sum(it.bytes for it in parts) >= holding.weight_bytes
+            has_weights = sum(part.bytes for part in parts) >= holding.weight_bytes
             weights_are_free = has_weights and not _weights_have_owner(at, snapshot)
             if weights_are_free and (may_drop or not has_model or _sets_a_variable_to_none(evidence)):
                 for drop in _drops(evidence.program)[:_MOST_DROPS]:
@@ -171,9 +173,9 @@ def _is_variable(holding: Holding) -> bool:
 
 def _weights_have_owner(at: int, snapshot: Snapshot) -> bool:
     shared = sum(
-        it.bytes
-        for it in snapshot.parts
-        if at in it.holders and any(_is_variable(snapshot.holdings[x]) for x in it.holders)
+        part.bytes
+        for part in snapshot.parts
+        if at in part.holders and any(_is_variable(snapshot.holdings[x]) for x in part.holders)
     )
     return 2 * shared > snapshot.holdings[at].weight_bytes
 
@@ -183,7 +185,7 @@ def _has_model(parts: list[Part], snapshot: Snapshot) -> bool:
 
 
 def _without(name: str, parts: list[Part], snapshot: Snapshot) -> list[Part]:
-    return [it for it in parts if all(snapshot.holdings[at].root != Root(name) for at in it.holders)]
+    return [part for part in parts if all(snapshot.holdings[at].root != Root(name) for at in part.holders)]
 
 
 def _drops(program: Program) -> list[Drop]:

@@ -69,8 +69,8 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     elif sum(snapshot.exclusive_amounts(frames).values()) >= evidence.warn_above:
         is_fresh = evidence.has_failed
         # Graphs that piled up in the failed code are a fault of their own, which would come back with the next run.
-        piled = {at for it in evidence.graph_cases if it.lead.keeps for at in it.holders} if is_fresh else set()
-        amounts = total(it for it in snapshot.parts if it.holders <= frames and it.holders.isdisjoint(piled))
+        piled = {at for case in evidence.graph_cases if case.lead.keeps for at in case.holders} if is_fresh else set()
+        amounts = total(part for part in snapshot.parts if part.holders <= frames and part.holders.isdisjoint(piled))
         if sum(amounts.values()) >= evidence.warn_above:
             is_aftermath = snapshot.failure is not None or evidence.cell.status == "oom"
             yield Claim(_finding(evidence, amounts, is_aftermath), frozenset() if is_aftermath else frames - piled)
@@ -99,7 +99,7 @@ def _finding(evidence: Evidence, amounts: dict[str, int], is_aftermath: bool) ->
 
 def _fixes(snapshot: Snapshot) -> tuple[Fix, ...]:
     fix = offer("Drop the traceback, once you no longer need `%debug`", only_frames_are_lost(snapshot), run=FREE)
-    kept = [it for it in snapshot.sole_models if it.root.kind == "traceback"]
+    kept = [model for model in snapshot.sole_models if model.root.kind == "traceback"]
     if not kept:
         return (fix,)
     remark = f"It keeps the only copy of {some_models(kept)}, and gives the line that binds it to a name."

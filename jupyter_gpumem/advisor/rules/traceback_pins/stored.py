@@ -38,7 +38,7 @@ def stored_errors(evidence: Evidence, code: str, pins: frozenset[int]) -> Iterat
     lead, path, device = holdings[0], common_path(holdings), main_device(amounts)
     title = "Store the error's text, with `str()`"
     condition = change(f"`{path}` gets each error's text in place of the error, with no type and no traceback")
-    names = dict.fromkeys(it.root.name for it in holdings if it.root.kind == "global")
+    names = dict.fromkeys(holding.root.name for holding in holdings if holding.root.kind == "global")
     in_place = [f"%gpumem detach {' '.join(names)} --errors"] * bool(names)
     stores = _stores_of_errors(lead, evidence)
     try:
@@ -53,7 +53,7 @@ def stored_errors(evidence: Evidence, code: str, pins: frozenset[int]) -> Iterat
     except CannotRewrite as refusal:
         fix = offer(title, condition, run="\n".join(in_place) or None, refusal=refusal)
     starts = evidence.program.candidates(lead)[:1]
-    fills = [(it.place, it.node) for start in starts for it in item_stores(start) if it.place]
+    fills = [(store.place, store.node) for start in starts for store in item_stores(start) if store.place]
     finding = Finding(
         code,
         "warning",
@@ -76,7 +76,7 @@ def _use_as_error(evidence: Evidence) -> str | None:
         if parsed is None:
             continue
         handlers = nodes_of(ast.ExceptHandler, parsed.tree)
-        caught = {name for it in handlers for name in nodes_of(ast.Name, it.body) if name.id == it.name}
+        caught = {name for handler in handlers for name in nodes_of(ast.Name, handler.body) if name.id == handler.name}
         for node in ast.walk(parsed.tree):
             value = _needed_error(node)
             if value is not None and value not in caught:
@@ -102,7 +102,13 @@ def _needed_error(node: ast.AST) -> ast.expr | None:
 def _stores_of_errors(holding: Holding, evidence: Evidence) -> list[tuple[Place, ast.expr]]:
     """Where an `except ... as` block keeps its error. Of several, those that name the holder."""
     places = evidence.program.record.places
-    handlers = (it for statement in places if isinstance(statement, ast.Try) for it in statement.handlers if it.name)
+    handlers = (
+        handler
+        for statement in places
+        if isinstance(statement, ast.Try)
+        for handler in statement.handlers
+        if handler.name
+    )
     found = [
         (places[statement], node)
         for handler in handlers
@@ -111,7 +117,7 @@ def _stores_of_errors(holding: Holding, evidence: Evidence) -> list[tuple[Place,
         for node in _kept(statement)
         if isinstance(node, ast.Name) and node.id == handler.name
     ]
-    names = {holding.root.name, *(str(it.key) for it in holding.steps)}
+    names = {holding.root.name, *(str(step.key) for step in holding.steps)}
     own = [it for it in found if any(last_name(node) in names for node in ast.walk(it[0].stmt))]
     latest = max((it.moment for it, _ in own or found), default=0)
     cell = next((it.code for it, _ in own or found if it.moment == latest), None)
@@ -130,5 +136,5 @@ def _kept(statement: ast.stmt) -> Iterator[ast.expr]:
     for node in pending:
         yield node
         if isinstance(node, ast.Call) and (last_name(node) == "dict" or last_name(node)[:1].isupper()):
-            pending += [*node.args, *(it.value for it in node.keywords)]
+            pending += [*node.args, *(keyword.value for keyword in node.keywords)]
         pending += [*getattr(node, "elts", ()), *(node.values if isinstance(node, ast.Dict) else ())]

@@ -65,28 +65,32 @@ class Group:
 
     @property
     def bytes(self) -> int:
-        return sum(it.bytes for it in self.parts)
+        return sum(part.bytes for part in self.parts)
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
     device = evidence.failed_device
     limit = (device and evidence.memory[device].limit) or 0
-    held = sum(it.owned.get(device or "", 0) for it in evidence.snapshot.holdings if it.root.kind == "global")
+    held = sum(
+        holding.owned.get(device or "", 0) for holding in evidence.snapshot.holdings if holding.root.kind == "global"
+    )
     if evidence.recent_cells is None and not 4 * held >= limit > 0:
         return
-    plain = {it.path for it in evidence.snapshot.holdings if it.kind in _PLAIN_DATA and not it.steps}
+    plain = {
+        holding.path for holding in evidence.snapshot.holdings if holding.kind in _PLAIN_DATA and not holding.steps
+    }
     history = uses(evidence.cells, plain)
     usual = min(_USUAL_CELLS, max(1, len(history) // 2))
     if evidence.recent_cells is not None:
         recent = evidence.recent_cells or usual
         groups = _groups(evidence, history[-recent:], None)
-        all_listed = {name for it in groups for name in it.names}
+        all_listed = {name for group in groups for name in group.names}
         for group in groups:
             yield Claim(_note(group, story(group.names, all_listed, evidence, history), evidence, history, recent))
     else:
         for recent in dict.fromkeys((usual, 1)):
             groups = _groups(evidence, history[-recent:], device)
-            if 4 * sum(it.bytes for it in groups) >= limit:
+            if 4 * sum(group.bytes for group in groups) >= limit:
                 # What the cell before still read is blamed only if nothing else is.
                 yield Claim(_after_failure(groups, evidence, history, recent), is_waste=recent > 1)
                 return
@@ -126,23 +130,23 @@ def _groups(evidence: Evidence, recent: Sequence[Use], failed_device: str | None
 
 
 def _standing(name: str, snapshot: Snapshot) -> tuple[bool, int]:
-    own = [it for it in snapshot.holdings if it.root.name == name]
+    own = [holding for holding in snapshot.holdings if holding.root.name == name]
     return not any(it.is_model and not it.steps for it in own), -sum(it.owned_bytes for it in own)
 
 
 def _holdings(names: Sequence[str], snapshot: Snapshot) -> list[Holding]:
-    return [it for it in snapshot.holdings if it.root.kind == "global" and it.root.name in names]
+    return [holding for holding in snapshot.holdings if holding.root.kind == "global" and holding.root.name in names]
 
 
 def _is_unsized(group: Group, snapshot: Snapshot) -> bool:
-    return any(it.has_native_memory for it in _holdings(group.names, snapshot))
+    return any(holding.has_native_memory for holding in _holdings(group.names, snapshot))
 
 
 def _pins(group: Group, snapshot: Snapshot) -> list[Holding]:
     """The places in which IPython keeps a noticeable part of it, or the very same object."""
-    parts = (it for it in group.parts if 100 * it.bytes >= group.bytes)
+    parts = (part for part in group.parts if 100 * part.bytes >= group.bytes)
     sharing = {at for part in parts for at in snapshot.keepers(part)}
-    objects = {it.identity for it in _holdings(group.names, snapshot)}
+    objects = {holding.identity for holding in _holdings(group.names, snapshot)}
     return [
         it for at, it in enumerate(snapshot.holdings) if it.root.is_pin and (at in sharing or it.identity in objects)
     ]
@@ -150,7 +154,7 @@ def _pins(group: Group, snapshot: Snapshot) -> list[Holding]:
 
 def _what_ipython_keeps(group: Group, snapshot: Snapshot, place: str) -> str:
     """A displayed `df.head()` keeps the columns of `df`, and not those of the frames that were made from it."""
-    pinned = (it for it in group.parts if any(snapshot.holdings[at].root.is_pin for at in snapshot.keepers(it)))
+    pinned = (part for part in group.parts if any(snapshot.holdings[at].root.is_pin for at in snapshot.keepers(part)))
     pinned_bytes = sum(it.bytes for it in pinned)
     if pinned_bytes and group.bytes - pinned_bytes >= MIB:
         return f"IPython also keeps {format_size(pinned_bytes)} of it {place}, which `del` alone does not free."
@@ -188,8 +192,8 @@ def _note(group: Group, why: str, evidence: Evidence, history: Sequence[Use], re
 def _deletion(title: str, groups: list[Group], evidence: Evidence, history: Sequence[Use]) -> Fix:
     """Without `--all`, `%gpumem free` would keep a deleted model, since it would then have the only copy."""
     snapshot = evidence.snapshot
-    names = [name for it in groups for name in it.names]
-    pins = [pin for it in groups for pin in _pins(it, snapshot)]
+    names = [name for group in groups for name in group.names]
+    pins = [pin for group in groups for pin in _pins(group, snapshot)]
     run, remark = FREE if pins else None, ""
     if any(it.has_model for it in pins) and snapshot.sole_models:
         remark = (
@@ -198,7 +202,7 @@ def _deletion(title: str, groups: list[Group], evidence: Evidence, history: Sequ
         )
     elif any(it.has_model for it in pins):
         run = f"{FREE} --all"
-    shown = [f"`{it}`" for it in names[:_MOST_NAMED]]
+    shown = [f"`{name}`" for name in names[:_MOST_NAMED]]
     if len(names) > _MOST_NAMED:
         shown.append("the others")
     if trained := trained_model(names, evidence, history):
@@ -209,11 +213,11 @@ def _deletion(title: str, groups: list[Group], evidence: Evidence, history: Sequ
 
 
 def _after_failure(groups: list[Group], evidence: Evidence, history: Sequence[Use], recent: int) -> Finding:
-    size, device = sum(it.bytes for it in groups), groups[0].parts[0].device
-    names, failed = [name for it in groups for name in it.names], failed_cell(evidence)
+    size, device = sum(group.bytes for group in groups), groups[0].parts[0].device
+    names, failed = [name for group in groups for name in group.names], failed_cell(evidence)
     lines = [
-        f"{quoted(it.names)}: {format_size(it.bytes)}. {story(it.names, names, evidence, history)}"
-        for it in groups[:_MOST_LISTED]
+        f"{quoted(group.names)}: {format_size(group.bytes)}. {story(group.names, names, evidence, history)}"
+        for group in groups[:_MOST_LISTED]
     ]
     if len(groups) > _MOST_LISTED:
         lines.append(f"`%gpumem unused {recent}` lists the other {len(groups) - _MOST_LISTED}.")

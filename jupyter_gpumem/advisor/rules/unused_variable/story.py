@@ -16,7 +16,7 @@ _MOST_CELLS = 4
 def story(names: Sequence[str], all_listed: Collection[str], evidence: Evidence, history: Sequence[Use]) -> str:
     """`all_listed` are the names in every group that is offered."""
     sentences = [*_origin(names, evidence, history), _about_models(names, evidence, history)]
-    sentences += [_about_copy(it, all_listed, evidence, history) for it in names]
+    sentences += [_about_copy(name, all_listed, evidence, history) for name in names]
     return " ".join(filter(None, sentences))
 
 
@@ -51,12 +51,12 @@ def _made_in(name: str, history: Sequence[Use]) -> int:
 
 
 def _trains(use: Use, name: str, evidence: Evidence) -> bool:
-    is_model = any(it.has_model and it.root.name == name for it in evidence.snapshot.holdings)
+    is_model = any(holding.has_model and holding.root.name == name for holding in evidence.snapshot.holdings)
     return is_model and name in use.read and use.count in evidence.trained_cells
 
 
 def _cells(counts: Collection[int]) -> str:
-    shown = [f"[{it}]" for it in sorted(counts)]
+    shown = [f"[{count}]" for count in sorted(counts)]
     if len(shown) > _MOST_CELLS:
         return f"{len(shown)} cells from {shown[0]} to {shown[-1]}"
     return f"cell {listed(shown)}"
@@ -64,7 +64,7 @@ def _cells(counts: Collection[int]) -> str:
 
 def _took(counts: Collection[int], evidence: Evidence) -> str:
     """A cell that moved little memory has no recorded time."""
-    seconds = [evidence.seconds[it] for it in counts if it in evidence.seconds]
+    seconds = [evidence.seconds[count] for count in counts if count in evidence.seconds]
     if not seconds:
         return ""
     least = "at least " if len(seconds) < len(counts) and sum(seconds) >= 0.1 else ""
@@ -76,7 +76,11 @@ def _took(counts: Collection[int], evidence: Evidence) -> str:
 def _about_models(names: Sequence[str], evidence: Evidence, history: Sequence[Use]) -> str:
     if trained := trained_model(names, evidence, history):
         return f"`{trained}` has been trained, so save it first."
-    models = [it for it in evidence.snapshot.holdings if it.has_model and it.root.name in names and not it.root.is_pin]
+    models = [
+        holding
+        for holding in evidence.snapshot.holdings
+        if holding.has_model and holding.root.name in names and not holding.root.is_pin
+    ]
     if not models:
         return ""
     return f"`{models[0].root.name}` holds a model's weights. If they come from training, save them first."

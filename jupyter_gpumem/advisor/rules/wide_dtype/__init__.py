@@ -80,7 +80,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         if contents and is_worthwhile and (finding := _finding(at, contents, saved, evidence)):
             yield Claim(finding)
     if any(it.rule == CODE for it in evidence.earlier):
-        unread = [it for it in snapshot.holdings if it.path not in read]
+        unread = [holding for holding in snapshot.holdings if holding.path not in read]
         # `%gpumem unused` spends its time on copies, and reads no ranges.
         changed = changed_roots(evidence, {it.root for it in unread}) if evidence.recent_cells is None else set()
         yield from (

@@ -42,8 +42,8 @@ class Origin(NamedTuple):
 
 
 def origin_of(holding: Holding, evidence: Evidence) -> Origin:
-    stores = [it for it in evidence.program.candidates(holding) if it.op == "store"]
-    store = next((it for it in stores if _is_plain_assignment(it)), None)
+    stores = [candidate for candidate in evidence.program.candidates(holding) if candidate.op == "store"]
+    store = next((store for store in stores if _is_plain_assignment(store)), None)
     site = Site(store.place, store.detail) if store and store.place else None
     widening = _widening(site, evidence, 0) if site else None
     if widening is None and stores:
@@ -67,7 +67,7 @@ def runs_once(node: ast.expr, evidence: Evidence) -> bool:
         return False
     if any(hasattr(it.stmt, "orelse") or isinstance(it.stmt, ast.Match) for it in statement.chain()):
         return False
-    runs = [it for it in evidence.program.record.reads if it.text == statement.top.code.text]
+    runs = [read for read in evidence.program.record.reads if read.text == statement.top.code.text]
     return 0 < len(evidence.program.record.values.get(node, ())) <= len(runs)
 
 
@@ -149,7 +149,7 @@ def _narrow_at(draft: Draft, site: Site, store: Site, contents: Contents) -> boo
         name = "schema_overrides" if contents.library == "polars" else "dtype"
         if not (isinstance(node, ast.Call) and is_call_of(node, *_READERS) and node is store.node):
             return False
-        if any(it.arg in (name, None, *_CHANGE_COLUMNS) for it in node.keywords):
+        if any(keyword.arg in (name, None, *_CHANGE_COLUMNS) for keyword in node.keywords):
             return False
         set_keyword(draft.at(site.place), node, name, types)
         return True

@@ -84,7 +84,9 @@ def _only_maker(evidence: Evidence, holding: Holding, origin: Origin) -> Value:
     store, site = origin.value, origin.store
     if store is None or site is None:
         raise CannotRewrite("no line assigns this variable alone")
-    latest = next(it for it in evidence.program.candidates(holding) if not isinstance(it.node, ast.AugAssign))
+    latest = next(
+        candidate for candidate in evidence.program.candidates(holding) if not isinstance(candidate.node, ast.AugAssign)
+    )
     stopped_at = site.place.top.code.stopped_at
     has_ended = stopped_at is None or (site.place.top.stmt.end_lineno or 0) < stopped_at
     if latest is not store or not has_ended or not runs_once(site.node, evidence):
@@ -103,4 +105,4 @@ def _write_to_its_base(evidence: Evidence, store: Value) -> str | None:
     """A narrow copy would not follow a write to the array of which this one is a view."""
     bases = set(aliases(store)) - set(store.objects)
     writes = (it for it in evidence.program.effects.since([store]) if it.kind == "write")
-    return described(next((it for it in writes if it.targets[0] in bases), None))
+    return described(next((write for write in writes if write.targets[0] in bases), None))

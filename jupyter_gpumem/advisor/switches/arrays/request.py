@@ -50,7 +50,7 @@ class Request:
     def inputs(self) -> list[Array]:
         """What the libraries' frames hold, outermost first, and what the statement mentions."""
         given = [it for call in self.evidence.facts.operands.calls for it in call.arrays.values()]
-        mentioned = [self.stop.variables.get(it) for it in sorted(paths_in(self.stop.statement))]
+        mentioned = [self.stop.variables.get(path) for path in sorted(paths_in(self.stop.statement))]
         return [it for it in (*given, *mentioned) if isinstance(it, Array) and it.shape]
 
     @property
@@ -58,7 +58,9 @@ class Request:
         """The request, and the results of its size that the failed function has made before it."""
         if self.evidence.facts.phase or self.array is None:
             return 1
-        own = (it for it in self.evidence.snapshot.holdings if it.root.function == self.stop.frame.function)
+        own = (
+            holding for holding in self.evidence.snapshot.holdings if holding.root.function == self.stop.frame.function
+        )
         return 1 + sum(it.arrays == 1 and math.isclose(it.owned_bytes, self.size, rel_tol=0.02) for it in own)
 
     @property
@@ -88,7 +90,9 @@ class Request:
         """In the statement that failed. Of several, the one that was running."""
         failed = failed_operation(self.evidence)
         nodes = [*([failed.node] if failed else []), *nodes_of(ast.Call, own_expressions(self.stop.statement))]
-        return next((it for it in nodes if isinstance(it, ast.Call) and is_call_of(it, *self._spellings(names))), None)
+        return next(
+            (node for node in nodes if isinstance(node, ast.Call) and is_call_of(node, *self._spellings(names))), None
+        )
 
     def setting(self, keyword: str, value: str, *names: str) -> Callable[[Draft], None]:
         """The edit that passes this keyword to the nearest call of one of those names."""

@@ -23,8 +23,8 @@ from jupyter_gpumem.advisor.switches.row import Change, Switch
 
 def dense_encoder(evidence: Evidence) -> str | None:
     """The class of the one that failed to make its result dense."""
-    owners = (it.owner for it in reversed(evidence.facts.operands.calls))
-    return next((it for it in owners if it in ENCODERS), None) if Request(evidence).is_made_dense else None
+    owners = (call.owner for call in reversed(evidence.facts.operands.calls))
+    return next((owner for owner in owners if owner in ENCODERS), None) if Request(evidence).is_made_dense else None
 
 
 def _sparse_encoder(evidence: Evidence) -> Change | None:
@@ -38,14 +38,14 @@ def _sparse_encoder(evidence: Evidence) -> Change | None:
         return is_call_of(call, encoder) and not is_sparse_by_default and not is_switched_on(call, "sparse_output")
 
     def edit(draft: Draft) -> None:
-        if any(is_call_of(it.node, "set_output", "set_config") for it in evidence.program.record.calls):
+        if any(is_call_of(call.node, "set_output", "set_config") for call in evidence.program.record.calls):
             raise CannotRewrite("`set_output` asks for a data frame, which cannot be made from a sparse matrix")
         made = nearest_of(evidence, is_dense_encoder, f"where the `{encoder}` is made")
         failed = failed_operation(evidence)
         if failed is None or not isinstance(failed.node, ast.Call):
             raise CannotRewrite("the line does not show where the result goes")
         draft.conditions.append(estimators_take_sparse(evidence, failed.node))
-        for call in dict.fromkeys(it.node for it in evidence.program.record.calls):
+        for call in dict.fromkeys(call.node for call in evidence.program.record.calls):
             if is_call_of(call, "transform", "fit_transform") and encoder in classes_behind(evidence, call.func):
                 draft.conditions.append(sparse_matrix_is_taken(evidence, call))
         name = "sparse" if keyword(made.node, "sparse") else "sparse_output"  # as it was called before version 1.2

@@ -38,7 +38,7 @@ def _holders(variables: dict[str, Any], is_left: Callable[[object], bool]) -> It
             found.add(name)
             yield name
         elif form not in (Form.SKIP, Form.ATOM) and len(seen) < _MOST_SEARCHED and not _is_scope(value, kinds):
-            fresh = [it for it in gc.get_referents(value) if id(it) not in seen]
+            fresh = [referent for referent in gc.get_referents(value) if id(referent) not in seen]
             seen.update(map(id, fresh))
             pending += [(name, it) for it in fresh]
 

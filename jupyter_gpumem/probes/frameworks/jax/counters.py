@@ -22,7 +22,7 @@ def backends(nvml: Nvml) -> list[Backend]:
 def _statistics() -> dict[str, dict[str, int]]:
     clients = list(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", {}).values())
     devices = (device for client in clients if client.platform != "cpu" for device in client.local_devices())
-    return {device_name(it): found for it in devices if (found := it.memory_stats())}
+    return {device_name(device): found for device in devices if (found := device.memory_stats())}
 
 
 class JaxCounters(Backend):

@@ -72,7 +72,7 @@ def _describe(model: object, first: Any, kinds: Kinds) -> Call | None:
 
 
 def describe_model(model: object, kinds: Kinds) -> Model | None:
-    weights = list({it[0].address: it for it in _weights(model, kinds, set())}.values())
+    weights = list({weight[0].address: weight for weight in _weights(model, kinds, set())}.values())
     if not weights:
         return None
     on = Counter[str]()

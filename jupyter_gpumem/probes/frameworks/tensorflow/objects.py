@@ -127,7 +127,7 @@ def _slices(walk: Walk, slices: object, kind: Kind, position: Position) -> None:
 def _tape(walk: Walk, tape: object, kind: Kind, position: Position) -> None:
     if (record := variables_of(tape, kind).get("_tape")) is not None:  # `gradient()` drops it, unless it is persistent
         position.tally.has_tape = True
-        if kernels := sum(len(it.shape) > 1 for it in record.watched_variables()):
+        if kernels := sum(len(variable.shape) > 1 for variable in record.watched_variables()):
             walk.ledger.layers_done = max(walk.ledger.layers_done or 0, kernels - 1)  # the last may still be running
 
 
@@ -156,7 +156,11 @@ def mark_gradients(ledger: Ledger) -> None:
     weights = Counter(shape for address, shape in ledger.shapes.items() if address in ledger.models)
     for tally in ledger.tallies if weights else ():
         if (tally.length or 0) > 1 and ledger.models.keys().isdisjoint(tally.blocks):
-            dense = [it for it in tally.blocks if it in ledger.shapes and ledger.roles.get(it) is not Role.GRADIENTS]
+            dense = [
+                block
+                for block in tally.blocks
+                if block in ledger.shapes and ledger.roles.get(block) is not Role.GRADIENTS
+            ]
             shapes = Counter(ledger.shapes[it] for it in dense)
             is_state = any(ledger.roles.get(it) is Role.OPTIMIZER for it in dense)
             if len(shapes) > 1 and shapes <= weights and not is_state:

@@ -92,7 +92,7 @@ class Torch:
         return self.grads([leaf], gate)[0]
 
     def grads(self, leaves: list[Any], gate: Gate) -> list[Any]:
-        sound = [not self._may_be_stale(it) for it in leaves]
+        sound = [not self._may_be_stale(leaf) for leaf in leaves]
         found = iter(gate.read(list(compress(leaves, sound)), lambda it: map(self._grad, chain.from_iterable(it))))
         return [next(found) if is_sound else None for is_sound in sound]
 
@@ -122,7 +122,7 @@ class Torch:
         """Whether every card computes in it natively. `is_bf16_supported` would count emulation, and allocate."""
         cuda = self._torch.cuda
         cards = range(cuda.device_count()) if cuda.is_initialized() else ()
-        return bool(cards) and all(cuda.get_device_properties(it).major >= 8 for it in cards)
+        return bool(cards) and all(cuda.get_device_properties(card).major >= 8 for card in cards)
 
     def keeps_changing(self, tensor: Any) -> bool:
         """Whether it was written to in place more often than initialising and loading it take."""

@@ -47,7 +47,7 @@ def _in_order(entry: dict[str, Any], below: Stack) -> list[Any]:
 
 
 def _listed(arguments: list[Any], main: Array, describer: Describer) -> int:
-    for argument in (it for it in arguments if type(it) in (list, tuple)):
+    for argument in (argument for argument in arguments if type(argument) in (list, tuple)):
         items = [describer.describe(it) for it in (*argument[:1], *argument[-1:])]
         if items[:1] == [main] and isinstance(items[1], Array) and len(items[1].shape) == len(main.shape):
             return len(argument)
@@ -58,10 +58,10 @@ def read_failure(facts: Facts, stack: Stack, torch: Torch, describer: Describer)
     calls = list(calls_in(stack, describer))
     phase, began = _phase(stack, describer)
     loading = _loading(stack, torch, describer) if phase is None else None
-    outermost = next((it for it in calls if it.model.parameters), None)
-    tensors = [it for frame, _ in stack[began:] for it in _tensors_of(frame, describer)]
+    outermost = next((call for call in calls if call.model.parameters), None)
+    tensors = [tensor for frame, _ in stack[began:] for tensor in _tensors_of(frame, describer)]
     tips = list(filter(None, map(torch.grad_fn, tensors)))
-    types = {torch.array(it).dtype for it in tensors} | torch.types_behind(tips, _MOST_NODES)
+    types = {torch.array(tensor).dtype for tensor in tensors} | torch.types_behind(tips, _MOST_NODES)
     return replace(
         facts,
         phase=facts.phase or ("loading" if loading else phase),
@@ -93,13 +93,13 @@ def _phase(stack: Stack, describer: Describer) -> tuple[Phase | None, int]:
 def _tensors_of(frame: FrameType, describer: Describer) -> Iterator[Any]:
     for value in locals_of(frame).values():
         members = value[:8] if type(value) in (list, tuple) else [value]
-        yield from (it for it in members if describer.kinds.of(it).form is Form.TENSOR)
+        yield from (member for member in members if describer.kinds.of(member).form is Form.TENSOR)
 
 
 def _loading(stack: Stack, torch: Torch, describer: Describer) -> Loading | None:
     """A model is being moved, or one is being built and the request was for its weights."""
     frames = [frame for frame, _ in stack if frame.f_code.co_name in ("__init__", "_apply")]
-    modules = [(it, model) for it in frames if (model := describer.model(locals_of(it).get("self")))]
+    modules = [(frame, model) for frame in frames if (model := describer.model(locals_of(frame).get("self")))]
     if not modules:
         return None
     frame, outermost = modules[0]

@@ -72,7 +72,7 @@ def _parts(value: Any, kind: Kind, path: str) -> Iterator[tuple[str, Any]]:
         # In a notebook, `__getitem__` often reads a global.
         for reader in map(class_variables(type(value)).get, _READERS if kind.is_users else ()):
             if type(reader) is FunctionType:
-                yield from ((it, reader.__globals__.get(it)) for it in reader.__code__.co_names)
+                yield from ((name, reader.__globals__.get(name)) for name in reader.__code__.co_names)
 
 
 def _spots(item: Any, scale: float, kinds: Kinds, depth: int = 0) -> Iterator[tuple[int, int]]:

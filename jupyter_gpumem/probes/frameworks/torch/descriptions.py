@@ -106,10 +106,10 @@ def _optimizer(optimizer: object, describer: Describer) -> Optimizer | None:
     is_default = "foreach" in first and first["foreach"] is None and first.get("fused") is not True
     return Optimizer(
         describer.kinds.of(optimizer).name,
-        sum(it.bytes for it in arrays),
+        sum(array.bytes for array in arrays),
         has_momentum=type(momentum := first.get("momentum")) in (int, float) and momentum != 0,
         is_amsgrad=first.get("amsgrad") is True,
-        is_foreach=first.get("foreach") is True or (is_default and any(it.device != RAM for it in arrays[:1])),
+        is_foreach=first.get("foreach") is True or (is_default and any(array.device != RAM for array in arrays[:1])),
         is_fused=first.get("fused") is True,
         is_8_bit=type(bits := describer.get(optimizer, "args", "optim_bits")) is int and bits == 8,
     )

@@ -54,9 +54,9 @@ class OldSlots:
             except RuntimeError:  # a list of tensors raises once it is freed
                 return [], True
             slots = [it for it in (found if type(found) is tuple else (found,)) if it is not None]
-            if slots and (self._no_tensor is None or any(_pointer(it, _HOOKS_OFFSET) for it in slots)):
+            if slots and (self._no_tensor is None or any(_pointer(slot, _HOOKS_OFFSET) for slot in slots)):
                 kept.append(UNREAD)
-            elif any(_pointer(it, _DATA_OFFSET) != self._no_tensor for it in slots):
+            elif any(_pointer(slot, _DATA_OFFSET) != self._no_tensor for slot in slots):
                 # One that was changed in place raises. That is mostly a weight, which has a holder of its own.
                 with suppress(RuntimeError):
                     kept += self._unpack(node, name, gate)
@@ -90,7 +90,7 @@ class OldSlots:
             hooked.grad_fn._raw_saved_result.register_hooks(lambda tensor: 0, lambda packed: constant)
             slots = [product.grad_fn._raw_saved_other, product.grad_fn._raw_saved_self]
             slots += [plain.grad_fn._raw_saved_result, hooked.grad_fn._raw_saved_result]
-            given, unneeded, result, packed = (_pointer(it, _DATA_OFFSET) for it in slots)
-            has_hooks = [bool(_pointer(it, _HOOKS_OFFSET)) for it in slots]
+            given, unneeded, result, packed = (_pointer(slot, _DATA_OFFSET) for slot in slots)
+            has_hooks = [bool(_pointer(slot, _HOOKS_OFFSET)) for slot in slots]
             if given == constant._cdata and result != unneeded == packed and has_hooks == [False, False, False, True]:
                 self._no_tensor = unneeded

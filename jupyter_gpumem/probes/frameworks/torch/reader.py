@@ -68,7 +68,7 @@ class TorchReader(Reader):
         return circles_among(tensors, self._torch, self._gate)
 
     def outermost_call(self, stack: Stack, describer: Describer) -> Call | None:
-        return next((it for it in calls.calls_in(stack, describer) if it.model.parameters), None)
+        return next((call for call in calls.calls_in(stack, describer) if call.model.parameters), None)
 
     @contextmanager
     def counting_steps(self, variables: Mapping[str, object], on_steps: OnSteps) -> Iterator[None]:
@@ -78,7 +78,7 @@ class TorchReader(Reader):
 
     def typed_steps(self, holding: Holding, root_kind: str) -> tuple[Step, ...]:
         """A compiled model hands its attributes on."""
-        return tuple(it for it in holding.steps[:-1] if it != Step(True, "_orig_mod")) + holding.steps[-1:]
+        return tuple(step for step in holding.steps[:-1] if step != Step(True, "_orig_mod")) + holding.steps[-1:]
 
     def describe(self, value: object, describer: Describer) -> Described | None:
         return descriptions.describe(value, self._torch, describer)

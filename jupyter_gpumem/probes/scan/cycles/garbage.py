@@ -77,7 +77,11 @@ def leads_to(start: object, goal: object, garbage: Container[int]) -> bool:
     for one in found:
         if one is goal or len(found) > _MOST_ON_A_WAY:
             return one is goal
-        fresh = {id(it): it for it in gc.get_referents(one) if id(it) in garbage and id(it) not in seen}
+        fresh = {
+            id(referent): referent
+            for referent in gc.get_referents(one)
+            if id(referent) in garbage and id(referent) not in seen
+        }
         seen.update(fresh)
         found += fresh.values()
     return False

@@ -56,7 +56,7 @@ def _among_objects(lost: list[Any], garbage: Container[int], kinds: Kinds) -> It
         groups[f"{code.co_name}()" if code else kinds.of(value).name].append(value)
     for name, group in groups.items():
         for one in group[:_EXAMPLES]:
-            if any(leads_to(it, one, garbage) for it in gc.get_referents(one) if id(it) in garbage):
+            if any(leads_to(referent, one, garbage) for referent in gc.get_referents(one) if id(referent) in garbage):
                 attributes = variables_of(one, kinds.of(one)).items()
                 ways = (
                     key

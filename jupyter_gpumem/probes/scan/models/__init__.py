@@ -14,7 +14,7 @@ _MOST_WRITES_TO_LOAD = 4  # of each weight: a layer's own start values, its libr
 
 def sole_models(ledger: Ledger, truncated: bool) -> list[tuple[SoleModel, object]]:
     """Each with the model itself. One whose weights are all part of another, or of the user's own, is none."""
-    if not ledger.pinned_estimators and not any(it.root.is_pin for it in ledger.met_models):
+    if not ledger.pinned_estimators and not any(model.root.is_pin for model in ledger.met_models):
         return []
     search = _Search(ledger)
     estimators = [it for it in ledger.pinned_estimators if _is_wanted(it.tallies[0], ledger)]
@@ -45,13 +45,15 @@ class _Search:
         for address, states in ledger.models.items():
             for state in states:
                 self._weights[state].add(address)
-        own = [it for it in ledger.met_models if not it.root.is_pin]
+        own = [model for model in ledger.met_models if not model.root.is_pin]
         self._seen = {id(it.model) for it in own} | ledger.own_estimators
         self._taken = {address for it in own for address in self._weights[it]}
         self._in_variables = {address for it in ledger.tallies if not it.root.is_pin for address in it.blocks}
 
     def networks(self, truncated: bool) -> Iterator[tuple[SoleModel, object]]:
-        pinned = [it for it in self._ledger.met_models if it.root.is_pin and _is_wanted(it.tally, self._ledger)]
+        pinned = [
+            model for model in self._ledger.met_models if model.root.is_pin and _is_wanted(model.tally, self._ledger)
+        ]
         for state in sorted(pinned, key=lambda it: (-len(self._weights[it]), it.steps is None)):
             new = self._weights[state] - self._taken
             if id(state.model) not in self._seen and (new or (truncated and not self._weights[state])):
@@ -83,8 +85,8 @@ class _Search:
         if any(fitted) or (estimator.is_dict and new):
             return True
         # Of a learner or a text pipeline, the network is what counts. The rest is batches and an optimizer.
-        wraps_network = any(self._ledger.roles.get(it) is Role.PARAMETERS for it in blocks)
+        wraps_network = any(self._ledger.roles.get(block) is Role.PARAMETERS for block in blocks)
         return None in fitted and (estimator.is_dict or not wraps_network)
 
     def _bytes(self, addresses: set[int]) -> int:
-        return sum(self._ledger.blocks[it][0] for it in addresses)
+        return sum(self._ledger.blocks[address][0] for address in addresses)

@@ -12,17 +12,17 @@ from jupyter_gpumem.probes.scan.ledger import Ledger, Role
 def idle_models(ledger: Ledger, graphs: Graphs | None, order: list[int]) -> tuple[IdleModel, ...]:
     """`order` has each node before those that it was computed from."""
     models = [it for it in ledger.tallies if it.is_model and it.blocks and not it.root.is_pin]
-    idle = {it.identity: it for it in models if ledger.optimized.isdisjoint(it.blocks)}
+    idle = {model.identity: model for model in models if ledger.optimized.isdisjoint(model.blocks)}
     if not idle or not ledger.optimizers:
         return ()
     owners = {address: identity for identity, it in idle.items() for address in it.blocks}
     saved = _saved_for_one_model(ledger, graphs, order, owners) if graphs else Counter()
-    training = {id(it.model) for it in ledger.met_models if it.training}
+    training = {id(model.model) for model in ledger.met_models if model.training}
     found = []
     for identity, tally in idle.items():
-        gradients = sum(ledger.blocks[it][0] for it in tally.blocks if ledger.roles.get(it) is Role.GRADIENTS)
+        gradients = sum(ledger.blocks[block][0] for block in tally.blocks if ledger.roles.get(block) is Role.GRADIENTS)
         if gradients or saved[identity]:
-            _, device = max(ledger.blocks[it] for it in tally.blocks)
+            _, device = max(ledger.blocks[block] for block in tally.blocks)
             found.append(IdleModel(identity, identity in training, gradients, saved[identity], device))
     return tuple(found)
 

@@ -26,7 +26,7 @@ _DEFAULT_RATIO = 1.7  # of Metal's recommended size; torch raises its out-of-mem
 def _started_mps() -> tuple[Any, str] | None:
     """The module, and the name that scans give its device."""
     mps = sys.modules.get("torch.mps")
-    device = next((it for it in met_devices() if it.startswith("mps")), None) if mps else None
+    device = next((device for device in met_devices() if device.startswith("mps")), None) if mps else None
     return (mps, device) if mps and device and not mps._is_in_bad_fork() else None
 
 

@@ -51,10 +51,12 @@ def _changes(trace: Sequence[Entry], segments: Sequence[Segment], first_blocks: 
     """What each entry adds to the level."""
     last_blocks = block_sizes(segments)
     # Where a free block has to end: at a block that is taken, or at the end of its segment.
-    borders = sorted([*last_blocks, *(it["address"] + it["total_size"] for it in segments)])
+    borders = sorted([*last_blocks, *(segment["address"] + segment["total_size"] for segment in segments)])
     changes = [0] * len(trace)
     freed_at: dict[int, int] = {}  # by address, the entry that frees a block whose size is not known yet
-    is_padded = not any(it["is_expandable"] for it in segments) and all(it["action"] != "segment_map" for it in trace)
+    is_padded = not any(segment["is_expandable"] for segment in segments) and all(
+        it["action"] != "segment_map" for it in trace
+    )
     for at in reversed(range(len(trace))):
         action, address, size = trace[at]["action"], trace[at].get("addr", 0), trace[at]["size"]
         if action == "alloc":

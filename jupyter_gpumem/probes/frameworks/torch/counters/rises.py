@@ -26,7 +26,7 @@ def new_highs(trace: Sequence[Entry], changes: Sequence[int]) -> tuple[Allocatio
             # Backward runs on threads of its own, while its caller waits. It has just made the first gradient.
             frames = [*frames, *caller]
         if level > peak:
-            stack = tuple(StackEntry(it["filename"], it["line"], it["name"]) for it in reversed(frames))
+            stack = tuple(StackEntry(frame["filename"], frame["line"], frame["name"]) for frame in reversed(frames))
             earlier_bytes = found[stack].bytes if stack in found else 0
             found[stack] = Allocation(stack, earlier_bytes + level - peak, entry.get("time_us", 0) / 1e6)
             peak = level
@@ -34,4 +34,4 @@ def new_highs(trace: Sequence[Entry], changes: Sequence[int]) -> tuple[Allocatio
 
 
 def _is_in_backward(frames: Sequence[Entry]) -> bool:
-    return any(it["name"] in _BACKWARD and "autograd" in it["filename"] for it in frames[:3])
+    return any(frame["name"] in _BACKWARD and "autograd" in frame["filename"] for frame in frames[:3])

@@ -17,7 +17,7 @@ from jupyter_gpumem.probes.scan.reader import Circle
 
 def circles_among(tensors: list[Any], torch: Torch, gate: Gate) -> Iterator[Circle]:
     gradients, outputs = [], defaultdict(list)
-    for tensor in (it for it in tensors if issubclass(type(it), torch.tensor_type)):
+    for tensor in (tensor for tensor in tensors if issubclass(type(tensor), torch.tensor_type)):
         node = torch.grad_fn(tensor)
         if node is None and torch.requires_grad(tensor):
             with suppress(Busy):
@@ -35,7 +35,7 @@ def circles_among(tensors: list[Any], torch: Torch, gate: Gate) -> Iterator[Circ
 
 def _contains(value: Any, tensor: Any) -> bool:
     items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else (value,)
-    return any(it is tensor for it in list(items))
+    return any(item is tensor for item in list(items))
 
 
 def circle_swaps(torch: Torch, spared: Container[int]) -> list[Swap]:
@@ -45,7 +45,7 @@ def circle_swaps(torch: Torch, spared: Container[int]) -> list[Swap]:
     """
     tensors = tracked_objects({id(it) for it in tracked_types() if issubclass(it, torch.tensor_type)})
     swaps = []
-    for circle in circles_among([it for it in tensors if id(it) not in spared], torch, Gate()):
+    for circle in circles_among([tensor for tensor in tensors if id(tensor) not in spared], torch, Gate()):
         for found in circle.objects:
             if circle.way == "gradient":
                 tensor, gradient = found

@@ -26,7 +26,7 @@ def cut_into_stretches(nodes: Sequence[Any], inputs: Sequence[Sequence[int]]) ->
     is_leaf = [type(node).__name__ == "AccumulateGrad" for node in nodes]
     for at, edges in enumerate(inputs):
         # A node that every stretch uses, such as a cached cast of a weight, ends its path: it needs no link.
-        crossing = [it for it in edges if stretches[it] != stretches[at] and not is_leaf[it]]
+        crossing = [edge for edge in edges if stretches[edge] != stretches[at] and not is_leaf[edge]]
         crossing = [it for it in crossing if not inputs[it] or not all(is_leaf[earlier] for earlier in inputs[it])]
         if crossing and KEY not in (metadata := nodes[at].metadata):
             link: tuple[Any, ...] = tuple(nodes[it] for it in crossing)
