@@ -35,7 +35,8 @@ test-colab: .venv-colab/ready
 	$(COLAB_PYTHON) $(PYTEST) -m "not cuda and not tensorflow" $(VERSION_TESTS) tests/panel \
 		tests/advisor/fixes/test_adapter.py tests/planner/test_code.py tests/planner/test_plan.py \
 		--deselect tests/panel/browser/test_sidebar.py --deselect tests/panel/browser/test_actions.py \
-		--deselect tests/panel/browser/test_retry.py
+		--deselect tests/panel/browser/test_retry.py --deselect tests/panel/browser/test_cards.py \
+		--deselect tests/panel/browser/test_kernels.py
 
 # The project goes in last and without constraints, as on Colab, so that a floor that is too high shows.
 # Only jupyterlab_widgets 1 draws ipywidgets 7.

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from jupyter_gpumem.model.paths import is_within
-from jupyter_gpumem.model.report import Finding, Followed, Live, Report
+from jupyter_gpumem.model.report import Finding, Report
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
@@ -29,19 +28,6 @@ def merge(kept: Iterable[Finding], others: Iterable[Finding]) -> list[Finding]:
 def name_of(finding: Finding) -> str:
     """Tells it from all others of a kernel, also from one about a local of the same name in another function."""
     return f"{finding.key} {finding.function}"
-
-
-def how_it_ended(followed: Followed, live: Live) -> str | None:
-    """None while it stands. A finding also ends when a scan sees no fault any more in memory that is still held."""
-    finding = followed.finding
-    if followed.is_current:
-        return None
-    held_bytes = sum(
-        holder.bytes for holder in live.holders if finding.holder and is_within(holder.path, finding.holder)
-    )
-    if finding.standing and (live.truncated or 2 * held_bytes > (finding.bytes or 0)):
-        return "The latest scan no longer shows this finding."
-    return "That memory is free now, but the old code would take it again."
 
 
 def for_a_new_kernel(finding: Finding) -> Finding:

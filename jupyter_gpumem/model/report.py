@@ -7,7 +7,8 @@ but never renamed or removed.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
+from enum import Enum, auto
 from typing import Any, Literal
 
 from jupyter_gpumem.model.plain import from_plain, to_plain
@@ -208,6 +209,11 @@ class Finding:
     is_minor: bool = False  # a saving that is listed after all other findings
     number: int | None = None  # what `%gpumem fix N` takes. It stays the same from cell to cell.
 
+    def fix_titled(self, title: str | None) -> Fix:
+        """Or else the best one, which is empty if there is none."""
+        best = self.fixes[0] if self.fixes else Fix("")
+        return next((fix for fix in self.fixes if fix.title == title), best)
+
     @property
     def key(self) -> str:
         """What makes two findings the same one. No edit or rerun of a cell changes it, and no size does."""
@@ -309,16 +315,44 @@ class EarlyWarning:
     running: Location | None = None  # where the cell is while its children grow
 
 
+class FindingState(Enum):
+    """How far the user is with a finding. `OpenFinding.state` decides it."""
+
+    OPEN = auto()  # no fix has been chosen
+    BEGUN = auto()  # a fix has been chosen, and the memory is still held or the peak would come again
+    STILL_HELD = auto()  # all steps of the fix are done, and the memory has not come back
+    RELEASED = auto()  # the memory is free, and steps are left
+    UNSEEN = auto()  # the latest scan does not show the finding, but does not show that its memory is free either
+    DONE = auto()  # the memory is free, and no step is left
+    GONE = auto()  # the finding has ended without a fix, and is kept only to judge the next run of its cell
+    DISMISSED = auto()
+
+    @property
+    def needs_attention(self) -> bool:
+        return self in (FindingState.OPEN, FindingState.BEGUN, FindingState.STILL_HELD)
+
+
 @dataclass(frozen=True, slots=True)
 class Followed:
     """A finding that is still of use to the user, and how far they are with it."""
 
     finding: Finding
+    _: KW_ONLY
     cells: tuple[Cell, ...] = ()  # those that it and its fixes are about, as they ran
+    state: FindingState = FindingState.OPEN
     is_current: bool = True  # False once the latest report no longer has it
-    is_dismissed: bool = False
     chosen: str | None = None  # the title of the fix that the user has begun
     done: frozenset[str | int] = frozenset()  # of its steps: "release", "run", and the numbers of cells
+    freed_bytes: int = 0  # on its device, by those steps
+
+    @property
+    def fix(self) -> Fix:
+        """The chosen one, or else the best."""
+        return self.finding.fix_titled(self.chosen)
+
+    @property
+    def is_dismissed(self) -> bool:
+        return self.state is FindingState.DISMISSED
 
 
 @dataclass(frozen=True, slots=True)

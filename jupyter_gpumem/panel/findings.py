@@ -7,16 +7,18 @@ from dataclasses import replace
 from itertools import chain, repeat
 
 from jupyter_gpumem.model.diff import DiffLine, changes_of
-from jupyter_gpumem.model.findings import how_it_ended, name_of
+from jupyter_gpumem.model.findings import name_of
 from jupyter_gpumem.model.masking import MASK
-from jupyter_gpumem.model.report import Cell, Edit, Fix, Followed, Live
+from jupyter_gpumem.model.report import Cell, Edit, FindingState, Fix, Followed, Live
 from jupyter_gpumem.model.sharing import shared_finding
 from jupyter_gpumem.panel import protocol
+from jupyter_gpumem.panel.cards import cards_of, offers_of
 from jupyter_gpumem.render.labels import clip
 from jupyter_gpumem.render.wording import RELOAD_FILE, code_to_run, is_masked, keeps_results, where
 
 # A frame is sent again and again, and may be saved in the notebook, so everything in it is bounded.
 MOST_LINE_CHARS = 200
+_MOST_CHANGED_LINE_CHARS = 2000
 _MOST_FINDINGS = 5
 _ONLY_IN_ITS_LIST = "unused-variable"
 _MOST_FIXES = 3
@@ -32,36 +34,41 @@ def id_of(text: str) -> str:
 
 def findings_for_view(live: Live) -> tuple[list[protocol.Finding], int]:
     """And the number of those left out."""
-    names = {name_of(it.finding) for it in live.followed}
-    found = [Followed(finding) for finding in live.findings if name_of(finding) not in names]
-    found += [it for it in live.followed if it.is_current or it.chosen or not it.finding.standing]
-    found = [it for it in found if it.finding.cause or it.finding.rule != _ONLY_IN_ITS_LIST]
-    found.sort(key=lambda it: (it.is_dismissed, not it.chosen, it.finding.severity != "warning"))
-    return [finding_for_view(it, live) for it in found[:_MOST_FINDINGS]], len(found[_MOST_FINDINGS:])
+    names = {name_of(followed.finding) for followed in live.followed}
+    listed = [Followed(finding) for finding in live.findings if name_of(finding) not in names]
+    listed += filter(_has_a_card, live.followed)
+    listed = [followed for followed in listed if followed.finding.cause or followed.finding.rule != _ONLY_IN_ITS_LIST]
+    listed.sort(key=lambda followed: (followed.is_dismissed, not followed.chosen, followed.finding.severity == "note"))
+    return [finding_for_view(followed, live) for followed in listed[:_MOST_FINDINGS]], len(listed[_MOST_FINDINGS:])
+
+
+def _has_a_card(followed: Followed) -> bool:
+    if followed.is_dismissed:  # it is counted, if there is something to bring back
+        return followed.is_current or not followed.finding.standing
+    return followed.state is not FindingState.GONE
 
 
 def finding_for_view(followed: Followed, live: Live) -> protocol.Finding:
     """All that the view draws is masked. Only what its buttons apply, run or copy is the true text."""
     true = followed.finding
-    finding, cells = shared_finding(true, live.typed_keys), {cell.execution_count: cell for cell in followed.cells}
-    location = finding.location
-    place = None
+    shown = shared_finding(true, live.typed_keys)
+    cells = {cell.execution_count: cell for cell in followed.cells}
+    location, place = shown.location, None
+    about: list[int | None] = [edit.execution_count for edit in followed.fix.edits]
     if location and not location.file:
         cell = cells.get(location.execution_count, Cell(location.execution_count, id=location.cell_id))
         place = place_of(cell, location.line)
-    about = {place["count"] if place else None, *(edit.execution_count for fix in true.fixes[:1] for edit in fix.edits)}
+        about.append(location.execution_count)
+    pairs = zip(shown.fixes[:_MOST_FIXES], true.fixes, strict=False)
     return {
         "id": id_of(name_of(true)),
-        "number": finding.number,
-        "rule": finding.rule,
-        "severity": finding.severity,
-        "message": finding.message,
-        "why": finding.why,
+        "rule": shown.rule,
+        "why": shown.why,
         "where": where(location) if location else None,
         "place": place,
         "cells": [place_of(cell) for count, cell in cells.items() if count in about],
-        "state": how_it_ended(followed, live),
-        "fixes": [_fix(*it, followed) for it in zip(finding.fixes[:_MOST_FIXES], true.fixes, strict=False)],
+        "cards": cards_of(followed, shown),
+        "fixes": [_fix(shown_fix, true_fix, followed) for shown_fix, true_fix in pairs],
         "is_dismissed": followed.is_dismissed,
     }
 
@@ -114,8 +121,8 @@ def _fix(shown: Fix, fix: Fix, followed: Followed) -> protocol.Fix:
         "steps": steps,
         "remark": shown.remark,
         "says_yes": bool(fix.keeps_results) and followed.finding.number is not None,
-        "is_lossless": fix.is_lossless and bool(fix.edits and followed.cells),
         "is_begun": is_begun,
+        "offers": offers_of(fix, followed),
     }
 
 
@@ -153,7 +160,17 @@ def _listing(
     lines = list(lines)
     if copy and any(line.mark != "-" and is_masked(line.text) for line in lines):
         caption += f" ({MASK} hides text here; the buttons have the true code)"
-    shown = [protocol.Line(mark=mark, text=clip(text, MOST_LINE_CHARS)) for mark, text in lines]
+    shown = [protocol.Line(mark=line.mark, text=_bounded(line)) for line in lines]
     if len(shown) > _MOST_LINES:
         shown[_MOST_LINES:] = [{"mark": "…", "text": f"{len(shown) - _MOST_LINES} more lines"}]
     return {"caption": caption, "lines": shown, "copy": copy, "is_edit": is_edit}
+
+
+def _bounded(line: DiffLine) -> str:
+    """A line that changes keeps both its ends, since the change is often at the end."""
+    if line.mark == " ":
+        return clip(line.text, MOST_LINE_CHARS)
+    if len(line.text) <= _MOST_CHANGED_LINE_CHARS:
+        return line.text
+    half = _MOST_CHANGED_LINE_CHARS // 2
+    return f"{line.text[:half]} … {line.text[-half:]}"

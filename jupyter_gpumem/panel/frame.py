@@ -37,7 +37,7 @@ def now(live: Live, last: Cell | None, curve_of: Callable[[str], protocol.Curve 
     if live.running:
         status = f"Running {cell_label(live.running)}, {format_seconds(live.running.seconds or 0)}"
     else:
-        status = f"After cell {cell_label(last)}" if last else "No cell has run yet"
+        status = f"After cell {cell_label(last)}" if last else "No cell measured yet"
     devices = sorted(live.memory, key=lambda device: device == RAM)
     return {
         "running": live.running is not None,
@@ -87,7 +87,7 @@ def _crash(crash: Crash) -> protocol.Crash:
     lines, findings = crash_story(crash, "The last measured kernel")
     shown = (finding_for_view(Followed(finding), Live(running=None, memory={})) for finding in findings[:1])
     # Its cell numbers and its steps belong to the dead kernel.
-    return {"lines": lines, "findings": [{**masked_only(it), "place": None, "state": None} for it in shown]}
+    return {"lines": lines, "findings": [{**masked_only(it), "place": None} for it in shown]}
 
 
 def growth(report: Report) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
+from uuid import uuid4
 
 from jupyter_gpumem.panel.protocol import Answer, Request
 from jupyter_gpumem.panel.sidebar import Send, Sidebars
@@ -31,9 +32,10 @@ class Panels:
     ) -> None:
         """`meta` and `send` are the kernel's ends of the line to the sidebar. `answer` does what a button asks."""
         self.on_colab = on_colab
+        self.instance = uuid4().hex  # from it a page can tell which kernel a panel or a request belongs to
         self._requesting_client = requesting_client
         self._recorder, self._press, self._crash = recorder, answer, crash
-        self.sidebars = Sidebars(meta, send, recorder, lambda: self._feed, self._answer)
+        self.sidebars = Sidebars(self.instance, meta, send, recorder, lambda: self._feed, self._answer)
         self._outputs: dict[bool, OutputPanel] = {}
         self._server: PanelServer | None = None
 
@@ -63,12 +65,14 @@ class Panels:
     def is_serving(self) -> bool:
         return self._server is not None
 
-    def show_widget(self, narrow: bool) -> None:
+    def show_widget(self, *, narrow: bool) -> None:
         from jupyter_gpumem.panel.widget import OutputPanel
 
         if narrow not in self._outputs:
             # Colab drops a widget's updates from other threads, and would then miss what they changed.
-            self._outputs[narrow] = OutputPanel(self._feed, self._answer, narrow, ticks=not self.on_colab)
+            self._outputs[narrow] = OutputPanel(
+                self.instance, self._feed, self._answer, narrow=narrow, ticks=not self.on_colab
+            )
         self._outputs[narrow].show()
 
     def show_live_page(self) -> None:

@@ -38,14 +38,17 @@ def picture_text(shown: Frame) -> str:
     lines = [f"Memory. {_caption(now)}", *(f"{meter['label']}: {meter['text']}" for meter in now["meters"])]
     lines.append(f"Autograd graph: {now['graph']}")
     lines += [it["text"] for it in details["outcomes"]]
-    lines += [f"{one['severity']}[{one['rule']}]: {one['message']}" for one in _standing(details)]
+    for finding in _standing(details):
+        card = finding["cards"]["unseen"]
+        lines.append(f"{card['tone']}[{finding['rule']}]: {card['text']}")
     for title, ranked in _rankings(shown):
         lines += [f"{title}:", *(f"  {item['size']:>10}  {item['name']}" for item in ranked)]
     return "\n".join(lines)
 
 
 def _standing(details: Details) -> list[Finding]:
-    return [it for it in details["findings"] if not it["is_dismissed"] and not it["state"]]
+    shown = (finding for finding in details["findings"] if not finding["is_dismissed"])
+    return [finding for finding in shown if finding["cards"]["unseen"]["tone"] != "done"]
 
 
 def _caption(now: Now) -> str:
@@ -68,7 +71,8 @@ def _row(left: str, right: str) -> str:
 
 
 def _finding(finding: Finding) -> str:
-    lines = [f"<b>{finding['severity'].capitalize()}</b> {escape(finding['rule'])}: {inline(finding['message'])}"]
+    card = finding["cards"]["unseen"]
+    lines = [f"<b>{card['tone'].capitalize()}</b> {escape(finding['rule'])}: {inline(card['text'])}"]
     if finding["where"]:
         lines[0] += f" ({escape(finding['where'])})"
     for fix in finding["fixes"][:1]:

@@ -4,12 +4,23 @@
 Python words everything, and the view only draws it. In sentences, code stands between backticks.
 """
 
-from typing import Literal, TypedDict
+from typing import Literal, TypedDict, get_args
 
 COMM_ID = "jupyter-gpumem"
 SIDEBARS_KEY = "gpumem_sidebars"
 GREET_KEY = "gpumem_greet"
 ASK_KEY = "gpumem_ask"
+
+# What the page sees of the cells that a finding or a fix is about. Comments and blank lines make no difference.
+Sight = Literal[
+    "as_ran",
+    "fixed",  # they have the fix's edits
+    "changed",  # in the user's own way
+    "gone",
+    "unseen",  # this host cannot read cells
+    "ended",  # the kernel has gone, whatever the cells have
+]
+SIGHTS: tuple[Sight, ...] = get_args(Sight)
 
 
 class MeterPart(TypedDict):
@@ -136,8 +147,17 @@ class Step(TypedDict):
     is_done: bool
 
 
+class Offer(TypedDict):
+    """The buttons of a fix. With "to-run", the next of its steps has one."""
+
+    applies: bool
+    applies_and_runs: bool
+    copies_edit: bool
+    steps: Literal["hidden", "listed", "to-run"]
+
+
 class Fix(TypedDict):
-    """`is_lossless` offers "Apply and run", and `is_begun` says that the user has chosen this fix."""
+    """`is_begun` says that the user has chosen this fix."""
 
     id: str
     title: str
@@ -147,23 +167,30 @@ class Fix(TypedDict):
     steps: list[Step]
     remark: str
     says_yes: bool  # so the kernel is asked to check it again before it is applied
-    is_lossless: bool
     is_begun: bool
+    offers: dict[Sight, Offer]
+
+
+class Card(TypedDict):
+    """One that is "done" is only its `text`. `runs_cell` offers to run the cell that the user has changed."""
+
+    tone: Literal["warning", "note", "done"]
+    heading: str
+    text: str
+    notice: str
+    runs_cell: bool
 
 
 class Finding(TypedDict):
-    """`cells` are those that its evidence comes from. `state` says so if its memory is no longer held."""
+    """`cells` are those that its evidence comes from."""
 
     id: str
-    number: int | None
     rule: str
-    severity: Literal["warning", "note"]
-    message: str
     why: str
     where: str | None
     place: Place | None
     cells: list[Place]
-    state: str | None
+    cards: dict[Sight, Card]
     fixes: list[Fix]
     is_dismissed: bool
 
@@ -208,6 +235,7 @@ class Request(TypedDict):
     action: Literal[
         "begin",
         "begin-and-run",
+        "take-step",
         "check",
         "dismiss",
         "bring-back",
@@ -267,8 +295,9 @@ class KeptEdits(TypedDict):
 
 
 class SidebarMessage(Update, total=False):
-    """`paused` says that no sidebar is open, so that only `badges`, `warnings` and `retry` follow."""
+    """`paused` says that no sidebar is open, so that only `instance`, `badges`, `warnings` and `retry` follow."""
 
+    instance: str
     badges: list[Badge]
     warnings: int
     retry: Retry | None
@@ -285,7 +314,8 @@ class WidgetMessage(TypedDict, total=False):
 
 
 class WidgetState(Frame):
-    """The traits of the widget."""
+    """The traits of the widget. `instance` tells this load of the extension from all others, in any kernel."""
 
+    instance: str
     narrow: bool
     picture_class: str

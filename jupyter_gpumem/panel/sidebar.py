@@ -44,13 +44,14 @@ _PREVIEW_AFTER_S, _PREVIEW_S, _SLOWEST_PREVIEW_S = 2.0, 0.45, 5.0
 class Sidebars:
     def __init__(
         self,
+        instance: str,
         meta: dict[str, Any],
         send: Send,
         recorder: Recorder,
         feed: Callable[[], Feed],
         answer: Callable[[Request], Answer],
     ) -> None:
-        self._answer = answer
+        self._instance, self._answer = instance, answer
         self._meta, self._send_comm_message, self._recorder, self._feed = meta, send, recorder, feed
         self._unsubscribe: Callable[[], None] | None = None
         self._sent_details: Details | None = None
@@ -143,6 +144,7 @@ class Sidebars:
         latest = {report.cell.id: report for report in reports if report.cell.id}
         self._send(
             {
+                "instance": self._instance,
                 "badges": [frame.badge(*it) for it in latest.items()],
                 "warnings": findings.warnings if findings else 0,
                 "retry": retry_offer(self._recorder),

@@ -22,6 +22,7 @@ class PanelWidget(AnyWidget):
     _esm = script("widget")
     now = Dict().tag(sync=True)
     details = Dict().tag(sync=True)
+    instance = Unicode().tag(sync=True)
     narrow = Bool().tag(sync=True)
     picture_class = Unicode().tag(sync=True)
 
@@ -32,10 +33,12 @@ class OutputPanel:
     They are two outputs, because replacing a widget's output would rebuild its view after every cell.
     """
 
-    def __init__(self, feed: Feed, answer: Callable[[Request], Answer], narrow: bool, ticks: bool) -> None:
+    def __init__(
+        self, instance: str, feed: Feed, answer: Callable[[Request], Answer], *, narrow: bool, ticks: bool
+    ) -> None:
         self._feed, self._answer, self._ticks = feed, answer, ticks
         self._name = f"gpumem-{uuid4().hex}"
-        self._widget = PanelWidget(narrow=narrow, picture_class=self._name)
+        self._widget = PanelWidget(instance=instance, narrow=narrow, picture_class=self._name)
         self._displayed = False
         self._details: Details | None = None
         self._widget.on_msg(self._on_message)

@@ -6,7 +6,7 @@ import ipaddress
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path, PurePath
@@ -113,17 +113,32 @@ def _ram_bytes(kernel: _Kernel) -> int | None:
 
 def _notebooks(found: list[_Kernel]) -> dict[int, str | None]:
     """A kernel's environment has its notebook's name at the start. Only the server knows of a later one."""
-    names: dict[int, str | None] = {}
+    paths: dict[int, PurePath] = {}
     sessions: dict[int, dict[str, str]] = {}
     for kernel in found:
-        names[kernel.process.pid] = path = None
         with suppress(psutil.Error):
             if (server := kernel.process.ppid()) not in sessions:
                 sessions[server] = _sessions(server, kernel.file.parent)
             path = sessions[server].get(kernel.file.stem.removeprefix("kernel-"))
-            path = path or kernel.process.environ().get("JPY_SESSION_NAME")
-        names[kernel.process.pid] = PurePath(path).name if path else None
-    return names
+            if path := path or kernel.process.environ().get("JPY_SESSION_NAME"):
+                paths[kernel.process.pid] = PurePath(path)
+    names = {pid: _telling_end(path, paths.values()) for pid, path in paths.items()}
+    return {kernel.process.pid: names.get(kernel.process.pid) for kernel in found}
+
+
+def _telling_end(path: PurePath, paths: Iterable[PurePath]) -> str:
+    """The name, with as many folders as it takes to tell it from the others. The home folder would name its owner."""
+    own = _from_home(path).parts
+    others = {_from_home(other).parts for other in paths} - {own}
+    length = 1
+    while length < len(own) and any(other[-length:] == own[-length:] for other in others):
+        length += 1
+    return str(PurePath(*own[-length:]))
+
+
+def _from_home(path: PurePath) -> PurePath:
+    home = os.path.expanduser("~")
+    return "~" / path.relative_to(home) if path.is_relative_to(home) else path
 
 
 def _session_name(session: Mapping[str, object]) -> str:
@@ -147,6 +162,7 @@ def _sessions(pid: int, runtime_folder: Path) -> dict[str, str]:
             headers = {"Authorization": f"token {info['token']}"}
             connection.request("GET", f"{info['base_url']}api/sessions?no_track_activity=1", headers=headers)
             answer = json.loads(connection.getresponse().read(_MOST_ANSWER_BYTES))
-        return {it["kernel"]["id"]: _session_name(it) for it in answer}
+        root = info.get("root_dir", "")
+        return {session["kernel"]["id"]: os.path.join(root, _session_name(session)) for session in answer}
     except (OSError, ValueError, LookupError, TypeError, StopIteration, HTTPException, psutil.Error):
         return {}

@@ -9,6 +9,9 @@ from jupyter_gpumem.model.sizes import MIB, format_size, on_device
 
 RETURN_COMMAND = "`%gpumem free --cache` hands it back, and drops nothing."
 
+OLD_CODE_IS_LEFT = "That memory is free now, but the old code would take it again."
+NO_LONGER_SEEN = "The latest scan no longer shows this finding."
+
 _LEAST_KEPT_BYTES = 48 * MIB
 
 

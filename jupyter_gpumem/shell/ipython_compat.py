@@ -5,6 +5,7 @@ The tests run this on IPython 7.34, 8 and 9. Scripts use it too, so it imports n
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import sys
@@ -107,12 +108,31 @@ def drop_errors(shell: Any) -> None:
     shell.InteractiveTB.tb = None
 
 
-def keep_as_outputs(shell: Any, values: list[object]) -> list[str]:
-    """Put them into `Out` under the latest cell's number. Gives the expression for each."""
-    count = len(inputs(shell)) - 1
-    if values:
-        shell.history_manager.output_hist[count] = values[0] if len(values) == 1 else tuple(values)
-    return [f"Out[{count}]" + f"[{at}]" * (len(values) > 1) for at in range(len(values))]
+def drop_outputs_but(shell: Any, values: list[object]) -> list[str]:
+    """Drop the outputs and errors, and keep those values in `Out`. Gives the expression for each.
+
+    A value that is an output, or an item of one that is a tuple, stays where it is, so that the expression that an
+    earlier call gave for it goes on working. The others go under the latest number that is free.
+    """
+    wanted = {id(value): value for value in values}
+    kept: dict[int, object] = {}
+    for count, output in shell.history_manager.output_hist.items() if shell.history_manager else ():
+        if id(output) in wanted:
+            kept[count] = wanted.pop(id(output))
+        elif type(output) is tuple and any(id(item) in wanted for item in output):
+            kept[count] = tuple(wanted.pop(id(item), None) for item in output)
+    if moved := tuple(wanted.values()):
+        free_count = next(count for count in itertools.count(len(inputs(shell)) - 1, -1) if count not in kept)
+        kept[free_count] = moved[0] if len(moved) == 1 else moved
+    drop_outputs_and_errors(shell)
+    if kept:
+        shell.history_manager.output_hist.update(kept)
+    places = {}
+    for count, output in kept.items():
+        if type(output) is tuple:
+            places.update({id(item): f"Out[{count}][{index}]" for index, item in enumerate(output)})
+        places[id(output)] = f"Out[{count}]"
+    return [places[id(value)] for value in values]
 
 
 def inputs(shell: Any) -> list[str]:

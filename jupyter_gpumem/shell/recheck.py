@@ -1,4 +1,4 @@
-"""A "yes" speaks of the cells up to the last scan, and a small cell gets no scan. So an edit is checked before use."""
+""" "Keeps results" covers the cells up to the last scan, and a small cell gets none. So an edit is checked again."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from jupyter_gpumem.shell.command import Context
 
 
 def checked_again(context: Context, followed: Followed) -> Followed | None:
-    """With fixes that speak of all the cells so far. None if the finding no longer stands."""
+    """With fixes that speak of all the cells so far. None if the finding has ended."""
     finding, findings = followed.finding, context.open_findings
     name = name_of(finding)
     if not any(map(_promises, finding.fixes)):

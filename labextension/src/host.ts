@@ -2,10 +2,14 @@ import type { Answer, Edit, Place, Request, Retry } from "./protocol";
 
 /** What a host that can reach the notebook's cells offers. Each action gives null, or the reason for failing. */
 export interface Editor {
-  /** As it is in the editor now. Null if the notebook has no such cell. */
-  sourceOf(place: Place): string | null;
-  reveal(place: Place): Promise<string | null>;
-  apply(edits: Edit[]): string | null;
+  /** An editor that also recognizes a cell by its text before and after one of these edits. */
+  knowing(edits: Edit[]): Editor;
+  /** The cell's text as it is now: several texts if the user has split it, and none if it has gone. */
+  partsOf(place: Place): string[];
+  reveal(place: Place): Promise<void>;
+  /** It never takes the focus from a user who is typing. */
+  apply(edits: Edit[], how: { takesFocus: boolean }): string | null;
+  /** It leaves the focus and the selection where they are. */
   runCell(place: Place): Promise<string | null>;
   /** As a cell that the notebook does not show. */
   runCode(code: string): Promise<string | null>;
@@ -21,20 +25,26 @@ export type Ask = (action: Request["action"], target?: string, fix?: string) => 
 export interface Host {
   editor?: Editor;
   ask?: Ask;
+  /** The kernel that the figures are of has gone. */
+  hasEnded?: boolean;
+  /** Changes when a kernel starts or ends, where the host can tell. */
+  kernels?: string;
+}
+
+export interface FollowedWidget {
+  instance: string;
+  element: HTMLElement;
+  /** Called when a cell or a kernel has changed. */
+  changed: () => void;
 }
 
 /** The widget is a bundle of its own, so it and the other scripts find each other on the page. */
 export const page = globalThis as {
-  /** From the Lab extension, for a widget in `element`. It calls `changed` when a cell is edited, until `signal`. */
-  jupyterGpumemHost?: (element: HTMLElement, changed: () => void, signal: AbortSignal) => Host;
+  /** From the Lab extension. Until `signal`, what it gives tells the host, or nothing if the widget is no notebook's. */
+  jupyterGpumemHost?: (widget: FollowedWidget, signal: AbortSignal) => () => Host | undefined;
   /** From the widget, for Colab's live page, whose port takes no requests. */
   jupyterGpumemAsk?: Ask;
 };
-
-/** IPython's history, which a late load reads, drops the blank lines around a cell. */
-export function isSameSource(one: string | null, other: string | null): boolean {
-  return one !== null && one.trim() === other?.trim();
-}
 
 export function refusal(text: string): Answer {
   return { id: "", done: false, lines: [text], fix: null, target: "" };

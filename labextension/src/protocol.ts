@@ -5,6 +5,8 @@ export const SIDEBARS_KEY = "gpumem_sidebars";
 export const GREET_KEY = "gpumem_greet";
 export const ASK_KEY = "gpumem_ask";
 
+export type Sight = "as_ran" | "fixed" | "changed" | "gone" | "unseen" | "ended";
+
 export interface MeterPart {
   label: string;
   text: string;
@@ -134,7 +136,15 @@ export interface Step {
   is_done: boolean;
 }
 
-/** `is_lossless` offers "Apply and run", and `is_begun` says that the user has chosen this fix. */
+/** The buttons of a fix. With "to-run", the next of its steps has one. */
+export interface Offer {
+  applies: boolean;
+  applies_and_runs: boolean;
+  copies_edit: boolean;
+  steps: "hidden" | "listed" | "to-run";
+}
+
+/** `is_begun` says that the user has chosen this fix. */
 export interface Fix {
   id: string;
   title: string;
@@ -144,22 +154,28 @@ export interface Fix {
   steps: Step[];
   remark: string;
   says_yes: boolean;
-  is_lossless: boolean;
   is_begun: boolean;
+  offers: Record<Sight, Offer>;
 }
 
-/** `cells` are those that its evidence comes from. `state` says so if its memory is no longer held. */
+/** One that is "done" is only its `text`. `runs_cell` offers to run the cell that the user has changed. */
+export interface Card {
+  tone: "warning" | "note" | "done";
+  heading: string;
+  text: string;
+  notice: string;
+  runs_cell: boolean;
+}
+
+/** `cells` are those that its evidence comes from. */
 export interface Finding {
   id: string;
-  number: number | null;
   rule: string;
-  severity: "warning" | "note";
-  message: string;
   why: string;
   where: string | null;
   place: Place | null;
   cells: Place[];
-  state: string | null;
+  cards: Record<Sight, Card>;
   fixes: Fix[];
   is_dismissed: boolean;
 }
@@ -198,7 +214,7 @@ export interface Details {
 /** What a button asks of the kernel. `target` and `fix` are ids from a frame or an answer, or a switch's state. */
 export interface Request {
   id: string;
-  action: "begin" | "begin-and-run" | "check" | "dismiss" | "bring-back" | "preview-free" | "free" | "return" | "why" | "unused" | "kernels" | "switch" | "forget-crash";
+  action: "begin" | "begin-and-run" | "take-step" | "check" | "dismiss" | "bring-back" | "preview-free" | "free" | "return" | "why" | "unused" | "kernels" | "switch" | "forget-crash";
   target: string;
   fix: string;
 }
@@ -243,10 +259,11 @@ export interface KeptEdits {
   edits: Edit[];
 }
 
-/** `paused` says that no sidebar is open, so that only `badges`, `warnings` and `retry` follow. */
+/** `paused` says that no sidebar is open, so that only `instance`, `badges`, `warnings` and `retry` follow. */
 export interface SidebarMessage {
   now?: Now;
   details?: Details;
+  instance?: string;
   badges?: Badge[];
   warnings?: number;
   retry?: Retry | null;
@@ -262,10 +279,11 @@ export interface WidgetMessage {
   answer?: Answer;
 }
 
-/** The traits of the widget. */
+/** The traits of the widget. `instance` tells this load of the extension from all others, in any kernel. */
 export interface WidgetState {
   now: Now;
   details: Details;
+  instance: string;
   narrow: boolean;
   picture_class: string;
 }

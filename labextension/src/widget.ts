@@ -10,7 +10,8 @@ interface Model {
   send(message: object): void;
 }
 
-const STALE = "This panel is out of date: its kernel has restarted or does not answer. Run `%gpumem panel` again.";
+const ENDED = "This panel is out of date, since its kernel has ended or restarted. Run `%gpumem panel` again.";
+const UNHEARD = `This panel is out of date until its kernel answers. If that kernel has gone, run \`%gpumem panel\` again.`;
 
 function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
   // The static picture is a second output. It shows wherever this code does not run.
@@ -27,15 +28,31 @@ function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
   page.jupyterGpumemAsk = requests.ask;
   // The state may be saved in the notebook, so the code for the buttons comes in a message after each change.
   let withCode: Details | null = null;
-  let stale = false;
+  // State that was saved in the notebook looks just like a kernel's, so only news from the kernel makes it live.
+  let isHeard = false;
   const update = () => {
-    const shown = { now: model.get("now"), details: withCode ?? model.get("details") };
-    draw(root, { ...shown, stale, host: lab ?? { ask: requests.ask }, notice: stale ? { text: STALE } : undefined });
+    const host = labHost?.() ?? { ask: requests.ask };
+    const stale = host.hasEnded || !isHeard;
+    const notice = stale ? { text: host.hasEnded ? ENDED : UNHEARD } : undefined;
+    draw(root, { now: model.get("now"), details: withCode ?? model.get("details"), stale, host, notice });
+  };
+  const greet = () => {
+    try {
+      model.send({});
+    } catch {
+      // The comm has been disposed of, or the state was saved without one.
+    }
   };
   const ended = new AbortController();
-  const lab = page.jupyterGpumemHost?.(el, update, ended.signal);
+  const labHost = page.jupyterGpumemHost?.(
+    { instance: model.get("instance"), element: el, changed: update },
+    ended.signal,
+  );
   const listeners = Object.entries<(message: WidgetMessage) => void>({
-    "change:now": update,
+    "change:now": () => {
+      isHeard = true;
+      update();
+    },
     "change:details": () => {
       withCode = null;
       update();
@@ -44,7 +61,7 @@ function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
     },
     "msg:custom": ({ details, answer }) => {
       withCode = details ?? withCode;
-      stale = false;
+      isHeard = true;
       update();
       if (answer) {
         requests.receive(answer);
@@ -52,19 +69,15 @@ function render({ model, el }: { model: Model; el: HTMLElement }): () => void {
     },
     // The widget manager tells of a restart so, and of a line that is back. Only a kernel that lives can answer.
     comm_live_update: () => {
-      stale = true;
+      isHeard = false;
       requests.giveUp();
       update();
-      try {
-        model.send({});
-      } catch {
-        // The comm has been disposed of.
-      }
+      greet();
     },
   });
   update();
   listeners.forEach(([event, listener]) => model.on(event, listener));
-  model.send({});
+  greet();
   return () => {
     listeners.forEach(([event, listener]) => model.off(event, listener));
     ended.abort();

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field, replace
 
 from jupyter_gpumem.model.evidence import Code, Frame
-from jupyter_gpumem.model.report import Cell, Finding, Fix, Followed, Usage
+from jupyter_gpumem.model.report import Cell, Finding, FindingState, Fix, Followed, Report, Usage
 from jupyter_gpumem.recording.follow_up.same_cell import (
     Change,
     change_between,
@@ -15,11 +15,13 @@ from jupyter_gpumem.recording.follow_up.same_cell import (
     contains,
     fills,
     is_alike,
+    is_first_part,
     is_run_of,
+    may_be_a_try,
 )
 
 
-@dataclass
+@dataclass(kw_only=True)
 class OpenFinding:
     finding: Finding
     cells: dict[int, Code]  # by execution count, those that it and its fixes are about
@@ -29,20 +31,41 @@ class OpenFinding:
     file: Code | None = None  # that it points into
     stack: tuple[Frame, ...] = ()  # the user's lines at which memory ran out, if it is why
     is_current: bool = True  # the latest report has it
+    is_freed: bool = False  # the latest scan shows that its holder has let go
     is_fresh: bool = True  # none of the user's code has run since the advisor wrote its fixes
     is_dismissed: bool = False
     is_left_over: bool = False  # the offered edit has run, and only what the old code left is still there
     change: Change = Change.NONE  # the largest in any of the cells
+    is_tried: bool = False  # one of the changes may have been meant to mend it
     chosen: str | None = None  # the title of the fix that the user has begun
-    returns_memory: bool = False  # the user wants the allocators' caches emptied once it is resolved
+    returns_memory: bool = False  # the user wants the allocators' caches emptied once the steps are done
     _done: set[str | int] = field(default_factory=set)
+    _freed_bytes: int = 0  # by the steps that release memory
     _latest: dict[int, Code] = field(default_factory=dict)  # for each of `cells` that has run since
     _lines_run: set[str] = field(default_factory=set)
+    _first_part: str = ""  # what has run so far of `last`, if the user has split that cell
+
+    @property
+    def state(self) -> FindingState:
+        """The one place that says how far the user is with a finding. docs/developing.md has the table."""
+        if self.is_dismissed:
+            return FindingState.DISMISSED
+        is_gone = self.finding.standing and not self.is_current
+        if self.chosen is None:
+            return FindingState.GONE if is_gone else FindingState.OPEN
+        if is_gone and not self.is_freed:
+            return FindingState.UNSEEN
+        if is_gone:
+            return FindingState.RELEASED if self.has_steps_left else FindingState.DONE
+        if self.has_steps_left or self.finding.cause:  # after running out, only a cell that ends shows success
+            return FindingState.BEGUN
+        if self.finding.standing:
+            return FindingState.STILL_HELD if self._done else FindingState.BEGUN
+        return FindingState.DONE if self.fix.edits else FindingState.BEGUN  # a peak leaves nothing to release
 
     @property
     def fix(self) -> Fix:
-        fixes = self.finding.fixes
-        return next((fix for fix in fixes if fix.title == self.chosen), fixes[0] if fixes else Fix(""))
+        return self.finding.fix_titled(self.chosen)
 
     @property
     def variable(self) -> str | None:
@@ -62,26 +85,58 @@ class OpenFinding:
     @property
     def has_steps_left(self) -> bool:
         fix = self.fix
-        steps: list[str | int] = [*["release"] * bool(fix.release), *["run"] * bool(fix.run), *fix.rerun]
-        return not self._done.issuperset(steps)
+        if fix.release and "release" not in self._done:
+            return True
+        if fix.run and "run" not in self._done:
+            return True
+        return not self._done.issuperset(fix.rerun)
+
+    @property
+    def has_done_all_steps(self) -> bool:
+        return self.is_under_way and not self.has_steps_left
 
     def choose(self, title: str) -> None:
         if title != self.fix.title:
             self._done.clear()
-        self.chosen = title
+        self.chosen, self.is_dismissed = title, False
 
     def followed(self, variables: Container[str]) -> Followed:
-        finding = self.finding
-        if any(name not in variables for fix in finding.fixes for name in fix.release):  # `del` would fail on those
-            left = (tuple(name for name in fix.release if name in variables) or fix.release for fix in finding.fixes)
-            finding = replace(
-                finding, fixes=tuple(replace(it, release=names) for it, names in zip(finding.fixes, left, strict=True))
-            )
-        # That a rerun loses nothing was shown for the notebook as it was then. What stands can be scanned again.
-        if not self.is_fresh and (self.is_under_way or not (self.is_current and finding.standing)):
-            finding = replace(finding, fixes=tuple(replace(fix, is_lossless=False) for fix in finding.fixes))
-        cells = tuple(Cell(count, id=it.cell_id, source=it.text) for count, it in (self.cells | self._latest).items())
-        return Followed(finding, cells, self.is_current, self.is_dismissed, self.chosen, frozenset(self._done))
+        fixes = [_releasing_only(fix, variables) for fix in self.finding.fixes]
+        # That a rerun loses nothing was shown for the notebook as it was then. Held memory can be scanned again.
+        can_check_again = self.is_current and self.finding.standing and not self.is_under_way
+        if not (self.is_fresh or can_check_again):
+            fixes = [replace(fix, is_lossless=False) for fix in fixes]
+        cells = self.cells | self._latest
+        return Followed(
+            replace(self.finding, fixes=tuple(fixes)),
+            cells=tuple(Cell(count, id=code.cell_id, source=code.text) for count, code in cells.items()),
+            state=self.state,
+            is_current=self.is_current,
+            chosen=self.chosen,
+            done=frozenset(self._done),
+            freed_bytes=self._freed_bytes,
+        )
+
+    def whole_cell(self, code: Code) -> Code | None:
+        """The user may have split the cell. Its last part stands for all of it, and an earlier part gives None."""
+        at = self.finding.location
+        if self.last is None or at is None or not self.finding.standing or self.finding.cause:
+            return code
+        if at.execution_count != self.last.execution_count:
+            return code
+        versions = [self.last.text, *self._edited_sources(self.last.execution_count)]
+        joined = f"{self._first_part}\n{code.text}"
+        if self._first_part and any(code_lines(joined) == code_lines(version) for version in versions):
+            return replace(code, text=joined, cell_id=self.last.cell_id)
+        # Without the finding's line it cannot show a fix. With that line, the user may just have deleted the rest.
+        before_line = "\n".join(self.last.text.splitlines()[: at.line - 1])
+        if is_first_part(joined, before_line) or is_first_part(code.text, before_line):
+            return None
+        return code
+
+    def note_first_part(self, code: Code) -> None:
+        joined = f"{self._first_part}\n{code.text}"
+        self._first_part = joined if self.last and is_first_part(joined, self.last.text) else code.text
 
     def is_decided_by(self, code: Code) -> bool:
         if not code_lines(code.text) or (self.last is None and not self.finding.location):
@@ -96,43 +151,64 @@ class OpenFinding:
         """Whether a fix's edit has run, and this code is the deciding cell as that fix has left it."""
         if self.change != Change.OFFERED or self.last is None:
             return False
-        edits = (edit for fix in self.finding.fixes for edit in fix.edits)
-        sources = [edit.source for edit in edits if edit.execution_count == self.last.execution_count]
-        return any(contains(code.text, it) for it in (self.last.text, *sources))
+        versions = (self.last.text, *self._edited_sources(self.last.execution_count))
+        return any(contains(code.text, version) for version in versions)
 
     def resembles(self, code: Code) -> bool:
         """Whether the code can be taken for a try at mending it."""
         return any(self._runs_in(code)) or (self.last is not None and is_alike(self.last.text, code.text))
 
-    def note_run(self, code: Code, has_ended: bool, variables: Container[str]) -> None:
-        """`has_ended` says that no error stopped the cell."""
-        runs, fix = dict(self._runs_in(code)), self.fix
+    def note_run(self, code: Code, report: Report, variables: Container[str]) -> None:
+        self._first_part = ""
+        runs = dict(self._runs_in(code))
         self._latest.update(dict.fromkeys(runs, code))
         if not runs and self.is_decided_by(code):
-            self.change = max(self.change, change_between(self.last.text, code.text) if self.last else Change.CODE)
-        if any(runs.values()):
-            self.change, self.is_dismissed = max(self.change, *runs.values()), False
-        if not has_ended:
-            return
-        if fix.release and not any(name in variables for name in fix.release):
-            self._done.add("release")
-        if wanted := code_lines(fix.run or ""):
-            self._lines_run.update(set(wanted).intersection(code_lines(code.text)))
-            self._done.update(["run"] * self._lines_run.issuperset(wanted))
-        edited = {edit.execution_count for edit in fix.edits}
-        self._done.update(count for count in fix.rerun if count in runs and (runs[count] or count not in edited))
+            self.note_change(change_between(self.last.text, code.text) if self.last else Change.CODE)
+        for count, change in runs.items():
+            if change:
+                is_tried = change == Change.OFFERED or may_be_a_try(self.cells[count].text, code.text, self.finding)
+                self.note_change(change, is_tried=is_tried)
+                self.is_dismissed = False
+        if report.cell.status == "ok":
+            self._note_steps(code, runs, variables, report.memory.get(self.finding.device, Usage()))
+
+    def note_change(self, change: Change, *, is_tried: bool = True) -> None:
+        self.change = max(self.change, change)
+        self.is_tried = self.is_tried or is_tried
 
     def wait_for_release(self) -> None:
         """The cells have run again too early, and must do so once more."""
         self._done.difference_update(self.fix.rerun)
 
+    def _note_steps(self, code: Code, runs: dict[int, Change], variables: Container[str], usage: Usage) -> None:
+        fix, progress = self.fix, (len(self._done), len(self._lines_run))
+        if fix.release and not any(name in variables for name in fix.release):
+            self._done.add("release")
+        if wanted := code_lines(fix.run or ""):
+            self._lines_run.update(set(wanted).intersection(code_lines(code.text)))
+            if self._lines_run.issuperset(wanted):
+                self._done.add("run")
+        if progress != (len(self._done), len(self._lines_run)):
+            self._freed_bytes += max(0, -(usage.change or 0))
+        edited = {edit.execution_count for edit in fix.edits}
+        self._done.update(count for count in fix.rerun if count in runs and (runs[count] or count not in edited))
+
+    def _edited_sources(self, count: int | None) -> list[str]:
+        """That cell, as each of the fixes would have it."""
+        return [edit.source for fix in self.finding.fixes for edit in fix.edits if edit.execution_count == count]
+
     def _runs_in(self, code: Code) -> Iterator[tuple[int, Change]]:
         """The cells that this code runs again. One from `%gpumem fix` may stand for several."""
         for count, old in self.cells.items():
-            edits = (edit for fix in self.finding.fixes for edit in fix.edits if edit.execution_count == count)
-            if any(contains(code.text, edit.source) for edit in edits):
+            if any(contains(code.text, source) for source in self._edited_sources(count)):
                 yield count, Change.OFFERED
             elif is_run_of(old, code):
                 yield count, change_between(old.text, code.text)
             elif self.chosen is not None and contains(code.text, old.text):
                 yield count, Change.NONE
+
+
+def _releasing_only(fix: Fix, variables: Container[str]) -> Fix:
+    """`del` would fail on a name that has gone. If all have, the step is done, and shows as it was."""
+    left = tuple(name for name in fix.release if name in variables)
+    return replace(fix, release=left or fix.release)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+import keyword
 import re
+from collections import Counter
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from enum import IntEnum
@@ -11,9 +13,16 @@ from functools import lru_cache
 
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.model.evidence import Code
+from jupyter_gpumem.model.report import Finding
 
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|#.*|\w+|\S""")
 _NUMBER = re.compile(r"\b\d\w*( \. \d\w*)?")
+_NAME = re.compile(r"[^\W\d]\w*")
+_ONLY_SHOWS = re.compile(r"\s*((print|display|(logging|logger|tqdm) \. \w+) \(|(import|from|assert) )")
+_ABOUT_MEMORY = re.compile(
+    r"grad|\b(del|None|collect|empty_cache|inference_mode|eval|detach_?|item|cpu|numpy|clone|copy|clear\w*|close|clf"
+    r"|remove|backward|half|autocast)\b"
+)
 _SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _ALIKE = 0.6
@@ -49,6 +58,22 @@ def change_between(old: str, new: str) -> Change:
         return Change.NONE
     first, second = ([_NUMBER.sub("0", line) for line in code_lines(it)] for it in (old, new))
     return Change.NUMBERS if first == second else Change.CODE
+
+
+def is_first_part(part: str, whole: str) -> bool:
+    """Whether `whole` starts with all of that code."""
+    lines = code_lines(part)
+    return bool(lines) and lines == code_lines(whole)[: len(lines)]
+
+
+def may_be_a_try(old: str, new: str, finding: Finding) -> bool:
+    """Whether a change can have been meant to mend the finding. A new `print`, or a line about other things, cannot."""
+    old_lines, new_lines = (Counter(code_lines(text)) for text in (old, new))
+    changed = [line for line in (old_lines - new_lines) + (new_lines - old_lines) if not _ONLY_SHOWS.match(line)]
+    if finding.cause or finding.location is None:  # any setting can decide how much a cell needs
+        return bool(changed)
+    about = set(_NAME.findall(f"{finding.holder or ''} {finding.location.text or ''}")) - set(keyword.kwlist)
+    return any(_ABOUT_MEMORY.search(line) or not about.isdisjoint(line.split()) for line in changed)
 
 
 def is_run_of(old: Code, new: Code) -> bool:

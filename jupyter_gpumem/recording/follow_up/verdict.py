@@ -38,8 +38,9 @@ def verdict(
     old = entry.finding
     usage = report.memory.get(old.device, Usage())
     if again is not None:
-        is_seen = not report.truncated or not again.standing or _is_held(again, snapshot)
-        return _still_there(entry, again, report, snapshot) if entry.change >= Change.CODE and is_seen else None
+        is_seen = not report.truncated or not again.standing or is_held(again, snapshot)
+        is_tried = entry.change >= Change.CODE and entry.is_tried
+        return _still_there(entry, again, report, snapshot) if is_tried and is_seen else None
     if report.cell.status != "ok" or not report.is_scanned:
         return None
     if report.truncated and old.cause in (None, "leak"):  # for another cause, that the cell ends is the evidence
@@ -68,10 +69,10 @@ def verdict(
         return Verdict(True, outcome)
     # A scan can miss a peak, but the counters show that it is as high as before.
     is_as_high = outcome.measure == "peak" and after >= 0.9 * before > 0
-    return Verdict(False, outcome) if is_as_high else None
+    return Verdict(False, outcome) if is_as_high and entry.is_tried else None
 
 
-def _is_held(finding: Finding, snapshot: Snapshot) -> bool:
+def is_held(finding: Finding, snapshot: Snapshot) -> bool:
     return 2 * (held_bytes(finding, snapshot) or 0) >= (finding.bytes or 1)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -22,9 +21,7 @@ from jupyter_gpumem.probes.stored_errors import drop_tracebacks
 from jupyter_gpumem.probes.user_code import user_modules
 from jupyter_gpumem.shell.command import Command, Context, check_options, unknown
 from jupyter_gpumem.shell.output.show import show_lines
-
-# The quotes of `log['scores']` are gone by the time that the words of the command arrive here.
-_STEP = re.compile(r"\.(\w+)|\[(.*?)](?=[.[]|$)")
+from jupyter_gpumem.shell.typed_paths import keys_typed_as, split_path
 
 
 class _Hop(NamedTuple):
@@ -101,29 +98,27 @@ def _setter(owner: Any, step: Step) -> Setter:
 
 def _find(namespace: dict[str, Any], path: str) -> list[_Hop]:
     """The way to the value of a path such as `meter.total` or `log['scores']`."""
-    name = re.split(r"[.[]", path)[0]
+    name, steps = split_path(path)
     if name not in namespace and name not in user_modules():
         raise UsageError(
             f"%gpumem detach: {unknown('variable', name, [name for name in namespace if name[:1] != '_'])}"
         )
-    rest = path.removeprefix(name)
-    if _STEP.sub("", rest):
+    if steps is None:
         raise UsageError(f"%gpumem detach cannot read {path!r}. It takes a name, with attributes and constant keys.")
     hops = [_Hop(namespace, Step(False, name), namespace[name] if name in namespace else sys.modules[name])]
-    for attribute, key in _STEP.findall(rest):
-        owner = hops[-1].value
-        if not attribute:
+    for step in steps:
+        owner, key = hops[-1].value, str(step.key)
+        if not step.is_attribute:
             hops.append(_item(owner, key, path))
-        elif hasattr(owner, attribute):
-            hops.append(_Hop(owner, Step(True, attribute), getattr(owner, attribute)))
+        elif hasattr(owner, key):
+            hops.append(_Hop(owner, step, getattr(owner, key)))
         else:
-            raise UsageError(f"%gpumem detach: there is no attribute {attribute!r} in {path!r}.")
+            raise UsageError(f"%gpumem detach: there is no attribute {key!r} in {path!r}.")
     return hops
 
 
 def _item(owner: Any, text: str, path: str) -> _Hop:
-    keys: list[str | int] = [text, int(text)] if re.fullmatch(r"-?\d+", text) else [text]
-    for key in keys:
+    for key in keys_typed_as(text):
         if isinstance(owner, Mapping) and key not in owner:  # or a defaultdict would gain it
             continue
         with suppress(LookupError, TypeError):

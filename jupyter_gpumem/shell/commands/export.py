@@ -8,6 +8,8 @@ from pathlib import Path
 
 from IPython.core.error import UsageError
 
+from jupyter_gpumem.advisor.source.own_commands import is_own_command
+from jupyter_gpumem.model.findings import new_findings
 from jupyter_gpumem.model.masking import escaped
 from jupyter_gpumem.recording.lines.spots import Spots
 from jupyter_gpumem.recording.lines.viewer import viewer_file
@@ -35,7 +37,10 @@ def _export_page(context: Context, name: str, words: list[str]) -> None:
     if "--source" in words and "--no-source" in words:
         raise UsageError("%gpumem export takes --source or --no-source, not both.")
     source: Source = "whole" if "--source" in words else "none" if "--no-source" in words else "findings"
-    reports = list(context.recorder.reports)
+    # A command such as `%gpumem` scans more deeply than a cell does, so a finding can first arise in one.
+    recorded = context.recorder.reports
+    with_news = zip(recorded, new_findings(recorded), strict=True)
+    reports = [report for report, news in with_news if news or not is_own_command(report.cell.source)]
     _write(name, lambda: history_page(reports, source), force="--force" in words)
     print(f"Wrote {len(reports)} cell{'' if len(reports) == 1 else 's'} to {escaped(name)}")
 

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from IPython.core.error import UsageError
 
-from jupyter_gpumem.model.findings import how_it_ended, name_of
+from jupyter_gpumem.model.findings import name_of
 from jupyter_gpumem.model.masking import short_path
-from jupyter_gpumem.model.report import Finding, Fix
+from jupyter_gpumem.model.report import Finding, FindingState, Fix
 from jupyter_gpumem.model.sharing import shared_finding
 from jupyter_gpumem.render import html, text
+from jupyter_gpumem.render.outcomes import NO_LONGER_SEEN, OLD_CODE_IS_LEFT
 from jupyter_gpumem.render.post_mortem.answer import needs_new_cell
 from jupyter_gpumem.render.wording import RELOAD_FILE, commands_of, is_masked, listed
 from jupyter_gpumem.shell.command import Command, Context, whole_number
@@ -19,6 +20,12 @@ from jupyter_gpumem.shell.output.show import show, show_code, show_lines
 from jupyter_gpumem.shell.recheck import checked_again
 
 _OUR_MAGIC = re.compile(r"\A\s*%%gpumem.*\n")
+
+_ENDINGS = {
+    FindingState.RELEASED: OLD_CODE_IS_LEFT,
+    FindingState.DONE: OLD_CODE_IS_LEFT,
+    FindingState.UNSEEN: NO_LONGER_SEEN,
+}
 
 
 def run(context: Context, arguments: list[str]) -> None:
@@ -36,7 +43,7 @@ def run(context: Context, arguments: list[str]) -> None:
         listing = ", ".join(sorted(f"{it.finding.number} ({it.finding.rule})" for it in followed))
         raise UsageError(f"%gpumem fix: there is no finding {number}. Choose from {listing}.")
     if (checked := checked_again(context, chosen)) is None:
-        show_lines(f"Finding {chosen.finding.number} no longer stands, so there is nothing to fix.")
+        show_lines(f"Finding {chosen.finding.number} has ended, so there is nothing to fix.")
         return
     finding = checked.finding
     fix = finding.fixes[0] if finding.fixes else Fix("")
@@ -56,7 +63,7 @@ def run(context: Context, arguments: list[str]) -> None:
     if fix.diff and (source is None or has_steps_in_cell):
         diff = re.sub(r"(?m)^(---|\+\+\+) (.+)", lambda it: f"{it[1]} {short_path(it[2])}", fix.diff)
         show_code(diff, "The whole diff:")
-    if ending := how_it_ended(checked, context.recorder.live()):
+    if ending := _ENDINGS.get(context.open_findings.state_of(name_of(finding))):
         lead = f"{ending} {lead}"
     show(text.findings_text([shown], lead), html.findings_html([shown], lead))
 

@@ -74,8 +74,7 @@ def free(context: Context, drops_all: bool = False) -> list[str]:
     if drops_all:
         gone = [*(model.named for model in snapshot.sole_models), *gone]
     before = recorder.devices.read()
-    ipython_compat.drop_outputs_and_errors(shell)
-    places = ipython_compat.keep_as_outputs(shell, models)
+    places = ipython_compat.drop_outputs_but(shell, models)
     gc.collect()  # an exception and its frames refer to each other
     recorder.devices.empty_caches()
     lines = _figures(recorder, before) or ["Nothing came back. `%gpumem` shows what holds the memory."]

@@ -26,6 +26,7 @@ from jupyter_gpumem.render.wording import Table, gaps, unexplained_lines
 from jupyter_gpumem.shell.command import Command, Context, unknown
 from jupyter_gpumem.shell.ipython_compat import cached_output, is_output_name
 from jupyter_gpumem.shell.output.show import show_parts
+from jupyter_gpumem.shell.typed_paths import exists, split_path
 
 _MOST_TRACED = 8
 _MOST_ROWS = 40
@@ -163,14 +164,17 @@ def _of_other_name(name: str, report: Report, snapshot: Snapshot, workspace: Wor
         return _of_variable([name], own, snapshot, workspace)
     if name in namespace:
         return [_without_holding(name, namespace[name], snapshot)]
-    if inner := next(
-        (holding for holding in snapshot.holdings[::-1] if is_within(_unquoted(name), _unquoted(holding.path))), None
-    ):
-        own = {at for at, it in enumerate(snapshot.holdings) if it is inner}
-        return [
-            f"`{name}` is counted as part of `{inner.path}`.",
-            *_of_variable([inner.path], own, snapshot, workspace),
-        ]
+    is_there = exists(namespace, name)
+    if is_there is False:
+        raise UsageError(f"%gpumem why: `{split_path(name)[0]}` exists, but there is no `{name}` in it.")
+    for index, outer in reversed(list(enumerate(snapshot.holdings))):
+        if is_within(_unquoted(name), _unquoted(outer.path)):
+            lead = f"`{name}` is counted as part of `{outer.path}`."
+            if is_there is None:
+                lead = f"The scan has nothing under the name `{name}`, so this is about all of `{outer.path}`."
+            return [lead, *_of_variable([outer.path], {index}, snapshot, workspace)]
+    if split_path(name)[0] in namespace:
+        return [f"The scan has nothing large under the name `{name}`."]
     # It went before any scan had seen it, so only the source can tell.
     for finding in report.findings:
         if finding.holder and name in finding.deleted:

@@ -1,69 +1,61 @@
-import type { Cell } from "@jupyterlab/cells";
-import { NotebookActions, type NotebookPanel } from "@jupyterlab/notebook";
+import { type Cell, CodeCell } from "@jupyterlab/cells";
+import type { NotebookPanel } from "@jupyterlab/notebook";
 
-import { type Editor, isSameSource } from "../host";
+import type { Editor } from "../host";
 import type { Edit, Place } from "../protocol";
-import { findCell, sourceOf } from "./find";
+import { difference, isSameCode, withEdit } from "../source";
+import { findParts, sourceOf } from "./find";
 import { canRetry, isRetrying, runRetry } from "./retry";
 
-/** Edits, runs and reveals the cells of one notebook. */
-export function notebookEditor(panel: NotebookPanel, bringForward: (id: string) => void): Editor {
-  const reveal = async (place: Place) => {
-    const cell = findCell(panel, place);
-    if (!cell) {
-      return gone(place);
-    }
-    bringForward(panel.id);
-    await select(panel, cell, place.line);
-    return null;
+/** Edits, runs and reveals the cells of one notebook. `known` are the edits by which it can recognize a cell. */
+export function notebookEditor(panel: NotebookPanel, bringForward: (id: string) => void, known: Edit[] = []): Editor {
+  const partsOf = (place: Place) => {
+    const edits = known.filter((edit) => edit.place.count === place.count);
+    const versions = edits.flatMap((edit) => [edit.source, edit.place.source ?? edit.source]);
+    return findParts(panel, place, versions);
   };
   return {
-    reveal,
+    knowing: (edits) => notebookEditor(panel, bringForward, edits),
 
-    sourceOf(place) {
-      const cell = findCell(panel, place);
-      return cell ? sourceOf(cell) : null;
+    partsOf: (place) => partsOf(place).map(sourceOf),
+
+    async reveal(place) {
+      const [cell, line] = lineIn(partsOf(place), place);
+      if (cell) {
+        bringForward(panel.id);
+        await select(panel, cell, line);
+      }
     },
 
-    apply(edits) {
-      const changes: [Cell, Edit][] = [];
+    apply(edits, { takesFocus }) {
+      const changes = new Map<Cell, string>();
       for (const edit of edits) {
-        const cell = findCell(panel, edit.place);
-        if (!cell) {
-          return gone(edit.place);
+        const refusal = planEdit(partsOf(edit.place), edit, changes);
+        if (refusal) {
+          return refusal;
         }
-        if (isSameSource(sourceOf(cell), edit.source)) {
-          continue;
-        }
-        if (isReadOnly(cell)) {
-          return `Not applied: cell [${edit.place.count}] is read-only.`;
-        }
-        if (!isSameSource(sourceOf(cell), edit.place.source)) {
-          return `Not applied: cell [${edit.place.count}] has changed since it ran. Run it again for a fresh fix.`;
-        }
-        changes.push([cell, edit]);
       }
-      for (const [cell, edit] of changes) {
-        replaceSource(cell, edit.source);
-      }
-      if (changes[0]) {
-        bringForward(panel.id);
-        void select(panel, changes[0][0], null);
+      changes.forEach((source, cell) => replaceSource(cell, source));
+      const [first] = changes.keys();
+      if (first && !isUserTyping()) {
+        if (takesFocus) {
+          bringForward(panel.id);
+          void select(panel, first, null);
+        } else {
+          void panel.content.scrollToCell(first);
+        }
       }
       return null;
     },
 
     async runCell(place) {
-      const cell = findCell(panel, place);
-      if (!cell) {
-        return gone(place);
+      const parts = partsOf(place);
+      for (const cell of parts) {
+        if (!(await runInPlace(panel, cell as CodeCell))) {
+          return `Cell [${place.count}] did not run to its end. Its output says why.`;
+        }
       }
-      await reveal({ ...place, line: null });
-      // With no wait between choosing the cell and running it, a click elsewhere cannot run another.
-      panel.content.deselectAll();
-      panel.content.activeCellIndex = panel.content.widgets.indexOf(cell);
-      const hasEnded = await NotebookActions.run(panel.content, panel.sessionContext).catch(() => false);
-      return hasEnded ? null : `Cell [${place.count}] did not run to its end. Its output says why.`;
+      return parts.length > 0 ? null : gone(place);
     },
 
     async runCode(code) {
@@ -94,6 +86,42 @@ function gone({ count }: Place): string {
   return `Cell [${count ?? " "}] is no longer in this notebook.`;
 }
 
+/** Adds the new text of each part to `changes`. Gives null, or the reason why the edit cannot be made. */
+function planEdit(parts: Cell[], edit: Edit, changes: Map<Cell, string>): string | null {
+  const sources = parts.map(sourceOf);
+  if (parts.length === 0) {
+    return gone(edit.place);
+  }
+  if (isSameCode(sources.join("\n"), edit.source)) {
+    return null;
+  }
+  const edited = withEdit(sources, edit);
+  if (!edited) {
+    return `Not applied: cell [${edit.place.count}] has changed since it ran.`;
+  }
+  for (const [at, cell] of parts.entries()) {
+    const source = edited[at] ?? sourceOf(cell);
+    if (source !== sourceOf(cell)) {
+      if (isReadOnly(cell)) {
+        return `Not applied: cell [${edit.place.count}] is read-only.`;
+      }
+      changes.set(cell, source);
+    }
+  }
+  return null;
+}
+
+/** JupyterLab's own commands select the cell and leave edit mode, which makes shortcuts of what the user is typing. */
+async function runInPlace(panel: NotebookPanel, cell: CodeCell): Promise<boolean> {
+  const { recordTiming } = panel.content.notebookConfig;
+  const reply = await CodeCell.execute(cell, panel.sessionContext, { recordTiming }).catch(() => undefined);
+  return reply ? reply.content.status === "ok" : !sourceOf(cell).trim();
+}
+
+function isUserTyping(): boolean {
+  return document.activeElement?.closest("input, textarea, [contenteditable=true]") != null;
+}
+
 export function isReadOnly(cell: Cell): boolean {
   return cell.readOnly || cell.model.getMetadata("editable") === false;
 }
@@ -101,21 +129,24 @@ export function isReadOnly(cell: Cell): boolean {
 /** As one step of undo. It replaces only the lines that differ, so that a cursor on another line stays there. */
 export function replaceSource(cell: Cell, source: string): void {
   const model = cell.model.sharedModel;
-  const [old, edited] = [sourceOf(cell).split(/^/m), source.split(/^/m)];
-  let [start, end] = [0, sourceOf(cell).length];
-  while (old.length > 0 && old[0] === edited[0]) {
-    start += old.shift()?.length ?? 0;
-    edited.shift();
-  }
-  while (old.length > 0 && old.at(-1) === edited.at(-1)) {
-    end -= old.pop()?.length ?? 0;
-    edited.pop();
-  }
+  const { added, before, after } = difference(sourceOf(cell), source);
   // Yjs merges changes that are close in time into one undo step.
   const { undoManager } = model as { undoManager?: { stopCapturing(): void } | null };
   undoManager?.stopCapturing();
-  model.updateSource(start, end, edited.join(""));
+  model.updateSource(before, sourceOf(cell).length - after, added);
   undoManager?.stopCapturing();
+}
+
+/** The line goes by its text, since the user may have added others above it, or split the cell. */
+function lineIn(parts: Cell[], { line, source }: Place): [Cell | undefined, number | null] {
+  const text = line === null ? undefined : source?.split("\n")[line - 1];
+  for (const cell of parts) {
+    const lines = sourceOf(cell).split("\n");
+    if (line !== null && text !== undefined && lines.includes(text)) {
+      return [cell, lines[line - 1] === text ? line : lines.indexOf(text) + 1];
+    }
+  }
+  return [parts[0], line];
 }
 
 async function select(panel: NotebookPanel, cell: Cell, line: number | null): Promise<void> {
@@ -125,6 +156,9 @@ async function select(panel: NotebookPanel, cell: Cell, line: number | null): Pr
   cell.inputHidden = false;
   await notebook.scrollToCell(cell);
   await cell.ready;
+  if (notebook.activeCell !== cell) {
+    return; // the user has clicked elsewhere meanwhile
+  }
   notebook.mode = "edit";
   const { editor } = cell;
   if (editor && line !== null) {

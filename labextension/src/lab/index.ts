@@ -4,7 +4,7 @@ import { INotebookTracker, type NotebookPanel } from "@jupyterlab/notebook";
 import { LabIcon, ToolbarButton } from "@jupyterlab/ui-components";
 import { Widget } from "@lumino/widgets";
 
-import { type Host, page } from "../host";
+import { type FollowedWidget, type Host, page } from "../host";
 import { draw } from "../view/panel";
 import { notebookEditor } from "./cells";
 import { Link, type Listener } from "./link";
@@ -24,6 +24,7 @@ const icon = new LabIcon({
 class Sidebar extends Widget implements Listener {
   private readonly links = new Map<NotebookPanel, Link>();
   private readonly buttons = new Map<NotebookPanel, Widget>();
+  private readonly widgets = new Set<() => void>();
 
   constructor(
     private readonly app: JupyterFrontEnd,
@@ -39,31 +40,34 @@ class Sidebar extends Widget implements Listener {
     notebooks.forEach((panel) => this.follow(panel));
     notebooks.widgetAdded.connect((_, panel) => this.follow(panel));
     notebooks.currentChanged.connect(() => this.changed());
+    app.serviceManager.sessions.runningChanged.connect(() => this.changed());
     addEventListener("pagehide", () => this.links.forEach((link) => link.withdraw()));
     // Badges need the style sheet too, and the sidebar may never have been drawn.
     document.head.appendChild(document.createElement("style")).textContent = PANEL_STYLE;
   }
 
-  /** For the notebook that contains `element`, or else the active one. A widget may not be in the page yet. */
-  hostAround(element: HTMLElement, changed: () => void, signal: AbortSignal): Host {
-    const panel = () => this.notebooks.find((one) => one.node.contains(element)) ?? this.notebooks.currentWidget;
-    const host = () => this.hostOf(panel());
-    const models = [...this.links.keys()].map((one) => one.context.model);
-    models.forEach((model) => model.contentChanged.connect(changed));
-    signal.addEventListener("abort", () => models.forEach((model) => model.contentChanged.disconnect(changed)));
-    return {
-      get editor() {
-        return host().editor;
-      },
-      get ask() {
-        return host().ask;
-      },
+  /** Several notebooks can share a kernel, and an output can be shown outside its notebook. */
+  followWidget({ instance, element, changed }: FollowedWidget, signal: AbortSignal): () => Host | undefined {
+    this.widgets.add(changed);
+    signal.addEventListener("abort", () => this.widgets.delete(changed));
+    let wasLinked = false;
+    return () => {
+      const panels = [...this.links].filter(([, link]) => link.instance === instance).map(([panel]) => panel);
+      const panel = panels.find((one) => one.node.contains(element)) ?? panels[0];
+      wasLinked ||= panel !== undefined;
+      if (panel) {
+        return this.hostOf(panel);
+      }
+      return wasLinked ? { hasEnded: true } : undefined;
     };
   }
 
   private hostOf(panel: NotebookPanel | null): Host {
     const link = panel && this.links.get(panel);
-    return { editor: link?.editor, ask: link?.ask };
+    const sessions = [...this.app.serviceManager.sessions.running()];
+    const kernels = sessions.map(({ kernel, path }) => `${kernel?.id} ${path}`);
+    const instances = [...this.links.values()].map(({ instance }) => instance); // a restart keeps the kernel's id
+    return { editor: link?.editor, ask: link?.ask, kernels: [...kernels, ...instances].join() };
   }
 
   isOpen(): boolean {
@@ -86,6 +90,7 @@ class Sidebar extends Widget implements Listener {
   }
 
   protected onUpdateRequest(): void {
+    this.widgets.forEach((redraw) => redraw());
     if (this.isVisible) {
       const current = this.notebooks.currentWidget;
       const shown = (current && this.links.get(current)?.shown) ?? {
@@ -160,7 +165,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
     // Notebook 7 does not restore its side panels.
     addEventListener("pagehide", () => sessionStorage.setItem(SIDEBAR, String(sidebar.isOpen())));
     void app.restored.then(() => sessionStorage.getItem(SIDEBAR) === "true" && sidebar.open());
-    page.jupyterGpumemHost = (...given) => sidebar.hostAround(...given);
+    page.jupyterGpumemHost = (...given) => sidebar.followWidget(...given);
   },
 };
 

@@ -3,8 +3,8 @@
 import { Notification } from "@jupyterlab/apputils";
 import type { NotebookPanel } from "@jupyterlab/notebook";
 
-import { isSameSource } from "../host";
 import type { Edit, KeptEdits } from "../protocol";
+import { isSameSource } from "../source";
 import { copyText } from "../view/clipboard";
 import { isReadOnly, replaceSource } from "./cells";
 import { executionCount, findCell, sourceOf } from "./find";

@@ -35,6 +35,8 @@ interface Death {
 
 export class Link {
   warnings = 0;
+  /** Of the extension in the kernel. Null until that has spoken, and once it has gone. */
+  instance: string | null = null;
   private readonly requests = new Requests((request) => {
     // A JSON object of plain strings is Python too.
     void this.evaluate(`get_ipython().meta['${ASK_KEY}'](${JSON.stringify(request)})`).then((answer) => {
@@ -73,7 +75,7 @@ export class Link {
   }
 
   get shown(): Shown {
-    const common = { notice: this.notice(), title: this.panel.title.label };
+    const common = { notice: this.notice(), title: this.panel.title.label, identity: this.idAt(this.kernel) };
     if (this.death && !this.frame.now) {
       return { ...common, ...this.death.frame, stale: true };
     }
@@ -147,7 +149,7 @@ export class Link {
     if (message.header.msg_type !== "comm_msg" || content.comm_id !== COMM_ID || !content.data) {
       return;
     }
-    const { answer, kept, badges, warnings, retry, open, paused, unloaded, ...frame } = content.data;
+    const { instance, answer, kept, badges, warnings, retry, open, paused, unloaded, ...frame } = content.data;
     if (answer) {
       this.requests.receive(answer);
       return;
@@ -161,6 +163,7 @@ export class Link {
       return;
     }
     this.frame = { ...(paused ? {} : this.frame), ...frame };
+    this.instance = instance ?? this.instance;
     this.warnings = warnings ?? this.warnings;
     if (badges) {
       this.badges.add(badges);
@@ -215,7 +218,7 @@ export class Link {
 
   private forget(state: Link["state"] = "unknown"): void {
     this.frame = {};
-    this.death = this.beforeRestart = this.loadError = null;
+    this.death = this.beforeRestart = this.loadError = this.instance = null;
     this.warnings = 0;
     this.requests.giveUp();
     this.badges.clear();

@@ -3,8 +3,8 @@ import type { CodeCell } from "@jupyterlab/cells";
 import type { NotebookPanel } from "@jupyterlab/notebook";
 import type { KernelMessage } from "@jupyterlab/services";
 
-import { isSameSource } from "../host";
 import type { Place, Retry } from "../protocol";
+import { isSameSource } from "../source";
 import { executionCount, findCell, sourceOf } from "./find";
 
 /** The class of the empty element that jupyter_gpumem/render/html.py leaves for the button. */

@@ -1,7 +1,8 @@
 import { createContext } from "preact";
-import { useContext, useState } from "preact/hooks";
+import { useContext, useEffect, useRef, useState } from "preact/hooks";
 
 import type { Host } from "../host";
+import type { Place } from "../protocol";
 import type { Said } from "./text";
 
 /** `running` says that a cell keeps the kernel from answering. */
@@ -15,10 +16,18 @@ export function failure(text: string | null): Said | null {
   return text === null ? null : { done: false, lines: [text] };
 }
 
-/** For a button that needs the kernel: what came of its last click, and a way to start its work, once at a time. */
-export function useAction(): [Said | null, (work: () => Promise<Said | null>) => void, () => void] {
+/**
+ * For a button that needs the kernel: what came of its last click, and a way to start its work, once at a time.
+ * A refusal is forgotten when the `circumstances` change.
+ */
+export function useAction(circumstances = ""): [Said | null, (work: () => Promise<Said | null>) => void, () => void] {
   const { running } = useContext(HostContext);
   const [said, setSaid] = useState<Said | "working" | "must-wait" | null>(null);
+  const refusedIn = useRef<string | null>(null);
+  const isRefusal = typeof said === "object" && said?.done === false;
+  refusedIn.current = isRefusal ? (refusedIn.current ?? circumstances) : null;
+  const isOutdated = isRefusal && refusedIn.current !== circumstances;
+  useEffect(() => void (isOutdated && setSaid(null)), [isOutdated]);
   const start = (work: () => Promise<Said | null>) => {
     if (said !== "working") {
       setSaid(running ? "must-wait" : "working");
@@ -33,4 +42,16 @@ export function useAction(): [Said | null, (work: () => Promise<Said | null>) =>
     return [running ? failure(wait) : null, start, clear];
   }
   return [said === "working" ? { lines: ["Waiting for the kernel…"] } : said, start, clear];
+}
+
+/** A way to go to a cell, if the host has one, and word that the last one is missing, for as long as it is. */
+export function useReveal(): [Said | null, ((place: Place) => void) | undefined] {
+  const { editor } = useHost();
+  const [wanted, setWanted] = useState<Place | null>(null);
+  const isMissing = wanted !== null && editor?.partsOf(wanted).length === 0;
+  const reveal = (place: Place) => {
+    setWanted(place);
+    void editor?.reveal(place);
+  };
+  return [isMissing ? failure(`Cell [${wanted.count ?? " "}] is no longer in this notebook.`) : null, editor && reveal];
 }

@@ -25,7 +25,10 @@ export function DeathView({ crash, earlier }: { crash?: Crash | null; earlier?: 
     earlier?.forget();
     void ask?.("forget-crash");
   };
-  const findings = crash?.findings.length ? crash.findings : (earlier?.details?.findings.slice(0, 1) ?? []);
+  // The journal has only masked code. What the page saw of the same finding has the true code, to copy.
+  const [recorded] = crash?.findings ?? [];
+  const seen = earlier?.details?.findings.find((finding) => !recorded || finding.rule === recorded.rule);
+  const finding = seen ?? recorded;
   return (
     <section class="gpumem-notice gpumem-death" aria-label="The kernel that died">
       <div class="gpumem-row gpumem-rule">
@@ -39,10 +42,8 @@ export function DeathView({ crash, earlier }: { crash?: Crash | null; earlier?: 
           <Sentence text={line} />
         </p>
       ))}
-      <HostContext.Provider value={{ host: {}, running: false }}>
-        {findings.map((finding) => (
-          <FindingView key={finding.id} finding={finding} />
-        ))}
+      <HostContext.Provider value={{ host: { hasEnded: true }, running: false }}>
+        {finding && <FindingView key={finding.id} finding={finding} />}
         {earlier?.now && (
           <details>
             <summary>Its last figures</summary>

@@ -1,46 +1,55 @@
-import { useState } from "preact/hooks";
+import { useContext } from "preact/hooks";
 
-import { type Editor, isSameSource } from "../host";
-import type { Finding, Place, Retry } from "../protocol";
-import { failure, useAction, useHost } from "./context";
+import type { Editor, Host } from "../host";
+import type { Card, Finding, Retry } from "../protocol";
+import { failure, HostContext, useAction, useHost, useReveal } from "./context";
 import { FixView } from "./fix";
 import { RetryView } from "./retry";
+import { changedCells, leadingFix, sightOfFinding } from "./sight";
 import { Button, Hint, Result, Sentence } from "./text";
 
-/** The cells that the user has edited in their own way since they ran. */
-export function changedCells(finding: Finding, editor?: Editor): Place[] {
-  const offered = finding.fixes.flatMap((fix) => fix.edits.map((edit) => edit.source));
-  return finding.cells.filter((place) => {
-    const now = editor?.sourceOf(place) ?? null;
-    return now !== null && place.source !== null && ![place.source, ...offered].some((it) => isSameSource(now, it));
-  });
-}
-
-export function FindingView({
-  finding,
-  retry,
-  onDismiss,
-}: {
+interface Props {
   finding: Finding;
   retry?: Retry;
   onDismiss?: () => void;
-}) {
-  const { editor } = useHost();
-  const [refusal, setRefusal] = useState<string | null>(null);
-  const best = finding.fixes.find((fix) => fix.is_begun) ?? finding.fixes[0];
-  const others = finding.fixes.filter((fix) => fix !== best);
-  const { place } = finding;
-  const changed = changedCells(finding, editor)[0];
-  const offersRetry = retry !== undefined && (!editor || editor.isRetrying() || editor.canRetry(retry));
-  const reveal = editor && place ? () => void editor.reveal(place).then(setRefusal) : undefined;
+}
+
+function hostFor(finding: Finding, host: Host): Host {
+  return { ...host, editor: host.editor?.knowing(finding.fixes.flatMap((fix) => fix.edits)) };
+}
+
+/** Worked out at each drawing, so that typing and undo show at once. */
+export function cardOf(finding: Finding, host: Host): Card {
+  return finding.cards[sightOfFinding(finding, hostFor(finding, host))];
+}
+
+export function FindingView(props: Props) {
+  const { host, running } = useContext(HostContext);
+  const card = cardOf(props.finding, host);
+  if (card.tone === "done") {
+    return <Result said={{ done: true, lines: [card.text] }} />;
+  }
   return (
-    <article class={`gpumem-finding gpumem-${finding.severity}`}>
+    <HostContext.Provider value={{ host: hostFor(props.finding, host), running }}>
+      <CardView {...props} card={card} />
+    </HostContext.Provider>
+  );
+}
+
+function CardView({ finding, card, retry, onDismiss }: Props & { card: Card }) {
+  const host = useHost();
+  const { editor } = host;
+  const [missing, revealPlace] = useReveal();
+  const leading = leadingFix(finding, host);
+  const others = finding.fixes.filter((fix) => fix !== leading);
+  const { place } = finding;
+  const offersRetry = retry !== undefined && (!editor || editor.isRetrying() || editor.canRetry(retry));
+  const reveal = revealPlace && place ? () => revealPlace(place) : undefined;
+  return (
+    <article class={`gpumem-finding gpumem-${card.tone}`}>
       <div class="gpumem-row gpumem-rule">
         <span>
-          <strong>
-            {finding.severity === "warning" ? "▲ Warning" : "● Note"} {finding.number}
-          </strong>{" "}
-          <code>{finding.rule}</code>
+          <strong>{card.heading}</strong> <code>{finding.rule}</code>
         </span>
         {onDismiss && (
           <button class="gpumem-link gpumem-figure" onClick={onDismiss}>
@@ -49,16 +58,20 @@ export function FindingView({
         )}
       </div>
       <div class={reveal ? "gpumem-summary gpumem-clickable" : "gpumem-summary"} onClick={reveal}>
-        <p class={finding.state ? "gpumem-hint" : "gpumem-message"}>
-          <Sentence text={finding.message} />
+        <p class="gpumem-message">
+          <Sentence text={card.text} />
         </p>
-        {finding.state && <p>{finding.state}</p>}
         {finding.where && <p>{reveal ? <button class="gpumem-link">Go to {finding.where}</button> : finding.where}</p>}
       </div>
-      <Result said={failure(refusal)} />
+      <Result said={card.notice ? null : missing} />
       {offersRetry && <RetryView retry={retry} />}
-      {changed && editor && <Changed place={changed} editor={editor} />}
-      {best && <FixView key={best.id} finding={finding} fix={best} isSecondary={offersRetry} />}
+      {card.notice && (
+        <div class="gpumem-notice">
+          <p role="status">{card.notice}</p>
+          {card.runs_cell && editor && <RunChanged finding={finding} editor={editor} />}
+        </div>
+      )}
+      {leading && <FixView key={leading.id} finding={finding} fix={leading} isSecondary={offersRetry} />}
       {finding.why && (
         <details>
           <summary>Why</summary>
@@ -79,18 +92,17 @@ export function FindingView({
   );
 }
 
-function Changed({ place, editor }: { place: Place; editor: Editor }) {
+function RunChanged({ finding, editor }: { finding: Finding; editor: Editor }) {
   const [said, start] = useAction();
+  const [place] = changedCells(finding, editor);
   return (
-    <div class="gpumem-notice">
-      <p role="status">
-        Cell [{place.count}] has changed since it ran, and this finding is about its old code. Run it to have the new
-        code checked.
-      </p>
-      <Button primary onClick={() => start(() => editor.runCell(place).then(failure))}>
-        Run the cell
-      </Button>
+    <>
+      {place && (
+        <Button primary onClick={() => start(() => editor.runCell(place).then(failure))}>
+          {`Run cell [${place.count}]`}
+        </Button>
+      )}
       <Result said={said} />
-    </div>
+    </>
   );
 }

@@ -1,41 +1,32 @@
 import { useState } from "preact/hooks";
 
-import { isSameSource } from "../host";
 import type { Copy, Finding, Fix, Step } from "../protocol";
 import { copyText } from "./clipboard";
 import { failure, useAction, useHost } from "./context";
 import { ListingView } from "./listing";
+import { sightOfFix } from "./sight";
 import { applyAndRun, runStep } from "./steps";
 import { Button, Hint, Result, type Said, Sentence } from "./text";
 
 /** It `isSecondary` on a card whose main button is another. */
 export function FixView({ finding, fix, isSecondary }: { finding: Finding; fix: Fix; isSecondary?: boolean }) {
-  const { editor, ask } = useHost();
-  const [said, setSaid] = useState<Said | null>(null);
-  const [isCopied, setCopied] = useState(false);
-  const [ran, start] = useAction();
-
-  // Read from the editor at each drawing, so that typing and undo show at once.
-  const states = fix.edits.map(({ place, source }) => {
-    const now = editor?.sourceOf(place) ?? null;
-    const state = isSameSource(now, place.source) ? "original" : "changed";
-    return now === null ? "unseen" : isSameSource(now, source) ? "applied" : state;
-  });
-  const isOutdated = states.includes("changed");
-  const isApplied = states.length > 0 && states.every((state) => state === "applied");
-  const canApply = states.includes("original") && !isOutdated && !states.includes("unseen");
-  const isUnderWay = fix.steps.some((step) => step.is_done);
-  const isChosen = isCopied || fix.is_begun;
-  const showsSteps = isApplied || isUnderWay || (isChosen && !canApply && !isOutdated) || (isCopied && !isOutdated);
+  const host = useHost();
+  const { editor, ask } = host;
+  const sight = sightOfFix(fix, host);
+  const offer = fix.offers[sight];
+  const [copied, setCopied] = useState<Said | null>(null);
+  const [refusal, setRefusal] = useState<string | null>(null);
+  const cellsToRun = fix.steps.map(({ place }) => place && editor?.partsOf(place));
+  const [said, start] = useAction(JSON.stringify([sight, cellsToRun]));
 
   const begin = () => void ask?.("begin", finding.id, fix.id);
   const edit = (caveats: string[]): Said | null => {
-    const refusal = editor?.apply(fix.edits) ?? null;
-    setSaid(failure(refusal));
-    if (!refusal) {
+    const refused = editor?.apply(fix.edits, { takesFocus: true }) ?? null;
+    setRefusal(refused);
+    if (!refused) {
       begin();
     }
-    return refusal || caveats.length === 0 ? null : { lines: caveats };
+    return refused || caveats.length === 0 ? null : { lines: caveats };
   };
   // A cell that was too small for a scan may have broken the edit's condition.
   const apply = () => {
@@ -50,17 +41,20 @@ export function FixView({ finding, fix, isSecondary }: { finding: Finding; fix: 
   };
   const copy = async ({ text, hint }: Copy) => {
     const done = await copyText(text);
-    setSaid({ done, lines: [done ? `Copied. ${hint}` : "The browser refused to copy. Run `%gpumem fix` instead."] });
-    setCopied(done);
+    setCopied({ done, lines: [done ? `Copied. ${hint}` : "The browser refused to copy. Run `%gpumem fix` instead."] });
     begin();
   };
   const take = (step: Step) =>
     editor &&
     start(async () => {
-      begin();
-      return failure(await runStep(step, editor));
+      const answer = await ask?.("take-step", finding.id, fix.id);
+      return answer?.done === false ? answer : failure(await runStep(step, editor));
     });
-  const next = canApply ? undefined : fix.steps.find((step) => !step.is_done);
+  const next = offer.steps === "to-run" ? fix.steps.find((step) => !step.is_done) : undefined;
+  const wasRefused = offer.applies && refusal !== null; // as by a read-only cell
+  // A busy kernel hears only later that the fix has been copied.
+  const showsSteps = offer.steps !== "hidden" || (copied?.done && sight !== "ended");
+  const applied = { done: true, lines: [next ? "Applied. What is left to do:" : "Applied."] };
 
   return (
     <div class="gpumem-fix">
@@ -68,7 +62,7 @@ export function FixView({ finding, fix, isSecondary }: { finding: Finding; fix: 
         <strong>Fix:</strong> <Sentence text={fix.title} />
       </p>
       <div class="gpumem-actions">
-        {editor && ask && fix.is_lossless && canApply && (
+        {offer.applies_and_runs && editor && ask && (
           <Button
             primary={!isSecondary}
             onClick={() => start(() => applyAndRun(finding.id, fix.id, editor, ask).then(failure))}
@@ -76,52 +70,51 @@ export function FixView({ finding, fix, isSecondary }: { finding: Finding; fix: 
             Apply and run
           </Button>
         )}
-        {canApply && (
-          <Button primary={!isSecondary && !fix.is_lossless} onClick={apply}>
+        {offer.applies && (
+          <Button primary={!isSecondary && !offer.applies_and_runs} onClick={apply}>
             Apply fix
           </Button>
         )}
         {fix.listings.map(
           ({ copy: what, is_edit }) =>
             what &&
-            // A copy would be pasted over what the user has typed since.
-            (!is_edit || (!isOutdated && !isApplied && (!canApply || said?.done === false))) && (
+            (!is_edit || offer.copies_edit || wasRefused) && (
               <Button key={what.label} onClick={() => void copy(what)}>
                 {what.label}
               </Button>
             ),
         )}
       </div>
-      <Result said={isApplied ? { done: true, lines: [next ? "Applied. What is left to do:" : "Applied."] } : said} />
-      {showsSteps && fix.steps.length > 0 && (
-        <ol class="gpumem-steps" aria-label="Steps">
-          {fix.steps.map((step, index) => (
-            <li key={index} class={step.is_done ? "gpumem-hint" : undefined}>
-              <span role="img" aria-label={step.is_done ? "Done" : "To do"}>
-                {step.is_done ? "✓" : `${index + 1}.`}
-              </span>
-              <span>
-                <Sentence text={step.text} />
-              </span>
-              {step === next && editor && (
-                <Button primary onClick={() => take(step)}>
-                  Run
-                </Button>
-              )}
-            </li>
-          ))}
-        </ol>
-      )}
-      <Result said={ran} />
-      {fix.remark && (
-        <div class="gpumem-remark">
-          <Hint text={fix.remark} />
-        </div>
-      )}
+      <Result said={sight === "fixed" ? applied : (copied ?? (wasRefused ? failure(refusal) : null))} />
+      {showsSteps && fix.steps.length > 0 && <Steps steps={fix.steps} next={next} take={take} />}
+      <Result said={said} />
+      {fix.remark && sight !== "ended" && <Hint text={fix.remark} />}
       {fix.listings.map((listing) => (
         <ListingView key={listing.caption} listing={listing} />
       ))}
       <Hint text={fix.keeps_results} />
     </div>
+  );
+}
+
+function Steps({ steps, next, take }: { steps: Step[]; next?: Step; take: (step: Step) => void }) {
+  return (
+    <ol class="gpumem-steps" aria-label="Steps">
+      {steps.map((step, index) => (
+        <li key={index} class={step.is_done ? "gpumem-hint" : undefined}>
+          <span role="img" aria-label={step.is_done ? "Done" : "To do"}>
+            {step.is_done ? "✓" : `${index + 1}.`}
+          </span>
+          <span>
+            <Sentence text={step.text} />
+          </span>
+          {step === next && (
+            <Button primary onClick={() => take(step)}>
+              Run
+            </Button>
+          )}
+        </li>
+      ))}
+    </ol>
   );
 }

@@ -5,7 +5,7 @@ import type { Host } from "../host";
 import type { Details, Finding, Now, Update } from "../protocol";
 import { HostContext, useHost } from "./context";
 import { DeathView, type Earlier } from "./death";
-import { changedCells, FindingView } from "./finding";
+import { cardOf, FindingView } from "./finding";
 import { MeterView } from "./meter";
 import { Rankings, Section } from "./rankings";
 import { Button, Hint, Result, Sentence } from "./text";
@@ -22,6 +22,8 @@ export interface Shown extends Update {
   host?: Host;
   /** The notebook that the figures belong to, where the host has several. */
   title?: string;
+  /** Of that notebook and its kernel. What a button has said or prepared is forgotten when it changes. */
+  identity?: string;
   /** The figures no longer follow a kernel. */
   stale?: boolean;
   earlier?: Earlier;
@@ -40,7 +42,7 @@ addEventListener(
 
 /** Draws the panel in `element`, or brings it up to date without losing focus or scroll positions. */
 export function draw(element: HTMLElement, shown: Shown): void {
-  render(<Panel key={shown.title} {...shown} />, element);
+  render(<Panel key={shown.identity} {...shown} />, element);
 }
 
 export function erase(element: HTMLElement): void {
@@ -81,7 +83,7 @@ function Panel({ now, details, notice, host = {}, title, stale, earlier }: Shown
           ▲ <Sentence text={now.alert} />
         </p>
       )}
-      <HostContext.Provider value={{ host: stale ? {} : host, running: Boolean(now?.running) }}>
+      <HostContext.Provider value={{ host: stale ? { hasEnded: true } : host, running: Boolean(now?.running) }}>
         {now && <Body key={stale} now={now} details={details} earlier={earlier} />}
       </HostContext.Provider>
     </div>
@@ -89,14 +91,18 @@ function Panel({ now, details, notice, host = {}, title, stale, earlier }: Shown
 }
 
 function Body({ now, details, earlier }: { now: Now; details?: Details; earlier?: Earlier }) {
-  const { ask, editor } = useHost();
+  const host = useHost();
+  const { ask } = host;
   // A busy kernel hears of a dismissal only after the queued cells.
   const [leaving, setLeaving] = useState<string[]>([]);
   const all = details?.findings ?? [];
-  const isHidden = (it: Finding) => leaving.includes(it.id) || (it.is_dismissed && !changedCells(it, editor).length);
-  const findings = all.filter((it) => !isHidden(it));
-  const lead = findings.slice(0, 1).find((it) => it.severity === "warning" || it.fixes.some((fix) => fix.is_begun));
-  const rest = findings.filter((it) => it !== lead);
+  const findings = all.filter((finding) => !finding.is_dismissed && !leaving.includes(finding.id));
+  const finished = findings.filter((finding) => cardOf(finding, host).tone === "done");
+  const open = findings.filter((finding) => !finished.includes(finding));
+  const isUrgent = (finding: Finding) =>
+    cardOf(finding, host).tone === "warning" || finding.fixes.some((fix) => fix.is_begun);
+  const lead = open.slice(0, 1).find(isUrgent);
+  const rest = open.filter((finding) => finding !== lead);
   const view = (finding: Finding) => {
     const dismiss = () => {
       document.activeElement?.closest<HTMLElement>(".gpumem-panel")?.focus({ preventScroll: true });
@@ -122,6 +128,7 @@ function Body({ now, details, earlier }: { now: Now; details?: Details; earlier?
       {details?.outcomes.map(({ done, text }) => (
         <Result key={text} said={{ done, lines: [text] }} />
       ))}
+      {finished.map(view)}
       {lead && view(lead)}
       <DeathView crash={details?.crash} earlier={earlier} />
       {ask && <KeptMemory key={`kept ${moment}`} text={now.kept} ask={ask} />}
@@ -134,10 +141,10 @@ function Body({ now, details, earlier }: { now: Now; details?: Details; earlier?
         <strong>Autograd graph:</strong> {now.graph}
       </p>
       {!details && <Hint text="Holders and findings follow shortly." />}
-      {details && (!lead || all.length > 1) && (
+      {details && (!lead || all.length > finished.length + 1) && (
         <Section title={lead ? "More findings" : "Findings"}>
           {rest.map(view)}
-          {all.length === 0 && <Hint text={nothingFound(details)} />}
+          {all.length === finished.length && <Hint text={nothingFound(details)} />}
           {details.more_findings > 0 && (
             <Hint text={`And ${details.more_findings} more. Run \`%gpumem\` to see them all.`} />
           )}
@@ -150,7 +157,9 @@ function Body({ now, details, earlier }: { now: Now; details?: Details; earlier?
       )}
       {details && <Rankings details={details} />}
       {ask && <Listed key={`unused ${moment}`} label="Unused variables" action="unused" ask={ask} />}
-      {ask && <Listed key={`kernels ${moment}`} label="All my kernels" action="kernels" ask={ask} />}
+      {ask && (
+        <Listed key={`kernels ${moment}`} label="All my kernels" action="kernels" ask={ask} basis={host.kernels} />
+      )}
       {ask && <FreeMemory key={`free ${moment}`} ask={ask} />}
       {ask && details && <ReportSwitch isOn={details.always_report} ask={ask} />}
     </>

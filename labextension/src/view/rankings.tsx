@@ -2,7 +2,7 @@ import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
 
 import type { Details, Lines, Ranked, RankedHolder } from "../protocol";
-import { failure, useAction, useHost } from "./context";
+import { useAction, useHost, useReveal } from "./context";
 import { Hint, Result } from "./text";
 
 export function Section({ title, children }: { title: string; children: ComponentChildren }) {
@@ -15,8 +15,7 @@ export function Section({ title, children }: { title: string; children: Componen
 }
 
 export function Rankings({ details: { holders, truncated, cells } }: { details: Details }) {
-  const { editor } = useHost();
-  const [refusal, setRefusal] = useState<string | null>(null);
+  const [missing, reveal] = useReveal();
   return (
     <div class="gpumem-columns">
       <Section title="Largest holders">
@@ -32,34 +31,30 @@ export function Rankings({ details: { holders, truncated, cells } }: { details: 
         <ol class="gpumem-ranking gpumem-cells">
           {cells.map((cell) => (
             <li key={cell.name}>
-              <Rank item={cell} onClick={editor && (() => void editor.reveal(cell.place).then(setRefusal))} />
+              <Rank item={cell} onClick={reveal && (() => reveal(cell.place))} />
             </li>
           ))}
         </ol>
         {cells.length === 0 && <Hint text="No cell has added much memory. Run one to see what it takes." />}
-        <Result said={failure(refusal)} />
+        <Result said={missing} />
       </Section>
     </div>
   );
 }
 
 export function LinesView({ lines: { title, ranked } }: { lines: Lines }) {
-  const { editor } = useHost();
-  const [refusal, setRefusal] = useState<string | null>(null);
+  const [missing, reveal] = useReveal();
   return (
     <section class="gpumem-rises" aria-label={title}>
       <Hint text={title} />
       <ol class="gpumem-ranking">
         {ranked.map(({ place, ...line }, index) => (
           <li key={index}>
-            <Rank
-              item={line}
-              onClick={editor && place ? () => void editor.reveal(place).then(setRefusal) : undefined}
-            />
+            <Rank item={line} onClick={reveal && place ? () => reveal(place) : undefined} />
           </li>
         ))}
       </ol>
-      <Result said={failure(refusal)} />
+      <Result said={missing} />
     </section>
   );
 }

@@ -1,6 +1,7 @@
 // Carries out a fix in the notebook. Each function gives null, or the reason for stopping.
-import { type Ask, type Editor, isSameSource } from "../host";
+import type { Ask, Editor } from "../host";
 import type { Fix, Step } from "../protocol";
+import { isSameCode } from "../source";
 
 export async function runStep({ code, place }: Step, editor: Editor): Promise<string | null> {
   return place ? editor.runCell(place) : editor.runCode(code ?? "");
@@ -13,7 +14,7 @@ export async function applyAndRun(finding: string, fixId: string, editor: Editor
     return lines.join(" ");
   }
   const steps = fix.steps.filter((step) => !step.is_done);
-  const refused = whyNotToRun(fix, steps, editor) ?? editor.apply(fix.edits);
+  const refused = whyNotToRun(fix, steps, editor) ?? editor.apply(fix.edits, { takesFocus: false });
   if (refused) {
     return refused;
   }
@@ -30,10 +31,10 @@ export async function applyAndRun(finding: string, fixId: string, editor: Editor
 /** Only the code that the kernel has checked may run unasked. */
 function whyNotToRun(fix: Fix, steps: Step[], editor: Editor): string | null {
   for (const place of steps.flatMap((step) => step.place ?? [])) {
-    const now = editor.sourceOf(place);
+    const parts = editor.partsOf(place);
     const checked = [place.source, ...fix.edits.map((edit) => edit.source)];
-    if (!checked.some((source) => isSameSource(now, source))) {
-      const fate = now === null ? "is no longer in this notebook" : "has changed since it ran";
+    if (!checked.some((source) => isSameCode(parts.join("\n"), source))) {
+      const fate = parts.length === 0 ? "is no longer in this notebook" : "has changed since it ran";
       return `Stopped, because cell [${place.count}] must run again, and it ${fate}.`;
     }
   }

@@ -23,22 +23,32 @@ export function KeptMemory({ text, ask }: { text: string | null; ask: Ask }) {
   );
 }
 
+interface ListedProps {
+  label: string;
+  action: "unused" | "kernels";
+  ask: Ask;
+  /** An open list is made again when this changes. */
+  basis?: string;
+}
+
 /** A list that the kernel makes on request, since that takes time. */
-export function Listed({ label, action, ask }: { label: string; action: "unused" | "kernels"; ask: Ask }) {
+export function Listed({ label, action, ask, basis }: ListedProps) {
   const [said, start, clear] = useAction();
   const [code, setCode] = useState("");
   const [copied, setCopied] = useState<Said | null>(null);
-  const toggle = () => {
-    setCode("");
-    setCopied(null);
-    if (said) {
-      return clear();
-    }
+  const list = () =>
     start(async () => {
       const { done, lines, target } = await ask(action);
       setCode(target);
-      return done ? { lines } : { done, lines };
+      // Memory changes, and the kernels of other servers end, without a word to this page.
+      const age = action === "kernels" ? [`This list is from ${new Date().toLocaleTimeString()}.`] : [];
+      return done ? { lines: [...lines, ...age] } : { done, lines };
     });
+  useEffect(() => void (said && list()), [basis]);
+  const toggle = () => {
+    setCode("");
+    setCopied(null);
+    return said ? clear() : list();
   };
   const copy = async () => {
     const done = await copyText(code);

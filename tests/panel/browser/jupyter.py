@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -59,7 +60,7 @@ class Server:
         }
         folders = {"JUPYTER_PATH": self.data, "JUPYTER_DATA_DIR": self.data, "JUPYTER_CONFIG_DIR": folder / "config"}
         folders |= {"JUPYTER_RUNTIME_DIR": self._runtime.name, "IPYTHONDIR": folder / "ipython", "PYTHONPATH": ROOT}
-        log = folder / "server.log"
+        self.log = log = folder / "server.log"
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "jupyterlab", "--no-browser", *(f"--{k}={v}" for k, v in options.items())],
@@ -82,9 +83,9 @@ class Server:
         spec.parent.mkdir(parents=True, exist_ok=True)
         spec.write_text(json.dumps({"argv": argv, "display_name": "Python 3", "language": "python", "env": env or {}}))
 
-    def write(self, cells, kernel="python3"):
+    def write(self, cells, kernel="python3", name=None):
         """Gives the path of a new notebook, in a folder of its own."""
-        path = self.files / secrets.token_hex(3) / f"{secrets.token_hex(3)}.ipynb"
+        path = self.files / secrets.token_hex(3) / f"{name or secrets.token_hex(3)}.ipynb"
         path.parent.mkdir()
         metadata = {"kernelspec": {"name": kernel, "display_name": "Python 3", "language": "python"}}
         nbformat.write(
@@ -109,9 +110,10 @@ class Server:
         self.process.wait(timeout=60)
         self._runtime.cleanup()
 
-    def request(self, method, route):
+    def request(self, method, route, body=None):
         headers = {"Authorization": f"token {self.token}"}
-        request = urllib.request.Request(f"{self.url}/api/{route}", method=method, headers=headers)
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(f"{self.url}/api/{route}", data, method=method, headers=headers)
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:
             return response.read()
 
@@ -121,7 +123,8 @@ class Notebook:
         self.page, self.server, self.path = page, server, path
         self.sidebar = page.locator("#jupyter-gpumem-sidebar .gpumem-panel")
         self.widget = page.locator(".jp-OutputArea .gpumem-panel")
-        self._panel = f"[...jupyterapp.shell.widgets('main')].find(w => w.context?.path.endsWith('{path.name}'))"
+        route = path.relative_to(server.files)
+        self._panel = f"[...jupyterapp.shell.widgets('main')].find(w => w.context?.path == '{route}')"
         self.wait_until_idle()
 
     def wait_until_idle(self):
@@ -159,6 +162,12 @@ class Notebook:
     def set_source(self, index, source):
         self.js(f"cells[{index}].model.sharedModel.setSource({json.dumps(source)})")
 
+    def split(self, index, line):
+        """Before that line, counted from 0."""
+        self.js(f"panel.content.activeCellIndex = {index}; await cells[{index}].ready")
+        self.js(f"cells[{index}].editor.setCursorPosition({{line: {line}, column: 0}})")
+        self.command("notebook:split-cell-at-cursor")
+
     def cell(self, index):
         return self.page.locator(f"#{self.js('return panel.id')} .jp-Cell").nth(index)
 
@@ -186,6 +195,19 @@ def wait_for_changes(locator, count=5):
         })""",
         count,
     )
+
+
+def opened(server, page, host, cells, *to_run):
+    """A new notebook and its open sidebar, once those cells have run."""
+    notebook = server.open(page, cells, host)
+    notebook.command("gpumem:open")
+    notebook.run(*to_run)
+    return notebook, notebook.sidebar
+
+
+def resident_mib(panel):
+    size, unit = re.match(r"([\d.]+) ([MG])iB", ram_figure(panel).inner_text()).groups()
+    return float(size) * (1024 if unit == "G" else 1)
 
 
 def button(panel, name):

@@ -5,9 +5,9 @@ import re
 import nbformat
 import pytest
 
-from tests.panel.browser.jupyter import BUSY, LOAD, button, ram_figure
+from tests.panel.browser.jupyter import BUSY, LOAD, button, opened, resident_mib
 from tests.support.kernel import wait_until
-from tests.support.leaks import LEAK, MODEL, TRAINING
+from tests.support.leaks import LEAK, MODEL
 
 expect = pytest.importorskip("playwright.sync_api").expect
 pytestmark = [pytest.mark.browser, pytest.mark.parametrize("host", ["lab", "notebook"])]
@@ -20,17 +20,6 @@ while not os.path.exists("enough"):
     time.sleep(0.02)
 os.remove("enough")
 os.kill(os.getpid(), 9)"""
-
-
-def resident_mib(panel):
-    return float(re.match(r"([\d.]+) MiB", ram_figure(panel).inner_text())[1])
-
-
-def opened(server, page, host, cells, *to_run):
-    notebook = server.open(page, cells, host)
-    notebook.command("gpumem:open")
-    notebook.run(*to_run)
-    return notebook, notebook.sidebar
 
 
 def test_one_click_goes_from_the_first_warning_to_a_meter_that_has_fallen(page, server, host):
@@ -54,26 +43,14 @@ def test_one_click_goes_from_the_first_warning_to_a_meter_that_has_fallen(page, 
     assert "no_grad" in notebook.source(2) and notebook.js("return cells.length") == 3
 
 
-def test_a_cell_that_trains_is_never_rerun_and_its_steps_stay_until_done(page, server, host):
-    notebook, sidebar = opened(server, page, host, [LOAD, MODEL, TRAINING], 0, 1, 2)
-    button(sidebar, "Apply fix").click()
-    expect(button(sidebar, "Apply and run")).to_have_count(0)
-    steps = sidebar.get_by_role("list", name="Steps")
-    button(steps, "Run").click()
-    expect(steps).to_have_text("✓Run %gpumem detach history")
-    expect(sidebar).to_contain_text("That memory is free now")
-    expect(sidebar).to_contain_text("Do not run it again just for this")
-    assert notebook.js("return cells[2].model.executionCount") == 3
-
-
 def test_a_fix_follows_the_notebook_as_it_is_now(page, server, host):
     notebook, sidebar = opened(server, page, host, [LOAD, NUMPY, VIEWS, "count = 2"], 0, 1, 2)
     typed = VIEWS + "\nprint('typed')"
     expect(button(sidebar, "Apply fix")).to_be_visible()
     notebook.set_source(2, typed)
-    expect(sidebar).to_contain_text("Cell [3] has changed since it ran")
+    expect(sidebar).to_contain_text("The cell has changed since it ran")
     expect(sidebar.get_by_role("button", name=re.compile("Apply|Copy"))).to_have_count(0)
-    button(sidebar, "Run the cell").click()
+    button(sidebar, "Run cell [3]").click()
     expect(sidebar).to_contain_text("Go to cell [4]")
 
     notebook.run(3)  # too small to be scanned, and a rerun would now give other rows

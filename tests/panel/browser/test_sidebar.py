@@ -119,7 +119,7 @@ def test_restart_and_run_all_is_live_and_a_dead_kernel_leaves_its_last_figures(p
     expect(notebook.sidebar).to_contain_text("The kernel died")
     expect(notebook.sidebar.locator(".gpumem-holders")).to_contain_text("blocks")
     notebook.sidebar.get_by_role("button", name="Load the extension").click()
-    expect(notebook.sidebar).to_contain_text("No cell has run yet")
+    expect(notebook.sidebar).to_contain_text("No cell measured yet")
     expect(notebook.sidebar.locator(".gpumem-holders").last).not_to_contain_text("blocks")
 
 

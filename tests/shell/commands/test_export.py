@@ -11,4 +11,4 @@ def test_export_replaces_an_earlier_report_and_no_other_file(notebook):
     (paper := notebook.folder / "paper.html").write_text("<h1>My paper</h1>")
     assert "--force" in notebook.run("%gpumem export paper.html").stderr and "My paper" in paper.read_text()
     notebook.ok("%gpumem export paper.html --force")
-    assert "Wrote 3 cells" in notebook.ok("%gpumem export paper.html").stdout
+    assert "Wrote 0 cells" in notebook.ok("%gpumem export paper.html").stdout
