@@ -13,12 +13,10 @@ from jupyter_gpumem.model.report import Cell, Edit, FindingState, Fix, Followed,
 from jupyter_gpumem.model.sharing import shared_finding
 from jupyter_gpumem.panel import protocol
 from jupyter_gpumem.panel.cards import cards_of, offers_of
-from jupyter_gpumem.render.labels import clip
 from jupyter_gpumem.render.wording import RELOAD_FILE, code_to_run, is_masked, keeps_results, where
 
 # A frame is sent again and again, and may be saved in the notebook, so everything in it is bounded.
-MOST_LINE_CHARS = 200
-_MOST_CHANGED_LINE_CHARS = 2000
+_MOST_LINE_CHARS = 2000
 _MOST_FINDINGS = 5
 _ONLY_IN_ITS_LIST = "unused-variable"
 _MOST_FIXES = 3
@@ -160,17 +158,15 @@ def _listing(
     lines = list(lines)
     if copy and any(line.mark != "-" and is_masked(line.text) for line in lines):
         caption += f" ({MASK} hides text here; the buttons have the true code)"
-    shown = [protocol.Line(mark=line.mark, text=_bounded(line)) for line in lines]
+    shown = [protocol.Line(mark=line.mark, text=_bounded(line.text)) for line in lines]
     if len(shown) > _MOST_LINES:
         shown[_MOST_LINES:] = [{"mark": "…", "text": f"{len(shown) - _MOST_LINES} more lines"}]
     return {"caption": caption, "lines": shown, "copy": copy, "is_edit": is_edit}
 
 
-def _bounded(line: DiffLine) -> str:
-    """A line that changes keeps both its ends, since the change is often at the end."""
-    if line.mark == " ":
-        return clip(line.text, MOST_LINE_CHARS)
-    if len(line.text) <= _MOST_CHANGED_LINE_CHARS:
-        return line.text
-    half = _MOST_CHANGED_LINE_CHARS // 2
-    return f"{line.text[:half]} … {line.text[-half:]}"
+def _bounded(line: str) -> str:
+    """Even a huge line keeps both its ends, since the change is often at the end."""
+    if len(line) <= _MOST_LINE_CHARS:
+        return line
+    half = _MOST_LINE_CHARS // 2
+    return f"{line[:half]} … {line[-half:]}"

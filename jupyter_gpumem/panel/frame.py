@@ -13,7 +13,6 @@ from jupyter_gpumem.model.sharing import shared, shared_holder
 from jupyter_gpumem.model.sizes import MIB, device_label, format_change, format_seconds, format_size, on_device
 from jupyter_gpumem.panel import protocol
 from jupyter_gpumem.panel.findings import (
-    MOST_LINE_CHARS,
     finding_for_view,
     findings_for_view,
     id_of,
@@ -30,6 +29,7 @@ _NEARLY_FULL = 0.9
 _LEAST_GROWTH_BYTES = MIB
 # A frame is sent again and again, and may be saved in the notebook, so everything in it is bounded.
 _MOST_RANKED = 6
+_MOST_NAME_CHARS = 200
 _MOST_SOURCE_CHARS = 2000
 
 
@@ -173,7 +173,7 @@ def _holder(true: Holder, largest_bytes: int, typed_keys: Container[str]) -> pro
         note += f", {format_size(holder.graph_bytes)} of it graph"
     return {
         "id": holder_id(true),
-        "name": clip(holder.path, MOST_LINE_CHARS),
+        "name": clip(holder.path, _MOST_NAME_CHARS),
         "size": format_size(holder.bytes),
         "percent": _percent(holder.bytes, largest_bytes),
         "note": note,
@@ -186,7 +186,7 @@ def _grown_cell(report: Report, largest_bytes: int, name_devices: bool) -> proto
     grown = [device for device in sorted(changes, key=lambda one: -changes[one]) if changes[device] >= MIB]
     note = ", ".join([on_device(grown[0])] + [f"{format_change(changes[one])} {on_device(one)}" for one in grown[1:]])
     return {
-        "name": clip(f"{cell_label(cell)} {first_line(cell)}", MOST_LINE_CHARS),
+        "name": clip(f"{cell_label(cell)} {first_line(cell)}", _MOST_NAME_CHARS),
         "size": format_change(growth(report)),
         "percent": _percent(growth(report), largest_bytes),
         "note": note if name_devices else "",

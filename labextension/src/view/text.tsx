@@ -31,9 +31,13 @@ export function Result({ said }: { said: Said | null }) {
   );
 }
 
+/** It ignores the second click of a double click, by which time another button may have taken its place. */
 export function Button({ primary, onClick, children }: { primary?: boolean; onClick: () => void; children: string }) {
   return (
-    <button class={primary ? "gpumem-button gpumem-primary" : "gpumem-button"} onClick={onClick}>
+    <button
+      class={primary ? "gpumem-button gpumem-primary" : "gpumem-button"}
+      onClick={({ detail }) => detail < 2 && onClick()}
+    >
       {children}
     </button>
   );

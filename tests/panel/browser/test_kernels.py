@@ -162,4 +162,5 @@ def test_the_extension_raises_no_page_error(page, server, host):
     expect(sidebar).to_contain_text("fixed[")
     page.reload()
     expect(notebook.sidebar).to_contain_text("After cell")
-    assert errors == []
+    # Notebook 7.7 fails at each start to read the `schema` of a plugin's settings, also with our extension disabled.
+    assert [stack for stack in errors if not re.match(r".*'schema'\)\n.*/notebook_core\.", stack)] == []
