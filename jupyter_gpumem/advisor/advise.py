@@ -29,7 +29,7 @@ def advise(
 ) -> Advice:
     findings, explained, snapshot = evidence.findings, evidence.explained, evidence.snapshot
     causes = {rule.code: rule.cause for rule in all_rules()}
-    passed = [Candidate(causes[it.rule], Claim(it)) for it in evidence.seen_earlier]
+    passed = [Candidate(causes[finding.rule], Claim(finding)) for finding in evidence.seen_earlier]
     for candidate in passed:
         _note_pile(evidence, candidate)
     candidates: list[Candidate] = []
@@ -37,7 +37,7 @@ def advise(
         if snapshot.running and not rule.while_running:
             continue
         try:
-            claims = [it for it in rule.check(evidence) if not it.holders or not it.holders <= explained]
+            claims = [claim for claim in rule.check(evidence) if not claim.holders or not claim.holders <= explained]
         except Exception as error:
             on_problem(f"The rule {rule.code}", error)
             continue
@@ -51,7 +51,7 @@ def advise(
     if snapshot.failure is None:
         return Advice(found)
     keys = {finding.key for finding in findings}
-    candidates += [it for it in passed if it.claim.finding.key not in keys]
+    candidates += [candidate for candidate in passed if candidate.claim.finding.key not in keys]
     try:
         return _after_failure(
             evidence, found, [candidate for candidate in candidates if not is_ignored(candidate.claim.finding)]
@@ -66,7 +66,7 @@ def _note_pile(evidence: Evidence, candidate: Candidate) -> None:
     if not candidate.cause.piles_up or evidence.snapshot.failure is None:
         return
     finding, holdings = candidate.claim.finding, evidence.snapshot.holdings
-    holders = candidate.claim.holders or frozenset(at for at, it in enumerate(holdings) if it.path == finding.holder)
+    holders = candidate.claim.holders or frozenset(at for at, holding in enumerate(holdings) if holding.path == finding.holder)
     has_graph = any(holdings[at].graph for at in holders)
     if finding.severity == "warning" or (holders and not has_graph):
         evidence.piles[finding.key] = (finding, holders)

@@ -27,13 +27,13 @@ class Suspects:
 
     def __init__(self, candidates: Sequence[Candidate], device: str) -> None:
         here = [candidate for candidate in candidates if candidate.claim.finding.device == device]
-        held = sorted((it for it in here if it.claim.shortfall is None), key=lambda it: -it.bytes)
-        self.waste = [it for it in held if it.claim.finding.severity == "warning" or it.claim.is_waste]
-        self.leak = next((it for it in self.waste if it.cause.piles_up), None)
-        self.maybe_intended = [it for it in held if it.cause.piles_up or it.cause.is_last_resort]
-        self.unexplained = next((it for it in here if it.cause is UNEXPLAINED), None)
-        self.gaps = next((it for it in here if it.cause is GAPS), None)
-        needs = (it for it in here if it.claim.shortfall is not None and it.cause not in (UNEXPLAINED, GAPS))
+        held = sorted((candidate for candidate in here if candidate.claim.shortfall is None), key=lambda candidate: -candidate.bytes)
+        self.waste = [candidate for candidate in held if candidate.claim.finding.severity == "warning" or candidate.claim.is_waste]
+        self.leak = next((candidate for candidate in self.waste if candidate.cause.piles_up), None)
+        self.maybe_intended = [candidate for candidate in held if candidate.cause.piles_up or candidate.cause.is_last_resort]
+        self.unexplained = next((candidate for candidate in here if candidate.cause is UNEXPLAINED), None)
+        self.gaps = next((candidate for candidate in here if candidate.cause is GAPS), None)
+        needs = (candidate for candidate in here if candidate.claim.shortfall is not None and candidate.cause not in (UNEXPLAINED, GAPS))
         self.needed = next(needs, None)  # by the failed code itself: a model, a result, a cache or a step
 
 
@@ -47,7 +47,7 @@ def pick_cause(account: Account, suspects: Suspects) -> Candidate | None:
     if suspects.leak and account.could_be_blamed(account.pile):
         return suspects.leak
     # A pile that may be intended, memory with no holder, or gaps, where that outweighs the step.
-    pile = next((it for it in suspects.maybe_intended if it.cause.piles_up), None)
+    pile = next((suspect for suspect in suspects.maybe_intended if suspect.cause.piles_up), None)
     if pile and account.could_be_blamed(account.pile) and account.pile > max(account.step_so_far, lacking):
         return pile
     for suspect in filter(None, [suspects.unexplained, suspects.gaps]):
@@ -60,10 +60,10 @@ def pick_cause(account: Account, suspects: Suspects) -> Candidate | None:
     if needed and 10 * needed.bytes >= account.taken:
         return needed
     # Whatever else has a quarter of the memory.
-    if waste and account.could_be_blamed(sum(it.bytes for it in waste)):
+    if waste and account.could_be_blamed(sum(suspect.bytes for suspect in waste)):
         return waste[0]
     others = [*suspects.maybe_intended, *filter(None, [suspects.unexplained, suspects.gaps])]
-    if other := next((it for it in others if account.could_be_blamed(it.bytes)), None):
+    if other := next((suspect for suspect in others if account.could_be_blamed(suspect.bytes)), None):
         return other
     # A small step is not to blame for a device that data has filled. The report then names the largest holders.
     return None if 2 * account.data > account.taken else needed
@@ -108,5 +108,5 @@ def _largest_others(evidence: Evidence, step: Step) -> str:
         for holding in evidence.snapshot.holdings
         if holding.kind not in own and not belongs_to_step(evidence, holding)
     )
-    largest = sorted(others, key=lambda it: -it.owned.get(step.device, 0))[:2]
-    return listed([named(it) for it in largest if 5 * it.owned.get(step.device, 0) > step.others])
+    largest = sorted(others, key=lambda holding: -holding.owned.get(step.device, 0))[:2]
+    return listed([named(holding) for holding in largest if 5 * holding.owned.get(step.device, 0) > step.others])

@@ -34,9 +34,9 @@ def loaded_checkpoints(evidence: Evidence, roots: set[Root], code: str) -> Itera
     """Among those variables, as notes of the rule `code`."""
     snapshot = evidence.snapshot
     for root in roots if roots and cells_with(evidence.cells, "load_state_dict") else ():
-        own = {at: it for at, it in enumerate(snapshot.holdings) if it.root == root}
-        if not any(it.kind in _MAPPINGS and it.arrays > 1 for it in own.values()) or any(
-            it.is_model for it in own.values()
+        own = {at: holding for at, holding in enumerate(snapshot.holdings) if holding.root == root}
+        if not any(holding.kind in _MAPPINGS and holding.arrays > 1 for holding in own.values()) or any(
+            holding.is_model for holding in own.values()
         ):
             continue
         # Its parts may have names of their own: `weights = checkpoint["model"]`.
@@ -50,8 +50,8 @@ def loaded_checkpoints(evidence: Evidence, roots: set[Root], code: str) -> Itera
             others = (
                 snapshot.holdings[at] for part in parts if 16 * part.bytes >= evidence.warn_above for at in part.holders
             )
-            group = {it.root: it for it in sorted(others, key=lambda it: (-it.arrays, len(it.steps)))[::-1]}
-            holders = sorted((it for it in reversed(group.values()) if not it.root.is_pin), key=lambda it: -it.arrays)
+            group = {holding.root: holding for holding in sorted(others, key=lambda holding: (-holding.arrays, len(holding.steps)))[::-1]}
+            holders = sorted((holding for holding in reversed(group.values()) if not holding.root.is_pin), key=lambda holding: -holding.arrays)
             if holders and (found := _loaded(holders[0], evidence)):
                 finding = _finding(code, holders, amounts, *found, evidence)
                 yield Claim(finding, sharers(parts), is_waste=bool(finding.fixes[0].edits))
@@ -65,7 +65,7 @@ def _loaded(holding: Holding, evidence: Evidence) -> tuple[Value, Place] | None:
     """The store that gave the checkpoint its name, and the statement that has copied it into a model."""
     program, stack = evidence.program, evidence.snapshot.stack
     for start in program.candidates(replace(holding, steps=()), stack)[:1]:
-        if not any(is_call_of(it.node, *_LOADS) for it in upstream([start], lambda _: True)[:6]):
+        if not any(is_call_of(source.node, *_LOADS) for source in upstream([start], lambda _: True)[:6]):
             continue
         for call in reversed(program.record.calls):
             given = upstream(map(freeze, call.arguments), lambda _: True) if call.name == ".load_state_dict" else []
@@ -75,7 +75,7 @@ def _loaded(holding: Holding, evidence: Evidence) -> tuple[Value, Place] | None:
                 if frame.code.text == call.place.code.text and frame.function == (holding.root.function or "<module>")
             ]
             is_ahead = evidence.is_unfinished(holding) and any(
-                it.line <= (call.place.stmt.end_lineno or 0) for it in here
+                frame.line <= (call.place.stmt.end_lineno or 0) for frame in here
             )
             if not set(start.objects).isdisjoint(given) and not is_ahead:
                 return start, call.place
@@ -130,11 +130,11 @@ def _last_use(names: list[str], made: Place, evidence: Evidence) -> ast.stmt | N
     def mentions(nodes: Nodes) -> list[ast.Name]:
         return [node for node in nodes_of(ast.Name, nodes) if node.id in names]
 
-    users = [it for it in made.block if mentions(it)]
+    users = [statement for statement in made.block if mentions(statement)]
     inside = set(mentions(users))
-    bound = {it.id for statement in users if isinstance(statement, ast.Assign) for it in mentions(statement.targets)}
+    bound = {target.id for statement in users if isinstance(statement, ast.Assign) for target in mentions(statement.targets)}
     values, function = evidence.program.record.values, made.scope.function
-    stores = {it for name in names for it in made.scope.history.get(name, ())}
+    stores = {store for name in names for store in made.scope.history.get(name, ())}
     reads = {
         node
         for node, its in values.items()

@@ -30,7 +30,7 @@ def graph_finding(
     """Its message is such as "`preds` holds 1.88 GiB of autograd graph on cuda:0", and then `ending`."""
     lead, device = case.lead.holding, main_device(case.amounts)
     others = [] if lead.root.kind == "temporary" else _other_holders(case, snapshot)
-    subjects = [named(lead, case.holder) if case.holder else "A loop", *(named(*it) for it in others)]
+    subjects = [named(lead, case.holder) if case.holder else "A loop", *(named(*other) for other in others)]
     subjects[_MOST_OTHERS + 1 :] = ["others"] * (len(others) > _MOST_OTHERS)
     verb = "held" if snapshot.running else "hold" if others else "holds"
     # Nodes are sized by an average, and a scan during the cell need not have caught the most.
@@ -55,7 +55,7 @@ def _other_holders(case: Case, snapshot: Snapshot) -> list[tuple[Holding, str]]:
     """Those that it takes, beside the first variable, to account for most of the bytes. Each has its path."""
     roots = {case.lead.holding.root}
     found: list[tuple[Holding, str]] = []
-    for member in sorted(case.members, key=lambda it: -it.graph_bytes):
+    for member in sorted(case.members, key=lambda member: -member.graph_bytes):
         held = snapshot.graph_amounts({member.index for member in case.members if member.holding.root in roots})
         if sum(held.values()) >= MOST_OF_A_CASE * case.bytes or len(found) > _MOST_OTHERS:
             break

@@ -53,10 +53,10 @@ class Rule:
 def recalled(evidence: Evidence, code: str, unchanged: Iterable[Holding]) -> Iterator[Claim]:
     """The rule's earlier findings about variables that have not changed."""
     snapshot = evidence.snapshot
-    roots = {it.root for it in unchanged}
-    for finding in (it for it in evidence.earlier if it.rule == code and not snapshot.running):
+    roots = {holding.root for holding in unchanged}
+    for finding in (finding for finding in evidence.earlier if finding.rule == code and not snapshot.running):
         if root := next((root for root in roots if is_within(finding.holder or "", path_text(root, ()))), None):
-            own = {at for at, it in enumerate(snapshot.holdings) if it.root == root}
+            own = {at for at, holding in enumerate(snapshot.holdings) if holding.root == root}
             if evidence.is_asked:  # a rerun may follow, and what showed that to be safe is out of date
                 finding = replace(finding, fixes=tuple(replace(fix, is_lossless=False) for fix in finding.fixes))
             yield Claim(finding, sharers(part for part in snapshot.parts if not part.holders.isdisjoint(own)))

@@ -52,10 +52,10 @@ def unfinished_list(evidence: Evidence) -> UnfinishedList | None:
     if 2 * freed < highest or freed < _FEWEST_ITEMS * _one_item(evidence, device, failure.requested_bytes or 0):
         return None
     for stop in stops(evidence):
-        lists = (it for it in walk(own_expressions(stop.statement)) if isinstance(it, COMPREHENSIONS))
+        lists = (node for node in walk(own_expressions(stop.statement)) if isinstance(node, COMPREHENSIONS))
         if (found := next(lists, None)) is not None:
             item, program = found.value if isinstance(found, ast.DictComp) else found.elt, evidence.program
-            values = [freeze(it) for it in program.record.values.get(item, [])[-1:]]
+            values = [freeze(value) for value in program.record.values.get(item, [])[-1:]]
             if device != RAM and moves_of(values):
                 return UnfinishedList(stop, "moved data", freed, device)
             if not any(value.graph for value in values):
@@ -68,7 +68,7 @@ def unfinished_list(evidence: Evidence) -> UnfinishedList | None:
                 return UnfinishedList(stop, "data", freed, device, LibraryCall(mapping.method, at))
     call = next((holding.freed_in for holding in evidence.snapshot.holdings if holding.freed_in), None)
     caller = evidence.snapshot.stack[call.caller] if call else None
-    return next((UnfinishedList(it, "data", freed, device, call) for it in stops(evidence) if it.frame == caller), None)
+    return next((UnfinishedList(stop, "data", freed, device, call) for stop in stops(evidence) if stop.frame == caller), None)
 
 
 def _one_item(evidence: Evidence, device: str, requested: int) -> int:

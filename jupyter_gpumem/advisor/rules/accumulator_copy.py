@@ -63,12 +63,12 @@ _TITLE = "Add in place, and drop the step's gradients"
 
 def check(evidence: Evidence) -> Iterator[Claim]:
     snapshot = evidence.snapshot
-    weight_bytes = sum(it.parameters for it in snapshot.breakdown.values())
+    weight_bytes = sum(breakdown.parameters for breakdown in snapshot.breakdown.values())
     lists = [
-        (at, it)
-        for at, it in enumerate(snapshot.holdings)
-        if (it.length or 0) > 1 and it.arrays > 1 and not it.graph and not it.root.is_pin
-        if evidence.warn_above <= it.owned_bytes <= 4 * weight_bytes and it.root.kind != "temporary"
+        (at, holding)
+        for at, holding in enumerate(snapshot.holdings)
+        if (holding.length or 0) > 1 and holding.arrays > 1 and not holding.graph and not holding.root.is_pin
+        if evidence.warn_above <= holding.owned_bytes <= 4 * weight_bytes and holding.root.kind != "temporary"
     ]
     for at, holding in lists[:_MOST_LISTS]:
         program = evidence.program
@@ -108,13 +108,13 @@ def _accumulates(store: Value, program: Program) -> bool:
     if any("function" in outer.scope.function.decorators for outer in place.chain() if outer.scope.function):
         return False
     built = rebuilds(statement.value)
-    is_rebuilt = built or any(isinstance(it.node, ast.ListComp) for it in store.objects)
+    is_rebuilt = built or any(isinstance(value.node, ast.ListComp) for value in store.objects)
     if not is_rebuilt or not (own := set(mentions(statement.value, ast.unparse(statement.targets[0])))):
         return False
-    lists = [it for it in ast.walk(built or statement.value) if isinstance(it, (ast.Name, ast.Attribute, ast.Call))]
+    lists = [node for node in ast.walk(built or statement.value) if isinstance(node, (ast.Name, ast.Attribute, ast.Call))]
     local = assigned_in(built or statement.value)
-    others = [it for it in lists if own.isdisjoint(ast.walk(it)) and not local & names_in(it)]
-    values = [value for it in others for value in program.record.values.get(it, [])[-1:]]
+    others = [node for node in lists if own.isdisjoint(ast.walk(node)) and not local & names_in(node)]
+    values = [value for node in others for value in program.record.values.get(node, [])[-1:]]
     return any(map(_is_list_of_gradients, values)) or any(
         node.attr == "grad" for node in nodes_of(ast.Attribute, statement.value)
     )
@@ -123,10 +123,10 @@ def _accumulates(store: Value, program: Program) -> bool:
 def _is_list_of_gradients(value: Value) -> bool:
     """A norm of the gradients does not count: `[g / norm for g in gradients]` clips, and does not accumulate."""
 
-    def is_list(it: Value) -> bool:
-        return not is_call_of(it.node, "global_norm", "norm", "add_n", "sum")
+    def is_list(source: Value) -> bool:
+        return not is_call_of(source.node, "global_norm", "norm", "add_n", "sum")
 
-    nodes = (it.node for it in upstream([freeze(value)], is_list) if isinstance(it.node, (ast.Call, ast.Attribute)))
+    nodes = (source.node for source in upstream([freeze(value)], is_list) if isinstance(source.node, (ast.Call, ast.Attribute)))
     return any(last_name(node) in ("gradient", "grad") for node in nodes)
 
 
@@ -134,7 +134,7 @@ def _fix(store: Value, evidence: Evidence) -> Fix:
     program, place = evidence.program, store.place
     assert place is not None
     draft = Draft(evidence)
-    names = (it for it in ast.walk(place.stmt) if isinstance(it, ast.Name))
+    names = (node for node in ast.walk(place.stmt) if isinstance(node, ast.Name))
     read = ((name.id, value) for name in names for value in program.record.values.get(name, [])[-1:])
     gradients = (
         (name, value.place)

@@ -123,17 +123,17 @@ def check(evidence: Evidence) -> Iterator[Claim]:
 def _suspects(evidence: Evidence, operations: list[Operation]) -> Iterator[Broadcast]:
     """The best known come first. A table that was built may fail only where it is used, so earlier lines count too."""
     stop, failure, failed = stops(evidence)[-1], evidence.snapshot.failure, failed_operation(evidence)
-    own = [it for it in operations if it.node in set(ast.walk(stop.statement))]
-    running = [it for it in own if failed is None or it.node is failed.node]
-    have_run = [it for it in operations if it.node.lineno <= (stop.statement.end_lineno or 0)]
+    own = [operation for operation in operations if operation.node in set(ast.walk(stop.statement))]
+    running = [operation for operation in own if failed is None or operation.node is failed.node]
+    have_run = [operation for operation in operations if operation.node.lineno <= (stop.statement.end_lineno or 0)]
     calls = evidence.facts.operands.calls
     if running:
         yield from broadcasts.in_library(calls, running[-1])
     yield from broadcasts.in_source(filter(broadcasts.is_by_entry, reversed(have_run)))
     if not calls:  # a function that is written in C, such as `cosine_similarity` or `where`
-        yield from broadcasts.in_source(it for it in running if it.kind == "call")
+        yield from broadcasts.in_source(operation for operation in running if operation.kind == "call")
     yield from broadcasts.of_predictions(have_run)
-    lengths = {it.shape[0] for it in stop.variables.values() if isinstance(it, Array) and it.shape}
+    lengths = {variable.shape[0] for variable in stop.variables.values() if isinstance(variable, Array) and variable.shape}
     lengths.update(failure.shape[:1] if failure and failure.shape else ())
     for found in broadcasts.inferred(running, lengths):
         if found.table.bytes > in_use_at_failure(evidence):  # or else the unknown operand may be that large itself
@@ -180,9 +180,9 @@ def _is_slip(evidence: Evidence, found: Broadcast, operations: list[Operation]) 
 
 def _column_makers(evidence: Evidence, found: Broadcast) -> list[ast.expr]:
     """The expressions that give an operand its extra axis, in that line or where the operand was made."""
-    values = (it for node in found.nodes if node for it in evidence.program.record.values.get(node, [])[-1:])
-    makers = [it.node for value in values for it in value.objects if isinstance(it.node, ast.expr)]
-    return [it for it in (*found.nodes, *makers) if it and has_new_axis(it)]
+    values = (value for node in found.nodes if node for value in evidence.program.record.values.get(node, [])[-1:])
+    makers = [source.node for value in values for source in value.objects if isinstance(source.node, ast.expr)]
+    return [node for node in (*found.nodes, *makers) if node and has_new_axis(node)]
 
 
 def _may_be_slip(evidence: Evidence, found: Broadcast, operations: list[Operation]) -> bool:
@@ -198,8 +198,8 @@ def _may_be_slip(evidence: Evidence, found: Broadcast, operations: list[Operatio
 def _reduction(found: Broadcast, operations: list[Operation]) -> Operation | None:
     """The first one that takes the table."""
     later = operations[operations.index(found.operation) :]
-    reductions = (it for it in later if it.kind == "reduction" and it.operands)
-    return next((it for it in reductions if it.operands[0][1].shape == found.table.shape), None)
+    reductions = (operation for operation in later if operation.kind == "reduction" and operation.operands)
+    return next((reduction for reduction in reductions if reduction.operands[0][1].shape == found.table.shape), None)
 
 
 def _finding(
@@ -253,7 +253,7 @@ def _for_a_table_that_may_be_meant(
 def _without_new_axes(found: Broadcast) -> str | None:
     """`a - b` for `a[:, None] - b[None]`, if those are two arrays of the same shape."""
     node = found.operation.node
-    one, other = ([length for length in it.shape if length != 1] for it in (found.wide, found.narrow))
+    one, other = ([length for length in operand.shape if length != 1] for operand in (found.wide, found.narrow))
     if not isinstance(node, ast.BinOp) or one != other:
         return None
     left, right = without_new_axis(node.left), without_new_axis(node.right)

@@ -88,8 +88,8 @@ class Edge:
 
     @property
     def optimizes_state(self) -> bool:
-        names = {last_name(it) for it in walk(self.wanted) if isinstance(it, (ast.Name, ast.Attribute))}
-        return all(it.name in names for it in self.states)
+        names = {last_name(node) for node in walk(self.wanted) if isinstance(node, (ast.Name, ast.Attribute))}
+        return all(state.name in names for state in self.states)
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
@@ -109,13 +109,13 @@ def _edge(backward: Backward, program: Program) -> Edge | None:
         is_in_step = partial(_is_in_step, backward=place, depth=depth)
         inside = upstream(backward.roots, is_in_step)
         older = dict.fromkeys(
-            it.origin or it for value in inside for it in value.inputs if it.graph and not is_in_step(it)
+            source.origin or source for value in inside for source in value.inputs if source.graph and not is_in_step(source)
         )
-        stores = [it for it in older if it.op == "store" and it.place and _is_repeated(it.place, place, turn)]
+        stores = [value for value in older if value.op == "store" and value.place and _is_repeated(value.place, place, turn)]
         if stores:
-            others = (it for value in older if value not in stores for it in value.objects)
-            states = {it.name: it for it in reversed([Carried.of(store, program) for store in stores])}
-            return Edge(backward, turn, list(states.values())[::-1], any(it.op != "leaf" for it in others))
+            others = (source for value in older if value not in stores for source in value.objects)
+            states = {state.name: state for state in reversed([Carried.of(store, program) for store in stores])}
+            return Edge(backward, turn, list(states.values())[::-1], any(other.op != "leaf" for other in others))
     return None
 
 
@@ -127,7 +127,7 @@ def _is_in_step(value: Value, backward: Place, depth: int) -> bool:
     # A list made before the loop is no state itself, but its items may be.
     if value.origin is not None and not _is_repeated(place, backward, backward.turns[depth - 1] if depth else None):
         return True
-    steps = [[(it.loop, it.number) for it in at.turns[:depth]] for at in (place, backward)]
+    steps = [[(turn.loop, turn.number) for turn in at.turns[:depth]] for at in (place, backward)]
     return place.top.code is backward.top.code and steps[0] == steps[1]
 
 
@@ -149,7 +149,7 @@ def _is_behind(edge: Edge, case: Case) -> bool:
 
 def _piles_up(edge: Edge, case: Case, program: Program) -> bool:
     backwards = program.backwards_in(edge.turn.loop) if edge.turn else [edge.backward]
-    keywords = (it.arg for backward in backwards for it in getattr(backward.node, "keywords", ()))
+    keywords = (keyword.arg for backward in backwards for keyword in getattr(backward.node, "keywords", ()))
     if "create_graph" in keywords or any(_is_truncated(state, edge) for state in edge.states):
         return False
     facts, turn = case.lead.facts, case.lead.turn
@@ -169,7 +169,7 @@ def _piles_up(edge: Edge, case: Case, program: Program) -> bool:
     has_run_before = facts.spent and (facts.passes or 0) >= _FEWEST_SPENT_PASSES and not edge.backward.supposed
     return (
         has_run_before
-        or any(is_switched_on(it.node, "retain_graph") for it in backwards)
+        or any(is_switched_on(backward.node, "retain_graph") for backward in backwards)
         or (edge.backward.supposed and facts.chained and _retained_somewhere(program))
     )
 
@@ -183,12 +183,12 @@ def _is_truncated(state: Carried, edge: Edge) -> bool:
     if edge.turn is None:
         return False
     loop = edge.turn.loop
-    resets = [it for it in state.siblings if it.place and it.place.is_in(loop) and not it.graph]
-    inner = (it for it in edge.backward.place.chain() if it.is_in(loop))
-    is_occasional = any(isinstance(it.stmt, ast.If) for it in inner)
+    resets = [store for store in state.siblings if store.place and store.place.is_in(loop) and not store.graph]
+    inner = (place for place in edge.backward.place.chain() if place.is_in(loop))
+    is_occasional = any(isinstance(place.stmt, ast.If) for place in inner)
 
     def is_cut_from_state(reset: Value) -> bool:
-        return any(it.graph and (it.origin or it) in state.siblings for it in upstream([reset], lambda _: True))
+        return any(source.graph and (source.origin or source) in state.siblings for source in upstream([reset], lambda _: True))
 
     return any(is_occasional or is_cut_from_state(reset) for reset in resets)
 
@@ -196,9 +196,9 @@ def _is_truncated(state: Carried, edge: Edge) -> bool:
 def _claim(edge: Edge, cases: list[Case], evidence: Evidence) -> Claim:
     snapshot, state = evidence.snapshot, edge.states[0]
     members = [member for case in cases for member in case.members]
-    names = {it.name for it in edge.states}
+    names = {state.name for state in edge.states}
     lead = next((member for member in members if Carried.name_of(member.holding) in names), members[0])
-    state = next((it for it in edge.states if it.name == Carried.name_of(lead.holding)), state)
+    state = next((carried for carried in edge.states if carried.name == Carried.name_of(lead.holding)), state)
     amounts = snapshot.graph_amounts([member.index for member in members])
     size, device = sum(amounts.values()), main_device(amounts)
     holder = lead.holding.path if lead.holding.root.kind != "temporary" else state.name
@@ -222,7 +222,7 @@ def _claim(edge: Edge, cases: list[Case], evidence: Evidence) -> Claim:
 
 
 def _fix(edge: Edge, cases: list[Case], evidence: Evidence) -> Fix:
-    names = ", ".join(f"`{it.name}`" for it in edge.states)
+    names = ", ".join(f"`{state.name}`" for state in edge.states)
     title = f"Detach {names} at the end of each step"
     holders, call = [at for case in cases for at in case.holders], ".detach()"
     condition = change(_TRUNCATES)
@@ -231,9 +231,9 @@ def _fix(edge: Edge, cases: list[Case], evidence: Evidence) -> Fix:
         if edge.optimizes_state:
             call = ".detach().requires_grad_()"
             # `torch.autograd.grad(loss, [x, weight])` does go through earlier steps, for the sake of `weight`.
-            if set(map(last_name, edge.wanted)) <= {it.name for it in edge.states}:
-                condition = stops_at_state(evidence, names, edge.backward, [it.store for it in edge.states])
-            in_place = [f"{it.name} = {it.name}{call}" for it in edge.states if isinstance(it.target, ast.Name)]
+            if set(map(last_name, edge.wanted)) <= {state.name for state in edge.states}:
+                condition = stops_at_state(evidence, names, edge.backward, [state.store for state in edge.states])
+            in_place = [f"{state.name} = {state.name}{call}" for state in edge.states if isinstance(state.target, ast.Name)]
         detach_at_edge(draft, edge.backward, edge.turn, edge.states, call, may_free=not edge.shares_more)
         return draft.fix(title, condition, holders=holders, in_place=in_place)
     except CannotRewrite as refusal:

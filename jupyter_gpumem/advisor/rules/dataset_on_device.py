@@ -80,10 +80,10 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         yield Claim(replace(lost.finding(CODE, _WHY, _BY_ITEM), location=stops(evidence)[-1].location))
     yield from _did_not_fit(evidence, device, limit)
     data = [part for part in snapshot.parts if part.device == device and not part.is_graph]
-    holdings = [it for it in enumerate(snapshot.holdings) if it[1].root.kind == "global" or it[1].pile]
+    holdings = [entry for entry in enumerate(snapshot.holdings) if entry[1].root.kind == "global" or entry[1].pile]
     # The tensor itself comes before the data sets and loaders that lead to it.
-    for at, holding in sorted(holdings, key=lambda it: (it[1].kind != "Tensor", len(it[1].steps))):
-        size = sum(it.bytes for it in data if at in it.holders)
+    for at, holding in sorted(holdings, key=lambda entry: (entry[1].kind != "Tensor", len(entry[1].steps))):
+        size = sum(part.bytes for part in data if at in part.holders)
         if 5 * size < limit or holding.graph or holding.weight_bytes:
             continue
         if found := _batched(evidence, holding, size) or _moved_by_item(evidence, holding):
@@ -101,8 +101,8 @@ def check(evidence: Evidence) -> Iterator[Claim]:
 def _moved_by_item(evidence: Evidence, holding: Holding) -> tuple[Location | None, Fix] | None:
     if not is_moved_data(evidence, holding):
         return None
-    places = [it.place for it in moves_of(repeated_fill(evidence, holding)) if it.place]
-    place = max(places, key=lambda it: is_running(it, evidence.snapshot.stack), default=None)
+    places = [move.place for move in moves_of(repeated_fill(evidence, holding)) if move.place]
+    place = max(places, key=lambda place: is_running(place, evidence.snapshot.stack), default=None)
     return locate(place) if place else evidence.failed_line, _BY_ITEM
 
 
@@ -113,10 +113,10 @@ def _batched(evidence: Evidence, holding: Holding, size: int) -> tuple[Location,
     if holding.root.kind != "global" or store is None or (made := store.place) is None:
         return None
     if holding.kind == "Tensor" and not holding.steps:
-        batches = [it for stop in stops(evidence) if (it := batches_of(evidence, stop, name)).slices or it.loops]
+        batches = [uses for stop in stops(evidence) if (uses := batches_of(evidence, stop, name)).slices or uses.loops]
         return (locate(made), _fix(evidence, name, made, batches, size)) if batches else None
     for stop in stops(evidence):
-        if (loop := stop.loop) is None or store not in {it.origin or it for it in leading_to(evidence, [loop.iter])}:
+        if (loop := stop.loop) is None or store not in {value.origin or value for value in leading_to(evidence, [loop.iter])}:
             continue
         own = set(nodes_of(ast.expr, made.stmt))
         moved = [

@@ -89,8 +89,8 @@ def _after_failure(evidence: Evidence, job: Evaluation) -> Iterator[Claim]:
         f" {on_device(device)}"
     )
     fixes = tuple(fixes_for(evidence, "logits"))
-    piles = {at: it for at, it in enumerate(evidence.snapshot.holdings) if it.root.function == "evaluation_loop"}
-    so_far = max(gathered.bytes, sum(it.owned.get(device, 0) for it in piles.values()))
+    piles = {at: holding for at, holding in enumerate(evidence.snapshot.holdings) if holding.root.function == "evaluation_loop"}
+    so_far = max(gathered.bytes, sum(pile.owned.get(device, 0) for pile in piles.values()))
     finding = Finding(CODE, "warning", message, _WHY, so_far, device, location=evidence.failed_line, fixes=fixes)
     shortfall = None if 4 * so_far >= usage.limit else max(1, round(missing))  # a small pile is yet to grow
     yield Claim(replace(finding, standing=False), frozenset(piles), shortfall=shortfall)
@@ -98,7 +98,7 @@ def _after_failure(evidence: Evidence, job: Evaluation) -> Iterator[Claim]:
 
 def _after_peak(evidence: Evidence) -> Iterator[Claim]:
     variables = evidence.facts.notebook
-    trainers = {path: it for path, it in variables.items() if isinstance(it, Trainer) and it.gathers}
+    trainers = {path: variable for path, variable in variables.items() if isinstance(variable, Trainer) and variable.gathers}
     parsed = parse(evidence.cells[-1].text) if trainers else None
     calls = nodes_of(ast.Call, parsed.tree) if parsed else []
     for call in (

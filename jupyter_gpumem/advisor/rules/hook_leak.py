@@ -87,17 +87,17 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     snapshot, previous = evidence.snapshot, evidence.previous
     if not snapshot.hooks and not cells_with(evidence.cells, *_UNSEEN_HOOKS):
         return
-    found = [it for it in suspects(evidence) if it.holding.arrays > 1 and it.index not in evidence.explained]
-    was_found = any(it.rule == CODE for it in evidence.earlier)
+    found = [suspect for suspect in suspects(evidence) if suspect.holding.arrays > 1 and suspect.index not in evidence.explained]
+    was_found = any(finding.rule == CODE for finding in evidence.earlier)
     hooks_changed = was_found and (
         not previous or previous.hooks != snapshot.hooks or "remove" in identifiers(evidence.cell.source)
     )
-    yield from recalled(evidence, CODE, (it.holding for it in found if not it.is_news and not hooks_changed))
-    found = [it for it in found if (it.is_news or hooks_changed) and _may_collect(it.holding)]
+    yield from recalled(evidence, CODE, (suspect.holding for suspect in found if not suspect.is_news and not hooks_changed))
+    found = [suspect for suspect in found if (suspect.is_news or hooks_changed) and _may_collect(suspect.holding)]
     hooks = _live_hooks(evidence) if found else []
     groups: dict[ast.AST, tuple[Hook, list[Suspect]]] = {}
     for suspect in (
-        sorted(found, key=lambda it: (is_table_of_hooks(it.holding), it.holding.length is None)) if hooks else ()
+        sorted(found, key=lambda suspect: (is_table_of_hooks(suspect.holding), suspect.holding.length is None)) if hooks else ()
     ):
         if hook := _hook_that_fills(suspect, hooks, evidence):
             groups.setdefault(hook.function.node, (hook, []))[1].append(suspect)
@@ -121,7 +121,7 @@ def _live_hooks(evidence: Evidence) -> list[Hook]:
         if name.startswith("register_") and name.endswith("hook") and call.arguments:
             for function in _functions(call.arguments[0]):
                 # A hook on an activation goes away with the step's graph.
-                is_lasting = not (call.receiver and any(it.graph and it.op != "leaf" for it in call.receiver.objects))
+                is_lasting = not (call.receiver and any(receiver.graph and receiver.op != "leaf" for receiver in call.receiver.objects))
                 seen = evidence.snapshot.hooks.get(function.name, 0)
                 if copies := seen if name in TABLES else int(is_lasting and not is_removed):
                     found.append(Hook(call, function, copies))
@@ -141,7 +141,7 @@ def _functions(hook: Value) -> Iterator[Function]:
 def _hook_that_fills(suspect: Suspect, hooks: list[Hook], evidence: Evidence) -> Hook | None:
     stores = [] if is_table_of_hooks(suspect.holding) else repeated_fill(evidence, suspect.holding)
     if stores and stores[0].place:
-        running = {it.scope.function.node for it in stores[0].place.chain() if it.scope.function}
+        running = {place.scope.function.node for place in stores[0].place.chain() if place.scope.function}
         return next((hook for hook in hooks if hook.function.node in running), None)
     # The source does not show it, so go by what the module's table of hooks leads to.
     holdings = evidence.snapshot.holdings
@@ -150,7 +150,7 @@ def _hook_that_fills(suspect: Suspect, hooks: list[Hook], evidence: Evidence) ->
     )
     is_named_elsewhere = is_table_of_hooks(suspect.holding) and any(
         repeated_fill(evidence, holdings[at]) or holdings[at].length is None
-        for at in max(suspect.parts, key=lambda it: it.bytes).holders
+        for at in max(suspect.parts, key=lambda part: part.bytes).holders
         if not is_table_of_hooks(holdings[at]) and not holdings[at].root.is_pin and holdings[at].arrays > 1
     )
     if 2 * behind_hooks < suspect.bytes or is_named_elsewhere:
@@ -164,7 +164,7 @@ def _adds_items(function: Function) -> bool:
 
 def _claim(hook: Hook, group: list[Suspect], evidence: Evidence) -> Claim | None:
     lead, amounts = group[0].holding, amounts_of(group)
-    holders = sharers(part for it in group for part in it.parts)
+    holders = sharers(part for suspect in group for part in suspect.parts)
     if sum(amounts.values()) < evidence.warn_above:
         return None
     is_intended = hook.copies == 1 and _is_intended(hook, lead, evidence)
@@ -172,8 +172,8 @@ def _claim(hook: Hook, group: list[Suspect], evidence: Evidence) -> Claim | None
         if is_intended:  # the data is wanted, and the graph behind it is another rule's matter
             return None
         holders |= case.holders
-        amounts = {it: amounts.get(it, 0) + case.amounts.get(it, 0) for it in {*amounts, *case.amounts}}
-    path = common_path([it.holding for it in group if is_table_of_hooks(it.holding) == is_table_of_hooks(lead)])
+        amounts = {device: amounts.get(device, 0) + case.amounts.get(device, 0) for device in {*amounts, *case.amounts}}
+    path = common_path([suspect.holding for suspect in group if is_table_of_hooks(suspect.holding) == is_table_of_hooks(lead)])
     size, device = sum(amounts.values()), main_device(amounts)
     state = f"is registered {hook.copies} times" if hook.copies > 1 else "is still collecting"
     why = "A hook runs on every pass until its handle is removed"
@@ -198,21 +198,21 @@ def _count(place: Place) -> int:
 
 def _passes_since(hook: Hook, program: Program) -> list[Place]:
     """The statements that run a model, from the hook's cell on, by cell and line."""
-    values = (it for its in program.record.values.values() for it in its if it.op == "forward")
+    values = (value for its in program.record.values.values() for value in its if value.op == "forward")
     places = (value.place for value in values if value.place and not value.place.scope.supposed)
-    outside = (next((it for it in place.chain() if not it.scope.in_model), place) for place in places)
+    outside = (next((around for around in place.chain() if not around.scope.in_model), place) for place in places)
     start = (_count(hook.call.place), hook.call.place.top.stmt.lineno)
-    by_position = (((_count(it), it.top.stmt.lineno), it) for it in outside)
-    return [it for position, it in sorted(by_position, key=lambda pair: pair[0]) if position >= start]
+    by_position = (((_count(place), place.top.stmt.lineno), place) for place in outside)
+    return [place for position, place in sorted(by_position, key=lambda pair: pair[0]) if position >= start]
 
 
 def _is_intended(hook: Hook, holding: Holding, evidence: Evidence) -> bool:
     program = evidence.program
     passes = _passes_since(hook, program)
     drivers = (call for call in program.record.calls if call.name in (".fit", ".train") and call.receiver)
-    trainings = [it.place for it in program.record.backwards if not it.supposed and it.place.turns]
-    trainings += [it.place for it in drivers if it.receiver and not any(x.is_model for x in it.receiver.objects)]
-    trainings = [it for it in trainings if _count(it) >= _count(hook.call.place)]
+    trainings = [backward.place for backward in program.record.backwards if not backward.supposed and backward.place.turns]
+    trainings += [driver.place for driver in drivers if driver.receiver and not any(x.is_model for x in driver.receiver.objects)]
+    trainings = [training for training in trainings if _count(training) >= _count(hook.call.place)]
     latest = max(map(_count, [hook.call.place, *passes, *trainings]))
     reads = list(_reads(_name_of(holding), hook, evidence))
     if any(is_whole and count >= latest for count, is_whole in reads):
@@ -245,13 +245,13 @@ def _reads(name: str, hook: Hook, evidence: Evidence) -> Iterator[tuple[int, boo
         if count < min(definitions) or name not in code.text or (parsed := parse(code.text)) is None:
             continue
         parents = {child: node for node in ast.walk(parsed.tree) for child in ast.iter_child_nodes(node)}
-        functions = (it for it in ast.walk(parsed.tree) if isinstance(it, ast.FunctionDef))
-        in_functions = {it for function in functions for it in ast.walk(function)}
+        functions = (node for node in ast.walk(parsed.tree) if isinstance(node, ast.FunctionDef))
+        in_functions = {node for function in functions for node in ast.walk(function)}
         for node in parents:
             if isinstance(node, (ast.Name, ast.Attribute)) and last_name(node) == name and node not in in_hook:
                 outer: ast.AST = node
-                while isinstance(it := parents[outer], ast.Subscript) and it.value is outer and not _is_end(it):
-                    outer = it
+                while isinstance(parent := parents[outer], ast.Subscript) and parent.value is outer and not _is_end(parent):
+                    outer = parent
                 user = parents[outer]
                 is_upkeep = isinstance(user, (ast.Attribute, ast.Call)) and last_name(user) in (*_ADDS, "clear", "len")
                 if isinstance(getattr(outer, "ctx", None), ast.Load) and not is_upkeep:
@@ -283,7 +283,7 @@ def _fix(hook: Hook, holding: Holding, path: str, evidence: Evidence, is_intende
     run = "\n".join(commands) or None
     title = "Remove the hook once it has done its job"
     with suppress(CannotRewrite):
-        own = [it.top.stmt for it in _passes_since(hook, evidence.program) if it.top.code is place.code]
+        own = [one_pass.top.stmt for one_pass in _passes_since(hook, evidence.program) if one_pass.top.code is place.code]
         is_too_late = hook.copies == 1 and _count(place) == evidence.cell.execution_count
         if is_plain and own and not is_too_late:
             draft = Draft(evidence)
@@ -299,9 +299,9 @@ def _fix(hook: Hook, holding: Holding, path: str, evidence: Evidence, is_intende
 
 def _last_use(registered: Place, last_pass: ast.stmt, program: Program) -> ast.stmt:
     """A hook on gradients does its job only in the backward pass that follows."""
-    backwards = (it.place.top for it in program.record.backwards if not it.supposed)
-    own = [it.stmt for it in backwards if it.code is registered.code]
-    return max([last_pass, *own], key=lambda it: it.lineno)
+    backwards = (backward.place.top for backward in program.record.backwards if not backward.supposed)
+    own = [place.stmt for place in backwards if place.code is registered.code]
+    return max([last_pass, *own], key=lambda statement: statement.lineno)
 
 
 RULE = Rule(CODE, check, LEAK, order=15)

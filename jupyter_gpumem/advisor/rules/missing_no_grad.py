@@ -91,7 +91,7 @@ def _is_inference(case: Case, evidence: Evidence) -> bool:
     if lead.trace is None or lead.origin is None:
         return False
     held = [store for keep in lead.keeps for store in keep.stores] or [lead.trace.start]
-    handed_on = any((it.origin or it) in program.escaped for it in held)
+    handed_on = any((store.origin or store) in program.escaped for store in held)
     if (handed_on or not program.record.complete) and evidence.is_unfinished(lead.holding):
         return False
     set_for_inference = facts.training is False and not (facts.scalar or facts.hooked or facts.input_gradients)
@@ -106,11 +106,11 @@ def _is_inference(case: Case, evidence: Evidence) -> bool:
         )
     if not set_for_inference or any(member.facts.scalar for member in case.members):
         return False
-    is_read_out = any((it.origin or it) in program.read_out for it in lead.forwards)
+    is_read_out = any((forward.origin or forward) in program.read_out for forward in lead.forwards)
     if evidence.snapshot.running:  # the end of the cell will judge a graph that is still there
         variables = map(freeze, program.record.notebook.variables.values())
         return is_read_out and set(lead.forwards).isdisjoint(upstream(variables))
-    return is_read_out or not (facts.optimized or any(not it.supposed for it in program.record.backwards))
+    return is_read_out or not (facts.optimized or any(not backward.supposed for backward in program.record.backwards))
 
 
 def _is_rebuilt(case: Case) -> bool:

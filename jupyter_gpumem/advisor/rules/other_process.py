@@ -61,7 +61,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         "Shut down the kernels that you no longer need, or choose another card;"
         " `%gpumem kernels` lists yours, and `!nvidia-smi` all processes"
     )
-    named = listed([_named(it) for it in evidence.snapshot.neighbours[:_MOST_NAMED]])
+    named = listed([_named(process) for process in evidence.snapshot.neighbours[:_MOST_NAMED]])
     finding = Finding(
         CODE,
         "warning",

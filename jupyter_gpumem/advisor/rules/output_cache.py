@@ -54,9 +54,9 @@ _MOST_NAMED = 3
 
 def check(evidence: Evidence) -> Iterator[Claim]:
     snapshot = evidence.snapshot
-    entries = {at: it for at, it in enumerate(snapshot.holdings) if it.root.kind == "output"}
+    entries = {at: holding for at, holding in enumerate(snapshot.holdings) if holding.root.kind == "output"}
     # What the traceback holds too comes back with the same command.
-    pins = {at for at, it in enumerate(snapshot.holdings) if it.root.is_pin and at not in evidence.explained}
+    pins = {at for at, holding in enumerate(snapshot.holdings) if holding.root.is_pin and at not in evidence.explained}
     parts = [part for part in snapshot.parts if part.holders <= pins and not part.holders.isdisjoint(entries)]
     size = sum(part.bytes for part in parts)
     if not parts or size < evidence.warn_above:
@@ -101,7 +101,7 @@ def _fixes(evidence: Evidence, size: int) -> tuple[Fix, ...]:
         keep = offer(title, doubt("it only gives the model a name, and frees nothing"))
     # If the user has deleted a model's name, or that of all that is here, they wanted it gone.
     is_unwanted = any(
-        it.kept and (it.was_model or size - it.bytes < MIB) for it in snapshot.deleted if it.is_deleted or it.was_model
+        variable.kept and (variable.was_model or size - variable.bytes < MIB) for variable in snapshot.deleted if variable.is_deleted or variable.was_model
     )
     return (drop, keep) if is_unwanted else (keep, drop)
 

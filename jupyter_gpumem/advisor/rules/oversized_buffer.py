@@ -68,7 +68,7 @@ class Buffer:
 
     @property
     def lead(self) -> Holding:
-        return max(self.members.values(), key=lambda it: it.untouched_bytes)
+        return max(self.members.values(), key=lambda holding: holding.untouched_bytes)
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
@@ -82,29 +82,29 @@ def check(evidence: Evidence) -> Iterator[Claim]:
 
 def _deques(evidence: Evidence) -> Iterator[Buffer]:
     snapshot = evidence.snapshot
-    for at, it in enumerate(snapshot.holdings):
-        if it.capacity and _FEWEST_ITEMS <= (it.length or 0) < it.capacity and _is_users(it) and not it.graph:
-            device = main_device(it.owned)
+    for at, holding in enumerate(snapshot.holdings):
+        if holding.capacity and _FEWEST_ITEMS <= (holding.length or 0) < holding.capacity and _is_users(holding) and not holding.graph:
+            device = main_device(holding.owned)
             parts = [part for part in snapshot.parts if at in part.holders and part.device == device]
             size = sum(part.bytes for part in parts)
             # One large object that the items share or view is there only once.
             size -= sum(block for part in parts for block in part.blocks.values() if 4 * block > size)
             if size >= MIB:
-                yield Buffer({at: it}, device, it.capacity, size, size * it.capacity // (it.length or 1))
+                yield Buffer({at: holding}, device, holding.capacity, size, size * holding.capacity // (holding.length or 1))
 
 
 def _rings(evidence: Evidence) -> Iterator[Buffer]:
     groups: defaultdict[object, dict[int, Holding]] = defaultdict(dict)
     seen: set[int] = set()
-    for at, it in enumerate(evidence.snapshot.holdings):
-        is_array = it.length is None and it.capacity and it.identity not in seen and not it.view_kinds
-        if is_array and it.untouched_bytes > it.owned_bytes and _is_users(it):
-            groups[it.capacity][at] = it
-            seen.add(it.identity)
+    for at, holding in enumerate(evidence.snapshot.holdings):
+        is_array = holding.length is None and holding.capacity and holding.identity not in seen and not holding.view_kinds
+        if is_array and holding.untouched_bytes > holding.owned_bytes and _is_users(holding):
+            groups[holding.capacity][at] = holding
+            seen.add(holding.identity)
     for members in groups.values():
-        size, capacity = sum(it.owned_bytes for it in members.values()), next(iter(members.values())).capacity or 1
+        size, capacity = sum(member.owned_bytes for member in members.values()), next(iter(members.values())).capacity or 1
         if size >= MIB:  # filling has begun
-            yield Buffer(members, RAM, capacity, size, size + sum(it.untouched_bytes for it in members.values()))
+            yield Buffer(members, RAM, capacity, size, size + sum(member.untouched_bytes for member in members.values()))
 
 
 def _is_users(holding: Holding) -> bool:
@@ -114,8 +114,8 @@ def _is_users(holding: Holding) -> bool:
 def _finding(buffer: Buffer, room: int, limit: int, evidence: Evidence) -> Finding:
     lead, item_bytes = buffer.lead, buffer.full_bytes / buffer.capacity
     path = common_path([lead, *buffer.members.values()])
-    others = list(dict.fromkeys(it.root.name for it in buffer.members.values() if it.root != lead.root))
-    subject = named(lead, path) + "".join(f" with `{it}`" for it in others[:1])
+    others = list(dict.fromkeys(member.root.name for member in buffer.members.values() if member.root != lead.root))
+    subject = named(lead, path) + "".join(f" with `{name}`" for name in others[:1])
     unit = "row" if lead.length is None else "item"
     why = (
         f"Each {unit} takes about {format_size(round(item_bytes))},"
@@ -152,8 +152,8 @@ def _rounded(number: float, digits: int) -> int:
 def _capacity_site(holding: Holding, capacity: int, evidence: Evidence) -> tuple[Place, ast.expr] | None:
     """Where the capacity is written as a number, or else the argument that passes it."""
     record = evidence.program.record
-    made = (it for start in evidence.program.candidates(holding, evidence.snapshot.stack) for it in start.objects)
-    for value in (it for it in made if isinstance(it.node, ast.Call) and it.place):
+    made = (value for start in evidence.program.candidates(holding, evidence.snapshot.stack) for value in start.objects)
+    for value in (value for value in made if isinstance(value.node, ast.Call) and value.place):
         assert isinstance(value.node, ast.Call) and value.place
         given = (
             argument(value.node, 1, "maxlen") if is_call_of(value.node, "deque") else argument(value.node, 0, "shape")
@@ -161,7 +161,7 @@ def _capacity_site(holding: Holding, capacity: int, evidence: Evidence) -> tuple
         given = given.elts[0] if isinstance(given, (ast.Tuple, ast.List)) and given.elts else given
         if given is None:
             continue
-        sources = [it for found in record.values.get(given, ())[-1:] for it in (found, *found.objects)]
+        sources = [source for found in record.values.get(given, ())[-1:] for source in (found, *found.objects)]
         if written := next((record.numbers[source] for source in sources if source in record.numbers), None):
             return (written[1], written[0]) if written[0].value == capacity else None
         # Such as `10**6` or `int(1e6)`, at the place where it was computed.
@@ -174,14 +174,14 @@ def _capacity_site(holding: Holding, capacity: int, evidence: Evidence) -> tuple
 
 def _is_arithmetic(node: ast.AST | None) -> bool:
     """On numbers alone."""
-    return isinstance(node, ast.expr) and all(it.id == "int" for it in ast.walk(node) if isinstance(it, ast.Name))
+    return isinstance(node, ast.expr) and all(part.id == "int" for part in ast.walk(node) if isinstance(part, ast.Name))
 
 
 def _require_only_a_capacity(number: ast.expr, evidence: Evidence, is_ring: bool) -> None:
     """It may also be the number of steps. And an array that is not written in a circle would be too short."""
     uses = uses_in(evidence)
     found, wraps = uses.of_expression(number), False
-    for use in (it for it in found if not it.is_inside):
+    for use in (use for use in found if not use.is_inside):
         match use.parent:
             case ast.BinOp(_, ast.Mod(), divisor) | ast.AugAssign(_, ast.Mod(), divisor) if divisor is use.node:
                 wraps = True
@@ -197,7 +197,7 @@ def _require_only_a_capacity(number: ast.expr, evidence: Evidence, is_ring: bool
 
 def _starts_over(statement: ast.stmt) -> bool:
     """As in `if self.at == self.capacity: self.at = 0`."""
-    return isinstance(statement, ast.If) and any(ast.unparse(it).endswith(" = 0") for it in statement.body)
+    return isinstance(statement, ast.If) and any(ast.unparse(inner).endswith(" = 0") for inner in statement.body)
 
 
 def _is_a_size(use: Use, uses: Uses) -> bool:

@@ -112,7 +112,7 @@ def _of_a_convolution(evidence: Evidence, step: Step, model: Model) -> Iterator[
     if side < _SHORTEST_SIDE:
         return
     kind = "recording" if len(sides) == 1 else "image" if len(sides) == 2 else "volume"
-    subject = f"One {kind} of {' x '.join(f'{it:,}' for it in sides)}"
+    subject = f"One {kind} of {' x '.join(f'{length:,}' for length in sides)}"
     if model_call(evidence) or step.trainer:
         fix = _fix(evidence, step, len(sides), side)
     else:  # a library calls the model, perhaps on something smaller than the user's picture
@@ -150,7 +150,7 @@ def _fix(evidence: Evidence, step: Step, axes: int, side: int) -> Fix:
         names |= {"model": ast.unparse(call.node.func), "input": ast.unparse(call.operands[0][0])}
     alone = ", one at a time" * (step.batch > 1)
     if step.trains or (axes > 1 and step.model and step.model.out_features):
-        crop = f"{names['input']}[..., {', '.join([f'start_{it} : start_{it} + {side}' for it in 'zyx'[-axes:]])}]"
+        crop = f"{names['input']}[..., {', '.join([f'start_{axis} : start_{axis} + {side}' for axis in 'zyx'[-axes:]])}]"
         resized = f"torch.nn.functional.interpolate({names['input']}, size={(side,) * axes})"
         title = f"Crop or resize the samples to {size}{alone}"
         return offer(title, change("the model sees a part, or fewer details"), example=crop if axes == 1 else resized)

@@ -97,11 +97,11 @@ def _counted(cycle: Cycle, one: str, many: str) -> str:
 
 def _store(cycle: Cycle, evidence: Evidence) -> Value | None:
     """The latest statement that sets the attribute, in the class itself if there is one."""
-    stores = [it for it in evidence.program.record.attributes.get(cycle.attribute or "", []) if it.place]
+    stores = [store for store in evidence.program.record.attributes.get(cycle.attribute or "", []) if store.place]
     owners = [
         (store, store.place.scope.function.owner) for store in stores if store.place and store.place.scope.function
     ]
-    own = [it for it, owner in owners if owner and owner.node.name == cycle.kind]
+    own = [store for store, owner in owners if owner and owner.node.name == cycle.kind]
     return next(reversed(own or stores * (cycle.way == "objects")), None)
 
 

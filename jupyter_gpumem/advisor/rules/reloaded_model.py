@@ -94,7 +94,7 @@ def _checkpoints(evidence: Evidence) -> Iterator[Claim]:
         for holding in snapshot.holdings
         if holding.owned and main_device(holding.owned) != RAM and not holding.root.is_pin
     }
-    large = {it for it in there if evidence.reach[it] >= evidence.warn_above}
+    large = {root for root in there if evidence.reach[root] >= evidence.warn_above}
     is_news = snapshot.failure or "load_state_dict" in identifiers(evidence.cell.source)
     changed = large if is_news else changed_roots(evidence, large)
     yield from loaded_checkpoints(evidence, changed, CODE)
@@ -188,16 +188,16 @@ def _is_twin(holding: Holding, job: Loading) -> bool:
 
 def _holders(snapshot: Snapshot, old: Root, device: str, needed: set[str]) -> frozenset[int]:
     """Every holding of each variable that has a noticeable part of the model, and that is not `needed` by the code."""
-    own = {at for at, it in enumerate(snapshot.holdings) if it.root == old}
+    own = {at for at, holding in enumerate(snapshot.holdings) if holding.root == old}
     reach = Counter[Root]()
     for part in (part for part in snapshot.parts if part.device == device and not own.isdisjoint(part.holders)):
         reach.update(dict.fromkeys({snapshot.holdings[at].root for at in part.holders}, part.bytes))
     roots = {
-        it
-        for it, size in reach.items()
-        if it == old or it.is_pin or (16 * size >= reach[old] and it.name not in needed)
+        root
+        for root, size in reach.items()
+        if root == old or root.is_pin or (16 * size >= reach[old] and root.name not in needed)
     }
-    return frozenset(at for at, it in enumerate(snapshot.holdings) if it.root in roots)
+    return frozenset(at for at, holding in enumerate(snapshot.holdings) if holding.root in roots)
 
 
 def _is_collection(holding: Holding) -> bool:

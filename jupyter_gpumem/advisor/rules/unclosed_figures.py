@@ -76,7 +76,7 @@ _TITLE = "Close each figure when it is done"
 
 def check(evidence: Evidence) -> Iterator[Claim]:
     snapshot = evidence.snapshot
-    at = next((at for at, it in enumerate(snapshot.holdings) if it.root == FIGURES), None)
+    at = next((at for at, holding in enumerate(snapshot.holdings) if holding.root == FIGURES), None)
     if at is None or (count := snapshot.holdings[at].length or 0) < _FEWEST_FIGURES:
         return
     size = sum(snapshot.exclusive_amounts([at]).values())
@@ -109,7 +109,7 @@ def _maker(evidence: Evidence) -> Call | None:
 
     def rank(call: Call) -> tuple[bool, ...]:
         is_closed = bool(_calls_beside(call, "close", evidence))
-        runs_now = any(is_running(it.place, evidence.snapshot.stack) for it in call.place.turns)
+        runs_now = any(is_running(turn.place, evidence.snapshot.stack) for turn in call.place.turns)
         return is_closed, not runs_now, not call.place.turns, call.name not in MAKERS
 
     calls = [
@@ -163,7 +163,7 @@ def _around(maker: Place, uses: list[Place]) -> Place:
     """The innermost statement around the maker at the end of whose block the figure is done with."""
     for place in maker.chain():
         hands_on = isinstance(place.block[-1], (ast.Return, ast.Continue, ast.Break, ast.Raise))
-        covers = all(any(it.block is place.block for it in use.chain()) for use in uses)
+        covers = all(any(around.block is place.block for around in use.chain()) for use in uses)
         if covers and not hands_on and place.turns == maker.turns and (place.outer is not None or not maker.turns):
             return place
     raise CannotRewrite("the figure outlives the turn of its loop")

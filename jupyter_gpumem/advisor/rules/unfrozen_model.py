@@ -67,13 +67,13 @@ CODE = "unfrozen-model"
 
 def check(evidence: Evidence) -> Iterator[Claim]:
     snapshot, taken = evidence.snapshot, set[int]()
-    for idle in sorted(snapshot.idle_models, key=lambda it: -it.gradient_bytes - it.graph_bytes):
-        names = [(at, it) for at, it in enumerate(snapshot.holdings) if it.identity == idle.identity and _is_named(it)]
+    for idle in sorted(snapshot.idle_models, key=lambda idle: -idle.gradient_bytes - idle.graph_bytes):
+        names = [(at, holding) for at, holding in enumerate(snapshot.holdings) if holding.identity == idle.identity and _is_named(holding)]
         if not names or not taken.isdisjoint(at for at, _ in names):
             continue
-        at, holding = min(names, key=lambda it: (it[1].root.kind != "global", len(it[1].steps)))
+        at, holding = min(names, key=lambda entry: (entry[1].root.kind != "global", len(entry[1].steps)))
         earlier = (*evidence.seen_earlier, *evidence.earlier)
-        seen = [it.bytes or 0 for it in earlier if (it.rule, it.holder) == (CODE, holding.path)]
+        seen = [finding.bytes or 0 for finding in earlier if (finding.rule, finding.holder) == (CODE, holding.path)]
         size = max([idle.gradient_bytes + idle.graph_bytes, *seen])
         is_large = size >= evidence.warn_above or bool(seen) or _is_much_of_a_peak(idle, holding, evidence)
         is_a_leak = not idle.gradient_bytes and any(finding.severity == "warning" for finding in evidence.findings)
@@ -128,13 +128,13 @@ def _fix(at: int, backward: Place, evidence: Evidence) -> Fix:
     holding = evidence.snapshot.holdings[at]
     title, line = f"Freeze `{holding.path}` with `requires_grad_(False)`", f"{holding.path}.requires_grad_(False)"
     in_place = [f"{line}.zero_grad()"] * (holding.root.kind == "global")
-    chain = [it for it in backward.chain() if (it.scope.function and it.scope.function.name) == holding.root.function]
+    chain = [around for around in backward.chain() if (around.scope.function and around.scope.function.name) == holding.root.function]
     stores = [
         candidate.place
         for candidate in evidence.program.candidates(holding, evidence.snapshot.stack)
         if candidate.place
     ]
-    place = next((it for it in reversed(chain) if all(store.moment < it.moment for store in stores[:1])), None)
+    place = next((around for around in reversed(chain) if all(store.moment < around.moment for store in stores[:1])), None)
     try:
         if place is None or holding.root.module:
             raise CannotRewrite("the source does not show where its training begins")

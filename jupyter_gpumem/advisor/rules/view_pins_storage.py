@@ -74,17 +74,17 @@ Group = list[tuple[int, Holding]]
 
 def check(evidence: Evidence) -> Iterator[Claim]:
     snapshot = evidence.snapshot
-    found = [(at, it) for at, it in enumerate(snapshot.holdings) if _is_suspect(it, evidence)]
-    found = sorted((it for it in found if it[0] not in evidence.explained), key=lambda it: -it[1].unviewed_bytes)
-    if not found or sum(it.unviewed_bytes for _, it in found) < evidence.warn_above:
+    found = [(at, holding) for at, holding in enumerate(snapshot.holdings) if _is_suspect(holding, evidence)]
+    found = sorted((entry for entry in found if entry[0] not in evidence.explained), key=lambda entry: -entry[1].unviewed_bytes)
+    if not found or sum(holding.unviewed_bytes for _, holding in found) < evidence.warn_above:
         return
-    changed = changed_roots(evidence, {it.root for _, it in found})
+    changed = changed_roots(evidence, {holding.root for _, holding in found})
     if evidence.previous:  # a view starts to cost when its base is let go, and is no larger for that
         before = {holding.path: holding.unviewed_bytes for holding in evidence.previous.holdings}
-        changed |= {it.root for _, it in found if it.unviewed_bytes > 1.05 * before.get(it.path, 0)}
-    yield from recalled(evidence, CODE, (it for _, it in found if it.root not in changed))
+        changed |= {holding.root for _, holding in found if holding.unviewed_bytes > 1.05 * before.get(holding.path, 0)}
+    yield from recalled(evidence, CODE, (holding for _, holding in found if holding.root not in changed))
     groups: dict[object, tuple[list[Value], Group]] = {}
-    for at, holding in (it for it in found[:_MOST_HOLDERS] if it[1].root in changed):
+    for at, holding in (entry for entry in found[:_MOST_HOLDERS] if entry[1].root in changed):
         stores = _stores(holding, evidence)
         if holding.root.kind == "temporary" and not any(_is_view(leaf) for store in stores for leaf in _leaves(store)):
             continue  # they are a library's own, in the middle of its work
@@ -93,7 +93,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         known += stores
         group.append((at, holding))
     for stores, group in groups.values():
-        if sum(it.unviewed_bytes for _, it in group) >= evidence.warn_above:
+        if sum(holding.unviewed_bytes for _, holding in group) >= evidence.warn_above:
             yield _claim(stores, group, evidence)
 
 
@@ -118,7 +118,7 @@ def _stores(holding: Holding, evidence: Evidence) -> list[Value]:
 
 
 def _claim(stores: list[Value], group: Group, evidence: Evidence) -> Claim:
-    holdings = [it for _, it in group]
+    holdings = [holding for _, holding in group]
     lead, path = holdings[0], common_path(holdings)
     size, device = sum(holding.unviewed_bytes for holding in holdings), main_device(lead.owned)
     needed = sum(holding.owned_bytes - holding.owned_graph_bytes for holding in holdings) - size
@@ -148,20 +148,20 @@ def _claim(stores: list[Value], group: Group, evidence: Evidence) -> Claim:
 
 def _where_sliced(store: Value) -> Location | None:
     """The line that takes the view, or failing that, the one that stores it."""
-    slices = [it for leaf in _leaves(store) for it in _chain(leaf) if isinstance(it.node, ast.Subscript)]
+    slices = [source for leaf in _leaves(store) for source in _chain(leaf) if isinstance(source.node, ast.Subscript)]
     found = next(iter([*filter(_is_surely_an_array, slices), *slices]), store)
     return locate(found.place, found.node) if found.place else None
 
 
 def _fix(stores: list[Value], group: Group, evidence: Evidence) -> Fix:
-    kinds = {kind for _, it in group for kind in it.view_kinds}
+    kinds = {kind for _, holding in group for kind in holding.view_kinds}
     if "arrow" in kinds:
-        if not all(it.kind in ("DataFrame", "Series") for _, it in group) and not _is_from_pandas(stores):
+        if not all(holding.kind in ("DataFrame", "Series") for _, holding in group) and not _is_from_pandas(stores):
             return offer("Store a copy of the part. `take()` makes one of Arrow's data, where `slice()` does not")
         kinds = {"arrow"}  # whose copy also serves for the columns of numbers
-    has_graph = any(it.graph for _, it in group)
+    has_graph = any(holding.graph for _, holding in group)
     is_filled = all(store.place and store.place.turns for store in stores)
-    is_flat = all(it.kind in _ARRAYS or (is_filled and it.arrays == it.length) for _, it in group)
+    is_flat = all(holding.kind in _ARRAYS or (is_filled and holding.arrays == holding.length) for _, holding in group)
     try:
         draft = Draft(evidence)
         targets = {node: place for store in stores for node, place in _expressions(store, is_flat, evidence)}
@@ -174,11 +174,11 @@ def _fix(stores: list[Value], group: Group, evidence: Evidence) -> Fix:
                 raise CannotRewrite("it may be a tensor or an array")
             calls.add(call := ".detach()" * (has_graph and kind == "tensor") + _COPY[kind])
             draft.at(place).call_method(node, call)
-        values = [it for node in targets for it in evidence.program.record.values[node]]
-        was_written = any(it.has_written_view for _, it in group)
+        values = [value for node in targets for value in evidence.program.record.values[node]]
+        was_written = any(holding.has_written_view for _, holding in group)
         conditions = [nothing_writes_to(evidence, _with_their_stores(values, stores, evidence), was_written)]
         conditions += [graph_is_unused(evidence, "the stored values", stores)] * has_graph
-        in_place = [line for _, it in group if len(calls) == 1 for line in _copying(it, min(calls))]
+        in_place = [line for _, holding in group if len(calls) == 1 for line in _copying(holding, min(calls))]
         title, holders = f"Store a copy of the part, with `{min(calls)}`", [at for at, _ in group]
         return draft.fix(title, *conditions, holders=holders, in_place=in_place)
     except CannotRewrite as refusal:
@@ -187,13 +187,13 @@ def _fix(stores: list[Value], group: Group, evidence: Evidence) -> Fix:
 
 
 def _is_from_pandas(stores: list[Value]) -> bool:
-    nodes = (it.node for store in stores for leaf in _leaves(store) for it in _chain(leaf))
+    nodes = (source.node for store in stores for leaf in _leaves(store) for source in _chain(leaf))
     return any(last_name(getattr(node, "value", node)) in ("head", "iloc", "loc", "tail") for node in nodes)
 
 
 def _with_their_stores(values: list[Value], stores: list[Value], evidence: Evidence) -> Iterator[tuple[Value, int]]:
     """A variable's value is older than the line that stores it, and only later writes count."""
-    moments = sorted(it.after for store in stores if store.node for it in evidence.program.record.stores[store.node])
+    moments = sorted(run.after for store in stores if store.node for run in evidence.program.record.stores[store.node])
     return ((value, next((at for at in moments if at >= value.after), value.after)) for value in values)
 
 
@@ -217,7 +217,7 @@ def _expressions(store: Value, is_flat: bool, evidence: Evidence) -> list[tuple[
     if isinstance(stored, ast.Call) and last_name(stored) in ("list", "tuple") and len(stored.args) == 1:
         stored, takes_items = stored.args[0], True
     values = evidence.program.record.values.get(stored, [])
-    is_record = any(it.op == "const" or _is_record(it) for value in values for it in value.objects)
+    is_record = any(source.op == "const" or _is_record(source) for value in values for source in value.objects)
     is_one_array = values and not is_record and last_name(stored) not in _SEQUENCES
     if place and is_one_array and (_is_view(values[-1]) or (is_flat and not takes_items)):
         return [(stored, place)]
@@ -227,8 +227,8 @@ def _expressions(store: Value, is_flat: bool, evidence: Evidence) -> list[tuple[
         if _is_view(leaf) and isinstance(leaf.node, (ast.Subscript, ast.Call, ast.Attribute))
     ]
     # `names[i]` may be a string. An index with several axes, or into a model's output, is sure to give an array.
-    sure = [it for it in views if _is_surely_an_array(it)] or (views if len({it.node for it in views}) == 1 else [])
-    return [(it.node, it.place) for it in sure if isinstance(it.node, ast.expr) and it.place and _is_whole(it)]
+    sure = [view for view in views if _is_surely_an_array(view)] or (views if len({view.node for view in views}) == 1 else [])
+    return [(view.node, view.place) for view in sure if isinstance(view.node, ast.expr) and view.place and _is_whole(view)]
 
 
 def _is_record(value: Value) -> bool:
@@ -242,11 +242,11 @@ def _is_record(value: Value) -> bool:
 def _leaves(value: Value) -> list[Value]:
     """The values within it that are no containers."""
     found, pending = [], [value]
-    for it in pending:
-        if it.op in ("store", "either", "contents") or _is_record(it):
-            pending += [part for part in (*it.inputs, *it.slots.values(), *it.items) if part not in pending]
+    for current in pending:
+        if current.op in ("store", "either", "contents") or _is_record(current):
+            pending += [part for part in (*current.inputs, *current.slots.values(), *current.items) if part not in pending]
         else:
-            found.append(it)
+            found.append(current)
         if len(pending) > _MOST_PARTS:
             break
     return found
@@ -256,7 +256,7 @@ def _is_whole(value: Value) -> bool:
     """An item of a loop or of an unpacking has its source's node, and is not what that expression gives."""
     statement = value.place.stmt if value.place else None
     sources = (
-        [it.iter for it in ast.walk(statement) if isinstance(it, (ast.For, ast.comprehension))] if statement else []
+        [node.iter for node in ast.walk(statement) if isinstance(node, (ast.For, ast.comprehension))] if statement else []
     )
     return value.node not in sources and not is_call_of(value.node, *_SEQUENCES)
 
@@ -264,25 +264,25 @@ def _is_whole(value: Value) -> bool:
 def _chain(value: Value) -> list[Value]:
     """The value, and those whose memory it shares."""
 
-    def shares(it: Value) -> bool:
-        is_method = isinstance(it.node, (ast.Call, ast.Attribute)) and last_name(it.node) in vocabulary.SHARES
-        is_step = isinstance(it.node, ast.Subscript) or is_method
-        return it.op in ("store", "either") or (is_step and not _is_record(it))
+    def shares(source: Value) -> bool:
+        is_method = isinstance(source.node, (ast.Call, ast.Attribute)) and last_name(source.node) in vocabulary.SHARES
+        is_step = isinstance(source.node, ast.Subscript) or is_method
+        return source.op in ("store", "either") or (is_step and not _is_record(source))
 
     return upstream([value], shares)
 
 
 def _is_view(value: Value) -> bool:
-    nodes = (it.node for it in _chain(value) if it.op != "store")
+    nodes = (source.node for source in _chain(value) if source.op != "store")
     return any(isinstance(node, ast.Subscript) or is_call_of(node, *vocabulary.TAKES_PART) for node in nodes)
 
 
 def _is_surely_an_array(value: Value) -> bool:
     chain = _chain(value)
-    indices = [it.node.slice for it in chain if isinstance(it.node, ast.Subscript)]
+    indices = [source.node.slice for source in chain if isinstance(source.node, ast.Subscript)]
     axes = (axis for index in indices if isinstance(index, ast.Tuple) for axis in index.elts)
     return any(isinstance(axis, ast.Slice) or ast.unparse(axis) == "..." for axis in axes) or any(
-        source.op == "forward" for it in chain for source in it.inputs
+        source.op == "forward" for link in chain for source in link.inputs
     )
 
 
