@@ -27,59 +27,75 @@ class Advice:
 def advise(
     evidence: Evidence, on_problem: Callable[[str, Exception], None], is_ignored: Callable[[Finding], bool]
 ) -> Advice:
-    findings, explained, snapshot = evidence.findings, evidence.explained, evidence.snapshot
     causes = {rule.code: rule.cause for rule in all_rules()}
-    passed = [Candidate(causes[finding.rule], Claim(finding)) for finding in evidence.seen_earlier]
-    for candidate in passed:
+    seen_earlier = [Candidate(causes[finding.rule], Claim(finding)) for finding in evidence.seen_earlier]
+    for candidate in seen_earlier:
         _note_pile(evidence, candidate)
+    candidates = _run_rules(evidence, on_problem)
+    findings = ranked(finding for finding in evidence.findings if not is_ignored(finding))
+    if evidence.snapshot.failure is None:
+        return Advice(findings)
+
+    # What only a scan during the cell has seen can be the cause too.
+    keys = {finding.key for finding in evidence.findings}
+    candidates += [candidate for candidate in seen_earlier if candidate.finding.key not in keys]
+    try:
+        candidates = [candidate for candidate in candidates if not is_ignored(candidate.finding)]
+        return _after_failure(evidence, findings, candidates)
+    except Exception as error:
+        on_problem("The post-mortem", error)
+        return Advice(findings)
+
+
+def _run_rules(evidence: Evidence, on_problem: Callable[[str, Exception], None]) -> list[Candidate]:
+    """Each rule's claims are also noted in the evidence, where the later rules can see them."""
+    is_running = evidence.snapshot.running
     candidates: list[Candidate] = []
     for rule in all_rules():
-        if snapshot.running and not rule.while_running:
+        if is_running and not rule.while_running:
             continue
         try:
-            claims = [claim for claim in rule.check(evidence) if not claim.holders or not claim.holders <= explained]
+            claims = [claim for claim in rule.check(evidence) if not _is_explained(evidence, claim)]
         except Exception as error:
             on_problem(f"The rule {rule.code}", error)
             continue
         for claim in claims:
-            explained |= claim.holders
-            candidates.append(Candidate(rule.cause, claim))
+            candidate = Candidate(rule.cause, claim)
+            candidates.append(candidate)
+            evidence.explained |= claim.holders
             if claim.shortfall is None:
-                _note_pile(evidence, candidates[-1])
-                findings.append(replace(claim.finding, standing=False) if snapshot.running else claim.finding)
-    found = ranked(finding for finding in findings if not is_ignored(finding))
-    if snapshot.failure is None:
-        return Advice(found)
-    keys = {finding.key for finding in findings}
-    candidates += [candidate for candidate in passed if candidate.claim.finding.key not in keys]
-    try:
-        return _after_failure(
-            evidence, found, [candidate for candidate in candidates if not is_ignored(candidate.claim.finding)]
-        )
-    except Exception as error:
-        on_problem("The post-mortem", error)
-        return Advice(found)
+                _note_pile(evidence, candidate)
+                evidence.findings.append(replace(claim.finding, standing=False) if is_running else claim.finding)
+    return candidates
+
+
+def _is_explained(evidence: Evidence, claim: Claim) -> bool:
+    return bool(claim.holders) and claim.holders <= evidence.explained
 
 
 def _note_pile(evidence: Evidence, candidate: Candidate) -> None:
-    """A graph that has only earned a note may be the step's own."""
+    """Count a leak as part of the pile in the failure's account."""
     if not candidate.cause.piles_up or evidence.snapshot.failure is None:
         return
-    finding, holdings = candidate.claim.finding, evidence.snapshot.holdings
-    holders = candidate.claim.holders or frozenset(at for at, holding in enumerate(holdings) if holding.path == finding.holder)
-    has_graph = any(holdings[at].graph for at in holders)
+    finding, holdings = candidate.finding, evidence.snapshot.holdings
+    holders = candidate.claim.holders
+    if not holders:
+        holders = frozenset(index for index, holding in enumerate(holdings) if holding.path == finding.holder)
+    # A graph that has only earned a note may belong to the step that failed.
+    has_graph = any(holdings[index].graph for index in holders)
     if finding.severity == "warning" or (holders and not has_graph):
         evidence.piles[finding.key] = (finding, holders)
 
 
-def _after_failure(evidence: Evidence, found: list[Finding], candidates: list[Candidate]) -> Advice:
+def _after_failure(evidence: Evidence, findings: list[Finding], candidates: list[Candidate]) -> Advice:
     failure = replace(describe_failure(evidence), plan=plan_line(evidence))
     if (account := account_of(evidence)) is None:
-        return Advice(found, None, failure)
+        return Advice(findings, failure=failure)
     failure = replace(failure, shares={} if evidence.snapshot.truncated else account.shares)
     suspects = Suspects(candidates, account.device)
     if (first := pick_cause(account, suspects)) is None:
-        return Advice(found, None, failure)
-    fixes = with_retry(evidence, first.claim.finding.fixes)
-    cause = replace(first.claim.finding, severity="warning", cause=first.cause.name, fixes=fixes)
-    return Advice(found, cause, replace(failure, other_cause=second_cause(evidence, account, suspects, first)))
+        return Advice(findings, failure=failure)
+    fixes = with_retry(evidence, first.finding.fixes)
+    cause = replace(first.finding, severity="warning", cause=first.cause.name, fixes=fixes)
+    failure = replace(failure, other_cause=second_cause(evidence, account, suspects, first))
+    return Advice(findings, cause, failure)

@@ -20,102 +20,131 @@ from jupyter_gpumem.advisor.rule import Claim
 from jupyter_gpumem.advisor.source.identifiers import cells_with
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import Nodes, is_call_of, nodes_of
-from jupyter_gpumem.model.evidence import main_device, total
-from jupyter_gpumem.model.holdings import Holding
+from jupyter_gpumem.model.evidence import Snapshot, main_device, total
+from jupyter_gpumem.model.holdings import Holding, Part
 from jupyter_gpumem.model.paths import Root
 from jupyter_gpumem.model.report import Finding, Fix
 from jupyter_gpumem.model.sizes import format_size, on_device
 
 _LOADS = ("load", "load_file", "load_state_dict_from_url", "load_url", "loads")
 _MAPPINGS = ("dict", "OrderedDict")
+_NEAREST_SOURCES = 6  # of a variable's value, among which the call that loads it must be
+_NOTICEABLE_SHARE = 1 / 16  # of `warn_above`; a variable that has less of the checkpoint is not named
 
 
 def loaded_checkpoints(evidence: Evidence, roots: set[Root], code: str) -> Iterator[Claim]:
-    """Among those variables, as notes of the rule `code`."""
-    snapshot = evidence.snapshot
-    for root in roots if roots and cells_with(evidence.cells, "load_state_dict") else ():
-        own = {at: holding for at, holding in enumerate(snapshot.holdings) if holding.root == root}
-        if not any(holding.kind in _MAPPINGS and holding.arrays > 1 for holding in own.values()) or any(
-            holding.is_model for holding in own.values()
-        ):
-            continue
-        # Its parts may have names of their own: `weights = checkpoint["model"]`.
-        parts = [
-            part
-            for part in snapshot.parts
-            if not part.holders.isdisjoint(own) and all(_is_plain(snapshot.holdings[at]) for at in part.holders)
-        ]
-        amounts = total(parts)
-        if sum(amounts.values()) >= evidence.warn_above and not own.keys() & evidence.explained:
-            others = (
-                snapshot.holdings[at] for part in parts if 16 * part.bytes >= evidence.warn_above for at in part.holders
-            )
-            group = {holding.root: holding for holding in sorted(others, key=lambda holding: (-holding.arrays, len(holding.steps)))[::-1]}
-            holders = sorted((holding for holding in reversed(group.values()) if not holding.root.is_pin), key=lambda holding: -holding.arrays)
-            if holders and (found := _loaded(holders[0], evidence)):
-                finding = _finding(code, holders, amounts, *found, evidence)
-                yield Claim(finding, sharers(parts), is_waste=bool(finding.fixes[0].edits))
+    """The checkpoints among the variables in `roots`, as notes of the rule `code`."""
+    if not roots or not cells_with(evidence.cells, "load_state_dict"):
+        return
+    for root in roots:
+        if claim := _claim(evidence, root, code):
+            yield claim
 
 
-def _is_plain(holding: Holding) -> bool:
+def _claim(evidence: Evidence, root: Root, code: str) -> Claim | None:
+    own = {index: holding for index, holding in enumerate(evidence.snapshot.holdings) if holding.root == root}
+    if not _may_be_checkpoint(list(own.values())):
+        return None
+    parts = _parts_outside_models(evidence.snapshot, set(own))
+    amounts = total(parts)
+    if sum(amounts.values()) < evidence.warn_above or not evidence.explained.isdisjoint(own):
+        return None
+    holders = _holders(evidence, parts)
+    if not holders or (loaded := _loaded(holders[0], evidence)) is None:
+        return None
+    store, copied_at = loaded
+    finding = _finding(code, holders, amounts, store, copied_at, evidence)
+    return Claim(finding, sharers(parts), is_waste=bool(finding.fixes[0].edits))
+
+
+def _may_be_checkpoint(holdings: list[Holding]) -> bool:
+    has_dict_of_arrays = any(holding.kind in _MAPPINGS and holding.arrays > 1 for holding in holdings)
+    return has_dict_of_arrays and not any(holding.is_model for holding in holdings)
+
+
+def _parts_outside_models(snapshot: Snapshot, indices: set[int]) -> list[Part]:
+    """The memory of those holdings, without what they share with a model."""
+    parts = (part for part in snapshot.parts if not part.holders.isdisjoint(indices))
+    return [part for part in parts if all(_is_plain_data(snapshot.holdings[index]) for index in part.holders)]
+
+
+def _is_plain_data(holding: Holding) -> bool:
     return not holding.is_model and (not holding.weight_bytes or holding.kind in _MAPPINGS)
+
+
+def _holders(evidence: Evidence, parts: list[Part]) -> list[Holding]:
+    """One holding for each variable, those with the most arrays first.
+
+    There can be several variables, as after `weights = checkpoint["model"]`.
+    """
+    large_parts = [part for part in parts if part.bytes >= _NOTICEABLE_SHARE * evidence.warn_above]
+    holdings = [evidence.snapshot.holdings[index] for part in large_parts for index in part.holders]
+    holdings.sort(key=lambda holding: (-holding.arrays, len(holding.steps)))
+    first_of_each = {holding.root: holding for holding in reversed(holdings)}
+    holders = [holding for holding in reversed(first_of_each.values()) if not holding.root.is_pin]
+    return sorted(holders, key=lambda holding: -holding.arrays)
 
 
 def _loaded(holding: Holding, evidence: Evidence) -> tuple[Value, Place] | None:
     """The store that gave the checkpoint its name, and the statement that has copied it into a model."""
-    program, stack = evidence.program, evidence.snapshot.stack
-    for start in program.candidates(replace(holding, steps=()), stack)[:1]:
-        if not any(is_call_of(source.node, *_LOADS) for source in upstream([start], lambda _: True)[:6]):
+    stores = evidence.program.candidates(replace(holding, steps=()), evidence.snapshot.stack)
+    if not stores:
+        return None
+    store = stores[0]
+    sources = upstream([store], lambda _: True)[:_NEAREST_SOURCES]
+    if not any(is_call_of(source.node, *_LOADS) for source in sources):
+        return None
+    for call in reversed(evidence.program.record.calls):
+        if call.name != ".load_state_dict":
             continue
-        for call in reversed(program.record.calls):
-            given = upstream(map(freeze, call.arguments), lambda _: True) if call.name == ".load_state_dict" else []
-            here = [
-                frame
-                for frame in stack
-                if frame.code.text == call.place.code.text and frame.function == (holding.root.function or "<module>")
-            ]
-            is_ahead = evidence.is_unfinished(holding) and any(
-                frame.line <= (call.place.stmt.end_lineno or 0) for frame in here
-            )
-            if not set(start.objects).isdisjoint(given) and not is_ahead:
-                return start, call.place
+        given = upstream(map(freeze, call.arguments), lambda _: True)
+        if not set(store.objects).isdisjoint(given) and not _is_still_ahead(call.place, holding, evidence):
+            return store, call.place
     return None
 
 
+def _is_still_ahead(place: Place, holding: Holding, evidence: Evidence) -> bool:
+    """Whether the code that has the holder is running or has failed, and has not got past that statement."""
+    function = holding.root.function or "<module>"
+    frames = (
+        frame for frame in evidence.snapshot.stack if frame.code.text == place.code.text and frame.function == function
+    )
+    return evidence.is_unfinished(holding) and any(frame.line <= (place.stmt.end_lineno or 0) for frame in frames)
+
+
 def _finding(
-    code: str, holders: list[Holding], amounts: dict[str, int], start: Value, copied: Place, evidence: Evidence
+    code: str, holders: list[Holding], amounts: dict[str, int], store: Value, copied_at: Place, evidence: Evidence
 ) -> Finding:
-    size, device, lead = sum(amounts.values()), main_device(amounts), replace(holders[0], steps=())
-    names = [
-        holder.root.name
-        for holder in holders
-        if (holder.root.kind, holder.root.function) == (lead.root.kind, lead.root.function)
-    ]
-    fix = _deletion(names, lead.root.kind == "global", start.place, evidence)
+    size, device = sum(amounts.values()), main_device(amounts)
+    lead = replace(holders[0], steps=())
+    scope = (lead.root.kind, lead.root.function)
+    names = [holder.root.name for holder in holders if (holder.root.kind, holder.root.function) == scope]
+    fix = _deletion(names, store.place, evidence, is_global=lead.root.kind == "global")
     return Finding(
         code,
         "note",
         f"{named(lead)} still holds the loaded checkpoint, {format_size(size)} {on_device(device)}",
         "`load_state_dict` has copied it into the model, so the weights are in memory twice.",
-        size,
-        device,
-        lead.path,
-        locate(start.place or copied),
+        bytes=size,
+        device=device,
+        holder=lead.path,
+        location=locate(store.place or copied_at),
         fixes=(fix,),
         function=function_of(lead),
     )
 
 
-def _deletion(names: list[str], is_global: bool, made: Place | None, evidence: Evidence) -> Fix:
+def _deletion(names: list[str], made: Place | None, evidence: Evidence, *, is_global: bool) -> Fix:
     title, command = "Delete the checkpoint after its last use", f"del {', '.join(names)}"
     try:
         if made is None or (last := _last_use(names, made, evidence)) is None:
             raise CannotRewrite(f"the last use of `{names[0]}` is not in the block that loads it")
-        condition, draft = checkpoint_is_not_read_again(evidence, made, last, names), Draft(evidence)
+        condition = checkpoint_is_not_read_again(evidence, made, last, names)
+        draft = Draft(evidence)
         draft.at(made).insert_after(last, command)
         if failed := failed_cell(evidence):
-            is_left = is_global and made.top.code is not failed
-            return retry(draft, title, condition, first=[command] if is_left else [])
+            is_from_earlier_cell = is_global and made.top.code is not failed
+            return retry(draft, title, condition, first=[command] if is_from_earlier_cell else [])
         return replace(draft.edits(title, condition), run=command if is_global else None)
     except CannotRewrite as refusal:
         condition = doubt(f"the model has its own copy, so it depends on whether any code still reads `{names[0]}`")
@@ -125,24 +154,29 @@ def _deletion(names: list[str], is_global: bool, made: Place | None, evidence: E
 
 
 def _last_use(names: list[str], made: Place, evidence: Evidence) -> ast.stmt | None:
-    """The statement after which nothing reads the names, if all that do stand in the block that binds them."""
+    """The statement after which nothing reads the names. None unless the block that binds them has all their uses."""
 
     def mentions(nodes: Nodes) -> list[ast.Name]:
         return [node for node in nodes_of(ast.Name, nodes) if node.id in names]
 
     users = [statement for statement in made.block if mentions(statement)]
-    inside = set(mentions(users))
-    bound = {target.id for statement in users if isinstance(statement, ast.Assign) for target in mentions(statement.targets)}
-    values, function = evidence.program.record.values, made.scope.function
+    if not users or isinstance(users[-1], (ast.Return, ast.FunctionDef, ast.ClassDef)):
+        return None
+    assignments = (statement for statement in users if isinstance(statement, ast.Assign))
+    bound = {target.id for assignment in assignments for target in mentions(assignment.targets)}
+    if bound != set(names):
+        return None
+    uses = _reads(names, made, evidence)
+    if made.scope.function:
+        uses.update(mentions(made.scope.function.node))
+    return users[-1] if uses <= set(mentions(users)) else None
+
+
+def _reads(names: list[str], made: Place, evidence: Evidence) -> set[ast.Name]:
+    """Each node, in any cell or function, that was seen to read those variables of that scope."""
     stores = {store for name in names for store in made.scope.history.get(name, ())}
-    reads = {
+    return {
         node
-        for node, its in values.items()
-        if isinstance(node, ast.Name) and node.id in names and not stores.isdisjoint(its)
+        for node, values in evidence.program.record.values.items()
+        if isinstance(node, ast.Name) and node.id in names and not stores.isdisjoint(values)
     }
-    is_simple = users and not isinstance(users[-1], (ast.Return, ast.FunctionDef, ast.ClassDef)) and bound == set(names)
-    return (
-        users[-1]
-        if is_simple and reads <= inside and (function is None or set(mentions(function.node)) <= inside)
-        else None
-    )

@@ -19,7 +19,7 @@ def named(holding: Holding, path: str | None = None) -> str:
 
 
 def function_of(holding: Holding) -> str | None:
-    """The one that it is a local of. A lambda or a comprehension has no name to give."""
+    """The function that the holder is a local of. None for a lambda or a comprehension, which has no name."""
     function = holding.root.function
     return function if function and not function.startswith("<") else None
 
@@ -30,43 +30,64 @@ def graph_finding(
     """Its message is such as "`preds` holds 1.88 GiB of autograd graph on cuda:0", and then `ending`."""
     lead, device = case.lead.holding, main_device(case.amounts)
     others = [] if lead.root.kind == "temporary" else _other_holders(case, snapshot)
-    subjects = [named(lead, case.holder) if case.holder else "A loop", *(named(*other) for other in others)]
-    subjects[_MOST_OTHERS + 1 :] = ["others"] * (len(others) > _MOST_OTHERS)
-    verb = "held" if snapshot.running else "hold" if others else "holds"
-    # Nodes are sized by an average, and a scan during the cell need not have caught the most.
-    is_estimate = snapshot.saved_bytes is None or 2 * (snapshot.saved_bytes or 0) < case.bytes
-    hedge = "about " if is_estimate else "at least " if snapshot.running or snapshot.truncated else ""
+    subjects = [named(lead, case.holder) if case.holder else "A loop"]
+    subjects += [named(holding, path) for holding, path in others[:_MOST_OTHERS]]
+    if len(others) > _MOST_OTHERS:
+        subjects.append("others")
+    verb = form_of_hold(snapshot, is_plural=bool(others))
+    amount = _hedge(case, snapshot) + format_size(case.bytes)
     return Finding(
         rule,
         severity,
-        f"{listed(subjects)} {verb} {hedge}{format_size(case.bytes)} of autograd graph {on_device(device)}{ending}",
+        f"{listed(subjects)} {verb} {amount} of autograd graph {on_device(device)}{ending}",
         why,
-        case.bytes,
-        device,
-        case.holder,
-        case.location,
+        bytes=case.bytes,
+        device=device,
+        holder=case.holder,
+        location=case.location,
         fixes=tuple(fixes),
         function=function_of(lead),
         other_holders=tuple(path for _, path in others[:_MOST_OTHERS]),
     )
 
 
+def _hedge(case: Case, snapshot: Snapshot) -> str:
+    # Saved tensors are measured, but the graph's nodes are sized by an average.
+    if snapshot.saved_bytes is None or snapshot.saved_bytes < case.bytes / 2:
+        return "about "
+    # A scan during the cell need not have caught the most.
+    return "at least " if snapshot.running or snapshot.truncated else ""
+
+
 def _other_holders(case: Case, snapshot: Snapshot) -> list[tuple[Holding, str]]:
-    """Those that it takes, beside the first variable, to account for most of the bytes. Each has its path."""
+    """The variables that it takes, beside the first, to account for most of the bytes. Each comes with its path."""
+    holdings = [member.holding for member in case.members]
     roots = {case.lead.holding.root}
-    found: list[tuple[Holding, str]] = []
+    others: list[tuple[Holding, str]] = []
     for member in sorted(case.members, key=lambda member: -member.graph_bytes):
-        held = snapshot.graph_amounts({member.index for member in case.members if member.holding.root in roots})
-        if sum(held.values()) >= MOST_OF_A_CASE * case.bytes or len(found) > _MOST_OTHERS:
+        counted = {other.index for other in case.members if other.holding.root in roots}
+        counted_bytes = sum(snapshot.graph_amounts(counted).values())
+        if counted_bytes >= MOST_OF_A_CASE * case.bytes or len(others) > _MOST_OTHERS:
             break
         if member.holding.root not in roots and member.holding.root.kind != "temporary":
             roots.add(member.holding.root)
-            found.append((member.holding, common_path([member.holding, *(member.holding for member in case.members)])))
-    return found
+            others.append((member.holding, common_path([member.holding, *holdings])))
+    return others
+
+
+def form_of_hold(snapshot: Snapshot, *, is_plural: bool) -> str:
+    """A scan during the cell is reported after it, and so in the past tense."""
+    if snapshot.running:
+        return "held"
+    return "hold" if is_plural else "holds"
 
 
 def listed(words: Sequence[str], last: str = "and") -> str:
-    return f" {last} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+    """Such as "a, b and c"."""
+    head, tail = ", ".join(words[:-1]), "".join(words[-1:])
+    if head and tail:
+        return f"{head} {last} {tail}"
+    return head or tail
 
 
 def quoted(names: Sequence[str], last: str = "and", most: int | None = None) -> str:
@@ -82,4 +103,4 @@ def sentence(text: str) -> str:
 
 
 def rows_of(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
+    return "1 row" if count == 1 else f"{count:,} rows"

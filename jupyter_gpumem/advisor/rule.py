@@ -53,10 +53,16 @@ class Rule:
 def recalled(evidence: Evidence, code: str, unchanged: Iterable[Holding]) -> Iterator[Claim]:
     """The rule's earlier findings about variables that have not changed."""
     snapshot = evidence.snapshot
+    if snapshot.running:
+        return
     roots = {holding.root for holding in unchanged}
-    for finding in (finding for finding in evidence.earlier if finding.rule == code and not snapshot.running):
-        if root := next((root for root in roots if is_within(finding.holder or "", path_text(root, ()))), None):
-            own = {at for at, holding in enumerate(snapshot.holdings) if holding.root == root}
-            if evidence.is_asked:  # a rerun may follow, and what showed that to be safe is out of date
-                finding = replace(finding, fixes=tuple(replace(fix, is_lossless=False) for fix in finding.fixes))
-            yield Claim(finding, sharers(part for part in snapshot.parts if not part.holders.isdisjoint(own)))
+    for finding in evidence.earlier:
+        if finding.rule != code:
+            continue
+        root = next((root for root in roots if is_within(finding.holder or "", path_text(root, ()))), None)
+        if root is None:
+            continue
+        if evidence.is_asked:  # a rerun may follow, and the check that showed it to be safe is out of date
+            finding = replace(finding, fixes=tuple(replace(fix, is_lossless=False) for fix in finding.fixes))
+        own = {index for index, holding in enumerate(snapshot.holdings) if holding.root == root}
+        yield Claim(finding, sharers(part for part in snapshot.parts if not part.holders.isdisjoint(own)))

@@ -32,7 +32,7 @@ class Trial:
 
 
 class Trials:
-    """Those of one diagnosis."""
+    """The trials of all the fixes of one diagnosis."""
 
     def __init__(self) -> None:
         self._known: dict[object, Trial] = {}

@@ -24,20 +24,31 @@ from jupyter_gpumem.model.sizes import format_size, on_device
 _RECURRENT_BYTES = 64  # that a recurrent layer can take for each hidden unit and time step
 _FEWEST_ITEMS = 4
 
+Items = Literal["data", "moved data", "unused graphs", "trained graphs"]
+
 
 class UnfinishedList(NamedTuple):
     stop: Stop
-    items: Literal["data", "moved data", "unused graphs", "trained graphs"]
+    items: Items
     bytes: int
     device: str
-    call: LibraryCall | None = None  # that makes it, if the user's own line does not
+    call: LibraryCall | None = None  # the call that builds the list, if the user's own line does not
 
     def finding(self, code: str, why: str, *fixes: Fix) -> Finding:
         name = first_target(self.stop.statement)
         subject = f"What this line collects for `{name}`" if name else "What this line collects"
         message = f"{subject} had grown to {format_size(self.bytes)} {on_device(self.device)}"
         return Finding(
-            code, "warning", message, why, self.bytes, self.device, name, self.stop.location, None, fixes, False
+            code,
+            "warning",
+            message,
+            why,
+            bytes=self.bytes,
+            device=self.device,
+            holder=name,
+            location=self.stop.location,
+            fixes=fixes,
+            standing=False,
         )
 
 
@@ -47,33 +58,63 @@ def unfinished_list(evidence: Evidence) -> UnfinishedList | None:
     if device is None or failure is None or evidence.facts.phase == "loading" or evidence.facts.job:
         return None
     usage = evidence.memory[device]
-    highest = max(in_use_at_failure(evidence), usage.peak or 0 if device == RAM else 0)
-    freed = highest - (usage.after or 0)
-    if 2 * freed < highest or freed < _FEWEST_ITEMS * _one_item(evidence, device, failure.requested_bytes or 0):
+    highest_bytes = in_use_at_failure(evidence)
+    if device == RAM:
+        highest_bytes = max(highest_bytes, usage.peak or 0)
+    freed_bytes = highest_bytes - (usage.after or 0)
+    if freed_bytes < highest_bytes / 2:
         return None
-    for stop in stops(evidence):
-        lists = (node for node in walk(own_expressions(stop.statement)) if isinstance(node, COMPREHENSIONS))
-        if (found := next(lists, None)) is not None:
-            item, program = found.value if isinstance(found, ast.DictComp) else found.elt, evidence.program
-            values = [freeze(value) for value in program.record.values.get(item, [])[-1:]]
-            if device != RAM and moves_of(values):
-                return UnfinishedList(stop, "moved data", freed, device)
-            if not any(value.graph for value in values):
-                return UnfinishedList(stop, "data", freed, device)
-            is_trained = stop.statement in program.training_statements
-            return UnfinishedList(stop, "trained graphs" if is_trained else "unused graphs", freed, device)
-    if (mapping := task_of(evidence.facts.tasks, DatasetMap)) and mapping.waiting >= _FEWEST_ITEMS:
-        for at, stop in enumerate(stops(evidence)):
-            if mapping.method in called_names(own_expressions(stop.statement)):
-                return UnfinishedList(stop, "data", freed, device, LibraryCall(mapping.method, at))
-    call = next((holding.freed_in for holding in evidence.snapshot.holdings if holding.freed_in), None)
-    caller = evidence.snapshot.stack[call.caller] if call else None
-    return next((UnfinishedList(stop, "data", freed, device, call) for stop in stops(evidence) if stop.frame == caller), None)
+    if freed_bytes < _FEWEST_ITEMS * _item_bytes(evidence, device, failure.requested_bytes or 0):
+        return None
+    return (
+        _in_comprehension(evidence, freed_bytes, device)
+        or _in_dataset_map(evidence, freed_bytes, device)
+        or _in_other_library(evidence, freed_bytes, device)
+    )
 
 
-def _one_item(evidence: Evidence, device: str, requested: int) -> int:
+def _item_bytes(evidence: Evidence, device: str, requested_bytes: int) -> int:
     """What the turn that failed had taken. A recurrent layer's graph is lost with the error too."""
-    call, size = evidence.facts.outermost, scanned_parts(evidence, device)["step"] + 2 * requested
-    if call is None:
+    size = scanned_parts(evidence, device)["step"] + 2 * requested_bytes
+    if (call := evidence.facts.outermost) is None:
         return size
     return size + _RECURRENT_BYTES * call.model.recurrent_width * math.prod(call.inputs[0].shape[:2])
+
+
+def _in_comprehension(evidence: Evidence, size: int, device: str) -> UnfinishedList | None:
+    for stop in stops(evidence):
+        for node in walk(own_expressions(stop.statement)):
+            if isinstance(node, COMPREHENSIONS):
+                item = node.value if isinstance(node, ast.DictComp) else node.elt
+                return UnfinishedList(stop, _kind_of_items(evidence, stop, item, device), size, device)
+    return None
+
+
+def _kind_of_items(evidence: Evidence, stop: Stop, item: ast.expr, device: str) -> Items:
+    values = [freeze(value) for value in evidence.program.record.values.get(item, [])[-1:]]
+    if device != RAM and moves_of(values):
+        return "moved data"
+    if not any(value.graph for value in values):
+        return "data"
+    return "trained graphs" if stop.statement in evidence.program.training_statements else "unused graphs"
+
+
+def _in_dataset_map(evidence: Evidence, size: int, device: str) -> UnfinishedList | None:
+    mapping = task_of(evidence.facts.tasks, DatasetMap)
+    if mapping is None or mapping.waiting < _FEWEST_ITEMS:
+        return None
+    for index, stop in enumerate(stops(evidence)):
+        if mapping.method in called_names(own_expressions(stop.statement)):
+            return UnfinishedList(stop, "data", size, device, call=LibraryCall(mapping.method, index))
+    return None
+
+
+def _in_other_library(evidence: Evidence, size: int, device: str) -> UnfinishedList | None:
+    call = next((holding.freed_in for holding in evidence.snapshot.holdings if holding.freed_in), None)
+    if call is None:
+        return None
+    caller = evidence.snapshot.stack[call.caller]
+    for stop in stops(evidence):
+        if stop.frame == caller:
+            return UnfinishedList(stop, "data", size, device, call=call)
+    return None
