@@ -46,7 +46,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.graph_cases import Case
+from jupyter_gpumem.advisor.analyses.graph_cases import Case, Member
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.truncate import Carried, detach_at_edge
 from jupyter_gpumem.advisor.flow.program import Program, locate
@@ -56,8 +56,9 @@ from jupyter_gpumem.advisor.proof.conditions import change, offer
 from jupyter_gpumem.advisor.proof.gradients import stops_at_state
 from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import is_switched_on, last_name, walk
+from jupyter_gpumem.advisor.source.syntax import is_switched_on, keyword, last_name, walk
 from jupyter_gpumem.model.evidence import main_device
+from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.report import Finding, Fix
 from jupyter_gpumem.model.sizes import format_size, on_device
 
@@ -88,152 +89,193 @@ class Edge:
 
     @property
     def optimizes_state(self) -> bool:
+        """Whether the loop takes gradients with respect to the state itself, as it does to optimize an input."""
         names = {last_name(node) for node in walk(self.wanted) if isinstance(node, (ast.Name, ast.Attribute))}
-        return all(state.name in names for state in self.states)
+        return self.names <= names
+
+    @property
+    def names(self) -> set[str]:
+        return {state.name for state in self.states}
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
     cases = [case for case in evidence.graph_cases if case.lead.verdict == "needed"]
-    for backward in evidence.program.record.backwards[: -_MOST_BACKWARDS - 1 : -1] if cases else ():
-        edge = _edge(backward, evidence.program)
-        own = [case for case in cases if edge and _is_behind(edge, case) and _piles_up(edge, case, evidence.program)]
-        if edge and own:
-            cases = [case for case in cases if case not in own]
-            yield _claim(edge, own, evidence)
+    if not cases:
+        return
+    program = evidence.program
+    for backward in reversed(program.record.backwards[-_MOST_BACKWARDS:]):
+        if (edge := _edge(backward, program)) is None:
+            continue
+        explained = [case for case in cases if _comes_from_state(edge, case) and _piles_up(edge, case, program)]
+        if explained:
+            cases = [case for case in cases if case not in explained]
+            yield _claim(edge, explained, evidence)
 
 
 def _edge(backward: Backward, program: Program) -> Edge | None:
+    """Tries each loop around the backward pass as the training loop, from the innermost out, and then the cell."""
     place = backward.place
     for depth in range(len(place.turns), -1, -1):
-        turn = place.turns[depth - 1] if depth else None
-        is_in_step = partial(_is_in_step, backward=place, depth=depth)
-        inside = upstream(backward.roots, is_in_step)
-        older = dict.fromkeys(
-            source.origin or source for value in inside for source in value.inputs if source.graph and not is_in_step(source)
-        )
-        stores = [value for value in older if value.op == "store" and value.place and _is_repeated(value.place, place, turn)]
+        turn = _turn_at(place, depth)
+        older = _graphs_from_before_step(backward, depth)
+        stores = [value for value in older if _is_repeated_store(value, place, turn)]
         if stores:
             others = (source for value in older if value not in stores for source in value.objects)
-            states = {state.name: state for state in reversed([Carried.of(store, program) for store in stores])}
-            return Edge(backward, turn, list(states.values())[::-1], any(other.op != "leaf" for other in others))
+            shares_more = any(other.op != "leaf" for other in others)
+            return Edge(backward, turn, _states(stores, program), shares_more=shares_more)
     return None
 
 
+def _turn_at(place: Place, depth: int) -> Turn | None:
+    """The turn of the loop that is `depth` loops down. At depth 0 there is no loop, only the cell."""
+    return place.turns[depth - 1] if depth else None
+
+
+def _graphs_from_before_step(backward: Backward, depth: int) -> list[Value]:
+    """The values with a graph that the step reads, and has not made itself."""
+    is_in_step = partial(_is_in_step, backward=backward.place, depth=depth)
+    inputs = (source for value in upstream(backward.roots, is_in_step) for source in value.inputs)
+    return list(dict.fromkeys(source.origin or source for source in inputs if source.graph and not is_in_step(source)))
+
+
 def _is_in_step(value: Value, backward: Place, depth: int) -> bool:
-    """Whether it has a graph and belongs to the turn in which `backward` runs, `depth` loops down."""
+    """Whether the value has a graph and belongs to the turn in which `backward` runs, `depth` loops down."""
     place = value.place
     if not value.graph or place is None:
         return value.graph
     # A list made before the loop is no state itself, but its items may be.
-    if value.origin is not None and not _is_repeated(place, backward, backward.turns[depth - 1] if depth else None):
+    if value.origin is not None and not _is_repeated(place, backward, _turn_at(backward, depth)):
         return True
-    steps = [[(turn.loop, turn.number) for turn in at.turns[:depth]] for at in (place, backward)]
-    return place.top.code is backward.top.code and steps[0] == steps[1]
+    return place.top.code is backward.top.code and _turn_numbers(place, depth) == _turn_numbers(backward, depth)
+
+
+def _turn_numbers(place: Place, depth: int) -> list[tuple[ast.AST, int]]:
+    return [(turn.loop, turn.number) for turn in place.turns[:depth]]
+
+
+def _is_repeated_store(value: Value, backward: Place, turn: Turn | None) -> bool:
+    return value.op == "store" and value.place is not None and _is_repeated(value.place, backward, turn)
 
 
 def _is_repeated(earlier: Place, backward: Place, turn: Turn | None) -> bool:
+    """Whether each step runs the earlier statement again: it is in the loop, or in the cell that is run again."""
     if turn is not None:
         return earlier.is_in(turn.loop)
     return ast.unparse(earlier.top.stmt) in map(ast.unparse, backward.top.block)
 
 
-def _is_behind(edge: Edge, case: Case) -> bool:
+def _states(stores: list[Value], program: Program) -> list[Carried]:
+    """One for each name, from the first of the stores to it."""
+    states = [Carried.of(store, program) for store in stores]
+    first_of_each = {state.name: state for state in reversed(states)}
+    return list(reversed(first_of_each.values()))
+
+
+def _comes_from_state(edge: Edge, case: Case) -> bool:
     nodes = {state.store.node for state in edge.states}
-    return any(
-        value.op == "store" and value.node in nodes
-        for member in case.members
-        if member.trace
-        for value in member.trace.values
-    )
+    traces = (member.trace for member in case.members if member.trace)
+    return any(value.op == "store" and value.node in nodes for trace in traces for value in trace.values)
 
 
 def _piles_up(edge: Edge, case: Case, program: Program) -> bool:
     backwards = program.backwards_in(edge.turn.loop) if edge.turn else [edge.backward]
-    keywords = (keyword.arg for backward in backwards for keyword in getattr(backward.node, "keywords", ()))
-    if "create_graph" in keywords or any(_is_truncated(state, edge) for state in edge.states):
+    if any(keyword(backward.node, "create_graph") for backward in backwards):
         return False
-    facts, turn = case.lead.facts, case.lead.turn
-    if (
-        case.lead.keeps
-        and turn
-        and edge.turn
-        and turn.place.is_in(edge.turn.loop)
-        and facts.repeated_share > 0.5
-        and not facts.chained
-    ):
-        return False  # the memory is that of many passes within one step
+    if any(_is_truncated(state, edge) for state in edge.states) or _is_within_one_step(edge, case.lead):
+        return False
+    facts = case.lead.facts
     if edge.optimizes_state:
         return facts.nodes >= _FEWEST_NODES
     if facts.passes == 1:
         return False
-    has_run_before = facts.spent and (facts.passes or 0) >= _FEWEST_SPENT_PASSES and not edge.backward.supposed
-    return (
-        has_run_before
-        or any(is_switched_on(backward.node, "retain_graph") for backward in backwards)
-        or (edge.backward.supposed and facts.chained and _retained_somewhere(program))
-    )
+    if any(is_switched_on(backward.node, "retain_graph") for backward in backwards):
+        return True
+    if edge.backward.supposed:  # a library calls `backward()`, so `retain_graph` may be passed anywhere
+        return facts.chained and _is_retained_somewhere(program)
+    return facts.spent and (facts.passes or 0) >= _FEWEST_SPENT_PASSES
 
 
-def _retained_somewhere(program: Program) -> bool:
+def _is_within_one_step(edge: Edge, lead: Member) -> bool:
+    """Whether most of the memory is that of many separate passes, which a loop inside the step keeps."""
+    if not lead.keeps or lead.turn is None or edge.turn is None:
+        return False
+    return lead.turn.place.is_in(edge.turn.loop) and lead.facts.repeated_share > 0.5 and not lead.facts.chained
+
+
+def _is_retained_somewhere(program: Program) -> bool:
     return any(is_switched_on(call.node, "retain_graph") for call in program.record.calls)
 
 
 def _is_truncated(state: Carried, edge: Edge) -> bool:
-    """Whether the loop cuts or resets it now and then."""
+    """Whether the loop detaches or resets the state now and then."""
     if edge.turn is None:
         return False
     loop = edge.turn.loop
     resets = [store for store in state.siblings if store.place and store.place.is_in(loop) and not store.graph]
-    inner = (place for place in edge.backward.place.chain() if place.is_in(loop))
-    is_occasional = any(isinstance(place.stmt, ast.If) for place in inner)
+    around_backward = (place for place in edge.backward.place.chain() if place.is_in(loop))
+    is_backward_occasional = any(isinstance(place.stmt, ast.If) for place in around_backward)
+    return any(is_backward_occasional or _is_made_from(reset, state) for reset in resets)
 
-    def is_cut_from_state(reset: Value) -> bool:
-        return any(source.graph and (source.origin or source) in state.siblings for source in upstream([reset], lambda _: True))
 
-    return any(is_occasional or is_cut_from_state(reset) for reset in resets)
+def _is_made_from(reset: Value, state: Carried) -> bool:
+    """As in `hidden = hidden.detach()`."""
+    sources = upstream([reset], lambda _: True)
+    return any(source.graph and (source.origin or source) in state.siblings for source in sources)
 
 
 def _claim(edge: Edge, cases: list[Case], evidence: Evidence) -> Claim:
-    snapshot, state = evidence.snapshot, edge.states[0]
     members = [member for case in cases for member in case.members]
-    names = {state.name for state in edge.states}
-    lead = next((member for member in members if Carried.name_of(member.holding) in names), members[0])
-    state = next((carried for carried in edge.states if carried.name == Carried.name_of(lead.holding)), state)
-    amounts = snapshot.graph_amounts([member.index for member in members])
+    lead, state = _holder_and_state(edge, members)
+    amounts = evidence.snapshot.graph_amounts([member.index for member in members])
     size, device = sum(amounts.values()), main_device(amounts)
-    holder = lead.holding.path if lead.holding.root.kind != "temporary" else state.name
-    steps = [call.place for call in evidence.program.record.calls if last_name(call.node) == "step"]
-    in_loop = [step for step in steps if edge.turn is None or step.is_in(edge.turn.loop)]
-    is_intended = not in_loop and any(step.top.code is edge.backward.place.top.code for step in steps)
-    verb = "held at least" if snapshot.running else "holds"
+    holder = state.name if lead.root.kind == "temporary" else lead.path
+    verb = "held at least" if evidence.snapshot.running else "holds"
     finding = Finding(
         CODE,
-        "note" if is_intended else "warning",
+        "note" if _optimizer_steps_after_loop(edge, evidence.program) else "warning",
         f"`{holder}` {verb} {format_size(size)} of autograd graph {on_device(device)}, from every step so far",
         f"`{state.name}` goes into the next {'step' if edge.turn else 'run'} with its graph, so none is ever freed.",
-        size,
-        device,
-        holder,
-        locate(state.place, state.store.node),
+        bytes=size,
+        device=device,
+        holder=holder,
+        location=locate(state.place, state.store.node),
         fixes=(_fix(edge, cases, evidence),),
-        function=function_of(lead.holding),
+        function=function_of(lead),
     )
     return Claim(finding, frozenset(member.index for member in members))
+
+
+def _holder_and_state(edge: Edge, members: list[Member]) -> tuple[Holding, Carried]:
+    """The two that the finding names. A holder that is itself a state is preferred."""
+    for member in members:
+        for state in edge.states:
+            if state.name == Carried.name_of(member.holding):
+                return member.holding, state
+    return members[0].holding, edge.states[0]
+
+
+def _optimizer_steps_after_loop(edge: Edge, program: Program) -> bool:
+    """The whole loop is then one step of training, so its history may be intended."""
+    steps = [call.place for call in program.record.calls if last_name(call.node) == "step"]
+    if edge.turn is None or any(step.is_in(edge.turn.loop) for step in steps):
+        return False
+    return any(step.top.code is edge.backward.place.top.code for step in steps)
 
 
 def _fix(edge: Edge, cases: list[Case], evidence: Evidence) -> Fix:
     names = ", ".join(f"`{state.name}`" for state in edge.states)
     title = f"Detach {names} at the end of each step"
-    holders, call = [at for case in cases for at in case.holders], ".detach()"
-    condition = change(_TRUNCATES)
+    holders = [index for case in cases for index in case.holders]
+    call, condition, in_place = ".detach()", change(_TRUNCATES), None
     try:
-        draft, in_place = Draft(evidence), None
+        draft = Draft(evidence)
         if edge.optimizes_state:
             call = ".detach().requires_grad_()"
             # `torch.autograd.grad(loss, [x, weight])` does go through earlier steps, for the sake of `weight`.
-            if set(map(last_name, edge.wanted)) <= {state.name for state in edge.states}:
+            if set(map(last_name, edge.wanted)) <= edge.names:
                 condition = stops_at_state(evidence, names, edge.backward, [state.store for state in edge.states])
-            in_place = [f"{state.name} = {state.name}{call}" for state in edge.states if isinstance(state.target, ast.Name)]
+            variables = [state.name for state in edge.states if isinstance(state.target, ast.Name)]
+            in_place = [f"{variable} = {variable}{call}" for variable in variables]
         detach_at_edge(draft, edge.backward, edge.turn, edge.states, call, may_free=not edge.shares_more)
         return draft.fix(title, condition, holders=holders, in_place=in_place)
     except CannotRewrite as refusal:

@@ -51,13 +51,14 @@ and misses a circle that has none of these.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.cycles import collect_in_loop, detach_on_context, take_gradient_off
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.flow.values import Backward, Value
+from jupyter_gpumem.advisor.phrases import form_of_hold
 from jupyter_gpumem.advisor.proof.commands import has_no_finalizer
 from jupyter_gpumem.advisor.proof.conditions import doubt, offer
 from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule
@@ -65,30 +66,52 @@ from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import is_call_of, is_switched_on
 from jupyter_gpumem.advisor.switches.table import fixes_for
 from jupyter_gpumem.model.evidence import Cycle, main_device
-from jupyter_gpumem.model.report import RAM, Finding, Fix, Location, Severity
+from jupyter_gpumem.model.report import RAM, Finding, Fix, Location
 from jupyter_gpumem.model.sizes import format_size, on_device
 
 CODE = "reference-cycle"
 
 _COLLECT = "import gc; gc.collect();"
 _BREAK = "%gpumem detach --cycles"
+_LEAST_OBJECT_SHARE = 1 / 8  # of `warn_above`; a smaller object is not worth a collection of its own
+
+
+@dataclass(frozen=True)
+class Description:
+    """The parts of a finding that depend on the kind of circle."""
+
+    subject: str
+    why: str
+    location: Location | None
+    fix: Fix
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
+    for cycle in evidence.snapshot.cycles:
+        is_large = sum(cycle.amounts.values()) >= evidence.warn_above
+        if is_large and (cycle.count > 1 or not evidence.snapshot.running):
+            yield Claim(_finding(cycle, evidence))
+
+
+def _finding(cycle: Cycle, evidence: Evidence) -> Finding:
     snapshot = evidence.snapshot
-    for cycle in snapshot.cycles:
-        size, device = sum(cycle.amounts.values()), main_device(cycle.amounts)
-        if size < evidence.warn_above or (snapshot.running and cycle.count < 2):
-            continue
-        describe = {"objects": _of_objects, "gradient": _of_gradients, "context": _of_contexts}[cycle.way]
-        subject, why, location, fix = describe(cycle, evidence)
-        verb = "held" if snapshot.running else "hold" if cycle.count > 1 else "holds"
-        is_mild = cycle.way == "objects" and cycle.count == 1 and device == RAM and not snapshot.failure
-        message = f"{subject} that no variable reaches {verb} {format_size(size)} {on_device(device)}"
-        named = cycle.kind if cycle.way != "gradient" else None
-        severity: Severity = "note" if is_mild else "warning"
-        switches = fixes_for(evidence, "pile") if cycle.way == "objects" and snapshot.failure else []
-        yield Claim(Finding(CODE, severity, message, why, size, device, named, location, fixes=(*switches, fix)))
+    size, device = sum(cycle.amounts.values()), main_device(cycle.amounts)
+    describe = {"objects": _of_objects, "gradient": _of_gradients, "context": _of_contexts}[cycle.way]
+    description = describe(cycle, evidence)
+    verb = form_of_hold(snapshot, is_plural=cycle.count > 1)
+    is_mild = cycle.way == "objects" and cycle.count == 1 and device == RAM and not snapshot.failure
+    switches = fixes_for(evidence, "pile") if cycle.way == "objects" and snapshot.failure else []
+    return Finding(
+        CODE,
+        "note" if is_mild else "warning",
+        f"{description.subject} that no variable reaches {verb} {format_size(size)} {on_device(device)}",
+        description.why,
+        bytes=size,
+        device=device,
+        holder=None if cycle.way == "gradient" else cycle.kind,
+        location=description.location,
+        fixes=(*switches, description.fix),
+    )
 
 
 def _counted(cycle: Cycle, one: str, many: str) -> str:
@@ -98,39 +121,45 @@ def _counted(cycle: Cycle, one: str, many: str) -> str:
 def _store(cycle: Cycle, evidence: Evidence) -> Value | None:
     """The latest statement that sets the attribute, in the class itself if there is one."""
     stores = [store for store in evidence.program.record.attributes.get(cycle.attribute or "", []) if store.place]
-    owners = [
-        (store, store.place.scope.function.owner) for store in stores if store.place and store.place.scope.function
-    ]
-    own = [store for store, owner in owners if owner and owner.node.name == cycle.kind]
-    return next(reversed(own or stores * (cycle.way == "objects")), None)
+    if in_class := [store for store in stores if _class_around(store) == cycle.kind]:
+        return in_class[-1]
+    return stores[-1] if stores and cycle.way == "objects" else None
 
 
-def _at(store: Value | None) -> Location | None:
+def _class_around(store: Value) -> str | None:
+    function = store.place.scope.function if store.place else None
+    return function.owner.node.name if function and function.owner else None
+
+
+def _location_of(store: Value | None) -> Location | None:
     return locate(store.place, store.node) if store and store.place else None
 
 
-def _of_objects(cycle: Cycle, evidence: Evidence) -> tuple[str, str, Location | None, Fix]:
-    is_call, name = cycle.kind.endswith("()"), f"`{cycle.kind}`"
-    subject = _counted(
-        cycle, *((f"call of {name}", f"calls of {name}") if is_call else (f"{name} object", f"{name} objects"))
-    )
+def _of_objects(cycle: Cycle, evidence: Evidence) -> Description:
+    name = f"`{cycle.kind}`"
+    if cycle.kind.endswith("()"):
+        subject = _counted(cycle, f"call of {name}", f"calls of {name}")
+    else:
+        subject = _counted(cycle, f"{name} object", f"{name} objects")
     way = f" through `.{cycle.attribute}`" if cycle.attribute else ""
     why = f"Each refers back to itself{way}, so it stays until Python's garbage collector happens to run."
-    location, condition = _at(_store(cycle, evidence)), has_no_finalizer(evidence)
+    location, condition = _location_of(_store(cycle, evidence)), has_no_finalizer(evidence)
     run = None if evidence.snapshot.running else _COLLECT
     try:
-        if 8 * sum(cycle.amounts.values()) < cycle.count * evidence.warn_above:
+        if sum(cycle.amounts.values()) < cycle.count * _LEAST_OBJECT_SHARE * evidence.warn_above:
             raise CannotRewrite("a collection for each of these small objects would take too long")
         draft = Draft(evidence)
         place = collect_in_loop(draft, cycle.kind)
         fix = draft.fix("Collect the old objects in each turn of the loop, with `gc.collect()`", condition)
-        return subject, why, location or locate(place), replace(fix, run=run, rerun=(), remark="", is_lossless=False)
+        fix = replace(fix, run=run, rerun=(), remark="", is_lossless=False)
+        location = location or locate(place)
     except CannotRewrite as refusal:
         title = "Call `gc.collect()` when you are done with one, or break the circle, as with `weakref`"
-        return subject, why, location, offer(title, condition, run=run, refusal=refusal if cycle.count > 1 else None)
+        fix = offer(title, condition, run=run, refusal=refusal if cycle.count > 1 else None)
+    return Description(subject, why, location, fix)
 
 
-def _of_gradients(cycle: Cycle, evidence: Evidence) -> tuple[str, str, Location | None, Fix]:
+def _of_gradients(cycle: Cycle, evidence: Evidence) -> Description:
     why = (
         "`backward(create_graph=True)` gives each a `.grad` whose graph refers back to it, and nothing ever frees that."
     )
@@ -145,14 +174,14 @@ def _of_gradients(cycle: Cycle, evidence: Evidence) -> tuple[str, str, Location 
         title = "Use `torch.autograd.grad(..., create_graph=True)`, or set `.grad = None` after its last use"
         fix = offer(title, doubt("they stay the same if no later code reads that `.grad`"), refusal=refusal)
     location = locate(backward.place, backward.node) if backward else None
-    return _counted(cycle, "tensor", "tensors"), why, location, replace(fix, run=_BREAK, is_lossless=False)
+    return Description(_counted(cycle, "tensor", "tensors"), why, location, replace(fix, run=_BREAK, is_lossless=False))
 
 
 def _creates_graph(backward: Backward) -> bool:
     return is_call_of(backward.node, "backward") and is_switched_on(backward.node, "create_graph")
 
 
-def _of_contexts(cycle: Cycle, evidence: Evidence) -> tuple[str, str, Location | None, Fix]:
+def _of_contexts(cycle: Cycle, evidence: Evidence) -> Description:
     why = f"Each is kept in `ctx.{cycle.attribute}` and refers back to that `ctx`, and nothing ever frees that."
     store = _store(cycle, evidence)
     try:
@@ -162,11 +191,10 @@ def _of_contexts(cycle: Cycle, evidence: Evidence) -> tuple[str, str, Location |
         detach_on_context(draft, store)
         fix = draft.fix("Keep the output on `ctx` without its graph, with `.detach()`")
     except CannotRewrite as refusal:
-        fix = offer(
-            "Keep the output with `ctx.save_for_backward`, and read it from `ctx.saved_tensors`", refusal=refusal
-        )
+        title = "Keep the output with `ctx.save_for_backward`, and read it from `ctx.saved_tensors`"
+        fix = offer(title, refusal=refusal)
     subject = _counted(cycle, f"output of `{cycle.kind}`", f"outputs of `{cycle.kind}`")
-    return subject, why, _at(store), replace(fix, run=_BREAK, is_lossless=False)
+    return Description(subject, why, _location_of(store), replace(fix, run=_BREAK, is_lossless=False))
 
 
 RULE = Rule(CODE, check, LEAK, order=45)

@@ -39,6 +39,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.growth import changed_roots, repeated_fill
@@ -56,6 +57,7 @@ from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import first_target, is_call_of, last_name
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.holdings import Holding, common_path
+from jupyter_gpumem.model.paths import Root
 from jupyter_gpumem.model.report import Finding, Fix, Location
 from jupyter_gpumem.model.sizes import format_size, on_device
 
@@ -64,37 +66,48 @@ CODE = "view-pins-storage"
 _MOST_HOLDERS = 32
 _MOST_PARTS = 200
 _FEWEST_PILED = 3
+_LEAST_GROWTH = 1.05  # of the unused bytes, for a holder to count as changed
 _SEQUENCES = ("chunk", "split", "unbind")
 _ARRAYS = ("DataFrame", "Series", "Tensor", "ndarray")
 _COPY = {"tensor": ".clone()", "array": ".copy()", "arrow": ".iloc[::-1].iloc[::-1].copy()"}
 _ARROW = " Plain `.copy()` would go on sharing text that pandas keeps in Arrow, and reversing the rows twice does not."
 
-Group = list[tuple[int, Holding]]
+
+@dataclass
+class Group:
+    """The holders of views that one loop fills, or that lie under one variable. They get one finding."""
+
+    indices: list[int] = field(default_factory=list)
+    holdings: list[Holding] = field(default_factory=list)  # largest first
+    stores: list[Value] = field(default_factory=list)  # that put the views there
+
+    @property
+    def unviewed_bytes(self) -> int:
+        return sum(holding.unviewed_bytes for holding in self.holdings)
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
-    snapshot = evidence.snapshot
-    found = [(at, holding) for at, holding in enumerate(snapshot.holdings) if _is_suspect(holding, evidence)]
-    found = sorted((entry for entry in found if entry[0] not in evidence.explained), key=lambda entry: -entry[1].unviewed_bytes)
-    if not found or sum(holding.unviewed_bytes for _, holding in found) < evidence.warn_above:
+    suspects = _suspects(evidence)
+    if not suspects or sum(holding.unviewed_bytes for holding in suspects.values()) < evidence.warn_above:
         return
-    changed = changed_roots(evidence, {holding.root for _, holding in found})
-    if evidence.previous:  # a view starts to cost when its base is let go, and is no larger for that
-        before = {holding.path: holding.unviewed_bytes for holding in evidence.previous.holdings}
-        changed |= {holding.root for _, holding in found if holding.unviewed_bytes > 1.05 * before.get(holding.path, 0)}
-    yield from recalled(evidence, CODE, (holding for _, holding in found if holding.root not in changed))
-    groups: dict[object, tuple[list[Value], Group]] = {}
-    for at, holding in (entry for entry in found[:_MOST_HOLDERS] if entry[1].root in changed):
-        stores = _stores(holding, evidence)
-        if holding.root.kind == "temporary" and not any(_is_view(leaf) for store in stores for leaf in _leaves(store)):
-            continue  # they are a library's own, in the middle of its work
-        turns = stores[0].place.turns if stores and stores[0].place else ()
-        known, group = groups.setdefault(turns[-1].loop if turns else holding.root, ([], []))
-        known += stores
-        group.append((at, holding))
-    for stores, group in groups.values():
-        if sum(holding.unviewed_bytes for _, holding in group) >= evidence.warn_above:
-            yield _claim(stores, group, evidence)
+    changed = _changed_roots(list(suspects.values()), evidence)
+    yield from recalled(evidence, CODE, (holding for holding in suspects.values() if holding.root not in changed))
+    largest = list(suspects)[:_MOST_HOLDERS]
+    for group in _groups([index for index in largest if suspects[index].root in changed], evidence):
+        if group.unviewed_bytes >= evidence.warn_above:
+            yield Claim(_finding(group, evidence), frozenset(group.indices))
+
+
+def _suspects(evidence: Evidence) -> dict[int, Holding]:
+    """By their index in the snapshot. Those that keep the most unused bytes come first."""
+    holdings = evidence.snapshot.holdings
+    indices = [
+        index
+        for index, holding in enumerate(holdings)
+        if _is_suspect(holding, evidence) and index not in evidence.explained
+    ]
+    indices.sort(key=lambda index: -holdings[index].unviewed_bytes)
+    return {index: holdings[index] for index in indices}
 
 
 def _is_suspect(holding: Holding, evidence: Evidence) -> bool:
@@ -104,6 +117,31 @@ def _is_suspect(holding: Holding, evidence: Evidence) -> bool:
         return not holding.graph or holding.graph.spent
     # In the middle of a cell, the base may belong to an iterator that no scan can see.
     return not holding.graph and not evidence.is_unfinished(holding) and not holding.weight_bytes
+
+
+def _changed_roots(holdings: list[Holding], evidence: Evidence) -> set[Root]:
+    changed = changed_roots(evidence, {holding.root for holding in holdings})
+    if evidence.previous:  # a view starts to cost when its base is let go, though it reaches no more bytes than before
+        before = {holding.path: holding.unviewed_bytes for holding in evidence.previous.holdings}
+        for holding in holdings:
+            if holding.unviewed_bytes > _LEAST_GROWTH * before.get(holding.path, 0):
+                changed.add(holding.root)
+    return changed
+
+
+def _groups(indices: list[int], evidence: Evidence) -> list[Group]:
+    groups: dict[ast.AST | Root, Group] = {}
+    for index in indices:
+        holding = evidence.snapshot.holdings[index]
+        stores = _stores(holding, evidence)
+        if holding.root.kind == "temporary" and not any(_is_view(leaf) for store in stores for leaf in _leaves(store)):
+            continue  # the views are a library's own, in the middle of its work
+        turns = stores[0].place.turns if stores and stores[0].place else ()
+        group = groups.setdefault(turns[-1].loop if turns else holding.root, Group())
+        group.indices.append(index)
+        group.holdings.append(holding)
+        group.stores += stores
+    return list(groups.values())
 
 
 def _stores(holding: Holding, evidence: Evidence) -> list[Value]:
@@ -117,84 +155,104 @@ def _stores(holding: Holding, evidence: Evidence) -> list[Value]:
     return []
 
 
-def _claim(stores: list[Value], group: Group, evidence: Evidence) -> Claim:
-    holdings = [holding for _, holding in group]
-    lead, path = holdings[0], common_path(holdings)
-    size, device = sum(holding.unviewed_bytes for holding in holdings), main_device(lead.owned)
-    needed = sum(holding.owned_bytes - holding.owned_graph_bytes for holding in holdings) - size
-    store = stores[0] if stores else None
-    if lead.root.kind == "temporary":
-        statement = store.place.stmt if store and store.place else None
-        path = first_target(statement) or path
-    is_pile = sum(holding.pinned_storages for holding in holdings) >= _FEWEST_PILED
-    is_leftover = store is None or store.place is None or (bool(store.place.turns) and lead.length is None)
-    is_sure = is_pile or (not is_leftover and size >= 2 * max(needed, evidence.warn_above))
+def _finding(group: Group, evidence: Evidence) -> Finding:
+    lead, path = group.holdings[0], common_path(group.holdings)
+    store = group.stores[0] if group.stores else None
+    if lead.root.kind == "temporary" and store and store.place:
+        path = first_target(store.place.stmt) or path
+    kept_bytes = sum(holding.owned_bytes - holding.owned_graph_bytes for holding in group.holdings)
+    used_bytes, device = kept_bytes - group.unviewed_bytes, main_device(lead.owned)
     verb = "kept" if evidence.snapshot.running else "keeps"
     why = "A slice is a view: it keeps all of the tensor or array that it was taken from."
-    finding = Finding(
+    if any("arrow" in holding.view_kinds for holding in group.holdings):
+        why += _ARROW
+    return Finding(
         CODE,
-        "warning" if is_sure else "note",
-        f"`{path}` {verb} {format_size(size + needed)} {on_device(device)} alive, and uses {format_size(needed)}",
-        why + _ARROW if any("arrow" in holding.view_kinds for holding in holdings) else why,
-        size,
-        device,
-        path,
-        _where_sliced(store) if store else None,
-        fixes=(_fix(stores, group, evidence),),
+        "warning" if _is_surely_waste(group, used_bytes, evidence) else "note",
+        f"`{path}` {verb} {format_size(kept_bytes)} {on_device(device)} alive, and uses {format_size(used_bytes)}",
+        why,
+        bytes=group.unviewed_bytes,
+        device=device,
+        holder=path,
+        location=_where_sliced(store) if store else None,
+        fixes=(_fix(group, evidence),),
         function=function_of(lead),
     )
-    return Claim(finding, frozenset(at for at, _ in group))
+
+
+def _is_surely_waste(group: Group, used_bytes: int, evidence: Evidence) -> bool:
+    if sum(holding.pinned_storages for holding in group.holdings) >= _FEWEST_PILED:
+        return True
+    if not group.stores or (place := group.stores[0].place) is None:
+        return False
+    is_left_by_loop = place.turns and group.holdings[0].length is None
+    return not is_left_by_loop and group.unviewed_bytes >= 2 * max(used_bytes, evidence.warn_above)
 
 
 def _where_sliced(store: Value) -> Location | None:
     """The line that takes the view, or failing that, the one that stores it."""
-    slices = [source for leaf in _leaves(store) for source in _chain(leaf) if isinstance(source.node, ast.Subscript)]
-    found = next(iter([*filter(_is_surely_an_array, slices), *slices]), store)
-    return locate(found.place, found.node) if found.place else None
+    slices = [source for source in _shared_sources(store) if isinstance(source.node, ast.Subscript)]
+    best = next(filter(_is_surely_an_array, slices), slices[0] if slices else store)
+    return locate(best.place, best.node) if best.place else None
 
 
-def _fix(stores: list[Value], group: Group, evidence: Evidence) -> Fix:
-    kinds = {kind for _, holding in group for kind in holding.view_kinds}
+def _fix(group: Group, evidence: Evidence) -> Fix:
+    kinds = {kind for holding in group.holdings for kind in holding.view_kinds}
     if "arrow" in kinds:
-        if not all(holding.kind in ("DataFrame", "Series") for _, holding in group) and not _is_from_pandas(stores):
+        if not _is_from_pandas(group):
             return offer("Store a copy of the part. `take()` makes one of Arrow's data, where `slice()` does not")
         kinds = {"arrow"}  # whose copy also serves for the columns of numbers
-    has_graph = any(holding.graph for _, holding in group)
-    is_filled = all(store.place and store.place.turns for store in stores)
-    is_flat = all(holding.kind in _ARRAYS or (is_filled and holding.arrays == holding.length) for _, holding in group)
     try:
-        draft = Draft(evidence)
-        targets = {node: place for store in stores for node, place in _expressions(store, is_flat, evidence)}
-        if not targets:
-            raise CannotRewrite("the source does not show where the view is taken")
-        calls = set()
-        for node, place in targets.items():
-            kind = "array" if last_name(node) == "numpy" else next(iter(kinds)) if len(kinds) == 1 else None
-            if kind is None:
-                raise CannotRewrite("it may be a tensor or an array")
-            calls.add(call := ".detach()" * (has_graph and kind == "tensor") + _COPY[kind])
-            draft.at(place).call_method(node, call)
-        values = [value for node in targets for value in evidence.program.record.values[node]]
-        was_written = any(holding.has_written_view for _, holding in group)
-        conditions = [nothing_writes_to(evidence, _with_their_stores(values, stores, evidence), was_written)]
-        conditions += [graph_is_unused(evidence, "the stored values", stores)] * has_graph
-        in_place = [line for _, holding in group if len(calls) == 1 for line in _copying(holding, min(calls))]
-        title, holders = f"Store a copy of the part, with `{min(calls)}`", [at for at, _ in group]
-        return draft.fix(title, *conditions, holders=holders, in_place=in_place)
+        return _store_copies(group, kinds, evidence)
     except CannotRewrite as refusal:
-        title = f"Store a copy of the part, with {' or '.join(f'`{_COPY[kind]}`' for kind in sorted(kinds))}"
-        return offer(title, doubt("they stay the same if nothing writes to either afterwards"), refusal=refusal)
+        calls = " or ".join(f"`{_COPY[kind]}`" for kind in sorted(kinds))
+        condition = doubt("they stay the same if nothing writes to either afterwards")
+        return offer(f"Store a copy of the part, with {calls}", condition, refusal=refusal)
 
 
-def _is_from_pandas(stores: list[Value]) -> bool:
-    nodes = (source.node for store in stores for leaf in _leaves(store) for source in _chain(leaf))
+def _is_from_pandas(group: Group) -> bool:
+    if all(holding.kind in ("DataFrame", "Series") for holding in group.holdings):
+        return True
+    nodes = (source.node for store in group.stores for source in _shared_sources(store))
     return any(last_name(getattr(node, "value", node)) in ("head", "iloc", "loc", "tail") for node in nodes)
 
 
+def _store_copies(group: Group, kinds: set[str], evidence: Evidence) -> Fix:
+    draft = Draft(evidence)
+    if not (targets := _targets(group, evidence)):
+        raise CannotRewrite("the source does not show where the view is taken")
+    has_graph = any(holding.graph for holding in group.holdings)
+    calls = set()
+    for node, place in targets.items():
+        call = _copy_call(node, kinds, has_graph=has_graph)
+        draft.at(place).call_method(node, call)
+        calls.add(call)
+
+    values = [value for node in targets for value in evidence.program.record.values[node]]
+    was_written = any(holding.has_written_view for holding in group.holdings)
+    conditions = [
+        nothing_writes_to(evidence, _with_their_stores(values, group.stores, evidence), was_written=was_written)
+    ]
+    if has_graph:
+        conditions.append(graph_is_unused(evidence, "the stored values", group.stores))
+    call = min(calls)
+    in_place = [line for holding in group.holdings for line in _copying(holding, call)] if len(calls) == 1 else []
+    return draft.fix(f"Store a copy of the part, with `{call}`", *conditions, holders=group.indices, in_place=in_place)
+
+
+def _copy_call(node: ast.expr, kinds: set[str], *, has_graph: bool) -> str:
+    if last_name(node) == "numpy":
+        return _COPY["array"]
+    if len(kinds) != 1:
+        raise CannotRewrite("it may be a tensor or an array")
+    (kind,) = kinds
+    return f".detach(){_COPY[kind]}" if has_graph and kind == "tensor" else _COPY[kind]
+
+
 def _with_their_stores(values: list[Value], stores: list[Value], evidence: Evidence) -> Iterator[tuple[Value, int]]:
-    """A variable's value is older than the line that stores it, and only later writes count."""
+    """Each value with the moment at which it is stored. It may be older than that, and only later writes count."""
     moments = sorted(run.after for store in stores if store.node for run in evidence.program.record.stores[store.node])
-    return ((value, next((at for at in moments if at >= value.after), value.after)) for value in values)
+    return ((value, next((moment for moment in moments if moment >= value.after), value.after)) for value in values)
 
 
 def _copying(holding: Holding, call: str) -> list[str]:
@@ -204,31 +262,56 @@ def _copying(holding: Holding, call: str) -> list[str]:
         return [f"{path} = {path}{call}"]
     if holding.kind == "dict" and is_flat:
         return [f"{path}.update({{key: part{call} for key, part in {path}.items()}})"]
-    return [f"{path}[:] = [part{call} for part in {path}]"] * (holding.kind == "list" and is_flat)
+    if holding.kind == "list" and is_flat:
+        return [f"{path}[:] = [part{call} for part in {path}]"]
+    return []
 
 
-def _expressions(store: Value, is_flat: bool, evidence: Evidence) -> list[tuple[ast.expr, Place]]:
-    """What to copy: the stored expression if it is one array, and else the views among its parts.
+def _targets(group: Group, evidence: Evidence) -> dict[ast.expr, Place]:
+    """What to copy: each stored expression that is one array, and else the views among its parts."""
+    is_filled = all(store.place and store.place.turns for store in group.stores)
+    is_flat = all(
+        holding.kind in _ARRAYS or (is_filled and holding.arrays == holding.length) for holding in group.holdings
+    )
+    targets: dict[ast.expr, Place] = {}
+    for store in group.stores:
+        if store.place and (stored := _stored_array(store, evidence, is_flat=is_flat)):
+            targets[stored] = store.place
+        else:
+            targets.update(_views_within(store))
+    return targets
 
-    `is_flat` says that the scan found one array for each store.
-    """
-    node, place, stored = store.node, store.place, store.detail
-    takes_items = isinstance(node, ast.AugAssign) or is_call_of(node, "extend")
+
+def _stored_array(store: Value, evidence: Evidence, *, is_flat: bool) -> ast.expr | None:
+    """The stored expression, if it is one array. `is_flat` says that the scan found one array for each store."""
+    stored: ast.expr = store.detail
+    takes_items = isinstance(store.node, ast.AugAssign) or is_call_of(store.node, "extend")
     if isinstance(stored, ast.Call) and last_name(stored) in ("list", "tuple") and len(stored.args) == 1:
         stored, takes_items = stored.args[0], True
     values = evidence.program.record.values.get(stored, [])
-    is_record = any(source.op == "const" or _is_record(source) for value in values for source in value.objects)
-    is_one_array = values and not is_record and last_name(stored) not in _SEQUENCES
-    if place and is_one_array and (_is_view(values[-1]) or (is_flat and not takes_items)):
-        return [(stored, place)]
-    views = [
-        leaf
-        for leaf in _leaves(store)
-        if _is_view(leaf) and isinstance(leaf.node, (ast.Subscript, ast.Call, ast.Attribute))
-    ]
-    # `names[i]` may be a string. An index with several axes, or into a model's output, is sure to give an array.
-    sure = [view for view in views if _is_surely_an_array(view)] or (views if len({view.node for view in views}) == 1 else [])
-    return [(view.node, view.place) for view in sure if isinstance(view.node, ast.expr) and view.place and _is_whole(view)]
+    if not values or last_name(stored) in _SEQUENCES:
+        return None
+    if any(source.op == "const" or _is_record(source) for value in values for source in value.objects):
+        return None
+    return stored if _is_view(values[-1]) or (is_flat and not takes_items) else None
+
+
+def _views_within(store: Value) -> Iterator[tuple[ast.expr, Place]]:
+    steps = (ast.Subscript, ast.Call, ast.Attribute)
+    views = [leaf for leaf in _leaves(store) if _is_view(leaf) and isinstance(leaf.node, steps)]
+    # `names[i]` may be a string, so among several expressions only those count that are sure to give an array.
+    arrays = list(filter(_is_surely_an_array, views))
+    if not arrays and len({view.node for view in views}) == 1:
+        arrays = views
+    for view in arrays:
+        if isinstance(view.node, ast.expr) and view.place and not _is_one_item(view.node, view.place):
+            yield view.node, view.place
+
+
+def _is_one_item(node: ast.expr, place: Place) -> bool:
+    """An item of a loop or of an unpacking has the node of its source, though that expression gives all the items."""
+    iterables = [loop.iter for loop in ast.walk(place.stmt) if isinstance(loop, (ast.For, ast.comprehension))]
+    return node in iterables or is_call_of(node, *_SEQUENCES)
 
 
 def _is_record(value: Value) -> bool:
@@ -239,26 +322,22 @@ def _is_record(value: Value) -> bool:
     )
 
 
-def _leaves(value: Value) -> list[Value]:
-    """The values within it that are no containers."""
-    found, pending = [], [value]
-    for current in pending:
-        if current.op in ("store", "either", "contents") or _is_record(current):
-            pending += [part for part in (*current.inputs, *current.slots.values(), *current.items) if part not in pending]
+def _leaves(container: Value) -> list[Value]:
+    """The values within it that are no containers themselves."""
+    leaves, pending = [], [container]
+    for value in pending:
+        if value.op in ("store", "either", "contents") or _is_record(value):
+            pending += [part for part in (*value.inputs, *value.slots.values(), *value.items) if part not in pending]
         else:
-            found.append(current)
+            leaves.append(value)
         if len(pending) > _MOST_PARTS:
             break
-    return found
+    return leaves
 
 
-def _is_whole(value: Value) -> bool:
-    """An item of a loop or of an unpacking has its source's node, and is not what that expression gives."""
-    statement = value.place.stmt if value.place else None
-    sources = (
-        [node.iter for node in ast.walk(statement) if isinstance(node, (ast.For, ast.comprehension))] if statement else []
-    )
-    return value.node not in sources and not is_call_of(value.node, *_SEQUENCES)
+def _shared_sources(store: Value) -> Iterator[Value]:
+    """The values within what is stored, and those whose memory they share."""
+    return (source for leaf in _leaves(store) for source in _chain(leaf))
 
 
 def _chain(value: Value) -> list[Value]:
@@ -278,12 +357,13 @@ def _is_view(value: Value) -> bool:
 
 
 def _is_surely_an_array(value: Value) -> bool:
+    """An index with several axes, such as `x[:, 0]`, gives an array, and so does one into a model's output."""
     chain = _chain(value)
-    indices = [source.node.slice for source in chain if isinstance(source.node, ast.Subscript)]
+    indices = [link.node.slice for link in chain if isinstance(link.node, ast.Subscript)]
     axes = (axis for index in indices if isinstance(index, ast.Tuple) for axis in index.elts)
-    return any(isinstance(axis, ast.Slice) or ast.unparse(axis) == "..." for axis in axes) or any(
-        source.op == "forward" for link in chain for source in link.inputs
-    )
+    if any(isinstance(axis, ast.Slice) or ast.unparse(axis) == "..." for axis in axes):
+        return True
+    return any(source.op == "forward" for link in chain for source in link.inputs)
 
 
 RULE = Rule(CODE, check, LEAK, order=55)
