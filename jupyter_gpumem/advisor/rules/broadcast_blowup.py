@@ -75,6 +75,7 @@ from collections.abc import Iterator
 from jupyter_gpumem.advisor.analyses.account import in_use_at_failure, missing_bytes
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import (
+    Stop,
     as_requested,
     failed_operation,
     operations_at,
@@ -91,40 +92,49 @@ from jupyter_gpumem.advisor.shapes.broadcasts import Broadcast, has_new_axis, wi
 from jupyter_gpumem.advisor.shapes.evaluation import Operation
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.syntax import names_in, nodes_of
+from jupyter_gpumem.model.evidence import Failure
 from jupyter_gpumem.model.facts.tasks import Pipeline, task_of
 from jupyter_gpumem.model.facts.values import Array
-from jupyter_gpumem.model.report import Finding, Fix, Severity
+from jupyter_gpumem.model.report import Finding, Fix, Severity, Usage
 from jupyter_gpumem.model.sizes import format_size, on_device
 
 CODE = "broadcast-blowup"
 
 _LARGE_SHARE = 1 / 8  # of the memory; a smaller table that is meant is only the last request
+_MOST_TABLES_AT_PEAK = 6  # the code holds a few tables at once
+_EXACT_PEAK_FACTOR = 1.1  # by which a table may be larger than the cell's rise
+_SAMPLED_PEAK_FACTOR = 2  # the same for a sampled peak, which may have missed the highest moment
+_WARNING_FACTOR = 8  # times `warn_above`, from which a table that is meant gets a warning
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
-    device = evidence.failed_device
     if evidence.snapshot.failure is None:
         yield from _after_peak(evidence)
+    else:
+        yield from _after_failure(evidence, evidence.snapshot.failure)
+
+
+def _after_failure(evidence: Evidence, failure: Failure) -> Iterator[Claim]:
+    device = evidence.failed_device
     if device is None or not stops(evidence):
         return
     if task_of(evidence.facts.tasks, Pipeline):  # the table is its attention, for which it has its own switches
         return
-    operations = operations_at(evidence, stops(evidence)[-1], with_earlier=True, with_later=True)
-    for found in _suspects(evidence, operations):
-        if not (table := as_requested(evidence, found.table)):
-            continue
-        if _is_slip(evidence, found, operations) or table.bytes > _LARGE_SHARE * (evidence.memory[device].limit or 0):
-            size = evidence.snapshot.failure and evidence.snapshot.failure.requested_bytes
-            finding = _finding(evidence, found, operations, size or table.bytes, device, "warning")
+    stop = stops(evidence)[-1]
+    operations = operations_at(evidence, stop, with_earlier=True, with_later=True)
+    large_bytes = _LARGE_SHARE * (evidence.memory[device].limit or 0)
+    for broadcast in _suspects(evidence, stop, operations):
+        table = as_requested(evidence, broadcast.table)
+        if table and (_is_slip(evidence, broadcast, operations) or table.bytes > large_bytes):
+            size = failure.requested_bytes or table.bytes
+            finding = _finding(evidence, broadcast, operations, size=size, device=device, severity="warning")
             yield Claim(finding, shortfall=missing_bytes(evidence, table.bytes))
             return
 
 
-def _suspects(evidence: Evidence, operations: list[Operation]) -> Iterator[Broadcast]:
+def _suspects(evidence: Evidence, stop: Stop, operations: list[Operation]) -> Iterator[Broadcast]:
     """The best known come first. A table that was built may fail only where it is used, so earlier lines count too."""
-    stop, failure, failed = stops(evidence)[-1], evidence.snapshot.failure, failed_operation(evidence)
-    own = [operation for operation in operations if operation.node in set(ast.walk(stop.statement))]
-    running = [operation for operation in own if failed is None or operation.node is failed.node]
+    running = _running_operations(evidence, stop, operations)
     have_run = [operation for operation in operations if operation.node.lineno <= (stop.statement.end_lineno or 0)]
     calls = evidence.facts.operands.calls
     if running:
@@ -133,133 +143,168 @@ def _suspects(evidence: Evidence, operations: list[Operation]) -> Iterator[Broad
     if not calls:  # a function that is written in C, such as `cosine_similarity` or `where`
         yield from broadcasts.in_source(operation for operation in running if operation.kind == "call")
     yield from broadcasts.of_predictions(have_run)
-    lengths = {variable.shape[0] for variable in stop.variables.values() if isinstance(variable, Array) and variable.shape}
-    lengths.update(failure.shape[:1] if failure and failure.shape else ())
-    for found in broadcasts.inferred(running, lengths):
-        if found.table.bytes > in_use_at_failure(evidence):  # or else the unknown operand may be that large itself
-            yield found
+    for broadcast in broadcasts.inferred(running, _known_lengths(evidence, stop)):
+        if broadcast.table.bytes > in_use_at_failure(evidence):  # or else the unknown operand may be that large itself
+            yield broadcast
+
+
+def _running_operations(evidence: Evidence, stop: Stop, operations: list[Operation]) -> list[Operation]:
+    """The operation that failed, or all those of the failed statement if it is not known which."""
+    failed, nodes = failed_operation(evidence), set(ast.walk(stop.statement))
+    in_statement = [operation for operation in operations if operation.node in nodes]
+    if failed is None:
+        return in_statement
+    return [operation for operation in in_statement if operation.node is failed.node]
+
+
+def _known_lengths(evidence: Evidence, stop: Stop) -> set[int]:
+    """The numbers of rows of the frame's arrays, and of the request that failed."""
+    arrays = (variable for variable in stop.variables.values() if isinstance(variable, Array))
+    lengths = {array.shape[0] for array in arrays if array.shape}
+    failure = evidence.snapshot.failure
+    if failure and failure.shape:
+        lengths.add(failure.shape[0])
+    return lengths
 
 
 def _after_peak(evidence: Evidence) -> Iterator[Claim]:
     operations = peak_operations(evidence)
     by_entry = filter(broadcasts.is_by_entry, operations)
-    for found in (*broadcasts.in_source(by_entry), *broadcasts.of_predictions(operations)):
-        size, device = found.table.bytes, found.table.device
-        usage = evidence.memory.get(device)
-        if usage is None or usage.rise is None or size < evidence.warn_above:
+    for broadcast in (*broadcasts.in_source(by_entry), *broadcasts.of_predictions(operations)):
+        size, device = broadcast.table.bytes, broadcast.table.device
+        if size < evidence.warn_above or not _agrees_with_peak(size, evidence.memory.get(device)):
             continue
-        # The peak holds a few tables at once, and a sampled one may have been missed.
-        if not usage.rise / 6 <= size <= usage.rise * (1.1 if usage.peak_exact else 2):
-            continue
-        is_slip = _is_slip(evidence, found, operations)
-        if is_slip or (_reduction(found, operations) and not _is_one_block(found)):
-            severity: Severity = "warning" if is_slip or size >= 8 * evidence.warn_above else "note"
-            yield Claim(_finding(evidence, found, operations, size, device, severity))
+        is_slip = _is_slip(evidence, broadcast, operations)
+        if is_slip or (_reduction(broadcast, operations) and not _is_one_block(broadcast)):
+            severity: Severity = "warning" if is_slip or size >= _WARNING_FACTOR * evidence.warn_above else "note"
+            yield Claim(_finding(evidence, broadcast, operations, size=size, device=device, severity=severity))
             return
 
 
-def _is_one_block(found: Broadcast) -> bool:
-    """An operand is a slice that moves on with a loop, so the code works on a part at a time already."""
-    parsed = parse(found.operation.code.text)
-    counters = names_in([node.target for node in nodes_of(ast.For, parsed.tree)]) if parsed else set()
-    return not counters.isdisjoint(names_in(nodes_of(ast.Slice, found.operation.node)))
-
-
-def _is_slip(evidence: Evidence, found: Broadcast, operations: list[Operation]) -> bool:
-    """An axis too many in a loss, in a prediction, or in a column that is on its way to a single number."""
-    if found.extra_axis is None:
+def _agrees_with_peak(table_bytes: int, usage: Usage | None) -> bool:
+    if usage is None or usage.rise is None:
         return False
-    if found.is_loss:
+    factor = _EXACT_PEAK_FACTOR if usage.peak_exact else _SAMPLED_PEAK_FACTOR
+    return usage.rise / _MOST_TABLES_AT_PEAK <= table_bytes <= usage.rise * factor
+
+
+def _is_one_block(broadcast: Broadcast) -> bool:
+    """Whether an operand is a slice such as `a[start:stop]` in a loop, so that the code already works in blocks."""
+    parsed = parse(broadcast.operation.code.text)
+    counters = names_in([node.target for node in nodes_of(ast.For, parsed.tree)]) if parsed else set()
+    return not counters.isdisjoint(names_in(nodes_of(ast.Slice, broadcast.operation.node)))
+
+
+def _is_slip(evidence: Evidence, broadcast: Broadcast, operations: list[Operation]) -> bool:
+    """Whether the extra axis is a mistake: in a loss, in a prediction, or in a table that is reduced to one number."""
+    if broadcast.extra_axis is None:
+        return False
+    if broadcast.is_loss:
         return True
-    if len(found.narrow.shape) > 1 or _column_makers(evidence, found):
+    if len(broadcast.narrow.shape) > 1 or _column_makers(evidence, broadcast):
         return False  # the code has made the column, perhaps for this very purpose
-    if reduction := _reduction(found, operations):
+    if reduction := _reduction(broadcast, operations):
         return reduction.result is not None and not reduction.result.shape
-    return found.table.has_graph or found.is_prediction
+    return broadcast.table.has_graph or broadcast.is_prediction
 
 
-def _column_makers(evidence: Evidence, found: Broadcast) -> list[ast.expr]:
+def _column_makers(evidence: Evidence, broadcast: Broadcast) -> list[ast.expr]:
     """The expressions that give an operand its extra axis, in that line or where the operand was made."""
-    values = (value for node in found.nodes if node for value in evidence.program.record.values.get(node, [])[-1:])
+    operands = [node for node in broadcast.nodes if node]
+    values = [value for operand in operands for value in evidence.program.record.values.get(operand, [])[-1:]]
     makers = [source.node for value in values for source in value.objects if isinstance(source.node, ast.expr)]
-    return [node for node in (*found.nodes, *makers) if node and has_new_axis(node)]
+    return [node for node in (*operands, *makers) if has_new_axis(node)]
 
 
-def _may_be_slip(evidence: Evidence, found: Broadcast, operations: list[Operation]) -> bool:
-    """A column meets a vector, and neither nearby code that made it nor a search among the pairs shows a purpose."""
-    if found.extra_axis is None or evidence.snapshot.failure is None:
+def _may_be_slip(evidence: Evidence, broadcast: Broadcast, operations: list[Operation]) -> bool:
+    """Whether a column meets a vector, with no sign that all pairs are meant.
+
+    The signs are nearby code that adds the axis, as `a[:, None]` does, and a search among the pairs, such as `argmin`.
+    """
+    if broadcast.extra_axis is None or evidence.snapshot.failure is None:
         return False
     nearby = set(nodes_of(ast.expr, stops(evidence)[-1].body))
-    reduction = _reduction(found, operations)
+    reduction = _reduction(broadcast, operations)
     is_search = reduction is not None and reduction.callee not in ("mean", "norm", "sum")
-    return not is_search and nearby.isdisjoint(_column_makers(evidence, found))
+    return not is_search and nearby.isdisjoint(_column_makers(evidence, broadcast))
 
 
-def _reduction(found: Broadcast, operations: list[Operation]) -> Operation | None:
-    """The first one that takes the table."""
-    later = operations[operations.index(found.operation) :]
-    reductions = (operation for operation in later if operation.kind == "reduction" and operation.operands)
-    return next((reduction for reduction in reductions if reduction.operands[0][1].shape == found.table.shape), None)
+def _reduction(broadcast: Broadcast, operations: list[Operation]) -> Operation | None:
+    """The first reduction that takes the table."""
+    for operation in operations[operations.index(broadcast.operation) :]:
+        if operation.kind == "reduction" and operation.operands:
+            _, operand = operation.operands[0]
+            if operand.shape == broadcast.table.shape:
+                return operation
+    return None
 
 
 def _finding(
-    evidence: Evidence, found: Broadcast, operations: list[Operation], size: int, device: str, severity: Severity
+    evidence: Evidence, broadcast: Broadcast, operations: list[Operation], *, size: int, device: str, severity: Severity
 ) -> Finding:
-    shapes = f"{list(found.wide.shape)} and {list(found.narrow.shape)}"
-    subject = f"The operands probably have shapes {shapes}, and" if found.is_guess else f"Shapes {shapes}"
-    if _is_slip(evidence, found, operations):
-        why = f"{_pairs_all(found)}, not each with its own. So the result is wrong too, at any size."
-        fixes = [with_same_shape(evidence, found)]
+    shapes = f"{list(broadcast.wide.shape)} and {list(broadcast.narrow.shape)}"
+    subject = f"The operands probably have shapes {shapes}, and" if broadcast.is_guess else f"Shapes {shapes}"
+    if _is_slip(evidence, broadcast, operations):
+        why = f"{_pairs_all(broadcast)}, not each with its own. So the result is wrong too, at any size."
+        fixes = [with_same_shape(evidence, broadcast)]
     else:
-        why, fixes = _for_a_table_that_may_be_meant(evidence, found, operations, device)
+        why, fixes = _for_a_table_that_may_be_meant(evidence, broadcast, operations, device)
     return Finding(
         CODE,
         severity,
-        f"{subject} broadcast to {list(found.table.shape)}, which takes {format_size(size)} {on_device(device)}",
+        f"{subject} broadcast to {list(broadcast.table.shape)}, which takes {format_size(size)} {on_device(device)}",
         why,
         bytes=size,
         device=device,
-        location=location_of(found.operation.code, found.operation.node.lineno),
+        location=location_of(broadcast.operation.code, broadcast.operation.node.lineno),
         fixes=tuple(fixes),
         standing=False,
     )
 
 
-def _pairs_all(found: Broadcast) -> str:
-    return f"{'If so, this' if found.is_guess else 'This'} pairs every row with every other row"
+def _pairs_all(broadcast: Broadcast) -> str:
+    return f"{'If so, this' if broadcast.is_guess else 'This'} pairs every row with every other row"
 
 
 def _for_a_table_that_may_be_meant(
-    evidence: Evidence, found: Broadcast, operations: list[Operation], device: str
+    evidence: Evidence, broadcast: Broadcast, operations: list[Operation], device: str
 ) -> tuple[str, list[Fix]]:
-    blocks = in_blocks(evidence, found.operation.node, found.table, device)
+    blocks = in_blocks(evidence, broadcast.operation.node, broadcast.table, device)
     fixes = [blocks.fix]
-    if _may_be_slip(evidence, found, operations):
-        why = f"{_pairs_all(found)}. Did you mean each with its own? Then the result is wrong too."
-        return why, [with_same_shape(evidence, found, ", unless you do want all pairs"), *fixes]
-    if "cosine" in found.operation.callee.lower():
+    if _may_be_slip(evidence, broadcast, operations):
+        why = f"{_pairs_all(broadcast)}. Did you mean each with its own? Then the result is wrong too."
+        return why, [with_same_shape(evidence, broadcast, ", unless you do want all pairs"), *fixes]
+    if "cosine" in broadcast.operation.callee.lower():
         fixes.append(offer("Scale both sets of rows with `F.normalize`, and take their matrix product, `a @ b.T`"))
     if blocks.result and blocks.is_reduced:
         result = f"a result of shape {list(blocks.result.shape)}" if blocks.result.shape else "one number"
-        kept = f"It builds an entry for every pair, and keeps only {result}."
-        return kept if blocks.fits else f"{kept} That result is too large as well.", fixes
-    if not _reduction(found, operations) and (plain := _without_new_axes(found)):
-        # It has no edit, since the code has made that axis, and a retry should not take the guess.
+        why = f"It builds an entry for every pair, and keeps only {result}."
+        if not blocks.fits:
+            why += " That result is too large as well."
+        return why, fixes
+    if not _reduction(broadcast, operations) and (plain := _without_new_axes(broadcast)):
+        # This fix has no edit, since the code has made that axis, and a retry should not act on a guess.
         meant = offer(f"If you meant each row with its own, write `{plain}`", change("it no longer gives all pairs"))
-        return f"{_pairs_all(found)}. Did you mean `{plain}`?", [*fixes, meant] if blocks.fix.edits else [meant, *fixes]
+        fixes = [*fixes, meant] if blocks.fix.edits else [meant, *fixes]
+        return f"{_pairs_all(broadcast)}. Did you mean `{plain}`?", fixes
     return "It builds an entry for every pair, though the code may need only a part at a time.", fixes
 
 
-def _without_new_axes(found: Broadcast) -> str | None:
+def _without_new_axes(broadcast: Broadcast) -> str | None:
     """`a - b` for `a[:, None] - b[None]`, if those are two arrays of the same shape."""
-    node = found.operation.node
-    one, other = ([length for length in operand.shape if length != 1] for operand in (found.wide, found.narrow))
-    if not isinstance(node, ast.BinOp) or one != other:
+    node = broadcast.operation.node
+    if not isinstance(node, ast.BinOp) or _squeezed_shape(broadcast.wide) != _squeezed_shape(broadcast.narrow):
         return None
     left, right = without_new_axis(node.left), without_new_axis(node.right)
+    if left is node.left and right is node.right:
+        return None
     if ast.unparse(left) == ast.unparse(right) or has_new_axis(left) or has_new_axis(right):
         return None
-    return None if left is node.left and right is node.right else ast.unparse(ast.BinOp(left, node.op, right))
+    return ast.unparse(ast.BinOp(left, node.op, right))
+
+
+def _squeezed_shape(array: Array) -> list[int]:
+    return [length for length in array.shape if length != 1]
 
 
 RULE = Rule(CODE, check, RESULT, order=72, while_running=False)

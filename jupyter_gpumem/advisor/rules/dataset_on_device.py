@@ -51,7 +51,7 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.move_batches import keep_in_ram, move_batches
 from jupyter_gpumem.advisor.fixes.retry import attempt, retry
 from jupyter_gpumem.advisor.flow.program import is_running, locate
-from jupyter_gpumem.advisor.flow.values import Place
+from jupyter_gpumem.advisor.flow.values import Place, Value
 from jupyter_gpumem.advisor.phrases import function_of
 from jupyter_gpumem.advisor.proof.conditions import doubt, suggest
 from jupyter_gpumem.advisor.proof.placement import same_from_ram
@@ -59,6 +59,7 @@ from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import nodes_of
 from jupyter_gpumem.advisor.unfinished_list import unfinished_list
+from jupyter_gpumem.model.facts.values import Array
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.report import RAM, Finding, Fix, Location
 from jupyter_gpumem.model.sizes import format_size, on_device
@@ -66,36 +67,117 @@ from jupyter_gpumem.model.sizes import format_size, on_device
 CODE = "dataset-on-device"
 
 _FEWEST_ROWS = 64
+_LEAST_SHARE = 1 / 5  # of the device, for data that is on it
+_LEAST_FAILED_SHARE = 1 / 4  # of the device, for data whose move has failed
+_LEAST_FAILED_SHARE_IN_LOOP = 1 / 2  # the same inside a loop, where a smaller move may be that of a batch
+_MOST_OF_FREE_RAM = 0.8  # data that takes more has no room in RAM, so keeping it on the device is no waste
 _WHY = "A step needs only one batch on the device, and this keeps all the others there too."
 _TITLE = "Keep the data in RAM, and move each batch to the device when a step uses it"
 _BY_ITEM = suggest(_TITLE, doubt("they stay the same if all code that uses the data moves it first"))
-_EXAMPLE = "for batch in {name}.split(64):\n    batch = batch.cuda()"
+_TENSOR_EXAMPLE = "for batch in {name}.split(64):\n    batch = batch.cuda()"
+_LOADER_EXAMPLE = "for batch in {name}:\n    batch = batch.cuda()"
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
-    device, snapshot = evidence.failed_device, evidence.snapshot
+    device = evidence.failed_device
     if device is None or device == RAM or not (limit := evidence.memory[device].limit) or not stops(evidence):
         return
     if (lost := unfinished_list(evidence)) and lost.items == "moved data":
         yield Claim(replace(lost.finding(CODE, _WHY, _BY_ITEM), location=stops(evidence)[-1].location))
     yield from _did_not_fit(evidence, device, limit)
-    data = [part for part in snapshot.parts if part.device == device and not part.is_graph]
-    holdings = [entry for entry in enumerate(snapshot.holdings) if entry[1].root.kind == "global" or entry[1].pile]
-    # The tensor itself comes before the data sets and loaders that lead to it.
-    for at, holding in sorted(holdings, key=lambda entry: (entry[1].kind != "Tensor", len(entry[1].steps))):
-        size = sum(part.bytes for part in data if at in part.holders)
-        if 5 * size < limit or holding.graph or holding.weight_bytes:
+    yield from _leaves_no_room(evidence, device, limit)
+
+
+def _did_not_fit(evidence: Evidence, device: str, limit: int) -> Iterator[Claim]:
+    """The move of the data set is itself what has failed."""
+    operation, stop = failed_operation(evidence), stops(evidence)[-1]
+    if operation is None or move_in(operation.node) is not operation.node:
+        return
+    data = operation.result
+    if data is None or not _is_data_set(data, stop, limit):
+        return
+    name = _assigned_name(stop.statement, operation.node)
+    if name is None or evidence.facts.phase:
+        return
+    batches = _batches_in([stop], name, evidence)
+    fix = _fix(evidence, name, place_of(evidence, stop.statement), batches, is_on_device=False)
+    finding = Finding(
+        CODE,
+        "warning",
+        f"`{name}` would put the whole data set {on_device(device)}, {format_size(data.bytes)} of shape"
+        f" {list(data.shape)}",
+        _WHY,
+        bytes=data.bytes,
+        device=device,
+        holder=name,
+        location=stop.location,
+        fixes=(fix,),
+        standing=False,
+    )
+    yield Claim(finding, shortfall=missing_bytes(evidence, data.bytes))
+
+
+def _is_data_set(data: Array, stop: Stop, limit: int) -> bool:
+    if not data.shape or data.shape[0] < _FEWEST_ROWS:
+        return False
+    if stop.loop:
+        return data.bytes >= _LEAST_FAILED_SHARE_IN_LOOP * limit
+    return data.bytes > _LEAST_FAILED_SHARE * limit
+
+
+def _assigned_name(statement: ast.stmt, node: ast.expr) -> str | None:
+    """The target of the statement whose value contains the node."""
+    return next((name for name, value in assignments(statement) if node in nodes_of(ast.expr, value)), None)
+
+
+def _batches_in(code: list[Stop], name: str, evidence: Evidence) -> list[Batches]:
+    """One entry for each of those cells and functions that takes batches from the tensor."""
+    uses = (batches_of(evidence, stop, name) for stop in code)
+    return [batches for batches in uses if batches.slices or batches.loops]
+
+
+def _leaves_no_room(evidence: Evidence, device: str, limit: int) -> Iterator[Claim]:
+    """The data set is on the device, and something else has failed beside it."""
+    parts = [part for part in evidence.snapshot.parts if part.device == device and not part.is_graph]
+    for index, holding in _possible_data_sets(evidence):
+        size = sum(part.bytes for part in parts if index in part.holders)
+        if size < _LEAST_SHARE * limit:
             continue
-        if found := _batched(evidence, holding, size) or _moved_by_item(evidence, holding):
-            location, fix = found
-            message = (
-                f"`{holding.path}` keeps the whole data set {on_device(device)}, {format_size(size)} of"
-                f" {format_size(limit)}"
-            )
-            finding = Finding(CODE, "note", message, _WHY, size, device, holding.path, location, fixes=(fix,))
-            finding = replace(finding, standing=False, function=function_of(holding))
-            yield Claim(finding, frozenset([at]), is_waste=bool(holding.pile) or size < 0.8 * free_ram(evidence))
-            return
+        if (advice := _batched(evidence, holding) or _moved_by_item(evidence, holding)) is None:
+            continue
+        location, fix = advice
+        finding = Finding(
+            CODE,
+            "note",
+            f"`{holding.path}` keeps the whole data set {on_device(device)}, {format_size(size)} of"
+            f" {format_size(limit)}",
+            _WHY,
+            bytes=size,
+            device=device,
+            holder=holding.path,
+            location=location,
+            fixes=(fix,),
+            standing=False,
+            function=function_of(holding),
+        )
+        is_waste = bool(holding.pile) or size < _MOST_OF_FREE_RAM * free_ram(evidence)
+        yield Claim(finding, frozenset([index]), is_waste=is_waste)
+        return
+
+
+def _possible_data_sets(evidence: Evidence) -> list[tuple[int, Holding]]:
+    """The tensor itself comes before the data sets and loaders that lead to it."""
+
+    def rank(entry: tuple[int, Holding]) -> tuple[bool, int]:
+        _, holding = entry
+        return holding.kind != "Tensor", len(holding.steps)
+
+    entries = (
+        (index, holding)
+        for index, holding in enumerate(evidence.snapshot.holdings)
+        if (holding.root.kind == "global" or holding.pile) and not holding.graph and not holding.weight_bytes
+    )
+    return sorted(entries, key=rank)
 
 
 def _moved_by_item(evidence: Evidence, holding: Holding) -> tuple[Location | None, Fix] | None:
@@ -103,30 +185,42 @@ def _moved_by_item(evidence: Evidence, holding: Holding) -> tuple[Location | Non
         return None
     places = [move.place for move in moves_of(repeated_fill(evidence, holding)) if move.place]
     place = max(places, key=lambda place: is_running(place, evidence.snapshot.stack), default=None)
-    return locate(place) if place else evidence.failed_line, _BY_ITEM
+    location = locate(place) if place else evidence.failed_line
+    return location, _BY_ITEM
 
 
-def _batched(evidence: Evidence, holding: Holding, size: int) -> tuple[Location, Fix] | None:
-    """The line that made it and the fix, if the failed code takes its batches from it."""
+def _batched(evidence: Evidence, holding: Holding) -> tuple[Location, Fix] | None:
+    """The line that made the holder and the fix, if the failed code takes its batches from that holder."""
     name = holding.root.name
-    store = next(reversed(evidence.program.record.notebook.history.get(name, [])), None)
-    if holding.root.kind != "global" or store is None or (made := store.place) is None:
+    stores = evidence.program.record.notebook.history.get(name, [])
+    if holding.root.kind != "global" or not stores or (made := stores[-1].place) is None:
         return None
     if holding.kind == "Tensor" and not holding.steps:
-        batches = [uses for stop in stops(evidence) if (uses := batches_of(evidence, stop, name)).slices or uses.loops]
-        return (locate(made), _fix(evidence, name, made, batches, size)) if batches else None
+        batches = _batches_in(stops(evidence), name, evidence)
+        fix = _fix(evidence, name, made, batches, is_on_device=True) if batches else None
+    else:
+        fix = _fix_for_loader(evidence, holding, stores[-1], made)
+    return (locate(made), fix) if fix else None
+
+
+def _fix_for_loader(evidence: Evidence, holding: Holding, store: Value, made: Place) -> Fix | None:
+    """For a data set or a loader that has the tensors. None unless a loop that has failed goes over it."""
+    name, expressions = holding.root.name, set(nodes_of(ast.expr, made.stmt))
     for stop in stops(evidence):
-        if (loop := stop.loop) is None or store not in {value.origin or value for value in leading_to(evidence, [loop.iter])}:
+        if (loop := stop.loop) is None:
             continue
-        own = set(nodes_of(ast.expr, made.stmt))
+        if store not in {value.origin or value for value in leading_to(evidence, [loop.iter])}:
+            continue
         moved = [
-            source for source in sources_of(evidence, loop.target, loop.iter) if source[1] in own and move_in(source[1])
+            (target, source)
+            for target, source in sources_of(evidence, loop.target, loop.iter)
+            if source in expressions and move_in(source)
         ]
-        if moved or holding.kind == "Tensor":  # the second is an attribute of the user's own data set
+        is_attribute_of_data_set = holding.kind == "Tensor"
+        if moved or is_attribute_of_data_set:
             edit = partial(_without_moves, made=made, stop=stop, moved=moved)
-            same = same_from_ram(evidence, name, made, [stop])
-            example = _EXAMPLE.format(name=name).replace(".split(64)", "")
-            return locate(made), attempt(evidence, _TITLE, same, edit, example)
+            condition = same_from_ram(evidence, name, made, [stop])
+            return attempt(evidence, _TITLE, condition, edit, example=_LOADER_EXAMPLE.format(name=name))
     return None
 
 
@@ -137,44 +231,23 @@ def _without_moves(draft: Draft, made: Place, stop: Stop, moved: list[tuple[ast.
         move_batches(draft, Batches(stop, loops=[(stop.loop, target)]), keep_in_ram(draft, made, source, ""))
 
 
-def _did_not_fit(evidence: Evidence, device: str, limit: int) -> Iterator[Claim]:
-    operation, stop = failed_operation(evidence), stops(evidence)[-1]
-    data = operation.result if operation and move_in(operation.node) is operation.node else None
-    if not (data and operation and data.shape and data.shape[0] >= _FEWEST_ROWS and 4 * data.bytes > limit):
-        return
-    name = next(
-        (name for name, value in assignments(stop.statement) if operation.node in nodes_of(ast.expr, value)), None
-    )
-    if name is None or evidence.facts.phase or (stop.loop and 2 * data.bytes < limit):
-        return
-    batches = batches_of(evidence, stop, name)
-    fix = _fix(evidence, name, place_of(evidence, stop.statement), [batches] * bool(batches.slices or batches.loops), 0)
-    message = (
-        f"`{name}` would put the whole data set {on_device(device)}, {format_size(data.bytes)} of shape"
-        f" {list(data.shape)}"
-    )
-    finding = Finding(
-        CODE, "warning", message, _WHY, data.bytes, device, name, stop.location, fixes=(fix,), standing=False
-    )
-    yield Claim(finding, shortfall=missing_bytes(evidence, data.bytes))
-
-
-def _fix(evidence: Evidence, name: str, made: Place, batches: list[Batches], size: int) -> Fix:
+def _fix(evidence: Evidence, name: str, made: Place, batches: list[Batches], *, is_on_device: bool) -> Fix:
     title = f"Keep `{name}` in RAM, and move each batch to the device"
     condition = same_from_ram(evidence, name, made, [batch.stop for batch in batches])
     try:
         draft = Draft(evidence)
-        if not batches or any(batch.others for batch in batches):
-            raise CannotRewrite(
-                "the code uses the whole tensor too" if batches else "this cell takes no batches from it"
-            )
+        if not batches:
+            raise CannotRewrite("this cell takes no batches from it")
+        if any(batch.others for batch in batches):
+            raise CannotRewrite("the code uses the whole tensor too")
         move = keep_in_ram(draft, made, dict(assignments(made.stmt)).get(name), name)
         for batch in batches:
             move_batches(draft, batch, move)
-        is_earlier = size > 0 and made.top.code.execution_count != stops(evidence)[0].frame.code.execution_count
-        return retry(draft, title, condition, first=[f"{name} = {name}.cpu()"] * is_earlier, changed=[name])
+        is_from_earlier_cell = made.top.code.execution_count != stops(evidence)[0].frame.code.execution_count
+        first = [f"{name} = {name}.cpu()"] if is_on_device and is_from_earlier_cell else []
+        return retry(draft, title, condition, first=first, changed=[name])
     except CannotRewrite as refusal:
-        return suggest(title, condition, refusal=refusal, example=_EXAMPLE.format(name=name))
+        return suggest(title, condition, refusal=refusal, example=_TENSOR_EXAMPLE.format(name=name))
 
 
 RULE = Rule(CODE, check, WASTE, order=76, while_running=False)

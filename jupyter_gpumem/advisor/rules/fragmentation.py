@@ -94,8 +94,8 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         f"torch had {format_size(free)} free {on_device(account.device)},"
         f" but no single piece of {format_size(account.requested)}",
         why,
-        gaps,
-        account.device,
+        bytes=gaps,
+        device=account.device,
         location=evidence.failed_line,
         fixes=tuple(fixes),
         standing=False,
@@ -117,7 +117,7 @@ def _expand_now(evidence: Evidence, failure: Failure) -> Fix:
         word for word in failure.allocator_settings.split(",") if word and not word.startswith("expandable_segments")
     ]
 
-    def code(is_on: bool) -> tuple[str, ...]:
+    def code(*, is_on: bool) -> tuple[str, ...]:
         settings = ",".join([*others, f"expandable_segments:{is_on}"])
         return "import os, torch", f'{_VARIABLE} = "{settings}"', f"{failure.allocator_setter}({_VARIABLE})"
 

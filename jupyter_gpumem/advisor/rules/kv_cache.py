@@ -35,12 +35,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.step import failed_step, generation_of
+from jupyter_gpumem.advisor.analyses.step import Step, failed_step, generation_of
 from jupyter_gpumem.advisor.phrases import rows_of
 from jupyter_gpumem.advisor.proof.conditions import change, offer
 from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.advisor.switches.table import fixes_for, suggested_batch
-from jupyter_gpumem.model.report import Finding
+from jupyter_gpumem.model.facts.jobs import Generation
+from jupyter_gpumem.model.report import Finding, Fix
 from jupyter_gpumem.model.sizes import format_size, on_device
 from jupyter_gpumem.sizing import steps
 from jupyter_gpumem.sizing.cards import FULL_SHARE
@@ -48,50 +49,74 @@ from jupyter_gpumem.sizing.cards import FULL_SHARE
 CODE = "kv-cache"
 
 _LEAST_SHARE = 1 / 3  # of the step; where the cache is less, reading the prompts is what takes the memory
+_LONG_PROMPT_SHARE = 3 / 4  # of all tokens; where the prompt is more, the finding advises a shorter one
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
     job, step = generation_of(evidence), failed_step(evidence)
     if job is None or step is None or not job.model.transformer:
         return
-    config, token = job.model.transformer, steps.cache_bytes(job.model)
-    cache = job.rows * steps.cached_tokens(config, job.most_tokens) * token
-    if _LEAST_SHARE * step.whole > cache:
+    token_bytes = steps.cache_bytes(job.model)
+    cache_bytes = job.rows * steps.cached_tokens(job.model.transformer, job.most_tokens) * token_bytes
+    if cache_bytes < _LEAST_SHARE * step.whole:
         return
-    fixes = fixes_for(evidence, "cache")
-    if job.is_by_hand:
-        title = f"Stop before {job.tokens:,} tokens, or drop the oldest from the cache"
-        fixes.append(offer(title, change("the answers differ")))
-    is_mostly_prompt = 4 * job.prompt_tokens > 3 * job.most_tokens
-    if is_mostly_prompt or not fixes:
-        title = "Use shorter prompts, or a model with smaller weights"
-        if job.rows == 1:
-            title = "Use a shorter prompt: of a conversation, keep only the latest turns"
-        fixes.append(offer(title, change("the answers differ")))
-    message = f"The KV cache for {rows_of(job.rows)} of {job.most_tokens:,} tokens takes {format_size(cache)}"
-    room = f"{format_size(max(0, step.room))} that it has {on_device(step.device)}"
-    message += f", more than the {room}" if cache > step.room else f" of the {room}, and leaves too little to work in"
-    why = f"The model keeps {format_size(token)} of keys and values for each token of each row."
-    if is_mostly_prompt:
-        why += f" The prompt is {job.prompt_tokens:,} tokens long."
-    else:
-        why += f" It failed at token {job.tokens:,}, the prompt included."
-    why += f" Each prompt has {job.rows // job.prompts} rows, for its beams or answers." * (job.rows > job.prompts)
-    if batch := suggested_batch(evidence, step, fixes):
-        message += f"; as a guess, try a batch of {batch}"
+    fixes = _fixes(evidence, job)
+    batch = suggested_batch(evidence, step, fixes)
     finding = Finding(
         CODE,
         "warning",
-        message,
-        why,
-        cache,
-        step.device,
+        _message(job, step, cache_bytes, batch),
+        _why(job, token_bytes),
+        bytes=cache_bytes,
+        device=step.device,
         location=evidence.failed_line,
         suggested_batch=batch,
         fixes=tuple(fixes),
         standing=False,
     )
-    yield Claim(finding, shortfall=max(1, round(step.earlier + step.held + step.whole - FULL_SHARE * step.limit)))
+    needed_bytes = step.earlier + step.held + step.whole
+    yield Claim(finding, shortfall=max(1, round(needed_bytes - FULL_SHARE * step.limit)))
+
+
+def _is_mostly_prompt(job: Generation) -> bool:
+    return job.prompt_tokens > _LONG_PROMPT_SHARE * job.most_tokens
+
+
+def _message(job: Generation, step: Step, cache_bytes: int, batch: int | None) -> str:
+    message = f"The KV cache for {rows_of(job.rows)} of {job.most_tokens:,} tokens takes {format_size(cache_bytes)}"
+    room = f"{format_size(max(0, step.room))} that it has {on_device(step.device)}"
+    if cache_bytes > step.room:
+        message += f", more than the {room}"
+    else:
+        message += f" of the {room}, and leaves too little to work in"
+    if batch:
+        message += f"; as a guess, try a batch of {batch}"
+    return message
+
+
+def _why(job: Generation, token_bytes: int) -> str:
+    why = f"The model keeps {format_size(token_bytes)} of keys and values for each token of each row."
+    if _is_mostly_prompt(job):
+        why += f" The prompt is {job.prompt_tokens:,} tokens long."
+    else:
+        why += f" It failed at token {job.tokens:,}, the prompt included."
+    if job.rows > job.prompts:
+        why += f" Each prompt has {job.rows // job.prompts} rows, for its beams or answers."
+    return why
+
+
+def _fixes(evidence: Evidence, job: Generation) -> list[Fix]:
+    fixes = fixes_for(evidence, "cache")
+    if job.is_by_hand:
+        title = f"Stop before {job.tokens:,} tokens, or drop the oldest from the cache"
+        fixes.append(offer(title, change("the answers differ")))
+    if _is_mostly_prompt(job) or not fixes:
+        if job.rows == 1:
+            title = "Use a shorter prompt: of a conversation, keep only the latest turns"
+        else:
+            title = "Use shorter prompts, or a model with smaller weights"
+        fixes.append(offer(title, change("the answers differ")))
+    return fixes
 
 
 RULE = Rule(CODE, check, Cause("cache"), order=75, while_running=False)

@@ -37,7 +37,7 @@ from jupyter_gpumem.advisor.proof.conditions import offer
 from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.model.evidence import Process
 from jupyter_gpumem.model.masking import escaped
-from jupyter_gpumem.model.report import Finding
+from jupyter_gpumem.model.report import Finding, Usage
 from jupyter_gpumem.model.sizes import GIB, format_size
 
 CODE = "other-process"
@@ -52,34 +52,48 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     usage = evidence.memory.get(device or "")
     if failure is None or device is None or usage is None or usage.limit_source != "device" or not usage.device_total:
         return
-    others, hedge = usage.other_processes, ""
-    if others is None and not usage.shared_with and usage.device_used is not None and usage.reserved is not None:
-        others, hedge = usage.device_used - usage.reserved - _LARGEST_CONTEXT_BYTES, "at least "
-    if others is None or others < max(failure.requested_bytes or 0, _LEAST_SHARE * usage.device_total):
+    size = _bytes_of_others(usage)
+    if size is None or size < max(failure.requested_bytes or 0, _LEAST_SHARE * usage.device_total):
         return
+    hedge = "at least " if usage.other_processes is None else ""
+    message = f"Other processes hold {hedge}{format_size(size)} of the {format_size(usage.device_total)} on {device}"
+    if processes := evidence.snapshot.neighbours[:_MOST_NAMED]:
+        message += f": {listed([_named(process) for process in processes])}"
     title = (
         "Shut down the kernels that you no longer need, or choose another card;"
         " `%gpumem kernels` lists yours, and `!nvidia-smi` all processes"
     )
-    named = listed([_named(process) for process in evidence.snapshot.neighbours[:_MOST_NAMED]])
     finding = Finding(
         CODE,
         "warning",
-        f"Other processes hold {hedge}{format_size(others)} of the {format_size(usage.device_total)} on {device}"
-        + f": {named}" * bool(named),
+        message,
         "Another notebook or job uses the same card, and a kernel keeps its memory until it is shut down.",
-        others,
-        device,
+        bytes=size,
+        device=device,
         fixes=(offer(title, leaves_the_notebook_alone()),),
         standing=False,
     )
     yield Claim(finding)
 
 
+def _bytes_of_others(usage: Usage) -> int | None:
+    """Where NVML does not tell this process from the others, it is a lower bound."""
+    if usage.other_processes is not None:
+        return usage.other_processes
+    if usage.shared_with or usage.device_used is None or usage.reserved is None:
+        return None
+    return usage.device_used - usage.reserved - _LARGEST_CONTEXT_BYTES
+
+
 def _named(process: Process) -> str:
     name = escaped(process.name or "").replace("`", "'")
-    who = f"the notebook {name}" if process.is_kernel and name else "a kernel of yours" if process.is_kernel else name
-    return f"{who or 'a program'} (process {process.pid}, {format_size(process.gpu_bytes)})"
+    if not name:
+        who = "a kernel of yours" if process.is_kernel else "a program"
+    elif process.is_kernel:
+        who = f"the notebook {name}"
+    else:
+        who = name
+    return f"{who} (process {process.pid}, {format_size(process.gpu_bytes)})"
 
 
 RULE = Rule(CODE, check, Cause("other-process"), order=70, while_running=False)

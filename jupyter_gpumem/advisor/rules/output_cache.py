@@ -42,45 +42,58 @@ from jupyter_gpumem.advisor.phrases import quoted
 from jupyter_gpumem.advisor.proof.commands import no_cell_reads_the_cache
 from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
 from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule
-from jupyter_gpumem.model.evidence import main_device
-from jupyter_gpumem.model.holdings import some_models
+from jupyter_gpumem.model.evidence import Snapshot, main_device
+from jupyter_gpumem.model.holdings import Holding, Part, some_models
 from jupyter_gpumem.model.report import Finding, Fix
 from jupyter_gpumem.model.sizes import MIB, format_size, on_device
 
 CODE = "output-cache"
 
 _MOST_NAMED = 3
+_NOTICEABLE_SHARE = 1 / 16  # of the largest entry; a smaller one is not named
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
     snapshot = evidence.snapshot
-    entries = {at: holding for at, holding in enumerate(snapshot.holdings) if holding.root.kind == "output"}
+    entries = {index: holding for index, holding in enumerate(snapshot.holdings) if holding.root.kind == "output"}
     # What the traceback holds too comes back with the same command.
-    pins = {at for at, holding in enumerate(snapshot.holdings) if holding.root.is_pin and at not in evidence.explained}
+    pins = {index for index, holding in enumerate(snapshot.holdings) if holding.root.is_pin} - evidence.explained
     parts = [part for part in snapshot.parts if part.holders <= pins and not part.holders.isdisjoint(entries)]
     size = sum(part.bytes for part in parts)
     if not parts or size < evidence.warn_above:
         return
-    reach = Counter[str]()
-    for part in parts:
-        for name in {entries[at].root.name for at in part.holders if at in entries}:
-            reach[name] += part.bytes
-    names = [name for name, held in reach.most_common() if 16 * held >= max(reach.values())]
-    entry_names = quoted(names, most=_MOST_NAMED)
-    is_latest = size - reach.get(f"Out[{evidence.cell.execution_count}]", 0) < evidence.warn_above and len(names) == 1
+    bytes_by_name = _bytes_by_name(entries, parts)
+    names = _largest_names(bytes_by_name)
+    latest_bytes = bytes_by_name[f"Out[{evidence.cell.execution_count}]"]
+    is_latest_result = len(names) == 1 and size - latest_bytes < evidence.warn_above
     device = main_device(snapshot.exclusive_amounts(pins))
     finding = Finding(
         CODE,
-        "note" if is_latest else "warning",
-        f"Only IPython's output cache holds {format_size(size)} {on_device(device)}, as {entry_names}",
+        "note" if is_latest_result else "warning",
+        f"Only IPython's output cache holds {format_size(size)} {on_device(device)},"
+        f" as {quoted(names, most=_MOST_NAMED)}",
         "IPython keeps the value of each cell's last expression, even after you delete or replace the variable.",
-        size,
-        device,
-        names[0],
+        bytes=size,
+        device=device,
+        holder=names[0],
         fixes=_fixes(evidence, size),
         other_holders=tuple(names[1:_MOST_NAMED]),
     )
     yield Claim(finding, frozenset(entries))
+
+
+def _bytes_by_name(entries: dict[int, Holding], parts: list[Part]) -> Counter[str]:
+    """Bytes that several entries share count for each."""
+    sizes = Counter[str]()
+    for part in parts:
+        for name in {entries[index].root.name for index in part.holders if index in entries}:
+            sizes[name] += part.bytes
+    return sizes
+
+
+def _largest_names(bytes_by_name: Counter[str]) -> list[str]:
+    least_bytes = _NOTICEABLE_SHARE * max(bytes_by_name.values())
+    return [name for name, size in bytes_by_name.most_common() if size >= least_bytes]
 
 
 def _fixes(evidence: Evidence, size: int) -> tuple[Fix, ...]:
@@ -99,11 +112,16 @@ def _fixes(evidence: Evidence, size: int) -> tuple[Fix, ...]:
     else:  # `free` would keep nearly all of it
         title = f"If you need the model, assign `{models[0].path or models[0].root.name}` to a variable"
         keep = offer(title, doubt("it only gives the model a name, and frees nothing"))
-    # If the user has deleted a model's name, or that of all that is here, they wanted it gone.
-    is_unwanted = any(
-        variable.kept and (variable.was_model or size - variable.bytes < MIB) for variable in snapshot.deleted if variable.is_deleted or variable.was_model
-    )
-    return (drop, keep) if is_unwanted else (keep, drop)
+    return (drop, keep) if _is_unwanted(snapshot, size) else (keep, drop)
+
+
+def _is_unwanted(snapshot: Snapshot, size: int) -> bool:
+    """If the user has dropped a model's name, or deleted the name of all that is here, they wanted it gone."""
+    for variable in snapshot.deleted:
+        was_all_of_it = variable.is_deleted and size - variable.bytes < MIB
+        if variable.kept and (variable.was_model or was_all_of_it):
+            return True
+    return False
 
 
 RULE = Rule(CODE, check, WASTE, order=10, while_running=False)

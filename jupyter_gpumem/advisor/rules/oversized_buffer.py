@@ -35,32 +35,36 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.value_uses import Use, Uses, uses_in
 from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.flow.program import locate
+from jupyter_gpumem.advisor.flow.program import Program, locate
 from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.phrases import function_of, named
 from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
 from jupyter_gpumem.advisor.proof.obstacles import line_of
 from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import argument, is_call_of
+from jupyter_gpumem.advisor.source.syntax import argument, is_call_of, names_in
 from jupyter_gpumem.model.evidence import main_device
-from jupyter_gpumem.model.holdings import Holding, common_path
+from jupyter_gpumem.model.holdings import Holding, Part, common_path
 from jupyter_gpumem.model.report import RAM, Finding, Fix
 from jupyter_gpumem.model.sizes import MIB, format_size, on_device
 
 CODE = "oversized-buffer"
 
 _FEWEST_ITEMS = 8
+_SHARED_BLOCK_SHARE = 1 / 4  # of a deque; so large a block is no item, but one object that the items share or view
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Buffer:
-    members: dict[int, Holding]  # several arrays of one length, for a ring with a field in each
+    """A deque, or a ring: arrays of one length that are written in a circle, one for each field."""
+
+    members: dict[int, Holding]  # by their index in the snapshot
     device: str
     capacity: int
     bytes: int
@@ -68,7 +72,18 @@ class Buffer:
 
     @property
     def lead(self) -> Holding:
-        return max(self.members.values(), key=lambda holding: holding.untouched_bytes)
+        return max(self.members.values(), key=lambda member: member.untouched_bytes)
+
+    @property
+    def is_ring(self) -> bool:
+        return self.lead.length is None
+
+
+class Site(NamedTuple):
+    """Where the source gives the capacity."""
+
+    place: Place
+    node: ast.expr
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
@@ -82,29 +97,41 @@ def check(evidence: Evidence) -> Iterator[Claim]:
 
 def _deques(evidence: Evidence) -> Iterator[Buffer]:
     snapshot = evidence.snapshot
-    for at, holding in enumerate(snapshot.holdings):
-        if holding.capacity and _FEWEST_ITEMS <= (holding.length or 0) < holding.capacity and _is_users(holding) and not holding.graph:
-            device = main_device(holding.owned)
-            parts = [part for part in snapshot.parts if at in part.holders and part.device == device]
-            size = sum(part.bytes for part in parts)
-            # One large object that the items share or view is there only once.
-            size -= sum(block for part in parts for block in part.blocks.values() if 4 * block > size)
-            if size >= MIB:
-                yield Buffer({at: holding}, device, holding.capacity, size, size * holding.capacity // (holding.length or 1))
+    for index, holding in enumerate(snapshot.holdings):
+        length, capacity = holding.length or 0, holding.capacity or 0
+        if not _FEWEST_ITEMS <= length < capacity or not _is_users(holding) or holding.graph:
+            continue
+        device = main_device(holding.owned)
+        size = _bytes_of_items([part for part in snapshot.parts if index in part.holders and part.device == device])
+        if size >= MIB:
+            full_bytes = size * capacity // length
+            yield Buffer(members={index: holding}, device=device, capacity=capacity, bytes=size, full_bytes=full_bytes)
+
+
+def _bytes_of_items(parts: list[Part]) -> int:
+    """A large object that the items share is there only once, so it does not count."""
+    size = sum(part.bytes for part in parts)
+    blocks = (block for part in parts for block in part.blocks.values())
+    return size - sum(block for block in blocks if block > _SHARED_BLOCK_SHARE * size)
 
 
 def _rings(evidence: Evidence) -> Iterator[Buffer]:
-    groups: defaultdict[object, dict[int, Holding]] = defaultdict(dict)
+    by_capacity: defaultdict[int, dict[int, Holding]] = defaultdict(dict)
     seen: set[int] = set()
-    for at, holding in enumerate(evidence.snapshot.holdings):
-        is_array = holding.length is None and holding.capacity and holding.identity not in seen and not holding.view_kinds
-        if is_array and holding.untouched_bytes > holding.owned_bytes and _is_users(holding):
-            groups[holding.capacity][at] = holding
+    for index, holding in enumerate(evidence.snapshot.holdings):
+        if holding.capacity and holding.identity not in seen and _is_mostly_unwritten(holding) and _is_users(holding):
+            by_capacity[holding.capacity][index] = holding
             seen.add(holding.identity)
-    for members in groups.values():
-        size, capacity = sum(member.owned_bytes for member in members.values()), next(iter(members.values())).capacity or 1
+    for capacity, members in by_capacity.items():
+        size = sum(member.owned_bytes for member in members.values())
         if size >= MIB:  # filling has begun
-            yield Buffer(members, RAM, capacity, size, size + sum(member.untouched_bytes for member in members.values()))
+            full_bytes = size + sum(member.untouched_bytes for member in members.values())
+            yield Buffer(members=members, device=RAM, capacity=capacity, bytes=size, full_bytes=full_bytes)
+
+
+def _is_mostly_unwritten(holding: Holding) -> bool:
+    is_whole_array = holding.length is None and not holding.view_kinds
+    return is_whole_array and holding.untouched_bytes > holding.owned_bytes
 
 
 def _is_users(holding: Holding) -> bool:
@@ -114,15 +141,19 @@ def _is_users(holding: Holding) -> bool:
 def _finding(buffer: Buffer, room: int, limit: int, evidence: Evidence) -> Finding:
     lead, item_bytes = buffer.lead, buffer.full_bytes / buffer.capacity
     path = common_path([lead, *buffer.members.values()])
-    others = list(dict.fromkeys(member.root.name for member in buffer.members.values() if member.root != lead.root))
-    subject = named(lead, path) + "".join(f" with `{name}`" for name in others[:1])
-    unit = "row" if lead.length is None else "item"
+    others = [member.root.name for member in buffer.members.values() if member.root != lead.root]
+    subject = named(lead, path)
+    if others:
+        subject += f" with `{others[0]}`"
+    unit = "row" if buffer.is_ring else "item"
     why = (
         f"Each {unit} takes about {format_size(round(item_bytes))},"
-        f" so memory ends at about {unit} {_rounded(room / item_bytes, 2):,}"
-        f" of {buffer.capacity:,}." + " Pages that have not been written take no RAM yet." * (lead.length is None)
+        f" so memory ends at about {unit} {_rounded(room / item_bytes, digits=2):,} of {buffer.capacity:,}."
     )
-    site = _capacity_site(lead, buffer.capacity, evidence)
+    if buffer.is_ring:
+        why += " Pages that have not been written take no RAM yet."
+    site = _capacity_site(buffer, evidence)
+    capacity_that_fits = _rounded(room / 2 / item_bytes, digits=1)
     narrower = "Store each item in a narrower type, such as frames as uint8, and convert them when you draw a batch"
     return Finding(
         CODE,
@@ -130,12 +161,12 @@ def _finding(buffer: Buffer, room: int, limit: int, evidence: Evidence) -> Findi
         f"{subject} will take {format_size(buffer.full_bytes)} {on_device(buffer.device)} when it is full,"
         f" and the limit is {format_size(limit)}",
         why,
-        buffer.bytes,
-        buffer.device,
-        path,
-        locate(*site) if site else None,
+        bytes=buffer.bytes,
+        device=buffer.device,
+        holder=path,
+        location=locate(site.place, site.node) if site else None,
         fixes=(
-            _lower(site, _rounded(room / 2 / item_bytes, 1), evidence, is_ring=lead.length is None),
+            _lower(site, capacity_that_fits, evidence, is_ring=buffer.is_ring),
             offer(narrower, doubt("they stay the same if that type holds every value")),
         ),
         function=function_of(lead),
@@ -144,44 +175,53 @@ def _finding(buffer: Buffer, room: int, limit: int, evidence: Evidence) -> Findi
 
 
 def _rounded(number: float, digits: int) -> int:
-    """Down, to so many significant digits."""
+    """Rounds down, to that many significant digits."""
     unit: int = 10 ** max(0, len(str(int(number))) - digits)
     return max(1, int(number) // unit * unit)
 
 
-def _capacity_site(holding: Holding, capacity: int, evidence: Evidence) -> tuple[Place, ast.expr] | None:
+def _capacity_site(buffer: Buffer, evidence: Evidence) -> Site | None:
     """Where the capacity is written as a number, or else the argument that passes it."""
-    record = evidence.program.record
-    made = (value for start in evidence.program.candidates(holding, evidence.snapshot.stack) for value in start.objects)
-    for value in (value for value in made if isinstance(value.node, ast.Call) and value.place):
-        assert isinstance(value.node, ast.Call) and value.place
-        given = (
-            argument(value.node, 1, "maxlen") if is_call_of(value.node, "deque") else argument(value.node, 0, "shape")
-        )
-        given = given.elts[0] if isinstance(given, (ast.Tuple, ast.List)) and given.elts else given
-        if given is None:
-            continue
-        sources = [source for found in record.values.get(given, ())[-1:] for source in (found, *found.objects)]
-        if written := next((record.numbers[source] for source in sources if source in record.numbers), None):
-            return (written[1], written[0]) if written[0].value == capacity else None
-        # Such as `10**6` or `int(1e6)`, at the place where it was computed.
-        computed = next((source for source in sources if _is_arithmetic(source.node) and source.place), None)
-        if computed and computed.place and isinstance(computed.node, ast.expr):
-            return computed.place, computed.node
-        return value.place, given
+    for start in evidence.program.candidates(buffer.lead, evidence.snapshot.stack):
+        for made in start.objects:
+            if isinstance(made.node, ast.Call) and made.place and (given := _capacity_argument(made.node)):
+                return _trace_back(Site(made.place, given), buffer.capacity, evidence.program)
     return None
 
 
-def _is_arithmetic(node: ast.AST | None) -> bool:
-    """On numbers alone."""
-    return isinstance(node, ast.expr) and all(part.id == "int" for part in ast.walk(node) if isinstance(part, ast.Name))
+def _capacity_argument(call: ast.Call) -> ast.expr | None:
+    """The `n` of `deque(maxlen=n)` or of `np.zeros((n, 84, 84))`."""
+    given = argument(call, 1, "maxlen") if is_call_of(call, "deque") else argument(call, 0, "shape")
+    if isinstance(given, (ast.Tuple, ast.List)) and given.elts:
+        return given.elts[0]
+    return given
 
 
-def _require_only_a_capacity(number: ast.expr, evidence: Evidence, is_ring: bool) -> None:
-    """It may also be the number of steps. And an array that is not written in a circle would be too short."""
-    uses = uses_in(evidence)
-    found, wraps = uses.of_expression(number), False
-    for use in (use for use in found if not use.is_inside):
+def _trace_back(given: Site, capacity: int, program: Program) -> Site | None:
+    """From the argument to where its number is written. None if that number is not the buffer's capacity."""
+    values = program.record.values.get(given.node)
+    sources = [values[-1], *values[-1].objects] if values else []
+    for source in sources:
+        if source in program.record.numbers:
+            literal, place = program.record.numbers[source]
+            return Site(place, literal) if literal.value == capacity else None
+    for source in sources:
+        if source.place and isinstance(source.node, ast.expr) and _is_arithmetic(source.node):
+            return Site(source.place, source.node)
+    return given
+
+
+def _is_arithmetic(node: ast.expr) -> bool:
+    """Whether it is made of numbers alone, as `10**6` or `int(1e6)` is."""
+    return names_in(node) <= {"int"}
+
+
+def _require_only_a_capacity(number: ast.expr, evidence: Evidence, *, is_ring: bool) -> None:
+    """The number may also set how many steps run. And an array that is not written in a circle would be too short."""
+    uses, wraps = uses_in(evidence), False
+    for use in uses.of_expression(number):
+        if use.is_inside:
+            continue
         match use.parent:
             case ast.BinOp(_, ast.Mod(), divisor) | ast.AugAssign(_, ast.Mod(), divisor) if divisor is use.node:
                 wraps = True
@@ -207,13 +247,14 @@ def _is_a_size(use: Use, uses: Uses) -> bool:
     return is_call_of(around, "deque", "empty", "full", "ones", "zeros")
 
 
-def _lower(site: tuple[Place, ast.expr] | None, capacity: int, evidence: Evidence, is_ring: bool) -> Fix:
+def _lower(site: Site | None, capacity: int, evidence: Evidence, *, is_ring: bool) -> Fix:
     title, condition = f"Lower the capacity to {capacity:,}", change("the buffer forgets sooner")
     try:
-        if site is None or not _is_arithmetic(site[1]):
+        if site is None or not _is_arithmetic(site.node):
             raise CannotRewrite("the source does not show where the capacity is set")
-        _require_only_a_capacity(site[1], evidence, is_ring)
-        replace_node((draft := Draft(evidence)).at(site[0]), site[1], f"{capacity:_}")
+        _require_only_a_capacity(site.node, evidence, is_ring=is_ring)
+        draft = Draft(evidence)
+        replace_node(draft.at(site.place), site.node, f"{capacity:_}")
         return draft.fix(title, condition, in_place=[])
     except CannotRewrite as refusal:
         return offer(title, condition, refusal=refusal)

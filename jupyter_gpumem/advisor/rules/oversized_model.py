@@ -58,6 +58,10 @@ from jupyter_gpumem.sizing.shapes import ITEM_BYTES
 
 CODE = "oversized-model"
 
+_LEAST_LOADING_SHARE = 1 / 4  # of the device, for a model that fails to load
+_LEAST_STEP_SHARE = 1 / 2  # of the device, for a model in a step, with its gradients and the optimizer's memory
+_NOTICEABLE_SHARE = 1 / 20  # of the device; where other variables hold more, the finding says so
+
 
 def check(evidence: Evidence) -> Iterator[Claim]:
     size, account = model_size(evidence), account_of(evidence)
@@ -65,7 +69,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         return
     if size.step:
         yield from _in_a_step(evidence, size, size.step)
-    elif 4 * size.model.bytes >= size.limit:
+    elif size.model.bytes >= _LEAST_LOADING_SHARE * size.limit:
         yield _when_loading(evidence, size, account)
 
 
@@ -73,9 +77,10 @@ def _when_loading(evidence: Evidence, size: ModelSize, account: Account) -> Clai
     model, item_bytes = size.model, ITEM_BYTES.get(size.model.dtype, 4)
     why = f"It has {size.hedge}{counted(model.parameters)} weights, of {item_bytes} bytes each in {model.dtype}."
     fixes = fixes_for(evidence, "model")
-    if model.largest is None and not model.transformer and 2 * account.requested > model.bytes:
+    is_mostly_one_request = account.requested > model.bytes / 2
+    if model.largest is None and not model.transformer and is_mostly_one_request:
         why += f" The layer that this line makes has {counted(account.requested // item_bytes)} of them."
-        fixes.insert(0, offer(_shrinking(model), change("it is another model")))
+        fixes.insert(0, _shrink_layer(model))
     finding = _finding(evidence, size, why, fixes)
     return Claim(finding, shortfall=max(1, round(account.earlier + model.bytes - size.room)))
 
@@ -85,32 +90,38 @@ def _in_a_step(evidence: Evidence, size: ModelSize, step: Step) -> Iterator[Clai
     is_updating = evidence.facts.phase == "optimizer"
     # A sample that checkpointing can make smaller is not the model's fault.
     can_shrink = is_updating or (step.trains and model.can_checkpoint and not model.is_checkpointed)
-    sample = 0 if can_shrink else step.reached // step.batch
-    is_too_large = is_updating or standing.bytes + max(standing.update, sample / USABLE_SHARE) > size.room
-    if not is_too_large or 2 * standing.peak_bytes < size.limit or sample > standing.bytes:
+    sample_bytes = 0 if can_shrink else step.reached // step.batch
+    is_too_large = is_updating or standing.bytes + max(standing.update, sample_bytes / USABLE_SHARE) > size.room
+    if not is_too_large or standing.peak_bytes < _LEAST_STEP_SHARE * size.limit or sample_bytes > standing.bytes:
         return
+    finding = _finding(evidence, size, _why_in_a_step(size, step, sample_bytes), fixes_for(evidence, "model"))
+    yield Claim(finding, shortfall=max(step.shortfall, round(standing.peak_bytes - size.room)))
+
+
+def _why_in_a_step(size: ModelSize, step: Step, sample_bytes: int) -> str:
+    model, standing = size.model, size.standing
     why = f"It has {counted(model.parameters)} weights in {model.dtype}"
     if step.trains:
         why += f": weights {format_size(standing.weights)} + gradients {format_size(standing.gradients)}"
         if step.optimizer and standing.state:
             why += f" + {step.optimizer.kind}'s state {format_size(standing.state)}"
     why += "."
-    needed, what = max((standing.update, "The optimizer's step"), (sample, "A single sample"))
-    if needed and standing.bytes <= size.room:
-        why += f" {what} needs about {format_size(needed)} more."
-    finding = _finding(evidence, size, why, fixes_for(evidence, "model"))
-    yield Claim(finding, shortfall=max(step.shortfall, round(standing.peak_bytes - size.room)))
+    extra_bytes = max(standing.update, sample_bytes)
+    if extra_bytes and standing.bytes <= size.room:
+        subject = "A single sample" if sample_bytes > standing.update else "The optimizer's step"
+        why += f" {subject} needs about {format_size(extra_bytes)} more."
+    return why
 
 
 def _finding(evidence: Evidence, size: ModelSize, why: str, fixes: list[Fix]) -> Finding:
     model, largest, device = size.model, size.model.largest, evidence.failed_device or ""
-    if 20 * size.others > size.limit:
+    if size.others > _NOTICEABLE_SHARE * size.limit:
         why += f" Other variables and libraries hold {format_size(size.others)}."
-    if largest and largest.layer and 2 * largest.bytes > model.bytes:
+    if largest and largest.layer and largest.bytes > model.bytes / 2:
         share = f"{largest.bytes / model.bytes:.0%}".replace("100%", "Nearly all")
-        layer = largest.layer[1:] if largest.layer[0] == "." else f"model{largest.layer}"
+        layer = largest.layer[1:] if largest.layer.startswith(".") else f"model{largest.layer}"
         why += f" {share} of them are in one layer, `{layer}`, whose weight has the shape {list(largest.shape)}."
-        fixes.insert(0, offer(_shrinking(model), change("it is another model")))
+        fixes.insert(0, _shrink_layer(model))
     if not fixes:
         title = "Use a smaller model, or a device with more memory"
         fixes = [offer(title, change("a smaller model gives other results"))]
@@ -124,8 +135,8 @@ def _finding(evidence: Evidence, size: ModelSize, why: str, fixes: list[Fix]) ->
         f"`{model.kind}` {verdict}: its weights take {amount}, and there is {format_size(size.limit)}"
         f" {on_device(device)}",
         why,
-        size.standing.bytes,
-        device,
+        bytes=size.standing.bytes,
+        device=device,
         location=evidence.failed_line,
         fixes=tuple(fixes),
         standing=False,
@@ -133,15 +144,17 @@ def _finding(evidence: Evidence, size: ModelSize, why: str, fixes: list[Fix]) ->
     )
 
 
-def _shrinking(model: Model) -> str:
+def _shrink_layer(model: Model) -> Fix:
     if model.largest and "Embedding" in model.largest.kind:
-        return "Give that embedding fewer rows, by dropping or hashing rare ids, or fewer columns"
-    if model.convolves:
-        return (
+        title = "Give that embedding fewer rows, by dropping or hashing rare ids, or fewer columns"
+    elif model.convolves:
+        title = (
             "Give that layer fewer inputs: pool before you flatten, as with `nn.AdaptiveAvgPool2d(4)`, and"
             " lower `in_features` to match"
         )
-    return "Give that layer fewer inputs or outputs, by pooling before it or with a narrow layer in between"
+    else:
+        title = "Give that layer fewer inputs or outputs, by pooling before it or with a narrow layer in between"
+    return offer(title, change("it is another model"))
 
 
 RULE = Rule(CODE, check, Cause("model"), order=77, while_running=False)

@@ -46,13 +46,15 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.step import Step, failed_step, model_call
 from jupyter_gpumem.advisor.fixes.steps import FREE
 from jupyter_gpumem.advisor.proof.conditions import change, offer
 from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
+from jupyter_gpumem.advisor.shapes.evaluation import Operation
+from jupyter_gpumem.advisor.source.syntax import arguments_of
 from jupyter_gpumem.advisor.switches.table import fixes_for
 from jupyter_gpumem.model.facts.tasks import Autoencoder, Pipeline, task_of
 from jupyter_gpumem.model.facts.values import Model
@@ -62,7 +64,9 @@ from jupyter_gpumem.model.sizes import on_device
 CODE = "oversized-sample"
 
 _USABLE_SHARE = 0.4  # of the room; the layers that were not reached may be wider
+_LARGEST_PIECE_SHARE = 0.5  # of the sample
 _SHORTEST_SIDE = 32
+_KINDS = {1: "recording", 2: "image"}  # by the number of axes; with more it is a volume
 _TILES = """rows = []
 with torch.no_grad():
     for strip in {input}.split({side}, dim=-2):
@@ -81,7 +85,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         # The model's own batch says nothing: guidance doubles it, and a VAE may take one image at a time.
         if (vae or pipeline).images == 1:
             subject = "One video" if "num_frames" in pipeline.parameters else "One image"
-            yield _claim(evidence, step, subject, _why_in(pipeline, vae), _smaller_image())
+            yield _claim(evidence, step, subject, why=_why_in(pipeline, vae), suggestion=_smaller_image())
     elif step.model.convolves and step.room > 0:
         yield from _of_a_convolution(evidence, step, step.model)
 
@@ -104,26 +108,35 @@ def _of_a_convolution(evidence: Evidence, step: Step, model: Model) -> Iterator[
     axes = model.spatial_axes
     # A sample has channels before those axes, which a recording may lack.
     sides = step.shape[-axes:] if len(step.shape) - axes in (1, 2) else ()
-    sample = step.whole / step.batch
-    if not sides or step.most > 1 or (step.batch > 1 and sample <= step.room):
+    sample_bytes = step.whole / step.batch
+    smaller_batch_may_fit = step.most > 1 or (step.batch > 1 and sample_bytes <= step.room)
+    if not sides or smaller_batch_may_fit:
         return
-    positions = math.prod(sides) * min(0.5, _USABLE_SHARE * step.room / sample)
-    side = 1 << max(0, int(math.log2(max(1, positions)) / len(sides)))
+    side = _side_that_fits(sides, sample_bytes, step.room)
     if side < _SHORTEST_SIDE:
         return
-    kind = "recording" if len(sides) == 1 else "image" if len(sides) == 2 else "volume"
-    subject = f"One {kind} of {' x '.join(f'{length:,}' for length in sides)}"
+    subject = f"One {_KINDS.get(len(sides), 'volume')}"
     if model_call(evidence) or step.trainer:
+        subject += f" of {_dimensions(sides)}"
         fix = _fix(evidence, step, len(sides), side)
     else:  # a library calls the model, perhaps on something smaller than the user's picture
-        subject = f"One {kind}"
         title = f"Use the library's tiling, if it has one, or make each side about {side / max(sides):.0%} as long"
         fix = offer(title, change("the result has seams, or fewer details"))
     why = "Each layer's output has all its channels at every position, so a smaller batch would not help."
-    yield _claim(evidence, step, subject, why, fix)
+    yield _claim(evidence, step, subject, why=why, suggestion=fix)
 
 
-def _claim(evidence: Evidence, step: Step, subject: str, why: str, in_words: Fix) -> Claim:
+def _side_that_fits(sides: Sequence[int], sample_bytes: float, room: int) -> int:
+    """The side of a square tile, or the length of a chunk, rounded down to a power of two."""
+    positions = math.prod(sides) * min(_LARGEST_PIECE_SHARE, _USABLE_SHARE * room / sample_bytes)
+    return 1 << int(math.log2(max(1, positions)) / len(sides))
+
+
+def _dimensions(sides: Sequence[int]) -> str:
+    return " x ".join(f"{length:,}" for length in sides)
+
+
+def _claim(evidence: Evidence, step: Step, subject: str, *, why: str, suggestion: Fix) -> Claim:
     assert step.model is not None
     pipeline = task_of(evidence.facts.tasks, Pipeline)
     model = pipeline.kind if pipeline else step.model.kind
@@ -133,10 +146,10 @@ def _claim(evidence: Evidence, step: Step, subject: str, why: str, in_words: Fix
         "warning",
         f"{subject} is too large for `{model}` {on_device(step.device)}",
         why,
-        step.reached,
-        step.device,
+        bytes=step.reached,
+        device=step.device,
         location=evidence.failed_line,
-        fixes=(*switches, in_words) if evidence.facts.tasks else (in_words, *switches),
+        fixes=(*switches, suggestion) if evidence.facts.tasks else (suggestion, *switches),
         standing=False,
         model=model,
     )
@@ -144,23 +157,41 @@ def _claim(evidence: Evidence, step: Step, subject: str, why: str, in_words: Fix
 
 
 def _fix(evidence: Evidence, step: Step, axes: int, side: int) -> Fix:
-    size, call = " x ".join([f"{side:,}"] * axes), model_call(evidence)
-    names = {"model": "model", "input": "x", "side": side, "field": "[0]" * bool(step.model and step.model.transformer)}
+    sides, call = (side,) * axes, model_call(evidence)
+    pieces = _dimensions(sides)
+    if step.batch > 1:
+        pieces += ", one at a time"
+    pools_over_image = axes > 1 and step.model and step.model.out_features
+    if step.trains or pools_over_image:
+        _, sample = _callee_and_input(call)
+        if axes == 1:
+            example = f"{sample}[..., start_x : start_x + {side}]"
+        else:
+            example = f"torch.nn.functional.interpolate({sample}, size={sides})"
+        title = f"Crop or resize the samples to {pieces}"
+        return offer(title, change("the model sees a part, or fewer details"), example=example)
+    title = f"Give the model {'chunks' if axes == 1 else 'tiles'} of {pieces}, and join the results"
+    condition = change("it sees less around each edge, so let the pieces overlap if seams show")
+    return offer(title, condition, example=_loop_over_pieces(step, call, axes, side))
+
+
+def _callee_and_input(call: Operation | None) -> tuple[str, str]:
+    """As the user's line writes them, where that is known."""
     if call and call.operands and isinstance(call.node, ast.Call):
-        names |= {"model": ast.unparse(call.node.func), "input": ast.unparse(call.operands[0][0])}
-    alone = ", one at a time" * (step.batch > 1)
-    if step.trains or (axes > 1 and step.model and step.model.out_features):
-        crop = f"{names['input']}[..., {', '.join([f'start_{axis} : start_{axis} + {side}' for axis in 'zyx'[-axes:]])}]"
-        resized = f"torch.nn.functional.interpolate({names['input']}, size={(side,) * axes})"
-        title = f"Crop or resize the samples to {size}{alone}"
-        return offer(title, change("the model sees a part, or fewer details"), example=crop if axes == 1 else resized)
-    title = f"Give the model {'chunks' if axes == 1 else 'tiles'} of {size}{alone}, and join the results"
-    example = (_CHUNKS if axes == 1 else _TILES if axes == 2 else "").format(**names)
-    if call and isinstance(call.node, ast.Call) and len(call.node.args) + len(call.node.keywords) > 1:
-        example = ""  # its other arguments may have to be cut too
-    return offer(
-        title, change("it sees less around each edge, so let the pieces overlap if seams show"), example=example
-    )
+        first_operand, _ = call.operands[0]
+        return ast.unparse(call.node.func), ast.unparse(first_operand)
+    return "model", "x"
+
+
+def _loop_over_pieces(step: Step, call: Operation | None, axes: int, side: int) -> str:
+    """Empty for a volume, and for a call with other arguments, which may have to be cut too."""
+    has_other_arguments = call and isinstance(call.node, ast.Call) and len(arguments_of(call.node)) > 1
+    if axes > 2 or has_other_arguments:
+        return ""
+    callee, sample = _callee_and_input(call)
+    field = "[0]" if step.model and step.model.transformer else ""
+    template = _CHUNKS if axes == 1 else _TILES
+    return template.format(model=callee, input=sample, side=side, field=field)
 
 
 RULE = Rule(CODE, check, Cause("sample"), order=80, while_running=False)

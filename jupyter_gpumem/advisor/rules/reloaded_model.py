@@ -44,11 +44,11 @@ import ast
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from jupyter_gpumem.advisor.analyses.account import missing_bytes
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.failure import place_of, stops
+from jupyter_gpumem.advisor.analyses.failure import Stop, place_of, stops
 from jupyter_gpumem.advisor.analyses.growth import changed_roots
 from jupyter_gpumem.advisor.checkpoints import loaded_checkpoints
 from jupyter_gpumem.advisor.fixes.arguments import set_keyword
@@ -68,13 +68,26 @@ from jupyter_gpumem.model.evidence import Snapshot, main_device
 from jupyter_gpumem.model.facts.jobs import Loading
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.paths import Root
-from jupyter_gpumem.model.report import RAM, Finding, Fix, Severity
+from jupyter_gpumem.model.report import RAM, Finding, Fix, Usage
 from jupyter_gpumem.model.sizes import format_size, on_device
 from jupyter_gpumem.sizing.weights import bytes_to_load
 
 CODE = "reloaded-model"
 
+_TWIN_TOLERANCE = 0.05  # by which the sizes of two copies of one model may differ
+_NOTICEABLE_SHARE = 1 / 16  # of the old model; a variable that keeps less of it can stay
+_LEAST_PEAK_SHARE = 0.8  # of the model, by which the peak must lie above both the start and the end of the cell
 _TWO_AT_ONCE = "A name lets go of the old model only after the new one is complete, so for a moment there are two."
+
+
+@dataclass(frozen=True, kw_only=True)
+class OldModel:
+    """A model that is in the way of the one that failed to load."""
+
+    names: list[str]  # of the variables that keep it, its own first
+    bytes: int
+    is_global: bool
+    is_replaced: bool  # the statement binds its name; otherwise it is an unused model of the same class and size
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
@@ -83,35 +96,45 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     elif evidence.snapshot.failure:
         yield from _checkpoint_did_not_fit(evidence)
     elif evidence.facts.notebook and evidence.previous:
-        yield from _replaced(evidence, evidence.previous)
+        yield from _after_peak(evidence, evidence.previous)
     yield from _checkpoints(evidence)
 
 
 def _checkpoints(evidence: Evidence) -> Iterator[Claim]:
     snapshot = evidence.snapshot
-    there = {
+    on_devices = {
         holding.root
         for holding in snapshot.holdings
         if holding.owned and main_device(holding.owned) != RAM and not holding.root.is_pin
     }
-    large = {root for root in there if evidence.reach[root] >= evidence.warn_above}
+    large = {root for root in on_devices if evidence.reach[root] >= evidence.warn_above}
     is_news = snapshot.failure or "load_state_dict" in identifiers(evidence.cell.source)
     changed = large if is_news else changed_roots(evidence, large)
     yield from loaded_checkpoints(evidence, changed, CODE)
-    yield from recalled(evidence, CODE, (holding for holding in snapshot.holdings if holding.root in large - changed))
+    unchanged = large - changed
+    yield from recalled(evidence, CODE, (holding for holding in snapshot.holdings if holding.root in unchanged))
 
 
 def _checkpoint_did_not_fit(evidence: Evidence) -> Iterator[Claim]:
-    stop, device, failure = next(reversed(stops(evidence)), None), evidence.failed_device, evidence.snapshot.failure
-    if not (stop and failure and device and device != RAM and "persistent_load" in evidence.facts.functions):
+    device, failure = evidence.failed_device, evidence.snapshot.failure
+    if not stops(evidence) or failure is None or device is None or device == RAM:
         return
+    if "persistent_load" not in evidence.facts.functions:  # where `torch.load` makes each tensor
+        return
+    stop = stops(evidence)[-1]
     call = next((node for node in nodes_of(ast.Call, stop.statement) if is_call_of(node, "load")), None)
     if call is None or len(call.args) > 1 or "load_state_dict" not in called_names(stop.body):
         return
-    fix = _load_into_ram(evidence, stop.statement, call)
-    message = f"The checkpoint does not fit {on_device(device)} beside the model that it is for"
-    why = "`torch.load` puts it on the device that it was saved from, so the weights would be there twice."
-    finding = Finding(CODE, "warning", message, why, None, device, location=stop.location, fixes=(fix,), standing=False)
+    finding = Finding(
+        CODE,
+        "warning",
+        f"The checkpoint does not fit {on_device(device)} beside the model that it is for",
+        "`torch.load` puts it on the device that it was saved from, so the weights would be there twice.",
+        device=device,
+        location=stop.location,
+        fixes=(_load_into_ram(evidence, stop.statement, call),),
+        standing=False,
+    )
     yield Claim(finding, shortfall=missing_bytes(evidence, failure.requested_bytes or 0))
 
 
@@ -127,95 +150,127 @@ def _load_into_ram(evidence: Evidence, statement: ast.stmt, call: ast.Call) -> F
 
 
 def _beside_the_old(evidence: Evidence) -> Iterator[Claim]:
-    snapshot, device, job = evidence.snapshot, evidence.failed_device or "", evidence.facts.job
-    owners = [
-        holding
-        for holding in snapshot.holdings
-        if holding.weight_bytes and holding.root.kind in ("global", "traceback")
-    ]
+    device = evidence.failed_device or ""
     for stop in stops(evidence):
-        targets = assigned_in(stop.statement) - names_in(getattr(stop.statement, "value", []))
-        is_global = stop.frame.function == "<module>" or not targets.isdisjoint(_declared_global(stop.body))
-        function = None if is_global else stop.frame.function
-        twins = (owner for owner in owners if isinstance(job, Loading) and _is_twin(owner, job))
-        unused = [
-            twin.root for twin in twins if twin.root.kind == "global" and twin.root.name not in names_in(stop.body)
-        ]
-        replaced = [owner.root for owner in owners if owner.root.name in targets and owner.root.function == function]
-        for old in [*replaced, *(unused if function is None else ())][:1]:
-            holders = _holders(snapshot, old, device, names_in(getattr(stop.statement, "value", [])))
-            size = snapshot.exclusive_amounts(holders).get(device, 0)
-            roots = list(dict.fromkeys([old, *(snapshot.holdings[at].root for at in sorted(holders))]))
-            names = [root.name for root in roots if root.function == function and root.kind == old.kind]
-            # A list of models, or a variable that this code cannot reach, has it on purpose.
-            is_kept = any(_is_collection(snapshot.holdings[at]) for at in holders)
-            if (
-                size < evidence.warn_above
-                or is_kept
-                or any(not root.is_pin and root.name not in names for root in roots)
-            ):
-                continue
-            fix = _release_first(evidence, stop.statement, names, old.kind == "global", is_replaced=bool(replaced))
-            holding = f"{quoted(names)} still hold{'s' * (len(names) == 1)}"
-            message = (
-                f"{holding} the old model, {format_size(size)} {on_device(device)},"
-                " and the new one does not fit beside it"
-            )
-            why = (
-                _TWO_AT_ONCE
-                if replaced
-                else "This cell loads a model of the same class and size, and does not use the old one."
-            )
-            why += " What was made from the old model keeps it too." * (len(names) > 1)
-            finding = Finding(CODE, "warning", message, why, size, device, names[0], stop.location, fixes=(fix,))
-            yield Claim(
-                replace(finding, severity="note", standing=False, other_holders=tuple(names[1:])), is_waste=True
-            )
+        if old := _old_model(evidence, stop, device):
+            yield Claim(_old_model_finding(evidence, stop, old, device), is_waste=True)
             return
+
+
+def _old_model(evidence: Evidence, stop: Stop, device: str) -> OldModel | None:
+    """None unless the code at that stop can let go of it, and that frees enough."""
+    snapshot = evidence.snapshot
+    read_names = names_in(getattr(stop.statement, "value", []))
+    targets = assigned_in(stop.statement) - read_names
+    binds_globals = stop.frame.function == "<module>" or not targets.isdisjoint(_declared_global(stop.body))
+    function = None if binds_globals else stop.frame.function
+    replaced = _replaced_variable(snapshot, targets, function)
+    root = replaced or (_unused_twin(evidence, stop) if binds_globals else None)
+    if root is None:
+        return None
+    holders = _holders(snapshot, root, device, read_names)
+    size = snapshot.exclusive_amounts(holders).get(device, 0)
+    if size < evidence.warn_above:
+        return None
+    names = _names_to_release(root, [snapshot.holdings[index] for index in sorted(holders)], function)
+    if names is None:
+        return None
+    return OldModel(names=names, bytes=size, is_global=root.kind == "global", is_replaced=replaced is not None)
 
 
 def _declared_global(body: list[ast.stmt]) -> set[str]:
     return {name for statement in nodes_of(ast.Global, body) for name in statement.names}
 
 
+def _replaced_variable(snapshot: Snapshot, targets: set[str], function: str | None) -> Root | None:
+    """The first of the statement's targets that has weights now."""
+    for holding in snapshot.holdings:
+        root = holding.root
+        is_target = root.kind in ("global", "traceback") and root.name in targets and root.function == function
+        if is_target and holding.weight_bytes:
+            return root
+    return None
+
+
+def _unused_twin(evidence: Evidence, stop: Stop) -> Root | None:
+    """A global model of the same class and size as the new one, which the loading code does not mention."""
+    if not isinstance(job := evidence.facts.job, Loading):
+        return None
+    for holding in evidence.snapshot.holdings:
+        if holding.root.kind == "global" and _is_twin(holding, job) and holding.root.name not in names_in(stop.body):
+            return holding.root
+    return None
+
+
 def _is_twin(holding: Holding, job: Loading) -> bool:
-    return (
-        holding.kind == job.kind
-        and not holding.steps
-        and math.isclose(holding.weight_bytes, bytes_to_load(job), rel_tol=0.05)
-    )
+    if not holding.weight_bytes or holding.kind != job.kind or holding.steps:
+        return False
+    return math.isclose(holding.weight_bytes, bytes_to_load(job), rel_tol=_TWIN_TOLERANCE)
 
 
 def _holders(snapshot: Snapshot, old: Root, device: str, needed: set[str]) -> frozenset[int]:
     """Every holding of each variable that has a noticeable part of the model, and that is not `needed` by the code."""
-    own = {at for at, holding in enumerate(snapshot.holdings) if holding.root == old}
-    reach = Counter[Root]()
-    for part in (part for part in snapshot.parts if part.device == device and not own.isdisjoint(part.holders)):
-        reach.update(dict.fromkeys({snapshot.holdings[at].root for at in part.holders}, part.bytes))
+    own = {index for index, holding in enumerate(snapshot.holdings) if holding.root == old}
+    bytes_by_root = Counter[Root]()
+    for part in snapshot.parts:
+        if part.device == device and not own.isdisjoint(part.holders):
+            for root in {snapshot.holdings[index].root for index in part.holders}:
+                bytes_by_root[root] += part.bytes
+    least_bytes = _NOTICEABLE_SHARE * bytes_by_root[old]
     roots = {
         root
-        for root, size in reach.items()
-        if root == old or root.is_pin or (16 * size >= reach[old] and root.name not in needed)
+        for root, size in bytes_by_root.items()
+        if root == old or root.is_pin or (size >= least_bytes and root.name not in needed)
     }
-    return frozenset(at for at, holding in enumerate(snapshot.holdings) if holding.root in roots)
+    return frozenset(index for index, holding in enumerate(snapshot.holdings) if holding.root in roots)
+
+
+def _names_to_release(old: Root, holders: list[Holding], function: str | None) -> list[str] | None:
+    """None if the model is kept on purpose: by a list of models, or by a variable that this code cannot reach."""
+    if any(map(_is_collection, holders)):
+        return None
+    roots = dict.fromkeys([old, *(holder.root for holder in holders)])
+    names = [root.name for root in roots if root.function == function and root.kind == old.kind]
+    return names if all(root.is_pin or root.name in names for root in roots) else None
 
 
 def _is_collection(holding: Holding) -> bool:
-    return (
-        holding.kind in ("list", "dict") and not holding.steps and not holding.root.is_pin and holding.weight_bytes > 0
+    is_variable = not holding.steps and not holding.root.is_pin
+    return is_variable and holding.kind in ("list", "dict") and holding.weight_bytes > 0
+
+
+def _old_model_finding(evidence: Evidence, stop: Stop, old: OldModel, device: str) -> Finding:
+    verb = "holds" if len(old.names) == 1 else "hold"
+    if old.is_replaced:
+        why = _TWO_AT_ONCE
+    else:
+        why = "This cell loads a model of the same class and size, and does not use the old one."
+    if len(old.names) > 1:
+        why += " What was made from the old model keeps it too."
+    return Finding(
+        CODE,
+        "note",
+        f"{quoted(old.names)} still {verb} the old model, {format_size(old.bytes)} {on_device(device)},"
+        " and the new one does not fit beside it",
+        why,
+        bytes=old.bytes,
+        device=device,
+        holder=old.names[0],
+        location=stop.location,
+        fixes=(_release_first(evidence, stop.statement, old),),
+        standing=False,
+        other_holders=tuple(old.names[1:]),
     )
 
 
-def _release_first(
-    evidence: Evidence, statement: ast.stmt, names: list[str], is_global: bool, is_replaced: bool
-) -> Fix:
-    title = "Let go of the old model before you load the new one"
+def _release_first(evidence: Evidence, statement: ast.stmt, old: OldModel) -> Fix:
+    title, names = "Let go of the old model before you load the new one", old.names
     free, remark = freeing_models(evidence, names)
-    run = f"del {', '.join(names)}\n{free}" if is_global else None
-    if not is_replaced:
+    if not old.is_replaced:
+        run = f"del {', '.join(names)}\n{free}" if old.is_global else None
         return replace(offer(f"{title}, if you no longer need it", _loss(names), run=run), remark=remark)
     try:
-        return _let_go(evidence, place_of(evidence, statement), title, names, release=names if is_global else [])
+        return _let_go(evidence, place_of(evidence, statement), title, names, release=names if old.is_global else [])
     except CannotRewrite as refusal:
         return offer(title, _loss(names), refusal=refusal)
 
@@ -235,54 +290,62 @@ def _let_go(evidence: Evidence, place: Place, title: str, names: list[str], rele
     return retry(draft, title, condition, has_no_finalizer(evidence), release=release)
 
 
-def _replaced(evidence: Evidence, previous: Snapshot) -> Iterator[Claim]:
-    """The peak shows both copies, and the end of the cell only one."""
-    before = {
+def _after_peak(evidence: Evidence, previous: Snapshot) -> Iterator[Claim]:
+    """Both copies have fitted. The peak shows the two, and the end of the cell only one."""
+    for old, new in _rebound_models(previous, evidence.snapshot):
+        size, usage = min(new.weight_bytes, old.weight_bytes), evidence.memory[main_device(new.owned)]
+        if size < evidence.warn_above or not _peak_has_both(usage, size):
+            continue
+        if place := _loading_statement(evidence, new.path):
+            yield Claim(_peak_finding(evidence, new, size, usage, place))
+
+
+def _rebound_models(before: Snapshot, now: Snapshot) -> Iterator[tuple[Holding, Holding]]:
+    """The old and the new holding of each global variable that has another model than before the cell."""
+    old_models = {
         holding.path: holding
-        for holding in previous.holdings
+        for holding in before.holdings
         if holding.is_model and not holding.steps and holding.root.kind == "global"
     }
-    for new in (
-        holding
-        for holding in evidence.snapshot.holdings
-        if holding.is_model and holding.path in before and holding.owned
-    ):
-        old, device = before[new.path], main_device(new.owned)
-        usage, size = evidence.memory[device], min(new.weight_bytes, old.weight_bytes)
-        fell = (usage.peak or 0) - (usage.after or 0)
-        if old.identity == new.identity or size < evidence.warn_above or min(fell, usage.rise or 0) < 0.8 * size:
-            continue
-        stores = evidence.program.record.notebook.history.get(new.path, [])
-        place = next(
-            (store.place for store in stores if store.place and store.place.top.code is evidence.cells[-1]), None
-        )
-        if (
-            place is None
-            or new.path in evidence.program.record.reads.get(place.top.code, {})
-            or not nodes_of(ast.Call, place.stmt)
-        ):
-            continue
-        title = "Let go of the old model first"
-        try:
-            fix = _let_go(evidence, place, title, [new.path], release=[])
-        except CannotRewrite as refusal:
-            fix = offer(title, _loss([new.path]), refusal=refusal)
-        message = f"`{new.path}` was loaded while the old model still took {format_size(size)} {on_device(device)}"
-        severity: Severity = "warning" if 2 * (usage.peak or 0) > (usage.limit or 0) > 0 else "note"
-        yield Claim(
-            Finding(
-                CODE,
-                severity,
-                message,
-                _TWO_AT_ONCE,
-                size,
-                device,
-                new.path,
-                locate(place),
-                fixes=(fix,),
-                standing=False,
-            )
-        )
+    for new in now.holdings:
+        if new.is_model and new.owned and (old := old_models.get(new.path)) and old.identity != new.identity:
+            yield old, new
+
+
+def _peak_has_both(usage: Usage, model_bytes: int) -> bool:
+    fall = (usage.peak or 0) - (usage.after or 0)
+    return min(fall, usage.rise or 0) >= _LEAST_PEAK_SHARE * model_bytes
+
+
+def _loading_statement(evidence: Evidence, name: str) -> Place | None:
+    """This cell's first assignment to the name, if that makes a call and the cell does not read the old model."""
+    record = evidence.program.record
+    places = (store.place for store in record.notebook.history.get(name, []) if store.place)
+    place = next((place for place in places if place.top.code is evidence.cells[-1]), None)
+    if place is None or name in record.reads.get(place.top.code, {}) or not nodes_of(ast.Call, place.stmt):
+        return None
+    return place
+
+
+def _peak_finding(evidence: Evidence, new: Holding, size: int, usage: Usage, place: Place) -> Finding:
+    title, device = "Let go of the old model first", main_device(new.owned)
+    try:
+        fix = _let_go(evidence, place, title, [new.path], release=[])
+    except CannotRewrite as refusal:
+        fix = offer(title, _loss([new.path]), refusal=refusal)
+    took_most_memory = usage.limit and (usage.peak or 0) > usage.limit / 2
+    return Finding(
+        CODE,
+        "warning" if took_most_memory else "note",
+        f"`{new.path}` was loaded while the old model still took {format_size(size)} {on_device(device)}",
+        _TWO_AT_ONCE,
+        bytes=size,
+        device=device,
+        holder=new.path,
+        location=locate(place),
+        fixes=(fix,),
+        standing=False,
+    )
 
 
 RULE = Rule(CODE, check, WASTE, order=58, while_running=False)

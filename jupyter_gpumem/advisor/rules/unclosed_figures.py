@@ -70,58 +70,61 @@ CODE = "unclosed-figures"
 
 _FEWEST_FIGURES = 8
 _MANY_FIGURES = 20  # where matplotlib itself warns
+_MOST_CALLS = 32
 _CLOSE_ALL = f'import matplotlib.pyplot as plt\nplt.close("all")\n{FREE}'
 _TITLE = "Close each figure when it is done"
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
     snapshot = evidence.snapshot
-    at = next((at for at, holding in enumerate(snapshot.holdings) if holding.root == FIGURES), None)
-    if at is None or (count := snapshot.holdings[at].length or 0) < _FEWEST_FIGURES:
+    index = next((index for index, holding in enumerate(snapshot.holdings) if holding.root == FIGURES), None)
+    if index is None:
         return
-    size = sum(snapshot.exclusive_amounts([at]).values())
+    figures = snapshot.holdings[index]
+    if (count := figures.length or 0) < _FEWEST_FIGURES:
+        return
+    size = sum(snapshot.exclusive_amounts([index]).values())
     if size < evidence.warn_above:
         return
-    if not changed_roots(evidence, [FIGURES]):
-        yield from recalled(evidence, CODE, [snapshot.holdings[at]])
-        return
-    maker = _maker(evidence)
+    if changed_roots(evidence, [FIGURES]):
+        yield Claim(_finding(count, size, evidence), frozenset([index]))
+    else:
+        yield from recalled(evidence, CODE, [figures])
+
+
+def _finding(count: int, size: int, evidence: Evidence) -> Finding:
+    has_ended, maker = not evidence.snapshot.running, _maker(evidence)
     is_saved = maker is not None and bool(_calls_beside(maker, "savefig", evidence))
-    verb = "had" if snapshot.running else "has"
-    finding = Finding(
+    verb = "has" if has_ended else "had"
+    fix = replace(_fix(maker, evidence), run=_CLOSE_ALL if has_ended else None, is_lossless=False)
+    return Finding(
         CODE,
-        "warning" if is_saved or (count >= _MANY_FIGURES and not snapshot.running) else "note",
+        "warning" if is_saved or (count >= _MANY_FIGURES and has_ended) else "note",
         f"pyplot {verb} {count} figures open (`{FIGURES.name}`), which take about {format_size(size)} in RAM",
         "pyplot keeps each figure, with its data and its pixels, until it is closed.",
-        size,
-        RAM,
-        FIGURES.name,
-        locate(maker.place, maker.node) if maker else None,
-        fixes=(
-            replace(_fix(maker, is_saved, evidence), run=None if snapshot.running else _CLOSE_ALL, is_lossless=False),
-        ),
+        bytes=size,
+        device=RAM,
+        holder=FIGURES.name,
+        location=locate(maker.place, maker.node) if maker else None,
+        fixes=(fix,),
     )
-    yield Claim(finding, frozenset([at]))
 
 
 def _maker(evidence: Evidence) -> Call | None:
-    """The call that opens them. Where a library does, as in `frame.plot()`, the one that saves them stands in."""
+    """The call that opens the figures. Where a library does, as in `frame.plot()`, their `savefig` stands in."""
 
     def rank(call: Call) -> tuple[bool, ...]:
         is_closed = bool(_calls_beside(call, "close", evidence))
         runs_now = any(is_running(turn.place, evidence.snapshot.stack) for turn in call.place.turns)
         return is_closed, not runs_now, not call.place.turns, call.name not in MAKERS
 
-    calls = [
-        call
-        for call in reversed(evidence.program.record.calls)
-        if call.name in MAKERS or call.name.endswith(".savefig")
-    ]
-    return min(calls[:32], key=rank, default=None)
+    latest_first = reversed(evidence.program.record.calls)
+    calls = [call for call in latest_first if call.name in MAKERS or call.name.endswith(".savefig")]
+    return min(calls[:_MOST_CALLS], key=rank, default=None)
 
 
 def _calls_beside(maker: Call, name: str, evidence: Evidence) -> list[Call]:
-    """Those in the same turn of its loop, or else in the same cell."""
+    """The calls of that name in the same turn of the maker's loop, or in its cell if it has no loop."""
     place = maker.place
     calls = (call for call in evidence.program.record.calls if last_name(call.node) == name)
     return [
@@ -131,42 +134,53 @@ def _calls_beside(maker: Call, name: str, evidence: Evidence) -> list[Call]:
     ]
 
 
-def _fix(maker: Call | None, is_saved: bool, evidence: Evidence) -> Fix:
+def _fix(maker: Call | None, evidence: Evidence) -> Fix:
     try:
         if maker is None:
             raise CannotRewrite("the source does not show where they are opened")
-        draft = Draft(evidence)
-        uses = [maker, *_calls_beside(maker, "savefig", evidence), *_calls_beside(maker, "show", evidence)]
-        place = _around(maker.place, [use.place for use in uses])
-        pyplot = _pyplot_name(place, evidence)
-        if pyplot is None:
-            raise CannotRewrite("pyplot is not imported here")
-        name, lines = _figure_name(maker, place), []
-        is_unused = len(uses) == 1 and not is_saved
-        conditions = closing.conditions(maker, place, is_shown=is_unused, evidence=evidence)
-        if is_unused:
-            lines.append(f"{pyplot}.show()")
-        elif not _calls_beside(maker, "show", evidence):
-            lines.append(f"{name}.clear()" if name else f"{pyplot}.clf()")
-        lines.append(f"{pyplot}.close({name})")
-        draft.need(place, "gc")
-        draft.at(place).insert_after(place.block[-1], *lines, "gc.collect()  # a closed figure refers to itself")
-        claim = "the files are the same, though the notebook no longer shows the figures" if is_saved else ""
-        made = evidence.program.record.values[maker.node]
-        followed = all_is_followed(evidence, claim or "each figure is shown before it is closed", made)
-        return draft.fix(_TITLE, followed, *conditions)
+        return _close_each(maker, evidence)
     except CannotRewrite as refusal:
         return offer(f"{_TITLE}, with `plt.close(fig)`", refusal=refusal)
 
 
+def _close_each(maker: Call, evidence: Evidence) -> Fix:
+    draft = Draft(evidence)
+    saves, shows = _calls_beside(maker, "savefig", evidence), _calls_beside(maker, "show", evidence)
+    place = _around(maker.place, [use.place for use in (maker, *saves, *shows)])
+    if (pyplot := _pyplot_name(place, evidence)) is None:
+        raise CannotRewrite("pyplot is not imported here")
+    figure, needs_show = _figure_name(maker, place), not saves and not shows
+    conditions = closing.conditions(maker, place, is_shown=needs_show, evidence=evidence)
+
+    lines = []
+    if needs_show:
+        lines.append(f"{pyplot}.show()")
+    elif not shows:
+        lines.append(f"{figure}.clear()" if figure else f"{pyplot}.clf()")
+    lines += [f"{pyplot}.close({figure})", "gc.collect()  # a closed figure refers to itself"]
+    draft.need(place, "gc")
+    draft.at(place).insert_after(place.block[-1], *lines)
+
+    if saves:
+        claim = "the files are the same, though the notebook no longer shows the figures"
+    else:
+        claim = "each figure is shown before it is closed"
+    followed = all_is_followed(evidence, claim, evidence.program.record.values[maker.node])
+    return draft.fix(_TITLE, followed, *conditions)
+
+
 def _around(maker: Place, uses: list[Place]) -> Place:
-    """The innermost statement around the maker at the end of whose block the figure is done with."""
+    """The maker's statement, or the nearest one around it, whose block has all uses and can close the figure last."""
     for place in maker.chain():
-        hands_on = isinstance(place.block[-1], (ast.Return, ast.Continue, ast.Break, ast.Raise))
-        covers = all(any(around.block is place.block for around in use.chain()) for use in uses)
-        if covers and not hands_on and place.turns == maker.turns and (place.outer is not None or not maker.turns):
+        ends_in_jump = isinstance(place.block[-1], (ast.Return, ast.Continue, ast.Break, ast.Raise))
+        is_in_same_turn = place.turns == maker.turns and (place.outer is not None or not maker.turns)
+        if is_in_same_turn and not ends_in_jump and all(_is_within(use, place.block) for use in uses):
             return place
     raise CannotRewrite("the figure outlives the turn of its loop")
+
+
+def _is_within(place: Place, block: list[ast.stmt]) -> bool:
+    return any(outer.block is block for outer in place.chain())
 
 
 def _pyplot_name(place: Place, evidence: Evidence) -> str | None:

@@ -34,40 +34,59 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from jupyter_gpumem.advisor.analyses.account import account_of
+from jupyter_gpumem.advisor.analyses.account import Account, account_of
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.rule import UNEXPLAINED, Claim, Rule
-from jupyter_gpumem.model.report import Finding, Usage
+from jupyter_gpumem.model.report import Finding, Location, Usage
 from jupyter_gpumem.model.sizes import GIB, format_size, on_device
 
 CODE = "unexplained"
 
 _LARGEST_CONTEXT_BYTES = 2 * GIB
+_LEAST_LINE_SHARE = 1 / 4  # of the unexplained memory, that a line must have taken to be named
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
     if (account := account_of(evidence)) is None:
         return
-    usage, size, location = evidence.memory[account.device], account.unexplained, None
-    line = next((line for line in evidence.lines if line.device == account.device and 4 * line.bytes > size), None)
-    if (outside := _outside_the_allocator(usage)) > size:
-        size, what = outside, "is held in this kernel, but not by torch"
-        why = f"Most likely {usage.shared_with or 'another library'} has reserved it. "
-        why += "Set that to take only what it needs, and restart the kernel."
-    elif not account.is_complete:
-        return
-    elif 2 * evidence.snapshot.unexplained_growth.get(account.device, 0) < size:
-        what = "belongs to no variable, model or step that can be seen"
-        why = "Most of it was there before this cell. `%gpumem history` shows which cell took it."
+    usage, location = evidence.memory[account.device], None
+    if (outside_bytes := _outside_the_allocator(usage)) > account.unexplained:
+        size, predicate = outside_bytes, "is held in this kernel, but not by torch"
+        why = (
+            f"Most likely {usage.shared_with or 'another library'} has reserved it."
+            " Set that to take only what it needs, and restart the kernel."
+        )
+    elif account.is_complete:
+        size, predicate = account.unexplained, "belongs to no variable, model or step that can be seen"
+        why, location = _origin(evidence, account)
     else:
-        what, location = "belongs to no variable, model or step that can be seen", line.location if line else None
-        inside = f", inside `{line.call}`" if line and line.call else ""
-        why = f"That line took about {format_size(line.bytes)}{inside}." if line else "It grew in this cell."
-        why += " A library may be keeping what it was given: look for a way to reset or clear it."
-    if size >= evidence.warn_above:
-        message = f"{format_size(size)} {on_device(account.device)} {what}"
-        finding = Finding(CODE, "warning", message, why, size, account.device, location=location, standing=False)
-        yield Claim(finding, shortfall=max(1, account.missing))
+        return
+    if size < evidence.warn_above:
+        return
+    finding = Finding(
+        CODE,
+        "warning",
+        f"{format_size(size)} {on_device(account.device)} {predicate}",
+        why,
+        bytes=size,
+        device=account.device,
+        location=location,
+        standing=False,
+    )
+    yield Claim(finding, shortfall=max(1, account.missing))
+
+
+def _origin(evidence: Evidence, account: Account) -> tuple[str, Location | None]:
+    """Sentences on when the unexplained memory was taken, and the line that took it if that is known."""
+    size = account.unexplained
+    if evidence.snapshot.unexplained_growth.get(account.device, 0) < size / 2:
+        return "Most of it was there before this cell. `%gpumem history` shows which cell took it.", None
+    hint = "A library may be keeping what it was given: look for a way to reset or clear it."
+    for line in evidence.lines:
+        if line.device == account.device and line.bytes > _LEAST_LINE_SHARE * size:
+            inside = f", inside `{line.call}`" if line.call else ""
+            return f"That line took about {format_size(line.bytes)}{inside}. {hint}", line.location
+    return f"It grew in this cell. {hint}", None
 
 
 def _outside_the_allocator(usage: Usage) -> int:

@@ -63,7 +63,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
             f"{workers} copied about {format_size(copied.bytes)} of `{copied.path}`,"
             f" a {copied.kind} of {copied.length:,} Python objects",
             "Reading a Python object writes to its reference count, so each worker must copy the items that it reads.",
-            copied.bytes,
+            bytes=copied.bytes,
             holder=copied.path,
             location=location_of(start.code, start.line) if start else None,
             fixes=tuple(_fixes(copied)),
@@ -73,9 +73,11 @@ def check(evidence: Evidence) -> Iterator[Claim]:
 
 def _fixes(copied: CopiedList) -> Iterator[Fix]:
     path, arrow = copied.path, "an Arrow table such as a `datasets.Dataset`"
-    if copied.kind in ("list", "tuple") and copied.item_kind in ("str", "int", "float") and path[0] != "<":
+    fits_one_array = copied.kind in ("list", "tuple") and copied.item_kind in ("str", "int", "float")
+    if fits_one_array and not path.startswith("<"):
         title = f"Keep the items in one array, before the loop: `{path} = np.array({path})`"
-        title += f". For long texts, use {arrow}" * (copied.item_kind == "str")
+        if copied.item_kind == "str":
+            title += f". For long texts, use {arrow}"
     else:
         title = f"Keep the items of `{path}` in one NumPy array for each field, or in {arrow}"
     yield offer(title, doubt("the values stay the same, but the dataset may get them as other types"))
