@@ -69,7 +69,7 @@ class Piece:
 
     @property
     def sliced(self) -> list[Visit]:
-        return [it for it in self.visits if it.is_source and it.node not in self.reads]
+        return [visit for visit in self.visits if visit.is_source and visit.node not in self.reads]
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Plan:
     def table_bytes(self) -> int:
         """Of all that the pieces allocate for all rows, though not all at the same time."""
         visits = (visit for piece in self.pieces for visit in piece.visits if not visit.is_source)
-        return sum(new_bytes(self.region.outcomes[it.node]) for it in visits)
+        return sum(new_bytes(self.region.outcomes[visit.node]) for visit in visits)
 
 
 def plans_for(region: Region, table: ast.expr) -> Iterator[Plan | CannotRewrite]:
@@ -136,7 +136,7 @@ class _Pass:
             update = self._update(statement)
             found = [update] if update else list(self._pieces_of(statement))
             self.pieces += found
-            self._keep_whole_what_is_read(statement, in_pieces={node for it in found for node in it.reads})
+            self._keep_whole_what_is_read(statement, in_pieces={node for piece in found for node in piece.reads})
             if not update:
                 self._bind(statement, found)
         for name, piece in self.variables.items():
@@ -222,7 +222,9 @@ class _Pass:
                 piece.shape_use = parent
             elif parent is not statement or _target(statement) is None:
                 piece.needed_by = parent
-                if any(not it.is_joined and it.array.bytes <= piece.array.bytes for it in piece.reads.values()):
+                if any(
+                    not source.is_joined and source.array.bytes <= piece.array.bytes for source in piece.reads.values()
+                ):
                     return  # it is no smaller than a variable that it reads, which may as well be whole
             yield piece
             return
@@ -260,10 +262,10 @@ class _Pass:
 
     def _resolve(self, piece: Piece) -> bool:
         """Notes the variables that it reads by the block. False if it needs a table whole, or cannot be repeated."""
-        outcomes, axes = self.region.outcomes, {it.node: it.axis for it in piece.visits}
+        outcomes, axes = self.region.outcomes, {visit.node: visit.axis for visit in piece.visits}
         if any(node in self.tables and axes.get(node) != self.tables[node] for node in nodes_of(ast.expr, piece.node)):
             return False
-        links = (outcomes[it.node].link for it in piece.visits if not it.is_source)
+        links = (outcomes[visit.node].link for visit in piece.visits if not visit.is_source)
         only_counted = set(walk([link.row_count for link in links if link and link.row_count]))
         for mention in nodes_of(ast.Name, piece.node):
             if (source := self.variables.get(mention.id)) is None:
@@ -272,7 +274,8 @@ class _Pass:
                 return False
             piece.reads[mention] = source
         if any(
-            new_bytes(outcomes[it.node]) > self.region.large_bytes and _is_table(outcomes, it) for it in piece.sliced
+            new_bytes(outcomes[visit.node]) > self.region.large_bytes and _is_table(outcomes, visit)
+            for visit in piece.sliced
         ):
             return False
         work = piece.node.value if isinstance(piece.node, ast.Expr) else None

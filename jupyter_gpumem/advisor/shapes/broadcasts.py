@@ -50,7 +50,7 @@ def in_library(calls: Sequence[LibraryCall], operation: Operation) -> Iterator[B
     for one, other in combinations(call.arrays.values() if call else (), 2):
         if len(one.shape) == len(other.shape) == 2:  # a column and a row, as an outer product has them
             continue
-        if found := _of(operation, *((_node_of(it, calls, operation), it) for it in (one, other))):
+        if found := _of(operation, *((_node_of(array, calls, operation), array) for array in (one, other))):
             yield replace(found, is_loss=found.is_loss or any("loss" in call.function.lower() for call in calls))
 
 
@@ -61,7 +61,7 @@ def _node_of(array: Array, calls: Sequence[LibraryCall], operation: Operation) -
         for position, name in enumerate(call.parameters):
             if call.arrays.get(name) == array and isinstance(operation.node, ast.Call):
                 return argument(operation.node, position, name)
-    return next((node for node, it in operation.operands if it.shape == array.shape), None)
+    return next((node for node, operand in operation.operands if operand.shape == array.shape), None)
 
 
 def in_source(operations: Iterable[Operation]) -> Iterator[Broadcast]:
@@ -80,7 +80,7 @@ def inferred(operations: Iterable[Operation], lengths: Iterable[int] = ()) -> It
                 options = [((node, known), (unknown, replace(known, shape=shape)))]
             case [], [_, _]:
                 vectors = [replace(NUMBER, shape=(length,)) for length in lengths]
-                options = [((None, replace(it, shape=(*it.shape, 1))), (None, it)) for it in vectors]
+                options = [((None, replace(vector, shape=(*vector.shape, 1))), (None, vector)) for vector in vectors]
         for found in filter(None, (_of(operation, *sides) for sides in options)):
             yield replace(found, is_guess=True)
 
@@ -89,13 +89,13 @@ def of_predictions(operations: Sequence[Operation]) -> Iterator[Broadcast]:
     """The unknown operand comes from a model with one output, whose own layers are far narrower than the table."""
     for found in inferred(operations):
         inside = set(walk(found.operation.unknown))
-        for model in (it.model for it in operations if it.model and it.node in inside):
+        for model in (operation.model for operation in operations if operation.model and operation.node in inside):
             if model.out_features == 1 and not model.convolves and 2 * model.matrix_sides < found.table.shape[0]:
                 yield replace(found, is_prediction=True)
 
 
 def _of(operation: Operation, *sides: Side) -> Broadcast | None:
-    (wide_node, wide), (narrow_node, narrow) = sorted(sides, key=lambda it: -len(it[1].shape))
+    (wide_node, wide), (narrow_node, narrow) = sorted(sides, key=lambda side: -len(side[1].shape))
     table = combined(wide, narrow)
     if table is None or wide.is_frame or narrow.is_frame:
         return None
@@ -126,6 +126,6 @@ def without_new_axis(node: ast.expr) -> ast.expr:
             return owner
         case ast.Subscript(owner):
             others = [key for key in keys_of(node) if not is_new_axis(key)]
-            if len(others) < len(keys_of(node)) and all(ast.unparse(it) in (":", "...") for it in others):
+            if len(others) < len(keys_of(node)) and all(ast.unparse(key) in (":", "...") for key in others):
                 return owner
     return node

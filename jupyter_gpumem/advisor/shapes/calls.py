@@ -87,7 +87,7 @@ class Call:
 
     def numbers_from(self, at: int) -> tuple[int, ...] | None:
         """Of `x.view(2, 3)` and `x.view((2, 3))` alike."""
-        values = tuple(it.value for it in self.given[at:])
+        values = tuple(operand.value for operand in self.given[at:])
         if len(values) == 1 and isinstance(values[0], tuple):
             values = values[0]
         return values if values and all(type(value) is int for value in values) else None
@@ -106,13 +106,13 @@ def outcome_of(call: Call) -> Outcome:
 def _axes(written: Any, count: int) -> list[int] | None:
     """Counted from the first."""
     listed = written if isinstance(written, tuple) else (written,)
-    if not listed or any(type(it) is not int or not -count <= it < count for it in listed):
+    if not listed or any(type(axis) is not int or not -count <= axis < count for axis in listed):
         return None
-    return [it % count for it in listed]
+    return [axis % count for axis in listed]
 
 
 def _named_type(call: Call) -> str | None:
-    values = (it.value for it in (*call.given, *call.named.values()))
+    values = (operand.value for operand in (*call.given, *call.named.values()))
     return _CASTS.get(call.name) or next(
         (value for value in values if type(value) is str and value in ITEM_BYTES), None
     )
@@ -146,8 +146,8 @@ def values_of(frame: Array) -> Array:
 
 
 def _each_entry(call: Call) -> Outcome:
-    passed = [it for name, it in call.named.items() if name != "dtype"]
-    operands = [it for it in (*call.given, *passed) if not is_none(it.node)]
+    passed = [operand for name, operand in call.named.items() if name != "dtype"]
+    operands = [operand for operand in (*call.given, *passed) if not is_none(operand.node)]
     if not operands or (call.name == "where" and len(operands) != 3):
         return UNKNOWN
     outcome = by_entry(operands)
@@ -212,7 +212,7 @@ def _along_one_axis(call: Call) -> Outcome:
     is_torch = array.library == "torch"
     if call.name in ("partition", "sort") and call.is_method and not is_torch:  # these work in place
         return UNKNOWN
-    is_flattened = any(is_none(it.node) for it in (*call.given, *call.named.values()))
+    is_flattened = any(is_none(operand.node) for operand in (*call.given, *call.named.values()))
     along = _axes(call.value(at, "axis", "dim", default=default), len(array.shape))
     if along is None or is_flattened:
         return UNKNOWN
@@ -220,7 +220,9 @@ def _along_one_axis(call: Call) -> Outcome:
     if call.name == "topk":
         if type(count := call.value(1, "k")) is not int:
             return UNKNOWN
-        result = replace(array, shape=tuple(count if axis in along else it for axis, it in enumerate(array.shape)))
+        result = replace(
+            array, shape=tuple(count if axis in along else length for axis, length in enumerate(array.shape))
+        )
     link = link_of([(call.given[0], kept_axes(array))], mixed=frozenset(along))
     return Outcome(Ranked(result, call.name) if is_torch and call.name in ("sort", "topk") else result, link)
 
@@ -235,7 +237,7 @@ def _picked_along_axis(call: Call) -> Outcome:
         return UNKNOWN
     lengths = enumerate(zip(call.array.shape, index.value.shape, strict=True))
     mixed = frozenset(axis for axis, (one, other) in lengths if axis in along or one != other)
-    link = link_of(((it, kept_axes(call.array)) for it in (call.given[0], index)), mixed=mixed)
+    link = link_of(((operand, kept_axes(call.array)) for operand in (call.given[0], index)), mixed=mixed)
     return Outcome(replace(call.array, shape=index.value.shape), link)
 
 
@@ -275,14 +277,14 @@ def _reshaped(call: Call) -> Outcome:
     if written is None or 0 in written or call.named or (call.name == "flatten" and len(call.given) > 1):
         return UNKNOWN
     rest = math.prod(old) // abs(math.prod(written))
-    shape = tuple(rest if it == -1 else it for it in written)
+    shape = tuple(rest if length == -1 else length for length in written)
     if math.prod(shape) != math.prod(old):
         return UNKNOWN
     long_axes = [axis for axis, length in enumerate(old) if length != 1]
     if [old[axis] for axis in long_axes] != [length for length in shape if length != 1]:
         return Outcome(replace(call.array, shape=shape), is_view=True)
     axes = tuple(None if length == 1 else long_axes.pop(0) for length in shape)
-    return rearranged(call.given[0], axes, mixed=(axis for axis, it in enumerate(written) if it != -1))
+    return rearranged(call.given[0], axes, mixed=(axis for axis, length in enumerate(written) if length != -1))
 
 
 def _expanded(call: Call) -> Outcome:
@@ -291,7 +293,7 @@ def _expanded(call: Call) -> Outcome:
     if written is None or len(written) < len(call.array.shape):
         return UNKNOWN
     old = (1,) * (len(written) - len(call.array.shape)) + call.array.shape
-    shape = tuple(length if it == -1 else it for it, length in zip(written, old, strict=True))
+    shape = tuple(length if wanted == -1 else wanted for wanted, length in zip(written, old, strict=True))
     return Outcome(replace(call.array, shape=shape), is_view=True)
 
 
@@ -324,16 +326,18 @@ def _einsum(call: Call) -> Outcome:
     inputs, _, output = formula.replace(" ", "").partition("->")
     terms = inputs.split(",")
     if [len(operand.value.shape) if isinstance(operand.value, Array) else None for operand in operands] != [
-        len(it) for it in terms
+        len(term) for term in terms
     ]:
         return UNKNOWN
     pairs = list(zip(terms, operands, strict=True))
-    lengths = {letter: it.value.shape[at] for term, it in pairs for at, letter in enumerate(term)}
-    is_broadcast = any(it.value.shape != tuple(lengths[letter] for letter in term) for term, it in pairs)
+    lengths = {letter: operand.value.shape[at] for term, operand in pairs for at, letter in enumerate(term)}
+    is_broadcast = any(operand.value.shape != tuple(lengths[letter] for letter in term) for term, operand in pairs)
     if is_broadcast or not set(output) <= set(lengths):
         return UNKNOWN
     mixed = frozenset(at for at, letter in enumerate(output) if any(term.count(letter) > 1 for term in terms))
-    axes = [(it, tuple(term.index(letter) if letter in term else None for letter in output)) for term, it in pairs]
+    axes = [
+        (operand, tuple(term.index(letter) if letter in term else None for letter in output)) for term, operand in pairs
+    ]
     result = made_from([operand.value for operand in operands], tuple(lengths[letter] for letter in output))
     return Outcome(result, link_of(axes, mixed=mixed))
 
@@ -345,9 +349,9 @@ def _all_pairs(call: Call) -> Outcome:
         return _cosine_of_torch(call)
     first, second = call.given[0], call.argument(1, "Y", "XB", "x2", "y", "b")
     sides = [first.value, (second or first).value]
-    if not all(isinstance(it, Array) and len(it.shape) == 2 for it in sides):
+    if not all(isinstance(side, Array) and len(side.shape) == 2 for side in sides):
         return UNKNOWN
-    floats = [as_floats(values_of(it) if it.is_frame else it) for it in sides]
+    floats = [as_floats(values_of(side) if side.is_frame else side) for side in sides]
     result = made_from(floats, (sides[0].shape[0], sides[1].shape[0]))
     if call.name in ("cos_sim", "dot_score", "pytorch_cos_sim"):  # of sentence-transformers
         result = replace(result, library="torch")
@@ -356,8 +360,8 @@ def _all_pairs(call: Call) -> Outcome:
     takes_metric = call.name in ("cdist", "pairwise_distances") and not is_torch
     if takes_metric and call.value(2, "metric", default="euclidean") not in _METRICS_BY_PAIR:
         return Outcome(result)
-    others = [it.value for it in (*call.given[2:], *call.named.values()) if it is not second]
-    if "dense_output" in call.named or any(isinstance(it, Array) and it.shape for it in others):
+    others = [operand.value for operand in (*call.given[2:], *call.named.values()) if operand is not second]
+    if "dense_output" in call.named or any(isinstance(other, Array) and other.shape for other in others):
         return UNKNOWN
     if second is None:
         link = Link(operands={first.node: (0, None)}, mixed=frozenset({1}), is_against_itself=True)
@@ -368,11 +372,11 @@ def _all_pairs(call: Call) -> Outcome:
 
 def _cosine_of_torch(call: Call) -> Outcome:
     sides = call.given[:2]
-    table = combined(*(it.value for it in sides)) if len(sides) == 2 else None
+    table = combined(*(side.value for side in sides)) if len(sides) == 2 else None
     if table is None or not (gone := _axes(call.value(2, "dim", default=1), len(table.shape))):
         return UNKNOWN
     kept = [axis for axis in range(len(table.shape)) if axis not in gone]
-    axes = [(it, tuple(aligned(it.value.shape, len(table.shape))[axis] for axis in kept)) for it in sides]
+    axes = [(side, tuple(aligned(side.value.shape, len(table.shape))[axis] for axis in kept)) for side in sides]
     result = replace(table, shape=tuple(table.shape[axis] for axis in kept))
     return Outcome(result, link_of(axes, inner_bytes=3 * table.bytes))
 

@@ -110,8 +110,10 @@ class Evaluation:
     def _note(
         self, kind: Kind, name: str, node: ast.expr, given: Sequence[Operand], outcome: Outcome, **more: Any
     ) -> Outcome:
-        operands = tuple((at, it) for at, it in given if isinstance(it, Array) and it.library != NUMBER.library)
-        unknown = tuple(at for at, it in given if it is None)
+        operands = tuple(
+            (at, value) for at, value in given if isinstance(value, Array) and value.library != NUMBER.library
+        )
+        unknown = tuple(at for at, value in given if value is None)
         result = array_of(outcome.value)
         self.operations.append(Operation(kind, name, node, self.code, operands, unknown, result, **more))
         return outcome

@@ -54,7 +54,7 @@ def bindings(statement: ast.stmt) -> list[tuple[str, ast.expr]] | None:
         case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
             pass
         case ast.Assign([ast.Tuple(targets)], ast.Call(ast.Name("map"), [function, ast.Tuple(each) | ast.List(each)])):
-            values = [ast.copy_location(ast.Call(function, [it], []), it) for it in each]
+            values = [ast.copy_location(ast.Call(function, [item], []), item) for item in each]
         case _:
             return None
     names = [target.id for target in targets if isinstance(target, ast.Name)]
@@ -98,7 +98,9 @@ def outcome_of_function(function: ast.FunctionDef, call: Call, inside: Evaluatio
     if (result := array_of(inside.outcomes[last.value].value)) is None:
         return UNKNOWN
     by_axis = [_origins_along(inside.outcomes, origins, last.value, axis) for axis in range(len(result.shape))]
-    nodes = [it.node for it in arguments.values() if any(found and it.node in found for found in by_axis)]
+    nodes = [
+        argument.node for argument in arguments.values() if any(found and argument.node in found for found in by_axis)
+    ]
     link = Link(
         operands={node: tuple((found or {}).get(node) for found in by_axis) for node in nodes},
         mixed=frozenset(axis for axis, found in enumerate(by_axis) if found is None),
@@ -108,13 +110,13 @@ def outcome_of_function(function: ast.FunctionDef, call: Call, inside: Evaluatio
 
 
 def _arguments(function: ast.FunctionDef, call: Call) -> dict[str, Operand] | None:
-    names = [it.arg for it in (*function.args.posonlyargs, *function.args.args)]
+    names = [parameter.arg for parameter in (*function.args.posonlyargs, *function.args.args)]
     if names[:1] == ["self"] and root_name(call.node.func) and not isinstance(call.node.func, ast.Name):
         names = names[1:]
     given = call.given[1:] if call.is_method else call.given
-    if len(given) > len(names) or None in call.named or any(isinstance(it.node, ast.Starred) for it in given):
+    if len(given) > len(names) or None in call.named or any(isinstance(operand.node, ast.Starred) for operand in given):
         return None
-    return dict(zip(names, given, strict=False)) | {str(name): it for name, it in call.named.items()}
+    return dict(zip(names, given, strict=False)) | {str(name): operand for name, operand in call.named.items()}
 
 
 def _origins_along(

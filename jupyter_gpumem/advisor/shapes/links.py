@@ -70,8 +70,8 @@ def as_floats(array: Array) -> Array:
 
 def made_from(operands: Sequence[Array], shape: tuple[int, ...]) -> Array:
     """A result with the widest of their types."""
-    widest = max(operands, key=lambda it: (it.is_floating, bool(it.shape), it.item_bytes))
-    largest = max(operands, key=lambda it: len(it.shape))
+    widest = max(operands, key=lambda operand: (operand.is_floating, bool(operand.shape), operand.item_bytes))
+    largest = max(operands, key=lambda operand: len(operand.shape))
     if widest.library == NUMBER.library and largest.shape:
         widest = as_floats(largest)
     has_graph = any(operand.has_graph for operand in operands)
@@ -100,9 +100,9 @@ def aligned(shape: tuple[int, ...], axes: int) -> Axes:
 def link_of(operands: Iterable[tuple[Operand, Axes]], **more: Any) -> Link | None:
     """Frames align by their labels, and sparse matrices have their own arithmetic, so neither is followed."""
     given = list(operands)
-    if any(it.value.is_frame or it.value.is_sparse for it, _ in given):
+    if any(operand.value.is_frame or operand.value.is_sparse for operand, _ in given):
         return None
-    return Link(operands={it.node: axes for it, axes in given}, **more)
+    return Link(operands={operand.node: axes for operand, axes in given}, **more)
 
 
 def by_entry(operands: Sequence[Operand]) -> Outcome:
@@ -170,8 +170,10 @@ def sliced(whole: Operand, keys: Sequence[ast.expr], value_of: Callable[[ast.exp
             axis += len(lengths) - used
         elif isinstance(key, ast.Slice):
             written = (key.lower, key.upper, key.step)
-            bounds = [None if it is None else value_of(it) for it in written]
-            if bounds[2] == 0 or any(it and type(bound) is not int for it, bound in zip(written, bounds, strict=True)):
+            bounds = [None if node is None else value_of(node) for node in written]
+            if bounds[2] == 0 or any(
+                node and type(bound) is not int for node, bound in zip(written, bounds, strict=True)
+            ):
                 return UNKNOWN
             taken.append((axis, len(range(lengths[axis])[slice(*bounds)]), any(written)))
             axis += 1

@@ -28,7 +28,7 @@ def _set(draft: Draft, task: DatasetMap, name: str, size: int) -> None:
     try:
         call = running_call(draft.evidence, names_it, what)
     except CannotRewrite:
-        call = running_call(draft.evidence, lambda it: is_call_of(it, task.method), what)
+        call = running_call(draft.evidence, lambda node: is_call_of(node, task.method), what)
     set_argument(draft, call.node, call.place, name, size)
 
 
@@ -46,7 +46,7 @@ def _batch(evidence: Evidence) -> Lowering | None:
         title = f"have `{task.method}` take {size:,} rows at a time"
         example = f"dataset.{task.method}(function, batched=True, batch_size={size})"
         return Change(
-            title=title, edit=lambda it: _set(it, task, "batch_size", size), conditions=[alone], example=example
+            title=title, edit=lambda draft: _set(draft, task, "batch_size", size), conditions=[alone], example=example
         )
 
     if step:

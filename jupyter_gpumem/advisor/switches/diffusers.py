@@ -189,7 +189,9 @@ def _half_precision(evidence: Evidence) -> Change | None:
         return None
     if any(part.dtype != "float32" for part in pipeline.parts.values()):
         return None
-    if pipeline.is_being_moved and not _fits_the_device(evidence, sum(it.bytes for it in pipeline.parts.values()) / 2):
+    if pipeline.is_being_moved and not _fits_the_device(
+        evidence, sum(part.bytes for part in pipeline.parts.values()) / 2
+    ):
         return None
     dtype = half_type(evidence)
 

@@ -20,7 +20,7 @@ def _collection(evidence: Evidence) -> Change | None:
     study, account = task_of(evidence.facts.tasks, Study), account_of(evidence)
     if study is None or account is None or study.collects or not study.finished:
         return None
-    garbage = sum(it.amounts.get(account.device, 0) for it in evidence.snapshot.cycles if it.way == "objects")
+    garbage = sum(cycle.amounts.get(account.device, 0) for cycle in evidence.snapshot.cycles if cycle.way == "objects")
     if not account.could_be_blamed(garbage):
         return None
     rest = "run only the trials that are left" if study.was_empty else "note that a second try adds all its trials anew"
@@ -32,7 +32,7 @@ def _collection(evidence: Evidence) -> Change | None:
 
 
 def _collect_after_trials(draft: Draft, study: Study) -> Live:
-    call = running_call(draft.evidence, lambda it: is_call_of(it, "optimize"), "the call of `optimize`")
+    call = running_call(draft.evidence, lambda node: is_call_of(node, "optimize"), "the call of `optimize`")
     rewrite, owner = draft.at(call.place), getattr(call.node.func, "value", None)
     set_keyword(rewrite, call.node, "gc_after_trial", "True")
     count = argument(call.node, 1, "n_trials")

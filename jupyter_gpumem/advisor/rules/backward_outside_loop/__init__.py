@@ -136,7 +136,7 @@ def _fixes(case: Case, turn: Turn, backward: Backward, evidence: Evidence) -> It
                 else []
             )
             fixes.append(offer(f"{title}: {how}", *wrong, refusal=refusal))
-    yield from sorted(fixes, key=lambda it: (not it.keeps_results, it.keeps_results is False))
+    yield from sorted(fixes, key=lambda fix: (not fix.keeps_results, fix.keeps_results is False))
     if no_sum:
         condition = change("unless the loss is a plain sum of the items' losses, this trains a different model")
         if isinstance(no_sum, WouldChangeResults):

@@ -53,7 +53,7 @@ def tapes_around_loops(evidence: Evidence, code: str, fewest_passes: int) -> Ite
 
 def _loops_on_tape(program: Program, holding: Holding, evidence: Evidence) -> Iterator[tuple[Place, Keep, Turn]]:
     """Where the tape is opened, and each store by which a loop inside piles up what its gradient is taken of."""
-    tapes = {it for value in program.candidates(holding, evidence.snapshot.stack)[:1] for it in value.objects}
+    tapes = {tape for value in program.candidates(holding, evidence.snapshot.stack)[:1] for tape in value.objects}
     name = str(holding.steps[-1].key) if holding.steps else holding.root.name
     for call in reversed(program.record.calls):
         if call.name != ".gradient" or not call.receiver or tapes.isdisjoint(call.receiver.objects):
@@ -61,9 +61,9 @@ def _loops_on_tape(program: Program, holding: Holding, evidence: Evidence) -> It
         for root in (
             root for backward in program.record.backwards if backward.node is call.node for root in backward.roots
         ):
-            for keep in nearest_keeps(root, upstream([root]), lambda it: not it.cut):
+            for keep in nearest_keeps(root, upstream([root]), lambda value: not value.cut):
                 outer = keep.turn.place.chain() if keep.turn and keep.stores[0].graph else ()
-                if keep.turn and (opened := next((it for it in outer if _opens(it.stmt, name)), None)):
+                if keep.turn and (opened := next((place for place in outer if _opens(place.stmt, name)), None)):
                     yield opened, keep, keep.turn
 
 
@@ -73,21 +73,21 @@ def _opens(statement: ast.stmt, tape: str) -> bool:
 
 
 def _number(value: Value, turn: Turn) -> int | None:
-    return next((it.number for it in value.place.turns if it.loop is turn.loop), None) if value.place else None
+    return next((own.number for own in value.place.turns if own.loop is turn.loop), None) if value.place else None
 
 
 def _forwards(values: Iterable[Value], turn: Turn) -> list[Value]:
-    return [it for it in upstream(values) if it.op == "forward" and _number(it, turn) is not None]
+    return [value for value in upstream(values) if value.op == "forward" and _number(value, turn) is not None]
 
 
 def _are_chained(keep: Keep, turn: Turn) -> bool:
     """Steps that hand state to each other, as a decoder's do, are one forward pass."""
     own = {store.origin or store for store in keep.stores}
-    later = [it for it in upstream(keep.stores) if _number(it, turn) == 1]
-    if forwards := [it for it in later if it.op == "forward"]:
-        return any(it.graph and _number(it, turn) == 0 for it in upstream(forwards))
-    earlier = upstream(later, lambda it: not it.cut and (it.origin or it) not in own)
-    return any(it.graph and _number(it, turn) == 0 for it in earlier) or not _adds_up(keep.node)
+    later = [value for value in upstream(keep.stores) if _number(value, turn) == 1]
+    if forwards := [value for value in later if value.op == "forward"]:
+        return any(value.graph and _number(value, turn) == 0 for value in upstream(forwards))
+    earlier = upstream(later, lambda value: not value.cut and (value.origin or value) not in own)
+    return any(value.graph and _number(value, turn) == 0 for value in earlier) or not _adds_up(keep.node)
 
 
 def _adds_up(node: ast.AST) -> bool:
@@ -119,12 +119,12 @@ def _fixes(evidence: Evidence, opened: Place, keep: Keep, turn: Turn, at: int) -
         for forward in _forwards(keep.stores, turn):
             if not _forwards(forward.inputs, turn) and isinstance(forward.node, ast.Call) and forward.place:
                 calls[forward.node] = forward.place
-        if not calls or not all(program.is_imported(it, "tf", "tensorflow") for it in calls.values()):
+        if not calls or not all(program.is_imported(place, "tf", "tensorflow") for place in calls.values()):
             raise CannotRewrite("the loop calls no model, or `tf` is not TensorFlow")
         for call, place in calls.items():
             draft.at(place).surround(call.func, "tf.recompute_grad(", ")")
-        inner = (it.node for it in program.effects.of(calls) if it.kind == "forward")
-        is_told_to_train = any(is_switched_on(it, "training") for it in inner)
+        inner = (effect.node for effect in program.effects.of(calls) if effect.kind == "forward")
+        is_told_to_train = any(is_switched_on(node, "training") for node in inner)
         trains = is_told_to_train or any(len(call.args) > 1 or call.keywords for call in calls)
         if trains and (snapshot.truncated or any(holding.stateful for holding in snapshot.holdings)):
             draft.conditions.append(change("in training, dropout is drawn anew and batch norm updates twice"))

@@ -106,14 +106,18 @@ def check(evidence: Evidence) -> Iterator[Claim]:
             fixes = [*for_mapped_function(evidence), *in_general(lost.device)]
         yield Claim(lost.finding(CODE, "Every step's result is kept whole.", *fixes))
     found = [
-        it
-        for it in (*suspects(evidence), *_dicts_of_models(evidence))
-        if 2 * _unexplained_bytes(it, evidence) > it.bytes
+        suspect
+        for suspect in (*suspects(evidence), *_dicts_of_models(evidence))
+        if 2 * _unexplained_bytes(suspect, evidence) > suspect.bytes
     ]
-    found = [it for it in found if it.holding.root.kind != "temporary" or _is_pile(it)]
-    step = {at for at, it in enumerate(evidence.snapshot.holdings) if it.root.kind == "traceback" and not it.pile}
+    found = [suspect for suspect in found if suspect.holding.root.kind != "temporary" or _is_pile(suspect)]
+    step = {
+        at
+        for at, holding in enumerate(evidence.snapshot.holdings)
+        if holding.root.kind == "traceback" and not holding.pile
+    }
     taken: set[int] = set()
-    for claim in recalled(evidence, CODE, (it.holding for it in found if not it.is_news)):
+    for claim in recalled(evidence, CODE, (suspect.holding for suspect in found if not suspect.is_news)):
         taken |= claim.holders
         yield claim
     groups: dict[object, tuple[Cause, list[Suspect]]] = {}
@@ -122,13 +126,15 @@ def check(evidence: Evidence) -> Iterator[Claim]:
             # A line of the user's may fill several variables. Those of a library only have the call in common.
             key = (cause.location or suspect.index, None if cause.is_plain else suspect.holding.root)
             groups.setdefault(key, (cause, []))[1].append(suspect)
-    for cause, group in sorted(groups.values(), key=lambda it: it[0].location is None):
-        group = [replace(it, parts=tuple(p for p in it.parts if p.holders.isdisjoint(taken))) for it in group]
+    for cause, group in sorted(groups.values(), key=lambda entry: entry[0].location is None):
+        group = [
+            replace(suspect, parts=tuple(p for p in suspect.parts if p.holders.isdisjoint(taken))) for suspect in group
+        ]
         amounts = amounts_of(group)
         if sum(amounts.values()) >= evidence.warn_above:
-            holders = sharers(part for it in group for part in it.parts) - step
+            holders = sharers(part for suspect in group for part in suspect.parts) - step
             taken |= holders
-            yield Claim(_finding(cause, [it.holding for it in group], amounts, evidence), holders)
+            yield Claim(_finding(cause, [suspect.holding for suspect in group], amounts, evidence), holders)
     if not groups and (unnamed := cycle_in_flight(evidence)):
         cause, size = unnamed
         message = f"`itertools.cycle` keeps every item, and the cell has grown by {format_size(size)} that has no name"
@@ -139,10 +145,10 @@ def _dicts_of_models(evidence: Evidence) -> Iterator[Suspect]:
     """A scan names each model in a small dict, so the dict has to be put together again."""
     snapshot = evidence.snapshot
     groups: defaultdict[tuple[Root, tuple[Step, ...]], list[int]] = defaultdict(list)
-    for at, it in enumerate(snapshot.holdings):
-        if it.is_model and it.steps and not it.steps[-1].is_attribute and not it.root.is_pin:
-            groups[it.root, it.steps[:-1]].append(at)
-    for (root, steps), members in (it for it in groups.items() if len(it[1]) >= _FEWEST_MODELS):
+    for at, holding in enumerate(snapshot.holdings):
+        if holding.is_model and holding.steps and not holding.steps[-1].is_attribute and not holding.root.is_pin:
+            groups[holding.root, holding.steps[:-1]].append(at)
+    for (root, steps), members in (group for group in groups.items() if len(group[1]) >= _FEWEST_MODELS):
         whole = replace(snapshot.holdings[members[0]], steps=steps, kind="dict", length=len(members), is_model=False)
         parts = tuple(part for part in snapshot.parts if part.holders <= set(members) and not part.is_graph)
         if sum(part.bytes for part in parts) >= evidence.warn_above:
@@ -210,7 +216,7 @@ def _severity(cause: Cause, holding: Holding, size: int, device: str, evidence: 
     is_late = previous is None and evidence.snapshot.failure is not None
     if usage and cause.rhythm and (evidence.cell.status == "oom" or is_late):
         earlier = previous.holdings if previous else ()
-        before = sum(it.owned_bytes for it in earlier if it.path == holding.path and not it.pile)
+        before = sum(old.owned_bytes for old in earlier if old.path == holding.path and not old.pile)
         needed = (usage.after if is_late else usage.rise) or 0
         # It did so either by its growth in this cell, or over many runs.
         if 3 * (size - before) >= needed or (before and 2 * size >= (usage.peak or 0)):

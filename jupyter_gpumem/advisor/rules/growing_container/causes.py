@@ -65,7 +65,7 @@ def cause_of(holding: Holding, evidence: Evidence) -> Cause | None:
         return None if _is_of_list(call) else _cycle(call, evidence, is_unintended=holding.kind == "cycle")
     if holding.capacity and holding.kind == "deque":
         return None
-    if any(_is_popped(it, evidence) for start in starts[:1] for it in start.objects):
+    if any(_is_popped(container, evidence) for start in starts[:1] for container in start.objects):
         return None
     if stores := repeated_fill(evidence, holding):
         return _filled(holding, stores, evidence)
@@ -122,11 +122,13 @@ def _filled(holding: Holding, stores: list[Value], evidence: Evidence) -> Cause 
         return None
     if isinstance(node, COMPREHENSIONS) or is_call_of(node, "map"):
         # One expression that loads or makes data is plainly intended, and is worth a word only when memory is short.
-        if not _is_short_of_memory(evidence) and not any(it.op == "forward" for it in upstream(stores, lambda _: True)):
+        if not _is_short_of_memory(evidence) and not any(
+            value.op == "forward" for value in upstream(stores, lambda _: True)
+        ):
             return None
         if evidence.failed_device not in (None, RAM) and not holding.pile and not holding.weight_bytes:
             return None  # it is a batch, or its items are few or unlike
-        made_by = {last_name(it.node) for it in stores[0].objects if isinstance(it.node, ast.Call)}
+        made_by = {last_name(stored.node) for stored in stores[0].objects if isinstance(stored.node, ast.Call)}
         if holding.root.kind == "temporary" and not made_by.isdisjoint(_GIVE_NUMBERS):
             return None
         target = place.stmt.targets[0] if isinstance(place.stmt, ast.Assign) else None
@@ -148,18 +150,18 @@ def _location(store: Value) -> Location | None:
 
 
 def _is_short_of_memory(evidence: Evidence) -> bool:
-    is_filling = any(it.limit and 2 * (it.metered or 0) > it.limit for it in evidence.memory.values())
+    is_filling = any(usage.limit and 2 * (usage.metered or 0) > usage.limit for usage in evidence.memory.values())
     return evidence.cell.status == "oom" or (evidence.snapshot.running and is_filling)
 
 
 def _was_shorter(holding: Holding, previous: Snapshot | None) -> bool:
-    earlier = (it for it in previous.holdings if it.identity == holding.identity) if previous else ()
-    return any(it.path == holding.path and 0 < (it.length or 0) < (holding.length or 0) for it in earlier)
+    earlier = (old for old in previous.holdings if old.identity == holding.identity) if previous else ()
+    return any(old.path == holding.path and 0 < (old.length or 0) < (holding.length or 0) for old in earlier)
 
 
 def _is_popped(container: Value, evidence: Evidence) -> bool:
     drops = (call for call in evidence.program.record.calls if call.name in (".pop", ".popleft", ".popitem"))
-    return any(it.receiver and it.place.turns and container in it.receiver.objects for it in drops)
+    return any(drop.receiver and drop.place.turns and container in drop.receiver.objects for drop in drops)
 
 
 def may_join(evidence: Evidence) -> bool:
@@ -174,12 +176,12 @@ def _joined_onto_itself(start: Value) -> list[Value]:
     def is_join(value: Value) -> bool:
         node = value.node
         if isinstance(node, ast.BinOp):
-            return isinstance(node.op, ast.Add) and any(isinstance(it, ast.List) for it in (node.left, node.right))
+            return isinstance(node.op, ast.Add) and any(isinstance(side, ast.List) for side in (node.left, node.right))
         return is_call_of(node, "append", *_JOINS)
 
-    for store in upstream([start], lambda it: it.op in ("store", "either")):
+    for store in upstream([start], lambda value: value.op in ("store", "either")):
         if store.op == "store" and any(map(is_join, store.objects)):
-            behind = upstream([freeze(store)], lambda it: it.op in _PASSES_ON or is_join(it))
+            behind = upstream([freeze(store)], lambda value: value.op in _PASSES_ON or is_join(value))
             if keep := repeated_stores(behind).get(behind[0]):
                 return list(keep.stores)
             # The first step often takes another branch: `if so_far is None: so_far = new`.
@@ -228,8 +230,8 @@ def _cycle_behind(holding: Holding, starts: list[Value], evidence: Evidence) -> 
     cycles = _cycles(evidence)
     if not cycles or holding.kind not in ("cycle", "zip", "islice", "enumerate", "generator", "map", "chain"):
         return None
-    nodes = {it.node for it in upstream(map(freeze, starts), lambda _: True)}
-    return next((it for it in cycles if it.node in nodes), cycles[0] if holding.kind == "cycle" else None)
+    nodes = {value.node for value in upstream(map(freeze, starts), lambda _: True)}
+    return next((call for call in cycles if call.node in nodes), cycles[0] if holding.kind == "cycle" else None)
 
 
 def cycle_in_flight(evidence: Evidence) -> tuple[Cause, int] | None:
@@ -238,7 +240,7 @@ def cycle_in_flight(evidence: Evidence) -> tuple[Cause, int] | None:
     if not snapshot.running or snapshot.truncated or not cells_with([frame.code for frame in snapshot.stack], "cycle"):
         return None
     in_flight = [holding for holding in snapshot.holdings if holding.root.kind == "temporary"]
-    size = sum(it.owned.get(RAM, 0) - it.owned_graph_bytes for it in in_flight)
+    size = sum(holding.owned.get(RAM, 0) - holding.owned_graph_bytes for holding in in_flight)
     size += snapshot.unexplained_growth.get(RAM, 0)
     size -= snapshot.imported_bytes - (evidence.previous.imported_bytes if evidence.previous else 0)
     if size < 2 * evidence.warn_above:  # a step's own buffers have no name either
@@ -251,7 +253,7 @@ def cycle_in_flight(evidence: Evidence) -> tuple[Cause, int] | None:
 
 def _is_of_list(call: Call) -> bool:
     """Its items are all in memory anyway."""
-    sources = [it for argument in call.arguments[:1] for it in argument.objects]
+    sources = [source for argument in call.arguments[:1] for source in argument.objects]
     names = [last_name(source.node) for source in sources if isinstance(source.node, ast.Call)]
     is_written_out = any(
         source.op == "box" and source.detail != "generator" and type(source.node) is not ast.GeneratorExp
@@ -263,8 +265,8 @@ def _is_of_list(call: Call) -> bool:
 def _is_of_loader(call: Call) -> bool:
     """A loader starts over when it is iterated again. Over a used-up iterator, the rewrite would spin for ever."""
     is_named = len(call.node.args) == 1 and isinstance(call.node.args[0], (ast.Name, ast.Attribute))
-    makers = [it.node for it in call.arguments[0].objects] if is_named else []
-    return bool(makers) and all(is_call_of(it, "DataLoader") for it in makers)
+    makers = [loader.node for loader in call.arguments[0].objects] if is_named else []
+    return bool(makers) and all(is_call_of(maker, "DataLoader") for maker in makers)
 
 
 def _cycle(call: Call, evidence: Evidence, is_unintended: bool) -> Cause:

@@ -70,14 +70,14 @@ def remedies(evidence: Evidence, holding: Holding, store: Value | None, device: 
         return list(_for_models(fill, device))
     if holding.has_model and device == RAM:
         return _for_estimators()
-    particular = [it for find in (_each_epoch, _unread_extras, _only_argmax) if fill and (it := find(fill))]
+    particular = [fix for find in (_each_epoch, _unread_extras, _only_argmax) if fill and (fix := find(fill))]
     if holding.root.kind == "traceback":
         particular += for_mapped_function(evidence)
     is_tensor = holding.arrays == holding.length and evidence.snapshot.failure and size < free_ram(evidence) / 2
     general = in_general(device)
     if fill and is_tensor and device != RAM and (moved := _moved(fill)).edits:
-        general = [moved, *(it for it in general if it.title != _TO_RAM)]
-    return [*particular, *(it for it in general if it.title != _REDUCE or not particular)]
+        general = [moved, *(other for other in general if other.title != _TO_RAM)]
+    return [*particular, *(other for other in general if other.title != _REDUCE or not particular)]
 
 
 def in_general(device: str) -> list[Fix]:
@@ -125,7 +125,9 @@ def _for_models(fill: _Fill | None, device: str) -> Iterator[Fix]:
             raise CannotRewrite(f"{reader}, and would have to load their weights first")
         model, rewrite = fill.item, draft.at(fill.place)
         model = model.args[0] if isinstance(model, ast.Call) and is_call_of(model, "deepcopy") and model.args else model
-        if not any(it.is_model for value in draft.program.record.values.get(model, [])[-1:] for it in value.objects):
+        if not any(
+            stored.is_model for value in draft.program.record.values.get(model, [])[-1:] for stored in value.objects
+        ):
             raise CannotRewrite("what is stored may be more than a model")
         copy = ".cpu()" if device != RAM else ".clone()"
         replace_node(
@@ -160,7 +162,7 @@ def _for_estimators() -> list[Fix]:
 def _each_epoch(fill: _Fill) -> Fix | None:
     """It is read once an epoch, and never emptied."""
     name, turns = fill.container, fill.place.turns
-    reads = [it.place for it in uses_in(fill.evidence).of(fill.containers) if not fill.only_fills(it)]
+    reads = [use.place for use in uses_in(fill.evidence).of(fill.containers) if not fill.only_fills(use)]
     functions = [read.scope.function.node for read in reads if read.scope.function]
     hook = next(
         (
@@ -191,8 +193,8 @@ def _each_epoch(fill: _Fill) -> Fix | None:
 
 def _unread_extras(fill: _Fill) -> Fix | None:
     """A model's whole output is stored, with the states of every layer, which no cell reads."""
-    stored = upstream([freeze(fill.store)], lambda it: it.op in (*_WHOLE, "forward"))
-    output = next((it for it in stored if it.op == "forward"), None)
+    stored = upstream([freeze(fill.store)], lambda value: value.op in (*_WHOLE, "forward"))
+    output = next((value for value in stored if value.op == "forward"), None)
     if output is None or output.place is None or not isinstance(output.node, ast.Call):
         return None
     call, place, evidence = output.node, output.place, fill.evidence
@@ -207,14 +209,14 @@ def _unread_extras(fill: _Fill) -> Fix | None:
         for name in unread:
             set_keyword(draft.at(place), call, name, "False")
 
-    fields = " and ".join(f"`{_EXTRAS[it]}`" for it in unread)
+    fields = " and ".join(f"`{_EXTRAS[name]}`" for name in unread)
     return attempt(evidence, f"Do not ask for every layer's {fields}, which nothing reads", conditions[unread[0]], edit)
 
 
 def _only_argmax(fill: _Fill) -> Fix | None:
     """Its one use is such as `torch.cat(scores).argmax(-1)`, with or without a name for what was joined."""
     evidence, uses = fill.evidence, uses_in(fill.evidence)
-    reads = [it for it in uses.of(fill.containers) if not fill.only_fills(it)]
+    reads = [use for use in uses.of(fill.containers) if not fill.only_fills(use)]
     if len(reads) != 1 or not is_call_of(fill.store.node, "append") or not _joins_rows(reads[0]):
         return None
     joined = uses.values_of(reads[0].parent)

@@ -28,21 +28,27 @@ def attention_by_hand(evidence: Evidence) -> ByHand | None:
     """If its table of scores is what was asked for, or is much of what the graph has saved."""
     asked, saved = request(evidence), evidence.snapshot.activations.get(evidence.failed_device or "", ())
     most = [
-        it.shape for it in saved if "softmax" in it.operation.lower() and 4 * it.bytes > sum(x.bytes for x in saved)
+        activation.shape
+        for activation in saved
+        if "softmax" in activation.operation.lower() and 4 * activation.bytes > sum(x.bytes for x in saved)
     ]
     shapes = [asked.shape] if asked else []
-    table = next((it for it in (*shapes, *most) if len(it) > 1 and it[-1] == it[-2] >= _SHORTEST_TABLE), None)
+    table = next(
+        (shape for shape in (*shapes, *most) if len(shape) > 1 and shape[-1] == shape[-2] >= _SHORTEST_TABLE), None
+    )
     step = failed_step(evidence)
     is_picture = bool(table and step and step.model and step.model.convolves and step.shape[-2:] == table[-2:])
     if table is None or is_picture:
         return None
-    running = [it.body for it in reversed(stops(evidence))]
+    running = [stop.body for stop in reversed(stops(evidence))]
     defined = [
         function.node.body
         for function in reversed(evidence.program.record.functions)
         if isinstance(function.node.body, list)
     ]
-    found = next(((it, body) for body in running + defined * bool(most) if (it := find_attention(body))), None)
+    found = next(
+        ((attention, body) for body in running + defined * bool(most) if (attention := find_attention(body))), None
+    )
     title = "Use `scaled_dot_product_attention`, which never builds that table"
     if found:
         seen = next((stop.variables for stop in stops(evidence) if stop.body is found[1]), None)

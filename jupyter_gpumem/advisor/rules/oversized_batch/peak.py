@@ -61,5 +61,5 @@ def _if_tight(rows: int, batch: int, trains: bool) -> Fix:
 
 def _piled_bytes(snapshot: Snapshot, device: str) -> int:
     """Of the graphs that hold many passes. Those are not the cost of one batch."""
-    piles = [at for at, it in enumerate(snapshot.holdings) if it.graph and it.graph.is_pile]
+    piles = [at for at, holding in enumerate(snapshot.holdings) if holding.graph and holding.graph.is_pile]
     return snapshot.graph_amounts(piles).get(device, 0)

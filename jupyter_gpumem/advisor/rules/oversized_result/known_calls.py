@@ -40,13 +40,13 @@ class Explanation(NamedTuple):
     array: Array | None = None  # where it knows better than the error
 
 
-def _merge(it: Request) -> Explanation | None:
-    merges = (call for call in it.evidence.facts.operands.calls if call.function in ("merge", "join"))
+def _merge(asked: Request) -> Explanation | None:
+    merges = (call for call in asked.evidence.facts.operands.calls if call.function in ("merge", "join"))
     rows = next(([table.shape[0] for table in call.arrays.values()][:2] for call in merges if len(call.arrays) > 1), [])
-    if not rows or not it.array or max(it.array.shape) <= _LEAST_FACTOR * sum(rows):
+    if not rows or not asked.array or max(asked.array.shape) <= _LEAST_FACTOR * sum(rows):
         return None
     why = (
-        f"Tables of {rows[0]:,} and {rows[1]:,} rows give {counted(max(it.array.shape))} rows. A key that repeats"
+        f"Tables of {rows[0]:,} and {rows[1]:,} rows give {counted(max(asked.array.shape))} rows. A key that repeats"
         " on both sides gives a row for each pair: a many-to-many merge."
     )
     title = "Merge on more columns, or first reduce one side to one row per key, with `drop_duplicates` or `groupby`"
@@ -55,16 +55,16 @@ def _merge(it: Request) -> Explanation | None:
     return Explanation("The merge", why, [fix])
 
 
-def _alignment(it: Request) -> Explanation | None:
-    is_joining = it.is_in("_join_non_unique", "get_join_indexers_non_unique")
-    if not is_joining or not it.is_in("align", "_align_for_op", "_align_series", "_align_frame"):
+def _alignment(asked: Request) -> Explanation | None:
+    is_joining = asked.is_in("_join_non_unique", "get_join_indexers_non_unique")
+    if not is_joining or not asked.is_in("align", "_align_for_op", "_align_series", "_align_frame"):
         return None
     why = (
         "pandas matches the rows of two operands by their index. Where a label repeats on both sides, as it may after"
         " `concat`, it makes a row for each pair."
     )
     title = "Match the rows by position, with `.to_numpy()` on one side, or give both a unique index"
-    example, failed = "", failed_operation(it.evidence)
+    example, failed = "", failed_operation(asked.evidence)
     if failed and isinstance(node := failed.node, ast.BinOp):
         by_position = ast.Call(ast.Attribute(node.right, "to_numpy"), [], [])
         example = ast.unparse(ast.BinOp(node.left, node.op, by_position))
@@ -72,65 +72,65 @@ def _alignment(it: Request) -> Explanation | None:
     return Explanation("Aligning the repeated index", why, [fix])
 
 
-def _dummies(it: Request) -> Explanation | None:
-    is_by_hand = identity_with_picked_rows(it.evidence) is not None
-    if not (is_by_hand or dense_encoder(it.evidence) or it.is_in("get_dummies", "one_hot", "to_categorical")):
+def _dummies(asked: Request) -> Explanation | None:
+    is_by_hand = identity_with_picked_rows(asked.evidence) is not None
+    if not (is_by_hand or dense_encoder(asked.evidence) or asked.is_in("get_dummies", "one_hot", "to_categorical")):
         return None
-    values = f"of {it.array.shape[-1]:,} distinct values" if it.array else "distinct value"
+    values = f"of {asked.array.shape[-1]:,} distinct values" if asked.array else "distinct value"
     why = f"It makes a column for each {values}, and nearly all of its entries are 0."
     ids = offer("Keep the ids as a `category` column, or give them to an embedding or a loss that takes class numbers")
-    return Explanation("The table of dummies" if it.is_in("get_dummies") else "The one-hot table", why, [ids])
+    return Explanation("The table of dummies" if asked.is_in("get_dummies") else "The one-hot table", why, [ids])
 
 
-def _dense(it: Request) -> Explanation | None:
-    if not it.is_made_dense:
+def _dense(asked: Request) -> Explanation | None:
+    if not asked.is_made_dense:
         return None
-    sparse = next((array for array in it.inputs if array.is_sparse and as_requested(it.evidence, array)), None)
+    sparse = next((array for array in asked.inputs if array.is_sparse and as_requested(asked.evidence, array)), None)
     why = "A sparse matrix stores only the entries that are not 0, and a dense one stores all the others too."
     return Explanation("The dense matrix", why, array=sparse)
 
 
-def _groups(it: Request) -> Explanation | None:
-    if not it.adds_empty_groups:
+def _groups(asked: Request) -> Explanation | None:
+    if not asked.adds_empty_groups:
         return None
     why = "On columns of type `category` it makes a group for every combination of them, even those that no row has."
     return Explanation("The table of all groups", why)
 
 
-def _pivot(it: Request) -> Explanation | None:
-    if not it.is_in("pivot", "pivot_table", "unstack", "crosstab"):
+def _pivot(asked: Request) -> Explanation | None:
+    if not asked.is_in("pivot", "pivot_table", "unstack", "crosstab"):
         return None
     why = "It has a cell for every pair of a row and a column, and most of them are empty."
     title = "Keep the long form, with `groupby([...]).sum()`, or build a `scipy.sparse.coo_array` from the codes"
     return Explanation("The wide table", why, [offer(title)])
 
 
-def _svd(it: Request) -> Explanation | None:
-    if not it.is_full_svd:
+def _svd(asked: Request) -> Explanation | None:
+    if not asked.is_full_svd:
         return None
     return Explanation("The full SVD", "A full SVD makes a square matrix as large as the longer side of its input.")
 
 
-def _diagonal(it: Request) -> Explanation | None:
-    if not it.is_in("diag", "eye", "identity"):
+def _diagonal(asked: Request) -> Explanation | None:
+    if not asked.is_in("diag", "eye", "identity"):
         return None
     return Explanation("The diagonal matrix", "All its other entries are 0, and are stored too.")
 
 
-def _strings(it: Request) -> Explanation | None:
-    if not it.array or not it.is_of_strings:
+def _strings(asked: Request) -> Explanation | None:
+    if not asked.array or not asked.is_of_strings:
         return None
-    why = f"NumPy pads every string to the longest, which has {int(it.array.dtype[2:]):,} characters."
+    why = f"NumPy pads every string to the longest, which has {int(asked.array.dtype[2:]):,} characters."
     return Explanation("The array of strings", why)
 
 
-def _edges(it: Request) -> Explanation | None:
-    nodes = "x" if it.is_in("propagate") else None  # as torch_geometric calls its lookup
+def _edges(asked: Request) -> Explanation | None:
+    nodes = "x" if asked.is_in("propagate") else None  # as torch_geometric calls its lookup
     rows: Array | None = None
-    for lookup in operations_at(it.evidence, it.stop, with_earlier=True):
-        if lookup.kind == "lookup" and as_requested(it.evidence, lookup.result):
+    for lookup in operations_at(asked.evidence, asked.stop, with_earlier=True):
+        if lookup.kind == "lookup" and as_requested(asked.evidence, lookup.result):
             (node, table), (_, index) = lookup.operands
-            if len(index.shape) == 1 and it.size >= _LEAST_FACTOR * table.bytes:
+            if len(index.shape) == 1 and asked.size >= _LEAST_FACTOR * table.bytes:
                 nodes, rows = ast.unparse(node), lookup.result
     if nodes is None:
         return None
@@ -140,13 +140,15 @@ def _edges(it: Request) -> Explanation | None:
     return Explanation("A row for each edge", why, [offer(title, same, example=_SPARSE.format(nodes=nodes))], rows)
 
 
-def _all_pairs(it: Request) -> Explanation | None:
-    table = next(_tables_of_pairs(it), None)
-    if table is None and not it.is_in("_matmul_sparse", "_mul_sparse_matrix"):  # SciPy asks only for the stored pairs
+def _all_pairs(asked: Request) -> Explanation | None:
+    table = next(_tables_of_pairs(asked), None)
+    if table is None and not asked.is_in(
+        "_matmul_sparse", "_mul_sparse_matrix"
+    ):  # SciPy asks only for the stored pairs
         return None
-    if "softmax" in called_names(it.stop.body) and it.size <= it.limit:  # attention, which is part of a step
+    if "softmax" in called_names(asked.stop.body) and asked.size <= asked.limit:  # attention, which is part of a step
         return None
-    call = it.evidence.facts.outermost
+    call = asked.evidence.facts.outermost
     if table and call and table.shape[0] in call.inputs[0].shape[1:]:  # of a sample's positions, as attention's mask is
         return None
     why = "It has an entry for each pair of rows that share a column."
@@ -154,34 +156,34 @@ def _all_pairs(it: Request) -> Explanation | None:
     if table:
         length, width = (math.isqrt(2 * table.shape[0]) + 1,) * 2 if is_triangle else table.shape[:2]
         why = f"By its size, it probably compares each of {length:,} rows with each of {width:,}."
-    if is_triangle or it.is_in("fit", "fit_predict", "fit_transform"):  # the library needs all of it at once
+    if is_triangle or asked.is_in("fit", "fit_predict", "fit_transform"):  # the library needs all of it at once
         title = "Use a sample of the rows (half of them take a quarter as much), or a method that needs no such table"
         return Explanation("The table of all pairs", why, [offer(title, change("it sees other rows or pairs"))], table)
-    failed = failed_operation(it.evidence)
-    rows = table or Array((it.size // MIB, MIB), "bool", 1)
-    blocks = in_blocks(it.evidence, failed.node if failed and table else None, rows, it.device)
+    failed = failed_operation(asked.evidence)
+    rows = table or Array((asked.size // MIB, MIB), "bool", 1)
+    blocks = in_blocks(asked.evidence, failed.node if failed and table else None, rows, asked.device)
     if blocks.result:  # the operands' shapes are known
         why = why.replace("By its size, it probably", "It")
     return Explanation("The table of all pairs", why, [blocks.fix], table)
 
 
-def _tables_of_pairs(it: Request) -> Iterator[Array]:
+def _tables_of_pairs(asked: Request) -> Iterator[Array]:
     """Those that the live arrays' lengths give, and that have the size of the request."""
-    facts, operation, inputs = it.evidence.facts, failed_operation(it.evidence), it.inputs
-    in_use = in_use_at_failure(it.evidence)
+    facts, operation, inputs = asked.evidence.facts, failed_operation(asked.evidence), asked.inputs
+    in_use = in_use_at_failure(asked.evidence)
     # A tensor that is larger than all memory in use is a view, such as `expand` makes.
     whole = [array for array in inputs if not array.is_sparse and (array.library != "torch" or array.bytes <= in_use)]
     others = [array for array in whole if array.shape != array.shape[:1] * 2]  # a square may be the table itself
     copies = [sorted(array.shape) for array in others]
-    if any(it.size < _LEAST_FACTOR * array.bytes for array in others):
+    if any(asked.size < _LEAST_FACTOR * array.bytes for array in others):
         return
     layer = facts.innermost.model if facts.innermost else None
     layer_width = layer.out_features if layer and layer.largest and not layer.largest.layer else None
-    variables = it.stop.variables.values() if it.size > it.limit else ()
+    variables = asked.stop.variables.values() if asked.size > asked.limit else ()
     widths = {model.out_features for model in variables if isinstance(model, Model) and model.out_features}
     # Two different lengths come about in many ways, as in a layer's result. One length twice is seldom an accident.
     candidates = [(array, array) for array in (*inputs, *variables) if isinstance(array, Array) and array.shape]
-    if it.size > it.limit or facts.phase is None:
+    if asked.size > asked.limit or facts.phase is None:
         candidates += product(inputs, inputs)
     has_vectors = facts.phase == "backward" or (operation is not None and operation.kind == "elementwise")
     for one, other in dict.fromkeys(candidates):
@@ -192,26 +194,26 @@ def _tables_of_pairs(it: Request) -> Iterator[Array]:
         for shape in shapes:
             if min(shape[:2]) < _FEWEST_ROWS or sorted(shape) in copies or layer_width in shape:
                 continue
-            if table := as_requested(it.evidence, replace(one, shape=shape)):
-                yield it.array if it.array and sorted(it.array.shape) == sorted(shape) else table
+            if table := as_requested(asked.evidence, replace(one, shape=shape)):
+                yield asked.array if asked.array and sorted(asked.array.shape) == sorted(shape) else table
 
 
-def _any(it: Request) -> Explanation | None:
-    operation, array = failed_operation(it.evidence), it.array
-    if it.evidence.facts.phase or it.size * it.copies < (it.limit / 2 if array else it.limit):
+def _any(asked: Request) -> Explanation | None:
+    operation, array = failed_operation(asked.evidence), asked.array
+    if asked.evidence.facts.phase or asked.size * asked.copies < (asked.limit / 2 if array else asked.limit):
         return None
-    is_attention = "softmax" in called_names(it.stop.body) and (array is None or len(array.shape) > 2)
+    is_attention = "softmax" in called_names(asked.stop.body) and (array is None or len(array.shape) > 2)
     if is_attention or (operation and (operation.model or operation.callee in MOVES)):  # each has its own rule
         return None
     fixes = [offer("Check that this is the size that you meant. If it is, work on a part at a time")]
-    if operation and array and (blocks := in_blocks(it.evidence, operation.node, array, it.device)).fix.edits:
+    if operation and array and (blocks := in_blocks(asked.evidence, operation.node, array, asked.device)).fix.edits:
         fixes = [blocks.fix]
-    if array and array.dtype in ("float64", "int64") and it.size < 1.5 * it.limit:
+    if array and array.dtype in ("float64", "int64") and asked.size < 1.5 * asked.limit:
         narrower = array.dtype.replace("64", "32")
         fixes.append(offer(f"Use {narrower}, which takes half as much", change("it has fewer digits")))
     why = "It is a single request, so nothing has piled up."
-    if it.copies > 1:
-        why = f"`{it.stop.frame.function}()` needs at least {it.copies} results of that size at once."
+    if asked.copies > 1:
+        why = f"`{asked.stop.frame.function}()` needs at least {asked.copies} results of that size at once."
     return Explanation("One result", why, fixes)
 
 

@@ -64,15 +64,15 @@ _MOST_NAMED = 4
 
 def check(evidence: Evidence) -> Iterator[Claim]:
     snapshot = evidence.snapshot
-    large = {it for it, size in evidence.reach.items() if size >= evidence.warn_above and not it.is_pin}
+    large = {root for root, size in evidence.reach.items() if size >= evidence.warn_above and not root.is_pin}
     if not large:
         return
     changed = large & (changed_roots(evidence, large) | _left_behind(evidence))
     written = identifiers(evidence.cell.source)
-    is_mentioned = any(it.rule == CODE and _is_mentioned(it, written) for it in evidence.earlier)
+    is_mentioned = any(finding.rule == CODE and _is_mentioned(finding, written) for finding in evidence.earlier)
     if "load_state_dict" in written or is_mentioned or snapshot.failure:
         changed = large
-    claims = [] if snapshot.running else [_claim(it, evidence) for it in stale_memory(evidence, changed)]
+    claims = [] if snapshot.running else [_claim(stale, evidence) for stale in stale_memory(evidence, changed)]
     claims += loaded_checkpoints(evidence, changed, CODE)
     claims += recalled(evidence, CODE, (holding for holding in snapshot.holdings if holding.root in large - changed))
     taken: set[int] = set()
@@ -85,8 +85,17 @@ def check(evidence: Evidence) -> Iterator[Claim]:
 def _left_behind(evidence: Evidence) -> set[Root]:
     """The holders of memory that has lost a name since the last scan. They are no larger for that."""
     snapshot, previous = evidence.snapshot, evidence.previous
-    known = {(it.name, it.is_deleted, len(it.kept)) for it in previous.deleted} if previous else set()
-    fresh = {at for it in snapshot.deleted if (it.name, it.is_deleted, len(it.kept)) not in known for at in it.kept}
+    known = (
+        {(variable.name, variable.is_deleted, len(variable.kept)) for variable in previous.deleted}
+        if previous
+        else set()
+    )
+    fresh = {
+        at
+        for variable in snapshot.deleted
+        if (variable.name, variable.is_deleted, len(variable.kept)) not in known
+        for at in variable.kept
+    }
     parts = (part for part in snapshot.parts if fresh and not fresh.isdisjoint(part.blocks))
     return {snapshot.holdings[at].root for at in sharers(parts)}
 
@@ -101,18 +110,18 @@ def _claim(stale: Stale, evidence: Evidence) -> Claim:
     snapshot, amounts = evidence.snapshot, total(stale.parts)
     size, device = sum(amounts.values()), main_device(amounts)
     paths = _paths_to_drop(stale, evidence)
-    names = quoted([it.name for it in stale.drops[:_MOST_NAMED]])
-    fate = "deleted" if all(it.is_deleted for it in stale.drops) else "replaced"
+    names = quoted([drop.name for drop in stale.drops[:_MOST_NAMED]])
+    fate = "deleted" if all(drop.is_deleted for drop in stale.drops) else "replaced"
     holders, any_holder = quoted(paths, most=_MOST_NAMED), quoted(paths, "or", most=_MOST_NAMED)
     were, their = ("were", "their") if len(stale.drops) > 1 else ("was", "its")
     holds = "holds" if len(paths) == 1 else "hold"
-    holdings = [it for at in sharers(stale.parts) if not (it := snapshot.holdings[at]).root.is_pin]
+    holdings = [sharer for at in sharers(stale.parts) if not (sharer := snapshot.holdings[at]).root.is_pin]
     # A model, a list of models or a `state_dict()` may have been kept on purpose. An optimizer or a loss alone was not.
     is_kept = any(
         holding.is_model or (holding.length is not None and not (holding.graph or holding.has_lone_optimizer))
         for holding in holdings
     )
-    is_orphan = any(it.was_model for it in stale.drops) and not is_kept
+    is_orphan = any(drop.was_model for drop in stale.drops) and not is_kept
     why = "An object lives until its last reference goes, and this is one that remains."
     if is_orphan and fate == "replaced":
         why = "It still refers to the old model's weights. An optimizer that does so does not train the new model."
@@ -120,7 +129,7 @@ def _claim(stale: Stale, evidence: Evidence) -> Claim:
     caches = [holding.path for holding in holdings if holding.kind == "_lru_cache_wrapper" and holding.path in paths]
     deleted = ", ".join(path for path in paths if path not in caches)
     commands = [*(f"{cache}.cache_clear()" for cache in caches), *[f"del {deleted}"] * bool(deleted), FREE]
-    lost = "the last copy of those weights" if any(it.was_model for it in stale.drops) else "that data"
+    lost = "the last copy of those weights" if any(drop.was_model for drop in stale.drops) else "that data"
     finding = Finding(
         CODE,
         "warning" if is_orphan else "note",
@@ -138,7 +147,7 @@ def _claim(stale: Stale, evidence: Evidence) -> Claim:
             ),
         ),
         other_holders=tuple(paths[1:_MOST_NAMED]),
-        deleted=tuple(it.name for it in stale.drops),
+        deleted=tuple(drop.name for drop in stale.drops),
     )
     return Claim(finding, sharers(stale.parts))
 
@@ -154,11 +163,15 @@ def _paths_to_drop(stale: Stale, evidence: Evidence) -> list[str]:
     most = max(reach.values())
     found = [holdings[at] for at in sorted(reach, key=lambda at: (-reach[at], at)) if 16 * reach[at] >= most]
     whole = {
-        it.root
-        for it in found
-        if not it.steps or kinds.get(it.root, "dict") not in own_classes or is_made_by_a_library(it, evidence.program)
+        holding.root
+        for holding in found
+        if not holding.steps
+        or kinds.get(holding.root, "dict") not in own_classes
+        or is_made_by_a_library(holding, evidence.program)
     }
-    return list(dict.fromkeys(path_text(it.root, () if it.root in whole else it.steps) for it in found))
+    return list(
+        dict.fromkeys(path_text(holding.root, () if holding.root in whole else holding.steps) for holding in found)
+    )
 
 
 RULE = Rule(CODE, check, WASTE, order=60)

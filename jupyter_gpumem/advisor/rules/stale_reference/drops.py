@@ -50,7 +50,7 @@ def stale_memory(evidence: Evidence, roots: Collection[Root]) -> list[Stale]:
     proven = list(_by_address(evidence, roots))
     for drop, parts in (
         *proven,
-        *(it for it in _by_source(evidence, roots) if it[0].name not in {x.name for x, _ in proven}),
+        *(shown for shown in _by_source(evidence, roots) if shown[0].name not in {x.name for x, _ in proven}),
     ):
         owners = {
             at
@@ -64,22 +64,24 @@ def stale_memory(evidence: Evidence, roots: Collection[Root]) -> list[Stale]:
         group = next((group for group in groups if not sharers(group.parts).isdisjoint(sharers(parts))), None)
         if group is None:
             groups.append(group := Stale([], []))
-        group.drops += [drop] * all(it.name != drop.name for it in group.drops)
-        group.parts += [part for part in parts if all(it is not part for it in group.parts)]
+        group.drops += [drop] * all(known.name != drop.name for known in group.drops)
+        group.parts += [part for part in parts if all(known is not part for known in group.parts)]
     return [group for group in groups if sum(part.bytes for part in group.parts) >= evidence.warn_above]
 
 
 def is_made_by_a_library(holding: Holding, program: Program) -> bool:
     """Of its variable, as in `trainer = Trainer(model)`."""
-    return any(it.op == "data" for start in _starts(holding, program) for it in start.objects)
+    return any(target.op == "data" for start in _starts(holding, program) for target in start.objects)
 
 
 def _had_it_first(holding: Holding, drop: Drop, program: Program) -> bool:
     """A variable that is older than the dropped object and was given nothing since. That one only shared its data."""
-    made = [it.place.moment for it in drop.old.objects if it.place] if drop.old else []
+    made = [target.place.moment for target in drop.old.objects if target.place] if drop.old else []
     starts = [start for start in _starts(holding, program) if start.place and made and start.place.moment < min(made)]
     is_unchanged = not any(
-        it.items or it.slots or it.op in ("function", "class") for start in starts for it in start.objects
+        target.items or target.slots or target.op in ("function", "class")
+        for start in starts
+        for target in start.objects
     )
     return bool(starts) and is_unchanged and not holding.weight_bytes
 
@@ -97,28 +99,30 @@ def _lent_it(holding: Holding, drop: Drop, program: Program) -> bool:
 
 
 def _stores_within(value: Value) -> list[Value]:
-    attributes = [it for target in value.objects for it in target.slots.values()]
+    attributes = [attribute for target in value.objects for attribute in target.slots.values()]
     return [*attributes, *item_stores(value)]
 
 
 def _by_address(evidence: Evidence, roots: Collection[Root]) -> Iterator[tuple[Drop, list[Part]]]:
     snapshot = evidence.snapshot
-    if sum(sum(it.kept.values()) for it in snapshot.deleted) < evidence.warn_above:
+    if sum(sum(variable.kept.values()) for variable in snapshot.deleted) < evidence.warn_above:
         return
     for variable in snapshot.deleted:
         kept = ((part, sum(size for at, size in part.blocks.items() if at in variable.kept)) for part in snapshot.parts)
         parts = [part if 10 * size > 9 * part.bytes else replace(part, bytes=size) for part, size in kept if size]
-        holdings = [it for at in sharers(parts) if not (it := snapshot.holdings[at]).root.is_pin]
+        holdings = [sharer for at in sharers(parts) if not (sharer := snapshot.holdings[at]).root.is_pin]
         if not any(holding.root in roots for holding in holdings):
             continue
         program = evidence.program
-        drops = [it for it in _drops(program) if it.name == variable.name]
+        drops = [drop for drop in _drops(program) if drop.name == variable.name]
         # A name that was only a view or an alias of the holder's own data leaves nothing stale behind.
-        origins = {it.origin or it for drop in drops[:1] if drop.old for it in _behind(drop.old)}
+        origins = {value.origin or value for drop in drops[:1] if drop.old for value in _behind(drop.old)}
         if any(start in origins for holding in holdings for start in _starts(holding, program)):
             continue
         handed_on = (drop for drop in drops if any(_is_made_from(holding, drop, program) for holding in holdings))
-        drop = next((it for it in drops[:1] if it.is_deleted or variable.was_model), None) or next(handed_on, None)
+        drop = next((latest for latest in drops[:1] if latest.is_deleted or variable.was_model), None) or next(
+            handed_on, None
+        )
         if drop is not None:
             yield replace(drop, was_model=drop.was_model or variable.was_model), parts
 
@@ -126,8 +130,12 @@ def _by_address(evidence: Evidence, roots: Collection[Root]) -> Iterator[tuple[D
 def _by_source(evidence: Evidence, roots: Collection[Root]) -> Iterator[tuple[Drop, list[Part]]]:
     snapshot = evidence.snapshot
     may_drop = _may_have_deleted(evidence)
-    own = [(at, it) for at, it in enumerate(snapshot.holdings) if it.root in roots and it.root.kind == "global"]
-    for at, holding in sorted(own, key=lambda it: -it[1].weight_bytes - it[1].owned_bytes)[:_MOST_HOLDERS]:
+    own = [
+        (at, holding)
+        for at, holding in enumerate(snapshot.holdings)
+        if holding.root in roots and holding.root.kind == "global"
+    ]
+    for at, holding in sorted(own, key=lambda entry: -entry[1].weight_bytes - entry[1].owned_bytes)[:_MOST_HOLDERS]:
         parts = [part for part in snapshot.parts if at in part.holders and not part.is_graph]
         if holding.weight_bytes and holding.length is None:
             parts = [
@@ -142,8 +150,10 @@ def _by_source(evidence: Evidence, roots: Collection[Root]) -> Iterator[tuple[Dr
                         yield drop, _without(drop.name, parts, snapshot)
         elif may_drop:
             # What a loop deletes after storing it is a container's growth, and not a leftover.
-            drops = (it for it in _drops(evidence.program) if it.is_deleted and it.place and not it.place.turns)
-            deleted = {it: drop for drop in drops if drop.old for it in drop.old.objects}
+            drops = (
+                drop for drop in _drops(evidence.program) if drop.is_deleted and drop.place and not drop.place.turns
+            )
+            deleted = {target: drop for drop in drops if drop.old for target in drop.old.objects}
             for start in evidence.program.candidates(holding)[:1]:
                 for drop in dict.fromkeys(_contained(start, deleted) or ()):
                     yield drop, _without(drop.name, parts, snapshot)
@@ -152,7 +162,7 @@ def _by_source(evidence: Evidence, roots: Collection[Root]) -> Iterator[tuple[Dr
 def _may_have_deleted(evidence: Evidence) -> bool:
     if evidence.previous is None or evidence.is_asked:
         return bool(cells_with(evidence.cells, "del"))
-    has_left_memory = any(it.is_deleted and it.likely for it in evidence.snapshot.deleted)
+    has_left_memory = any(variable.is_deleted and variable.likely for variable in evidence.snapshot.deleted)
     return has_left_memory or "del" in identifiers(evidence.cell.source)
 
 
@@ -181,7 +191,9 @@ def _weights_have_owner(at: int, snapshot: Snapshot) -> bool:
 
 
 def _has_model(parts: list[Part], snapshot: Snapshot) -> bool:
-    return any(it.is_model and not it.root.is_pin for it in map(snapshot.holdings.__getitem__, sharers(parts)))
+    return any(
+        holding.is_model and not holding.root.is_pin for holding in map(snapshot.holdings.__getitem__, sharers(parts))
+    )
 
 
 def _without(name: str, parts: list[Part], snapshot: Snapshot) -> list[Part]:
@@ -193,18 +205,18 @@ def _drops(program: Program) -> list[Drop]:
     record = program.record
 
     def drop(name: str, is_deleted: bool, place: Place, old: Value) -> Drop:
-        was_model = any(it.is_model for it in old.objects)
+        was_model = any(target.is_model for target in old.objects)
         return Drop(name, is_deleted, was_model, place, old)
 
     found = [drop(name, True, place, old) for name, place, old in record.deletions]
     for name, stores in record.notebook.history.items():
         for old, new in zip(stores[-9:], stores[-9:][1:], strict=False):
             if new.place and old.objects != new.objects and old.objects[0].op not in ("const", "import", "function"):
-                is_none = all(it.op == "const" and it.detail is None for it in new.objects)
-                found += [drop(name, is_none, new.place, old)] * all(it.old is not old for it in found)
+                is_none = all(target.op == "const" and target.detail is None for target in new.objects)
+                found += [drop(name, is_none, new.place, old)] * all(known.old is not old for known in found)
 
-    def moment(it: Drop) -> tuple[int, int]:
-        return (it.place.top.code.execution_count or 0, it.place.stmt.lineno) if it.place else (0, 0)
+    def moment(drop: Drop) -> tuple[int, int]:
+        return (drop.place.top.code.execution_count or 0, drop.place.stmt.lineno) if drop.place else (0, 0)
 
     return sorted(found, key=moment)[::-1]
 
@@ -214,12 +226,14 @@ def _starts(holding: Holding, program: Program) -> list[Value]:
 
 
 def _behind(value: Value) -> list[Value]:
-    attributes = [it for target in value.objects if target.op == "instance" for it in target.slots.values()]
+    attributes = [
+        attribute for target in value.objects if target.op == "instance" for attribute in target.slots.values()
+    ]
     return upstream(map(freeze, [value, *attributes, *item_stores(value)]), lambda _: True)
 
 
 def _is_made_from(holding: Holding, drop: Drop, program: Program) -> bool:
-    return any((it.origin or it) is drop.old for start in _starts(holding, program) for it in _behind(start))
+    return any((value.origin or value) is drop.old for start in _starts(holding, program) for value in _behind(start))
 
 
 def _contained(value: Value, deleted: dict[Value, Drop], depth: int = 0) -> list[Drop] | None:
@@ -234,7 +248,7 @@ def _contained(value: Value, deleted: dict[Value, Drop], depth: int = 0) -> list
             inner = target.inputs if is_wrapper else [*target.slots.values(), *target.items]
             if depth > 3 or not (is_wrapper or target.op in ("box", "instance")):
                 return None
-            for drops in (_contained(it, deleted, depth + 1) for it in inner):
+            for drops in (_contained(member, deleted, depth + 1) for member in inner):
                 if drops is None:
                     return None
                 found += drops

@@ -77,7 +77,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
 
 
 def _frames(snapshot: Snapshot) -> frozenset[int]:
-    return frozenset(at for at, it in enumerate(snapshot.holdings) if it.root.kind == "traceback")
+    return frozenset(at for at, holding in enumerate(snapshot.holdings) if holding.root.kind == "traceback")
 
 
 def _finding(evidence: Evidence, amounts: dict[str, int], is_aftermath: bool) -> Finding:

@@ -29,12 +29,14 @@ _ERROR_READERS = ("format_exception", "print_exception", "format_exception_only"
 def stored_errors(evidence: Evidence, code: str, pins: frozenset[int]) -> Iterator[Claim]:
     """`pins` are the holdings of the last error, which may be one of these too."""
     snapshot = evidence.snapshot
-    errors = [at for at, it in enumerate(snapshot.holdings) if it.is_error and it.root.kind != "temporary"]
+    errors = [
+        at for at, holding in enumerate(snapshot.holdings) if holding.is_error and holding.root.kind != "temporary"
+    ]
     amounts = snapshot.exclusive_amounts([*errors, *pins]) if errors else {}
     size = sum(amounts.values()) - sum(snapshot.exclusive_amounts(pins).values()) if errors else 0
     if size < evidence.warn_above:
         return
-    holdings = sorted((snapshot.holdings[at] for at in errors), key=lambda it: -it.owned_bytes)
+    holdings = sorted((snapshot.holdings[at] for at in errors), key=lambda holding: -holding.owned_bytes)
     lead, path, device = holdings[0], common_path(holdings), main_device(amounts)
     title = "Store the error's text, with `str()`"
     condition = change(f"`{path}` gets each error's text in place of the error, with no type and no traceback")
@@ -62,7 +64,7 @@ def stored_errors(evidence: Evidence, code: str, pins: frozenset[int]) -> Iterat
         size,
         device,
         path,
-        next((locate(*it) for it in (*stores, *fills)), None),
+        next((locate(*store) for store in (*stores, *fills)), None),
         fixes=(fix,),
         function=function_of(lead),
     )
@@ -87,9 +89,9 @@ def _use_as_error(evidence: Evidence) -> str | None:
 def _needed_error(node: ast.AST) -> ast.expr | None:
     match node:
         case ast.Call(ast.Name("isinstance"), [value, classes]):
-            return value if any(last_name(it).endswith(_ERROR_CLASS) for it in walk(classes)) else None
+            return value if any(last_name(part).endswith(_ERROR_CLASS) for part in walk(classes)) else None
         case ast.Compare(ast.Call(ast.Name("type"), [value]), _, classes):
-            return value if any(last_name(it).endswith(_ERROR_CLASS) for it in walk(classes)) else None
+            return value if any(last_name(part).endswith(_ERROR_CLASS) for part in walk(classes)) else None
         case ast.Call(function, [value, *_]) if last_name(function) in _ERROR_READERS:
             return value
         case ast.Raise(ast.Name() | ast.Subscript() | ast.Attribute() as value):
@@ -118,10 +120,10 @@ def _stores_of_errors(holding: Holding, evidence: Evidence) -> list[tuple[Place,
         if isinstance(node, ast.Name) and node.id == handler.name
     ]
     names = {holding.root.name, *(str(step.key) for step in holding.steps)}
-    own = [it for it in found if any(last_name(node) in names for node in ast.walk(it[0].stmt))]
-    latest = max((it.moment for it, _ in own or found), default=0)
-    cell = next((it.code for it, _ in own or found if it.moment == latest), None)
-    return [it for it in own or found if it[0].code is cell]
+    own = [store for store in found if any(last_name(node) in names for node in ast.walk(store[0].stmt))]
+    latest = max((place.moment for place, _ in own or found), default=0)
+    cell = next((place.code for place, _ in own or found if place.moment == latest), None)
+    return [store for store in own or found if store[0].code is cell]
 
 
 def _kept(statement: ast.stmt) -> Iterator[ast.expr]:

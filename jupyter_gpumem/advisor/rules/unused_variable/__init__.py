@@ -99,39 +99,43 @@ def check(evidence: Evidence) -> Iterator[Claim]:
 def _groups(evidence: Evidence, recent: Sequence[Use], failed_device: str | None) -> list[Group]:
     """The steps empty IPython's caches too. After a failure, what another finding explains is left to that."""
     snapshot, holdings = evidence.snapshot, evidence.snapshot.holdings
-    in_use = {name for it in recent for name in it.needed}
-    reads_cache = any(CACHE_NAME.fullmatch(name) for it in recent for name in it.read - it.made.keys())
+    in_use = {name for use in recent for name in use.needed}
+    reads_cache = any(CACHE_NAME.fullmatch(name) for use in recent for name in use.read - use.made.keys())
     groups: dict[str, Group] = {}
     for part in snapshot.parts:
         if failed_device and (part.device != failed_device or not evidence.explained.isdisjoint(part.holders)):
             continue
         keepers = [holdings[at] for at in snapshot.keepers(part)]
-        if reads_cache and any(it.root.kind == "output" for it in keepers):
+        if reads_cache and any(keeper.root.kind == "output" for keeper in keepers):
             continue
-        keepers = [it for it in keepers if not it.root.is_pin]
-        if not keepers or any(it.root.kind != "global" or it.root.name in in_use for it in keepers):
+        keepers = [keeper for keeper in keepers if not keeper.root.is_pin]
+        if not keepers or any(keeper.root.kind != "global" or keeper.root.name in in_use for keeper in keepers):
             continue
-        if part.bytes < MIB // 4 and len({it.root for it in keepers}) > 1:  # too little to tie two names together
+        if (
+            part.bytes < MIB // 4 and len({keeper.root for keeper in keepers}) > 1
+        ):  # too little to tie two names together
             continue
-        first, *rest = (groups.setdefault(it.root.name, Group([it.root.name], [])) for it in keepers)
-        for other in {id(it): it for it in rest if it is not first}.values():
+        first, *rest = (groups.setdefault(keeper.root.name, Group([keeper.root.name], [])) for keeper in keepers)
+        for other in {id(group): group for group in rest if group is not first}.values():
             first.names += other.names
             first.parts += other.parts
             groups.update(dict.fromkeys(other.names, first))
         first.parts.append(part)
     large = [
         group
-        for group in {id(it): it for it in groups.values()}.values()
+        for group in {id(group): group for group in groups.values()}.values()
         if 4 * group.bytes >= evidence.warn_above or (not failed_device and _is_unsized(group, snapshot))
     ]
     for group in large:
         group.names.sort(key=lambda name: _standing(name, snapshot))
-    return sorted(large, key=lambda it: -it.bytes)
+    return sorted(large, key=lambda group: -group.bytes)
 
 
 def _standing(name: str, snapshot: Snapshot) -> tuple[bool, int]:
     own = [holding for holding in snapshot.holdings if holding.root.name == name]
-    return not any(it.is_model and not it.steps for it in own), -sum(it.owned_bytes for it in own)
+    return not any(holding.is_model and not holding.steps for holding in own), -sum(
+        holding.owned_bytes for holding in own
+    )
 
 
 def _holdings(names: Sequence[str], snapshot: Snapshot) -> list[Holding]:
@@ -148,14 +152,16 @@ def _pins(group: Group, snapshot: Snapshot) -> list[Holding]:
     sharing = {at for part in parts for at in snapshot.keepers(part)}
     objects = {holding.identity for holding in _holdings(group.names, snapshot)}
     return [
-        it for at, it in enumerate(snapshot.holdings) if it.root.is_pin and (at in sharing or it.identity in objects)
+        holding
+        for at, holding in enumerate(snapshot.holdings)
+        if holding.root.is_pin and (at in sharing or holding.identity in objects)
     ]
 
 
 def _what_ipython_keeps(group: Group, snapshot: Snapshot, place: str) -> str:
     """A displayed `df.head()` keeps the columns of `df`, and not those of the frames that were made from it."""
     pinned = (part for part in group.parts if any(snapshot.holdings[at].root.is_pin for at in snapshot.keepers(part)))
-    pinned_bytes = sum(it.bytes for it in pinned)
+    pinned_bytes = sum(part.bytes for part in pinned)
     if pinned_bytes and group.bytes - pinned_bytes >= MIB:
         return f"IPython also keeps {format_size(pinned_bytes)} of it {place}, which `del` alone does not free."
     return f"IPython also keeps it {place}, so `del` alone frees nothing."
@@ -164,7 +170,7 @@ def _what_ipython_keeps(group: Group, snapshot: Snapshot, place: str) -> str:
 def _note(group: Group, why: str, evidence: Evidence, history: Sequence[Use], recent: int) -> Finding:
     snapshot, amounts = evidence.snapshot, total(group.parts)
     sizes = listed(
-        [f"{format_size(size)} {on_device(it)}" for it, size in amounts.items() if 100 * size >= group.bytes]
+        [f"{format_size(size)} {on_device(device)}" for device, size in amounts.items() if 100 * size >= group.bytes]
     )
     is_unknown = _is_unsized(group, snapshot) and 4 * group.bytes < evidence.warn_above
     if is_unknown:
@@ -195,12 +201,12 @@ def _deletion(title: str, groups: list[Group], evidence: Evidence, history: Sequ
     names = [name for group in groups for name in group.names]
     pins = [pin for group in groups for pin in _pins(group, snapshot)]
     run, remark = FREE if pins else None, ""
-    if any(it.has_model for it in pins) and snapshot.sole_models:
+    if any(pin.has_model for pin in pins) and snapshot.sole_models:
         remark = (
             f"A deleted model's memory comes back only with `{FREE} --all`,"
             f" which also drops the only copy of {some_models(snapshot.sole_models)}."
         )
-    elif any(it.has_model for it in pins):
+    elif any(pin.has_model for pin in pins):
         run = f"{FREE} --all"
     shown = [f"`{name}`" for name in names[:_MOST_NAMED]]
     if len(names) > _MOST_NAMED:

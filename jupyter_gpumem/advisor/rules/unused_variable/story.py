@@ -27,9 +27,9 @@ def _origin(names: Sequence[str], evidence: Evidence, history: Sequence[Use]) ->
         start = _made_in(name, history)
         if start:
             made.add(start)
-        since = [it for it in history if it.count > start]
-        filled.update(it.count for it in since if name in it.filled or _trains(it, name, evidence))
-        read.update(it.count for it in since if name in it.read)
+        since = [use for use in history if use.count > start]
+        filled.update(use.count for use in since if name in use.filled or _trains(use, name, evidence))
+        read.update(use.count for use in since if name in use.read)
     filled -= made
     sentences, sources = [], made | filled
     if made:
@@ -47,7 +47,7 @@ def _origin(names: Sequence[str], evidence: Evidence, history: Sequence[Use]) ->
 
 def _made_in(name: str, history: Sequence[Use]) -> int:
     """0 if the source does not show it."""
-    return next((it.count for it in reversed(history) if name in it.made), 0)
+    return next((use.count for use in reversed(history) if name in use.made), 0)
 
 
 def _trains(use: Use, name: str, evidence: Evidence) -> bool:
@@ -89,8 +89,11 @@ def _about_models(names: Sequence[str], evidence: Evidence, history: Sequence[Us
 def _about_copy(name: str, all_listed: Collection[str], evidence: Evidence, history: Sequence[Use]) -> str:
     """Of equal variables, one counts as the original: one that stays if there is any, and else the oldest."""
     equal = {name, *evidence.snapshot.copies.get(name, ())}
-    order = {it: at for at, it in enumerate(dict.fromkeys(it for use in history for it in use.made))}
-    original = min(equal, key=lambda it: (it in all_listed, _made_in(it, history), order.get(it, 0), it))
+    order = {made: at for at, made in enumerate(dict.fromkeys(made for use in history for made in use.made))}
+    original = min(
+        equal,
+        key=lambda variable: (variable in all_listed, _made_in(variable, history), order.get(variable, 0), variable),
+    )
     if original == name:
         return ""
     if original in all_listed:

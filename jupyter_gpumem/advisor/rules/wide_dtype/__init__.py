@@ -72,19 +72,22 @@ _MOST_LINES = 12
 
 def check(evidence: Evidence) -> Iterator[Claim]:
     snapshot = evidence.snapshot
-    read = {it.path: it for it in snapshot.contents}
+    read = {contents.path: contents for contents in snapshot.contents}
     for at, holding in enumerate(snapshot.holdings):
         contents = read.get(holding.path) if holding.root.kind == "global" and at not in evidence.explained else None
         saved = min(contents.saved_bytes, holding.owned_bytes) if contents else 0
         is_worthwhile = saved >= max(evidence.warn_above, holding.owned_bytes // 5)
         if contents and is_worthwhile and (finding := _finding(at, contents, saved, evidence)):
             yield Claim(finding)
-    if any(it.rule == CODE for it in evidence.earlier):
+    if any(earlier.rule == CODE for earlier in evidence.earlier):
         unread = [holding for holding in snapshot.holdings if holding.path not in read]
         # `%gpumem unused` spends its time on copies, and reads no ranges.
-        changed = changed_roots(evidence, {it.root for it in unread}) if evidence.recent_cells is None else set()
+        changed = (
+            changed_roots(evidence, {holding.root for holding in unread}) if evidence.recent_cells is None else set()
+        )
         yield from (
-            Claim(it.finding) for it in recalled(evidence, CODE, (it for it in unread if it.root not in changed))
+            Claim(claim.finding)
+            for claim in recalled(evidence, CODE, (holding for holding in unread if holding.root not in changed))
         )
 
 
@@ -116,7 +119,7 @@ def _of_array(narrowing: Narrowing) -> str:
 
 
 def _by_column(contents: Contents) -> str:
-    columns = sorted(contents.narrowings, key=lambda it: -it.saved_bytes)
+    columns = sorted(contents.narrowings, key=lambda column: -column.saved_bytes)
     lines = ["Every row was read. The saving by column:"]
     for it in columns[:_MOST_LINES]:
         lines.append(f"{column_name(it)}: {it.dtype} to {it.narrower}, {format_size(it.saved_bytes)}")

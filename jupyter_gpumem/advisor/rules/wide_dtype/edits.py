@@ -65,7 +65,7 @@ def runs_once(node: ast.expr, evidence: Evidence) -> bool:
     statement = uses_in(evidence).place_of(node)
     if statement is None or statement.turns or statement.scope.supposed:
         return False
-    if any(hasattr(it.stmt, "orelse") or isinstance(it.stmt, ast.Match) for it in statement.chain()):
+    if any(hasattr(place.stmt, "orelse") or isinstance(place.stmt, ast.Match) for place in statement.chain()):
         return False
     runs = [read for read in evidence.program.record.reads if read.text == statement.top.code.text]
     return 0 < len(evidence.program.record.values.get(node, ())) <= len(runs)
@@ -77,7 +77,7 @@ def _is_plain_assignment(store: Value) -> bool:
     return (
         isinstance(node, (ast.Assign, ast.AnnAssign))
         and node.value is store.detail
-        and not any(isinstance(it, (ast.Tuple, ast.List)) for it in getattr(node, "targets", ()))
+        and not any(isinstance(target, (ast.Tuple, ast.List)) for target in getattr(node, "targets", ()))
     )
 
 
@@ -106,9 +106,13 @@ def _widening(site: Site, evidence: Evidence, depth: int) -> Site | None:
         case ast.Call() if is_call_of(node, "arange", "astype", "double", *_MAKERS, *_READERS):
             return site
         case ast.Call() if depth < _DEEPEST:  # one of the user's functions, with one way out
-            scopes = [it for it in evidence.program.record.scopes.get(last_name(node), []) if it.calls[-1:] == (node,)]
+            scopes = [
+                scope
+                for scope in evidence.program.record.scopes.get(last_name(node), [])
+                if scope.calls[-1:] == (node,)
+            ]
             function = scopes[-1].function if scopes else None
-            returns = [it for it in ast.walk(function.node) if isinstance(it, ast.Return)] if function else []
+            returns = [inner for inner in ast.walk(function.node) if isinstance(inner, ast.Return)] if function else []
             place = evidence.program.record.places.get(returns[0]) if len(returns) == 1 else None
             return _widening(Site(place, returns[0].value), evidence, depth + 1) if place and returns[0].value else None
     return None
@@ -128,7 +132,9 @@ def _types(contents: Contents) -> str:
 
     if (first := contents.narrowings[0]).column is None:
         return spelled(first.narrower)
-    pairs = (f"{json.dumps(it.column, ensure_ascii=False)}: {spelled(it.narrower)}" for it in contents.narrowings)
+    pairs = (
+        f"{json.dumps(column.column, ensure_ascii=False)}: {spelled(column.narrower)}" for column in contents.narrowings
+    )
     return f"{{{', '.join(pairs)}}}"
 
 

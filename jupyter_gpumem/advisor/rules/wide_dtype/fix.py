@@ -30,8 +30,10 @@ def narrowing_fix(evidence: Evidence, at: int, origin: Origin, contents: Content
     title = f"Make it {first.narrower}" if first.column is None else "Give the columns narrower types"
     try:
         ruled_out = _ruled_out(evidence, at, origin, contents)
-        safe = replace(contents, narrowings=tuple(it for it in contents.narrowings if it not in ruled_out))
-        largest = max(ruled_out, key=lambda it: (it.saved_bytes, -it.position), default=None)
+        safe = replace(
+            contents, narrowings=tuple(narrowing for narrowing in contents.narrowings if narrowing not in ruled_out)
+        )
+        largest = max(ruled_out, key=lambda column: (column.saved_bytes, -column.position), default=None)
         if largest and safe.saved_bytes < _LEAST_SHARE * contents.saved_bytes:
             raise CannotRewrite(ruled_out[largest])
         narrow(draft := Draft(evidence), origin, safe)
@@ -45,7 +47,7 @@ def narrowing_fix(evidence: Evidence, at: int, origin: Origin, contents: Content
         remarks.append(
             f"The edit saves {saving}, and leaves out {len(ruled_out)} of the columns: {ruled_out[largest]}."
         )
-    if any("int" in it.narrower for it in safe.narrowings):
+    if any("int" in narrowing.narrower for narrowing in safe.narrowings):
         remarks.append(_LATER)
     return replace(fix, remark=" ".join(filter(None, remarks)))
 
@@ -70,7 +72,7 @@ def _ruled_out(evidence: Evidence, at: int, origin: Origin, contents: Contents) 
     for column, start in obstacles(evidence, values, contents).items():
         risk = _RISKS.get(column.narrower, f"where {column.narrower} may overflow")
         found[column] = f"{start} {_subject(column)}, {risk}"
-    for column in (it for it in contents.narrowings if it.is_crowded):
+    for column in (narrowing for narrowing in contents.narrowings if narrowing.is_crowded):
         found[column] = f"some values of {_subject(column)} lie too close together for float32 to keep them apart"
     return found
 
@@ -98,11 +100,11 @@ def _from_other_cells(evidence: Evidence, holding: Holding, store: Value) -> lis
     """What the name meant before. The cells that used it then are still in the notebook, and may run again."""
     cell = store.place.top.code if store.place else None
     history = evidence.program.record.notebook.history.get(holding.root.name, [])
-    return [it for it in history if it.op == "store" and it.place and it.place.top.code is not cell]
+    return [value for value in history if value.op == "store" and value.place and value.place.top.code is not cell]
 
 
 def _write_to_its_base(evidence: Evidence, store: Value) -> str | None:
     """A narrow copy would not follow a write to the array of which this one is a view."""
     bases = set(aliases(store)) - set(store.objects)
-    writes = (it for it in evidence.program.effects.since([store]) if it.kind == "write")
+    writes = (effect for effect in evidence.program.effects.since([store]) if effect.kind == "write")
     return described(next((write for write in writes if write.targets[0] in bases), None))

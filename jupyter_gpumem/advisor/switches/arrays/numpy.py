@@ -68,9 +68,9 @@ def _scale_instead(draft: Draft, diagonal: ast.Call) -> bool:
     if not isinstance(product, ast.BinOp) or not isinstance(product.op, ast.MatMult):
         return False
     other = product.right if product.left is diagonal else product.left
-    arrays = {node: it for operation in operations_at(evidence, stop) for node, it in operation.operands}
-    sides = [arrays.get(it) for it in (diagonal.args[0], other)]
-    if any(it is None or it.is_frame or it.is_sparse for it in sides):
+    arrays = {node: array for operation in operations_at(evidence, stop) for node, array in operation.operands}
+    sides = [arrays.get(node) for node in (diagonal.args[0], other)]
+    if any(side is None or side.is_frame or side.is_sparse for side in sides):
         return False
     rewrite = draft.at(place_of(evidence, stop.statement))
     vector, matrix = rewrite.operand(diagonal.args[0]), rewrite.operand(other)

@@ -49,9 +49,9 @@ class Request:
     @property
     def inputs(self) -> list[Array]:
         """What the libraries' frames hold, outermost first, and what the statement mentions."""
-        given = [it for call in self.evidence.facts.operands.calls for it in call.arrays.values()]
+        given = [array for call in self.evidence.facts.operands.calls for array in call.arrays.values()]
         mentioned = [self.stop.variables.get(path) for path in sorted(paths_in(self.stop.statement))]
-        return [it for it in (*given, *mentioned) if isinstance(it, Array) and it.shape]
+        return [value for value in (*given, *mentioned) if isinstance(value, Array) and value.shape]
 
     @property
     def copies(self) -> int:
@@ -61,7 +61,9 @@ class Request:
         own = (
             holding for holding in self.evidence.snapshot.holdings if holding.root.function == self.stop.frame.function
         )
-        return 1 + sum(it.arrays == 1 and math.isclose(it.owned_bytes, self.size, rel_tol=0.02) for it in own)
+        return 1 + sum(
+            holding.arrays == 1 and math.isclose(holding.owned_bytes, self.size, rel_tol=0.02) for holding in own
+        )
 
     @property
     def adds_empty_groups(self) -> bool:
@@ -83,7 +85,7 @@ class Request:
     def is_in(self, *functions: str) -> bool:
         """Whether one of those was running. One that is written in C has no frame, and is known by the user's line."""
         failed = failed_operation(self.evidence)
-        callees = [it.callee for it in ([failed] if failed else operations_at(self.evidence, self.stop))]
+        callees = [operation.callee for operation in ([failed] if failed else operations_at(self.evidence, self.stop))]
         return not {*self.evidence.facts.functions, *callees}.isdisjoint(functions)
 
     def call_of(self, *names: str) -> ast.Call | None:
