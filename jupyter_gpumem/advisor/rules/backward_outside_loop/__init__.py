@@ -71,7 +71,7 @@ from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.unfinished_list import unfinished_list
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.holdings import FEWEST_PILED_PASSES
-from jupyter_gpumem.model.report import RAM, Fix, Severity
+from jupyter_gpumem.model.report import RAM, Finding, Fix, Severity
 
 CODE = "backward-outside-loop"
 
@@ -82,38 +82,43 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     if (lost := unfinished_list(evidence)) and lost.items == "trained graphs":
         why = "Each item keeps the graph of its forward pass until the one backward pass after the last."
         title = "Make it a loop that calls `backward()` on each item, or call the model through `checkpoint`"
-        yield Claim(
-            lost.finding(
-                CODE, why, offer(title, doubt("backward on each item is the same only if the loss is their sum"))
-            )
-        )
+        fix = offer(title, doubt("backward on each item is the same only if the loss is their sum"))
+        yield Claim(lost.finding(CODE, why, fix))
     yield from tapes_around_loops(evidence, CODE, FEWEST_PILED_PASSES)
     for case in evidence.graph_cases:
-        lead, facts = case.lead, case.lead.facts
-        if lead.verdict != "needed" or not lead.keeps or lead.turn is None or lead.backward is None or not lead.trace:
-            continue
-        if (facts.passes or 0) < FEWEST_PILED_PASSES or facts.chained or facts.spent:
-            continue
-        if facts.repeated_share < _LEAST_REPEATED_SHARE or any(
-            value.detail == "checkpoint" for value in lead.trace.values
-        ):
-            continue
-        fixes = tuple(_fixes(case, lead.turn, lead.backward, evidence))
-        # A loss that is no sum of a few passes compares them, as one over several crops of an image does.
-        is_no_sum = fixes[-1].keeps_results is False and not fixes[-1].edits
-        is_comparison = facts.passes == FEWEST_PILED_PASSES and is_no_sum
-        severity: Severity = "note" if is_comparison and not evidence.snapshot.failure else "warning"
-        why = "`backward()` comes only after all these passes, so the intermediate results of each must wait for it."
-        if lead.turn.place.turns:
-            why += " Nothing grows from one step to the next: the one with the most passes sets the peak."
-        finding = graph_finding(
-            CODE, severity, case, evidence.snapshot, why, fixes, f", from {facts.passes} forward passes"
-        )
-        yield Claim(finding, case.holders)
+        turn, backward = case.lead.turn, case.lead.backward
+        if turn is not None and backward is not None and _has_waiting_passes(case):
+            yield Claim(_finding(case, turn, backward, evidence), case.holders)
+
+
+def _has_waiting_passes(case: Case) -> bool:
+    """Whether the graph is one of many separate forward passes, none of which is checkpointed."""
+    lead, facts = case.lead, case.lead.facts
+    if lead.verdict != "needed" or not lead.keeps or not lead.trace:
+        return False
+    if (facts.passes or 0) < FEWEST_PILED_PASSES or facts.chained or facts.spent:
+        return False
+    if facts.repeated_share < _LEAST_REPEATED_SHARE:
+        return False
+    return not any(value.detail == "checkpoint" for value in lead.trace.values)
+
+
+def _finding(case: Case, turn: Turn, backward: Backward, evidence: Evidence) -> Finding:
+    passes = case.lead.facts.passes
+    fixes = tuple(_fixes(case, turn, backward, evidence))
+    # A loss of a few passes that is not their sum compares them, as one over several crops of an image does.
+    is_no_sum = fixes[-1].keeps_results is False and not fixes[-1].edits
+    is_comparison = passes == FEWEST_PILED_PASSES and is_no_sum
+    severity: Severity = "note" if is_comparison and not evidence.snapshot.failure else "warning"
+    why = "`backward()` comes only after all these passes, so the intermediate results of each must wait for it."
+    if turn.place.turns:
+        why += " Nothing grows from one step to the next: the one with the most passes sets the peak."
+    return graph_finding(CODE, severity, case, evidence.snapshot, why, fixes, f", from {passes} forward passes")
 
 
 def _fixes(case: Case, turn: Turn, backward: Backward, evidence: Evidence) -> Iterator[Fix]:
-    lead, fixes, no_sum = case.lead, [], None
+    lead, fixes = case.lead, []
+    not_in_loop = None  # the reason why `backward()` cannot move into the loop
     try:
         if len(lead.keeps) > 1:
             raise CannotRewrite("more than one statement adds to the loss")
@@ -121,28 +126,27 @@ def _fixes(case: Case, turn: Turn, backward: Backward, evidence: Evidence) -> It
         move_backward_into_loop(draft, lead.keeps[0], backward, lead.facts)
         fixes.append(draft.fix("Call `backward()` on each term, inside the loop", holders=case.holders))
     except CannotRewrite as refusal:
-        no_sum = refusal
+        not_in_loop = refusal
     title = "Checkpoint each forward pass, so that it is computed again during backward"
     try:
         draft = Draft(evidence)
         checkpoint_each_item(draft, lead, turn, backward.place, on_device=main_device(case.amounts) != RAM)
         fixes.append(draft.fix(title, holders=case.holders))
     except CannotRewrite as refusal:
-        if no_sum and lead.facts.input_share <= MOST_INPUTS:
+        if not_in_loop and lead.facts.input_share <= MOST_INPUTS:
             how = "`checkpoint(model, item, use_reentrant=False)`, from `torch.utils.checkpoint`"
-            wrong = (
-                [change("the gradients are wrong wherever the two runs differ")]
-                if isinstance(refusal, WouldChangeResults)
-                else []
-            )
-            fixes.append(offer(f"{title}: {how}", *wrong, refusal=refusal))
+            conditions = []
+            if isinstance(refusal, WouldChangeResults):
+                conditions.append(change("the gradients are wrong wherever the two runs differ"))
+            fixes.append(offer(f"{title}: {how}", *conditions, refusal=refusal))
+    # First those that keep the results, then those that may, then those that do not.
     yield from sorted(fixes, key=lambda fix: (not fix.keeps_results, fix.keeps_results is False))
-    if no_sum:
+    if not_in_loop:
         condition = change("unless the loss is a plain sum of the items' losses, this trains a different model")
-        if isinstance(no_sum, WouldChangeResults):
+        if isinstance(not_in_loop, WouldChangeResults):
             condition = change("unless the code around the loop changes too, the gradients differ")
         title = f"{'Or give' if fixes else 'Give'} each item its own loss and `backward()`, inside the loop"
-        yield offer(title, condition, refusal=no_sum)
+        yield offer(title, condition, refusal=not_in_loop)
 
 
 RULE = Rule(CODE, check, Cause("step", piles_up=True))

@@ -27,44 +27,53 @@ from jupyter_gpumem.model.sizes import format_size, on_device
 
 def tapes_around_loops(evidence: Evidence, code: str, fewest_passes: int) -> Iterator[Claim]:
     snapshot = evidence.snapshot
-    for at, holding in enumerate(snapshot.holdings):
+    for index, holding in enumerate(snapshot.holdings):
         if not holding.has_tape or holding.owned_graph_bytes < evidence.warn_above:
             continue
-        for opened, keep, turn in _loops_on_tape(evidence.program, holding, evidence):
+        for opened, keep, turn in _loops_on_tape(holding, evidence):
             if _are_chained(keep, turn) or _is_short(turn.loop, fewest_passes):
                 continue
-            device, verb = main_device(holding.owned), "held" if snapshot.running else "holds"
+            device = main_device(holding.owned)
+            verb = "held" if snapshot.running else "holds"
             size = f"{format_size(holding.owned_graph_bytes)} of intermediate results {on_device(device)}"
             finding = Finding(
                 code,
                 "warning",
                 f"The GradientTape {named(holding)} {verb} about {size}",
-                "It is open for the whole loop, so it keeps every step's intermediate results until `gradient()`.",
-                holding.owned_graph_bytes,
-                device,
-                holding.path,
-                locate(opened),
-                fixes=tuple(_fixes(evidence, opened, keep, turn, at)),
+                why="It is open for the whole loop, so it keeps every step's intermediate results until `gradient()`.",
+                bytes=holding.owned_graph_bytes,
+                device=device,
+                holder=holding.path,
+                location=locate(opened),
+                fixes=tuple(_fixes(evidence, opened, keep, turn, index)),
                 function=function_of(holding),
             )
-            yield Claim(finding, frozenset([at]))
+            yield Claim(finding, frozenset([index]))
             break
 
 
-def _loops_on_tape(program: Program, holding: Holding, evidence: Evidence) -> Iterator[tuple[Place, Keep, Turn]]:
+def _loops_on_tape(holding: Holding, evidence: Evidence) -> Iterator[tuple[Place, Keep, Turn]]:
     """Where the tape is opened, and each store by which a loop inside piles up what its gradient is taken of."""
-    tapes = {tape for value in program.candidates(holding, evidence.snapshot.stack)[:1] for tape in value.objects}
     name = str(holding.steps[-1].key) if holding.steps else holding.root.name
+    for target in _gradient_targets(holding, evidence):
+        for keep in nearest_keeps(target, upstream([target]), lambda value: not value.cut):
+            if not keep.turn or not keep.stores[0].graph:
+                continue
+            opened = next((place for place in keep.turn.place.chain() if _opens(place.stmt, name)), None)
+            if opened:
+                yield opened, keep, keep.turn
+
+
+def _gradient_targets(holding: Holding, evidence: Evidence) -> Iterator[Value]:
+    """The `loss` of each `tape.gradient(loss, weights)` on this tape, latest first."""
+    program = evidence.program
+    tapes = {tape for value in program.candidates(holding, evidence.snapshot.stack)[:1] for tape in value.objects}
     for call in reversed(program.record.calls):
         if call.name != ".gradient" or not call.receiver or tapes.isdisjoint(call.receiver.objects):
             continue
-        for root in (
-            root for backward in program.record.backwards if backward.node is call.node for root in backward.roots
-        ):
-            for keep in nearest_keeps(root, upstream([root]), lambda value: not value.cut):
-                outer = keep.turn.place.chain() if keep.turn and keep.stores[0].graph else ()
-                if keep.turn and (opened := next((place for place in outer if _opens(place.stmt, name)), None)):
-                    yield opened, keep, keep.turn
+        for backward in program.record.backwards:
+            if backward.node is call.node:
+                yield from backward.roots
 
 
 def _opens(statement: ast.stmt, tape: str) -> bool:
@@ -72,22 +81,25 @@ def _opens(statement: ast.stmt, tape: str) -> bool:
     return any(last_name(item.optional_vars or item.context_expr) == tape for item in items)
 
 
-def _number(value: Value, turn: Turn) -> int | None:
-    return next((own.number for own in value.place.turns if own.loop is turn.loop), None) if value.place else None
+def _turn_number(value: Value, turn: Turn) -> int | None:
+    """In which of the analysis's two turns of that loop the value was made. None if it was made outside the loop."""
+    if not value.place:
+        return None
+    return next((own.number for own in value.place.turns if own.loop is turn.loop), None)
 
 
 def _forwards(values: Iterable[Value], turn: Turn) -> list[Value]:
-    return [value for value in upstream(values) if value.op == "forward" and _number(value, turn) is not None]
+    return [value for value in upstream(values) if value.op == "forward" and _turn_number(value, turn) is not None]
 
 
 def _are_chained(keep: Keep, turn: Turn) -> bool:
     """Steps that hand state to each other, as a decoder's do, are one forward pass."""
     own = {store.origin or store for store in keep.stores}
-    later = [value for value in upstream(keep.stores) if _number(value, turn) == 1]
+    later = [value for value in upstream(keep.stores) if _turn_number(value, turn) == 1]
     if forwards := [value for value in later if value.op == "forward"]:
-        return any(value.graph and _number(value, turn) == 0 for value in upstream(forwards))
+        return any(value.graph and _turn_number(value, turn) == 0 for value in upstream(forwards))
     earlier = upstream(later, lambda value: not value.cut and (value.origin or value) not in own)
-    return any(value.graph and _number(value, turn) == 0 for value in earlier) or not _adds_up(keep.node)
+    return any(value.graph and _turn_number(value, turn) == 0 for value in earlier) or not _adds_up(keep.node)
 
 
 def _adds_up(node: ast.AST) -> bool:
@@ -105,32 +117,48 @@ def _is_short(loop: ast.AST, fewest_passes: int) -> bool:
     return False
 
 
-def _fixes(evidence: Evidence, opened: Place, keep: Keep, turn: Turn, at: int) -> Iterator[Fix]:
-    program, snapshot = evidence.program, evidence.snapshot
+def _fixes(evidence: Evidence, opened: Place, keep: Keep, turn: Turn, holder: int) -> Iterator[Fix]:
     with suppress(CannotRewrite):
         draft = Draft(evidence)
         move_tape_into_loop(draft, opened)
         conditions = nothing_else_sees_gradients(evidence, [opened.stmt])
-        yield draft.fix("Open a tape for each step, and add up the gradients", *conditions, holders=[at])
+        yield draft.fix("Open a tape for each step, and add up the gradients", *conditions, holders=[holder])
         return
+    yield _recomputation(evidence, opened, keep, turn, holder)
+    reason = "unless the loss is a plain sum of the steps' losses, this trains a different model"
+    yield offer("Or give each step its own tape and loss, inside the loop", change(reason))
+
+
+def _recomputation(evidence: Evidence, opened: Place, keep: Keep, turn: Turn, holder: int) -> Fix:
+    program, snapshot = evidence.program, evidence.snapshot
     title = "Wrap each forward pass in `tf.recompute_grad`, so that it is computed again for the gradient"
     try:
-        draft, calls = Draft(evidence), {}
-        for forward in _forwards(keep.stores, turn):
-            if not _forwards(forward.inputs, turn) and isinstance(forward.node, ast.Call) and forward.place:
-                calls[forward.node] = forward.place
+        draft, calls = Draft(evidence), _first_model_calls(keep, turn)
         if not calls or not all(program.is_imported(place, "tf", "tensorflow") for place in calls.values()):
             raise CannotRewrite("the loop calls no model, or `tf` is not TensorFlow")
         for call, place in calls.items():
             draft.at(place).surround(call.func, "tf.recompute_grad(", ")")
-        inner = (effect.node for effect in program.effects.of(calls) if effect.kind == "forward")
-        is_told_to_train = any(is_switched_on(node, "training") for node in inner)
-        trains = is_told_to_train or any(len(call.args) > 1 or call.keywords for call in calls)
-        if trains and (snapshot.truncated or any(holding.stateful for holding in snapshot.holdings)):
+        may_have_state = snapshot.truncated or any(holding.stateful for holding in snapshot.holdings)
+        if _may_train(calls, program) and may_have_state:
             draft.conditions.append(change("in training, dropout is drawn anew and batch norm updates twice"))
         repeats = (runs_twice_alike(evidence, call, turn, opened, is_stateful=False) for call in calls)
-        yield draft.fix(title, *repeats, holders=[at])
+        return draft.fix(title, *repeats, holders=[holder])
     except CannotRewrite as refusal:
-        yield offer(title, refusal=refusal)
-    reason = "unless the loss is a plain sum of the steps' losses, this trains a different model"
-    yield offer("Or give each step its own tape and loss, inside the loop", change(reason))
+        return offer(title, refusal=refusal)
+
+
+def _first_model_calls(keep: Keep, turn: Turn) -> dict[ast.Call, Place]:
+    """The loop's forward passes whose inputs come from no other forward pass of that loop."""
+    return {
+        forward.node: forward.place
+        for forward in _forwards(keep.stores, turn)
+        if not _forwards(forward.inputs, turn) and isinstance(forward.node, ast.Call) and forward.place
+    }
+
+
+def _may_train(calls: dict[ast.Call, Place], program: Program) -> bool:
+    """Whether a layer is given `training=True`, or the model is given an argument that may be that."""
+    forwards = (effect.node for effect in program.effects.of(calls) if effect.kind == "forward")
+    if any(is_switched_on(node, "training") for node in forwards):
+        return True
+    return any(len(call.args) > 1 or call.keywords for call in calls)

@@ -99,60 +99,89 @@ _FEWEST_HIDDEN_ARRAYS = 8  # in an object that is no collection
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
-    if (lost := unfinished_list(evidence)) and lost.items == "data":
-        if lost.call:
-            fixes = for_library(evidence, lost.call, lost.device)
-        else:
-            fixes = [*for_mapped_function(evidence), *in_general(lost.device)]
-        yield Claim(lost.finding(CODE, "Every step's result is kept whole.", *fixes))
-    found = [
-        suspect
-        for suspect in (*suspects(evidence), *_dicts_of_models(evidence))
-        if 2 * _unexplained_bytes(suspect, evidence) > suspect.bytes
-    ]
-    found = [suspect for suspect in found if suspect.holding.root.kind != "temporary" or _is_pile(suspect)]
-    step = {
-        at
-        for at, holding in enumerate(evidence.snapshot.holdings)
+    yield from _list_under_construction(evidence)
+    candidates = _candidates(evidence)
+    failed_step = {
+        index
+        for index, holding in enumerate(evidence.snapshot.holdings)
         if holding.root.kind == "traceback" and not holding.pile
     }
     taken: set[int] = set()
-    for claim in recalled(evidence, CODE, (suspect.holding for suspect in found if not suspect.is_news)):
+    for claim in recalled(evidence, CODE, (suspect.holding for suspect in candidates if not suspect.is_news)):
         taken |= claim.holders
         yield claim
-    groups: dict[object, tuple[Cause, list[Suspect]]] = {}
-    for suspect in sorted(found, key=_rank):
-        if suspect.is_news and _may_grow(suspect.holding, evidence) and (cause := cause_of(suspect.holding, evidence)):
-            # A line of the user's may fill several variables. Those of a library only have the call in common.
-            key = (cause.location or suspect.index, None if cause.is_plain else suspect.holding.root)
-            groups.setdefault(key, (cause, []))[1].append(suspect)
-    for cause, group in sorted(groups.values(), key=lambda entry: entry[0].location is None):
-        group = [
-            replace(suspect, parts=tuple(p for p in suspect.parts if p.holders.isdisjoint(taken))) for suspect in group
-        ]
+    groups = _group_by_cause(candidates, evidence)
+    for cause, members in groups:
+        group = [_without_holders(suspect, taken) for suspect in members]
         amounts = amounts_of(group)
         if sum(amounts.values()) >= evidence.warn_above:
-            holders = sharers(part for suspect in group for part in suspect.parts) - step
+            holders = sharers(part for suspect in group for part in suspect.parts) - failed_step
             taken |= holders
             yield Claim(_finding(cause, [suspect.holding for suspect in group], amounts, evidence), holders)
-    if not groups and (unnamed := cycle_in_flight(evidence)):
+    if not groups:
+        yield from _unnamed_cycle(evidence)
+
+
+def _list_under_construction(evidence: Evidence) -> Iterator[Claim]:
+    lost = unfinished_list(evidence)
+    if not lost or lost.items != "data":
+        return
+    if lost.call:
+        fixes = for_library(evidence, lost.call, lost.device)
+    else:
+        fixes = [*for_mapped_function(evidence), *in_general(lost.device)]
+    yield Claim(lost.finding(CODE, "Every step's result is kept whole.", *fixes))
+
+
+def _unnamed_cycle(evidence: Evidence) -> Iterator[Claim]:
+    if unnamed := cycle_in_flight(evidence):
         cause, size = unnamed
         message = f"`itertools.cycle` keeps every item, and the cell has grown by {format_size(size)} that has no name"
-        yield Claim(Finding(CODE, "note", message, cause.why, size, RAM, None, cause.location, fixes=cause.fixes))
+        yield Claim(Finding(CODE, "note", message, cause.why, bytes=size, location=cause.location, fixes=cause.fixes))
+
+
+def _candidates(evidence: Evidence) -> list[Suspect]:
+    """The suspects of whose bytes the earlier rules have left more than half unexplained."""
+    unexplained = [
+        suspect
+        for suspect in (*suspects(evidence), *_dicts_of_models(evidence))
+        if _unexplained_bytes(suspect, evidence) > suspect.bytes / 2
+    ]
+    return [suspect for suspect in unexplained if suspect.holding.root.kind != "temporary" or _is_pile(suspect)]
+
+
+def _group_by_cause(candidates: list[Suspect], evidence: Evidence) -> list[tuple[Cause, list[Suspect]]]:
+    """Those that have changed and are shown to grow. A cause with a known line comes first."""
+    groups: dict[object, tuple[Cause, list[Suspect]]] = {}
+    for suspect in sorted(candidates, key=_rank):
+        if not suspect.is_news or not _may_grow(suspect.holding, evidence):
+            continue
+        if cause := cause_of(suspect.holding, evidence):
+            # A line of the user's may fill several variables. Those of a library only have the call in common.
+            key = (cause.location or suspect.index, None if cause.is_plain else suspect.holding.root)
+            _, members = groups.setdefault(key, (cause, []))
+            members.append(suspect)
+    return sorted(groups.values(), key=lambda group: group[0].location is None)
+
+
+def _without_holders(suspect: Suspect, holders: set[int]) -> Suspect:
+    return replace(suspect, parts=tuple(part for part in suspect.parts if part.holders.isdisjoint(holders)))
 
 
 def _dicts_of_models(evidence: Evidence) -> Iterator[Suspect]:
     """A scan names each model in a small dict, so the dict has to be put together again."""
     snapshot = evidence.snapshot
     groups: defaultdict[tuple[Root, tuple[Step, ...]], list[int]] = defaultdict(list)
-    for at, holding in enumerate(snapshot.holdings):
+    for index, holding in enumerate(snapshot.holdings):
         if holding.is_model and holding.steps and not holding.steps[-1].is_attribute and not holding.root.is_pin:
-            groups[holding.root, holding.steps[:-1]].append(at)
-    for (root, steps), members in (group for group in groups.items() if len(group[1]) >= _FEWEST_MODELS):
-        whole = replace(snapshot.holdings[members[0]], steps=steps, kind="dict", length=len(members), is_model=False)
+            groups[holding.root, holding.steps[:-1]].append(index)
+    for (root, steps), members in groups.items():
+        if len(members) < _FEWEST_MODELS:
+            continue
+        as_dict = replace(snapshot.holdings[members[0]], steps=steps, kind="dict", length=len(members), is_model=False)
         parts = tuple(part for part in snapshot.parts if part.holders <= set(members) and not part.is_graph)
         if sum(part.bytes for part in parts) >= evidence.warn_above:
-            yield Suspect(members[0], whole, parts, bool(changed_roots(evidence, [root])))
+            yield Suspect(members[0], as_dict, parts, is_news=bool(changed_roots(evidence, [root])))
 
 
 def _unexplained_bytes(suspect: Suspect, evidence: Evidence) -> int:
@@ -187,41 +216,55 @@ def _may_grow(holding: Holding, evidence: Evidence) -> bool:
 
 
 def _finding(cause: Cause, holdings: list[Holding], amounts: dict[str, int], evidence: Evidence) -> Finding:
-    lead, path, size, device = holdings[0], common_path(holdings), sum(amounts.values()), main_device(amounts)
+    lead, path = holdings[0], common_path(holdings)
+    size, device = sum(amounts.values()), main_device(amounts)
     if lead.pile and device == RAM and evidence.failed_device:  # Lightning has moved it while the error unwound
         device = evidence.failed_device
     if lead.root.kind == "temporary":
         path = ast.unparse(cause.target) if cause.target else ""
     subject = named(lead, path) if path else "A list"
-    verb = "held at least" if evidence.snapshot.running else "holds" if device in amounts else "held"
+    is_still_there = device in amounts
+    verb = "holds" if is_still_there else "held"
+    if evidence.snapshot.running:
+        verb = "held at least"
     if cause.rhythm:
         verb = f"grows with {cause.rhythm}, and {verb}"
+    fixes = cause.fixes
+    if cause.is_plain:
+        fixes += tuple(remedies(evidence, lead, cause.store, device, size))
     return Finding(
         CODE,
         _severity(cause, lead, size, device, evidence),
         f"{subject} {verb} {format_size(size)} {on_device(device)}",
-        cause.why,
-        size,
-        device,
-        path or None,
-        cause.location,
-        fixes=(*cause.fixes, *remedies(evidence, lead, cause.store, device, size)) if cause.is_plain else cause.fixes,
-        standing=not (lead.root.is_pin or lead.root.in_library) and device in amounts,
+        why=cause.why,
+        bytes=size,
+        device=device,
+        holder=path or None,
+        location=cause.location,
+        fixes=fixes,
+        standing=is_still_there and not (lead.root.is_pin or lead.root.in_library),
         function=function_of(lead),
     )
 
 
 def _severity(cause: Cause, holding: Holding, size: int, device: str, evidence: Evidence) -> Severity:
+    if cause.is_unintended or (cause.rhythm and _ran_out_by_growth(holding, size, device, evidence)):
+        return "warning"
+    return "note"
+
+
+def _ran_out_by_growth(holding: Holding, size: int, device: str, evidence: Evidence) -> bool:
+    """Whether the container ran the cell out of memory, by its growth in this cell or over many runs."""
     usage, previous = evidence.memory.get(device), evidence.previous
-    is_late = previous is None and evidence.snapshot.failure is not None
-    if usage and cause.rhythm and (evidence.cell.status == "oom" or is_late):
-        earlier = previous.holdings if previous else ()
-        before = sum(old.owned_bytes for old in earlier if old.path == holding.path and not old.pile)
-        needed = (usage.after if is_late else usage.rise) or 0
-        # It did so either by its growth in this cell, or over many runs.
-        if 3 * (size - before) >= needed or (before and 2 * size >= (usage.peak or 0)):
-            return "warning"
-    return "warning" if cause.is_unintended else "note"
+    is_late = previous is None and evidence.snapshot.failure is not None  # there is no scan from before the failure
+    if not usage or not (evidence.cell.status == "oom" or is_late):
+        return False
+    earlier = previous.holdings if previous else ()
+    bytes_before = sum(old.owned_bytes for old in earlier if old.path == holding.path and not old.pile)
+    needed_bytes = (usage.after if is_late else usage.rise) or 0
+    grew_in_this_cell = size - bytes_before >= needed_bytes / 3
+    grew_over_many_runs = bool(bytes_before) and size >= (usage.peak or 0) / 2
+    return grew_in_this_cell or grew_over_many_runs
 
 
 RULE = Rule(CODE, check, LEAK, order=70)

@@ -13,7 +13,7 @@ from jupyter_gpumem.advisor.fixes.libraries.torchmetrics import metric_of
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.fills import repeated_stores
 from jupyter_gpumem.advisor.flow.program import is_running, locate, location_of
-from jupyter_gpumem.advisor.flow.values import Call, Value, freeze, upstream
+from jupyter_gpumem.advisor.flow.values import Call, Function, Place, Value, freeze, upstream
 from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
 from jupyter_gpumem.advisor.proof.data.caches import gives_the_same_again
 from jupyter_gpumem.advisor.rules.growing_container.remedies import for_library, for_metric
@@ -37,7 +37,9 @@ _GIVE_NUMBERS = ("float", "int", "item", "tolist")
 _PASSES_ON = ("store", "either", "contents", "box")
 _USUAL_CACHE_SIZE = 128  # lru_cache's default
 _SMALL_CACHE_SIZE = 32
-_EACH_STEP, _EACH_RUN = "every step", "every run of the cell"
+_EACH_STEP, _EACH_RUN, _EACH_CALL = "every step", "every run of the cell", "every new call"
+_BOUND_THE_CACHE = "Bound the cache, or remove it if calls seldom repeat"
+_COMPUTED_AGAIN = "a result that has left the cache is computed again, which gives the same unless it is random"
 
 
 @dataclass(frozen=True)
@@ -65,13 +67,12 @@ def cause_of(holding: Holding, evidence: Evidence) -> Cause | None:
         return None if _is_of_list(call) else _cycle(call, evidence, is_unintended=holding.kind == "cycle")
     if holding.capacity and holding.kind == "deque":
         return None
-    if any(_is_popped(container, evidence) for start in starts[:1] for container in start.objects):
+    if starts and any(_is_popped(container, evidence) for container in starts[0].objects):
         return None
     if stores := repeated_fill(evidence, holding):
         return _filled(holding, stores, evidence)
-    if stores := next((its for its in map(_joined_onto_itself, starts[:4]) if its), []):
-        why = "Each step joins new data onto all that came before. For a moment that takes twice the memory."
-        return Cause(_location(stores[0]), why, _rhythm(stores))
+    if join := _join(starts):
+        return join
     if (holding.pile and holding.steps) or _was_shorter(holding, evidence.previous):
         return _in_library(holding, evidence)
     return None
@@ -95,7 +96,7 @@ def _in_library(holding: Holding, evidence: Evidence) -> Cause:
 
 
 def _metric(holding: Holding, evidence: Evidence) -> Cause | None:
-    """One of torchmetrics'. Unless memory ran out, only one that is computed in a loop and never reset."""
+    """For a metric of torchmetrics. Unless memory ran out, it must be computed in a loop and never be reset."""
     metric = metric_of(evidence, holding)
     if metric is None:
         return None
@@ -114,30 +115,42 @@ def _filled(holding: Holding, stores: list[Value], evidence: Evidence) -> Cause 
         return None
     if evidence.snapshot.running and main_device(holding.owned) != RAM and moves_of(stores):
         return None  # if it does not fit, that is for `dataset-on-device` to say
-    # A store into an array's rows, or a call such as `fit`, makes nothing longer.
-    is_added = (
-        isinstance(node, ast.Call) and last_name(node) not in vocabulary.STEPS and not last_name(node).endswith("_")
-    )
-    if holding.length is None and holding.kind != "function" and not (is_added and holding.arrays != 1):
+    if not _is_made_longer(holding, node):
         return None
     if isinstance(node, COMPREHENSIONS) or is_call_of(node, "map"):
-        # One expression that loads or makes data is plainly intended, and is worth a word only when memory is short.
-        if not _is_short_of_memory(evidence) and not any(
-            value.op == "forward" for value in upstream(stores, lambda _: True)
-        ):
-            return None
-        if evidence.failed_device not in (None, RAM) and not holding.pile and not holding.weight_bytes:
-            return None  # it is a batch, or its items are few or unlike
-        made_by = {last_name(stored.node) for stored in stores[0].objects if isinstance(stored.node, ast.Call)}
-        if holding.root.kind == "temporary" and not made_by.isdisjoint(_GIVE_NUMBERS):
-            return None
-        target = place.stmt.targets[0] if isinstance(place.stmt, ast.Assign) else None
-        return Cause(_location(stores[0]), "Every step's result is kept whole.", target=target, store=stores[0])
+        return _built_in_one_expression(holding, stores, place, evidence)
     if _rhythm(stores) == _EACH_RUN:
         fix = offer("Make the container anew at the top of that cell", change("the items of earlier runs are dropped"))
         why = "The container is made only once, so the items of earlier runs are still in it."
-        return Cause(_location(stores[0]), why, _EACH_RUN, (fix,))
+        return Cause(_location(stores[0]), why, _EACH_RUN, fixes=(fix,))
     return Cause(_location(stores[0]), "Every step adds an item, and none is dropped.", store=stores[0])
+
+
+def _is_made_longer(holding: Holding, store: ast.AST | None) -> bool:
+    """A store into an array's rows, or a call such as `fit`, makes nothing longer."""
+    if holding.length is not None or holding.kind == "function":
+        return True
+    if not isinstance(store, ast.Call) or holding.arrays == 1:
+        return False
+    method = last_name(store)
+    return method not in vocabulary.STEPS and not method.endswith("_")
+
+
+def _built_in_one_expression(holding: Holding, stores: list[Value], place: Place, evidence: Evidence) -> Cause | None:
+    # One expression that loads or makes data is plainly intended, and is worth a word only when memory is short.
+    if not _is_short_of_memory(evidence) and not _come_from_a_model(stores):
+        return None
+    if evidence.failed_device not in (None, RAM) and not holding.pile and not holding.weight_bytes:
+        return None  # it is a batch, or its items are few or unlike
+    made_by = {last_name(stored.node) for stored in stores[0].objects if isinstance(stored.node, ast.Call)}
+    if holding.root.kind == "temporary" and not made_by.isdisjoint(_GIVE_NUMBERS):
+        return None
+    target = place.stmt.targets[0] if isinstance(place.stmt, ast.Assign) else None
+    return Cause(_location(stores[0]), "Every step's result is kept whole.", target=target, store=stores[0])
+
+
+def _come_from_a_model(stores: list[Value]) -> bool:
+    return any(value.op == "forward" for value in upstream(stores, lambda _: True))
 
 
 def _rhythm(stores: list[Value]) -> str:
@@ -150,8 +163,8 @@ def _location(store: Value) -> Location | None:
 
 
 def _is_short_of_memory(evidence: Evidence) -> bool:
-    is_filling = any(usage.limit and 2 * (usage.metered or 0) > usage.limit for usage in evidence.memory.values())
-    return evidence.cell.status == "oom" or (evidence.snapshot.running and is_filling)
+    is_half_full = any(usage.limit and (usage.metered or 0) > usage.limit / 2 for usage in evidence.memory.values())
+    return evidence.cell.status == "oom" or (evidence.snapshot.running and is_half_full)
 
 
 def _was_shorter(holding: Holding, previous: Snapshot | None) -> bool:
@@ -168,6 +181,14 @@ def may_join(evidence: Evidence) -> bool:
     """Whether it is worth reading the program for an array that grows. A list's `append` joins nothing."""
     appending = cells_with(cells_with(evidence.cells, "append"), "np", "numpy")
     return bool(appending or cells_with(evidence.cells, *_JOINS))
+
+
+def _join(starts: list[Value]) -> Cause | None:
+    for start in starts[:4]:
+        if stores := _joined_onto_itself(start):
+            why = "Each step joins new data onto all that came before. For a moment that takes twice the memory."
+            return Cause(_location(stores[0]), why, _rhythm(stores))
+    return None
 
 
 def _joined_onto_itself(start: Value) -> list[Value]:
@@ -192,34 +213,42 @@ def _joined_onto_itself(start: Value) -> list[Value]:
 
 
 def _cache(holding: Holding, evidence: Evidence) -> Cause | None:
-    why = "The cache keeps the result of every call that it has seen."
-    title = "Bound the cache, or remove it if calls seldom repeat"
-    reason = "a result that has left the cache is computed again, which gives the same unless it is random"
     if holding.capacity is not None and holding.capacity <= _USUAL_CACHE_SIZE:
         return None
+    why = "The cache keeps the result of every call that it has seen."
     name = holding.steps[-1].key if holding.steps else holding.root.name
     for function in reversed(evidence.program.record.functions):
-        decorators = getattr(function.node, "decorator_list", []) if function.name == name else []
-        if decorator := next(
-            (decorator for decorator in decorators if last_name(decorator) in ("cache", "lru_cache")), None
-        ):
-            fix = offer(f"{title}: `functools.lru_cache(maxsize={_SMALL_CACHE_SIZE})`", doubt(reason))
-            with suppress(CannotRewrite):
-                if function.name in called_names(function.node):
-                    raise CannotRewrite("a function that calls itself may take for ever with a small cache")
-                draft = Draft(evidence)
-                draft.need(function.place, "functools")
-                rewrite = draft.at(function.place)
-                typed = argument(decorator, 1, "typed") if isinstance(decorator, ast.Call) else None
-                options = f", typed={rewrite.text(typed)}" if typed else ""
-                bounded = f"functools.lru_cache(maxsize={_SMALL_CACHE_SIZE}{options})"
-                rewrite.replace(rewrite.start(decorator), rewrite.end(decorator), bounded)
-                fix = draft.fix(title, gives_the_same_again(evidence, function))
-            return Cause(location_of(function.place.code, decorator.lineno), why, "every new call", (fix,), False)
+        if function.name == name and (decorator := _cache_decorator(function)):
+            fix = _bounded_cache(function, decorator, evidence)
+            location = location_of(function.place.code, decorator.lineno)
+            return Cause(location, why, _EACH_CALL, fixes=(fix,), is_plain=False)
     for call in reversed(evidence.program.record.calls):
         if call.name in ("functools.lru_cache", "functools.cache"):
-            return Cause(locate(call.place, call.node), why, "every new call", (offer(title, doubt(reason)),), False)
+            fix = offer(_BOUND_THE_CACHE, doubt(_COMPUTED_AGAIN))
+            return Cause(locate(call.place, call.node), why, _EACH_CALL, fixes=(fix,), is_plain=False)
     return None
+
+
+def _cache_decorator(function: Function) -> ast.expr | None:
+    decorators = getattr(function.node, "decorator_list", [])
+    return next((decorator for decorator in decorators if last_name(decorator) in ("cache", "lru_cache")), None)
+
+
+def _bounded_cache(function: Function, decorator: ast.expr, evidence: Evidence) -> Fix:
+    in_words = offer(f"{_BOUND_THE_CACHE}: `functools.lru_cache(maxsize={_SMALL_CACHE_SIZE})`", doubt(_COMPUTED_AGAIN))
+    if function.name in called_names(function.node):
+        return in_words  # a function that calls itself may take for ever with a small cache
+    try:
+        draft = Draft(evidence)
+        draft.need(function.place, "functools")
+        rewrite = draft.at(function.place)
+        typed = argument(decorator, 1, "typed") if isinstance(decorator, ast.Call) else None
+        options = f", typed={rewrite.text(typed)}" if typed else ""
+        bounded = f"functools.lru_cache(maxsize={_SMALL_CACHE_SIZE}{options})"
+        rewrite.replace(rewrite.start(decorator), rewrite.end(decorator), bounded)
+        return draft.fix(_BOUND_THE_CACHE, gives_the_same_again(evidence, function))
+    except CannotRewrite:
+        return in_words
 
 
 def _cycles(evidence: Evidence) -> list[Call]:
@@ -252,7 +281,7 @@ def cycle_in_flight(evidence: Evidence) -> tuple[Cause, int] | None:
 
 
 def _is_of_list(call: Call) -> bool:
-    """Its items are all in memory anyway."""
+    """Whether `cycle` is given a list or the like, whose items are all in memory anyway."""
     sources = [source for argument in call.arguments[:1] for source in argument.objects]
     names = [last_name(source.node) for source in sources if isinstance(source.node, ast.Call)]
     is_written_out = any(
@@ -269,7 +298,7 @@ def _is_of_loader(call: Call) -> bool:
     return bool(makers) and all(is_call_of(maker, "DataLoader") for maker in makers)
 
 
-def _cycle(call: Call, evidence: Evidence, is_unintended: bool) -> Cause:
+def _cycle(call: Call, evidence: Evidence, *, is_unintended: bool) -> Cause:
     title = "Go through the data again on each pass, in place of `cycle`"
     anew = change(
         "`cycle` repeats the first pass, where a loader shuffles and augments anew. Each pass of a loader also draws a"

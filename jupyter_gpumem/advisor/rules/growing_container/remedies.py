@@ -65,23 +65,39 @@ class _Fill:
 
 def remedies(evidence: Evidence, holding: Holding, store: Value | None, device: str, size: int) -> list[Fix]:
     """Best first. `store` is the latest that added an item, where the source shows one."""
-    fill = _Fill(evidence, holding, store, store.place, _container(store.node)) if store and store.place else None
+    fill = None
+    if store and store.place:
+        fill = _Fill(evidence, holding, store, place=store.place, container=_container(store.node))
     if holding.weight_bytes:
         return list(_for_models(fill, device))
     if holding.has_model and device == RAM:
         return _for_estimators()
-    particular = [fix for find in (_each_epoch, _unread_extras, _only_argmax) if fill and (fix := find(fill))]
+    particular = _for_outputs(fill) if fill else []
     if holding.root.kind == "traceback":
         particular += for_mapped_function(evidence)
-    is_tensor = holding.arrays == holding.length and evidence.snapshot.failure and size < free_ram(evidence) / 2
     general = in_general(device)
-    if fill and is_tensor and device != RAM and (moved := _moved(fill)).edits:
-        general = [moved, *(other for other in general if other.title != _TO_RAM)]
-    return [*particular, *(other for other in general if other.title != _REDUCE or not particular)]
+    if fill and _can_move_to_ram(fill, device, size) and (moved := _moved(fill)).edits:
+        general = [moved, *(fix for fix in general if fix.title != _TO_RAM)]
+    if particular:
+        general = [fix for fix in general if fix.title != _REDUCE]
+    return [*particular, *general]
+
+
+def _for_outputs(fill: _Fill) -> list[Fix]:
+    fixes = (_each_epoch(fill), _unread_extras(fill), _only_argmax(fill))
+    return [fix for fix in fixes if fix]
+
+
+def _can_move_to_ram(fill: _Fill, device: str, size: int) -> bool:
+    evidence = fill.evidence
+    has_only_tensors = fill.holding.arrays == fill.holding.length
+    if device == RAM or not has_only_tensors or not evidence.snapshot.failure:
+        return False
+    return size < free_ram(evidence) / 2
 
 
 def in_general(device: str) -> list[Fix]:
-    """How long it was to become is not known, so moving it to RAM is only a suggestion."""
+    """The container's final length is not known, so moving it to RAM is only a suggestion."""
     moves = [] if device == RAM else [offer(_TO_RAM, doubt(_MOVED))]
     latest = offer(
         "Keep only the latest items, in a `collections.deque(maxlen=...)`", change("the older ones are dropped")
@@ -119,33 +135,33 @@ def _container(node: ast.AST | None) -> str:
 
 
 def _for_models(fill: _Fill | None, device: str) -> Iterator[Fix]:
-    def edit(draft: Draft) -> None:
-        assert fill is not None
-        if reader := other_reader(fill.evidence, fill.containers, "the models", fill.only_fills):
-            raise CannotRewrite(f"{reader}, and would have to load their weights first")
-        model, rewrite = fill.item, draft.at(fill.place)
-        model = model.args[0] if isinstance(model, ast.Call) and is_call_of(model, "deepcopy") and model.args else model
-        if not any(
-            stored.is_model for value in draft.program.record.values.get(model, [])[-1:] for stored in value.objects
-        ):
-            raise CannotRewrite("what is stored may be more than a model")
-        copy = ".cpu()" if device != RAM else ".clone()"
-        replace_node(
-            rewrite,
-            fill.item,
-            f"{{name: weight{copy} for name, weight in {rewrite.operand(model)}.state_dict().items()}}",
-        )
-
-    title = "Keep only each model's `state_dict`" + " on the CPU" * (device != RAM) + ", without its gradients"
+    where = "" if device == RAM else " on the CPU"
+    title = f"Keep only each model's `state_dict`{where}, without its gradients"
     condition = change("it then holds weights in place of models, so load them with `load_state_dict` to use one")
-    yield attempt(fill.evidence, title, condition, edit) if fill else offer(title, condition)
-    yield offer(
-        "Save each one to disk, with `torch.save(model.state_dict(), path)`, and keep only the path", doubt(_MOVED)
-    )
+    if fill:
+        yield attempt(fill.evidence, title, condition, lambda draft: _store_state_dict(draft, fill, device))
+    else:
+        yield offer(title, condition)
+    title = "Save each one to disk, with `torch.save(model.state_dict(), path)`, and keep only the path"
+    yield offer(title, doubt(_MOVED))
+
+
+def _store_state_dict(draft: Draft, fill: _Fill, device: str) -> None:
+    if reader := other_reader(fill.evidence, fill.containers, "the models", fill.only_fills):
+        raise CannotRewrite(f"{reader}, and would have to load their weights first")
+    model, rewrite = fill.item, draft.at(fill.place)
+    if isinstance(model, ast.Call) and is_call_of(model, "deepcopy") and model.args:
+        model = model.args[0]
+    values = draft.program.record.values.get(model, [])
+    if not values or not any(stored.is_model for stored in values[-1].objects):
+        raise CannotRewrite("what is stored may be more than a model")
+    copy = ".clone()" if device == RAM else ".cpu()"
+    weights = f"{{name: weight{copy} for name, weight in {rewrite.operand(model)}.state_dict().items()}}"
+    replace_node(rewrite, fill.item, weights)
 
 
 def _for_estimators() -> list[Fix]:
-    """They have no `state_dict`, and neither a mean nor a place in an array."""
+    """An estimator has no `state_dict`, and cannot be reduced to a mean or written into an array."""
     return [
         offer(
             "Save each model to disk, for example with `joblib.dump(model, path)`, and keep only the path",
@@ -160,35 +176,52 @@ def _for_estimators() -> list[Fix]:
 
 
 def _each_epoch(fill: _Fill) -> Fix | None:
-    """It is read once an epoch, and never emptied."""
-    name, turns = fill.container, fill.place.turns
+    """For a container that is read once an epoch, and never emptied."""
+    name = fill.container
     reads = [use.place for use in uses_in(fill.evidence).of(fill.containers) if not fill.only_fills(use)]
-    functions = [read.scope.function.node for read in reads if read.scope.function]
-    hook = next(
-        (
-            function
-            for function in functions
-            if isinstance(function, ast.FunctionDef) and function.name.endswith("_epoch_end")
-        ),
-        None,
-    )
-    is_between = len(turns) > 1 and any(read.is_in(turns[-2].loop) and not read.is_in(turns[-1].loop) for read in reads)
-    scope = hook or (turns[-2].loop if is_between else None)
-    if not name or scope is None or name in assigned_in(scope) or f"{name}.clear" in paths_in(scope):
+    hook = _epoch_end_hook(reads)
+    epoch = hook or _epoch_loop(fill, reads)
+    if not name or epoch is None or name in assigned_in(epoch) or f"{name}.clear" in paths_in(epoch):
         return None
-    if not hook and (function := fill.place.scope.function) and name in assigned_in(function.node):
+    function = fill.place.scope.function
+    if not hook and function and name in assigned_in(function.node):
         return None  # each call makes it anew
-
-    def edit(draft: Draft) -> None:
-        if hook and not isinstance(hook.body[-1], ast.Return):
-            draft.at(place_of(fill.evidence, hook.body[-1])).insert_after(hook.body[-1], f"{name}.clear()")
-        elif not hook and turns[-1].place.scope is fill.place.scope and isinstance(turns[-1].loop, ast.stmt):
-            draft.at(turns[-1].place).insert_before(turns[-1].loop, f"{name}.clear()")
-        else:
-            raise CannotRewrite("the source shows no statement at which an epoch ends")
-
+    title = f"Empty it once an epoch, with `{name}.clear()`"
     condition = change("what is computed from it then covers only one epoch, not all the epochs so far")
-    return attempt(fill.evidence, f"Empty it once an epoch, with `{name}.clear()`", condition, edit)
+    return attempt(fill.evidence, title, condition, lambda draft: _clear_each_epoch(draft, fill, hook))
+
+
+def _epoch_end_hook(reads: list[Place]) -> ast.FunctionDef | None:
+    """A method such as `on_validation_epoch_end` that has one of the reads."""
+    for read in reads:
+        function = read.scope.function.node if read.scope.function else None
+        if isinstance(function, ast.FunctionDef) and function.name.endswith("_epoch_end"):
+            return function
+    return None
+
+
+def _epoch_loop(fill: _Fill, reads: list[Place]) -> ast.AST | None:
+    """The loop around the one that fills the container, if it reads the container outside that inner loop."""
+    if len(fill.place.turns) < 2:
+        return None
+    *_, epochs, steps = fill.place.turns
+    is_read_between = any(read.is_in(epochs.loop) and not read.is_in(steps.loop) for read in reads)
+    return epochs.loop if is_read_between else None
+
+
+def _clear_each_epoch(draft: Draft, fill: _Fill, hook: ast.FunctionDef | None) -> None:
+    clear = f"{fill.container}.clear()"
+    if hook:
+        last = hook.body[-1]
+        if not isinstance(last, ast.Return):
+            draft.at(place_of(fill.evidence, last)).insert_after(last, clear)
+            return
+    else:
+        steps = fill.place.turns[-1]
+        if steps.place.scope is fill.place.scope and isinstance(steps.loop, ast.stmt):
+            draft.at(steps.place).insert_before(steps.loop, clear)
+            return
+    raise CannotRewrite("the source shows no statement at which an epoch ends")
 
 
 def _unread_extras(fill: _Fill) -> Fix | None:
@@ -214,7 +247,7 @@ def _unread_extras(fill: _Fill) -> Fix | None:
 
 
 def _only_argmax(fill: _Fill) -> Fix | None:
-    """Its one use is such as `torch.cat(scores).argmax(-1)`, with or without a name for what was joined."""
+    """For scores whose one use is like `torch.cat(scores).argmax(-1)`, with or without a name for what was joined."""
     evidence, uses = fill.evidence, uses_in(fill.evidence)
     reads = [use for use in uses.of(fill.containers) if not fill.only_fills(use)]
     if len(reads) != 1 or not is_call_of(fill.store.node, "append") or not _joins_rows(reads[0]):

@@ -75,38 +75,37 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     snapshot, device = evidence.snapshot, evidence.failed_device
     if snapshot.failure and device:
         step, attention = failed_step(evidence), attention_by_hand(evidence)
-        if attention and not (step and (evidence.facts.outermost or step.setting)):  # no input is known
-            size = snapshot.failure.requested_bytes or 0
-            message = f"Attention over {attention.table[-1]:,} positions does not fit {on_device(device)}"
-            finding = Finding(
-                CODE,
-                "warning",
-                message,
-                attention.why,
-                size,
-                device,
-                location=evidence.failed_line,
-                fixes=(attention.fix,),
-                standing=False,
-            )
-            yield Claim(finding, shortfall=missing_bytes(evidence, 2 * size))
+        is_input_known = step and (evidence.facts.outermost or step.setting)
+        if attention and not is_input_known:
+            yield _attention_alone(evidence, attention, snapshot.failure.requested_bytes or 0, device)
         elif step and step.shape:
             yield Claim(_after_failure(evidence, step, attention), shortfall=step.shortfall)
     elif snapshot.running and (call := evidence.facts.outermost) and not evidence.findings:
         usage = evidence.memory.get(call.model.device)
-        yield from at_peak(evidence, usage, call, CODE) if usage else ()
+        if usage:
+            yield from at_peak(evidence, usage, call, CODE)
+
+
+def _attention_alone(evidence: Evidence, attention: ByHand, requested_bytes: int, device: str) -> Claim:
+    finding = Finding(
+        CODE,
+        "warning",
+        f"Attention over {attention.table[-1]:,} positions does not fit {on_device(device)}",
+        why=attention.why,
+        bytes=requested_bytes,
+        device=device,
+        location=evidence.failed_line,
+        fixes=(attention.fix,),
+        standing=False,
+    )
+    return Claim(finding, shortfall=missing_bytes(evidence, 2 * requested_bytes))
 
 
 def _after_failure(evidence: Evidence, step: Step, attention: ByHand | None) -> Finding:
     fixes = [*fixes_for(evidence, "graph" if step.has_needless_graph else "batch"), *other_ways(evidence, step)]
     _prefer_same_predictions(step, fixes)
     batch = suggested_batch(evidence, step, fixes)
-    call, account = evidence.facts.outermost, account_of(evidence)
-    given = f"input of shape {list(step.shape)}"
-    if call and step.shape == (call.listed, *call.inputs[0].shape):
-        given = f"a list of {call.listed} inputs, the first of shape {list(step.shape[1:])},"
-    elif step.axis is None and step.batch > 1:
-        given += f", from a batch of {step.batch},"
+    account, given = account_of(evidence), _input_in_words(evidence, step)
     message = f"One {'step' if step.trains else 'forward pass'} on {given} does not fit {on_device(step.device)}"
     if batch:
         message += f"; as a guess, try a batch of {batch}"
@@ -116,19 +115,29 @@ def _after_failure(evidence: Evidence, step: Step, attention: ByHand | None) -> 
         why += " It keeps every layer's results for a backward pass, and none follows."
     if attention:
         why += f" {attention.why}"
-        fixes.insert(0 if attention.fix.edits or not any(fix.edits for fix in fixes) else 1, attention.fix)
+        goes_first = attention.fix.edits or not any(fix.edits for fix in fixes)
+        fixes.insert(0 if goes_first else 1, attention.fix)
     return Finding(
         CODE,
         "warning",
         message,
-        " ".join([why, *reasons(evidence, step)]),
-        step.reached,
-        step.device,
+        why=" ".join([why, *reasons(evidence, step)]),
+        bytes=step.reached,
+        device=step.device,
         location=evidence.failed_line,
         suggested_batch=batch,
         fixes=tuple(fixes),
         standing=False,
     )
+
+
+def _input_in_words(evidence: Evidence, step: Step) -> str:
+    call = evidence.facts.outermost
+    if call and step.shape == (call.listed, *call.inputs[0].shape):
+        return f"a list of {call.listed} inputs, the first of shape {list(step.shape[1:])},"
+    if step.axis is None and step.batch > 1:
+        return f"input of shape {list(step.shape)}, from a batch of {step.batch},"
+    return f"input of shape {list(step.shape)}"
 
 
 def _prefer_same_predictions(step: Step, fixes: list[Fix]) -> None:

@@ -26,10 +26,14 @@ def other_ways(evidence: Evidence, step: Step) -> Iterator[Fix]:
     is_keras = any(holding.has_tape for holding in snapshot.holdings) or (model and model.library == "keras")
     if step.trains and is_keras:
         yield offer("Use shorter inputs, or Keras's `mixed_float16` policy", change("the numbers differ"), run=FREE)
-    elif (
-        step.trains and step.axis is None and step.batch == 1 and not (model and (model.convolves or model.transformer))
-    ):
+    elif step.trains and _may_be_one_graph(step):
         title = "Train on a sample of the graph at a time, or use narrower layers"
         yield offer(title, change("training takes another path"), run=FREE)
     elif not step.most and not step.has_needless_graph:
         yield offer("Use smaller inputs, or a smaller model", change("the outputs differ"), run=FREE)
+
+
+def _may_be_one_graph(step: Step) -> bool:
+    """The input has no row for each sample, and the model is neither convolutional nor a transformer."""
+    model = step.model
+    return step.axis is None and step.batch == 1 and not (model and (model.convolves or model.transformer))

@@ -17,14 +17,13 @@ def reasons(evidence: Evidence, step: Step) -> Iterator[str]:
     model, shape = step.model, step.shape
     if model and model.transformer and len(shape) == 2:
         logits, table = steps.logit_bytes(model, math.prod(shape)), steps.attention_bytes(model, *shape)
-        if 10 * logits > step.reached:
+        if logits > step.reached / 10:
+            copies = ", and the loss needs several copies" if step.trains else ""
             yield (
                 f"The logits alone take {format_size(logits)}, a score for each of the vocabulary's"
-                f" {model.transformer.vocabulary:,} words at each position"
-                + ", and the loss needs several copies." * step.trains
-                + "." * (not step.trains)
+                f" {model.transformer.vocabulary:,} words at each position{copies}."
             )
-        if model.can_fuse_attention and 4 * table * model.transformer.depth > step.reached:
+        if model.can_fuse_attention and table * model.transformer.depth > step.reached / 4:
             yield (
                 f"Eager attention builds {format_size(table)} of scores in each layer, which `sdpa` attention does not."
             )
@@ -33,7 +32,8 @@ def reasons(evidence: Evidence, step: Step) -> Iterator[str]:
             f"This batch is padded to its longest sample, of length {shape[1 - step.axis]:,}, while half of the"
             f" samples have at most {step.lengths.median:,}."
         )
-    yield from filter(None, [padding(evidence.facts.outermost).strip()])
+    if remark := padding(evidence.facts.outermost):
+        yield remark
 
 
 def is_padded(step: Step) -> bool:
@@ -41,10 +41,9 @@ def is_padded(step: Step) -> bool:
     return step.lengths is not None and 2 * step.lengths.median < length <= 2 * step.lengths.longest
 
 
-def padding(call: Call | None) -> str:
+def padding(call: Call | None) -> str | None:
+    """A sentence, if most of the call's input is padding."""
     share = call.padding_share if call else None
-    return (
-        f" {share:.0%} of that input is padding: pad to the longest text of each batch."
-        if share and share > 0.5
-        else ""
-    )
+    if share and share > 0.5:
+        return f"{share:.0%} of that input is padding: pad to the longest text of each batch."
+    return None

@@ -62,7 +62,7 @@ from jupyter_gpumem.advisor.analyses.account import missing_bytes
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import stops
 from jupyter_gpumem.advisor.rule import RESULT, Claim, Rule
-from jupyter_gpumem.advisor.rules.oversized_result.known_calls import KNOWN
+from jupyter_gpumem.advisor.rules.oversized_result.known_calls import explain
 from jupyter_gpumem.advisor.switches.arrays.request import Request
 from jupyter_gpumem.advisor.switches.table import fixes_for
 from jupyter_gpumem.model.facts.tasks import Pipeline, task_of
@@ -84,20 +84,20 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     size, limit = asked.size, asked.limit
     if not size or size * asked.copies < _LARGE_SHARE * limit:
         return
-    found = next(filter(None, (explain(asked) for explain in KNOWN)), None)
-    if found is None:
+    explanation = explain(asked)
+    if explanation is None:
         return
-    array = found.array or asked.array
+    array = explanation.array or asked.array
     takes = f", of shape {list(array.shape)}, takes" if array and len(array.shape) > 1 else " takes at least"
     finding = Finding(
         CODE,
         "warning",
-        f"{found.subject}{takes} {format_size(size)} {on_device(device)}",
-        found.why,
+        f"{explanation.subject}{takes} {format_size(size)} {on_device(device)}",
+        why=explanation.why,
         bytes=size * asked.copies,
         device=device,
         location=asked.stop.location,
-        fixes=(*fixes_for(evidence, "result"), *found.fixes),
+        fixes=(*fixes_for(evidence, "result"), *explanation.fixes),
         standing=False,
     )
     yield Claim(finding, shortfall=missing_bytes(evidence, size))

@@ -40,9 +40,22 @@ class Explanation(NamedTuple):
     array: Array | None = None  # where it knows better than the error
 
 
+def explain(asked: Request) -> Explanation | None:
+    for known_call in _KNOWN:
+        if explanation := known_call(asked):
+            return explanation
+    return None
+
+
+def _rows_of_merged_tables(asked: Request) -> list[int]:
+    for call in asked.evidence.facts.operands.calls:
+        if call.function in ("merge", "join") and len(call.arrays) > 1:
+            return [table.shape[0] for table in call.arrays.values()][:2]
+    return []
+
+
 def _merge(asked: Request) -> Explanation | None:
-    merges = (call for call in asked.evidence.facts.operands.calls if call.function in ("merge", "join"))
-    rows = next(([table.shape[0] for table in call.arrays.values()][:2] for call in merges if len(call.arrays) > 1), [])
+    rows = _rows_of_merged_tables(asked)
     if not rows or not asked.array or max(asked.array.shape) <= _LEAST_FACTOR * sum(rows):
         return None
     why = (
@@ -141,22 +154,18 @@ def _edges(asked: Request) -> Explanation | None:
 
 
 def _all_pairs(asked: Request) -> Explanation | None:
-    table = next(_tables_of_pairs(asked), None)
-    if table is None and not asked.is_in(
-        "_matmul_sparse", "_mul_sparse_matrix"
-    ):  # SciPy asks only for the stored pairs
+    table = _table_of_pairs(asked)
+    # For a sparse product SciPy asks only for the stored pairs, so the size shows no table.
+    if table is None and not asked.is_in("_matmul_sparse", "_mul_sparse_matrix"):
         return None
-    if "softmax" in called_names(asked.stop.body) and asked.size <= asked.limit:  # attention, which is part of a step
-        return None
-    call = asked.evidence.facts.outermost
-    if table and call and table.shape[0] in call.inputs[0].shape[1:]:  # of a sample's positions, as attention's mask is
+    if _belongs_to_attention(asked, table):
         return None
     why = "It has an entry for each pair of rows that share a column."
-    is_triangle = table is not None and len(table.shape) == 1  # each pair once, as SciPy keeps distances
     if table:
-        length, width = (math.isqrt(2 * table.shape[0]) + 1,) * 2 if is_triangle else table.shape[:2]
+        length, width = _sides(table)
         why = f"By its size, it probably compares each of {length:,} rows with each of {width:,}."
-    if is_triangle or asked.is_in("fit", "fit_predict", "fit_transform"):  # the library needs all of it at once
+    is_needed_at_once = (table and _is_triangle(table)) or asked.is_in("fit", "fit_predict", "fit_transform")
+    if is_needed_at_once:
         title = "Use a sample of the rows (half of them take a quarter as much), or a method that needs no such table"
         return Explanation("The table of all pairs", why, [offer(title, change("it sees other rows or pairs"))], table)
     failed = failed_operation(asked.evidence)
@@ -167,35 +176,79 @@ def _all_pairs(asked: Request) -> Explanation | None:
     return Explanation("The table of all pairs", why, [blocks.fix], table)
 
 
-def _tables_of_pairs(asked: Request) -> Iterator[Array]:
-    """Those that the live arrays' lengths give, and that have the size of the request."""
-    facts, operation, inputs = asked.evidence.facts, failed_operation(asked.evidence), asked.inputs
+def _belongs_to_attention(asked: Request, table: Array | None) -> bool:
+    """Attention is part of a step. Its mask is a table of one sample's positions."""
+    if "softmax" in called_names(asked.stop.body) and asked.size <= asked.limit:
+        return True
+    call = asked.evidence.facts.outermost
+    return bool(table and call and table.shape[0] in call.inputs[0].shape[1:])
+
+
+def _is_triangle(table: Array) -> bool:
+    """It has each pair once, as SciPy keeps distances."""
+    return len(table.shape) == 1
+
+
+def _sides(table: Array) -> Shape:
+    if _is_triangle(table):
+        length = math.isqrt(2 * table.shape[0]) + 1
+        return length, length
+    return table.shape[:2]
+
+
+def _table_of_pairs(asked: Request) -> Array | None:
+    """The first table that the live arrays' lengths give, and that has the size of the request."""
+    inputs = _real_inputs(asked)
+    if any(asked.size < _LEAST_FACTOR * array.bytes for array in inputs):
+        return None
+    shapes_of_copies = [sorted(array.shape) for array in inputs]
+    layer_width = _width_of_failed_layer(asked)
+    for table in _possible_tables(asked):
+        shape = table.shape
+        if min(shape[:2]) < _FEWEST_ROWS or sorted(shape) in shapes_of_copies or layer_width in shape:
+            continue
+        if requested := as_requested(asked.evidence, table):
+            return asked.array if asked.array and sorted(asked.array.shape) == sorted(shape) else requested
+    return None
+
+
+def _real_inputs(asked: Request) -> list[Array]:
+    """The dense inputs that take the memory of their shape, but for squares, which may be the table itself."""
     in_use = in_use_at_failure(asked.evidence)
-    # A tensor that is larger than all memory in use is a view, such as `expand` makes.
-    whole = [array for array in inputs if not array.is_sparse and (array.library != "torch" or array.bytes <= in_use)]
-    others = [array for array in whole if array.shape != array.shape[:1] * 2]  # a square may be the table itself
-    copies = [sorted(array.shape) for array in others]
-    if any(asked.size < _LEAST_FACTOR * array.bytes for array in others):
-        return
-    layer = facts.innermost.model if facts.innermost else None
-    layer_width = layer.out_features if layer and layer.largest and not layer.largest.layer else None
-    variables = asked.stop.variables.values() if asked.size > asked.limit else ()
+    inputs = []
+    for array in asked.inputs:
+        is_view = array.library == "torch" and array.bytes > in_use  # such as `expand` makes
+        is_square = len(array.shape) == 2 and array.shape[0] == array.shape[1]
+        if not (array.is_sparse or is_view or is_square):
+            inputs.append(array)
+    return inputs
+
+
+def _width_of_failed_layer(asked: Request) -> int | None:
+    innermost = asked.evidence.facts.innermost
+    layer = innermost.model if innermost else None
+    return layer.out_features if layer and layer.largest and not layer.largest.layer else None
+
+
+def _possible_tables(asked: Request) -> Iterator[Array]:
+    phase, operation, inputs = asked.evidence.facts.phase, failed_operation(asked.evidence), asked.inputs
+    can_never_fit = asked.size > asked.limit
+    variables = asked.stop.variables.values() if can_never_fit else ()
     widths = {model.out_features for model in variables if isinstance(model, Model) and model.out_features}
     # Two different lengths come about in many ways, as in a layer's result. One length twice is seldom an accident.
-    candidates = [(array, array) for array in (*inputs, *variables) if isinstance(array, Array) and array.shape]
-    if asked.size > asked.limit or facts.phase is None:
-        candidates += product(inputs, inputs)
-    has_vectors = facts.phase == "backward" or (operation is not None and operation.kind == "elementwise")
-    for one, other in dict.fromkeys(candidates):
+    pairs = [(array, array) for array in (*inputs, *variables) if isinstance(array, Array) and array.shape]
+    if can_never_fit or phase is None:
+        pairs += product(inputs, inputs)
+    has_vectors = phase == "backward" or (operation is not None and operation.kind == "elementwise")
+    for one, other in dict.fromkeys(pairs):
         rows, columns = one.shape[0], other.shape[0]
-        shapes: list[Shape] = [(rows, columns), (max(one.shape), max(other.shape)), (rows * (rows - 1) // 2,)]
+        triangle = (rows * (rows - 1) // 2,)
+        shapes: list[Shape] = [(rows, columns), (max(one.shape), max(other.shape)), triangle]
         if has_vectors:
-            shapes += [(rows, *other.shape[-2:]), *((rows, columns, width) for width in widths)]
+            shapes.append((rows, *other.shape[-2:]))
+            shapes += [(rows, columns, width) for width in widths]
         for shape in shapes:
-            if min(shape[:2]) < _FEWEST_ROWS or sorted(shape) in copies or layer_width in shape:
-                continue
-            if table := as_requested(asked.evidence, replace(one, shape=shape)):
-                yield asked.array if asked.array and sorted(asked.array.shape) == sorted(shape) else table
+            yield replace(one, shape=shape)
 
 
 def _any(asked: Request) -> Explanation | None:
@@ -218,4 +271,4 @@ def _any(asked: Request) -> Explanation | None:
 
 
 # The first that explains the request is taken.
-KNOWN = (_alignment, _merge, _dummies, _dense, _groups, _pivot, _svd, _diagonal, _strings, _edges, _all_pairs, _any)
+_KNOWN = (_alignment, _merge, _dummies, _dense, _groups, _pivot, _svd, _diagonal, _strings, _edges, _all_pairs, _any)

@@ -40,6 +40,7 @@ weights of a model that no longer exists. Deleting a second name, as in `alias =
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
@@ -50,16 +51,18 @@ from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.phrases import quoted
 from jupyter_gpumem.advisor.proof.conditions import change, offer
 from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule, recalled
-from jupyter_gpumem.advisor.rules.stale_reference.drops import Stale, is_made_by_a_library, stale_memory
+from jupyter_gpumem.advisor.rules.stale_reference.drops import Stale, holdings_of, is_made_by_a_library, stale_memory
 from jupyter_gpumem.advisor.source.identifiers import identifiers
-from jupyter_gpumem.model.evidence import main_device, total
+from jupyter_gpumem.model.evidence import Snapshot, main_device, total
+from jupyter_gpumem.model.holdings import DeletedVariable, Holding
 from jupyter_gpumem.model.paths import Root, path_text
-from jupyter_gpumem.model.report import Finding
+from jupyter_gpumem.model.report import Finding, Fix
 from jupyter_gpumem.model.sizes import format_size, on_device
 
 CODE = "stale-reference"
 
 _MOST_NAMED = 4
+_LEAST_SHARE = 1 / 16  # of what the largest holder reaches; a smaller holder is not named
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
@@ -85,19 +88,17 @@ def check(evidence: Evidence) -> Iterator[Claim]:
 def _left_behind(evidence: Evidence) -> set[Root]:
     """The holders of memory that has lost a name since the last scan. They are no larger for that."""
     snapshot, previous = evidence.snapshot, evidence.previous
-    known = (
-        {(variable.name, variable.is_deleted, len(variable.kept)) for variable in previous.deleted}
-        if previous
-        else set()
-    )
-    fresh = {
-        at
-        for variable in snapshot.deleted
-        if (variable.name, variable.is_deleted, len(variable.kept)) not in known
-        for at in variable.kept
-    }
-    parts = (part for part in snapshot.parts if fresh and not fresh.isdisjoint(part.blocks))
-    return {snapshot.holdings[at].root for at in sharers(parts)}
+    known = {_deletion_key(variable) for variable in previous.deleted} if previous else set()
+    newly_deleted = (variable for variable in snapshot.deleted if _deletion_key(variable) not in known)
+    addresses = {address for variable in newly_deleted for address in variable.kept}
+    if not addresses:
+        return set()
+    parts = (part for part in snapshot.parts if not addresses.isdisjoint(part.blocks))
+    return {snapshot.holdings[index].root for index in sharers(parts)}
+
+
+def _deletion_key(variable: DeletedVariable) -> tuple[str, bool, int]:
+    return variable.name, variable.is_deleted, len(variable.kept)
 
 
 def _is_mentioned(finding: Finding, written: frozenset[str]) -> bool:
@@ -107,71 +108,83 @@ def _is_mentioned(finding: Finding, written: frozenset[str]) -> bool:
 
 
 def _claim(stale: Stale, evidence: Evidence) -> Claim:
-    snapshot, amounts = evidence.snapshot, total(stale.parts)
+    amounts = total(stale.parts)
     size, device = sum(amounts.values()), main_device(amounts)
     paths = _paths_to_drop(stale, evidence)
-    names = quoted([drop.name for drop in stale.drops[:_MOST_NAMED]])
-    fate = "deleted" if all(drop.is_deleted for drop in stale.drops) else "replaced"
-    holders, any_holder = quoted(paths, most=_MOST_NAMED), quoted(paths, "or", most=_MOST_NAMED)
-    were, their = ("were", "their") if len(stale.drops) > 1 else ("was", "its")
-    holds = "holds" if len(paths) == 1 else "hold"
-    holdings = [sharer for at in sharers(stale.parts) if not (sharer := snapshot.holdings[at]).root.is_pin]
-    # A model, a list of models or a `state_dict()` may have been kept on purpose. An optimizer or a loss alone was not.
-    is_kept = any(
-        holding.is_model or (holding.length is not None and not (holding.graph or holding.has_lone_optimizer))
-        for holding in holdings
-    )
-    is_orphan = any(drop.was_model for drop in stale.drops) and not is_kept
+    holdings = holdings_of(stale.parts, evidence.snapshot)
+    is_orphan = stale.had_model and not any(map(_may_be_kept_on_purpose, holdings))
     why = "An object lives until its last reference goes, and this is one that remains."
-    if is_orphan and fate == "replaced":
+    if is_orphan and not stale.is_deleted:
         why = "It still refers to the old model's weights. An optimizer that does so does not train the new model."
-    place, amount = stale.drops[0].place, f"{format_size(size)} of {their} memory {on_device(device)}"
-    caches = [holding.path for holding in holdings if holding.kind == "_lru_cache_wrapper" and holding.path in paths]
-    deleted = ", ".join(path for path in paths if path not in caches)
-    commands = [*(f"{cache}.cache_clear()" for cache in caches), *[f"del {deleted}"] * bool(deleted), FREE]
-    lost = "the last copy of those weights" if any(drop.was_model for drop in stale.drops) else "that data"
+    place = stale.drops[0].place
     finding = Finding(
         CODE,
         "warning" if is_orphan else "note",
-        f"{names} {were} {fate}, but {holders} still {holds} {amount}",
-        why,
-        size,
-        device,
-        paths[0],
-        locate(place) if place else None,
-        fixes=(
-            offer(
-                f"Drop {holders} too",
-                change(f"{lost} is lost, and code that uses {any_holder} needs it made again"),
-                run="\n".join(commands),
-            ),
-        ),
+        _message(stale, paths, size, device),
+        why=why,
+        bytes=size,
+        device=device,
+        holder=paths[0],
+        location=locate(place) if place else None,
+        fixes=(_fix(stale, paths, holdings),),
         other_holders=tuple(paths[1:_MOST_NAMED]),
         deleted=tuple(drop.name for drop in stale.drops),
     )
     return Claim(finding, sharers(stale.parts))
 
 
-def _paths_to_drop(stale: Stale, evidence: Evidence) -> list[str]:
-    """Largest first. The inside of a library's object is not ours to edit, so that goes as a whole."""
-    holdings = evidence.snapshot.holdings
-    own_classes = {"dict", "SimpleNamespace", "type", *(cls.node.name for cls in evidence.program.record.classes)}
-    kinds = {holding.root: holding.kind for holding in holdings if not holding.steps}
-    reach: dict[int, int] = {}
-    for part in stale.parts:
-        reach.update({at: reach.get(at, 0) + part.bytes for at in part.holders if not holdings[at].root.is_pin})
-    most = max(reach.values())
-    found = [holdings[at] for at in sorted(reach, key=lambda at: (-reach[at], at)) if 16 * reach[at] >= most]
-    whole = {
-        holding.root
-        for holding in found
-        if not holding.steps
-        or kinds.get(holding.root, "dict") not in own_classes
-        or is_made_by_a_library(holding, evidence.program)
-    }
-    return list(
-        dict.fromkeys(path_text(holding.root, () if holding.root in whole else holding.steps) for holding in found)
+def _may_be_kept_on_purpose(holding: Holding) -> bool:
+    """A model, a list of models or a `state_dict()` may be. An optimizer or a loss alone is not."""
+    return holding.is_model or (holding.length is not None and not (holding.graph or holding.has_lone_optimizer))
+
+
+def _message(stale: Stale, paths: list[str], size: int, device: str) -> str:
+    names = quoted([drop.name for drop in stale.drops[:_MOST_NAMED]])
+    were, their = ("were", "their") if len(stale.drops) > 1 else ("was", "its")
+    fate = "deleted" if stale.is_deleted else "replaced"
+    holds = "holds" if len(paths) == 1 else "hold"
+    amount = f"{format_size(size)} of {their} memory {on_device(device)}"
+    return f"{names} {were} {fate}, but {quoted(paths, most=_MOST_NAMED)} still {holds} {amount}"
+
+
+def _fix(stale: Stale, paths: list[str], holdings: list[Holding]) -> Fix:
+    caches = [holding.path for holding in holdings if holding.kind == "_lru_cache_wrapper" and holding.path in paths]
+    commands = [f"{cache}.cache_clear()" for cache in caches]
+    if deleted := ", ".join(path for path in paths if path not in caches):
+        commands.append(f"del {deleted}")
+    lost = "the last copy of those weights" if stale.had_model else "that data"
+    any_holder = quoted(paths, "or", most=_MOST_NAMED)
+    return offer(
+        f"Drop {quoted(paths, most=_MOST_NAMED)} too",
+        change(f"{lost} is lost, and code that uses {any_holder} needs it made again"),
+        run="\n".join([*commands, FREE]),
     )
+
+
+def _paths_to_drop(stale: Stale, evidence: Evidence) -> list[str]:
+    """Largest first. The inside of a library's object is not ours to edit, so its variable goes as a whole."""
+    snapshot = evidence.snapshot
+    own_classes = {"dict", "SimpleNamespace", "type", *(cls.node.name for cls in evidence.program.record.classes)}
+    kinds = {holding.root: holding.kind for holding in snapshot.holdings if not holding.steps}
+    holdings = _largest_holders(stale, snapshot)
+    whole_variables = set()
+    for holding in holdings:
+        is_of_own_class = kinds.get(holding.root, "dict") in own_classes
+        if not holding.steps or not is_of_own_class or is_made_by_a_library(holding, evidence.program):
+            whole_variables.add(holding.root)
+    paths = (path_text(holding.root, () if holding.root in whole_variables else holding.steps) for holding in holdings)
+    return list(dict.fromkeys(paths))
+
+
+def _largest_holders(stale: Stale, snapshot: Snapshot) -> list[Holding]:
+    reached_bytes = Counter[int]()
+    for part in stale.parts:
+        for index in part.holders:
+            if not snapshot.holdings[index].root.is_pin:
+                reached_bytes[index] += part.bytes
+    least_bytes = _LEAST_SHARE * max(reached_bytes.values())
+    largest_first = sorted(reached_bytes, key=lambda index: (-reached_bytes[index], index))
+    return [snapshot.holdings[index] for index in largest_first if reached_bytes[index] >= least_bytes]
 
 
 RULE = Rule(CODE, check, WASTE, order=60)

@@ -67,20 +67,26 @@ def check(evidence: Evidence) -> Iterator[Claim]:
     if evidence.cell.status == "oom" and (earlier := _earlier_error(evidence)):
         yield Claim(earlier, is_waste=True)
     elif sum(snapshot.exclusive_amounts(frames).values()) >= evidence.warn_above:
-        is_fresh = evidence.has_failed
-        # Graphs that piled up in the failed code are a fault of their own, which would come back with the next run.
-        piled = {at for case in evidence.graph_cases if case.lead.keeps for at in case.holders} if is_fresh else set()
+        piled = _piled_graphs(evidence)
         amounts = total(part for part in snapshot.parts if part.holders <= frames and part.holders.isdisjoint(piled))
         if sum(amounts.values()) >= evidence.warn_above:
             is_aftermath = snapshot.failure is not None or evidence.cell.status == "oom"
-            yield Claim(_finding(evidence, amounts, is_aftermath), frozenset() if is_aftermath else frames - piled)
+            finding = _finding(evidence, amounts, is_aftermath=is_aftermath)
+            yield Claim(finding, frozenset() if is_aftermath else frames - piled)
+
+
+def _piled_graphs(evidence: Evidence) -> set[int]:
+    """Graphs that piled up in the failed code are a fault of their own, which would come back with the next run."""
+    if not evidence.has_failed:
+        return set()
+    return {index for case in evidence.graph_cases if case.lead.keeps for index in case.holders}
 
 
 def _frames(snapshot: Snapshot) -> frozenset[int]:
-    return frozenset(at for at, holding in enumerate(snapshot.holdings) if holding.root.kind == "traceback")
+    return frozenset(index for index, holding in enumerate(snapshot.holdings) if holding.root.kind == "traceback")
 
 
-def _finding(evidence: Evidence, amounts: dict[str, int], is_aftermath: bool) -> Finding:
+def _finding(evidence: Evidence, amounts: dict[str, int], *, is_aftermath: bool) -> Finding:
     snapshot = evidence.snapshot
     size, device = sum(amounts.values()), main_device(amounts)
     frame = snapshot.stack[-1] if snapshot.stack and not is_aftermath else None
@@ -88,11 +94,11 @@ def _finding(evidence: Evidence, amounts: dict[str, int], is_aftermath: bool) ->
         CODE,
         "note" if is_aftermath else "warning",
         f"Only the last error's traceback, `{_HOLDER}`, holds {format_size(size)} {on_device(device)}",
-        _WHY,
-        size,
-        device,
-        _HOLDER,
-        location_of(frame.code, frame.line) if frame else None,
+        why=_WHY,
+        bytes=size,
+        device=device,
+        holder=_HOLDER,
+        location=location_of(frame.code, frame.line) if frame else None,
         fixes=_fixes(snapshot),
     )
 
@@ -104,9 +110,8 @@ def _fixes(snapshot: Snapshot) -> tuple[Fix, ...]:
         return (fix,)
     remark = f"It keeps the only copy of {some_models(kept)}, and gives the line that binds it to a name."
     loss = change(f"the only copy of {some_models(snapshot.sole_models)} is lost")
-    return replace(fix, remark=remark), offer(
-        "Drop the model too, with `%gpumem free --all`", loss, run=f"{FREE} --all"
-    )
+    drop_all = offer("Drop the model too, with `%gpumem free --all`", loss, run=f"{FREE} --all")
+    return replace(fix, remark=remark), drop_all
 
 
 def _earlier_error(evidence: Evidence) -> Finding | None:
@@ -117,7 +122,7 @@ def _earlier_error(evidence: Evidence) -> Finding | None:
     message = f"While this cell ran, the error before it held {format_size(size)} {on_device(device)} in `{_HOLDER}`"
     fix = offer("Drop the traceback before you try again", only_frames_are_lost(evidence.snapshot), run=FREE)
     evidence.trials.note(fix)  # a retry does that in any case
-    return Finding(CODE, "note", message, _WHY, size, device, _HOLDER, fixes=(fix,), standing=False)
+    return Finding(CODE, "note", message, _WHY, bytes=size, device=device, holder=_HOLDER, fixes=(fix,), standing=False)
 
 
 RULE = Rule(CODE, check, WASTE, order=5, while_running=False)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.draft import Draft
@@ -18,7 +19,7 @@ from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import last_name, nodes_of, walk
 from jupyter_gpumem.model.evidence import main_device
 from jupyter_gpumem.model.holdings import Holding, common_path
-from jupyter_gpumem.model.report import Finding
+from jupyter_gpumem.model.report import Finding, Fix, Location
 from jupyter_gpumem.model.sizes import format_size, on_device
 
 _ERROR_CLASS = ("Error", "Exception", "Interrupt")  # how its name ends
@@ -26,23 +27,50 @@ _ERROR_ATTRIBUTES = ("__cause__", "__context__", "__traceback__", "with_tracebac
 _ERROR_READERS = ("format_exception", "print_exception", "format_exception_only")
 
 
+class _Store(NamedTuple):
+    """The `error` in `failures.append(error)`."""
+
+    place: Place
+    node: ast.Name
+
+
 def stored_errors(evidence: Evidence, code: str, pins: frozenset[int]) -> Iterator[Claim]:
     """`pins` are the holdings of the last error, which may be one of these too."""
     snapshot = evidence.snapshot
     errors = [
-        at for at, holding in enumerate(snapshot.holdings) if holding.is_error and holding.root.kind != "temporary"
+        index
+        for index, holding in enumerate(snapshot.holdings)
+        if holding.is_error and holding.root.kind != "temporary"
     ]
     amounts = snapshot.exclusive_amounts([*errors, *pins]) if errors else {}
     size = sum(amounts.values()) - sum(snapshot.exclusive_amounts(pins).values()) if errors else 0
     if size < evidence.warn_above:
         return
-    holdings = sorted((snapshot.holdings[at] for at in errors), key=lambda holding: -holding.owned_bytes)
+    holdings = sorted((snapshot.holdings[index] for index in errors), key=lambda holding: -holding.owned_bytes)
     lead, path, device = holdings[0], common_path(holdings), main_device(amounts)
+    stores = _stores_of_errors(lead, evidence)
+    fix = _store_text(evidence, stores, holdings, errors)
+    finding = Finding(
+        code,
+        "warning",
+        f"The errors that are stored in {named(lead, path)} hold {format_size(size)} {on_device(device)}",
+        why="An exception keeps its traceback, and with it the variables of every function that was running.",
+        bytes=size,
+        device=device,
+        holder=path,
+        location=_location(lead, stores, evidence),
+        fixes=(fix,),
+        function=function_of(lead),
+    )
+    yield Claim(finding, frozenset(errors))
+
+
+def _store_text(evidence: Evidence, stores: list[_Store], holdings: list[Holding], holders: list[int]) -> Fix:
     title = "Store the error's text, with `str()`"
+    path = common_path(holdings)
     condition = change(f"`{path}` gets each error's text in place of the error, with no type and no traceback")
     names = dict.fromkeys(holding.root.name for holding in holdings if holding.root.kind == "global")
-    in_place = [f"%gpumem detach {' '.join(names)} --errors"] * bool(names)
-    stores = _stores_of_errors(lead, evidence)
+    in_place = [f"%gpumem detach {' '.join(names)} --errors"] if names else []
     try:
         if not stores:
             raise CannotRewrite("the source does not show where the errors are stored")
@@ -51,24 +79,20 @@ def stored_errors(evidence: Evidence, code: str, pins: frozenset[int]) -> Iterat
         draft = Draft(evidence)
         for place, node in stores:
             draft.at(place).surround(node, "str(", ")")
-        fix = draft.fix(title, condition, holders=errors, in_place=in_place)
+        return draft.fix(title, condition, holders=holders, in_place=in_place)
     except CannotRewrite as refusal:
-        fix = offer(title, condition, run="\n".join(in_place) or None, refusal=refusal)
-    starts = evidence.program.candidates(lead)[:1]
-    fills = [(store.place, store.node) for start in starts for store in item_stores(start) if store.place]
-    finding = Finding(
-        code,
-        "warning",
-        f"The errors that are stored in {named(lead, path)} hold {format_size(size)} {on_device(device)}",
-        "An exception keeps its traceback, and with it the variables of every function that was running.",
-        size,
-        device,
-        path,
-        next((locate(*store) for store in (*stores, *fills)), None),
-        fixes=(fix,),
-        function=function_of(lead),
-    )
-    yield Claim(finding, frozenset(errors))
+        return offer(title, condition, run="\n".join(in_place) or None, refusal=refusal)
+
+
+def _location(holding: Holding, stores: list[_Store], evidence: Evidence) -> Location | None:
+    """Where an error is stored, or else where anything is put into the holder."""
+    if stores:
+        return locate(stores[0].place, stores[0].node)
+    for start in evidence.program.candidates(holding)[:1]:
+        for fill in item_stores(start):
+            if fill.place:
+                return locate(fill.place, fill.node)
+    return None
 
 
 def _use_as_error(evidence: Evidence) -> str | None:
@@ -101,29 +125,28 @@ def _needed_error(node: ast.AST) -> ast.expr | None:
     return None
 
 
-def _stores_of_errors(holding: Holding, evidence: Evidence) -> list[tuple[Place, ast.expr]]:
-    """Where an `except ... as` block keeps its error. Of several, those that name the holder."""
-    places = evidence.program.record.places
-    handlers = (
-        handler
-        for statement in places
-        if isinstance(statement, ast.Try)
-        for handler in statement.handlers
-        if handler.name
-    )
-    found = [
-        (places[statement], node)
-        for handler in handlers
-        for statement in nodes_of(ast.stmt, handler.body)
-        if statement in places
-        for node in _kept(statement)
-        if isinstance(node, ast.Name) and node.id == handler.name
-    ]
+def _stores_of_errors(holding: Holding, evidence: Evidence) -> list[_Store]:
+    """Where an `except ... as` block keeps its error. Of several, those that name the holder, in the latest cell."""
+    stores = list(_all_stores(evidence.program.record.places))
     names = {holding.root.name, *(str(step.key) for step in holding.steps)}
-    own = [store for store in found if any(last_name(node) in names for node in ast.walk(store[0].stmt))]
-    latest = max((place.moment for place, _ in own or found), default=0)
-    cell = next((place.code for place, _ in own or found if place.moment == latest), None)
-    return [store for store in own or found if store[0].code is cell]
+    naming = [store for store in stores if any(last_name(node) in names for node in ast.walk(store.place.stmt))]
+    stores = naming or stores
+    if not stores:
+        return []
+    latest = max(stores, key=lambda store: store.place.moment)
+    return [store for store in stores if store.place.code is latest.place.code]
+
+
+def _all_stores(places: Mapping[ast.stmt, Place]) -> Iterator[_Store]:
+    tries = (statement for statement in places if isinstance(statement, ast.Try))
+    handlers = (handler for statement in tries for handler in statement.handlers if handler.name)
+    for handler in handlers:
+        for statement in nodes_of(ast.stmt, handler.body):
+            if statement not in places:
+                continue
+            for node in _kept(statement):
+                if isinstance(node, ast.Name) and node.id == handler.name:
+                    yield _Store(places[statement], node)
 
 
 def _kept(statement: ast.stmt) -> Iterator[ast.expr]:

@@ -47,6 +47,7 @@ from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.advisor.rules.unused_variable.story import story
 from jupyter_gpumem.model.evidence import Snapshot, main_device, total
 from jupyter_gpumem.model.holdings import Holding, Part, some_models
+from jupyter_gpumem.model.paths import Root
 from jupyter_gpumem.model.report import RAM, Finding, Fix
 from jupyter_gpumem.model.sizes import MIB, format_size, on_device
 
@@ -56,9 +57,13 @@ _USUAL_CELLS = 5
 _MOST_LISTED = 6  # groups, in a post-mortem
 _MOST_NAMED = 4
 _PLAIN_DATA = ("DataFrame", "Series", "Tensor", "ndarray")
+_FILLING_SHARE = 1 / 4  # of the device that ran out; unused variables that hold less are not blamed
+_SMALLEST_GROUP = 1 / 4  # of the size that earns other findings
+_NOTICEABLE_SHARE = 1 / 100  # of a group's bytes
+_LEAST_SHARED_BYTES = MIB // 4  # less is too little to tie two names together
 
 
-@dataclass
+@dataclass(eq=False)
 class Group:
     names: list[str]  # the largest first
     parts: list[Part]
@@ -69,73 +74,105 @@ class Group:
 
 
 def check(evidence: Evidence) -> Iterator[Claim]:
-    device = evidence.failed_device
-    limit = (device and evidence.memory[device].limit) or 0
-    held = sum(
-        holding.owned.get(device or "", 0) for holding in evidence.snapshot.holdings if holding.root.kind == "global"
-    )
-    if evidence.recent_cells is None and not 4 * held >= limit > 0:
+    if evidence.recent_cells is None:
+        yield from _blame_for_failure(evidence)
         return
-    plain = {
-        holding.path for holding in evidence.snapshot.holdings if holding.kind in _PLAIN_DATA and not holding.steps
-    }
-    history = uses(evidence.cells, plain)
-    usual = min(_USUAL_CELLS, max(1, len(history) // 2))
-    if evidence.recent_cells is not None:
-        recent = evidence.recent_cells or usual
-        groups = _groups(evidence, history[-recent:], None)
-        all_listed = {name for group in groups for name in group.names}
-        for group in groups:
-            yield Claim(_note(group, story(group.names, all_listed, evidence, history), evidence, history, recent))
-    else:
-        for recent in dict.fromkeys((usual, 1)):
-            groups = _groups(evidence, history[-recent:], device)
-            if 4 * sum(group.bytes for group in groups) >= limit:
-                # What the cell before still read is blamed only if nothing else is.
-                yield Claim(_after_failure(groups, evidence, history, recent), is_waste=recent > 1)
-                return
+    history = _history(evidence)
+    recent = evidence.recent_cells or _usual_cells(history)
+    groups = _groups(evidence, history[-recent:], failed_device=None)
+    all_listed = {name for group in groups for name in group.names}
+    for group in groups:
+        why = story(group.names, all_listed, evidence, history)
+        yield Claim(_note(group, why, evidence, history, recent))
+
+
+def _blame_for_failure(evidence: Evidence) -> Iterator[Claim]:
+    device = evidence.failed_device
+    if not device:
+        return
+    least_bytes = _FILLING_SHARE * (evidence.memory[device].limit or 0)
+    variables = (holding for holding in evidence.snapshot.holdings if holding.root.kind == "global")
+    if least_bytes <= 0 or sum(holding.owned.get(device, 0) for holding in variables) < least_bytes:
+        return
+    history = _history(evidence)
+    for recent in dict.fromkeys((_usual_cells(history), 1)):
+        groups = _groups(evidence, history[-recent:], device)
+        if sum(group.bytes for group in groups) >= least_bytes:
+            # What the cell before still read is blamed only if nothing else is.
+            yield Claim(_after_failure(groups, evidence, history, recent), is_waste=recent > 1)
+            return
+
+
+def _history(evidence: Evidence) -> Sequence[Use]:
+    holdings = evidence.snapshot.holdings
+    plain_data = {holding.path for holding in holdings if holding.kind in _PLAIN_DATA and not holding.steps}
+    return uses(evidence.cells, plain_data)
+
+
+def _usual_cells(history: Sequence[Use]) -> int:
+    return min(_USUAL_CELLS, max(1, len(history) // 2))
 
 
 def _groups(evidence: Evidence, recent: Sequence[Use], failed_device: str | None) -> list[Group]:
-    """The steps empty IPython's caches too. After a failure, what another finding explains is left to that."""
-    snapshot, holdings = evidence.snapshot, evidence.snapshot.holdings
-    in_use = {name for use in recent for name in use.needed}
-    reads_cache = any(CACHE_NAME.fullmatch(name) for use in recent for name in use.read - use.made.keys())
+    """The unused variables, in groups that share memory. Largest first."""
+    snapshot = evidence.snapshot
     groups: dict[str, Group] = {}
-    for part in snapshot.parts:
-        if failed_device and (part.device != failed_device or not evidence.explained.isdisjoint(part.holders)):
-            continue
-        keepers = [holdings[at] for at in snapshot.keepers(part)]
-        if reads_cache and any(keeper.root.kind == "output" for keeper in keepers):
-            continue
-        keepers = [keeper for keeper in keepers if not keeper.root.is_pin]
-        if not keepers or any(keeper.root.kind != "global" or keeper.root.name in in_use for keeper in keepers):
-            continue
-        if (
-            part.bytes < MIB // 4 and len({keeper.root for keeper in keepers}) > 1
-        ):  # too little to tie two names together
-            continue
-        first, *rest = (groups.setdefault(keeper.root.name, Group([keeper.root.name], [])) for keeper in keepers)
-        for other in {id(group): group for group in rest if group is not first}.values():
-            first.names += other.names
-            first.parts += other.parts
-            groups.update(dict.fromkeys(other.names, first))
-        first.parts.append(part)
+    for part, names in _unused_parts(evidence, recent, failed_device):
+        _merge(groups, names).parts.append(part)
     large = [
         group
-        for group in {id(group): group for group in groups.values()}.values()
-        if 4 * group.bytes >= evidence.warn_above or (not failed_device and _is_unsized(group, snapshot))
+        for group in dict.fromkeys(groups.values())
+        if group.bytes >= _SMALLEST_GROUP * evidence.warn_above or (not failed_device and _is_unsized(group, snapshot))
     ]
     for group in large:
-        group.names.sort(key=lambda name: _standing(name, snapshot))
+        group.names.sort(key=lambda name: _rank(name, snapshot))
     return sorted(large, key=lambda group: -group.bytes)
 
 
-def _standing(name: str, snapshot: Snapshot) -> tuple[bool, int]:
+def _unused_parts(
+    evidence: Evidence, recent: Sequence[Use], failed_device: str | None
+) -> Iterator[tuple[Part, list[str]]]:
+    """Each part that only unused variables keep, with their names."""
+    snapshot = evidence.snapshot
+    in_use = {name for use in recent for name in use.needed}
+    reads_cache = _reads_output_cache(recent)
+    for part in snapshot.parts:
+        # After a failure, what another finding explains is left to that finding.
+        if failed_device and (part.device != failed_device or not evidence.explained.isdisjoint(part.holders)):
+            continue
+        keepers = [snapshot.holdings[index].root for index in snapshot.keepers(part)]
+        if reads_cache and any(root.kind == "output" for root in keepers):
+            continue
+        roots = [root for root in keepers if not root.is_pin]  # the fix empties IPython's caches too
+        if not _are_unused(roots, in_use):
+            continue
+        if part.bytes >= _LEAST_SHARED_BYTES or len(set(roots)) == 1:
+            yield part, [root.name for root in roots]
+
+
+def _reads_output_cache(recent: Sequence[Use]) -> bool:
+    return any(CACHE_NAME.fullmatch(name) for use in recent for name in use.read - use.made.keys())
+
+
+def _are_unused(roots: list[Root], in_use: set[str]) -> bool:
+    return bool(roots) and all(root.kind == "global" and root.name not in in_use for root in roots)
+
+
+def _merge(groups: dict[str, Group], names: list[str]) -> Group:
+    """Puts the names, and all that are in a group with one of them, into the group of the first."""
+    first, *others = dict.fromkeys(groups.setdefault(name, Group([name], [])) for name in names)
+    for other in others:
+        first.names += other.names
+        first.parts += other.parts
+        groups.update(dict.fromkeys(other.names, first))
+    return first
+
+
+def _rank(name: str, snapshot: Snapshot) -> tuple[bool, int]:
+    """Models come first, and then the largest."""
     own = [holding for holding in snapshot.holdings if holding.root.name == name]
-    return not any(holding.is_model and not holding.steps for holding in own), -sum(
-        holding.owned_bytes for holding in own
-    )
+    is_model = any(holding.is_model and not holding.steps for holding in own)
+    return not is_model, -sum(holding.owned_bytes for holding in own)
 
 
 def _holdings(names: Sequence[str], snapshot: Snapshot) -> list[Holding]:
@@ -147,14 +184,14 @@ def _is_unsized(group: Group, snapshot: Snapshot) -> bool:
 
 
 def _pins(group: Group, snapshot: Snapshot) -> list[Holding]:
-    """The places in which IPython keeps a noticeable part of it, or the very same object."""
-    parts = (part for part in group.parts if 100 * part.bytes >= group.bytes)
-    sharing = {at for part in parts for at in snapshot.keepers(part)}
+    """The places in which IPython keeps a noticeable part of the group, or one of its very objects."""
+    parts = (part for part in group.parts if part.bytes >= _NOTICEABLE_SHARE * group.bytes)
+    sharing = {index for part in parts for index in snapshot.keepers(part)}
     objects = {holding.identity for holding in _holdings(group.names, snapshot)}
     return [
         holding
-        for at, holding in enumerate(snapshot.holdings)
-        if holding.root.is_pin and (at in sharing or holding.identity in objects)
+        for index, holding in enumerate(snapshot.holdings)
+        if holding.root.is_pin and (index in sharing or holding.identity in objects)
     ]
 
 
@@ -169,10 +206,9 @@ def _what_ipython_keeps(group: Group, snapshot: Snapshot, place: str) -> str:
 
 def _note(group: Group, why: str, evidence: Evidence, history: Sequence[Use], recent: int) -> Finding:
     snapshot, amounts = evidence.snapshot, total(group.parts)
-    sizes = listed(
-        [f"{format_size(size)} {on_device(device)}" for device, size in amounts.items() if 100 * size >= group.bytes]
-    )
-    is_unknown = _is_unsized(group, snapshot) and 4 * group.bytes < evidence.warn_above
+    noticeable = {device: size for device, size in amounts.items() if size >= _NOTICEABLE_SHARE * group.bytes}
+    sizes = listed([f"{format_size(size)} {on_device(device)}" for device, size in noticeable.items()])
+    is_unknown = _is_unsized(group, snapshot) and group.bytes < _SMALLEST_GROUP * evidence.warn_above
     if is_unknown:
         sizes = "a model of unknown size"
     elif snapshot.truncated or _is_unsized(group, snapshot):
@@ -200,13 +236,15 @@ def _deletion(title: str, groups: list[Group], evidence: Evidence, history: Sequ
     snapshot = evidence.snapshot
     names = [name for group in groups for name in group.names]
     pins = [pin for group in groups for pin in _pins(group, snapshot)]
-    run, remark = FREE if pins else None, ""
-    if any(pin.has_model for pin in pins) and snapshot.sole_models:
+    run = FREE if pins else None
+    remark = ""
+    is_model_pinned = any(pin.has_model for pin in pins)
+    if is_model_pinned and snapshot.sole_models:
         remark = (
             f"A deleted model's memory comes back only with `{FREE} --all`,"
             f" which also drops the only copy of {some_models(snapshot.sole_models)}."
         )
-    elif any(pin.has_model for pin in pins):
+    elif is_model_pinned:
         run = f"{FREE} --all"
     shown = [f"`{name}`" for name in names[:_MOST_NAMED]]
     if len(names) > _MOST_NAMED:
@@ -233,7 +271,8 @@ def _after_failure(groups: list[Group], evidence: Evidence, history: Sequence[Us
         remark = f"{fix.remark} {what_is_repeated(evidence, failed)}".strip()
         fix = replace(fix, rerun=(failed.execution_count,), remark=remark)
     message = f"Variables that {_have_not(recent)} read hold {format_size(size)} {on_device(device)}"
-    return Finding(CODE, "note", message, "\n".join(lines), size, device, names[0], fixes=(fix,), standing=False)
+    why = "\n".join(lines)
+    return Finding(CODE, "note", message, why, bytes=size, device=device, holder=names[0], fixes=(fix,), standing=False)
 
 
 def _have_not(recent: int) -> str:

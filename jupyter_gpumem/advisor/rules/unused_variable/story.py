@@ -11,13 +11,14 @@ from jupyter_gpumem.advisor.phrases import listed
 from jupyter_gpumem.model.sizes import format_seconds
 
 _MOST_CELLS = 4
+_LEAST_SECONDS = 0.1
 
 
 def story(names: Sequence[str], all_listed: Collection[str], evidence: Evidence, history: Sequence[Use]) -> str:
     """`all_listed` are the names in every group that is offered."""
     sentences = [*_origin(names, evidence, history), _about_models(names, evidence, history)]
     sentences += [_about_copy(name, all_listed, evidence, history) for name in names]
-    return " ".join(filter(None, sentences))
+    return " ".join(sentence for sentence in sentences if sentence)
 
 
 def _origin(names: Sequence[str], evidence: Evidence, history: Sequence[Use]) -> list[str]:
@@ -67,10 +68,11 @@ def _took(counts: Collection[int], evidence: Evidence) -> str:
     seconds = [evidence.seconds[count] for count in counts if count in evidence.seconds]
     if not seconds:
         return ""
-    least = "at least " if len(seconds) < len(counts) and sum(seconds) >= 0.1 else ""
-    if len(seconds) < len(counts) and not least:
-        return ""
-    return f", which took {least}{format_seconds(max(0.1, sum(seconds)))}"
+    if len(seconds) == len(counts):
+        return f", which took {format_seconds(max(_LEAST_SECONDS, sum(seconds)))}"
+    if sum(seconds) >= _LEAST_SECONDS:
+        return f", which took at least {format_seconds(sum(seconds))}"
+    return ""
 
 
 def _about_models(names: Sequence[str], evidence: Evidence, history: Sequence[Use]) -> str:
@@ -89,7 +91,8 @@ def _about_models(names: Sequence[str], evidence: Evidence, history: Sequence[Us
 def _about_copy(name: str, all_listed: Collection[str], evidence: Evidence, history: Sequence[Use]) -> str:
     """Of equal variables, one counts as the original: one that stays if there is any, and else the oldest."""
     equal = {name, *evidence.snapshot.copies.get(name, ())}
-    order = {made: at for at, made in enumerate(dict.fromkeys(made for use in history for made in use.made))}
+    oldest_first = dict.fromkeys(variable for use in history for variable in use.made)
+    order = {variable: position for position, variable in enumerate(oldest_first)}
     original = min(
         equal,
         key=lambda variable: (variable in all_listed, _made_in(variable, history), order.get(variable, 0), variable),

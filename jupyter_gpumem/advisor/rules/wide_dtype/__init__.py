@@ -62,6 +62,7 @@ from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule, recalled
 from jupyter_gpumem.advisor.rules.wide_dtype.edits import origin_of
 from jupyter_gpumem.advisor.rules.wide_dtype.fix import column_name, narrowing_fix
 from jupyter_gpumem.model.facts.contents import Contents, Narrowing
+from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.report import Finding
 from jupyter_gpumem.model.sizes import format_size
 
@@ -73,60 +74,68 @@ _MOST_LINES = 12
 def check(evidence: Evidence) -> Iterator[Claim]:
     snapshot = evidence.snapshot
     read = {contents.path: contents for contents in snapshot.contents}
-    for at, holding in enumerate(snapshot.holdings):
-        contents = read.get(holding.path) if holding.root.kind == "global" and at not in evidence.explained else None
-        saved = min(contents.saved_bytes, holding.owned_bytes) if contents else 0
-        is_worthwhile = saved >= max(evidence.warn_above, holding.owned_bytes // 5)
-        if contents and is_worthwhile and (finding := _finding(at, contents, saved, evidence)):
+    for index, holding in enumerate(snapshot.holdings):
+        contents = read.get(holding.path)
+        if contents is None or holding.root.kind != "global" or index in evidence.explained:
+            continue
+        saved_bytes = min(contents.saved_bytes, holding.owned_bytes)
+        is_worthwhile = saved_bytes >= max(evidence.warn_above, holding.owned_bytes // 5)
+        if is_worthwhile and (finding := _finding(index, contents, saved_bytes, evidence)):
             yield Claim(finding)
     if any(earlier.rule == CODE for earlier in evidence.earlier):
-        unread = [holding for holding in snapshot.holdings if holding.path not in read]
-        # `%gpumem unused` spends its time on copies, and reads no ranges.
-        changed = (
-            changed_roots(evidence, {holding.root for holding in unread}) if evidence.recent_cells is None else set()
-        )
-        yield from (
-            Claim(claim.finding)
-            for claim in recalled(evidence, CODE, (holding for holding in unread if holding.root not in changed))
-        )
+        yield from _still_true(evidence, [holding for holding in snapshot.holdings if holding.path not in read])
 
 
-def _finding(at: int, contents: Contents, saved: int, evidence: Evidence) -> Finding | None:
-    holding, first = evidence.snapshot.holdings[at], contents.narrowings[0]
+def _still_true(evidence: Evidence, unread: list[Holding]) -> Iterator[Claim]:
+    """The earlier findings about variables whose values this scan has not read, and that have not changed."""
+    # `%gpumem unused` spends its time on copies, and reads no ranges.
+    changed = changed_roots(evidence, {holding.root for holding in unread}) if evidence.recent_cells is None else set()
+    for claim in recalled(evidence, CODE, (holding for holding in unread if holding.root not in changed)):
+        yield Claim(claim.finding)
+
+
+def _finding(index: int, contents: Contents, saved_bytes: int, evidence: Evidence) -> Finding | None:
+    holding, first = evidence.snapshot.holdings[index], contents.narrowings[0]
     origin, is_frame = origin_of(holding, evidence), first.column is not None
-    if origin.is_intended or not (is_frame or origin.widening or first.is_whole or first.dtype != "float64"):
+    may_need_float64 = not is_frame and first.dtype == "float64" and not first.is_whole and not origin.widening
+    if origin.is_intended or may_need_float64:
         return None
-    size = holding.owned_bytes
-    wish = "with narrower types" if is_frame else f"as {first.narrower}"
-    message = f"`{holding.path}` takes {format_size(size)}{f' as {first.dtype}' * (not is_frame)}"
-    place = origin.widening or origin.store
+    wide, narrow = format_size(holding.owned_bytes), format_size(holding.owned_bytes - saved_bytes)
+    if is_frame:
+        message = f"`{holding.path}` takes {wide}, and would take {narrow} with narrower types"
+    else:
+        message = f"`{holding.path}` takes {wide} as {first.dtype}, and would take {narrow} as {first.narrower}"
+    site = origin.widening or origin.store
     return Finding(
         CODE,
         "note",
-        f"{message}, and would take {format_size(size - saved)} {wish}",
-        _by_column(contents) if is_frame else _of_array(first),
-        saved,
+        message,
+        why=_by_column(contents) if is_frame else _of_array(first),
+        bytes=saved_bytes,
         holder=holding.path,
-        location=locate(place.place, place.node) if place else None,
-        fixes=(narrowing_fix(evidence, at, origin, contents),),
+        location=locate(site.place, site.node) if site else None,
+        fixes=(narrowing_fix(evidence, index, origin, contents),),
         is_minor=True,
     )
 
 
 def _of_array(narrowing: Narrowing) -> str:
-    whole = " They are all whole numbers, so an integer type may do too." * narrowing.is_whole
-    return f"Every value was read, and lies in the range of {narrowing.narrower}.{whole}"
+    why = f"Every value was read, and lies in the range of {narrowing.narrower}."
+    if narrowing.is_whole:
+        why += " They are all whole numbers, so an integer type may do too."
+    return why
 
 
 def _by_column(contents: Contents) -> str:
     columns = sorted(contents.narrowings, key=lambda column: -column.saved_bytes)
     lines = ["Every row was read. The saving by column:"]
-    for it in columns[:_MOST_LINES]:
-        lines.append(f"{column_name(it)}: {it.dtype} to {it.narrower}, {format_size(it.saved_bytes)}")
+    for column in columns[:_MOST_LINES]:
+        lines.append(f"{column_name(column)}: {column.dtype} to {column.narrower}, {format_size(column.saved_bytes)}")
     rest = Counter[str]()
-    for it in columns[_MOST_LINES:]:
-        rest[f"{it.dtype} to {it.narrower}"] += it.saved_bytes
-    return "\n".join([*lines, *(f"other columns: {change}, {format_size(size)}" for change, size in rest.items())])
+    for column in columns[_MOST_LINES:]:
+        rest[f"{column.dtype} to {column.narrower}"] += column.saved_bytes
+    lines += [f"other columns: {change}, {format_size(size)}" for change, size in rest.items()]
+    return "\n".join(lines)
 
 
 RULE = Rule(CODE, check, WASTE, order=95, while_running=False)

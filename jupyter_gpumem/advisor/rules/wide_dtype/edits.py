@@ -13,7 +13,7 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Place, Value
 from jupyter_gpumem.advisor.proof.data.narrowing import is_moderate
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import argument, is_call_of, last_name, words
+from jupyter_gpumem.advisor.source.syntax import argument, is_call_of, last_name, nodes_of, words
 from jupyter_gpumem.model.facts.contents import Contents
 from jupyter_gpumem.model.holdings import Holding
 
@@ -45,10 +45,11 @@ def origin_of(holding: Holding, evidence: Evidence) -> Origin:
     stores = [candidate for candidate in evidence.program.candidates(holding) if candidate.op == "store"]
     store = next((store for store in stores if _is_plain_assignment(store)), None)
     site = Site(store.place, store.detail) if store and store.place else None
-    widening = _widening(site, evidence, 0) if site else None
+    widening = _widening(site, evidence) if site else None
     if widening is None and stores:
         widening = _widening_in_a_function(store or stores[0], evidence)
-    return Origin(site, widening, widening is not None and _is_given_a_type(widening.node), store)
+    is_intended = widening is not None and _is_given_a_type(widening.node)
+    return Origin(store=site, widening=widening, is_intended=is_intended, value=store)
 
 
 def _widening_in_a_function(store: Value, evidence: Evidence) -> Site | None:
@@ -56,12 +57,12 @@ def _widening_in_a_function(store: Value, evidence: Evidence) -> Site | None:
     made = store.objects[0]
     if len(store.objects) > 1 or not (made.place and made.place.scope.function and isinstance(made.node, ast.expr)):
         return None
-    found = _widening(Site(made.place, made.node), evidence, 0)
-    return found._replace(is_shifted=True) if found else None
+    widening = _widening(Site(made.place, made.node), evidence)
+    return widening._replace(is_shifted=True) if widening else None
 
 
 def runs_once(node: ast.expr, evidence: Evidence) -> bool:
-    """In each run of its cell, and always. Else an edit of it would also narrow values that were not read."""
+    """Whether each run of its cell evaluates it exactly once. Otherwise an edit would narrow values never read."""
     statement = uses_in(evidence).place_of(node)
     if statement is None or statement.turns or statement.scope.supposed:
         return False
@@ -82,46 +83,60 @@ def _is_plain_assignment(store: Value) -> bool:
 
 
 def _is_given_a_type(node: ast.expr) -> bool:
-    at = {**_MAKERS, "arange": 3}.get(last_name(node))
-    return isinstance(node, ast.Call) and at is not None and argument(node, at, "dtype") is not None
+    position = {**_MAKERS, "arange": 3}.get(last_name(node))
+    return isinstance(node, ast.Call) and position is not None and argument(node, position, "dtype") is not None
 
 
-def _widening(site: Site, evidence: Evidence, depth: int) -> Site | None:
+def _widening(site: Site, evidence: Evidence, depth: int = 0) -> Site | None:
+    """The expression that gave the site's value its type."""
+    if depth > _DEEPEST:
+        return None
+
     def inside(node: ast.expr) -> Site | None:
-        return _widening(Site(site.place, node), evidence, depth + 1) if depth < _DEEPEST else None
+        return _widening(Site(site.place, node), evidence, depth + 1)
 
     match node := site.node:
-        case ast.BinOp(left, operator, ast.Constant(int() | float() as number)):
-            widens = isinstance(operator, ast.Div) or isinstance(number, float)
-            earlier = inside(left)
-            # `np.array(images) / 255` gets its type from the division.
-            is_cast = earlier is not None and not is_call_of(earlier.node, "array", "asarray", "arange", "full")
-            found = earlier if is_cast or not widens else site
-            only_scales = isinstance(operator, (ast.Mult, ast.Div)) and is_moderate(node.right)
-            return found if found is None or only_scales else found._replace(is_shifted=True)
+        case ast.BinOp(left, _, ast.Constant(int() | float() as number)):
+            return _widening_in_arithmetic(site, node, number, earlier=inside(left))
         case ast.Subscript(owner) | ast.Attribute(owner, "T"):
             return inside(owner)
         case ast.Call(ast.Attribute(owner, name)) if name in _KEEP_THE_TYPE:
             return inside(owner)
         case ast.Call() if is_call_of(node, "arange", "astype", "double", *_MAKERS, *_READERS):
             return site
-        case ast.Call() if depth < _DEEPEST:  # one of the user's functions, with one way out
-            scopes = [
-                scope
-                for scope in evidence.program.record.scopes.get(last_name(node), [])
-                if scope.calls[-1:] == (node,)
-            ]
-            function = scopes[-1].function if scopes else None
-            returns = [inner for inner in ast.walk(function.node) if isinstance(inner, ast.Return)] if function else []
-            place = evidence.program.record.places.get(returns[0]) if len(returns) == 1 else None
-            return _widening(Site(place, returns[0].value), evidence, depth + 1) if place and returns[0].value else None
+        case ast.Call() if returned := _only_return(node, evidence):
+            return _widening(returned, evidence, depth + 1)
     return None
+
+
+def _widening_in_arithmetic(site: Site, node: ast.BinOp, number: float, earlier: Site | None) -> Site | None:
+    """For `left / 255` and the like. `earlier` is what gave `left` its type."""
+    widens = isinstance(node.op, ast.Div) or isinstance(number, float)
+    # `np.array(images) / 255` gets its type from the division.
+    is_cast = earlier is not None and not is_call_of(earlier.node, "array", "asarray", "arange", "full")
+    widening = site if widens and not is_cast else earlier
+    only_scales = isinstance(node.op, (ast.Mult, ast.Div)) and is_moderate(node.right)
+    return widening if widening is None or only_scales else widening._replace(is_shifted=True)
+
+
+def _only_return(call: ast.Call, evidence: Evidence) -> Site | None:
+    """What the call gives, if it is to a function of the user's that has one `return`."""
+    record = evidence.program.record
+    scopes = [scope for scope in record.scopes.get(last_name(call), []) if scope.calls[-1:] == (call,)]
+    function = scopes[-1].function if scopes else None
+    returns = nodes_of(ast.Return, function.node) if function else []
+    if len(returns) != 1:
+        return None
+    place, value = record.places.get(returns[0]), returns[0].value
+    return Site(place, value) if place and value else None
 
 
 def conversion(contents: Contents) -> str:
     """The method call that narrows the whole array or frame."""
-    method = {"polars": "cast", "torch": "float"}.get(contents.library, "astype")
-    return f".{method}({_types(contents) * (contents.library != 'torch')})"
+    if contents.library == "torch":
+        return ".float()"
+    method = "cast" if contents.library == "polars" else "astype"
+    return f".{method}({_types(contents)})"
 
 
 def _types(contents: Contents) -> str:
@@ -149,16 +164,10 @@ def narrow(draft: Draft, origin: Origin, contents: Contents) -> None:
 
 
 def _narrow_at(draft: Draft, site: Site, store: Site, contents: Contents) -> bool:
-    """So that the wide array is never made. False if only converting the result is safe."""
+    """Edits the site, so that the wide array is never made. False if only converting the result is safe."""
     node, types = site.node, _types(contents)
     if contents.narrowings[0].column is not None:
-        name = "schema_overrides" if contents.library == "polars" else "dtype"
-        if not (isinstance(node, ast.Call) and is_call_of(node, *_READERS) and node is store.node):
-            return False
-        if any(keyword.arg in (name, None, *_CHANGE_COLUMNS) for keyword in node.keywords):
-            return False
-        set_keyword(draft.at(site.place), node, name, types)
-        return True
+        return node is store.node and _give_types_to_reader(draft, site, contents)
     # Only the result's values were read. On the way to it an integer may be larger, or a float before an offset.
     if site.is_shifted or (contents.narrowings[0].narrower != "float32" and node is not store.node):
         return False
@@ -179,4 +188,16 @@ def _narrow_at(draft: Draft, site: Site, store: Site, contents: Contents) -> boo
             set_keyword(draft.at(site.place), node, "dtype", types)
         case _:
             return False
+    return True
+
+
+def _give_types_to_reader(draft: Draft, site: Site, contents: Contents) -> bool:
+    """False unless the site is a call such as `read_csv(path)` that leaves the columns as they are."""
+    call = site.node
+    if not isinstance(call, ast.Call) or not is_call_of(call, *_READERS):
+        return False
+    name = "schema_overrides" if contents.library == "polars" else "dtype"
+    if any(keyword.arg in (name, None, *_CHANGE_COLUMNS) for keyword in call.keywords):
+        return False
+    set_keyword(draft.at(site.place), call, name, _types(contents))
     return True

@@ -25,23 +25,24 @@ _RISKS = {"float32": "where float32 may have too few digits", "category": "where
 _LATER = "Arithmetic that you add later can overflow a narrow integer, so convert it to int64 first."
 
 
-def narrowing_fix(evidence: Evidence, at: int, origin: Origin, contents: Contents) -> Fix:
-    holding, first = evidence.snapshot.holdings[at], contents.narrowings[0]
+def narrowing_fix(evidence: Evidence, index: int, origin: Origin, contents: Contents) -> Fix:
+    holding, first = evidence.snapshot.holdings[index], contents.narrowings[0]
     title = f"Make it {first.narrower}" if first.column is None else "Give the columns narrower types"
     try:
-        ruled_out = _ruled_out(evidence, at, origin, contents)
+        ruled_out = _ruled_out(evidence, index, origin, contents)
         safe = replace(
             contents, narrowings=tuple(narrowing for narrowing in contents.narrowings if narrowing not in ruled_out)
         )
         largest = max(ruled_out, key=lambda column: (column.saved_bytes, -column.position), default=None)
         if largest and safe.saved_bytes < _LEAST_SHARE * contents.saved_bytes:
             raise CannotRewrite(ruled_out[largest])
-        narrow(draft := Draft(evidence), origin, safe)
+        draft = Draft(evidence)
+        narrow(draft, origin, safe)
         in_place = f"{holding.path} = {holding.path}{conversion(safe)}"
-        fix = draft.fix(title, all_survive(safe, ruled_out), holders=[at], in_place=[in_place])
+        fix = draft.fix(title, all_survive(safe, ruled_out), holders=[index], in_place=[in_place])
     except CannotRewrite as refusal:
         return offer(f"{title} only if all that you compute from it fits the narrower type", refusal=refusal)
-    remarks = [fix.remark]
+    remarks = [fix.remark] if fix.remark else []
     if largest:
         saving = format_size(safe.saved_bytes)
         remarks.append(
@@ -49,7 +50,7 @@ def narrowing_fix(evidence: Evidence, at: int, origin: Origin, contents: Content
         )
     if any("int" in narrowing.narrower for narrowing in safe.narrowings):
         remarks.append(_LATER)
-    return replace(fix, remark=" ".join(filter(None, remarks)))
+    return replace(fix, remark=" ".join(remarks))
 
 
 def column_name(column: Narrowing) -> str:
@@ -58,23 +59,25 @@ def column_name(column: Narrowing) -> str:
     return name if name.isidentifier() and masked_code(name) == name else f"column {column.position + 1}"
 
 
-def _ruled_out(evidence: Evidence, at: int, origin: Origin, contents: Contents) -> dict[Narrowing, str]:
-    """Raises CannotRewrite where nothing can be narrowed."""
-    holding = evidence.snapshot.holdings[at]
+def _ruled_out(evidence: Evidence, index: int, origin: Origin, contents: Contents) -> dict[Narrowing, str]:
+    """Each column that must stay wide, with the reason. Raises CannotRewrite where nothing can be narrowed."""
+    holding = evidence.snapshot.holdings[index]
     store = _only_maker(evidence, holding, origin)
-    shared = (part for part in evidence.snapshot.parts if at in part.holders and len(part.holders) > 1)
-    if any(4 * part.bytes > holding.owned_bytes for part in shared):
+    shared = (part for part in evidence.snapshot.parts if index in part.holders and len(part.holders) > 1)
+    if any(part.bytes > holding.owned_bytes / 4 for part in shared):
         raise CannotRewrite("another variable shares its memory, and would keep the wide values")
     values = [store, *_from_other_cells(evidence, holding, store)]
     if obstacle := unfollowed_since(evidence, values) or _write_to_its_base(evidence, store):
         raise CannotRewrite(obstacle)
-    found = {}
+    reasons = {}
     for column, start in obstacles(evidence, values, contents).items():
         risk = _RISKS.get(column.narrower, f"where {column.narrower} may overflow")
-        found[column] = f"{start} {_subject(column)}, {risk}"
-    for column in (narrowing for narrowing in contents.narrowings if narrowing.is_crowded):
-        found[column] = f"some values of {_subject(column)} lie too close together for float32 to keep them apart"
-    return found
+        reasons[column] = f"{start} {_subject(column)}, {risk}"
+    for column in contents.narrowings:
+        if column.is_crowded:
+            crowded = f"some values of {_subject(column)}"
+            reasons[column] = f"{crowded} lie too close together for float32 to keep them apart"
+    return reasons
 
 
 def _subject(column: Narrowing) -> str:
