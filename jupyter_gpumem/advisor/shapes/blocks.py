@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeGuard
 
 from jupyter_gpumem.advisor.shapes.following import Outcomes, Visit, follow_back, new_bytes, unrepeatable_call
 from jupyter_gpumem.advisor.shapes.links import UNKNOWN, Ranked, aligned, array_of
@@ -112,14 +113,14 @@ def _plan(region: Region, table: ast.expr, axis: int) -> Plan:
     tables: dict[ast.expr, int] = {table: axis}
     whole: dict[ast.stmt, ast.AST | None] = {}
     while True:
-        found = _Pass(region, dict(tables), dict(whole))
-        found.run()
-        if found.tables == tables and found.whole == whole:
+        latest = _Pass(region, dict(tables), dict(whole))
+        latest.run()
+        if latest.tables == tables and latest.whole == whole:
             break
-        tables, whole = found.tables, found.whole
-    if not any(visit.node is table and not visit.is_source for piece in found.pieces for visit in piece.visits):
+        tables, whole = latest.tables, latest.whole
+    if not any(visit.node is table and not visit.is_source for piece in latest.pieces for visit in piece.visits):
         raise CannotRewrite(f"line {table.lineno} builds the table in a form for which no loop is known")
-    return Plan(region, found.pieces)
+    return Plan(region, latest.pieces)
 
 
 @dataclass
@@ -134,21 +135,25 @@ class _Pass:
     def run(self) -> None:
         for statement in self.region.statements:
             update = self._update(statement)
-            found = [update] if update else list(self._pieces_of(statement))
-            self.pieces += found
-            self._keep_whole_what_is_read(statement, in_pieces={node for piece in found for node in piece.reads})
+            pieces = [update] if update else list(self._pieces_of(statement))
+            self.pieces += pieces
+            self._keep_whole_what_is_read(statement, in_pieces={node for piece in pieces for node in piece.reads})
             if not update:
-                self._bind(statement, found)
+                self._bind(statement, pieces)
         for name, piece in self.variables.items():
-            if not piece.is_joined and (mention := self._mention_outside(name)):
+            if not piece.is_joined and (mention := _mention_outside(self.region, name)):
                 self.whole.setdefault(piece.statement, mention)
+        self._keep_whole_what_no_piece_reads()
+
+    def _keep_whole_what_no_piece_reads(self) -> None:
+        """Such a variable is the result that the code is after."""
         readers = (piece for piece in self.pieces if isinstance(piece.node, ast.expr) and not piece.shape_use)
         read = {source for reader in readers for source in reader.reads.values()}
         for piece in self.pieces:
-            if piece.name and not piece.is_joined and piece not in read:  # it is what the code is after
+            if piece.name and not piece.is_joined and piece not in read:
                 self.whole.setdefault(piece.statement, None)
 
-    def _bind(self, statement: ast.stmt, found: list[Piece]) -> None:
+    def _bind(self, statement: ast.stmt, pieces: list[Piece]) -> None:
         stored = {node.id for node in nodes_of(ast.Name, statement) if not isinstance(node.ctx, ast.Load)}
         target = _target(statement)
         for name in stored:
@@ -159,10 +164,10 @@ class _Pass:
         if target is None:
             return
         value = own_expressions(statement)[0]
-        if not found or found[0].node is not value:
+        if not pieces or pieces[0].node is not value:
             self.assigned[target] = value
             return
-        piece = self.variables[target] = found[0]
+        piece = self.variables[target] = pieces[0]
         piece.name = target
         piece.is_joined = statement in self.whole or piece.array.bytes <= self.region.large_bytes
         piece.needed_by = self.whole.get(statement)
@@ -172,38 +177,10 @@ class _Pass:
             return
         changed = [statement.target] if isinstance(statement, ast.AugAssign) else []
         for mention in nodes_of(ast.Name, statement):
-            piece, is_read = self.variables.get(mention.id), isinstance(mention.ctx, ast.Load) or mention in changed
+            piece = self.variables.get(mention.id)
+            is_read = isinstance(mention.ctx, ast.Load) or mention in changed
             if piece and not piece.is_joined and is_read and mention not in in_pieces:
                 self.whole.setdefault(piece.statement, mention)
-
-    def _mention_outside(self, name: str) -> ast.AST | None:
-        """One that may see what the region leaves: further down, in a function, or on a loop's next turn."""
-        first = self.region.statements[0]
-        for declaration in walk(self.region.scope):
-            if isinstance(declaration, (ast.Global, ast.Nonlocal)) and name in declaration.names:
-                return declaration
-        inside = set(nodes_of(ast.Name, self.region.statements))
-        for statement in self.region.statements:
-            inside -= {node for node in nodes_of(ast.Name, statement) if isinstance(node.ctx, ast.Load)}
-            if _target(statement) == name:
-                break
-        loops = [
-            node
-            for node in nodes_of(ast.stmt, self.region.scope)
-            if isinstance(node, _LOOPS) and first in ast.walk(node)
-        ]
-        functions = [node for node in nodes_of(ast.FunctionDef, self.region.scope) if reads_global(node, name)]
-        anywhere = set(nodes_of(ast.Name, [*loops, *functions]))
-        last_line = self.region.statements[-1].end_lineno or 0
-        local = {
-            node for function in nodes_of(ast.FunctionDef, self.region.scope) for node in nodes_of(ast.Name, function)
-        }
-        for mention in nodes_of(ast.Name, self.region.scope):
-            is_later = mention.lineno > last_line and mention not in local
-            is_reached = (mention in anywhere and mention not in inside) or is_later
-            if mention.id == name and not isinstance(mention.ctx, ast.Store) and is_reached:
-                return mention
-        return None
 
     def _pieces_of(self, statement: ast.stmt) -> Iterator[Piece]:
         if not isinstance(statement, ast.While):  # whose test runs again and again
@@ -216,20 +193,16 @@ class _Pass:
         if isinstance(node, ast.expr) and (piece := self._piece(statement, node)):
             if isinstance(parent, ast.Call) and self._is_total(parent, piece):
                 piece.total = parent
-            elif (
-                isinstance(parent, ast.Attribute) and parent.attr == "shape" and node in piece.reads and not piece.axis
-            ):
+            elif _asks_for_shape(parent, piece):
                 piece.shape_use = parent
             elif parent is not statement or _target(statement) is None:
                 piece.needed_by = parent
-                if any(
-                    not source.is_joined and source.array.bytes <= piece.array.bytes for source in piece.reads.values()
-                ):
-                    return  # it is no smaller than a variable that it reads, which may as well be whole
+                if _saves_nothing(piece):
+                    return
             yield piece
             return
+        is_method = isinstance(parent, ast.Call) and parent.func is node
         for child in ast.iter_child_nodes(node):
-            is_method = isinstance(parent, ast.Call) and parent.func is node
             yield from self._largest_pieces(statement, child, parent if is_method else node)
 
     def _is_total(self, call: ast.Call, piece: Piece) -> bool:
@@ -240,7 +213,7 @@ class _Pass:
         return is_alone and link is not None and piece.node in link.operands and len(piece.array.shape) > 1
 
     def _axis(self, node: ast.expr) -> int | None:
-        """The one along which the table's rows run, if the node has them and keeps them apart."""
+        """The axis along which the table's rows run, if the node has them and keeps them apart."""
         if node in self.tables:
             return self.tables[node]
         if isinstance(node, ast.Name):
@@ -262,10 +235,18 @@ class _Pass:
 
     def _resolve(self, piece: Piece) -> bool:
         """Notes the variables that it reads by the block. False if it needs a table whole, or cannot be repeated."""
-        outcomes, axes = self.region.outcomes, {visit.node: visit.axis for visit in piece.visits}
+        axes = {visit.node: visit.axis for visit in piece.visits}
         if any(node in self.tables and axes.get(node) != self.tables[node] for node in nodes_of(ast.expr, piece.node)):
             return False
-        links = (outcomes[visit.node].link for visit in piece.visits if not visit.is_source)
+        if not self._note_reads(piece, axes) or self._slices_a_large_table(piece) or not self._can_repeat(piece):
+            return False
+        for visit in piece.sliced:
+            self._take_in(visit)
+        return True
+
+    def _note_reads(self, piece: Piece, axes: Mapping[ast.expr, int]) -> bool:
+        """False if it needs more than the block of a variable that has one."""
+        links = (self.region.outcomes[visit.node].link for visit in piece.visits if not visit.is_source)
         only_counted = set(walk([link.row_count for link in links if link and link.row_count]))
         for mention in nodes_of(ast.Name, piece.node):
             if (source := self.variables.get(mention.id)) is None:
@@ -273,18 +254,18 @@ class _Pass:
             if axes.get(mention) != source.axis and mention not in only_counted:
                 return False
             piece.reads[mention] = source
-        if any(
-            new_bytes(outcomes[visit.node]) > self.region.large_bytes and _is_table(outcomes, visit)
-            for visit in piece.sliced
-        ):
-            return False
-        work = piece.node.value if isinstance(piece.node, ast.Expr) else None
-        arguments = work.args if isinstance(work, ast.Call) else [piece.node]
-        if any(unrepeatable_call(outcomes, argument) for argument in arguments):
-            return False
-        for visit in piece.sliced:
-            self._take_in(visit)
         return True
+
+    def _slices_a_large_table(self, piece: Piece) -> bool:
+        outcomes = self.region.outcomes
+        large = (visit for visit in piece.sliced if new_bytes(outcomes[visit.node]) > self.region.large_bytes)
+        return any(_is_table(outcomes, visit) for visit in large)
+
+    def _can_repeat(self, piece: Piece) -> bool:
+        """Of a statement that is a call, such as `np.fill_diagonal(table, 0)`, only the arguments count."""
+        call = piece.node.value if isinstance(piece.node, ast.Expr) else None
+        nodes = call.args if isinstance(call, ast.Call) else [piece.node]
+        return not any(unrepeatable_call(self.region.outcomes, node) for node in nodes)
 
     def _take_in(self, visit: Visit) -> None:
         """A large variable that an earlier statement builds from smaller ones is built by the block too."""
@@ -303,9 +284,7 @@ class _Pass:
                 operands = [other]
             case ast.Assign([ast.Subscript(ast.Name() as table, mask)], other) if self._is_mask(mask, table, other):
                 operands = [mask]
-            case ast.Expr(ast.Call(_, [*_, value]) as call) if (filled := filled_diagonal(call)) and self._is_number(
-                value
-            ):
+            case ast.Expr(ast.Call() as call) if (filled := filled_diagonal(call)) and self._is_number(call.args[-1]):
                 table, operands = filled, []
             case _:
                 return None
@@ -335,16 +314,60 @@ class _Pass:
         return isinstance(value, int) or (isinstance(value, Array) and not value.shape)
 
 
+def _mention_outside(region: Region, name: str) -> ast.AST | None:
+    """A mention that may see what the region leaves: further down, in a function, or on a loop's next turn."""
+    for declaration in walk(region.scope):
+        if isinstance(declaration, (ast.Global, ast.Nonlocal)) and name in declaration.names:
+            return declaration
+    functions = nodes_of(ast.FunctionDef, region.scope)
+    readers = [function for function in functions if reads_global(function, name)]
+    may_run_later = set(nodes_of(ast.Name, [*_loops_around(region), *readers])) - _own_mentions(region, name)
+    in_functions = set(nodes_of(ast.Name, functions))
+    last_line = region.statements[-1].end_lineno or 0
+    for mention in nodes_of(ast.Name, region.scope):
+        if mention.id != name or isinstance(mention.ctx, ast.Store):
+            continue
+        if mention in may_run_later or (mention.lineno > last_line and mention not in in_functions):
+            return mention
+    return None
+
+
+def _loops_around(region: Region) -> list[ast.stmt]:
+    loops = (statement for statement in nodes_of(ast.stmt, region.scope) if isinstance(statement, _LOOPS))
+    return [loop for loop in loops if region.statements[0] in ast.walk(loop)]
+
+
+def _own_mentions(region: Region, name: str) -> set[ast.Name]:
+    """The region's names, without the reads up to its first assignment to `name`. Those see an earlier turn's value."""
+    mentions = set(nodes_of(ast.Name, region.statements))
+    for statement in region.statements:
+        mentions -= {node for node in nodes_of(ast.Name, statement) if isinstance(node.ctx, ast.Load)}
+        if _target(statement) == name:
+            break
+    return mentions
+
+
+def _asks_for_shape(parent: ast.AST, piece: Piece) -> TypeGuard[ast.Attribute]:
+    """`table.shape`, where the blocks of `table` are along its first axis."""
+    return isinstance(parent, ast.Attribute) and parent.attr == "shape" and piece.node in piece.reads and not piece.axis
+
+
+def _saves_nothing(piece: Piece) -> bool:
+    """It is no smaller than a variable that it reads by the block, which may then as well be whole."""
+    return any(not source.is_joined and source.array.bytes <= piece.array.bytes for source in piece.reads.values())
+
+
 def _is_table(outcomes: Outcomes, visit: Visit, assigned: Mapping[str, ast.expr] | None = None) -> bool:
     """Whether it has more entries than any of the variables that it is made from, unlike `X / 255`."""
+    assigned = assigned or {}
     seen: set[str] = set()
     entries, waiting = [0], [visit.node]
     while waiting:
         for node in nodes_of(ast.expr, waiting.pop()):
             outcome = outcomes.get(node, UNKNOWN)
-            if isinstance(node, ast.Name) and node.id in (assigned or {}) and node.id not in seen:
+            if isinstance(node, ast.Name) and node.id in assigned and node.id not in seen:
                 seen.add(node.id)
-                waiting.append((assigned or {})[node.id])
+                waiting.append(assigned[node.id])
             elif outcome.is_view and outcome.link is None and (array := array_of(outcome.value)):
                 entries.append(array.bytes // array.item_bytes)
     own = array_of(outcomes[visit.node].value)

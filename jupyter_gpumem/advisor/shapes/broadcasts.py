@@ -32,7 +32,7 @@ class Broadcast:
 
     @property
     def extra_axis(self) -> int | None:
-        """That of length 1, without which both would have the same shape."""
+        """The axis of length 1 without which both operands would have the same shape."""
         shape = self.wide.shape
         for axis in range(1, len(shape)):
             if shape[axis] == 1 and shape[:axis] + shape[axis + 1 :] == self.narrow.shape:
@@ -50,8 +50,10 @@ def in_library(calls: Sequence[LibraryCall], operation: Operation) -> Iterator[B
     for one, other in combinations(call.arrays.values() if call else (), 2):
         if len(one.shape) == len(other.shape) == 2:  # a column and a row, as an outer product has them
             continue
-        if found := _of(operation, *((_node_of(array, calls, operation), array) for array in (one, other))):
-            yield replace(found, is_loss=found.is_loss or any("loss" in call.function.lower() for call in calls))
+        sides = [(_node_of(array, calls, operation), array) for array in (one, other)]
+        if broadcast := _of(operation, *sides):
+            is_loss = broadcast.is_loss or any("loss" in call.function.lower() for call in calls)
+            yield replace(broadcast, is_loss=is_loss)
 
 
 def _node_of(array: Array, calls: Sequence[LibraryCall], operation: Operation) -> ast.expr | None:
@@ -67,7 +69,9 @@ def _node_of(array: Array, calls: Sequence[LibraryCall], operation: Operation) -
 def in_source(operations: Iterable[Operation]) -> Iterator[Broadcast]:
     """Where the variables show both operands."""
     for operation in operations:
-        yield from filter(None, (_of(operation, *sides) for sides in combinations(operation.operands, 2)))
+        for sides in combinations(operation.operands, 2):
+            if broadcast := _of(operation, *sides):
+                yield broadcast
 
 
 def inferred(operations: Iterable[Operation], lengths: Iterable[int] = ()) -> Iterator[Broadcast]:
@@ -81,17 +85,18 @@ def inferred(operations: Iterable[Operation], lengths: Iterable[int] = ()) -> It
             case [], [_, _]:
                 vectors = [replace(NUMBER, shape=(length,)) for length in lengths]
                 options = [((None, replace(vector, shape=(*vector.shape, 1))), (None, vector)) for vector in vectors]
-        for found in filter(None, (_of(operation, *sides) for sides in options)):
-            yield replace(found, is_guess=True)
+        for sides in options:
+            if broadcast := _of(operation, *sides):
+                yield replace(broadcast, is_guess=True)
 
 
 def of_predictions(operations: Sequence[Operation]) -> Iterator[Broadcast]:
     """The unknown operand comes from a model with one output, whose own layers are far narrower than the table."""
-    for found in inferred(operations):
-        inside = set(walk(found.operation.unknown))
+    for broadcast in inferred(operations):
+        inside = set(walk(broadcast.operation.unknown))
         for model in (operation.model for operation in operations if operation.model and operation.node in inside):
-            if model.out_features == 1 and not model.convolves and 2 * model.matrix_sides < found.table.shape[0]:
-                yield replace(found, is_prediction=True)
+            if model.out_features == 1 and not model.convolves and 2 * model.matrix_sides < broadcast.table.shape[0]:
+                yield replace(broadcast, is_prediction=True)
 
 
 def _of(operation: Operation, *sides: Side) -> Broadcast | None:
@@ -103,7 +108,8 @@ def _of(operation: Operation, *sides: Side) -> Broadcast | None:
         return None
     if isinstance(operation.node, ast.Compare):
         table = with_type(table, "bool")
-    return Broadcast(operation, wide, narrow, (wide_node, narrow_node), table, "loss" in operation.callee.lower())
+    is_loss = "loss" in operation.callee.lower()
+    return Broadcast(operation, wide, narrow, nodes=(wide_node, narrow_node), table=table, is_loss=is_loss)
 
 
 def has_new_axis(node: ast.expr) -> bool:
@@ -118,9 +124,9 @@ def has_new_axis(node: ast.expr) -> bool:
 def without_new_axis(node: ast.expr) -> ast.expr:
     """`a`, for `a[:, None]`, `a.unsqueeze(1)` or `np.expand_dims(a, 1)`."""
     match node:
-        case ast.Call(ast.Attribute(_, "expand_dims"), [owner, *_]) | ast.Call(
-            ast.Attribute(_, "unsqueeze"), [owner, _]
-        ):
+        case ast.Call(ast.Attribute(_, "expand_dims"), [owner, *_]):
+            return owner
+        case ast.Call(ast.Attribute(_, "unsqueeze"), [owner, _]):  # `torch.unsqueeze(a, 1)`
             return owner
         case ast.Call(ast.Attribute(owner, "unsqueeze")):
             return owner

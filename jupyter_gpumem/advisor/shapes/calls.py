@@ -23,6 +23,7 @@ from jupyter_gpumem.advisor.shapes.links import (
     kept_axes,
     link_of,
     made_from,
+    no_axes,
     product,
     rearranged,
     with_type,
@@ -75,19 +76,19 @@ class Call:
         """The first operand. Only for the functions that `outcome_of` has checked it for."""
         return self.given[0].value  # type: ignore[no-any-return]
 
-    def argument(self, at: int, *names: str) -> Operand | None:
+    def argument(self, position: int, *names: str) -> Operand | None:
         """None too where the call passes `None`."""
         named = next((self.named[name] for name in names if name in self.named), None)
-        found = self.given[at] if at < len(self.given) else named
-        return None if found is None or is_none(found.node) else found
+        operand = self.given[position] if position < len(self.given) else named
+        return None if operand is None or is_none(operand.node) else operand
 
-    def value(self, at: int, *names: str, default: Any = None) -> Any:
-        found = self.argument(at, *names)
-        return default if found is None else found.value
+    def value(self, position: int, *names: str, default: Any = None) -> Any:
+        operand = self.argument(position, *names)
+        return default if operand is None else operand.value
 
-    def numbers_from(self, at: int) -> tuple[int, ...] | None:
+    def numbers_from(self, position: int) -> tuple[int, ...] | None:
         """Of `x.view(2, 3)` and `x.view((2, 3))` alike."""
-        values = tuple(operand.value for operand in self.given[at:])
+        values = tuple(operand.value for operand in self.given[position:])
         if len(values) == 1 and isinstance(values[0], tuple):
             values = values[0]
         return values if values and all(type(value) is int for value in values) else None
@@ -104,7 +105,7 @@ def outcome_of(call: Call) -> Outcome:
 
 
 def _axes(written: Any, count: int) -> list[int] | None:
-    """Counted from the first."""
+    """The written axes, with none negative. None unless each is one of the `count` axes."""
     listed = written if isinstance(written, tuple) else (written,)
     if not listed or any(type(axis) is not int or not -count <= axis < count for axis in listed):
         return None
@@ -112,10 +113,10 @@ def _axes(written: Any, count: int) -> list[int] | None:
 
 
 def _named_type(call: Call) -> str | None:
+    if call.name in _CASTS:
+        return _CASTS[call.name]
     values = (operand.value for operand in (*call.given, *call.named.values()))
-    return _CASTS.get(call.name) or next(
-        (value for value in values if type(value) is str and value in ITEM_BYTES), None
-    )
+    return next((value for value in values if type(value) is str and value in ITEM_BYTES), None)
 
 
 def _copy(call: Call) -> Outcome:
@@ -156,7 +157,8 @@ def _each_entry(call: Call) -> Outcome:
     result = as_floats(outcome.value) if call.name in _TO_FLOATS else outcome.value
     if call.name == "equal" and result.library == "torch":  # which gives one answer for all entries
         return UNKNOWN
-    if dtype := "bool" if call.name in _TO_TRUTH else _named_type(call):
+    dtype = "bool" if call.name in _TO_TRUTH else _named_type(call)
+    if dtype:
         result = with_type(result, dtype)
     return replace(outcome, value=result)
 
@@ -167,20 +169,32 @@ def _reduction(call: Call) -> Outcome:
         return UNKNOWN  # Python's own
     if name in ("max", "min") and isinstance(call.value(1), Array):
         return by_entry(call.given)
-    at = 2 if name.endswith("norm") else 1  # a norm's order comes first
-    written = call.argument(at, "axis", "dim")
-    gone = _axes(written.value, len(array.shape)) if written else list(range(len(array.shape)))
-    in_place_of_flag = at + 1 if array.library == "torch" and name not in ("std", "var") else len(call.given)
-    keeps = call.value(in_place_of_flag, "keepdim", "keepdims", default=False)
-    if gone is None or type(keeps) is not bool or len(call.given) > max(at, in_place_of_flag) + 1:
+    axis_position = 2 if name.endswith("norm") else 1  # a norm's order comes first
+    if (axes := _axes_after_reduction(call, axis_position)) is None:
         return UNKNOWN
-    axes = tuple(None if axis in gone else axis for axis in range(len(array.shape)) if keeps or axis not in gone)
     outcome = rearranged(call.given[0], axes)
     result = _reduced_type(call, outcome.value)
-    if written and array.library == "torch" and name in ("max", "median", "min"):
+    has_axis = call.argument(axis_position, "axis", "dim") is not None
+    if has_axis and array.library == "torch" and name in ("max", "median", "min"):
         return Outcome(Ranked(result, name), outcome.link)
     inner_bytes = 2 * as_floats(array).bytes if array.library == "numpy" and name in ("norm", "std", "var") else 0
     return Outcome(result, outcome.link and replace(outcome.link, inner_bytes=inner_bytes))
+
+
+def _axes_after_reduction(call: Call, axis_position: int) -> Axes | None:
+    """None if the arguments are not understood."""
+    rank = len(call.array.shape)
+    written = call.argument(axis_position, "axis", "dim")
+    reduced = _axes(written.value, rank) if written else list(range(rank))
+    # In torch `keepdim` may follow the axis. For the others only its keyword is understood.
+    follows_axis = call.array.library == "torch" and call.name not in ("std", "var")
+    keepdim_position = axis_position + 1 if follows_axis else len(call.given)
+    keepdim = call.value(keepdim_position, "keepdim", "keepdims", default=False)
+    if reduced is None or type(keepdim) is not bool or len(call.given) > max(axis_position, keepdim_position) + 1:
+        return None
+    if keepdim:
+        return tuple(None if axis in reduced else axis for axis in range(rank))
+    return tuple(axis for axis in range(rank) if axis not in reduced)
 
 
 def _reduced_type(call: Call, result: Array) -> Array:
@@ -208,12 +222,13 @@ _ALONG_ONE_AXIS = {
 
 
 def _along_one_axis(call: Call) -> Outcome:
-    array, (at, default) = call.array, _ALONG_ONE_AXIS[call.name]
+    array = call.array
+    position, default = _ALONG_ONE_AXIS[call.name]
     is_torch = array.library == "torch"
     if call.name in ("partition", "sort") and call.is_method and not is_torch:  # these work in place
         return UNKNOWN
     is_flattened = any(is_none(operand.node) for operand in (*call.given, *call.named.values()))
-    along = _axes(call.value(at, "axis", "dim", default=default), len(array.shape))
+    along = _axes(call.value(position, "axis", "dim", default=default), len(array.shape))
     if along is None or is_flattened:
         return UNKNOWN
     result = with_type(array, "int64") if call.name.startswith("arg") else array
@@ -253,11 +268,11 @@ def _with_new_axis(call: Call) -> Outcome:
 def _squeezed(call: Call) -> Outcome:
     shape = call.array.shape
     if call.argument(1, "axis", "dim") is None:  # it would also take the axis of a last block that has one row
-        return Outcome(replace(call.array, shape=tuple(length for length in shape if length != 1)), is_view=True)
+        return Outcome(replace(call.array, shape=_without_ones(shape)), is_view=True)
     if (gone := _axes(call.value(1, "axis", "dim"), len(shape))) is None:
         return UNKNOWN
     axes = tuple(axis for axis, length in enumerate(shape) if axis not in gone or length != 1)
-    return rearranged(call.given[0], axes, mixed=(at for at, axis in enumerate(axes) if axis in gone))
+    return rearranged(call.given[0], axes, mixed=(position for position, axis in enumerate(axes) if axis in gone))
 
 
 def _transposed(call: Call) -> Outcome:
@@ -273,18 +288,23 @@ def _transposed(call: Call) -> Outcome:
 
 
 def _reshaped(call: Call) -> Outcome:
-    old, written = call.array.shape, (-1,) if call.name in ("flatten", "ravel") else call.numbers_from(1)
+    old = call.array.shape
+    written = (-1,) if call.name in ("flatten", "ravel") else call.numbers_from(1)
     if written is None or 0 in written or call.named or (call.name == "flatten" and len(call.given) > 1):
         return UNKNOWN
     rest = math.prod(old) // abs(math.prod(written))
-    shape = tuple(rest if length == -1 else length for length in written)
-    if math.prod(shape) != math.prod(old):
+    new = tuple(rest if length == -1 else length for length in written)
+    if math.prod(new) != math.prod(old):
         return UNKNOWN
+    if _without_ones(old) != _without_ones(new):  # axes are split or joined, so none can be followed
+        return Outcome(replace(call.array, shape=new), is_view=True)
     long_axes = [axis for axis, length in enumerate(old) if length != 1]
-    if [old[axis] for axis in long_axes] != [length for length in shape if length != 1]:
-        return Outcome(replace(call.array, shape=shape), is_view=True)
-    axes = tuple(None if length == 1 else long_axes.pop(0) for length in shape)
+    axes = tuple(None if length == 1 else long_axes.pop(0) for length in new)
     return rearranged(call.given[0], axes, mixed=(axis for axis, length in enumerate(written) if length != -1))
+
+
+def _without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(length for length in shape if length != 1)
 
 
 def _expanded(call: Call) -> Outcome:
@@ -313,8 +333,8 @@ def _outer(call: Call) -> Outcome:
     if not is_of_ufunc and (len(one.shape), len(other.shape)) != (1, 1):  # `np.outer` flattens them
         return UNKNOWN
     result = made_from([one, other], (*one.shape, *other.shape))
-    first: Axes = (*kept_axes(one), *[None] * len(other.shape))
-    second: Axes = (*[None] * len(one.shape), *kept_axes(other))
+    first: Axes = (*kept_axes(one), *no_axes(len(other.shape)))
+    second: Axes = (*no_axes(len(one.shape)), *kept_axes(other))
     link = link_of(zip(call.given, (first, second), strict=True))
     return Outcome(with_type(result, "bool") if ufunc in _TO_TRUTH else result, link)
 
@@ -325,21 +345,27 @@ def _einsum(call: Call) -> Outcome:
         return UNKNOWN
     inputs, _, output = formula.replace(" ", "").partition("->")
     terms = inputs.split(",")
-    if [len(operand.value.shape) if isinstance(operand.value, Array) else None for operand in operands] != [
-        len(term) for term in terms
-    ]:
+    lengths = _lengths_of_letters(terms, operands)
+    if lengths is None or not set(output) <= set(lengths):
         return UNKNOWN
-    pairs = list(zip(terms, operands, strict=True))
-    lengths = {letter: operand.value.shape[at] for term, operand in pairs for at, letter in enumerate(term)}
-    is_broadcast = any(operand.value.shape != tuple(lengths[letter] for letter in term) for term, operand in pairs)
-    if is_broadcast or not set(output) <= set(lengths):
-        return UNKNOWN
-    mixed = frozenset(at for at, letter in enumerate(output) if any(term.count(letter) > 1 for term in terms))
-    axes = [
-        (operand, tuple(term.index(letter) if letter in term else None for letter in output)) for term, operand in pairs
-    ]
+    mixed = frozenset(axis for axis, letter in enumerate(output) if any(term.count(letter) > 1 for term in terms))
+    axes = [tuple(term.index(letter) if letter in term else None for letter in output) for term in terms]
     result = made_from([operand.value for operand in operands], tuple(lengths[letter] for letter in output))
-    return Outcome(result, link_of(axes, mixed=mixed))
+    return Outcome(result, link_of(zip(operands, axes, strict=True), mixed=mixed))
+
+
+def _lengths_of_letters(terms: list[str], operands: list[Operand]) -> dict[str, int] | None:
+    """None unless each operand has the axes of its term, and none is broadcast."""
+    if len(terms) != len(operands):
+        return None
+    lengths: dict[str, int] = {}
+    for term, operand in zip(terms, operands, strict=True):
+        if not isinstance(operand.value, Array) or len(operand.value.shape) != len(term):
+            return None
+        for letter, length in zip(term, operand.value.shape, strict=True):
+            if lengths.setdefault(letter, length) != length:
+                return None
+    return lengths
 
 
 def _all_pairs(call: Call) -> Outcome:
@@ -351,23 +377,32 @@ def _all_pairs(call: Call) -> Outcome:
     sides = [first.value, (second or first).value]
     if not all(isinstance(side, Array) and len(side.shape) == 2 for side in sides):
         return UNKNOWN
-    floats = [as_floats(values_of(side) if side.is_frame else side) for side in sides]
-    result = made_from(floats, (sides[0].shape[0], sides[1].shape[0]))
-    if call.name in ("cos_sim", "dot_score", "pytorch_cos_sim"):  # of sentence-transformers
-        result = replace(result, library="torch")
-    elif not is_torch:
-        result = replace(with_type(result, "float64") if call.name == "cdist" else result, library="numpy")
+    result = _table_of_pairs(call, sides)
     takes_metric = call.name in ("cdist", "pairwise_distances") and not is_torch
     if takes_metric and call.value(2, "metric", default="euclidean") not in _METRICS_BY_PAIR:
         return Outcome(result)
-    others = [operand.value for operand in (*call.given[2:], *call.named.values()) if operand is not second]
-    if "dense_output" in call.named or any(isinstance(other, Array) and other.shape for other in others):
+    if "dense_output" in call.named or _has_third_array(call, second):
         return UNKNOWN
-    if second is None:
-        link = Link(operands={first.node: (0, None)}, mixed=frozenset({1}), is_against_itself=True)
-        is_none_passed = len(call.given) > 1 or "Y" in call.named
-        return Outcome(result, None if is_none_passed else link)
-    return Outcome(result, Link(operands={first.node: (0, None), second.node: (None, 0)}))
+    if second:
+        return Outcome(result, Link(operands={first.node: (0, None), second.node: (None, 0)}))
+    if len(call.given) > 1 or "Y" in call.named:  # `None` is passed for the second
+        return Outcome(result)
+    return Outcome(result, Link(operands={first.node: (0, None)}, mixed=frozenset({1}), is_against_itself=True))
+
+
+def _table_of_pairs(call: Call, sides: list[Array]) -> Array:
+    floats = [as_floats(values_of(side) if side.is_frame else side) for side in sides]
+    table = made_from(floats, (sides[0].shape[0], sides[1].shape[0]))
+    if call.name in ("cos_sim", "dot_score", "pytorch_cos_sim"):  # of sentence-transformers
+        return replace(table, library="torch")
+    if call.array.library == "torch":
+        return table
+    return replace(with_type(table, "float64") if call.name == "cdist" else table, library="numpy")
+
+
+def _has_third_array(call: Call, second: Operand | None) -> bool:
+    others = [operand.value for operand in (*call.given[2:], *call.named.values()) if operand is not second]
+    return any(isinstance(other, Array) and other.shape for other in others)
 
 
 def _cosine_of_torch(call: Call) -> Outcome:

@@ -89,10 +89,7 @@ class Evaluation:
             case ast.Tuple(items):
                 return Outcome(tuple(self.value(item) for item in items))
             case ast.UnaryOp(ast.USub() | ast.Invert() as op, inner):
-                operand = self._operand(inner)
-                if type(operand.value) is int:
-                    return Outcome(-operand.value if isinstance(op, ast.USub) else ~operand.value)
-                return links.by_entry([operand])
+                return _negated(op, self._operand(inner))
             case ast.Compare(_, [ast.In() | ast.NotIn() | ast.Is() | ast.IsNot()]):
                 pass
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
@@ -110,12 +107,13 @@ class Evaluation:
     def _note(
         self, kind: Kind, name: str, node: ast.expr, given: Sequence[Operand], outcome: Outcome, **more: Any
     ) -> Outcome:
-        operands = tuple(
-            (at, value) for at, value in given if isinstance(value, Array) and value.library != NUMBER.library
-        )
-        unknown = tuple(at for at, value in given if value is None)
+        arrays = (operand for operand in given if isinstance(operand.value, Array))
+        operands = tuple((array.node, array.value) for array in arrays if array.value.library != NUMBER.library)
+        unknown = tuple(operand.node for operand in given if operand.value is None)
         result = array_of(outcome.value)
-        self.operations.append(Operation(kind, name, node, self.code, operands, unknown, result, **more))
+        self.operations.append(
+            Operation(kind, name, node, self.code, operands=operands, unknown=unknown, result=result, **more)
+        )
         return outcome
 
     def _binary(self, node: ast.expr, op: type, left: Operand, right: Operand) -> Outcome:
@@ -126,7 +124,8 @@ class Evaluation:
             return self._note("product", name, node, [left, right], links.product(left, right))
         outcome = links.by_entry([left, right])
         if isinstance(node, ast.Compare):
-            name, outcome = "a comparison", replace(outcome, value=outcome.value and with_type(outcome.value, "bool"))
+            name = "a comparison"
+            outcome = replace(outcome, value=outcome.value and with_type(outcome.value, "bool"))
         return self._note("elementwise", name, node, [left, right], outcome)
 
     def _subscript(self, node: ast.Subscript, whole: Operand) -> Outcome:
@@ -157,9 +156,15 @@ class Evaluation:
         is_method = bool(owner and (receiver or nodes_of(ast.Call, owner) or not root_name(owner)))  # of no module
         if owner and is_method:
             given.insert(0, Operand(owner, receiver))
-        outcome = self.call(Call(node, name, given, named, is_method))
+        outcome = self.call(Call(node, name, given, named, is_method=is_method))
         kind, words_for_it = _KINDS.get(name, "call"), f"`{name}()`" if name else "a call"
         return self._note(kind, words_for_it, node, [*given, *named.values()], outcome, callee=name)
+
+
+def _negated(op: ast.unaryop, operand: Operand) -> Outcome:
+    if type(operand.value) is int:
+        return Outcome(-operand.value if isinstance(op, ast.USub) else ~operand.value)
+    return links.by_entry([operand])
 
 
 def _attribute(owner: Operand, name: str) -> Outcome:
@@ -167,7 +172,9 @@ def _attribute(owner: Operand, name: str) -> Outcome:
     if isinstance(value, Ranked) and name in ("values", "indices"):
         return _item(owner, 0 if name == "values" else 1)
     if not isinstance(value, Array):
-        return Outcome(name if name in ITEM_BYTES else NUMBER if name in _CONSTANTS else None)
+        if name in ITEM_BYTES:  # `np.float32`
+            return Outcome(name)
+        return Outcome(NUMBER if name in _CONSTANTS else None)
     if name == "T":
         return links.rearranged(owner, links.kept_axes(value)[::-1])
     if name == "values" and value.is_frame:
@@ -180,9 +187,8 @@ def _attribute(owner: Operand, name: str) -> Outcome:
 
 def _item(whole: Operand, key: Any) -> Outcome:
     if isinstance(whole.value, tuple):
-        return (
-            Outcome(whole.value[key]) if type(key) is int and -len(whole.value) <= key < len(whole.value) else UNKNOWN
-        )
+        count = len(whole.value)
+        return Outcome(whole.value[key]) if type(key) is int and -count <= key < count else UNKNOWN
     if key not in (0, 1):
         return UNKNOWN
     values = whole.value.values

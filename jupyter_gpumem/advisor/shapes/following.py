@@ -13,6 +13,7 @@ from jupyter_gpumem.advisor.shapes.links import UNKNOWN, Link, Operand, Outcome,
 from jupyter_gpumem.advisor.source.syntax import nodes_of, root_name
 
 Outcomes = Mapping[ast.expr, Outcome]
+Bindings = list[tuple[str, ast.expr]]
 
 
 class Visit(NamedTuple):
@@ -46,7 +47,7 @@ def unrepeatable_call(outcomes: Outcomes, node: ast.AST) -> ast.Call | None:
     return next((call for call, outcome in calls if outcome.value is None or outcome.is_random), None)
 
 
-def bindings(statement: ast.stmt) -> list[tuple[str, ast.expr]] | None:
+def bindings(statement: ast.stmt) -> Bindings | None:
     """Each name with its expression. None unless the statement only gives values to plain names."""
     match statement:
         case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
@@ -63,14 +64,13 @@ def bindings(statement: ast.stmt) -> list[tuple[str, ast.expr]] | None:
 
 def forget(variables: dict[str, Any], name: str) -> None:
     """A variable, with its attributes and items."""
-    for path in [
-        variable for variable in variables if variable == name or variable.startswith((f"{name}.", f"{name}["))
-    ]:
-        del variables[path]
+    for path in list(variables):
+        if path == name or path.startswith((f"{name}.", f"{name}[")):
+            del variables[path]
 
 
 def outcome_of_function(function: ast.FunctionDef, call: Call, inside: Evaluation) -> Outcome:
-    """Of one that is a row of assignments and a `return`. `inside` has the variables that its frame showed."""
+    """Of a function that has only assignments and a `return`. `inside` has the variables that its frame showed."""
     arguments = _arguments(function, call)
     *statements, last = function.body
     if arguments is None or function.decorator_list or not isinstance(last, ast.Return) or last.value is None:
@@ -79,34 +79,57 @@ def outcome_of_function(function: ast.FunctionDef, call: Call, inside: Evaluatio
     for name, argument in arguments.items():
         if argument.value is not None or name in rebound:
             inside.variables[name] = argument.value
-    latest: dict[str, ast.expr] = {name: argument.node for name, argument in arguments.items()}
-    origins: dict[ast.expr, ast.expr] = {}  # for each mention of a local, the expression or argument that it stands for
-    for statement in (*statements, last):
-        is_docstring = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
-        bound = [("", last.value)] if statement is last else [] if is_docstring else bindings(statement)
-        if bound is None:
-            return UNKNOWN
-        values = [inside.value(value) for _, value in bound]
-        if any(unrepeatable_call(inside.outcomes, value) for _, value in bound):
-            return UNKNOWN
-        origins |= {
-            node: latest[node.id] for node in nodes_of(ast.Name, [value for _, value in bound]) if node.id in latest
-        }
-        for (name, expression), value in zip(bound, values, strict=True):
-            forget(inside.variables, name)
-            inside.variables[name], latest[name] = value, expression
-    if (result := array_of(inside.outcomes[last.value].value)) is None:
+    assignments = [bindings(statement) for statement in statements if not _is_docstring(statement)]
+    assignments.append([("", last.value)])
+    origins = _evaluate(assignments, arguments, inside)
+    if origins is None or (result := array_of(inside.outcomes[last.value].value)) is None:
         return UNKNOWN
     by_axis = [_origins_along(inside.outcomes, origins, last.value, axis) for axis in range(len(result.shape))]
-    nodes = [
-        argument.node for argument in arguments.values() if any(found and argument.node in found for found in by_axis)
-    ]
-    link = Link(
-        operands={node: tuple((found or {}).get(node) for found in by_axis) for node in nodes},
-        mixed=frozenset(axis for axis, found in enumerate(by_axis) if found is None),
-        inner_bytes=sum(map(new_bytes, inside.outcomes.values())),
-    )
+    link = _link_to_arguments(arguments, by_axis, inner_bytes=sum(map(new_bytes, inside.outcomes.values())))
     return replace(inside.outcomes[last.value], link=link, is_view=False)
+
+
+def _is_docstring(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+def _evaluate(
+    assignments: list[Bindings | None], arguments: dict[str, Operand], inside: Evaluation
+) -> dict[ast.expr, ast.expr] | None:
+    """Gives, for each mention of a local, the expression or argument that it stands for.
+
+    None if a statement is no plain assignment, or has a call that cannot be repeated.
+    """
+    latest = {name: argument.node for name, argument in arguments.items()}
+    origins: dict[ast.expr, ast.expr] = {}
+    for assignment in assignments:
+        if assignment is None:
+            return None
+        expressions = [expression for _, expression in assignment]
+        values = [inside.value(expression) for expression in expressions]
+        if any(unrepeatable_call(inside.outcomes, expression) for expression in expressions):
+            return None
+        for mention in nodes_of(ast.Name, expressions):
+            if mention.id in latest:
+                origins[mention] = latest[mention.id]
+        for (name, expression), value in zip(assignment, values, strict=True):
+            forget(inside.variables, name)
+            inside.variables[name] = value
+            latest[name] = expression
+    return origins
+
+
+def _link_to_arguments(
+    arguments: dict[str, Operand], by_axis: list[dict[ast.expr, int] | None], inner_bytes: int
+) -> Link:
+    """`by_axis` has what `_origins_along` gives for each axis of the result."""
+    operands = {}
+    for argument in arguments.values():
+        axes = tuple(sources.get(argument.node) if sources else None for sources in by_axis)
+        if any(axis is not None for axis in axes):
+            operands[argument.node] = axes
+    mixed = frozenset(axis for axis, sources in enumerate(by_axis) if sources is None)
+    return Link(operands=operands, mixed=mixed, inner_bytes=inner_bytes)
 
 
 def _arguments(function: ast.FunctionDef, call: Call) -> dict[str, Operand] | None:
@@ -123,7 +146,7 @@ def _origins_along(
     outcomes: Outcomes, origins: Mapping[ast.expr, ast.expr], result: ast.expr, axis: int
 ) -> dict[ast.expr, int] | None:
     """The locals and arguments that have this axis. None if the function also takes one of them in another way."""
-    found: dict[ast.expr, int] = {}
+    axes: dict[ast.expr, int] = {}
     reached: set[ast.expr] = set()
     waiting = [(result, axis)]
     while waiting:
@@ -132,11 +155,11 @@ def _origins_along(
                 if (link := outcomes[visit.node].link) and (link.is_against_itself or link.row_count):
                     return None
                 continue
-            if (origin := origins.get(visit.node)) is None or found.get(origin, visit.axis) != visit.axis:
+            if (origin := origins.get(visit.node)) is None or axes.get(origin, visit.axis) != visit.axis:
                 return None
-            if origin not in found and origin in outcomes:  # an argument was evaluated by the caller
+            if origin not in axes and origin in outcomes:  # an argument was evaluated by the caller
                 waiting.append((origin, visit.axis))
-            found[origin] = visit.axis
+            axes[origin] = visit.axis
             reached.add(visit.node)
-    is_used_otherwise = any(origin in found and mention not in reached for mention, origin in origins.items())
-    return None if is_used_otherwise else found
+    is_used_otherwise = any(origin in axes and mention not in reached for mention, origin in origins.items())
+    return None if is_used_otherwise else axes

@@ -75,7 +75,9 @@ def made_from(operands: Sequence[Array], shape: tuple[int, ...]) -> Array:
     if widest.library == NUMBER.library and largest.shape:
         widest = as_floats(largest)
     has_graph = any(operand.has_graph for operand in operands)
-    return Array(shape, widest.dtype, widest.item_bytes, largest.device, largest.library, has_graph)
+    return Array(
+        shape, widest.dtype, widest.item_bytes, device=largest.device, library=largest.library, has_graph=has_graph
+    )
 
 
 def combined(*values: Any) -> Array | None:
@@ -91,10 +93,15 @@ def kept_axes(array: Array) -> Axes:
     return tuple(range(len(array.shape)))
 
 
+def no_axes(count: int) -> Axes:
+    """For that many axes of a result along which the operand does not run."""
+    return (None,) * count
+
+
 def aligned(shape: tuple[int, ...], axes: int) -> Axes:
     """Where broadcasting puts an operand's axes. One of length 1 is repeated, and runs along nothing."""
     own = [None if length == 1 else axis for axis, length in enumerate(shape)]
-    return (*[None] * (axes - len(shape)), *own)
+    return (*no_axes(axes - len(shape)), *own)
 
 
 def link_of(operands: Iterable[tuple[Operand, Axes]], **more: Any) -> Link | None:
@@ -138,7 +145,7 @@ def lookup(whole: Operand, index: Operand) -> Outcome:
     """Of `whole[index]`, with an array of row numbers."""
     rest = whole.value.shape[1:]
     result = replace(whole.value, shape=(*index.value.shape, *rest))
-    axes = (*kept_axes(index.value), *[None] * len(rest))
+    axes = (*kept_axes(index.value), *no_axes(len(rest)))
     mixed = frozenset(range(len(index.value.shape), len(axes)))
     return Outcome(result, link_of([(index, axes)], mixed=mixed))
 
@@ -154,36 +161,58 @@ def one_of_each_row(whole: Operand, rows: Operand, columns: Operand) -> Outcome:
     return Outcome(replace(whole.value, shape=shape[:1]), link)
 
 
+class _SlicedAxis(NamedTuple):
+    source: int | None  # None for a new axis
+    length: int
+    is_cut: bool = False
+
+
 def sliced(whole: Operand, keys: Sequence[ast.expr], value_of: Callable[[ast.expr], Any]) -> Outcome:
     """Of `whole[keys]`, with numbers, slices, `None` and `...`."""
-    lengths = whole.value.shape
-    used = sum(not is_new_axis(key) and not is_ellipsis(key) for key in keys)
-    if used > len(lengths) or sum(map(is_ellipsis, keys)) > 1:
+    axes = _sliced_axes(whole.value.shape, keys, value_of)
+    if axes is None:
         return UNKNOWN
+    mixed = frozenset(position for position, axis in enumerate(axes) if axis.is_cut)
+    link = link_of([(whole, tuple(axis.source for axis in axes))], mixed=mixed)
+    return Outcome(replace(whole.value, shape=tuple(axis.length for axis in axes)), link, is_view=True)
+
+
+def _sliced_axes(
+    lengths: tuple[int, ...], keys: Sequence[ast.expr], value_of: Callable[[ast.expr], Any]
+) -> list[_SlicedAxis] | None:
+    ellipses = sum(map(is_ellipsis, keys))
+    unmentioned = len(lengths) - sum(not is_new_axis(key) and not is_ellipsis(key) for key in keys)
+    if unmentioned < 0 or ellipses > 1:
+        return None
+    if not ellipses:
+        keys = [*keys, ast.Constant(...)]
     axis = 0
-    taken: list[tuple[int | None, int, bool]] = []  # the axis, its new length, and whether it is cut
-    for key in keys if any(map(is_ellipsis, keys)) else [*keys, ast.Constant(...)]:
+    result: list[_SlicedAxis] = []
+    for key in keys:
         if is_new_axis(key):
-            taken.append((None, 1, False))
+            result.append(_SlicedAxis(None, 1))
         elif is_ellipsis(key):
-            taken += [(at, lengths[at], False) for at in range(axis, axis + len(lengths) - used)]
-            axis += len(lengths) - used
+            result += [_SlicedAxis(kept, lengths[kept]) for kept in range(axis, axis + unmentioned)]
+            axis += unmentioned
         elif isinstance(key, ast.Slice):
-            written = (key.lower, key.upper, key.step)
-            bounds = [None if node is None else value_of(node) for node in written]
-            if bounds[2] == 0 or any(
-                node and type(bound) is not int for node, bound in zip(written, bounds, strict=True)
-            ):
-                return UNKNOWN
-            taken.append((axis, len(range(lengths[axis])[slice(*bounds)]), any(written)))
+            if (bounds := _bounds(key, value_of)) is None:
+                return None
+            result.append(_SlicedAxis(axis, len(range(lengths[axis])[bounds]), is_cut=bounds != slice(None)))
             axis += 1
         elif type(value_of(key)) is int:
             axis += 1
         else:
-            return UNKNOWN
-    mixed = frozenset(at for at, (_, _, is_cut) in enumerate(taken) if is_cut)
-    link = link_of([(whole, tuple(at for at, _, _ in taken))], mixed=mixed)
-    return Outcome(replace(whole.value, shape=tuple(length for _, length, _ in taken)), link, is_view=True)
+            return None
+    return result
+
+
+def _bounds(key: ast.Slice, value_of: Callable[[ast.expr], Any]) -> slice | None:
+    """None unless each bound that is written is a known integer, and the step is not 0."""
+    written = (key.lower, key.upper, key.step)
+    start, stop, step = values = [None if node is None else value_of(node) for node in written]
+    if step == 0 or any(node and type(value) is not int for node, value in zip(written, values, strict=True)):
+        return None
+    return slice(start, stop, step)
 
 
 def keys_of(node: ast.Subscript) -> list[ast.expr]:

@@ -25,7 +25,7 @@ _MODEL_OFFLOAD, _SEQUENTIAL_OFFLOAD = "enable_model_cpu_offload", "enable_sequen
 
 
 def _on(path: str, methods: Sequence[str]) -> list[str]:
-    """Nothing where the notebook has no name for it. The failed code then makes it anew."""
+    """No calls where the notebook has no name for the object, which the failed code makes anew."""
     return [f"{path}.{method}" for method in methods] if path else []
 
 
@@ -43,7 +43,8 @@ def _autoencoder_switch(evidence: Evidence, title: str, names: Sequence[str]) ->
     part = f"{owner.failed_part}." if isinstance(owner, Pipeline) else ""
     owner = owner or task_of(evidence.facts.tasks, Autoencoder)
     assert owner is not None
-    on, off = ([f"{part}{verb}_{name}()" for name in names] for verb in ("enable", "disable"))
+    on = [f"{part}enable_{name}()" for name in names]
+    off = [f"{part}disable_{name}()" for name in names]
     return _switched(owner, title, on, off)
 
 

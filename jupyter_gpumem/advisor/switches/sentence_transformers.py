@@ -55,10 +55,9 @@ def _outputs_in_ram(evidence: Evidence) -> Change | None:
     encoding, account = task_of(evidence.facts.tasks, Encoding), account_of(evidence)
     if encoding is None or account is None or account.device == RAM or not encoding.kept_on_device:
         return None
-    held = max(
-        (holding.owned.get(account.device, 0) for holding in evidence.snapshot.holdings if holding.pile), default=0
-    )
-    if not encoding.done or held * encoding.inputs / encoding.done > _USABLE_RAM_SHARE * free_ram(evidence):
+    piles = (holding for holding in evidence.snapshot.holdings if holding.pile)
+    piled_bytes = max((pile.owned.get(account.device, 0) for pile in piles), default=0)
+    if not encoding.done or piled_bytes * encoding.inputs / encoding.done > _USABLE_RAM_SHARE * free_ram(evidence):
         return None
     if encoding.kept_on_device == "tensor" and encoding.done == encoding.inputs:
         # They all did fit, and it was the joining that needed as much again.

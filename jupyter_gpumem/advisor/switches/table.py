@@ -7,6 +7,7 @@ import pkgutil
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 from jupyter_gpumem.advisor import switches
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
@@ -26,6 +27,12 @@ from jupyter_gpumem.model.report import Fix
 _BATCHES = (BATCH, VALIDATION_BATCH, PART)
 
 
+class _Refused(NamedTuple):
+    row: Switch
+    offer: Change | Lowering
+    reason: CannotRewrite | None  # None for a change that never has an edit
+
+
 @cache
 def all_switches() -> tuple[Switch, ...]:
     """From the least change to the most."""
@@ -40,7 +47,7 @@ def fixes_for(evidence: Evidence, need: Need) -> list[Fix]:
     offers = [(row, offer) for row in all_switches() if need in row.helps and (offer := row.offer(evidence))]
     likely: list[Fix] = []
     doubtful: list[Fix] = []
-    refused: list[tuple[Switch, Change | Lowering, CannotRewrite | None]] = []
+    refused: list[_Refused] = []
     lowered: set[str] = set()  # each number is lowered by one row only
     for row, offer in offers:
         if isinstance(offer, Lowering) and (offer.name in lowered or offer.most < offer.least):
@@ -48,25 +55,33 @@ def fixes_for(evidence: Evidence, need: Need) -> list[Fix]:
         try:
             fix = _with_code(evidence, row, offer)
         except CannotRewrite as refusal:
-            refused.append((row, offer, refusal if _shown(offer).edit else None))
+            refused.append(_Refused(row, offer, refusal if _shown(offer).edit else None))
             continue
         if isinstance(offer, Lowering):
             lowered.add(offer.name)
-        (doubtful if _is_doubtful(evidence, offer, fix) else likely).append(fix)
+        if _is_doubtful(evidence, offer, fix):
+            doubtful.append(fix)
+        else:
+            likely.append(fix)
     if PART in lowered:
         lowered.add(BATCH)
-    words: list[Fix] = []
+    return [*likely, *doubtful, *_suggestions(evidence, refused, lowered)]
+
+
+def _suggestions(evidence: Evidence, refused: list[_Refused], lowered: set[str]) -> list[Fix]:
+    """For the rows whose edit cannot be written. `lowered` has the numbers that a fix lowers already, and grows."""
+    fixes = []
     for row, offer, reason in refused:
         if _shown(offer).needs_edit or (isinstance(offer, Lowering) and offer.name in lowered):
             continue
-        words.append(_in_words(evidence, row, offer, reason))
+        fixes.append(_in_words(evidence, row, offer, reason))
         if isinstance(offer, Lowering):
             lowered.add(offer.name)
-    return [*likely, *doubtful, *words]
+    return fixes
 
 
 def _is_doubtful(evidence: Evidence, offer: Change | Lowering, fix: Fix) -> bool:
-    """It would drop results, or by its own guess it is not enough with any batch that a row can write."""
+    """Whether the fix would drop results, or by its own guess is not enough with any batch that a row can write."""
     step, trial = failed_step(evidence), evidence.trials.of(fix)
     if step is None:
         return False
@@ -105,7 +120,7 @@ def _in_words(evidence: Evidence, row: Switch, offer: Change | Lowering, refusal
 
 
 def _called_a_guess(fix: Fix, size: Size | Lowering) -> Fix:
-    """A finding says so itself of the batch that it suggests."""
+    """Not for a smaller batch, which the finding's own message calls a guess."""
     if size.guess == size.failed or (size.name in _BATCHES and size.most < size.failed):
         return fix
     return replace(fix, remark=f"The {size.guess:,} is a guess. {fix.remark}".strip())

@@ -36,7 +36,7 @@ def _without_graph(evidence: Evidence) -> Change | None:
     )
 
 
-def _smaller_batch(evidence: Evidence, trains: bool) -> Lowering | None:
+def _smaller_batch(evidence: Evidence, *, trains: bool) -> Lowering | None:
     step = own_step(evidence)
     if step is None or step.trains != trains:
         return None

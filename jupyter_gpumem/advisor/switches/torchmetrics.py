@@ -18,8 +18,8 @@ def _reset(evidence: Evidence) -> Change | None:
         for holding in evidence.snapshot.holdings
         if holding.steps and holding.length and holding.owned_bytes >= least
     )
-    found = {metric.path: metric for state in lists if (metric := metric_of(evidence, state))}
-    metrics = [metric for metric in found.values() if not metric.is_reset and not has_one_pass(evidence, metric)]
+    by_path = {metric.path: metric for state in lists if (metric := metric_of(evidence, state))}
+    metrics = [metric for metric in by_path.values() if not metric.is_reset and not has_one_pass(evidence, metric)]
     if not metrics:
         return None
     calls = [f"{metric.path}.reset()" for metric in metrics]

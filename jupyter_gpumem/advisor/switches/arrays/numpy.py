@@ -35,7 +35,8 @@ def _sparse_one_hot(evidence: Evidence) -> Change | None:
 
     def edit(draft: Draft) -> None:
         lookup, dtype = uses_in(evidence).parent(call), keyword(call, "dtype")
-        if len(call.args) != 1 or len(call.keywords) > bool(dtype) or not isinstance(lookup, ast.Subscript):
+        has_other_keywords = len(call.keywords) > (1 if dtype else 0)
+        if len(call.args) != 1 or has_other_keywords or not isinstance(lookup, ast.Subscript):
             raise CannotRewrite("`eye` is given more than a size")
         draft.conditions.append(sparse_matrix_is_taken(evidence, lookup))
         _use_scipy(draft, call, "eye_array", ', format="csr"')

@@ -58,9 +58,8 @@ class Request:
         """The request, and the results of its size that the failed function has made before it."""
         if self.evidence.facts.phase or self.array is None:
             return 1
-        own = (
-            holding for holding in self.evidence.snapshot.holdings if holding.root.function == self.stop.frame.function
-        )
+        holdings = self.evidence.snapshot.holdings
+        own = (holding for holding in holdings if holding.root.function == self.stop.frame.function)
         return 1 + sum(
             holding.arrays == 1 and math.isclose(holding.owned_bytes, self.size, rel_tol=0.02) for holding in own
         )
@@ -85,16 +84,17 @@ class Request:
     def is_in(self, *functions: str) -> bool:
         """Whether one of those was running. One that is written in C has no frame, and is known by the user's line."""
         failed = failed_operation(self.evidence)
-        callees = [operation.callee for operation in ([failed] if failed else operations_at(self.evidence, self.stop))]
-        return not {*self.evidence.facts.functions, *callees}.isdisjoint(functions)
+        operations = [failed] if failed else operations_at(self.evidence, self.stop)
+        running = {*self.evidence.facts.functions, *(operation.callee for operation in operations)}
+        return not running.isdisjoint(functions)
 
     def call_of(self, *names: str) -> ast.Call | None:
         """In the statement that failed. Of several, the one that was running."""
         failed = failed_operation(self.evidence)
-        nodes = [*([failed.node] if failed else []), *nodes_of(ast.Call, own_expressions(self.stop.statement))]
-        return next(
-            (node for node in nodes if isinstance(node, ast.Call) and is_call_of(node, *self._spellings(names))), None
-        )
+        calls = nodes_of(ast.Call, own_expressions(self.stop.statement))
+        if failed and isinstance(failed.node, ast.Call):
+            calls.insert(0, failed.node)
+        return next((call for call in calls if is_call_of(call, *self._spellings(names))), None)
 
     def setting(self, keyword: str, value: str, *names: str) -> Callable[[Draft], None]:
         """The edit that passes this keyword to the nearest call of one of those names."""

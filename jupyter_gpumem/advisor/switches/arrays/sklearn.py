@@ -22,7 +22,7 @@ from jupyter_gpumem.advisor.switches.row import Change, Switch
 
 
 def dense_encoder(evidence: Evidence) -> str | None:
-    """The class of the one that failed to make its result dense."""
+    """The class of the encoder that failed to make its result dense."""
     owners = (call.owner for call in reversed(evidence.facts.operands.calls))
     return next((owner for owner in owners if owner in ENCODERS), None) if Request(evidence).is_made_dense else None
 
@@ -32,9 +32,8 @@ def _sparse_encoder(evidence: Evidence) -> Change | None:
         return None
 
     def is_dense_encoder(call: ast.Call) -> bool:
-        is_sparse_by_default = encoder == "OneHotEncoder" and not (
-            keyword(call, "sparse_output") or keyword(call, "sparse")
-        )
+        choice = keyword(call, "sparse_output") or keyword(call, "sparse")
+        is_sparse_by_default = encoder == "OneHotEncoder" and not choice
         return is_call_of(call, encoder) and not is_sparse_by_default and not is_switched_on(call, "sparse_output")
 
     def edit(draft: Draft) -> None:

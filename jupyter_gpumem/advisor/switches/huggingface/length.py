@@ -12,7 +12,7 @@ from jupyter_gpumem.advisor.analyses.failure import stops
 from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries.transformers import set_training_arguments
-from jupyter_gpumem.advisor.flow.values import Place
+from jupyter_gpumem.advisor.flow.values import Place, Value
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import PATHS, is_call_of, last_name, own_expressions
 from jupyter_gpumem.advisor.switches.row import Change, Lowering, Switch
@@ -54,28 +54,41 @@ def _shorter(evidence: Evidence) -> Lowering | None:
 
     # Attention may take memory by the square of the length.
     most = min(failed - 1, math.floor(failed * math.sqrt(step.most_share)))
-    guess = 1 << max(0, math.floor(failed * min(0.5, step.guessed_share)).bit_length() - 1)
+    fitting = math.floor(failed * min(0.5, step.guessed_share))
+    guess = 1 << max(0, fitting.bit_length() - 1)  # rounded down to a power of two
     return Lowering(name="length", failed=failed, most=most, guess=max(_SHORTEST, guess), least=_SHORTEST, to=to)
 
 
 def _written_length(evidence: Evidence, length: int) -> tuple[ast.Constant, Place]:
     """A number that equals the input's length, and that the code passes or reads under the name of a length."""
-    record = evidence.program.record
+    used = _values_used_as_lengths(evidence)
+    numbers = evidence.program.record.numbers
+    written = {
+        value: (node, place) for value, (node, place) in numbers.items() if value in used and node.value == length
+    }
+    leading = _values_behind_failure(evidence)
+    options = [written[value] for value in written if value in leading]
+    if not options:  # a function that `Dataset.map` or a loader calls is on no path that the analysis follows
+        options = list(written.values())
+    if len({ast.unparse(place.stmt) for _, place in options}) != 1:
+        raise CannotRewrite("the source does not show where that length is set")
+    return options[-1]
+
+
+def _values_used_as_lengths(evidence: Evidence) -> set[Value]:
+    values = evidence.program.record.values
     uses: list[ast.AST] = []
-    for node in record.values:
+    for node in values:
         if isinstance(node, ast.Call) and not is_call_of(node, "generate"):
             uses += [given.value for given in node.keywords if _NAMES_A_LENGTH.match(given.arg or "")]
         elif isinstance(node, PATHS) and _NAMES_A_LENGTH.match(last_name(node)):
             uses.append(node)
-    used = {value for node in uses for seen in record.values.get(node, ()) for value in seen.objects}
-    found = {value: at for value, at in record.numbers.items() if value in used and at[0].value == length}
+    return {value for node in uses for seen in values.get(node, ()) for value in seen.objects}
+
+
+def _values_behind_failure(evidence: Evidence) -> set[Value]:
     failed = [node for stop in stops(evidence) for node in own_expressions(stop.statement)]
-    leading = {value for start in leading_to(evidence, failed) for value in start.objects}
-    # A function that `Dataset.map` or a loader calls is on no path that the analysis follows.
-    options = [at for value, at in found.items() if value in leading] or list(found.values())
-    if len({ast.unparse(place.stmt) for _, place in options}) != 1:
-        raise CannotRewrite("the source does not show where that length is set")
-    return options[-1]
+    return {value for start in leading_to(evidence, failed) for value in start.objects}
 
 
 SWITCHES = (

@@ -15,7 +15,7 @@ from jupyter_gpumem.sizing.shapes import ITEM_BYTES
 from jupyter_gpumem.sizing.weights import QUANTIZED_BYTES, with_lora
 
 
-def _lora(evidence: Evidence, in_half: bool) -> Change | None:
+def _lora(evidence: Evidence, *, in_half: bool) -> Change | None:
     size = own_model(evidence)
     step = size.step if size and size.trains else None
     if size is None or step is None or not size.model.transformer or size.model.adapter:
