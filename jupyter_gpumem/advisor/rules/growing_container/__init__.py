@@ -191,7 +191,8 @@ def _unexplained_bytes(suspect: Suspect, evidence: Evidence) -> int:
 def _is_pile(suspect: Suspect) -> bool:
     """Values in flight are all one holding. A list under construction shows among them as many items of one size."""
     sizes = Counter(size for part in suspect.parts for size in part.blocks.values())
-    return any(count >= _FEWEST_UNNAMED_ITEMS and 3 * size * count > 2 * suspect.bytes for size, count in sizes.items())
+    two_thirds = 2 * suspect.bytes / 3
+    return any(count >= _FEWEST_UNNAMED_ITEMS and size * count > two_thirds for size, count in sizes.items())
 
 
 def _rank(suspect: Suspect) -> tuple[object, ...]:

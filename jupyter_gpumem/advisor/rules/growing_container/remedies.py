@@ -253,26 +253,36 @@ def _only_argmax(fill: _Fill) -> Fix | None:
     if len(reads) != 1 or not is_call_of(fill.store.node, "append") or not _joins_rows(reads[0]):
         return None
     joined = uses.values_of(reads[0].parent)
-    last = next(iter(uses.of(joined)), None)
-    call = uses.parent(last.parent) if last else None
-    if last is None or not isinstance(call, ast.Call) or call.func is not last.parent or not is_call_of(call, "argmax"):
+    read = next(iter(uses.of(joined)), None)
+    if read is None or (call := _argmax_of(read, evidence)) is None:
         return None
-    given = argument(call, 0, "dim", "axis")
-    axis = ast.unparse(given) if given and len(call.args) + len(call.keywords) == 1 else ""
+    axis = _only_axis(call)
     claim = "the cells so far take only the `argmax` of the scores"
-    only_use = nothing_else_reads(evidence, joined, "the scores", claim, lambda use: use.node is last.node)
+    only_use = nothing_else_reads(evidence, joined, "the scores", claim, lambda use: use.node is read.node)
     rank = len(fill.holding.pile.example.shape) if fill.holding.pile else None
     if axis not in ("1", "-1") or not only_use.holds or rank == 1:
         return None
 
     def edit(draft: Draft) -> None:
         draft.at(fill.place).call_method(fill.item, f".argmax({axis})")
-        rewrite = draft.at(last.place)
+        rewrite = draft.at(read.place)
         line, column = rewrite.end(call.func)
         rewrite.replace((line, column - len(".argmax")), rewrite.end(call), "")
         draft.conditions += [argmax_is_by_row(fill.item, axis, rank), _is_not_changed_later(fill)]
 
     return attempt(evidence, "Store only the `argmax` of each batch", only_use, edit)
+
+
+def _argmax_of(use: Use, evidence: Evidence) -> ast.Call | None:
+    """The call, if the use is the `scores` in `scores.argmax(...)`."""
+    call = uses_in(evidence).parent(use.parent)
+    return call if isinstance(call, ast.Call) and call.func is use.parent and is_call_of(call, "argmax") else None
+
+
+def _only_axis(call: ast.Call) -> str:
+    """The axis as it is written. Empty if the call has none, or has other arguments too."""
+    axis = argument(call, 0, "dim", "axis")
+    return ast.unparse(axis) if axis and len(call.args) + len(call.keywords) == 1 else ""
 
 
 def _joins_rows(use: Use) -> bool:

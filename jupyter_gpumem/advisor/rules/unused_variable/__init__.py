@@ -197,8 +197,10 @@ def _pins(group: Group, snapshot: Snapshot) -> list[Holding]:
 
 def _what_ipython_keeps(group: Group, snapshot: Snapshot, place: str) -> str:
     """A displayed `df.head()` keeps the columns of `df`, and not those of the frames that were made from it."""
-    pinned = (part for part in group.parts if any(snapshot.holdings[at].root.is_pin for at in snapshot.keepers(part)))
-    pinned_bytes = sum(part.bytes for part in pinned)
+    pinned_bytes = 0
+    for part in group.parts:
+        if any(snapshot.holdings[index].root.is_pin for index in snapshot.keepers(part)):
+            pinned_bytes += part.bytes
     if pinned_bytes and group.bytes - pinned_bytes >= MIB:
         return f"IPython also keeps {format_size(pinned_bytes)} of it {place}, which `del` alone does not free."
     return f"IPython also keeps it {place}, so `del` alone frees nothing."

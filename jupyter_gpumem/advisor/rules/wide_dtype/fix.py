@@ -89,9 +89,8 @@ def _only_maker(evidence: Evidence, holding: Holding, origin: Origin) -> Value:
     store, site = origin.value, origin.store
     if store is None or site is None:
         raise CannotRewrite("no line assigns this variable alone")
-    latest = next(
-        candidate for candidate in evidence.program.candidates(holding) if not isinstance(candidate.node, ast.AugAssign)
-    )
+    candidates = evidence.program.candidates(holding)
+    latest = next(candidate for candidate in candidates if not isinstance(candidate.node, ast.AugAssign))
     stopped_at = site.place.top.code.stopped_at
     has_ended = stopped_at is None or (site.place.top.stmt.end_lineno or 0) < stopped_at
     if latest is not store or not has_ended or not runs_once(site.node, evidence):

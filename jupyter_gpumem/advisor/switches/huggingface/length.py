@@ -9,6 +9,7 @@ import re
 from jupyter_gpumem.advisor.analyses.batch_sizes import leading_to
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import stops
+from jupyter_gpumem.advisor.analyses.step import Step
 from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries.transformers import set_training_arguments
@@ -27,13 +28,8 @@ _SHORTEST = 32  # tokens; with fewer, a run that gets through is of no use
 
 
 def _shorter(evidence: Evidence) -> Lowering | None:
-    step, job = own_step(evidence), evidence.facts.job
-    if step is None or step.model is None or step.model.convolves or len(step.shape) < 2:
-        return None
-    if isinstance(job, Generation) or (step.axis is None and evidence.facts.trainer is None):
-        return None
-    is_of_sequences = bool(step.model.transformer or step.model.recurrent_width)
-    if len(step.shape) > 2 and not is_of_sequences:
+    step = own_step(evidence)
+    if step is None or not _may_have_a_length(step, evidence):
         return None
     sizes = evidence.facts.trainer.sizes if evidence.facts.trainer else {}
     keyword = next((name for name in _TRAINERS_LIMITS if name in sizes), None)
@@ -50,13 +46,25 @@ def _shorter(evidence: Evidence) -> Lowering | None:
 
         # For any other model, only the name in the code shows that the axis is a length, and not features.
         title = f"cut the samples to a length of {length}"
-        return Change(title=title, edit=edit, example="", needs_edit=not is_of_sequences)
+        return Change(title=title, edit=edit, example="", needs_edit=not _takes_sequences(step))
 
     # Attention may take memory by the square of the length.
     most = min(failed - 1, math.floor(failed * math.sqrt(step.most_share)))
     fitting = math.floor(failed * min(0.5, step.guessed_share))
     guess = 1 << max(0, fitting.bit_length() - 1)  # rounded down to a power of two
     return Lowering(name="length", failed=failed, most=most, guess=max(_SHORTEST, guess), least=_SHORTEST, to=to)
+
+
+def _may_have_a_length(step: Step, evidence: Evidence) -> bool:
+    if step.model is None or step.model.convolves or len(step.shape) < 2:
+        return False
+    if isinstance(evidence.facts.job, Generation) or (step.axis is None and evidence.facts.trainer is None):
+        return False
+    return len(step.shape) == 2 or _takes_sequences(step)
+
+
+def _takes_sequences(step: Step) -> bool:
+    return bool(step.model and (step.model.transformer or step.model.recurrent_width))
 
 
 def _written_length(evidence: Evidence, length: int) -> tuple[ast.Constant, Place]:
