@@ -15,12 +15,10 @@ from jupyter_gpumem.advisor.proof.conditions import change
 from jupyter_gpumem.advisor.proof.switches import each_has_its_generator
 from jupyter_gpumem.advisor.source.syntax import assigned_in, root_name
 from jupyter_gpumem.advisor.switches.row import Change, Live, Lowering, Switch
-from jupyter_gpumem.advisor.switches.sizes import half_type
+from jupyter_gpumem.advisor.switches.sizes import SLIGHT_SHARE, USABLE_RAM_SHARE, half_type
 from jupyter_gpumem.model.facts.tasks import Autoencoder, Pipeline, task_of
 from jupyter_gpumem.sizing.cards import FULL_SHARE
 
-_SLIGHT_SHARE = 0.05  # of the device; a switch that frees less is not worth a try
-_USABLE_RAM_SHARE = 0.8  # of what is free; a kernel that fills the RAM is killed
 _MODEL_OFFLOAD, _SEQUENTIAL_OFFLOAD = "enable_model_cpu_offload", "enable_sequential_cpu_offload"
 
 
@@ -115,7 +113,7 @@ def _on_device(evidence: Evidence, pipeline: Pipeline) -> dict[str, int]:
 
 def _is_worth_freeing(evidence: Evidence, size: int) -> bool:
     account = account_of(evidence)
-    return account is not None and size >= max(account.missing, _SLIGHT_SHARE * account.limit)
+    return account is not None and size >= max(account.missing, SLIGHT_SHARE * account.limit)
 
 
 def _offloadable(evidence: Evidence) -> Pipeline | None:
@@ -123,7 +121,7 @@ def _offloadable(evidence: Evidence) -> Pipeline | None:
     pipeline = task_of(evidence.facts.tasks, Pipeline)
     if pipeline is None or pipeline.offload == "other" or not (evidence.failed_device or "").startswith("cuda"):
         return None
-    fits_in_ram = sum(_on_device(evidence, pipeline).values()) < _USABLE_RAM_SHARE * free_ram(evidence)
+    fits_in_ram = sum(_on_device(evidence, pipeline).values()) < USABLE_RAM_SHARE * free_ram(evidence)
     return pipeline if fits_in_ram else None
 
 

@@ -17,11 +17,11 @@ from jupyter_gpumem.advisor.proof.switches import same_with_cached_loss
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import PATHS, is_call_of
 from jupyter_gpumem.advisor.switches.row import BATCH, Change, Lowering, Switch
+from jupyter_gpumem.advisor.switches.sizes import USABLE_RAM_SHARE
 from jupyter_gpumem.model.facts.tasks import ContrastiveLoss, Encoding, task_of
 from jupyter_gpumem.model.report import RAM
 
 _INPUTS = ("inputs", "sentences")  # as newer and older versions name the first parameter
-_USABLE_RAM_SHARE = 0.8  # of what is free; a kernel that fills the RAM is killed
 _PARTS_IN_A_PILE = 8  # a part is this much smaller than what had piled up
 
 
@@ -57,7 +57,7 @@ def _outputs_in_ram(evidence: Evidence) -> Change | None:
         return None
     piles = (holding for holding in evidence.snapshot.holdings if holding.pile)
     piled_bytes = max((pile.owned.get(account.device, 0) for pile in piles), default=0)
-    if not encoding.done or piled_bytes * encoding.inputs / encoding.done > _USABLE_RAM_SHARE * free_ram(evidence):
+    if not encoding.done or piled_bytes * encoding.inputs / encoding.done > USABLE_RAM_SHARE * free_ram(evidence):
         return None
     if encoding.kept_on_device == "tensor" and encoding.done == encoding.inputs:
         # They all did fit, and it was the joining that needed as much again.

@@ -14,7 +14,8 @@ from jupyter_gpumem.model.report import RAM
 from jupyter_gpumem.model.sizes import format_size
 from jupyter_gpumem.sizing.weights import Standing
 
-_SLIGHT_SHARE = 0.05  # of the device; a switch that saves less is not worth a try
+USABLE_RAM_SHARE = 0.8  # of what is free; a kernel that fills the RAM is killed
+SLIGHT_SHARE = 0.05  # of the device; a switch that saves less is not worth a try
 _LARGE_SHARE = 0.2
 
 
@@ -39,7 +40,7 @@ def batch_beside(step: Step) -> int:
 
 def smaller_model(size: ModelSize, standing: Standing, change: Change) -> Change | None:
     """`standing` is what the model takes with the change. None if that saves little, or is still too much."""
-    saved, slight = size.standing.peak_bytes - standing.peak_bytes, _SLIGHT_SHARE * size.limit
+    saved, slight = size.standing.peak_bytes - standing.peak_bytes, SLIGHT_SHARE * size.limit
     # Where the model fits and the batch can go far down, a smaller batch is the simpler way.
     batch_is_enough = size.step is not None and size.step.most > 1 and size.standing.peak_bytes + slight < size.room
     if saved < (_LARGE_SHARE * size.limit if batch_is_enough else slight):
