@@ -32,7 +32,7 @@ def rebuilds(expression: ast.expr | None) -> ast.ListComp | ast.Call | None:
 def add_in_place(draft: Draft, place: Place, gradients: Mapping[str, Place]) -> None:
     """`gradients` are the variables that hold the step's gradients, each with the place that fills it."""
     statement, rewrite = place.stmt, draft.at(place)
-    stores = (it for history in place.scope.history.values() for it in history)
+    stores = (binding for history in place.scope.history.values() for binding in history)
     cells = filter(None, (parse(text) for text in {store.place.code.text for store in stores if store.place}))
     trees: list[ast.AST] = [place.scope.function.node] if place.scope.function else [cell.tree for cell in cells]
     if not isinstance(statement, ast.Assign) or len(statement.targets) > 1 or not (built := rebuilds(statement.value)):
@@ -62,8 +62,10 @@ def _loop(built: ast.ListComp | ast.Call, target: ast.expr, rewrite: Rewrite, ta
     if len(built.generators) > 1 or source.ifs:
         raise CannotRewrite("the comprehension may skip items")
     own = names_in(source.target)
-    indexed = [it for it in ast.walk(built.elt) if isinstance(it, ast.Subscript) and ast.unparse(it.slice) in own]
-    if not set(mentions(built.elt, ast.unparse(target))) <= {it.value for it in indexed}:
+    indexed = [
+        part for part in ast.walk(built.elt) if isinstance(part, ast.Subscript) and ast.unparse(part.slice) in own
+    ]
+    if not set(mentions(built.elt, ast.unparse(target))) <= {subscript.value for subscript in indexed}:
         raise CannotRewrite("an item depends on the other items")
     if not _has_one_turn_for_each_item(source, target, indexed, built.elt):
         raise CannotRewrite("the new list may be longer than the old, or in another order")
@@ -74,9 +76,9 @@ def _loop(built: ast.ListComp | ast.Call, target: ast.expr, rewrite: Rewrite, ta
         if not renamed:
             return rewrite.text(node)
         twin = copy.deepcopy(node)
-        for it in ast.walk(twin):
-            if isinstance(it, ast.Name):
-                it.id = renamed.get(it.id, it.id)
+        for part in ast.walk(twin):
+            if isinstance(part, ast.Name):
+                part.id = renamed.get(part.id, part.id)
         return ast.unparse(twin)
 
     variables = text(source.target)
@@ -93,15 +95,15 @@ def _has_one_turn_for_each_item(
     match iterable, source.target:
         case ast.Call(ast.Name("enumerate"), [inner], []), ast.Tuple([first, _]):
             iterable, counter = inner, first
-    own = [it for it in indexed if ast.unparse(it.value) == summed]
-    if any(counter is None or ast.unparse(it.slice) != ast.unparse(counter) for it in own):
+    own = [subscript for subscript in indexed if ast.unparse(subscript.value) == summed]
+    if any(counter is None or ast.unparse(subscript.slice) != ast.unparse(counter) for subscript in own):
         return False
     lists = iterable.args if isinstance(iterable, ast.Call) and is_call_of(iterable, "zip") else [iterable]
     if summed in map(ast.unparse, lists) or ast.unparse(iterable) == f"range(len({summed}))":
         return True
     # Under a condition, as in `new if step == 0 else sums[at] + new`, the old list may have no such item.
     arms = [arm for node in nodes_of(ast.IfExp, item) for arm in (node.body, node.orelse)]
-    return any(not any(it in nodes_of(ast.Subscript, arm) for arm in arms) for it in own) or (
+    return any(not any(subscript in nodes_of(ast.Subscript, arm) for arm in arms) for subscript in own) or (
         bool(arms) and all(mentions(arm, summed) for arm in arms)
     )
 
@@ -111,7 +113,7 @@ def _is_sole_owner(target: ast.expr, trees: Collection[ast.AST]) -> bool:
     if not isinstance(target, ast.Name):
         return False
     harmless: set[ast.AST] = set()
-    for node in (it for tree in trees for it in ast.walk(tree)):
+    for node in (node for tree in trees for node in ast.walk(tree)):
         if isinstance(node, ast.Assign) and len(node.targets) == 1:
             left, right = node.targets[0], node.value
             both = isinstance(left, ast.Tuple) and isinstance(right, ast.Tuple)
@@ -125,7 +127,7 @@ def _is_sole_owner(target: ast.expr, trees: Collection[ast.AST]) -> bool:
             harmless.add(node.value)
         elif isinstance(node, ast.arg) and node.arg == target.id:
             return False
-    return all(it in harmless for tree in trees for it in mentions(tree, target.id))
+    return all(mention in harmless for tree in trees for mention in mentions(tree, target.id))
 
 
 def _is_read_in_a_function(draft: Draft, filled: Place, name: str) -> bool:
@@ -142,14 +144,14 @@ def _parameters(function: ast.AST) -> set[str]:
 
 def _drop(rewrite: Rewrite, place: Place, gradients: Place, name: str, trees: Collection[ast.AST]) -> None:
     """Without this, one step's gradients are still there while the next step's are computed."""
-    holder = next((it.stmt for it in place.chain() if it.block is gradients.block), None)
+    holder = next((enclosing.stmt for enclosing in place.chain() if enclosing.block is gradients.block), None)
     block = gradients.block
     if holder is None or block.index(holder) <= block.index(gradients.stmt):
         return
     rest = block[block.index(gradients.stmt) :]
-    inside = {it for statement in rest for it in mentions(statement, name)}
+    inside = {mention for statement in rest for mention in mentions(statement, name)}
     own = [tree for tree in trees if block[0] in set(ast.walk(tree))]
-    if all(it in inside for tree in own for it in mentions(tree, name)):
-        rewrite.insert_after([it for it in rest if mentions(it, name)][-1], f"del {name}")
+    if all(mention in inside for tree in own for mention in mentions(tree, name)):
+        rewrite.insert_after([statement for statement in rest if mentions(statement, name)][-1], f"del {name}")
     elif len(mentions(gradients.stmt, name)) == 1:
         rewrite.insert_before(gradients.stmt, f"{name} = None")

@@ -19,7 +19,7 @@ def set_keyword(rewrite: Rewrite, call: ast.Call, name: str, value: str) -> None
     if (old := keyword(call, name)) is not None:
         replace_node(rewrite, old, value)
         return
-    if any(it.arg is None for it in call.keywords):
+    if any(named.arg is None for named in call.keywords):
         raise CannotRewrite(f"`**` may already pass `{name}`")
     given: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
     if not given:
@@ -27,7 +27,7 @@ def set_keyword(rewrite: Rewrite, call: ast.Call, name: str, value: str) -> None
         return
     last = max(given, key=rewrite.end)
     line, column = rewrite.start(last)
-    is_alone = line > call.lineno and all(it is last or rewrite.end(it)[0] < line for it in given)
+    is_alone = line > call.lineno and all(argument is last or rewrite.end(argument)[0] < line for argument in given)
     closing = rewrite.parentheses(call)[1]
     has_comma = rewrite.has_comma(rewrite.end(last), closing)
     if is_alone and has_comma and closing[0] > rewrite.end(last)[0]:
@@ -41,7 +41,7 @@ def set_keyword(rewrite: Rewrite, call: ast.Call, name: str, value: str) -> None
 def remove_keyword(rewrite: Rewrite, call: ast.Call, name: str) -> None:
     given: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
     given.sort(key=rewrite.start)
-    at = next(at for at, it in enumerate(given) if isinstance(it, ast.keyword) and it.arg == name)
+    at = next(at for at, argument in enumerate(given) if isinstance(argument, ast.keyword) and argument.arg == name)
     if at == 0:
         raise CannotRewrite(f"`{name}` is the first argument")
     rewrite.replace(rewrite.end(given[at - 1]), rewrite.end(given[at]), "")

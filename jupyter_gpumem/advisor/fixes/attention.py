@@ -70,7 +70,7 @@ def fuse_attention(draft: Draft, found: Attention, body: list[ast.stmt], axes: i
     names = assigned_in(scores.statements) - assigned_in(found.statement)
     after = body[body.index(found.statement) + 1 :]
     outside = [node for node in nodes_of(ast.Name, found.statement) if node not in nodes_of(ast.Name, found.node)]
-    if names & (names_in([*between, *after]) | {it.id for it in outside}):
+    if names & (names_in([*between, *after]) | {read.id for read in outside}):
         raise CannotRewrite("other code uses the scores or the weights")
     if assigned_in([*between, *scores.statements]) & (names_in(scores.statements) - assigned_in(scores.statements)):
         raise CannotRewrite("the queries, the keys or the mask change on the way")
@@ -85,14 +85,15 @@ def fuse_attention(draft: Draft, found: Attention, body: list[ast.stmt], axes: i
     draft.need(place, "torch")
     rewrite, added = draft.at(place), {4: "", 3: "[None]", 2: "[None, None]"}[axes]
     query, key, value = (
-        rewrite.operand(it) if added else rewrite.text(it) for it in (scores.query, scores.key, found.value)
+        rewrite.operand(operand) if added else rewrite.text(operand)
+        for operand in (scores.query, scores.key, found.value)
     )
     scale = ast.unparse(scores.scale) if scores.scale else "1.0"
     if scores.scale and not _is_number(scores.scale, seen):  # `scale=` takes no tensor, such as a learned temperature
         query, scale = f"({rewrite.operand(scores.query)} * ({scale}))", "1.0"
     given = [query + added, key + added, value + added]
     options = {"attn_mask": scores.mask, "dropout_p": scores.dropout, "scale": scale}
-    given += [f"{name}={it}" for name, it in options.items() if it]
+    given += [f"{name}={value}" for name, value in options.items() if value]
     call = f"torch.nn.functional.scaled_dot_product_attention({', '.join(given)})"
     replace_node(rewrite, found.node, call + added.replace("None", "0"))
     for statement in scores.statements:
@@ -104,10 +105,10 @@ def _is_number(node: ast.expr, seen: Variables | None) -> bool:
     """The run describes the tensors that the code mentions, so whatever else it mentions is a number."""
     if "torch" in names_in(node):
         return False
-    measured = {it.value for it in nodes_of(ast.Attribute, node) if it.attr in ("shape", "size")}
+    measured = {attribute.value for attribute in nodes_of(ast.Attribute, node) if attribute.attr in ("shape", "size")}
     if seen is None:
         return all(name in measured or name.id == "math" for name in nodes_of(ast.Name, node))
-    paths = (it for it in nodes_of(ast.expr, node) if it not in measured)
+    paths = (part for part in nodes_of(ast.expr, node) if part not in measured)
     return not any(isinstance(seen.get(ast.unparse(path)), Array) for path in paths)
 
 

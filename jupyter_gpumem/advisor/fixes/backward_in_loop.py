@@ -43,7 +43,7 @@ class _Layout:
 
     @property
     def clears(self) -> list[ast.stmt]:
-        return [it for it in self.between if method_statement(it, "zero_grad")]
+        return [statement for statement in self.between if method_statement(statement, "zero_grad")]
 
 
 def move_backward_into_loop(draft: Draft, keep: Keep, backward: Backward, facts: GraphFacts) -> None:
@@ -53,7 +53,7 @@ def move_backward_into_loop(draft: Draft, keep: Keep, backward: Backward, facts:
     if (term := term_of(layout.keep)) is None or (term.is_list and not facts.scalar):
         raise CannotRewrite(f"{line_of(keep.place)} does not add one number to a sum")
     _require_each_term_once(program, layout, keep, term, backward)
-    later = [it for it in layout.on_the_way if it.lineno > layout.keep.lineno]
+    later = [statement for statement in layout.on_the_way if statement.lineno > layout.keep.lineno]
     if obstacle := touches_gradients(draft.evidence, layout.on_the_way, later, set(walk(layout.clears))):
         raise CannotRewrite(obstacle)
     _require_one_backward_for_each_term(draft, layout, keep, backward)
@@ -135,7 +135,7 @@ def _layout(keep: Keep, backward: Backward) -> _Layout:
     else:
         raise CannotRewrite("a window has two ways to end")
     leaves = (ast.Continue, ast.Return, ast.Break, ast.Raise)
-    if any(isinstance(it, leaves) for it in walk(layout.between)) or nodes_of(ast.Return, loop):
+    if any(isinstance(node, leaves) for node in walk(layout.between)) or nodes_of(ast.Return, loop):
         raise CannotRewrite("backward may be skipped after terms have been added")
     return layout
 
@@ -145,7 +145,7 @@ def _changes(program: Program, layout: _Layout, keep: Keep, read: ast.expr) -> P
     statements = set(layout.on_the_way)
 
     def is_on_the_way(place: Place) -> bool:
-        return place.stmt is layout.loop or any(it.stmt in statements for it in place.chain())
+        return place.stmt is layout.loop or any(enclosing.stmt in statements for enclosing in place.chain())
 
     return next(changes_to(program, keep.place.scope, read, is_on_the_way), None)
 
@@ -153,26 +153,37 @@ def _changes(program: Program, layout: _Layout, keep: Keep, read: ast.expr) -> P
 def _require_each_term_once(program: Program, layout: _Layout, keep: Keep, term: Term, backward: Backward) -> None:
     record = program.record
     values = record.values[term.expression]
-    if not all(it.graph or (it.place and it.place.no_grad) for value in values for it in value.objects):
+    if not all(target.graph or (target.place and target.place.no_grad) for value in values for target in value.objects):
         raise CannotRewrite("a term may be a constant, which has no backward pass")
     terms = {value.origin or value for value in values}
     # Anything that joins the sum by another statement, or that it starts from, would lose its gradient.
-    rest = upstream(backward.roots, lambda it: it.graph and (it.origin or it) not in terms)
-    if any(it.op in ("forward", "leaf") for it in rest):
+    rest = upstream(backward.roots, lambda source: source.graph and (source.origin or source) not in terms)
+    if any(source.op in ("forward", "leaf") for source in rest):
         raise CannotRewrite("the sum has other terms")
     others = [statement for statement in layout.loop.body if statement is not layout.window]
-    accumulator = next(it for it in walk(layout.keep) if isinstance(it, ast.expr) and ast.unparse(it) == term.total)
+    accumulator = next(
+        node for node in walk(layout.keep) if isinstance(node, ast.expr) and ast.unparse(node) == term.total
+    )
 
     def is_elsewhere_in_loop(place: Place) -> bool:
-        return place.stmt is not layout.keep and any(it.stmt in others for it in place.chain())
+        return place.stmt is not layout.keep and any(enclosing.stmt in others for enclosing in place.chain())
 
     if changed := next(changes_to(program, keep.place.scope, accumulator, is_elsewhere_in_loop), None):
         raise CannotRewrite(f"{line_of(changed)} changes the sum too")
-    writes = (it for it in program.effects.of(layout.between) if it.kind == "write" and it.node not in layout.between)
+    writes = (
+        effect
+        for effect in program.effects.of(layout.between)
+        if effect.kind == "write" and effect.node not in layout.between
+    )
     if write := next((write for write in writes if any(freeze(target).graph for target in write.targets)), None):
         raise CannotRewrite(f"{line_of(write.place, write.node)} changes the terms before backward")
-    lists = (it for call in record.calls if call.node is keep.node and call.receiver for it in call.receiver.objects)
-    if term.is_list and not all(it.node and ast.unparse(it.node) in ("[]", "list()") for it in lists):
+    lists = (
+        receiver
+        for call in record.calls
+        if call.node is keep.node and call.receiver
+        for receiver in call.receiver.objects
+    )
+    if term.is_list and not all(made.node and ast.unparse(made.node) in ("[]", "list()") for made in lists):
         raise CannotRewrite(f"`{term.total}` is not a plain list, and may drop terms")
 
 
@@ -197,22 +208,26 @@ def _scale_gradients(draft: Draft, layout: _Layout, late: list[Factor], keep: Ke
     if not late:
         return []
     record = draft.program.record
-    owners = filter(None, (method_statement(it, "step") for it in layout.after))
+    owners = filter(None, (method_statement(statement, "step") for statement in layout.after))
     optimizers = [
         owner for owner in owners if not any(_is_scheduler(x.maker) for v in record.values[owner] for x in v.objects)
     ]
     earlier = record.effects[
-        : min(it.after for it in record.stores[keep.node] if it.place and it.place.top.code is keep.place.top.code)
+        : min(
+            store.after
+            for store in record.stores[keep.node]
+            if store.place and store.place.top.code is keep.place.top.code
+        )
     ]
-    last = next((it.kind for it in reversed(earlier) if it.kind in ("backward", "clears-grad")), None)
+    last = next((effect.kind for effect in reversed(earlier) if effect.kind in ("backward", "clears-grad")), None)
     starts_clean = layout.clears or (
         last != "backward" and "zero_grad" in called_names([*layout.before, *layout.after])
     )
     if len(optimizers) != 1 or not starts_clean:
         raise CannotRewrite("it is not clear which gradients belong to this step")
     rewrite = draft.at(keep.place)
-    group, weight = (rewrite.fresh_name(it, keep.place.scope.top.variables) for it in ("group", "weight"))
-    scaled = [f"\t\t\t{weight}.grad {it.sign}= {ast.unparse(it.number)}" for it in late]
+    group, weight = (rewrite.fresh_name(name, keep.place.scope.top.variables) for name in ("group", "weight"))
+    scaled = [f"\t\t\t{weight}.grad {factor.sign}= {ast.unparse(factor.number)}" for factor in late]
     header = [f"for {group} in {ast.unparse(optimizers[0])}.param_groups:", f'\tfor {weight} in {group}["params"]:']
     return [*header, f"\t\tif {weight}.grad is not None:", *scaled]
 
@@ -233,10 +248,12 @@ def _clear_gradients_in_time(rewrite: Rewrite, layout: _Layout, total: str) -> N
         return
     if clears:
         rewrite.insert_after(layout.window.body[-1], *map(rewrite.text, clears))
-    if total not in assigned_in(layout.after) and not any(method_statement(it, "clear") for it in layout.after):
+    if total not in assigned_in(layout.after) and not any(
+        method_statement(statement, "clear") for statement in layout.after
+    ):
         raise CannotRewrite("the sum goes on from one window to the next")
     # The terms of a last, incomplete window were thrown away with the accumulator. Their gradients must go too.
-    clears = clears or [it for it in layout.after if method_statement(it, "zero_grad")]
+    clears = clears or [statement for statement in layout.after if method_statement(statement, "zero_grad")]
     if not clears:
         raise CannotRewrite("gradients are not cleared in the window")
-    rewrite.insert_after(layout.loop, *(f"{rewrite.text(it)}  # drop an incomplete window" for it in clears))
+    rewrite.insert_after(layout.loop, *(f"{rewrite.text(clear)}  # drop an incomplete window" for clear in clears))

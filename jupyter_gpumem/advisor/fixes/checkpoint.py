@@ -26,7 +26,11 @@ def checkpoint_each_item(draft: Draft, member: Member, turn: Turn, backward: Pla
 
     if member.facts.input_share > MOST_INPUTS:
         raise CannotRewrite("most of the memory is the inputs of the passes, which checkpointing keeps too")
-    inside = {it.node: it for it in member.forwards if it.place and it.place.is_in(turn.loop) and not _is_loss(it)}
+    inside = {
+        forward.node: forward
+        for forward in member.forwards
+        if forward.place and forward.place.is_in(turn.loop) and not _is_loss(forward)
+    }
     calls = dict(_outermost_call(forward, turn, on_device, repeats) for forward in inside.values())
     if not calls:
         raise CannotRewrite("the loop calls no model")
@@ -40,7 +44,7 @@ def checkpoint_each_item(draft: Draft, member: Member, turn: Turn, backward: Pla
 def _is_loss(forward: Value) -> bool:
     """One of torch's loss modules saves little more than its input, which checkpointing would keep all the same."""
     is_module = isinstance(forward.detail, str) and forward.detail.endswith("Loss")
-    return is_module and any(it.op == "forward" for it in upstream(forward.inputs))
+    return is_module and any(source.op == "forward" for source in upstream(forward.inputs))
 
 
 def _outermost_call(
@@ -56,7 +60,7 @@ def _outermost_call(
             break
         # Checkpointing replays the random state only of the devices that its arguments are on.
         inner = nodes_of(ast.Call, function.node)
-        moves = on_device and any(is_call_of(it, "to", "cuda") or keyword(it, "device") for it in inner)
+        moves = on_device and any(is_call_of(call, "to", "cuda") or keyword(call, "device") for call in inner)
         is_right = repeats(call) or (found is not None and not repeats(found[0]) and place.scope.in_model)
         if call is turn.loop or (moves and not place.scope.in_model) or (found and not is_right):
             break

@@ -16,11 +16,13 @@ def collect_in_loop(draft: Draft, kind: str) -> Place:
     """After the statement that makes the next object of that class, or calls that function. Gives its place."""
     record = draft.program.record
     made = [cls.latest.place for cls in record.classes if cls.node.name == kind and cls.latest and cls.latest.node]
-    made += [it.caller for it in record.scopes.get(kind.removesuffix("()"), [])[-1:] if it.caller]
+    made += [scope.caller for scope in record.scopes.get(kind.removesuffix("()"), [])[-1:] if scope.caller]
     made += [function.place for function in record.functions if f"{function.name}()" == kind][-1:]
     for place in filter(None, reversed(made)):
         loop = place.turns[-1].loop if place.turns and not place.scope.supposed else None
-        if found := next((it for it in place.chain() if it.block is getattr(loop, "body", None)), None):
+        if found := next(
+            (enclosing for enclosing in place.chain() if enclosing.block is getattr(loop, "body", None)), None
+        ):
             draft.need(found, "gc")
             draft.at(found).insert_after(found.stmt, "gc.collect()")
             return found
@@ -36,7 +38,7 @@ def take_gradient_off(draft: Draft, backward: Backward) -> None:
         name: store
         for name in filter(None, map(first_target, earlier))
         for store in place.scope.history.get(name, [])
-        if store in behind and all(it.op == "leaf" for it in store.objects)
+        if store in behind and all(stored.op == "leaf" for stored in store.objects)
     }
     if not leaves or not isinstance(place.stmt, ast.Expr) or not assigned_in(later).isdisjoint(leaves):
         raise CannotRewrite("the source does not show which tensors get those gradients")

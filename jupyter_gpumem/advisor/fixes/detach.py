@@ -36,8 +36,8 @@ def first_keeps(program: Program, member: Member) -> list[Keep]:
         and not program.backward_of(keep.stores)
     }
     cut = {store for keep in inner for store in keep.stores}
-    rest = upstream([trace.start], lambda it: trace.follow(it) and it not in cut)
-    return list(inner) if inner and not any(it.op in ("forward", "leaf") for it in rest) else member.keeps
+    rest = upstream([trace.start], lambda source: trace.follow(source) and source not in cut)
+    return list(inner) if inner and not any(source.op in ("forward", "leaf") for source in rest) else member.keeps
 
 
 def _collects(node: ast.AST) -> bool:
@@ -56,7 +56,7 @@ def detach_where_kept(draft: Draft, members: list[Member], name: str) -> list[in
     by_hooks = (
         member.trace for member in members if member.trace and any(keep.place.scope.supposed for keep in member.keeps)
     )
-    filled = [it for trace in by_hooks for it in thawed(trace.start)]
+    filled = [hooked for trace in by_hooks for hooked in thawed(trace.start)]
     draft.conditions.append(keeps_no_gradient(draft.evidence, name, detacher.tensors, filled))
     if detacher.copied:
         _require_no_later_write(draft.program, detacher.copied)
@@ -101,10 +101,10 @@ class _Detacher:
             self.stores += self._program.record.stores[keep.node]
             if self._cut_at_call(keep, member.trace.values):
                 continue
-            trained = (it for it in self._program.trained if it.op == "store" and it.node is keep.node)
-            if keep.expression is None or any(it.detail is keep.expression for it in trained):
+            trained = (source for source in self._program.trained if source.op == "store" and source.node is keep.node)
+            if keep.expression is None or any(store.detail is keep.expression for store in trained):
                 raise CannotRewrite("the statement also serves training")
-            is_attribute = any(isinstance(it, ast.Attribute) for it in getattr(keep.node, "targets", ()))
+            is_attribute = any(isinstance(target, ast.Attribute) for target in getattr(keep.node, "targets", ()))
             is_item = not is_attribute and not isinstance(keep.node, ast.AugAssign)
             holds_items = keep in member.keeps and member.holding.length and is_item
             self._cut(keep.expression, keep.place, member.facts.item if holds_items else "tensor")
@@ -134,25 +134,25 @@ class _Detacher:
         builds = any(
             is_inside(value.place) and (value.op == "forward" or type(value.node) in PATHS[1:]) for value in values
         )
-        trains = any(is_inside(it.place) for it in self._program.record.backwards)
-        is_handed_on = any(it.graph and is_inside(it.place) for it in self._program.escaped)
+        trains = any(is_inside(backward.place) for backward in self._program.record.backwards)
+        is_handed_on = any(escaped.graph and is_inside(escaped.place) for escaped in self._program.escaped)
         looks = (effect for effect in self._program.record.effects if effect.kind == "reads-grad")
-        reads_gradient = any(is_inside(it.place) for it in looks)
+        reads_gradient = any(is_inside(look.place) for look in looks)
         return not (builds or trains or is_handed_on or reads_gradient) and not any(
-            it.graph and is_inside(it.place) for it in self._program.trained
+            trained.graph and is_inside(trained.place) for trained in self._program.trained
         )
 
     def _cut(self, node: ast.expr, place: Place, item: str) -> None:
         if node in self._done or not self._has_graph(node) or self._is_running_total(node):
             return
         self._done.add(node)
-        objects = [it for value in self._program.record.values[node] for it in value.objects]
-        if item == "tensor" and all(_is_plain_leaf(it) for it in objects):
+        objects = [target for value in self._program.record.values[node] for target in value.objects]
+        if item == "tensor" and all(_is_plain_leaf(target) for target in objects):
             return  # it has no graph to free, and may have a `.grad` to lose
         if isinstance(node, ast.BinOp):
             parts = [node.left, node.right]
         elif isinstance(node, (ast.Tuple, ast.List, ast.Dict)) or any(
-            it.op == "box" and it.node is node for it in objects
+            target.op == "box" and target.node is node for target in objects
         ):
             parts = _parts_of(node)
             if item == "nested" and not all(
@@ -160,7 +160,7 @@ class _Detacher:
             ):
                 raise CannotRewrite("the items are objects of an unknown form")
         else:
-            boxes = [type(it.node) for it in objects if it.op == "box"]
+            boxes = [type(target.node) for target in objects if target.op == "box"]
             self._cut_whole(
                 node, place, _FORMS.get(boxes[0], item if item != "tensor" else "object") if boxes else item
             )
@@ -170,8 +170,8 @@ class _Detacher:
 
     def _cut_whole(self, node: ast.expr, place: Place, item: str) -> None:
         rewrite = self._draft.at(place)
-        objects = [it for value in self._program.record.values[node] for it in value.objects]
-        self.tensors.update(objects, (it for whole in objects for part in whole.members for it in part.objects))
+        objects = [target for value in self._program.record.values[node] for target in value.objects]
+        self.tensors.update(objects, (member for whole in objects for part in whole.members for member in part.objects))
         if item != "tensor" or self._call != ".detach()":
             stores = self._program.record.stores[self._keep.node]
             self.copied += zip(
@@ -204,15 +204,20 @@ class _Detacher:
         """Whether its graph comes only from what the statement stored before, as in `totals.get(key, 0)`."""
         starts = [freeze(value) for value in self._program.record.values[node]]
         reached = upstream(
-            starts, lambda it: self._follow(it) and not (it.op == "store" and it.node is self._keep.node)
+            starts,
+            lambda source: self._follow(source) and not (source.op == "store" and source.node is self._keep.node),
         )
-        is_fed_back = any(it.op == "store" and it.node is self._keep.node for it in upstream(starts, self._follow))
-        return is_fed_back and all(it.op not in ("forward", "leaf") and (it.inputs or it.op == "box") for it in reached)
+        is_fed_back = any(
+            source.op == "store" and source.node is self._keep.node for source in upstream(starts, self._follow)
+        )
+        return is_fed_back and all(
+            source.op not in ("forward", "leaf") and (source.inputs or source.op == "box") for source in reached
+        )
 
     def _always_has_graph(self, node: ast.expr) -> bool:
         """Or at least is a tensor, as the same expression is when it runs without gradients."""
-        objects = (it for value in self._program.record.values[node] for it in value.objects)
-        return all(self._follow(freeze(it)) or (it.place and it.place.no_grad) for it in objects)
+        objects = (target for value in self._program.record.values[node] for target in value.objects)
+        return all(self._follow(freeze(target)) or (target.place and target.place.no_grad) for target in objects)
 
 
 _FORMS: dict[type, str] = {

@@ -35,7 +35,7 @@ class Draft:
         module, _, name = dotted.rpartition(".")
         if not self.program.is_imported(place, name, dotted):
             bound = (scope.variables.get(name) for scope in (place.scope, place.scope.top))
-            if any(it and it.objects[0].detail != dotted for it in bound):
+            if any(value and value.objects[0].detail != dotted for value in bound):
                 raise CannotRewrite(f"`{name}` means something else here")
             self.at(place).add_import(f"from {module} import {name}" if module else f"import {name}")
 
@@ -44,7 +44,7 @@ class Draft:
     ) -> Fix:
         """`holders` must let go for the memory to come back. `in_place` is code that has them do so at once."""
         fix = self.edits(title, *conditions)
-        cells = {*self._rewrites, *(it for place in self._places for it in _cells_that_use(place))}
+        cells = {*self._rewrites, *(code for place in self._places for code in _cells_that_use(place))}
         return with_steps(fix, self.evidence, cells, holders, in_place)
 
     def edits(self, title: str, *conditions: Condition) -> Fix:
@@ -80,7 +80,7 @@ def _cells_that_use(place: Place) -> set[Code]:
     cells, function = {place.top.code}, place.scope.function
     if function and function.owner and function.node.args.args:
         selves = place.scope.history.get(function.node.args.args[0].arg, [])[:1]
-        cells |= {instance.place.top.code for it in selves for instance in it.objects if instance.place}
+        cells |= {instance.place.top.code for value in selves for instance in value.objects if instance.place}
     return cells
 
 

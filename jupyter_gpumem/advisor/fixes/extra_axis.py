@@ -72,9 +72,15 @@ def _misfits(evidence: Evidence, found: Broadcast, result: Array) -> set[tuple[i
         return set()
     evaluation = evaluate(evidence, site, statements, supposed={node: result})
     by_entry = filter(broadcasts.is_by_entry, evaluation.operations)
-    nodes = [it.node for it in by_entry if it.result and all(it.result.shape != side.shape for _, side in it.operands)]
-    nodes += [it for it, outcome in evaluation.outcomes.items() if _fails(evaluation, it, outcome)]
-    return {(it.lineno, it.col_offset) for it in nodes if it.lineno >= node.lineno}
+    nodes = [
+        operation.node
+        for operation in by_entry
+        if operation.result and all(operation.result.shape != side.shape for _, side in operation.operands)
+    ]
+    nodes += [
+        expression for expression, outcome in evaluation.outcomes.items() if _fails(evaluation, expression, outcome)
+    ]
+    return {(use.lineno, use.col_offset) for use in nodes if use.lineno >= node.lineno}
 
 
 def _fails(evaluation: Evaluation, node: ast.expr, outcome: Outcome) -> bool:

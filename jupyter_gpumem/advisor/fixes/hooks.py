@@ -46,14 +46,16 @@ def removal(evidence: Evidence, call: Call, function: Function) -> str | None:
     if not isinstance(method, ast.Attribute) or method.attr not in TABLES:
         return None
     table = f"{ast.unparse(method.value)}.{TABLES[method.attr]}"
-    calls = (it for it in evidence.program.record.calls if TABLES.get(last_name(it.node)) == TABLES[method.attr])
-    rivals = [it for it in calls if ast.unparse(it.node) != ast.unparse(call.node)]
+    calls = (
+        other for other in evidence.program.record.calls if TABLES.get(last_name(other.node)) == TABLES[method.attr]
+    )
+    rivals = [other for other in calls if ast.unparse(other.node) != ast.unparse(call.node)]
     if not rivals and evidence.snapshot.hooks.keys() <= {function.name}:
         return f"{table}.clear()"
-    hooks = (hook for it in rivals for argument in it.arguments[:1] for hook in argument.objects)
+    hooks = (hook for rival in rivals for argument in rival.arguments[:1] for hook in argument.objects)
     has_namesake = any(hook.op == "function" and hook.detail.name == function.name for hook in hooks)
     # A partial or a callable object has no name.
-    is_named = all(it.op == "function" for it in call.arguments[0].objects)
+    is_named = all(hook.op == "function" for hook in call.arguments[0].objects)
     if has_namesake or not is_named:
         return None
     is_ours = f'getattr(hook, "__name__", "") == "{function.name}"'

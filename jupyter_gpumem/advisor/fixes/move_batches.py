@@ -39,13 +39,13 @@ def move_batches(draft: Draft, batches: Batches, move: str) -> None:
         if isinstance(index, Array) and index.device != RAM:
             rewrite.call_method(node.slice, ".cpu()")
         if not any(
-            is_call_of(it, "cuda", "to") and getattr(it.func, "value", None) is node
-            for it in nodes_of(ast.Call, statement)
+            is_call_of(call, "cuda", "to") and getattr(call.func, "value", None) is node
+            for call in nodes_of(ast.Call, statement)
         ):
             rewrite.call_method(node, move)
     for loop, target in batches.loops:
         rewrite = draft.at(place_of(draft.evidence, loop))
         batch = rewrite.text(target)
         moves = (node for node in nodes_of(ast.Call, loop.body[:2]) if is_call_of(node, "cuda", "to"))
-        if not any(ast.unparse(it.func).startswith(f"{batch}.") for it in moves):
+        if not any(ast.unparse(move.func).startswith(f"{batch}.") for move in moves):
             rewrite.insert_before(loop.body[0], f"{batch} = {batch}{move}")

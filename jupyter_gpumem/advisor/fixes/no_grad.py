@@ -28,7 +28,7 @@ def switch_off_gradients(draft: Draft, members: list[Member], name: str) -> None
     origin = members[0].origin
     if origin is None:
         raise CannotRewrite("the source does not show where the graph was built")
-    forwards = [it.place for member in members for it in member.forwards if it.place]
+    forwards = [forward.place for member in members for forward in member.forwards if forward.place]
     forwards = [place for place in forwards if place.top.code is origin.top.code]
     loops = [member.turn.place for member in members if member.turn and member.turn.place.top.code is origin.top.code]
     keeps = [keep.place for member in members for keep in member.keeps if keep.place.top.code is origin.top.code]
@@ -109,9 +109,9 @@ def _covering_runs(places: list[Place]) -> Iterator[Region]:
     chains = [list(map(_as_statement, place.chain()))[::-1] for place in places]
     for level in zip(*chains, strict=False):
         first = level[0]
-        if first.scope.in_model or any(it.block is not first.block for it in level):
+        if first.scope.in_model or any(place.block is not first.block for place in level):
             return
-        positions = [first.block.index(it.stmt) for it in level]
+        positions = [first.block.index(place.stmt) for place in level]
         statements = first.block[min(positions) : max(positions) + 1]
         # For a function that a library calls, the chain starts at its definition, where wrapping would do nothing.
         if not isinstance(statements[0], (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)) and not (

@@ -76,7 +76,9 @@ def _find_call(evidence: Evidence, step: Step) -> _Call:
     if not (rows or records) or (records and not has_only_rows) or is_rebound:
         raise CannotRewrite("the source does not show the model's inputs")
     for other in (
-        it for it in (*node.args, *(keyword.value for keyword in node.keywords)) if it not in (*rows, *records)
+        argument
+        for argument in (*node.args, *(keyword.value for keyword in node.keywords))
+        if argument not in (*rows, *records)
     ):
         if not isinstance(other, ast.Constant) and not isinstance(stop.variables.get(ast.unparse(other)), (Array, int)):
             raise CannotRewrite(f"`{ast.unparse(other)}` may have an entry for each row too")
@@ -95,8 +97,8 @@ def _place_that_trains(evidence: Evidence, call: ast.Call) -> Place:
 def _require_one_use(evidence: Evidence, step: Step, stop: Stop, call: ast.Call, statement: ast.stmt) -> None:
     """What the run has shown is true only of this model, in its present mode."""
     program = evidence.program
-    makers = {it.node for value in program.record.values.get(call.func, ()) for it in value.objects}
-    if len({ast.dump(it) for it in makers if it}) > 1:
+    makers = {target.node for value in program.record.values.get(call.func, ()) for target in value.objects}
+    if len({ast.dump(maker) for maker in makers if maker}) > 1:
         raise CannotRewrite("that line also runs other models")
     if not step.trains:
         if statement in program.training_statements:
@@ -132,7 +134,7 @@ def _follow(checker: Checker, call: _Call, step: Step) -> Tensor:
     if has_rows(result):
         assert isinstance(result, Tensor)
         return result
-    is_unpacked = any(isinstance(it, ast.Tuple) for it in getattr(call.place.stmt, "targets", ()))
+    is_unpacked = any(isinstance(target, ast.Tuple) for target in getattr(call.place.stmt, "targets", ()))
     if not isinstance(result, Unknown) or is_unpacked or call.model.transformer or step.axis != 0:
         raise CannotRewrite("the model does not give one tensor with a row for each sample")
     return Tensor(2, 0)
@@ -176,7 +178,9 @@ def _join_parts(rewrite: Rewrite, call: _Call, size: int, axis: int, result_axis
     rewrite.insert(rewrite.start(call.taken), "torch.cat([")
     if checkpoint:
         opening, closing = rewrite.parentheses(call.node)
-        last = max(rewrite.end(it) for it in (*call.node.args, *(keyword.value for keyword in call.node.keywords)))
+        last = max(
+            rewrite.end(argument) for argument in (*call.node.args, *(keyword.value for keyword in call.node.keywords))
+        )
         rewrite.insert(rewrite.start(call.node), f"{checkpoint}(")
         rewrite.replace(opening, (opening[0], opening[1] + 1), ", ")
         rewrite.insert(closing, " use_reentrant=False" if rewrite.has_comma(last, closing) else ", use_reentrant=False")
@@ -194,7 +198,7 @@ def _split_inputs(rewrite: Rewrite, call: _Call, size: int, axis: int) -> str:
 
 
 def _slice_inputs(rewrite: Rewrite, call: _Call, size: int) -> str:
-    if not all(isinstance(it, PATHS) for it in (*call.rows, *call.records)):
+    if not all(isinstance(argument, PATHS) for argument in (*call.rows, *call.records)):
         raise CannotRewrite("the model's inputs would be computed once for each part")
     start = rewrite.fresh_name("start")
     cut = f"[{start} : {start} + {size}]"

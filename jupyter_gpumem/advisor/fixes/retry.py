@@ -96,7 +96,11 @@ def _is_before_first_step(evidence: Evidence) -> bool:
     """Every optimizer is one that keeps state, and none has any."""
     snapshot = evidence.snapshot
     keeps_state = bool(snapshot.optimizers) and all("Adam" in optimizer for optimizer in snapshot.optimizers)
-    return keeps_state and not snapshot.truncated and not any(it.optimizer for it in snapshot.breakdown.values())
+    return (
+        keeps_state
+        and not snapshot.truncated
+        and not any(breakdown.optimizer for breakdown in snapshot.breakdown.values())
+    )
 
 
 def _what_starts_over(evidence: Evidence, failed: Code, release: Sequence[str]) -> str:

@@ -27,7 +27,7 @@ def with_retry(evidence: Evidence, fixes: Sequence[Fix]) -> tuple[Fix, ...]:
     for fix in fixes:
         if (trial := evidence.trials.of(fix)) is None:
             offered.append(fix)
-        elif any(it.can_retry for it in offered):
+        elif any(offered_fix.can_retry for offered_fix in offered):
             offered.append(replace(fix, can_retry=True))
         else:
             try:
@@ -44,8 +44,8 @@ def against_retry(cell: Code) -> str | None:
     if "%gpumem retry" in cell.text:
         return f"cell [{cell.execution_count}] has this command too, which needs a cell of its own"
     if parsed := parse(cell.text):
-        waits = (it for it in walk(parsed.tree) if isinstance(it, (ast.Await, ast.AsyncFor, ast.AsyncWith)))
-        if any(function_at(parsed.tree, it.lineno) is None for it in waits):
+        waits = (node for node in walk(parsed.tree) if isinstance(node, (ast.Await, ast.AsyncFor, ast.AsyncWith)))
+        if any(function_at(parsed.tree, wait.lineno) is None for wait in waits):
             return f"cell [{cell.execution_count}] has `await`"
     return None
 
@@ -62,5 +62,5 @@ def _has_trained(evidence: Evidence) -> bool:
     cell = failed_cell(evidence)
     if cell is None or cell.execution_count in evidence.trained_cells:
         return cell is not None
-    has_state = any(it.optimizer for it in evidence.snapshot.breakdown.values())
+    has_state = any(breakdown.optimizer for breakdown in evidence.snapshot.breakdown.values())
     return has_state and first_of(evidence.program.effects.of_cells([cell]), "step") is not None

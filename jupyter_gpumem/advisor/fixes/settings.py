@@ -33,7 +33,7 @@ def lower_setting(draft: Draft, setting: Setting, new: int) -> None:
     """With every number that must stay in step with it."""
     if new >= setting.size:
         raise CannotRewrite(f"the batch size is no more than {new:,} already")
-    if setting.path.is_taken_once and any(is_call_of(it.origin.site.node, "len") for it in setting.trails):
+    if setting.path.is_taken_once and any(is_call_of(trail.origin.site.node, "len") for trail in setting.trails):
         raise CannotRewrite("the one batch is meant to have all the data")
     twins, spared = Twins(draft.evidence, setting), spared_spots(draft.evidence, setting)
     _write(draft, [*setting.trails, *twins.sizes()], setting.size, new, spared)
@@ -61,9 +61,11 @@ def _evaluated(draft: Draft, node: ast.expr, place: Place) -> Site:
 
 def _set(draft: Draft, trails: list[Trail], old: int | None, new: int) -> None:
     """Where the source and the run leave open which number it was, the use itself is edited."""
-    if old is None and len({it.size for it in trails}) == 1:
+    if old is None and len({trail.size for trail in trails}) == 1:
         old = trails[0].size
-    matching = [it for it in trails if it.size == old] or [it for it in trails if old and it.may_come_to(old)]
+    matching = [trail for trail in trails if trail.size == old] or [
+        trail for trail in trails if old and trail.may_come_to(old)
+    ]
     if old and matching:
         _write(draft, matching, old, new, layer_sizes(draft.evidence))
     else:
@@ -75,7 +77,11 @@ def _write(draft: Draft, trails: list[Trail], old: int, new: int, spared: Collec
     written: set[Spot] = set()
     for trail in trails:
         free = [link for link in trail.links if link.spot not in spared]
-        exact = [it for it in free if it.size in (old, None) or (it is trail.origin and it.size * new % old == 0)]
+        exact = [
+            origin
+            for origin in free
+            if origin.size in (old, None) or (origin is trail.origin and origin.size * new % old == 0)
+        ]
         link = next(reversed(exact), None)
         if link is None:
             raise CannotRewrite(f"the {old:,} on line {trail.origin.site.node.lineno} also sets the size of a layer")
@@ -110,7 +116,7 @@ def _write_unknown(draft: Draft, read: Site, number: int, spared: Collection[Spo
         draft.at(read.place).surround(node, "min(", f", {number})")  # the call may do more, as `trial.suggest_int` does
         return
     reads = list(_same_reads(draft, read))
-    free = [it for it in reads if (it.node, "") not in spared]
+    free = [read for read in reads if (read.node, "") not in spared]
     if free == reads and (loading := _loading_of(draft, read)):
         name, place = loading
         path = Rewrite(read.place.source).text(node).replace(root_name(node), name, 1)

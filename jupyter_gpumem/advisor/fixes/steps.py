@@ -31,19 +31,19 @@ def with_steps(
     sharers = sharers_of(evidence, holders)
     holdings = sharers.leaked
     names = dict.fromkeys(holding.root.name for holding in holdings if holding.root.kind == "global")
-    wanted = _in_order([*cells, *(it for name in names for it in evidence.program.makers_of(name))])
+    wanted = _in_order([*cells, *(maker for name in names for maker in evidence.program.makers_of(name))])
     obstacle, remarks = against_rerun(evidence, wanted), []
     rerun = _still_safe(evidence, _in_order(cells)) if obstacle else wanted
     if obstacle and (failed := failed_cell(evidence)) in cells and failed:
         rerun = _in_order([*rerun, failed])
         remarks.append(what_is_repeated(evidence, failed))
-    elif skipped := [f"[{it.execution_count}]" for it in _in_order(cells) if it not in rerun]:
+    elif skipped := [f"[{cell.execution_count}]" for cell in _in_order(cells) if cell not in rerun]:
         remarks.append(
             f"The edit counts from the next time that you run cell {' and '.join(skipped)}."
             f" Do not run it again just for this: {obstacle}."
         )
     precious = {holding.root.name for holding in evidence.snapshot.holdings if holding.weight_bytes or holding.is_model}
-    remade = [it for it in sharers.spared if is_made_again(evidence, it[0].root.name, rerun)]
+    remade = [sharer for sharer in sharers.spared if is_made_again(evidence, sharer[0].root.name, rerun)]
     names.update(dict.fromkeys(holding.root.name for holding, _ in remade))
     release = [name for name in names if name not in precious and is_made_again(evidence, name, rerun)]
     mixed = {holding.path: place for holding in holdings if (place := unrelated_item(evidence, holding))}
@@ -55,8 +55,8 @@ def with_steps(
         for holding in holdings
         if holding.root.kind in ("global", "module") and holding.root.name not in release
     ]
-    remarks += [_why_it_is_left(it.path, mixed[it.path]) for it in kept if it.path in mixed]
-    kept = [it for it in kept if it.path not in mixed]
+    remarks += [_why_it_is_left(holding.path, mixed[holding.path]) for holding in kept if holding.path in mixed]
+    kept = [holding for holding in kept if holding.path not in mixed]
     commands: list[str] = []
     if in_place is None:
         commands += _detach(evidence, kept)
@@ -73,7 +73,9 @@ def with_steps(
         run="\n".join(commands) or None,
         release=tuple(release),
         rerun=tuple(count.execution_count for count in rerun if count.execution_count),
-        remark=" ".join(filter(None, [*remarks, _what_stays([it for it in sharers.spared if it not in remade])])),
+        remark=" ".join(
+            filter(None, [*remarks, _what_stays([sharer for sharer in sharers.spared if sharer not in remade])])
+        ),
         is_lossless=bool(rerun) and loses_nothing,
     )
 
@@ -101,13 +103,13 @@ def can_free(evidence: Evidence, unwanted: Collection[Holding] = ()) -> bool:
     cached = (
         holding for holding in evidence.snapshot.holdings if holding.root.kind == "output" and holding not in unwanted
     )
-    return all(it.owned_bytes < MIB for it in cached) and bool(no_cell_reads_the_cache(evidence).holds)
+    return all(holding.owned_bytes < MIB for holding in cached) and bool(no_cell_reads_the_cache(evidence).holds)
 
 
 def freeing(evidence: Evidence, holders: Collection[int]) -> str | None:
     """The command that frees the holders' graphs, for a fix that has no edit."""
-    named = [it for it in sharers_of(evidence, holders).leaked if it.root.kind in ("global", "module")]
-    return next(iter(_detach(evidence, [it for it in named if not unrelated_item(evidence, it)])), None)
+    named = [holding for holding in sharers_of(evidence, holders).leaked if holding.root.kind in ("global", "module")]
+    return next(iter(_detach(evidence, [holding for holding in named if not unrelated_item(evidence, holding)])), None)
 
 
 def _detach(evidence: Evidence, holdings: list[Holding]) -> list[str]:
@@ -116,12 +118,12 @@ def _detach(evidence: Evidence, holdings: list[Holding]) -> list[str]:
     paths = []
     for holding in (holding for holding in holdings if holding.graph):
         whole = path_text(holding.root, takewhile(lambda step: step.is_attribute, holding.steps))
-        paths.append(holding.path if any(is_within(it, whole) for it in others) else whole)
+        paths.append(holding.path if any(is_within(other, whole) for other in others) else whole)
     return [f"%gpumem detach {' '.join(dict.fromkeys(paths))}"] if paths else []
 
 
 def _in_order(cells: Collection[Code]) -> list[Code]:
-    return sorted({cell for cell in cells if cell.execution_count}, key=lambda it: it.execution_count or 0)
+    return sorted({cell for cell in cells if cell.execution_count}, key=lambda cell: cell.execution_count or 0)
 
 
 def _still_safe(evidence: Evidence, cells: list[Code]) -> list[Code]:
@@ -134,7 +136,7 @@ def is_made_again(evidence: Evidence, name: str, cells: list[Code]) -> bool:
     record = evidence.program.record
     reads = (record.reads.get(cell, {}).get(name) for cell in cells)
     now = record.notebook.history.get(name, [])[-1:]
-    return bool(now) and all(is_made_by(it, cells) for it in (*now, *reads) if it)
+    return bool(now) and all(is_made_by(value, cells) for value in (*now, *reads) if value)
 
 
 def failed_cell(evidence: Evidence) -> Code | None:

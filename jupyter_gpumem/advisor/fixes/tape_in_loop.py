@@ -73,20 +73,26 @@ def _rewritten(code: Code, line: int, tape: str, learned: Collection[str], own: 
     maker = block.items[0].context_expr
     named_tf = isinstance(maker, ast.Call) and isinstance(maker.func, ast.Attribute)
     tf = ast.unparse(maker.func.value) if named_tf else ""  # type: ignore[attr-defined]
-    if not tf.isidentifier() or any(it.arg == "watch_accessed_variables" for it in getattr(maker, "keywords", ())):
+    if not tf.isidentifier() or any(
+        given.arg == "watch_accessed_variables" for given in getattr(maker, "keywords", ())
+    ):
         raise CannotRewrite("the tape is not made in its `with` statement")
     add, summed = rewrite.fresh_name("add_gradients"), rewrite.fresh_name("summed")
     target = term.id if isinstance(term, ast.Name) else rewrite.fresh_name("step_loss")
 
-    lines = [it.rstrip("\r\n") for it in split_lines(code.text)]
-    outer, inner, body = (lines[it.lineno - 1][: rewrite.start(it)[1]] for it in (block, loop, step))
-    if any(it.strip() for it in (outer, inner, body)) or not lines[step.lineno - 1].startswith(body):
+    lines = [line.rstrip("\r\n") for line in split_lines(code.text)]
+    outer, inner, body = (
+        lines[statement.lineno - 1][: rewrite.start(statement)[1]] for statement in (block, loop, step)
+    )
+    if any(indent.strip() for indent in (outer, inner, body)) or not lines[step.lineno - 1].startswith(body):
         raise CannotRewrite("statements share a line")
-    if any(isinstance(it, (ast.Constant, ast.JoinedStr)) and it.lineno != it.end_lineno for it in ast.walk(block)):
+    if any(
+        isinstance(node, (ast.Constant, ast.JoinedStr)) and node.lineno != node.end_lineno for node in ast.walk(block)
+    ):
         raise CannotRewrite("a string spans several lines")
 
     def moved(first: int, last: int, old: str, new: str) -> list[str]:
-        return [new + it[len(old) :] if it.startswith(old) else it for it in lines[first - 1 : last]]
+        return [new + line[len(old) :] if line.startswith(old) else line for line in lines[first - 1 : last]]
 
     header_end = rewrite.end(block.items[0].optional_vars or maker)[0]
     loop_header_end = rewrite.end(loop.iter if isinstance(loop, ast.For) else loop.test)[0]
@@ -119,9 +125,9 @@ def _find(code: Code, line: int) -> tuple[ast.With, list[ast.stmt]]:
     parsed = parse(code.text)
     for node in ast.walk(parsed.tree) if parsed else ():
         for _, siblings in ast.iter_fields(node):
-            for it in siblings if isinstance(siblings, list) else ():
-                if isinstance(it, ast.With) and it.lineno == line:
-                    return it, siblings
+            for sibling in siblings if isinstance(siblings, list) else ():
+                if isinstance(sibling, ast.With) and sibling.lineno == line:
+                    return sibling, siblings
     raise CannotRewrite("no `with` statement is there")
 
 
@@ -131,13 +137,15 @@ def _with_plain_loop(code: Code, line: int) -> Code:
     first = next((statement for statement in block.body if not _is_a_start(statement)), None)
     if not isinstance(first, ast.Assign):
         return code
-    found = [it for it in ast.walk(first) if isinstance(it, (ast.ListComp, ast.GeneratorExp))]
+    found = [node for node in ast.walk(first) if isinstance(node, (ast.ListComp, ast.GeneratorExp))]
     if len(found) != 1 or len(found[0].generators) != 1 or found[0].generators[0].ifs:
         return code
     comprehension, source, rewrite = found[0], found[0].generators[0], Rewrite(code)
     parsed, own = parse(code.text), set(ast.walk(comprehension))
     assert parsed is not None
-    if any(isinstance(it, ast.Name) and it.id in names_in(source.target) for it in set(ast.walk(parsed.tree)) - own):
+    if any(
+        isinstance(node, ast.Name) and node.id in names_in(source.target) for node in set(ast.walk(parsed.tree)) - own
+    ):
         raise CannotRewrite("the loop's variable would overwrite another")
     terms = rewrite.fresh_name("step_losses")
     header = f"for {rewrite.text(source.target)} in {rewrite.text(source.iter)}:"
@@ -162,8 +170,14 @@ def _is_a_start(statement: ast.stmt) -> bool:
 
 def _gradient_call(later: list[ast.stmt], tape: str) -> tuple[ast.Call, list[ast.stmt]]:
     """The tape's only use, and the statements before it."""
-    uses = [(at, it) for at, statement in enumerate(later) for it in ast.walk(statement) if isinstance(it, ast.Call)]
-    uses = [(at, it) for at, it in uses if ast.unparse(it.func).startswith(f"{tape}.") and names_in(it.func) == {tape}]
+    uses = [
+        (at, node) for at, statement in enumerate(later) for node in ast.walk(statement) if isinstance(node, ast.Call)
+    ]
+    uses = [
+        (at, call)
+        for at, call in uses
+        if ast.unparse(call.func).startswith(f"{tape}.") and names_in(call.func) == {tape}
+    ]
     if len(uses) != 1 or last_name(uses[0][1]) != "gradient" or len(uses[0][1].args) != 2 or uses[0][1].keywords:
         raise CannotRewrite("the tape has more uses than one plain gradient")
     return uses[0][1], later[: uses[0][0]]
@@ -172,7 +186,7 @@ def _gradient_call(later: list[ast.stmt], tape: str) -> tuple[ast.Call, list[ast
 def _check_sources(sources: ast.expr, siblings: list[ast.stmt]) -> None:
     """The gradient of one variable, or of a dict of them, is not a list."""
     zipped = nodes_of(ast.Call, siblings)
-    texts = {ast.unparse(argument) for it in zipped if last_name(it) in ("zip", "apply") for argument in it.args}
+    texts = {ast.unparse(argument) for call in zipped if last_name(call) in ("zip", "apply") for argument in call.args}
     if not (isinstance(sources, ast.List) or last_name(sources) in _LISTS_OF_WEIGHTS or ast.unparse(sources) in texts):
         raise CannotRewrite("the sources may not be a list")
 

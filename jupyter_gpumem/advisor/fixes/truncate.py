@@ -31,7 +31,7 @@ class Carried:
     def of(cls, store: Value, program: Program) -> Carried:
         place = store.place
         assert place is not None and store.node is not None
-        written = [it for it in ast.walk(store.node) if isinstance(getattr(it, "ctx", None), ast.Store)]
+        written = [node for node in ast.walk(store.node) if isinstance(getattr(node, "ctx", None), ast.Store)]
         for target in written if isinstance(store.node, ast.stmt) else ():
             if isinstance(target, ast.Name):
                 stores = place.scope.foreign.get(target.id, place.scope).history.get(target.id, [])
@@ -42,7 +42,7 @@ class Carried:
             if store in stores:
                 return cls(store, place, last_name(target), target, stores)
         # An item of a container, as in `memory[layer] = h`. The container is then detached as a whole.
-        items = (it for it in written if isinstance(it, ast.Subscript))
+        items = (target for target in written if isinstance(target, ast.Subscript))
         part = store.node.func if isinstance(store.node, ast.Call) else next(items, None)
         container = part.value if isinstance(part, (ast.Attribute, ast.Subscript)) else None
         if isinstance(container, (ast.Name, ast.Attribute)):
@@ -62,25 +62,30 @@ def detach_at_edge(
         _detach_on_entry(draft, states, detach)
         return
     # The innermost function that runs both the backward pass and the stores, or the loop's own block.
-    stored = [it.place if turn else _in_this_run(it.place, backward.place) for it in states]
+    stored = [state.place if turn else _in_this_run(state.place, backward.place) for state in states]
     chains = [
-        [it for it in place.chain() if turn is None or it.is_in(turn.loop)] for place in (backward.place, *stored)
+        [enclosing for enclosing in place.chain() if turn is None or enclosing.is_in(turn.loop)]
+        for place in (backward.place, *stored)
     ]
     for anchor in chains[0]:
-        lines = [next((it.stmt for it in chain if it.block is anchor.block), None) for chain in chains]
+        lines = [
+            next((enclosing.stmt for enclosing in chain if enclosing.block is anchor.block), None) for chain in chains
+        ]
         if None not in lines:
             break
     else:
         raise CannotRewrite("the state is stored outside the step")
-    last = max((line for line in lines if line), key=lambda it: it.lineno)
+    last = max((line for line in lines if line), key=lambda statement: statement.lineno)
     others = draft.program.backwards_in(turn.loop) if turn else [backward]
-    later = [it.stmt for other in others for it in other.place.chain() if it.block is anchor.block]
-    last = max([last, *later], key=lambda it: it.lineno)
+    later = [enclosing.stmt for other in others for enclosing in other.place.chain() if enclosing.block is anchor.block]
+    last = max([last, *later], key=lambda statement: statement.lineno)
     if isinstance(last, ast.Return):
         raise CannotRewrite("the step ends in the statement that stores the state")
     rewrite = draft.at(anchor)
-    rewrite.insert_after(last, *(_detached(draft, _spelling(it, anchor), it, anchor, detach) for it in states))
-    is_once_a_step = {it.node for it in others} == {backward.node} and len(backward.place.turns) == len(anchor.turns)
+    rewrite.insert_after(last, *(_detached(draft, _spelling(state, anchor), state, anchor, detach) for state in states))
+    is_once_a_step = {other.node for other in others} == {backward.node} and len(backward.place.turns) == len(
+        anchor.turns
+    )
     match backward.node:
         case ast.Call(args=[], keywords=[keyword]) as call if (
             may_free and is_once_a_step and is_switched_on(call, "retain_graph")
@@ -93,7 +98,9 @@ def _detach_on_entry(draft: Draft, states: list[Carried], detach: str) -> None:
     """A library's loop calls the method, so its start is the only edge of a step that the source shows."""
     for state in states:
         function = state.place.scope.function
-        is_made_earlier = any(it.place and it.place.scope.function is not function for it in state.siblings)
+        is_made_earlier = any(
+            sibling.place and sibling.place.scope.function is not function for sibling in state.siblings
+        )
         if not (function and isinstance(function.node, ast.FunctionDef) and is_made_earlier and state.target):
             raise CannotRewrite("the state may not exist when the method starts")
         path, body = ast.unparse(state.target), function.node.body
@@ -105,7 +112,7 @@ def _detach_on_entry(draft: Draft, states: list[Carried], detach: str) -> None:
 def _in_this_run(earlier: Place, now: Place) -> Place:
     """The cell's own statement that corresponds to one of its earlier run."""
     text = ast.unparse(earlier.top.stmt)
-    return replace(now.top, stmt=next(it for it in now.top.block if ast.unparse(it) == text))
+    return replace(now.top, stmt=next(statement for statement in now.top.block if ast.unparse(statement) == text))
 
 
 def _spelling(state: Carried, anchor: Place) -> str:
@@ -127,12 +134,12 @@ def _spelling(state: Carried, anchor: Place) -> str:
 def _owner(scope: Scope, attribute: Step, store: Value) -> str | None:
     level = [(name, value) for name, value in {**scope.top.variables, **scope.variables}.items()]
     for _ in range(_DEEPEST_OWNER):
-        objects = [(path, it) for path, value in reversed(level) for it in value.objects]
+        objects = [(path, target) for path, value in reversed(level) for target in value.objects]
         for path, target in objects:
             held = target.slots[attribute].objects if attribute in target.slots else ()
-            if (attribute, store) in (target.history or ()) or any(store in it.members for it in held):
+            if (attribute, store) in (target.history or ()) or any(store in container.members for container in held):
                 return path
-        level = [(f"{path}{step}", it) for path, target in objects for step, it in target.slots.items()]
+        level = [(f"{path}{step}", slot) for path, target in objects for step, slot in target.slots.items()]
     return None
 
 
@@ -160,5 +167,5 @@ def _detached(draft: Draft, path: str, state: Carried, anchor: Place, detach: st
 
 def _is_returned(holding: Holding, state: Carried, program: Program) -> bool:
     """Whether the holding is the state under the name that a caller gave it."""
-    own = {it for store in state.siblings for it in store.objects}
-    return any(it in own for value in program.candidates(holding)[:1] for it in value.objects)
+    own = {target for store in state.siblings for target in store.objects}
+    return any(target in own for value in program.candidates(holding)[:1] for target in value.objects)

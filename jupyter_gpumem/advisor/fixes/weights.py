@@ -35,9 +35,9 @@ def load_in_half(draft: Draft, dtype: str, model: Model) -> list[str]:
         draft.at(place_of(evidence, stop.statement)).call_method(moved, CASTS[dtype])
         is_named = stop.frame.function == "<module>" and isinstance(stop.variables.get(ast.unparse(moved)), Model)
         is_kept = is_named and not any(
-            root_name(it) == root_name(moved)
+            root_name(target) == root_name(moved)
             for other in stop.body[: stop.body.index(stop.statements[0])]
-            for it in getattr(other, "targets", ())
+            for target in getattr(other, "targets", ())
         )
         return [f"{ast.unparse(moved)}.cpu()"] * is_kept
     if not loads and (stop or not model.transformer):

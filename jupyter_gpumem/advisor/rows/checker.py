@@ -54,14 +54,16 @@ class Checker(Expressions):
             self._depth -= 1
 
     def _bind_arguments(self, signature: ast.arguments, arguments: Arguments) -> None:
-        positional = [it.arg for it in (*signature.posonlyargs, *signature.args)]
+        positional = [parameter.arg for parameter in (*signature.posonlyargs, *signature.args)]
         defaults = dict(zip(positional[::-1], signature.defaults[::-1], strict=False))
         defaults |= {
-            it.arg: value for it, value in zip(signature.kwonlyargs, signature.kw_defaults, strict=True) if value
+            parameter.arg: value
+            for parameter, value in zip(signature.kwonlyargs, signature.kw_defaults, strict=True)
+            if value
         }
         values = dict(zip(positional, arguments.given, strict=False)) | arguments.named
         spread = values.pop("**", None)
-        for name in (*positional, *(it.arg for it in signature.kwonlyargs)):
+        for name in (*positional, *(parameter.arg for parameter in signature.kwonlyargs)):
             if name in values:
                 self.frame.variables[name] = values[name]
             elif spread is None and name in defaults:
@@ -131,7 +133,9 @@ class Checker(Expressions):
             return self.run_block(statement.body if outcomes[0] else statement.orelse)
         ends = []
         for block in (statement.body, statement.orelse):
-            self.frame.variables = {name: copy(it) if isinstance(it, list) else it for name, it in before.items()}
+            self.frame.variables = {
+                name: copy(value) if isinstance(value, list) else value for name, value in before.items()
+            }
             if not self.run_block(block):
                 ends.append(self.frame.variables)
         names = {name for end in ends for name in end}

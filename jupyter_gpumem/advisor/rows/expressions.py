@@ -162,7 +162,11 @@ class Expressions(ABC):
             return Import(objects[0].detail)
         if len(objects) == 1 and objects[0].op == "function":
             return Method(objects[0].detail)
-        return NUMBER if all(it.op == "const" and type(it.detail) in (int, float) for it in objects) else Plain()
+        return (
+            NUMBER
+            if all(target.op == "const" and type(target.detail) in (int, float) for target in objects)
+            else Plain()
+        )
 
     def _seen(self, node: ast.expr) -> Abstract:
         described = self.frame.seen.get(ast.unparse(node))
@@ -243,7 +247,9 @@ class Expressions(ABC):
             owner = tuple(owner.parts.values()) if owner.kind in ("ModuleList", "Sequential") else Unknown()
         if isinstance(node.slice, ast.Slice) and isinstance(owner, (tuple, list)):
             bounds = (node.slice.lower, node.slice.upper, node.slice.step)
-            return owner[slice(*(as_constant(self.evaluate(it), (int, type(None))) if it else None for it in bounds))]
+            return owner[
+                slice(*(as_constant(self.evaluate(bound), (int, type(None))) if bound else None for bound in bounds))
+            ]
         key = self.evaluate(node.slice)
         if isinstance(owner, Plain) and is_same_for_any_batch(key):
             return self._seen(node) or Plain()

@@ -46,7 +46,7 @@ def indexed(tensor: Tensor, keys: list[ast.expr], evaluate: Evaluate) -> Tensor:
 
 
 def _sliced(key: ast.Slice, axis: _Axis, evaluate: Evaluate) -> _Axis:
-    bounds = [evaluate(it) for it in (key.lower, key.upper, key.step) if it]
+    bounds = [evaluate(bound) for bound in (key.lower, key.upper, key.step) if bound]
     if axis != "batch" and key.step is None and bounds == [Offset(), Offset()]:  # `X[start : start + size]`
         return "batch"
     if bounds and (axis == "batch" or not is_same_for_any_batch(bounds)):

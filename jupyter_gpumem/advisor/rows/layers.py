@@ -152,7 +152,7 @@ def _recurrent(layer: Layer, arguments: Arguments) -> Abstract:
 
 def _attention(layer: Layer, arguments: Arguments) -> Abstract:
     count = 3 if layer.kind == "MultiheadAttention" else 1
-    results = [_sequences(layer, as_tensor(it)) for it in arguments.given[:count]]
+    results = [_sequences(layer, as_tensor(argument)) for argument in arguments.given[:count]]
     options = [value for name, value in arguments.named.items() if not name.endswith("key_padding_mask")]
     if len(results) != count or not is_same_for_any_batch([*arguments.given[count:], *options]):
         raise Unlisted

@@ -72,7 +72,7 @@ class LoopChecker(Checker):
         of_last_batch, lists = assigned_in(loop), set(self._lists_of_batches)
         later = [node for node in nodes_of(ast.Name, body) if node.lineno > (loop.end_lineno or 0)]
         # An assignment's value is read before its target is set.
-        for name in sorted(later, key=lambda it: (it.lineno, isinstance(it.ctx, ast.Store))):
+        for name in sorted(later, key=lambda node: (node.lineno, isinstance(node.ctx, ast.Store))):
             if isinstance(name.ctx, ast.Store):
                 of_last_batch.discard(name.id)
                 lists.discard(name.id)

@@ -102,9 +102,9 @@ def broadcast(operands: Sequence[Abstract]) -> Tensor:
         raise Mixes(COMPARES_SAMPLES)
     fixed = [tensor for tensor in tensors if tensor.batch_axis is None]
     if not positions:
-        return fixed_tensor([all(_is_stretched(it, axis) for it in fixed) for axis in range(-axes, 0)])
+        return fixed_tensor([all(_is_stretched(other, axis) for other in fixed) for axis in range(-axes, 0)])
     batch_axis = positions.pop()
-    if not all(_is_stretched(it, batch_axis - axes) for it in fixed):
+    if not all(_is_stretched(other, batch_axis - axes) for other in fixed):
         raise Unlisted("uses a tensor that may be made for one batch size")
     return Tensor(axes, batch_axis)
 
@@ -209,7 +209,7 @@ def _reduce(name: str, arguments: Arguments) -> Abstract:
     if chosen is None:
         axes = list(range(tensor.axes))
     else:
-        axes = [as_axis(it, tensor.axes) for it in (chosen if isinstance(chosen, (tuple, list)) else [chosen])]
+        axes = [as_axis(axis, tensor.axes) for axis in (chosen if isinstance(chosen, (tuple, list)) else [chosen])]
     if tensor.batch_axis in axes:
         if name in ("sum", "mean"):
             return Total(is_mean=name == "mean")
@@ -287,7 +287,7 @@ def _joined(arguments: Arguments) -> Tensor:
     members = arguments.get(0, "tensors")
     if not isinstance(members, (tuple, list)) or not members:
         raise Unlisted
-    tensors = {Tensor(it.axes, it.batch_axis) for it in map(as_tensor, members)}
+    tensors = {Tensor(member.axes, member.batch_axis) for member in map(as_tensor, members)}
     if len(tensors) != 1:
         raise Unlisted
     return tensors.pop()
@@ -330,7 +330,7 @@ def _size(arguments: Arguments) -> Abstract:
 
 
 def _attention(arguments: Arguments) -> Tensor:
-    tensors = [as_tensor(it) for it in arguments.given[:3]]
+    tensors = [as_tensor(argument) for argument in arguments.given[:3]]
     if len(tensors) != 3 or any(tensor.batch_axis != 0 or tensor.axes < 3 for tensor in tensors):
         raise Unlisted
     if arguments.get(4, "dropout_p", default=Constant(0)) != Constant(0):

@@ -57,7 +57,7 @@ def arithmetic(left: Abstract, operator: ast.operator, right: Abstract) -> Abstr
         return operations.product(left, right)
     if isinstance(left, list) and isinstance(right, list) and isinstance(operator, ast.Add):
         return [*left, *right]
-    sides = [NUMBER if isinstance(it, Constant) else it for it in (left, right)]
+    sides = [NUMBER if isinstance(side, Constant) else side for side in (left, right)]
     is_sum, is_product = isinstance(operator, (ast.Add, ast.Sub)), isinstance(operator, ast.Mult)
     is_scaled = (is_product and NUMBER in sides) or (isinstance(operator, ast.Div) and sides[1] == NUMBER)
     if sides == [Offset(), NUMBER] and isinstance(operator, ast.Add):
@@ -68,7 +68,7 @@ def arithmetic(left: Abstract, operator: ast.operator, right: Abstract) -> Abstr
         return Total(is_mean=False)
     if isinstance(operator, ast.Div) and sides == [Total(is_mean=False), Count()]:
         return Total(is_mean=True)
-    totals = [it for it in sides if isinstance(it, Total)]
+    totals = [side for side in sides if isinstance(side, Total)]
     if totals and (is_scaled or (is_sum and sides[0] == sides[1])):
         return totals[0]
     if is_sum and Total(is_mean=True) in sides and NUMBER in sides:  # such as a penalty on the weights

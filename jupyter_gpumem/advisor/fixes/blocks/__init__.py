@@ -51,14 +51,14 @@ def in_blocks(evidence: Evidence, node: ast.expr | None, table: Array, device: s
         start = call or node
         assert start is not None
         plans = list(_plans(evidence, site, start, table, device))
-        found += [(site, it) for it in plans if isinstance(it, Plan)]
-        refusal = next((it for it in plans if isinstance(it, CannotRewrite) and not call), refusal)
+        found += [(site, outcome) for outcome in plans if isinstance(outcome, Plan)]
+        refusal = next((outcome for outcome in plans if isinstance(outcome, CannotRewrite) and not call), refusal)
         if any(_fits(evidence, site, plan, table, device) for site, plan in found):
             break  # a caller is changed only if the function returns too much
     if not found:
         return Blocks(_in_words(_rows(evidence, table.shape[0], 3 * table.bytes, device), refusal))
-    site, plan = min(found, key=lambda it: _rank(evidence, it[1], table, device))
-    largest = max(plan.results, key=lambda it: it.joined.bytes)
+    site, plan = min(found, key=lambda candidate: _rank(evidence, candidate[1], table, device))
+    largest = max(plan.results, key=lambda piece: piece.joined.bytes)
     rows = _rows(evidence, plan.rows, plan.table_bytes, device)
     result = replace(largest.joined, shape=()) if largest.total else largest.joined
     blocks = partial(Blocks, result=result, is_reduced=largest.joined.bytes < table.bytes)
@@ -121,7 +121,9 @@ def _fits(evidence: Evidence, site: Site, plan: Plan, table: Array, device: str)
         device = RAM
     snapshot = evidence.snapshot
     names = set() if site.is_function else {piece.name for piece in plan.pieces}
-    holders = [at for at, it in enumerate(snapshot.holdings) if it.root.kind == "traceback" or it.path in names]
+    holders = [
+        at for at, holding in enumerate(snapshot.holdings) if holding.root.kind == "traceback" or holding.path in names
+    ]
     in_use = max(0, (evidence.memory[device].metered or 0) - snapshot.exclusive_amounts(holders).get(device, 0))
     return needed < plan.table_bytes and needed + in_use <= _limit(evidence, device)
 
@@ -178,7 +180,12 @@ def _written(evidence: Evidence, site: Site, plan: Plan, rows: int) -> Fix:
     loop.write(rows, is_recomputed=is_recomputed, is_function=site.is_function)
     dropped = [] if site.is_function else _no_longer_made(plan)
     conditions.append(no_function_reads(evidence, dropped))
-    fix = retry(draft, title, *conditions, release=[it for it in dropped if _is_built(site, plan, it)])
+    fix = retry(
+        draft,
+        title,
+        *conditions,
+        release=[dropped_name for dropped_name in dropped if _is_built(site, plan, dropped_name)],
+    )
     remarks = []
     if dropped:
         remarks.append(f"{quoted(dropped)} {'is' if len(dropped) == 1 else 'are'} no longer made as a whole.")
@@ -195,7 +202,7 @@ def _no_longer_made(plan: Plan) -> list[str]:
 def _is_built(site: Site, plan: Plan, name: str) -> bool:
     """Whether the failed run has left that table behind, and it is not also an input, as `x` is in `x = x - y`."""
     inputs = (node for piece in plan.pieces for node in nodes_of(ast.Name, piece.node) if node not in piece.reads)
-    return name in site.variables and all(it.id != name for it in inputs)
+    return name in site.variables and all(read.id != name for read in inputs)
 
 
 def _require_checkpoint_helps(plan: Plan) -> None:
@@ -204,7 +211,7 @@ def _require_checkpoint_helps(plan: Plan) -> None:
     if len(plan.results) > 1 or isinstance(result.value, Ranked) or result is not plan.pieces[-1]:
         raise CannotRewrite(f"the backward pass would keep every block; {hint}")
     for piece in plan.pieces:
-        for node in (it.node for it in piece.sliced):
+        for node in (visit.node for visit in piece.sliced):
             array = array_of(plan.region.outcomes[node].value)
             # The gradient of a slice is as large as what was sliced, even if that is only an `expand`.
             if array and array.has_graph and _FEWEST_BLOCKS * array.bytes > plan.table_bytes:

@@ -38,7 +38,7 @@ class Loop:
         self._block_names = {name: self._fresh(f"{name}_block") for name in names}
         self._read = read
         kept = (result for result in plan.results if not result.shape_use)
-        self._lists = {it: self._fresh(f"{it.name}_parts" if it.name else "parts") for it in kept}
+        self._lists = {piece: self._fresh(f"{piece.name}_parts" if piece.name else "parts") for piece in kept}
 
     def write(self, rows: int, *, is_recomputed: bool, is_function: bool) -> None:
         """With `is_recomputed`, each block is a function under `checkpoint`."""
@@ -150,9 +150,9 @@ class Loop:
     def _is_part_of_more(self, piece: Piece) -> bool:
         outcomes = self._plan.region.outcomes
         views = list(takewhile(lambda visit: outcomes[visit.node].is_view, piece.visits))
-        is_cut = any(isinstance(it.node, ast.Subscript) and not it.is_source for it in views)
+        is_cut = any(isinstance(view.node, ast.Subscript) and not view.is_source for view in views)
         return is_cut or any(
-            it.node in piece.reads and piece.reads[it.node].array.bytes > piece.array.bytes for it in views
+            view.node in piece.reads and piece.reads[view.node].array.bytes > piece.array.bytes for view in views
         )
 
     def _join(self, piece: Piece, is_function: bool) -> None:
@@ -202,7 +202,7 @@ class Loop:
         rewrite = self._rewrite
         (first, begin), (last, end) = rewrite.start(piece.node), rewrite.end(piece.node)
         lines = [*self._lines[first - 1 : last - 1], self._lines[last - 1][:end]]
-        in_order = sorted(self._splices(piece), key=lambda it: it[:2])
+        in_order = sorted(self._splices(piece), key=lambda splice: splice[:2])
         for (line, start), (end_line, stop), text in reversed(in_order):
             joined = lines[line - first][:start] + text + lines[end_line - first][stop:]
             lines[line - first : end_line - first + 1] = [joined]
@@ -211,7 +211,7 @@ class Loop:
 
     def _splices(self, piece: Piece) -> Iterator[Splice]:
         rewrite, outcomes = self._rewrite, self._plan.region.outcomes
-        links = [link for it in piece.visits if not it.is_source and (link := outcomes[it.node].link)]
+        links = [link for visit in piece.visits if not visit.is_source and (link := outcomes[visit.node].link)]
         counted = set(walk([link.row_count for link in links if link.row_count]))
         diagonal = filled_diagonal(piece.node.value) if isinstance(piece.node, ast.Expr) else None
         for mention, source in piece.reads.items():

@@ -44,7 +44,9 @@ class Site:
         """The innermost list of statements that has the node."""
         blocks = [list(self.scope)]
         for parent in nodes_of(ast.AST, self.scope):
-            blocks += [it for it in (getattr(parent, "body", 0), getattr(parent, "orelse", 0)) if isinstance(it, list)]
+            blocks += [
+                block for block in (getattr(parent, "body", 0), getattr(parent, "orelse", 0)) if isinstance(block, list)
+            ]
         return next((block for block in reversed(blocks) if node in nodes_of(ast.AST, block)), [])
 
 
@@ -89,7 +91,7 @@ def evaluate(
         _run(evaluation, statement)
         shown = [path for path, setter in last_set.items() if setter is statement and not supposed]
         for path, value in site.variables.items():
-            if any(path == it or path.startswith((f"{it}.", f"{it}[")) for it in shown):
+            if any(path == prefix or path.startswith((f"{prefix}.", f"{prefix}[")) for prefix in shown):
                 evaluation.variables[path] = value
     return evaluation
 
@@ -119,7 +121,7 @@ def _evaluation(evidence: Evidence, code: Code, variables: Variables, running: M
         parsed = parse(stop.frame.code.text) if stop else None
         function = function_at(parsed.tree, stop.frame.line) if stop and parsed else None
         if stop and isinstance(function, ast.FunctionDef) and function.name == call.name:
-            below = {name: it for name, it in running.items() if name != call.name}
+            below = {name: value for name, value in running.items() if name != call.name}
             inside = _evaluation(evidence, stop.frame.code, {**stop.variables, **stop.numbers}, below)
             return outcome_of_function(function, call, inside)
         if call.is_method or _is_from_library(evidence, code, root_name(call.node)):
@@ -131,9 +133,9 @@ def _evaluation(evidence: Evidence, code: Code, variables: Variables, running: M
 
 def _is_from_library(evidence: Evidence, code: Code, name: str) -> bool:
     record = evidence.program.record
-    own = [it.scope for it in record.places.values() if it.code.text == code.text]
-    scopes = dict.fromkeys([*own, *(it.top for it in own)])
-    objects = [it for scope in scopes if name in scope.variables for it in scope.variables[name].objects]
+    own = [place.scope for place in record.places.values() if place.code.text == code.text]
+    scopes = dict.fromkeys([*own, *(inner.top for inner in own)])
+    objects = [target for scope in scopes if name in scope.variables for target in scope.variables[name].objects]
     if not objects:
         return name in _USUAL_NAMES
-    return all(it.op == "import" and it.detail.partition(".")[0] in _LIBRARIES for it in objects)
+    return all(target.op == "import" and target.detail.partition(".")[0] in _LIBRARIES for target in objects)

@@ -21,7 +21,7 @@ def nearest_call(evidence: Evidence, is_wanted: Callable[[str], bool], what: str
 def nearest_of(evidence: Evidence, is_wanted: Callable[[ast.Call], bool], what: str) -> Call:
     calls = [call for call in reversed(evidence.program.record.calls) if is_wanted(call.node)]
     nodes = [node for stop in stops(evidence) for node in own_expressions(stop.statement)]
-    leading = {it.node for it in leading_to(evidence, nodes)}
+    leading = {source.node for source in leading_to(evidence, nodes)}
     if not calls:
         raise CannotRewrite(f"the source does not show {what}")
     return next((call for call in calls if call.node in leading), calls[0])

@@ -89,7 +89,9 @@ def gather_in_parts(
 def _computed_once(draft: Draft, call: RunningCall, wish: str, node: ast.expr) -> str:
     """Gives the name of a new variable, which is set just before the statement."""
     statement, rewrite = call.place.stmt, draft.at(call.place)
-    branches = (it for it in walk(statement) if isinstance(it, (*COMPREHENSIONS, ast.Lambda, ast.IfExp, ast.BoolOp)))
+    branches = (
+        part for part in walk(statement) if isinstance(part, (*COMPREHENSIONS, ast.Lambda, ast.IfExp, ast.BoolOp))
+    )
     is_in_branch = any(call.node in walk(branch) for branch in branches)
     if is_in_branch or not isinstance(statement, (ast.Assign, ast.AnnAssign, ast.Expr, ast.Return)):
         raise CannotRewrite("one of its arguments would be computed anew for each part")

@@ -64,10 +64,10 @@ def _forms_of(evidence: Evidence, pipeline: Pipeline) -> set[Value]:
         called: ast.expr = _receiver(_running_move(evidence).node)
     else:
         called = pipeline_call(evidence, pipeline).node.func
-    forms = [it for value in record.values.get(called, [])[-1:] for it in value.objects]
+    forms = [target for value in record.values.get(called, [])[-1:] for target in value.objects]
     for form in forms:
         moves = (call for call in record.calls if call.node is form.node and is_call_of(call.node, "to"))
-        forms += {it for move in moves if move.receiver for it in move.receiver.objects} - set(forms)
+        forms += {target for move in moves if move.receiver for target in move.receiver.objects} - set(forms)
     return set(forms)
 
 
@@ -114,7 +114,7 @@ def offload_in_place_of_move(draft: Draft, pipeline: Pipeline, method: str) -> P
 
 
 def _only_casts(move: ast.Call) -> bool:
-    given = [ast.unparse(it) for it in (*move.args, *move.keywords)]
+    given = [ast.unparse(argument) for argument in (*move.args, *move.keywords)]
     return len(given) == 1 and any(word in given[0] for word in ("dtype", "float", "half"))
 
 
@@ -182,7 +182,11 @@ def _images_of(call: RunningCall) -> ast.expr:
                 if owner is call.node:
                     return node
     name = first_target(statement) if getattr(statement, "value", None) is call.node else None
-    reads = [it for it in mentions(call.stop.body, name or "") if isinstance(getattr(it, "ctx", None), ast.Load)]
+    reads = [
+        mention
+        for mention in mentions(call.stop.body, name or "")
+        if isinstance(getattr(mention, "ctx", None), ast.Load)
+    ]
     if name is None or len(reads) != len(mentions(call.stop.body, f"{name}.images")):
         raise CannotRewrite("the code takes more of the pipeline's output than its `images`")
     return call.node

@@ -34,7 +34,9 @@ def loading_call(evidence: Evidence) -> Call:
 
 def dtype_keyword(evidence: Evidence, call: ast.Call) -> str:
     """The one that the call already has, or else that of the installed version."""
-    return next((it for it in ("dtype", "torch_dtype") if keyword(call, it)), evidence.facts.dtype_keyword)
+    return next(
+        (spelling for spelling in ("dtype", "torch_dtype") if keyword(call, spelling)), evidence.facts.dtype_keyword
+    )
 
 
 def use_fused_attention(draft: Draft) -> None:

@@ -27,7 +27,7 @@ def would_train_in_float16(model: Model, cast: str) -> bool:
 
 
 def lora_lines(facts: Facts, model: Model, name: str, cast: str = "") -> list[str]:
-    task = next((f", task_type=peft.TaskType.{it}" for end, it in _TASKS.items() if model.kind.endswith(end)), "")
+    task = next((f", task_type=peft.TaskType.{task}" for end, task in _TASKS.items() if model.kind.endswith(end)), "")
     lines = [WITHOUT_TORCHAO] if facts.has_old_torchao else []
     lines += [
         f'lora_config = peft.LoraConfig(r={LORA_RANK}, target_modules="all-linear"{task})',

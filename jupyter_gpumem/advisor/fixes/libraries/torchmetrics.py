@@ -87,7 +87,7 @@ def _as_used(evidence: Evidence, path: str, name: str) -> Metric | None:
     logged = (
         argument for call in calls if is_call_of(call.node, "log", "log_dict") for argument in arguments_of(call.node)
     )
-    is_logged = any(written in map(ast.unparse, getattr(it, "values", [it])) for it in logged)
+    is_logged = any(written in map(ast.unparse, getattr(argument, "values", [argument])) for argument in logged)
     return Metric(
         path=path,
         written=written,

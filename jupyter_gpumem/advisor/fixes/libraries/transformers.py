@@ -44,13 +44,13 @@ def precision_keyword(dtype: str) -> str:
 
 
 def trainer_call(evidence: Evidence) -> Call:
-    return nearest_call(evidence, lambda it: it.endswith("Trainer"), "where the `Trainer` is made")
+    return nearest_call(evidence, lambda called: called.endswith("Trainer"), "where the `Trainer` is made")
 
 
 def is_given(evidence: Evidence, name: str) -> bool:
     """Whether the user has set that one of the trainer's arguments, or may have with `**`."""
     try:
-        return any(it.arg in (name, None) for it in _arguments_call(evidence).node.keywords)
+        return any(given.arg in (name, None) for given in _arguments_call(evidence).node.keywords)
     except CannotRewrite:
         return False
 
@@ -85,7 +85,7 @@ def _trainer_without_arguments(evidence: Evidence) -> Call | None:
         call = trainer_call(evidence)
     except CannotRewrite:
         return None
-    may_have_some = len(call.node.args) > 1 or any(it.arg in ("args", None) for it in call.node.keywords)
+    may_have_some = len(call.node.args) > 1 or any(given.arg in ("args", None) for given in call.node.keywords)
     return None if may_have_some else call
 
 
@@ -94,13 +94,15 @@ def _arguments_call(evidence: Evidence) -> Call:
     if _trainer_without_arguments(evidence):
         raise CannotRewrite("the trainer is given no arguments")
     names = (evidence.facts.trainer.arguments,) if evidence.facts.trainer else _TRL_CONFIGS
-    return nearest_call(evidence, lambda it: it.endswith("TrainingArguments") or it in names, "the trainer's arguments")
+    return nearest_call(
+        evidence, lambda called: called.endswith("TrainingArguments") or called in names, "the trainer's arguments"
+    )
 
 
 def _set_keywords(draft: Draft, call: Call, values: dict[str, object]) -> None:
     """A dict that is passed with `**` may have any of them, so they go into a copy of it."""
     node, rewrite = call.node, draft.at(call.place)
-    passed = [it.value for it in node.keywords if it.arg is None]
+    passed = [given.value for given in node.keywords if given.arg is None]
     for name, value in values.items():
         if len(passed) == 1 and keyword(node, name) is None:
             rewrite.surround(passed[0], "{**", f', "{name}": {value}}}')
@@ -141,7 +143,7 @@ def reduce_logits(draft: Draft) -> None:
     call = trainer_call(draft.evidence)
     given = keyword(call.node, "compute_metrics")
     values = draft.program.record.values.get(given, [])[-1:] if given else []
-    function = next((it.detail for value in values for it in value.objects if it.op == "function"), None)
+    function = next((target.detail for value in values for target in value.objects if target.op == "function"), None)
     if (
         not isinstance(function, Function)
         or not function.node.args.args
@@ -164,7 +166,7 @@ def _has_other_users(draft: Draft, function: Function, trainer: Call) -> bool:
     if any(not scope.supposed for scope in record.scopes.get(function.name, ()) if scope.function is function):
         return True
     for call in record.calls:
-        is_given = any(it.detail is function for value in call.arguments for it in value.objects)
+        is_given = any(target.detail is function for value in call.arguments for target in value.objects)
         if is_given and ast.dump(call.node) != ast.dump(trainer.node):
             return True
     return False
@@ -202,10 +204,13 @@ def _argmaxes(function: Function) -> list[tuple[ast.Call, ast.expr]]:
     results = {
         (ast.unparse(node.targets[0]), node.lineno) for node in nodes_of(ast.Assign, node) if node.value in dict(found)
     }
-    parts = [it for path in (*paths, f"{name}.label_ids", f"{name}[1]") for it in mentions(node, path)]
-    known = {*passed_on, *(it for _, it in found), *(getattr(part, "value", None) for part in parts)}
+    parts = [mention for path in (*paths, f"{name}.label_ids", f"{name}[1]") for mention in mentions(node, path)]
+    known = {*passed_on, *(mention for _, mention in found), *(getattr(part, "value", None) for part in parts)}
     reads = (
-        it for path in (*paths, name) for it in mentions(node, path) if isinstance(getattr(it, "ctx", None), ast.Load)
+        mention
+        for path in (*paths, name)
+        for mention in mentions(node, path)
+        if isinstance(getattr(mention, "ctx", None), ast.Load)
     )
     others = [
         read
@@ -235,7 +240,7 @@ def switch_on_checkpointing(draft: Draft, model: Model) -> list[str]:
     values = checkpointing_arguments(name)
     if evidence.facts.trainer:
         set_training_arguments(draft, **values)
-        return [f"{it}.{name}_disable()" for it in trained_model(evidence)]
+        return [f"{model}.{name}_disable()" for model in trained_model(evidence)]
     stop, call = calling_stop(evidence), model_call(evidence)
     if stop is None or call is None or not isinstance(call.node, ast.Call) or call.code.text != stop.frame.code.text:
         raise CannotRewrite("the source does not show the model's call")
