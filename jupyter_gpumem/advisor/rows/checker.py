@@ -70,11 +70,12 @@ class Checker(Expressions):
                 self.frame.variables[name] = self.evaluate(defaults[name])
             else:
                 self.frame.variables[name] = Batch() if isinstance(spread, Batch) else Unknown()
-        for rest in filter(None, (signature.vararg, signature.kwarg)):
-            self.frame.variables[rest.arg] = Unknown()
+        for rest in (signature.vararg, signature.kwarg):
+            if rest:
+                self.frame.variables[rest.arg] = Unknown()
 
     def run_block(self, block: list[ast.stmt]) -> bool:
-        """True if it always returns."""
+        """Gives True if the block always returns."""
         for statement in block:
             try:
                 if self.run(statement):
@@ -112,10 +113,7 @@ class Checker(Expressions):
             case ast.AnnAssign(target, _, ast.expr() as value):
                 self.assign(target, self.evaluate(value))
             case ast.AugAssign(ast.Name(name) as target, operator, value) if name in self.frame.variables:
-                old = self.frame.variables[name]
-                if isinstance(old, (Tensor, list)):
-                    require_own(old)
-                self.assign(target, arithmetic(old, operator, self.evaluate(value)))
+                self._update_in_place(target, operator, value)
             case ast.Expr(value):
                 if not _only_logs(value):
                     self.evaluate(value)
@@ -126,6 +124,12 @@ class Checker(Expressions):
             case _:
                 raise Unlisted
         return False
+
+    def _update_in_place(self, target: ast.Name, operator: ast.operator, value: ast.expr) -> None:
+        old = self.frame.variables[target.id]
+        if isinstance(old, (Tensor, list)):
+            require_own(old)
+        self.assign(target, arithmetic(old, operator, self.evaluate(value)))
 
     def _branch(self, statement: ast.If) -> bool:
         before, outcomes = self.frame.variables, self.outcomes(statement.test)

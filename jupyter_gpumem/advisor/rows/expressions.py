@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, replace
 
 from jupyter_gpumem.advisor.flow.program import Program, line_at, location_of
 from jupyter_gpumem.advisor.flow.values import Class, Scope
-from jupyter_gpumem.advisor.rows import layers, operations
+from jupyter_gpumem.advisor.rows import axes, layers, operations
 from jupyter_gpumem.advisor.rows.indexing import indexed
 from jupyter_gpumem.advisor.rows.operations import Arguments
 from jupyter_gpumem.advisor.rows.python import agreed, arithmetic, builtin, comparison, members_of, negated, require_own
 from jupyter_gpumem.advisor.rows.values import (
+    FALSE,
     NUMBER,
     Abstract,
     Batch,
@@ -62,9 +63,9 @@ class Expressions(ABC):
         self.program, self.frame = program, frame
         self.mixing: Remark | None = None
         self.unfollowed: Remark | None = None
-        self.drawing: Remark | None = None
+        self.drawing: Remark | None = None  # the first line that draws random numbers
         self.assumed: dict[ast.expr, Abstract] = {}  # expressions whose values the run has shown
-        self._batch_values = 0
+        self._batch_values = 0  # how many values that may have rows have been evaluated
 
     @abstractmethod
     def run_method(self, method: Method, arguments: Arguments) -> Abstract: ...
@@ -95,12 +96,8 @@ class Expressions(ABC):
         match node:
             case ast.Constant(value):
                 return Constant(value)
-            case ast.UnaryOp(ast.USub(), ast.Constant(int(value) | float(value))):
-                return Constant(-value)
-            case ast.UnaryOp(ast.Not(), operand):
-                return negated(self.evaluate(operand))
-            case ast.UnaryOp(_, operand):
-                return operations.broadcast([self.evaluate(operand)])
+            case ast.UnaryOp():
+                return self._unary(node)
             case ast.Name(name):
                 return self.frame.variables[name] if name in self.frame.variables else self._outside(node)
             case ast.Tuple(items):
@@ -126,6 +123,14 @@ class Expressions(ABC):
                 return self._call(node)
         raise Unlisted
 
+    def _unary(self, node: ast.UnaryOp) -> Abstract:
+        match node.op, node.operand:
+            case ast.USub(), ast.Constant(int(number) | float(number)):
+                return Constant(-number)
+            case ast.Not(), _:
+                return negated(self.evaluate(node.operand))
+        return axes.broadcast([self.evaluate(node.operand)])
+
     def _either_or_both(self, operator: ast.boolop, operands: list[ast.expr]) -> Abstract:
         is_settled = True
         for operand in operands:
@@ -134,7 +139,7 @@ class Expressions(ABC):
                 raise Unlisted
             is_settled = is_settled and isinstance(value, Constant)
             if is_settled and bool(value.value) == isinstance(operator, ast.Or):
-                break
+                break  # `or` stops at a true value, and `and` at a false one
         return value if is_settled else Plain()
 
     def outcomes(self, test: ast.expr) -> list[bool]:
@@ -162,11 +167,8 @@ class Expressions(ABC):
             return Import(objects[0].detail)
         if len(objects) == 1 and objects[0].op == "function":
             return Method(objects[0].detail)
-        return (
-            NUMBER
-            if all(target.op == "const" and type(target.detail) in (int, float) for target in objects)
-            else Plain()
-        )
+        is_number = all(target.op == "const" and type(target.detail) in (int, float) for target in objects)
+        return NUMBER if is_number else Plain()
 
     def _seen(self, node: ast.expr) -> Abstract:
         described = self.frame.seen.get(ast.unparse(node))
@@ -191,7 +193,7 @@ class Expressions(ABC):
         if isinstance(owner, Output):
             return layers.field_of(owner, name)
         if name == "T":
-            return operations.transposed(owner)
+            return axes.transposed(owner)
         if name in ("device", "dtype"):
             return Plain()
         if isinstance(owner, tuple) and len(owner) == 2 and name in ("values", "indices"):
@@ -199,9 +201,11 @@ class Expressions(ABC):
         if name == "data" and isinstance(owner, Total):
             return owner
         if name == "mT":
-            return operations.swapped(as_tensor(owner), Constant(-1), Constant(-2))
-        if name in ("shape", "data"):
-            return operations.shape_of(as_tensor(owner)) if name == "shape" else as_tensor(owner)
+            return axes.swapped(as_tensor(owner), Constant(-1), Constant(-2))
+        if name == "shape":
+            return axes.shape_of(as_tensor(owner))
+        if name == "data":
+            return as_tensor(owner)
         raise Unlisted
 
     def _of_layer(self, layer: Layer, name: str) -> Abstract:
@@ -216,11 +220,11 @@ class Expressions(ABC):
         return self.method_of(layer, name) or Plain()
 
     def method_of(self, layer: Layer, name: str) -> Method | None:
-        """One that the user's class defines."""
+        """The method of that name, if the user's class defines it."""
         if layer.users_class is None:
             return None
-        found = self._class_of(layer).find(name)
-        return Method(found.objects[0].detail, layer) if found and found.objects[0].op == "function" else None
+        member = self._class_of(layer).find(name)
+        return Method(member.objects[0].detail, layer) if member and member.objects[0].op == "function" else None
 
     def _class_of(self, layer: Layer) -> Class:
         for candidate in reversed(self.program.record.classes):
@@ -232,9 +236,9 @@ class Expressions(ABC):
         """`{key: value.to(device) for key, value in batch.items()}`"""
         match loop:
             case ast.comprehension(
-                ast.Tuple([ast.Name(first), ast.Name(second)]), ast.Call(ast.Attribute(of, "items"))
+                ast.Tuple([ast.Name(first), ast.Name(second)]), ast.Call(ast.Attribute(batch, "items"))
             ):
-                if (first, second) == (key, value) and isinstance(self.evaluate(of), Batch):
+                if (first, second) == (key, value) and isinstance(self.evaluate(batch), Batch):
                     return Batch()
         raise Unlisted
 
@@ -246,11 +250,14 @@ class Expressions(ABC):
         if isinstance(owner, Layer):
             owner = tuple(owner.parts.values()) if owner.kind in ("ModuleList", "Sequential") else Unknown()
         if isinstance(node.slice, ast.Slice) and isinstance(owner, (tuple, list)):
-            bounds = (node.slice.lower, node.slice.upper, node.slice.step)
-            return owner[
-                slice(*(as_constant(self.evaluate(bound), (int, type(None))) if bound else None for bound in bounds))
-            ]
-        key = self.evaluate(node.slice)
+            return owner[self._constant_slice(node.slice)]
+        return self._item(node, owner, self.evaluate(node.slice))
+
+    def _constant_slice(self, node: ast.Slice) -> slice:
+        bounds = (node.lower, node.upper, node.step)
+        return slice(*(as_constant(self.evaluate(bound), (int, type(None))) if bound else None for bound in bounds))
+
+    def _item(self, node: ast.Subscript, owner: Abstract, key: Abstract) -> Abstract:
         if isinstance(owner, Plain) and is_same_for_any_batch(key):
             return self._seen(node) or Plain()
         if not isinstance(key, Constant):
@@ -336,9 +343,9 @@ class Expressions(ABC):
     def _operation(self, name: str, node: ast.expr, arguments: Arguments) -> Abstract:
         if "out" in arguments.named:
             raise Unlisted
-        if arguments.named.get("inplace", Constant(False)) != Constant(False):
+        if arguments.named.get("inplace", FALSE) != FALSE:
             require_own(arguments.get(0))
-        is_dropping = name in operations.DROPOUTS and arguments.get(2, "training", "train") != Constant(False)
+        is_dropping = name in operations.DROPOUTS and arguments.get(2, "training", "train") != FALSE
         if is_dropping or name in operations.DRAWS:
             self.drawing = self.drawing or self.remark(node, "runs dropout" if is_dropping else "draws random numbers")
         return operations.apply(name, arguments)

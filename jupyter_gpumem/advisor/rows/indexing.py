@@ -23,21 +23,21 @@ _Axis = Literal["batch", "single", "other"]
 
 def indexed(tensor: Tensor, keys: list[ast.expr], evaluate: Evaluate) -> Tensor:
     written = sum(ast.unparse(key) not in ("None", "...") for key in keys)
-    left = [_sort_of_axis(tensor, axis) for axis in range(tensor.axes)]
+    remaining = [_sort_of_axis(tensor, axis) for axis in range(tensor.axes)]
     kept: list[_Axis] = []
     for key in keys:
         if ast.unparse(key) == "None":
             kept.append("single")
         elif ast.unparse(key) == "...":
             skipped = max(0, tensor.axes - written)
-            kept, left = kept + left[:skipped], left[skipped:]
-        elif not left:
+            kept, remaining = kept + remaining[:skipped], remaining[skipped:]
+        elif not remaining:
             raise Unlisted
         elif isinstance(key, ast.Slice):
-            kept.append(_sliced(key, left.pop(0), evaluate))
-        elif left.pop(0) == "batch" or as_tensor(evaluate(key)) != NUMBER:
+            kept.append(_sliced(key, remaining.pop(0), evaluate))
+        elif remaining.pop(0) == "batch" or as_tensor(evaluate(key)) != NUMBER:
             raise Unlisted
-    kept += left
+    kept += remaining
     if "batch" not in kept:
         return fixed_tensor([axis == "single" for axis in kept])
     if kept.count("batch") > 1:

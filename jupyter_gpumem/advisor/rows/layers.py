@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from jupyter_gpumem.advisor.rows import operations
+from jupyter_gpumem.advisor.rows import axes, operations
 from jupyter_gpumem.advisor.rows.operations import Arguments
 from jupyter_gpumem.advisor.rows.values import (
     Abstract,
@@ -30,9 +30,9 @@ _ON_LAST_AXIS = words("LayerNorm Linear RMSNorm")
 _BY_SAMPLE = words("GroupNorm LocalResponseNorm PixelShuffle PixelUnshuffle Upsample")
 _SPATIAL = re.compile(r"(Conv|ConvTranspose|InstanceNorm|\w*Pool|\w*Pad)(?P<sides>[123])d")
 _RECURRENT = words("GRU LSTM RNN")
-_ENCODERS = words("TransformerEncoder TransformerEncoderLayer")
+_ATTENTIONS = words("MultiheadAttention TransformerEncoder TransformerEncoderLayer")
 _CLASS_LOSSES = words("CrossEntropyLoss NLLLoss")
-_PAIRED_LOSSES = words("BCELoss BCEWithLogitsLoss HuberLoss L1Loss MSELoss SmoothL1Loss")
+_LOSSES = _CLASS_LOSSES | words("BCELoss BCEWithLogitsLoss HuberLoss L1Loss MSELoss SmoothL1Loss")
 # Each module directly in these packages has models that give one tensor of scores or features for a batch of images.
 _IMAGE_MODELS = re.compile(r"(torchvision|timm)\.models\.(?!_|feature_extraction)\w+")
 _RECORD_MODELS = ("transformers.models.", "peft.")
@@ -47,7 +47,7 @@ _WITHIN_BATCH = re.compile(
 
 
 def batch_norm_in(layer: Layer) -> Layer | None:
-    """One that takes its statistics from the batch: in training, or if it keeps none of its own."""
+    """A batch norm that takes its statistics from the batch: in training, or if it keeps none of its own."""
     for part in layer.walk():
         takes_statistics = part.settings.get("training") or part.settings.get("track_running_stats") is False
         if "BatchNorm" in part.kind and "track_running_stats" in part.settings and takes_statistics:
@@ -74,20 +74,21 @@ def field_of(output: Output, key: object) -> Tensor:
 
 def call_layer(layer: Layer, arguments: Arguments) -> Abstract:
     if compares_samples(layer.kind):
-        raise Mixes(f"calls `{layer.kind}`, which {operations.COMPARES_SAMPLES}")
+        raise Mixes(f"calls `{layer.kind}`, which {axes.COMPARES_SAMPLES}")
     if batch_norm_in(layer):
         raise Mixes("runs batch norm, which takes its statistics from the batch")
-    if any(part.users_class or part.is_altered for part in layer.parts.values() for part in part.walk()):
+    if any(inner.users_class or inner.is_altered for part in layer.parts.values() for inner in part.walk()):
         raise Unlisted
     if layer.module.startswith(_TORCH):
         return _torch_layer(layer, arguments)
     if _IMAGE_MODELS.fullmatch(layer.module) and len(arguments.given) == 1:
-        operations.by_sample(arguments.first, least_axes=4)
+        axes.by_sample(arguments.first, least_axes=4)
         return Tensor(2, 0)
     if layer.module.startswith(_RECORD_MODELS):
         require_only_rows(layer, arguments)
         is_classifier = any(_CLASSIFIERS.search(part.kind) for part in layer.walk())
-        return Output(has_loss=not {"labels", "**"}.isdisjoint(arguments.named), logit_axes=2 if is_classifier else 3)
+        may_have_labels = "labels" in arguments.named or "**" in arguments.named
+        return Output(has_loss=may_have_labels, logit_axes=2 if is_classifier else 3)
     raise Unlisted
 
 
@@ -110,26 +111,49 @@ def _torch_layer(layer: Layer, arguments: Arguments) -> Abstract:
     if kind in _ELEMENTWISE or "BatchNorm" in kind:
         return Tensor(tensor.axes, tensor.batch_axis)
     if kind in _ON_LAST_AXIS:
-        return operations.along(tensor, Constant(-1))
+        return axes.along(tensor, Constant(-1))
     if kind in ("Softmax", "LogSoftmax", "GLU"):
-        named = {"dim": Constant(layer.settings["dim"])} if "dim" in layer.settings else {}
-        return operations.apply("softmax", Arguments([tensor], named))
-    if kind in _BY_SAMPLE:
-        return operations.by_sample(tensor, least_axes=2)
-    if (spatial := _SPATIAL.fullmatch(kind)) and not layer.settings.get("track_running_stats"):
-        return operations.by_sample(tensor, least_axes=int(spatial["sides"]) + 2)
+        return _softmax(layer, tensor)
+    if least_axes := _axes_by_sample(layer):
+        return axes.by_sample(tensor, least_axes)
     if kind == "Flatten":
-        return operations.flattened(tensor, Constant(layer.settings["start_dim"]), Constant(layer.settings["end_dim"]))
+        return axes.flattened(tensor, Constant(layer.settings["start_dim"]), Constant(layer.settings["end_dim"]))
     if kind == "Embedding" and not layer.settings.get("scale_grad_by_freq"):
         return Tensor(tensor.axes + 1, tensor.batch_axis)
     if kind in _RECURRENT:
         return _recurrent(layer, arguments)
-    if kind in _ENCODERS or kind == "MultiheadAttention":
+    if kind in _ATTENTIONS:
         return _attention(layer, arguments)
-    if (kind in _CLASS_LOSSES or kind in _PAIRED_LOSSES) and not layer.settings.get("is_weighted"):
-        reduction = "sum" if layer.is_summed else "mean" if layer.settings.get("reduces") else "none"
-        return operations.loss(tensor, as_tensor(arguments.get(1, "target")), kind in _CLASS_LOSSES, reduction)
+    if kind in _LOSSES:
+        return _loss(layer, arguments)
     raise Unlisted
+
+
+def _softmax(layer: Layer, tensor: Tensor) -> Abstract:
+    named = {"dim": Constant(layer.settings["dim"])} if "dim" in layer.settings else {}
+    return operations.apply("softmax", Arguments([tensor], named))
+
+
+def _axes_by_sample(layer: Layer) -> int | None:
+    """For a layer that takes the first axis for the batch, the fewest axes with which it does."""
+    if layer.kind in _BY_SAMPLE:
+        return 2
+    if (spatial := _SPATIAL.fullmatch(layer.kind)) and not layer.settings.get("track_running_stats"):
+        return int(spatial["sides"]) + 2
+    return None
+
+
+def _loss(layer: Layer, arguments: Arguments) -> Abstract:
+    if layer.settings.get("is_weighted"):
+        raise Unlisted
+    if layer.is_summed:
+        reduction = "sum"
+    elif layer.settings.get("reduces"):
+        reduction = "mean"
+    else:
+        reduction = "none"
+    targets = as_tensor(arguments.get(1, "target"))
+    return axes.loss(arguments.first, targets, reduction, is_by_class=layer.kind in _CLASS_LOSSES)
 
 
 def _sequences(layer: Layer, tensor: Tensor) -> Tensor:

@@ -5,8 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from jupyter_gpumem.advisor.rows.axes import (
+    COMPARES_SAMPLES,
+    OVER_THE_BATCH,
+    along,
+    broadcast,
+    by_sample,
+    flattened,
+    loss,
+    permuted,
+    product,
+    shape_of,
+    swapped,
+    transposed,
+    without_axes,
+)
 from jupyter_gpumem.advisor.rows.values import (
-    NUMBER,
+    FALSE,
     Abstract,
     Constant,
     Count,
@@ -18,14 +33,10 @@ from jupyter_gpumem.advisor.rows.values import (
     as_constant,
     as_tensor,
     fixed_tensor,
-    has_rows,
     is_same_for_any_batch,
     may_have_rows,
 )
 from jupyter_gpumem.advisor.source.syntax import words
-
-COMPARES_SAMPLES = "compares the samples of a batch with each other"
-_OVER_THE_BATCH = "computes something over the whole batch"
 
 DROPOUTS = words("alpha_dropout dropout dropout1d dropout2d dropout3d")
 DRAWS = words("rand rand_like randn randn_like")
@@ -63,7 +74,7 @@ class Arguments:
         return next((self.named[name] for name in names if name in self.named), default)
 
     def sizes(self, start: int) -> list[Abstract]:
-        """Written one by one, or as one tuple."""
+        """The sizes from that position on, which may be written one by one or as one tuple."""
         sizes = list(self.given[start:])
         return list(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)) else sizes
 
@@ -82,113 +93,17 @@ def apply(name: str, arguments: Arguments) -> Abstract:
         )
     if name in _REDUCTIONS:
         return _reduce(name, arguments)
-    if name in _BY_SAMPLE or name in DROPOUTS:
+    if name in DROPOUTS:
         arguments.require_fixed_options()
-        return arguments.first if name in DROPOUTS else by_sample(arguments.first, least_axes=3)
+        return arguments.first
+    if name in _BY_SAMPLE:
+        arguments.require_fixed_options()
+        return by_sample(arguments.first, least_axes=3)
     if name in _LOSSES or name in ("cross_entropy", "nll_loss"):
         return _loss_function(name, arguments)
     if name in _OTHERS:
         return _OTHERS[name](arguments)
     raise Unlisted
-
-
-def broadcast(operands: Sequence[Abstract]) -> Tensor:
-    if any(isinstance(operand, Total) for operand in operands) and any(map(has_rows, operands)):
-        raise Mixes("uses a figure that is computed over the whole batch")
-    tensors = [as_tensor(operand) for operand in operands]
-    axes = max((tensor.axes for tensor in tensors), default=0)
-    positions = {axes - tensor.axes + tensor.batch_axis for tensor in tensors if tensor.batch_axis is not None}
-    if len(positions) > 1:
-        raise Mixes(COMPARES_SAMPLES)
-    fixed = [tensor for tensor in tensors if tensor.batch_axis is None]
-    if not positions:
-        return fixed_tensor([all(_is_stretched(other, axis) for other in fixed) for axis in range(-axes, 0)])
-    batch_axis = positions.pop()
-    if not all(_is_stretched(other, batch_axis - axes) for other in fixed):
-        raise Unlisted("uses a tensor that may be made for one batch size")
-    return Tensor(axes, batch_axis)
-
-
-def _is_stretched(tensor: Tensor, axis_from_last: int) -> bool:
-    return axis_from_last < -tensor.axes or axis_from_last in tensor.single
-
-
-def by_sample(tensor: Tensor, least_axes: int) -> Tensor:
-    """An operation that takes the first axis for the batch, and keeps the number of axes."""
-    if tensor.batch_axis is not None and (tensor.batch_axis != 0 or tensor.axes < least_axes):
-        raise Unlisted
-    return Tensor(tensor.axes, tensor.batch_axis)
-
-
-def along(tensor: Tensor, axis: Abstract) -> Tensor:
-    """An operation that works along one axis, and keeps it."""
-    if as_axis(axis, tensor.axes) == tensor.batch_axis:
-        raise Mixes(_OVER_THE_BATCH)
-    return Tensor(tensor.axes, tensor.batch_axis)
-
-
-def without_axes(tensor: Tensor, axes: Sequence[int]) -> Tensor:
-    if tensor.batch_axis is None:
-        return Tensor(tensor.axes - len(axes))
-    before = sum(axis < tensor.batch_axis for axis in axes)
-    return Tensor(tensor.axes - len(axes), tensor.batch_axis - before)
-
-
-def permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:
-    if sorted(order) != list(range(tensor.axes)):
-        raise Unlisted
-    if tensor.batch_axis is None:
-        return fixed_tensor([axis - tensor.axes in tensor.single for axis in order])
-    return replace(tensor, batch_axis=order.index(tensor.batch_axis))
-
-
-def swapped(tensor: Tensor, one: Abstract, other: Abstract) -> Tensor:
-    order, first, second = list(range(tensor.axes)), as_axis(one, tensor.axes), as_axis(other, tensor.axes)
-    order[first], order[second] = second, first
-    return permuted(tensor, order)
-
-
-def transposed(value: Abstract) -> Tensor:
-    """`.T`. Whatever was computed from a batch and is then transposed is taken to have had its rows first."""
-    tensor = Tensor(2, 0) if may_have_rows(value) and not has_rows(value) else as_tensor(value)
-    return permuted(tensor, range(tensor.axes)[::-1])
-
-
-def product(left: Abstract, right: Abstract) -> Tensor:
-    second = as_tensor(right)
-    if second.axes > 1 and second.batch_axis == second.axes - 1 and may_have_rows(left):
-        raise Mixes(COMPARES_SAMPLES)
-    first = as_tensor(left)
-    if first.batch_axis == first.axes - 1 or second.batch_axis == max(0, second.axes - 2):
-        raise Mixes(_OVER_THE_BATCH)
-    if first.axes < 2 or second.axes < 1:
-        raise Unlisted
-    if second.axes == 1:
-        return without_axes(first, [first.axes - 1])
-    if second.batch_axis is None and second.axes == 2:  # a matrix of weights, whose axes are not stretched
-        return Tensor(first.axes, first.batch_axis)
-    return broadcast([first, second])
-
-
-def flattened(tensor: Tensor, start: Abstract, end: Abstract) -> Tensor:
-    first, last = as_axis(start, tensor.axes), as_axis(end, tensor.axes)
-    merged = range(first + 1, last + 1)
-    if tensor.batch_axis in merged:
-        raise Unlisted
-    return replace(without_axes(tensor, merged), is_input=tensor.is_input)
-
-
-def loss(outputs: Tensor, targets: Tensor, is_by_class: bool, reduction: str) -> Abstract:
-    """With a label for each position, some are often ignored, so that the mean is not one over the rows."""
-    if is_by_class:
-        if outputs != replace(outputs, axes=2, batch_axis=0) or not has_rows(targets) or not targets.is_input:
-            raise Unlisted
-        each = Tensor(1, 0)
-    else:
-        each = broadcast([outputs, targets])
-    if not has_rows(each):
-        raise Unlisted
-    return each if reduction == "none" else Total(is_mean=reduction == "mean")
 
 
 def _loss_function(name: str, arguments: Arguments) -> Abstract:
@@ -197,7 +112,7 @@ def _loss_function(name: str, arguments: Arguments) -> Abstract:
         raise Unlisted
     if not set(arguments.named) <= {"reduction", "label_smoothing", "beta", "delta", "pos_weight"}:
         raise Unlisted
-    return loss(arguments.first, as_tensor(arguments.given[1]), name not in _LOSSES, str(reduction))
+    return loss(arguments.first, as_tensor(arguments.given[1]), str(reduction), is_by_class=name not in _LOSSES)
 
 
 def _reduce(name: str, arguments: Arguments) -> Abstract:
@@ -213,10 +128,10 @@ def _reduce(name: str, arguments: Arguments) -> Abstract:
     if tensor.batch_axis in axes:
         if name in ("sum", "mean"):
             return Total(is_mean=name == "mean")
-        raise Mixes(_OVER_THE_BATCH)
+        raise Mixes(OVER_THE_BATCH)
     if name in ("std", "var") and len(arguments.given) > 2:  # the third is `unbiased`
         raise Unlisted
-    keeps = as_constant(arguments.get(position + 1, "keepdim", "keepdims", default=Constant(False)))
+    keeps = as_constant(arguments.get(position + 1, "keepdim", "keepdims", default=FALSE))
     result = Tensor(tensor.axes, tensor.batch_axis) if keeps else without_axes(tensor, axes)
     return (result, result) if name in ("max", "min") and chosen is not None else result
 
@@ -237,8 +152,8 @@ def _reshape(arguments: Arguments) -> Tensor:
 
 
 def _of_sizes(sizes: list[Abstract]) -> Tensor:
-    positions = [at for at, size in enumerate(sizes) if not is_same_for_any_batch(size)]
-    if len(positions) > 1 or any(sizes[at] != Count() for at in positions):
+    positions = [axis for axis, size in enumerate(sizes) if not is_same_for_any_batch(size)]
+    if len(positions) > 1 or any(sizes[axis] != Count() for axis in positions):
         raise Unlisted
     return Tensor(len(sizes), positions[0]) if positions else fixed_tensor([size == Constant(1) for size in sizes])
 
@@ -275,7 +190,7 @@ def _unsqueeze(arguments: Arguments) -> Tensor:
 
 
 def _squeeze(arguments: Arguments) -> Tensor:
-    """The axis is taken to have a size of 1. Without an axis, it would take the batch's from a part of one row."""
+    """The axis is taken to have a size of 1. A bare `squeeze()` is refused: it drops the batch axis of a single row."""
     tensor = arguments.first
     axis = as_axis(arguments.get(1, "dim"), tensor.axes)
     if axis == tensor.batch_axis:
@@ -318,10 +233,6 @@ def _pad(arguments: Arguments) -> Tensor:
     if not isinstance(widths, (tuple, list)) or tensor.axes - len(widths) // 2 <= (tensor.batch_axis or 0):
         raise Unlisted
     return Tensor(tensor.axes, tensor.batch_axis)
-
-
-def shape_of(tensor: Tensor) -> tuple[Abstract, ...]:
-    return tuple(Count() if axis == tensor.batch_axis else NUMBER for axis in range(tensor.axes))
 
 
 def _size(arguments: Arguments) -> Abstract:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from dataclasses import replace
 
-from jupyter_gpumem.advisor.rows import operations
+from jupyter_gpumem.advisor.rows import axes
 from jupyter_gpumem.advisor.rows.operations import Arguments
 from jupyter_gpumem.advisor.rows.values import (
     NUMBER,
@@ -25,6 +25,8 @@ from jupyter_gpumem.advisor.rows.values import (
 from jupyter_gpumem.model.facts.values import Layer
 
 _MOST_TURNS = 200
+_MEAN = Total(is_mean=True)
+_SUM = Total(is_mean=False)
 
 
 def require_own(value: Abstract) -> None:
@@ -37,7 +39,7 @@ def members_of(value: Abstract) -> list[Abstract]:
     if isinstance(value, (tuple, list)):
         return list(value)
     if isinstance(value, Batch) and value.axes:
-        return [Tensor(axes, 0, is_input=True) for axes in value.axes]
+        return [Tensor(count, 0, is_input=True) for count in value.axes]
     if isinstance(value, Layer) and value.kind in ("ModuleList", "Sequential"):
         return list(value.parts.values())
     raise Unlisted
@@ -54,26 +56,43 @@ def agreed(options: list[Abstract]) -> Abstract:
 
 def arithmetic(left: Abstract, operator: ast.operator, right: Abstract) -> Abstract:
     if isinstance(operator, ast.MatMult):
-        return operations.product(left, right)
+        return axes.product(left, right)
     if isinstance(left, list) and isinstance(right, list) and isinstance(operator, ast.Add):
         return [*left, *right]
     sides = [NUMBER if isinstance(side, Constant) else side for side in (left, right)]
-    is_sum, is_product = isinstance(operator, (ast.Add, ast.Sub)), isinstance(operator, ast.Mult)
-    is_scaled = (is_product and NUMBER in sides) or (isinstance(operator, ast.Div) and sides[1] == NUMBER)
-    if sides == [Offset(), NUMBER] and isinstance(operator, ast.Add):
-        return Offset()
-    if is_product and Count() in sides and NUMBER in sides:
-        return Count()
-    if is_product and Count() in sides and Total(is_mean=True) in sides:
-        return Total(is_mean=False)
-    if isinstance(operator, ast.Div) and sides == [Total(is_mean=False), Count()]:
-        return Total(is_mean=True)
-    totals = [side for side in sides if isinstance(side, Total)]
-    if totals and (is_scaled or (is_sum and sides[0] == sides[1])):
-        return totals[0]
-    if is_sum and Total(is_mean=True) in sides and NUMBER in sides:  # such as a penalty on the weights
-        return Total(is_mean=True)
-    return operations.broadcast([left, right])
+    return _of_figures(sides, operator) or axes.broadcast([left, right])
+
+
+def _of_figures(sides: list[Abstract], operator: ast.operator) -> Offset | Count | Total | None:
+    """What arithmetic on offsets, counts and totals gives, where the result is again one of those."""
+    match operator:
+        case ast.Add() if sides == [Offset(), NUMBER]:
+            return Offset()
+        case ast.Add() | ast.Sub():
+            return _sum_of_figures(sides)
+        case ast.Mult():
+            return _product_of_figures(sides)
+        case ast.Div() if sides == [_SUM, Count()]:
+            return _MEAN
+        case ast.Div() if isinstance(sides[0], Total) and sides[1] == NUMBER:
+            return sides[0]
+    return None
+
+
+def _sum_of_figures(sides: list[Abstract]) -> Total | None:
+    if isinstance(sides[0], Total) and sides[0] == sides[1]:
+        return sides[0]
+    if _MEAN in sides and NUMBER in sides:  # such as a penalty on the weights
+        return _MEAN
+    return None
+
+
+def _product_of_figures(sides: list[Abstract]) -> Count | Total | None:
+    if NUMBER in sides:
+        return next((side for side in sides if isinstance(side, (Count, Total))), None)
+    if Count() in sides and _MEAN in sides:
+        return _SUM
+    return None
 
 
 def comparison(left: Abstract, operator: ast.cmpop, right: Abstract) -> Abstract:
@@ -83,7 +102,7 @@ def comparison(left: Abstract, operator: ast.cmpop, right: Abstract) -> Abstract
         return Constant((left == right) == isinstance(operator, ast.Is))
     if not isinstance(left, Tensor) and is_same_for_any_batch([left, right]):
         return Plain()
-    return operations.broadcast([left, right])
+    return axes.broadcast([left, right])
 
 
 def negated(value: Abstract) -> Abstract:
@@ -96,18 +115,30 @@ def negated(value: Abstract) -> Abstract:
 
 def builtin(name: str, arguments: Arguments) -> Abstract:
     first = arguments.get(0)
-    if name == "len" and isinstance(first, Tensor) and first.axes:
-        return operations.shape_of(first)[0]
     if name == "len":
-        return Constant(len(members_of(first)))
+        return _length(first)
     if name == "enumerate" and len(arguments.given) == 1:
         return [(Constant(number), member) for number, member in enumerate(members_of(first))]
     if name == "zip":
         return list(zip(*map(members_of, arguments.given), strict=False))
-    if name == "range" and len(arguments.given) == 1 and isinstance(first, Constant) and isinstance(first.value, int):
-        return [Constant(number) for number in range(min(first.value, _MOST_TURNS))]
-    if name == "range" and is_same_for_any_batch(list(arguments.given)):
-        return [NUMBER, NUMBER]
+    if name == "range":
+        return _range(arguments)
     if name in ("float", "int") and (isinstance(first, Total) or first == NUMBER):
         return first
+    raise Unlisted
+
+
+def _length(value: Abstract) -> Abstract:
+    if isinstance(value, Tensor) and value.axes:
+        return axes.shape_of(value)[0]
+    return Constant(len(members_of(value)))
+
+
+def _range(arguments: Arguments) -> list[Abstract]:
+    """A range of unknown length gets two turns."""
+    first = arguments.get(0)
+    if len(arguments.given) == 1 and isinstance(first, Constant) and isinstance(first.value, int):
+        return [Constant(number) for number in range(min(first.value, _MOST_TURNS))]
+    if is_same_for_any_batch(list(arguments.given)):
+        return [NUMBER, NUMBER]
     raise Unlisted

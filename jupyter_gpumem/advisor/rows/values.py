@@ -91,10 +91,11 @@ class Unknown:
 
 
 NUMBER = Tensor(0)
+FALSE = Constant(value=False)
 
 
 def fixed_tensor(is_single: Sequence[bool]) -> Tensor:
-    """One that is the same for any batch. It is told for each axis whether its size is 1."""
+    """A tensor that is the same for any batch. `is_single` says for each axis whether its size is 1."""
     axes = len(is_single)
     return Tensor(axes, single=frozenset(axis - axes for axis in range(axes) if is_single[axis]))
 
@@ -124,7 +125,7 @@ def as_constant(value: Abstract, kind: type | tuple[type, ...] = object) -> Any:
 
 
 def as_axis(value: Abstract, axes: int) -> int:
-    """Counted from the first."""
+    """The axis that a constant such as -1 names, counted from the first."""
     if not isinstance(value, Constant) or type(value.value) is not int or not -axes <= value.value < axes:
         raise Unlisted
     return value.value % axes
