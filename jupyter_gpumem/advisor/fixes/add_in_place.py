@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import ast
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
+from jupyter_gpumem.advisor.fixes.arguments import assigned_pairs
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.flow.values import Place
+from jupyter_gpumem.advisor.flow.values import Place, Scope
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
-from jupyter_gpumem.advisor.source.syntax import assigned_in, is_call_of, last_name, mentions, names_in, nodes_of
+from jupyter_gpumem.advisor.source.syntax import assigned_in, is_call_of, last_name, mentions, names_in, nodes_of, walk
 
 _ONLY_READS = ("zip", "enumerate", "len", "map", "map_structure", "clip_by_global_norm", "apply")
 
@@ -32,22 +33,28 @@ def rebuilds(expression: ast.expr | None) -> ast.ListComp | ast.Call | None:
 def add_in_place(draft: Draft, place: Place, gradients: Mapping[str, Place]) -> None:
     """`gradients` are the variables that hold the step's gradients, each with the place that fills it."""
     statement, rewrite = place.stmt, draft.at(place)
-    stores = (binding for history in place.scope.history.values() for binding in history)
-    cells = filter(None, (parse(text) for text in {store.place.code.text for store in stores if store.place}))
-    trees: list[ast.AST] = [place.scope.function.node] if place.scope.function else [cell.tree for cell in cells]
+    trees = _code_of(place.scope)
     if not isinstance(statement, ast.Assign) or len(statement.targets) > 1 or not (built := rebuilds(statement.value)):
         raise CannotRewrite("it is not a plain assignment of a comprehension")
     target = statement.targets[0]
     summed, taken = rewrite.text(target), {*place.scope.variables, *place.scope.top.variables}
-    at = rewrite.fresh_name("at", taken)
+    counter = rewrite.fresh_name("at", taken)
     variables, iterable, item = _loop(built, target, rewrite, taken)
-    lines = [f"for {at}, {variables} in enumerate({iterable}):", f"\t{summed}[{at}] = {item}"]
+    lines = [f"for {counter}, {variables} in enumerate({iterable}):", f"\t{summed}[{counter}] = {item}"]
     if not _is_sole_owner(target, trees):
         lines.insert(0, f"{summed} = list({summed})")
     rewrite.replace_statement(statement, *lines)
     for name, filled in gradients.items():
         if not _is_read_in_a_function(draft, filled, name):
             _drop(rewrite, place, filled, name, trees)
+
+
+def _code_of(scope: Scope) -> list[ast.AST]:
+    """The function, or else every cell that stores to one of the scope's variables."""
+    if scope.function:
+        return [scope.function.node]
+    texts = {store.place.code.text for history in scope.history.values() for store in history if store.place}
+    return [cell.tree for cell in map(parse, texts) if cell]
 
 
 def _loop(built: ast.ListComp | ast.Call, target: ast.expr, rewrite: Rewrite, taken: set[str]) -> tuple[str, str, str]:
@@ -82,43 +89,53 @@ def _loop(built: ast.ListComp | ast.Call, target: ast.expr, rewrite: Rewrite, ta
         return ast.unparse(twin)
 
     variables = text(source.target)
-    bare = isinstance(source.target, ast.Tuple) and not (variables[0] == "(" and variables[-1] == ")")
-    return f"({variables})" if bare else variables, rewrite.text(source.iter), text(built.elt)
+    if isinstance(source.target, ast.Tuple) and not (variables[0] == "(" and variables[-1] == ")"):
+        variables = f"({variables})"
+    return variables, rewrite.text(source.iter), text(built.elt)
 
 
 def _has_one_turn_for_each_item(
     source: ast.comprehension, target: ast.expr, indexed: list[ast.Subscript], item: ast.expr
 ) -> bool:
     """Whether turn number n reads item number n of the old list, and no other."""
-    summed, iterable = ast.unparse(target), source.iter
-    counter = source.target if is_call_of(iterable, "range") and len(getattr(iterable, "args", ())) == 1 else None
-    match iterable, source.target:
-        case ast.Call(ast.Name("enumerate"), [inner], []), ast.Tuple([first, _]):
-            iterable, counter = inner, first
-    own = [subscript for subscript in indexed if ast.unparse(subscript.value) == summed]
-    if any(counter is None or ast.unparse(subscript.slice) != ast.unparse(counter) for subscript in own):
+    summed = ast.unparse(target)
+    iterable, counter = _iterable_and_counter(source)
+    old_items = [subscript for subscript in indexed if ast.unparse(subscript.value) == summed]
+    if any(counter is None or ast.unparse(old_item.slice) != ast.unparse(counter) for old_item in old_items):
         return False
     lists = iterable.args if isinstance(iterable, ast.Call) and is_call_of(iterable, "zip") else [iterable]
     if summed in map(ast.unparse, lists) or ast.unparse(iterable) == f"range(len({summed}))":
         return True
-    # Under a condition, as in `new if step == 0 else sums[at] + new`, the old list may have no such item.
+    return _always_reads_old_item(item, old_items, summed)
+
+
+def _iterable_and_counter(source: ast.comprehension) -> tuple[ast.expr, ast.expr | None]:
+    """What the comprehension goes over, without `enumerate`, and the variable that counts its turns from 0."""
+    match source.iter, source.target:
+        case ast.Call(ast.Name("enumerate"), [iterable], []), ast.Tuple([counter, _]):
+            return iterable, counter
+        case ast.Call(args=[_]), _ if is_call_of(source.iter, "range"):
+            return source.iter, source.target
+    return source.iter, None
+
+
+def _always_reads_old_item(item: ast.expr, old_items: list[ast.Subscript], summed: str) -> bool:
+    """Under a condition, as in `new if step == 0 else sums[at] + new`, the old list may have no such item."""
     arms = [arm for node in nodes_of(ast.IfExp, item) for arm in (node.body, node.orelse)]
-    return any(not any(subscript in nodes_of(ast.Subscript, arm) for arm in arms) for subscript in own) or (
-        bool(arms) and all(mentions(arm, summed) for arm in arms)
-    )
+    conditional = nodes_of(ast.Subscript, arms)
+    if any(old_item not in conditional for old_item in old_items):
+        return True
+    return bool(arms) and all(mentions(arm, summed) for arm in arms)
 
 
-def _is_sole_owner(target: ast.expr, trees: Collection[ast.AST]) -> bool:
+def _is_sole_owner(target: ast.expr, trees: list[ast.AST]) -> bool:
     """Whether the list is always made fresh for this name and never handed on, so that nobody sees it change."""
     if not isinstance(target, ast.Name):
         return False
     harmless: set[ast.AST] = set()
-    for node in (node for tree in trees for node in ast.walk(tree)):
+    for node in walk(trees):
         if isinstance(node, ast.Assign) and len(node.targets) == 1:
-            left, right = node.targets[0], node.value
-            both = isinstance(left, ast.Tuple) and isinstance(right, ast.Tuple)
-            pairs = zip(left.elts, right.elts, strict=False) if both else [(left, right)]  # type: ignore[attr-defined]
-            harmless.update(name for name, value in pairs if rebuilds(value))
+            harmless.update(name for name, value in assigned_pairs(node) if rebuilds(value))
         elif isinstance(node, ast.Call) and last_name(node) in _ONLY_READS:
             harmless.update(node.args)
         elif isinstance(node, (ast.comprehension, ast.For)):
@@ -127,7 +144,7 @@ def _is_sole_owner(target: ast.expr, trees: Collection[ast.AST]) -> bool:
             harmless.add(node.value)
         elif isinstance(node, ast.arg) and node.arg == target.id:
             return False
-    return all(mention in harmless for tree in trees for mention in mentions(tree, target.id))
+    return harmless.issuperset(mentions(trees, target.id))
 
 
 def _is_read_in_a_function(draft: Draft, filled: Place, name: str) -> bool:
@@ -142,16 +159,17 @@ def _parameters(function: ast.AST) -> set[str]:
     return {node.arg for node in nodes_of(ast.arg, function)}
 
 
-def _drop(rewrite: Rewrite, place: Place, gradients: Place, name: str, trees: Collection[ast.AST]) -> None:
+def _drop(rewrite: Rewrite, place: Place, gradients: Place, name: str, trees: list[ast.AST]) -> None:
     """Without this, one step's gradients are still there while the next step's are computed."""
-    holder = next((enclosing.stmt for enclosing in place.chain() if enclosing.block is gradients.block), None)
     block = gradients.block
-    if holder is None or block.index(holder) <= block.index(gradients.stmt):
+    adding = next((enclosing.stmt for enclosing in place.chain() if enclosing.block is block), None)
+    if adding is None or block.index(adding) <= block.index(gradients.stmt):
         return
     rest = block[block.index(gradients.stmt) :]
-    inside = {mention for statement in rest for mention in mentions(statement, name)}
-    own = [tree for tree in trees if block[0] in set(ast.walk(tree))]
-    if all(mention in inside for tree in own for mention in mentions(tree, name)):
-        rewrite.insert_after([statement for statement in rest if mentions(statement, name)][-1], f"del {name}")
+    trees_with_block = [tree for tree in trees if block[0] in ast.walk(tree)]
+    is_only_used_here = set(mentions(trees_with_block, name)) <= set(mentions(rest, name))
+    if is_only_used_here:
+        users = [statement for statement in rest if mentions(statement, name)]
+        rewrite.insert_after(users[-1], f"del {name}")
     elif len(mentions(gradients.stmt, name)) == 1:
         rewrite.insert_before(gradients.stmt, f"{name} = None")

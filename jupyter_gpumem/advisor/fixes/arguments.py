@@ -1,4 +1,4 @@
-"""Changes the arguments of a call."""
+"""Changes the arguments of a call, and finds the parts of calls and assignments that several rewrites need."""
 
 from __future__ import annotations
 
@@ -8,6 +8,19 @@ from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
 from jupyter_gpumem.advisor.source.syntax import keyword
 
 _LONGEST_LINE = 110
+
+
+def receiver_of(call: ast.Call) -> ast.expr:
+    """`model` for `model.to(device)`. For a call that is no method's, what is called."""
+    return call.func.value if isinstance(call.func, ast.Attribute) else call.func
+
+
+def assigned_pairs(statement: ast.Assign) -> list[tuple[ast.expr, ast.expr]]:
+    """Each target with its value: `(a, x)` and `(b, y)` for `a, b = x, y`."""
+    target, value = statement.targets[0], statement.value
+    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+        return list(zip(target.elts, value.elts, strict=False))
+    return [(target, value)]
 
 
 def replace_node(rewrite: Rewrite, node: ast.expr, text: str) -> None:
@@ -41,7 +54,11 @@ def set_keyword(rewrite: Rewrite, call: ast.Call, name: str, value: str) -> None
 def remove_keyword(rewrite: Rewrite, call: ast.Call, name: str) -> None:
     given: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
     given.sort(key=rewrite.start)
-    at = next(at for at, argument in enumerate(given) if isinstance(argument, ast.keyword) and argument.arg == name)
-    if at == 0:
+    position = next(
+        position
+        for position, argument in enumerate(given)
+        if isinstance(argument, ast.keyword) and argument.arg == name
+    )
+    if position == 0:
         raise CannotRewrite(f"`{name}` is the first argument")
-    rewrite.replace(rewrite.end(given[at - 1]), rewrite.end(given[at]), "")
+    rewrite.replace(rewrite.end(given[position - 1]), rewrite.end(given[position]), "")

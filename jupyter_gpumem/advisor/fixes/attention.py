@@ -11,7 +11,7 @@ from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.proof.switches import same_when_fused
-from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
 from jupyter_gpumem.advisor.source.syntax import argument, assigned_in, is_call_of, last_name, names_in, nodes_of
 from jupyter_gpumem.model.facts.values import Array, Model, Variables
 
@@ -20,6 +20,7 @@ _MIXES = re.compile(r"([\w.]*)(\w)(\w),\1\3(\w)->\1\2\4")  # and `weights @ v`
 _MINUS_INFINITY = re.compile(r"float\('-inf'\)|-float\('inf'\)|-\w+\.inf")
 _LOWEST_NUMBER = re.compile(r"torch\.finfo\(.*\)\.min|-torch\.finfo\(.*\)\.max")
 _HIGHEST_FILLER = -1e4  # with a higher one, such as the mistyped -1e-9, the masked positions still have weight
+_ADDED_AXES = {4: "", 3: "[None]", 2: "[None, None]"}  # the index that turns that many axes into four
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,13 @@ class Attention:
 
 
 def find_attention(body: list[ast.stmt]) -> Attention | None:
-    """Among statements that follow each other."""
+    """The first attention that is written by hand in these consecutive statements."""
     known: dict[str, _Scores] = {}
     for statement in body:
         for node in nodes_of(ast.expr, statement) if isinstance(statement, (ast.Assign, ast.Return)) else ():
             sides = _product(node)
             if sides and (scores := _scores(sides[0], known)) and scores.is_normalized:
-                return Attention(scores, sides[1], node, statement)
+                return Attention(scores, value=sides[1], node=node, statement=statement)
         match statement:
             case ast.Assign([ast.Name(name)], value) if scores := _scores(value, known):
                 known[name] = replace(scores, statements=(*scores.statements, statement))
@@ -63,42 +64,55 @@ def find_attention(body: list[ast.stmt]) -> Attention | None:
 def fuse_attention(draft: Draft, found: Attention, body: list[ast.stmt], axes: int, seen: Variables | None) -> None:
     """`axes` is how many the table has; the fused kernels take four. `seen` is None unless that code was running."""
     scores = found.scores
-    own = [*scores.statements, found.statement]
-    between = [
-        statement for statement in body[body.index(own[0]) : body.index(found.statement)] if statement not in own
-    ]
-    names = assigned_in(scores.statements) - assigned_in(found.statement)
-    after = body[body.index(found.statement) + 1 :]
-    outside = [node for node in nodes_of(ast.Name, found.statement) if node not in nodes_of(ast.Name, found.node)]
-    if names & (names_in([*between, *after]) | {read.id for read in outside}):
+    _require_self_contained(found, body)
+    _require_usual_axes(scores, axes)
+    place = place_of(draft.evidence, found.statement)
+    draft.need(place, "torch")
+    rewrite = draft.at(place)
+    replace_node(rewrite, found.node, _fused_call(rewrite, found, axes, seen))
+    for statement in scores.statements:
+        rewrite.replace_statement(statement)
+    draft.conditions.append(same_when_fused(_has_dropout_on(scores, place, seen), scores.finite_filler))
+
+
+def _require_self_contained(attention: Attention, body: list[ast.stmt]) -> None:
+    """The statements that compute the scores are removed, and their inputs are read later, at the fused call."""
+    scores, last = attention.scores, attention.statement
+    own = [*scores.statements, last]
+    between = [statement for statement in body[body.index(own[0]) : body.index(last)] if statement not in own]
+    after = body[body.index(last) + 1 :]
+    in_product = nodes_of(ast.Name, attention.node)
+    beside_product = {name.id for name in nodes_of(ast.Name, last) if name not in in_product}
+    intermediates = assigned_in(scores.statements)
+    if (intermediates - assigned_in(last)) & (names_in([*between, *after]) | beside_product):
         raise CannotRewrite("other code uses the scores or the weights")
-    if assigned_in([*between, *scores.statements]) & (names_in(scores.statements) - assigned_in(scores.statements)):
+    inputs = names_in(scores.statements) - intermediates
+    if inputs & assigned_in(between):
         raise CannotRewrite("the queries, the keys or the mask change on the way")
-    if assigned_in(scores.statements) & names_in([scores.query, scores.key]):
+    if intermediates & names_in([scores.query, scores.key]):
         raise CannotRewrite("the queries or the keys change on the way")
-    last_axes = [{axis % axes for axis in written} == set(range(axes - len(written), axes)) for written in scores.axes]
-    if axes not in (2, 3, 4) or not all(last_axes):
+
+
+def _require_usual_axes(scores: _Scores, axes: int) -> None:
+    are_last = [{axis % axes for axis in written} == set(range(axes - len(written), axes)) for written in scores.axes]
+    if axes not in _ADDED_AXES or not all(are_last):
         raise CannotRewrite("it does not work on the last two axes")
     if scores.mask and axes != 4:
         raise CannotRewrite("the mask's shape would have to change")
-    place = place_of(draft.evidence, found.statement)
-    draft.need(place, "torch")
-    rewrite, added = draft.at(place), {4: "", 3: "[None]", 2: "[None, None]"}[axes]
-    query, key, value = (
-        rewrite.operand(operand) if added else rewrite.text(operand)
-        for operand in (scores.query, scores.key, found.value)
-    )
+
+
+def _fused_call(rewrite: Rewrite, attention: Attention, axes: int, seen: Variables | None) -> str:
+    scores, added = attention.scores, _ADDED_AXES[axes]
+    text_of = rewrite.operand if added else rewrite.text
+    query, key, value = text_of(scores.query), text_of(scores.key), text_of(attention.value)
     scale = ast.unparse(scores.scale) if scores.scale else "1.0"
     if scores.scale and not _is_number(scores.scale, seen):  # `scale=` takes no tensor, such as a learned temperature
         query, scale = f"({rewrite.operand(scores.query)} * ({scale}))", "1.0"
     given = [query + added, key + added, value + added]
     options = {"attn_mask": scores.mask, "dropout_p": scores.dropout, "scale": scale}
-    given += [f"{name}={value}" for name, value in options.items() if value]
-    call = f"torch.nn.functional.scaled_dot_product_attention({', '.join(given)})"
-    replace_node(rewrite, found.node, call + added.replace("None", "0"))
-    for statement in scores.statements:
-        rewrite.replace_statement(statement)
-    draft.conditions.append(same_when_fused(_has_dropout_on(scores, place, seen), scores.finite_filler))
+    given += [f"{name}={option}" for name, option in options.items() if option]
+    removed = added.replace("None", "0")
+    return f"torch.nn.functional.scaled_dot_product_attention({', '.join(given)}){removed}"
 
 
 def _is_number(node: ast.expr, seen: Variables | None) -> bool:
@@ -139,34 +153,47 @@ def _scores(node: ast.expr, known: dict[str, _Scores]) -> _Scores | None:
         case ast.Call(ast.Attribute(_, "einsum"), [ast.Constant(str(formula)), query, key]):
             return _Scores(query, key) if _COMPARES.fullmatch(formula.replace(" ", "")) else None
     if sides := _product(node):
-        keys = _transposed(sides[1])
-        return _Scores(sides[0], keys[0], axes=(keys[1],)) if keys else None
+        if (transposed := _transposed(sides[1])) is None:
+            return None
+        key, swapped = transposed
+        return _Scores(sides[0], key, axes=(swapped,))
     if isinstance(node, ast.BinOp):
         return _with_arithmetic(node, known)
-    if not isinstance(node, ast.Call):
-        return None
-    owner = getattr(node.func, "value", None)
+    if isinstance(node, ast.Call):
+        return _with_call(node, known)
+    return None
+
+
+def _with_call(call: ast.Call, known: dict[str, _Scores]) -> _Scores | None:
+    """A softmax, a mask or dropout, each written as `scores.softmax(...)` or as `softmax(scores, ...)`."""
+    owner = getattr(call.func, "value", None)
     is_method = owner is not None and _scores(owner, known) is not None
-    operand = owner if is_method else argument(node, 0)
+    operand = owner if is_method else argument(call, 0)
     if operand is None or (scores := _scores(operand, known)) is None:
         return None
-    first, second = (argument(node, at - is_method, *names) for at, names in ((1, ("dim", "p")), (2, ("training",))))
-    text = ast.unparse(first) if first else ""
-    if is_call_of(node, "softmax") and (axis := _integer(first)) is not None and not scores.is_normalized:
+    start = 0 if is_method else 1  # the position of the first argument after the scores
+    first = argument(call, start, "dim", "p")
+    if scores.is_normalized:
+        is_dropout = "drop" in last_name(call).lower()
+        return _with_dropout(scores, call, first, argument(call, start + 1, "training")) if is_dropout else None
+    if is_call_of(call, "softmax") and (axis := _integer(first)) is not None:
         return replace(scores, is_normalized=True, axes=(*scores.axes, (axis,)))
-    if (
-        is_call_of(node, "masked_fill")
-        and len(node.args) == 3 - is_method
-        and not (scores.mask or scores.is_normalized)
-    ):
-        return _masked(scores, text, node.args[-1])
-    if "drop" not in last_name(node).lower() or not scores.is_normalized or scores.dropout:
+    if is_call_of(call, "masked_fill") and len(call.args) == start + 2 and not scores.mask:
+        hidden, filler = call.args[start:]
+        return _masked(scores, ast.unparse(hidden), filler)
+    return None
+
+
+def _with_dropout(scores: _Scores, call: ast.Call, rate: ast.expr | None, training: ast.expr | None) -> _Scores | None:
+    if scores.dropout:
         return None
-    if first is None:  # a layer
-        layer = ast.unparse(node.func)
-        rate = f"{layer}.p if {layer}.training else 0.0"
-        return replace(scores, dropout=rate, dropout_layer=layer) if len(node.args) == 1 else None
-    return replace(scores, dropout=f"{text} if {ast.unparse(second)} else 0.0" if second else text)
+    if rate is not None:
+        text = ast.unparse(rate)
+        return replace(scores, dropout=f"{text} if {ast.unparse(training)} else 0.0" if training else text)
+    if len(call.args) != 1:
+        return None
+    layer = ast.unparse(call.func)  # such as `self.dropout`, which has the rate itself
+    return replace(scores, dropout=f"{layer}.p if {layer}.training else 0.0", dropout_layer=layer)
 
 
 def _masked(scores: _Scores, hidden: str, filler: ast.expr) -> _Scores | None:

@@ -23,23 +23,27 @@ from jupyter_gpumem.advisor.source.syntax import assigned_in, called_names, meth
 from jupyter_gpumem.model.holdings import GraphFacts
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _Layout:
     """The statements of one optimizer step."""
 
     loop: ast.For | ast.While
-    keep: ast.stmt
+    keep: ast.stmt  # adds a term to the sum
     backward: ast.stmt
-    before: list[ast.stmt]  # of the loop, in its block
+    before: list[ast.stmt]  # those above the loop, in its block
     between: list[ast.stmt]  # from the end of the sum to backward
-    after: list[ast.stmt]  # of backward, in its block
+    after: list[ast.stmt]  # those below backward, in its block
     window: ast.If | None = None  # the `if` that takes a step every so many items
     guard: ast.If | None = None  # the `if` after the loop that decides whether to train at all
 
     @property
+    def each_turn(self) -> list[ast.stmt]:
+        return [statement for statement in self.loop.body if statement is not self.window]
+
+    @property
     def on_the_way(self) -> list[ast.stmt]:
         """All that runs from the first term to backward."""
-        return [statement for statement in self.loop.body if statement is not self.window] + self.between
+        return self.each_turn + self.between
 
     @property
     def clears(self) -> list[ast.stmt]:
@@ -52,30 +56,42 @@ def move_backward_into_loop(draft: Draft, keep: Keep, backward: Backward, facts:
     layout, program = _layout(keep, backward), draft.program
     if (term := term_of(layout.keep)) is None or (term.is_list and not facts.scalar):
         raise CannotRewrite(f"{line_of(keep.place)} does not add one number to a sum")
-    _require_each_term_once(program, layout, keep, term, backward)
+    _require_only_these_terms(program, term, backward)
+    _require_terms_unchanged(program, layout, keep, term)
+    if term.is_list:
+        _require_plain_list(program, keep, term)
     later = [statement for statement in layout.on_the_way if statement.lineno > layout.keep.lineno]
     if obstacle := touches_gradients(draft.evidence, layout.on_the_way, later, set(walk(layout.clears))):
         raise CannotRewrite(obstacle)
     _require_one_backward_for_each_term(draft, layout, keep, backward)
     draft.conditions += nothing_else_sees_gradients(draft.evidence, layout.on_the_way)
     factors = _factors(program, layout, term)
-    late = [
-        factor
-        for factor in factors
-        if _changes(program, layout, keep, factor.number) or term.total in paths_in(factor.number)
-    ]
-    if late and (facts.input_gradients or any(call.name == ".retain_grad" for call in program.record.calls)):
+    late = [factor for factor in factors if _is_known_late(program, layout, keep, term, factor)]
+    if late and _has_gradients_outside_weights(program, facts):
         raise WouldChangeResults(
             "a factor is known only after the loop, and cannot reach gradients outside the weights"
         )
-    if layout.guard and (nodes_of(ast.Call, layout.guard.test) or _changes(program, layout, keep, layout.guard.test)):
-        raise CannotRewrite("it is not known before the loop whether backward will run")
+    _require_guard_known_early(program, layout, keep)
 
     rewrite = draft.at(keep.place)
     scale = "".join(f" {factor.sign} {rewrite.operand(factor.number)}" for factor in factors if factor not in late)
     _backward_each_term(rewrite, layout, term, scale, keep)
     rewrite.replace_statement(layout.backward, *_scale_gradients(draft, layout, late, keep))
     _clear_gradients_in_time(rewrite, layout, term.total)
+
+
+def _is_known_late(program: Program, layout: _Layout, keep: Keep, term: Term, factor: Factor) -> bool:
+    """Whether the factor is known only after the loop, as a running count of tokens or `len(losses)` is."""
+    return _changes(program, layout, keep, factor.number) is not None or term.total in paths_in(factor.number)
+
+
+def _has_gradients_outside_weights(program: Program, facts: GraphFacts) -> bool:
+    return bool(facts.input_gradients) or any(call.name == ".retain_grad" for call in program.record.calls)
+
+
+def _require_guard_known_early(program: Program, layout: _Layout, keep: Keep) -> None:
+    if layout.guard and (nodes_of(ast.Call, layout.guard.test) or _changes(program, layout, keep, layout.guard.test)):
+        raise CannotRewrite("it is not known before the loop whether backward will run")
 
 
 def _require_one_backward_for_each_term(draft: Draft, layout: _Layout, keep: Keep, backward: Backward) -> None:
@@ -101,12 +117,16 @@ def _backward_each_term(rewrite: Rewrite, layout: _Layout, term: Term, scale: st
         rewrite.insert_before(layout.keep, *lines)
         rewrite.call_method(node, ".detach()")
         return
-    bare = rewrite.start(node)[0] == rewrite.end(node)[0] or isinstance(node, ast.Call)
-    rewrite.replace(rewrite.start(layout.keep), rewrite.start(node), f"{name} = " + "(" * (not bare))
-    rewrite.replace(rewrite.end(node), rewrite.end(layout.keep), ")" * (not bare))
-    add = f"{total}.append({name}.detach())" if term.is_list else f"{total} += {name}.detach()"
+    needs_parentheses = rewrite.start(node)[0] != rewrite.end(node)[0] and not isinstance(node, ast.Call)
+    opening, closing = ("(", ")") if needs_parentheses else ("", "")
+    rewrite.replace(rewrite.start(layout.keep), rewrite.start(node), f"{name} = {opening}")
+    rewrite.replace(rewrite.end(node), rewrite.end(layout.keep), closing)
     if isinstance(layout.keep, ast.Assign):
         add = f"{total} = {total} + {name}.detach()"
+    elif term.is_list:
+        add = f"{total}.append({name}.detach())"
+    else:
+        add = f"{total} += {name}.detach()"
     rewrite.insert_after(layout.keep, *lines, add)
 
 
@@ -120,22 +140,31 @@ def _layout(keep: Keep, backward: Backward) -> _Layout:
         raise CannotRewrite("there is no loop statement")
     if not keep.place.scope.calls == turn.place.scope.calls == backward.place.scope.calls:
         raise CannotRewrite("the sum and backward are in different functions")
-    loop, outer, block = turn.loop, turn.place.block, backward.place.block
-    start, at = outer.index(loop), block.index(statement)
+    loop, loop_block, block = turn.loop, turn.place.block, backward.place.block
+    loop_at, backward_at = loop_block.index(loop), block.index(statement)
     around = backward.place.outer.stmt if backward.place.outer else None
-    layout = _Layout(loop, keep.place.stmt, statement, outer[:start], block[:at], block[at + 1 :])
-    if block is outer and at > start:
-        layout.between = block[start + 1 : at]
-    elif not isinstance(around, ast.If) or block is not around.body or around not in (*loop.body, *outer[start:]):
+    layout = _Layout(
+        loop=loop,
+        keep=keep.place.stmt,
+        backward=statement,
+        before=loop_block[:loop_at],
+        between=block[:backward_at],
+        after=block[backward_at + 1 :],
+    )
+    if block is loop_block and backward_at > loop_at:
+        layout.between = block[loop_at + 1 : backward_at]
+    elif (
+        not isinstance(around, ast.If) or block is not around.body or around not in (*loop.body, *loop_block[loop_at:])
+    ):
         raise CannotRewrite("backward is neither after the loop nor at the end of a window")
     elif around in loop.body and not around.orelse:
         layout.window = around
-    elif around in outer:
-        layout.guard, layout.between = around, outer[start + 1 : outer.index(around)] + layout.between
+    elif around in loop_block:
+        layout.guard, layout.between = around, loop_block[loop_at + 1 : loop_block.index(around)] + layout.between
     else:
         raise CannotRewrite("a window has two ways to end")
-    leaves = (ast.Continue, ast.Return, ast.Break, ast.Raise)
-    if any(isinstance(node, leaves) for node in walk(layout.between)) or nodes_of(ast.Return, loop):
+    exits = (ast.Continue, ast.Return, ast.Break, ast.Raise)
+    if any(isinstance(node, exits) for node in walk(layout.between)) or nodes_of(ast.Return, loop):
         raise CannotRewrite("backward may be skipped after terms have been added")
     return layout
 
@@ -150,40 +179,37 @@ def _changes(program: Program, layout: _Layout, keep: Keep, read: ast.expr) -> P
     return next(changes_to(program, keep.place.scope, read, is_on_the_way), None)
 
 
-def _require_each_term_once(program: Program, layout: _Layout, keep: Keep, term: Term, backward: Backward) -> None:
-    record = program.record
-    values = record.values[term.expression]
-    if not all(target.graph or (target.place and target.place.no_grad) for value in values for target in value.objects):
+def _require_only_these_terms(program: Program, term: Term, backward: Backward) -> None:
+    values = program.record.values[term.expression]
+    tensors = (tensor for value in values for tensor in value.objects)
+    if not all(tensor.graph or (tensor.place and tensor.place.no_grad) for tensor in tensors):
         raise CannotRewrite("a term may be a constant, which has no backward pass")
     terms = {value.origin or value for value in values}
     # Anything that joins the sum by another statement, or that it starts from, would lose its gradient.
     rest = upstream(backward.roots, lambda source: source.graph and (source.origin or source) not in terms)
     if any(source.op in ("forward", "leaf") for source in rest):
         raise CannotRewrite("the sum has other terms")
-    others = [statement for statement in layout.loop.body if statement is not layout.window]
-    accumulator = next(
-        node for node in walk(layout.keep) if isinstance(node, ast.expr) and ast.unparse(node) == term.total
-    )
+
+
+def _require_terms_unchanged(program: Program, layout: _Layout, keep: Keep, term: Term) -> None:
+    each_turn = layout.each_turn
+    accumulator = next(node for node in nodes_of(ast.expr, layout.keep) if ast.unparse(node) == term.total)
 
     def is_elsewhere_in_loop(place: Place) -> bool:
-        return place.stmt is not layout.keep and any(enclosing.stmt in others for enclosing in place.chain())
+        return place.stmt is not layout.keep and any(enclosing.stmt in each_turn for enclosing in place.chain())
 
     if changed := next(changes_to(program, keep.place.scope, accumulator, is_elsewhere_in_loop), None):
         raise CannotRewrite(f"{line_of(changed)} changes the sum too")
-    writes = (
-        effect
-        for effect in program.effects.of(layout.between)
-        if effect.kind == "write" and effect.node not in layout.between
-    )
-    if write := next((write for write in writes if any(freeze(target).graph for target in write.targets)), None):
-        raise CannotRewrite(f"{line_of(write.place, write.node)} changes the terms before backward")
-    lists = (
-        receiver
-        for call in record.calls
-        if call.node is keep.node and call.receiver
-        for receiver in call.receiver.objects
-    )
-    if term.is_list and not all(made.node and ast.unparse(made.node) in ("[]", "list()") for made in lists):
+    for effect in program.effects.of(layout.between):
+        is_write = effect.kind == "write" and effect.node not in layout.between
+        if is_write and any(freeze(target).graph for target in effect.targets):
+            raise CannotRewrite(f"{line_of(effect.place, effect.node)} changes the terms before backward")
+
+
+def _require_plain_list(program: Program, keep: Keep, term: Term) -> None:
+    receivers = (call.receiver for call in program.record.calls if call.node is keep.node and call.receiver)
+    containers = (container for receiver in receivers for container in receiver.objects)
+    if not all(container.node and ast.unparse(container.node) in ("[]", "list()") for container in containers):
         raise CannotRewrite(f"`{term.total}` is not a plain list, and may drop terms")
 
 
@@ -198,8 +224,8 @@ def _factors(program: Program, layout: _Layout, term: Term) -> tuple[Factor, ...
 
     sums = Sums(term, is_number, {function.name for function in program.record.functions if not function.owner})
     match layout.backward:
-        case ast.Expr(ast.Call(ast.Attribute(loss, "backward"), [], [])) if found := sums.after(layout.between, loss):
-            return found.factors
+        case ast.Expr(ast.Call(ast.Attribute(loss, "backward"), [], [])) if total := sums.after(layout.between, loss):
+            return total.factors
     raise CannotRewrite("the loss is not a sum of the terms")
 
 
@@ -207,33 +233,40 @@ def _scale_gradients(draft: Draft, layout: _Layout, late: list[Factor], keep: Ke
     """A divisor that is known only at the end, such as a count of tokens, is applied to the gradients."""
     if not late:
         return []
-    record = draft.program.record
-    owners = filter(None, (method_statement(statement, "step") for statement in layout.after))
-    optimizers = [
-        owner for owner in owners if not any(_is_scheduler(x.maker) for v in record.values[owner] for x in v.objects)
-    ]
-    earlier = record.effects[
-        : min(
-            store.after
-            for store in record.stores[keep.node]
-            if store.place and store.place.top.code is keep.place.top.code
-        )
-    ]
-    last = next((effect.kind for effect in reversed(earlier) if effect.kind in ("backward", "clears-grad")), None)
-    starts_clean = layout.clears or (
-        last != "backward" and "zero_grad" in called_names([*layout.before, *layout.after])
-    )
+    optimizers = _optimizers(draft.program, layout)
+    starts_clean = _starts_without_gradients(draft.program, layout, keep)
     if len(optimizers) != 1 or not starts_clean:
         raise CannotRewrite("it is not clear which gradients belong to this step")
-    rewrite = draft.at(keep.place)
-    group, weight = (rewrite.fresh_name(name, keep.place.scope.top.variables) for name in ("group", "weight"))
-    scaled = [f"\t\t\t{weight}.grad {factor.sign}= {ast.unparse(factor.number)}" for factor in late]
-    header = [f"for {group} in {ast.unparse(optimizers[0])}.param_groups:", f'\tfor {weight} in {group}["params"]:']
-    return [*header, f"\t\tif {weight}.grad is not None:", *scaled]
+    rewrite, taken = draft.at(keep.place), keep.place.scope.top.variables
+    group, weight = rewrite.fresh_name("group", taken), rewrite.fresh_name("weight", taken)
+    return [
+        f"for {group} in {ast.unparse(optimizers[0])}.param_groups:",
+        f'\tfor {weight} in {group}["params"]:',
+        f"\t\tif {weight}.grad is not None:",
+        *(f"\t\t\t{weight}.grad {factor.sign}= {ast.unparse(factor.number)}" for factor in late),
+    ]
 
 
-def _is_scheduler(maker: str) -> bool:
-    return ".lr_scheduler." in maker or maker.startswith("transformers.get_")
+def _optimizers(program: Program, layout: _Layout) -> list[ast.expr]:
+    """Those whose `step()` is called after backward."""
+    owners = (method_statement(statement, "step") for statement in layout.after)
+    return [owner for owner in owners if owner and not _is_scheduler(program, owner)]
+
+
+def _is_scheduler(program: Program, node: ast.expr) -> bool:
+    makers = (target.maker for value in program.record.values[node] for target in value.objects)
+    return any(".lr_scheduler." in maker or maker.startswith("transformers.get_") for maker in makers)
+
+
+def _starts_without_gradients(program: Program, layout: _Layout, keep: Keep) -> bool:
+    """Whether the weights have no gradients from an earlier backward pass when the first term is added."""
+    record, cell = program.record, keep.place.top.code
+    first_term = min(store.after for store in record.stores[keep.node] if store.place and store.place.top.code is cell)
+    earlier = reversed(record.effects[:first_term])
+    latest = next((effect.kind for effect in earlier if effect.kind in ("backward", "clears-grad")), None)
+    if layout.clears:
+        return True
+    return latest != "backward" and "zero_grad" in called_names([*layout.before, *layout.after])
 
 
 def _clear_gradients_in_time(rewrite: Rewrite, layout: _Layout, total: str) -> None:
@@ -248,9 +281,8 @@ def _clear_gradients_in_time(rewrite: Rewrite, layout: _Layout, total: str) -> N
         return
     if clears:
         rewrite.insert_after(layout.window.body[-1], *map(rewrite.text, clears))
-    if total not in assigned_in(layout.after) and not any(
-        method_statement(statement, "clear") for statement in layout.after
-    ):
+    is_reset = total in assigned_in(layout.after) or any(method_statement(later, "clear") for later in layout.after)
+    if not is_reset:
         raise CannotRewrite("the sum goes on from one window to the next")
     # The terms of a last, incomplete window were thrown away with the accumulator. Their gradients must go too.
     clears = clears or [statement for statement in layout.after if method_statement(statement, "zero_grad")]

@@ -10,7 +10,7 @@ from jupyter_gpumem.model.facts.jobs import Generation
 
 
 def with_smaller_batch(evidence: Evidence, step: Step, batch: int) -> list[Condition]:
-    """Where nothing accumulates the gradients."""
+    """The conditions for a smaller batch whose gradients are not accumulated."""
     job = evidence.facts.job
     if step.trains:
         return [trains_differently(step.batch, batch)]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from jupyter_gpumem.advisor.analyses.graph_cases import Member
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.flow.values import Place, Turn, Value, upstream
+from jupyter_gpumem.advisor.flow.values import Place, Scope, Turn, Value, upstream
 from jupyter_gpumem.advisor.proof.obstacles import WouldChangeResults
 from jupyter_gpumem.advisor.proof.replay import runs_twice_alike
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
@@ -31,7 +31,7 @@ def checkpoint_each_item(draft: Draft, member: Member, turn: Turn, backward: Pla
         for forward in member.forwards
         if forward.place and forward.place.is_in(turn.loop) and not _is_loss(forward)
     }
-    calls = dict(_outermost_call(forward, turn, on_device, repeats) for forward in inside.values())
+    calls = dict(_outermost_call(forward, turn, repeats, on_device=on_device) for forward in inside.values())
     if not calls:
         raise CannotRewrite("the loop calls no model")
     assigned = assigned_in(turn.loop)
@@ -48,26 +48,38 @@ def _is_loss(forward: Value) -> bool:
 
 
 def _outermost_call(
-    forward: Value, turn: Turn, on_device: bool, repeats: Callable[[ast.Call], bool]
+    forward: Value, turn: Turn, repeats: Callable[[ast.Call], bool], *, on_device: bool
 ) -> tuple[ast.Call, Place]:
     """The user's helper around the model, which covers more, unless running that twice would be wrong."""
     assert forward.place is not None
-    place = forward.place
-    found = (forward.node, place) if forward.op == "forward" and isinstance(forward.node, ast.Call) else None
-    while len(place.scope.calls) > len(turn.place.scope.calls):
-        call, function, caller = place.scope.calls[-1], place.scope.function, place.scope.caller
-        if not isinstance(call, ast.Call) or function is None or caller is None or function.is_generator:
-            break
+    chosen = (forward.node, forward.place) if forward.op == "forward" and isinstance(forward.node, ast.Call) else None
+    for call, caller, inside in _helper_calls(forward.place, turn):
         # Checkpointing replays the random state only of the devices that its arguments are on.
-        inner = nodes_of(ast.Call, function.node)
-        moves = on_device and any(is_call_of(call, "to", "cuda") or keyword(call, "device") for call in inner)
-        is_right = repeats(call) or (found is not None and not repeats(found[0]) and place.scope.in_model)
-        if call is turn.loop or (moves and not place.scope.in_model) or (found and not is_right):
+        misses_random_state = on_device and not inside.in_model and _moves_tensors(inside)
+        is_no_worse = repeats(call) or chosen is None or (not repeats(chosen[0]) and inside.in_model)
+        if call is turn.loop or misses_random_state or not is_no_worse:
             break
-        found, place = (call, caller), caller
-    if found is None:
+        chosen = call, caller
+    if chosen is None:
         raise CannotRewrite("the loop works on the weights itself, and calls no model")
-    return found
+    return chosen
+
+
+def _helper_calls(place: Place, turn: Turn) -> Iterator[tuple[ast.Call, Place, Scope]]:
+    """From `place` out to the loop: each call of a user's function, the place of that call, and the scope inside."""
+    scope = place.scope
+    while len(scope.calls) > len(turn.place.scope.calls):
+        call, function, caller = scope.calls[-1], scope.function, scope.caller
+        if not isinstance(call, ast.Call) or function is None or caller is None or function.is_generator:
+            return
+        yield call, caller, scope
+        scope = caller.scope
+
+
+def _moves_tensors(scope: Scope) -> bool:
+    assert scope.function is not None
+    calls = nodes_of(ast.Call, scope.function.node)
+    return any(is_call_of(call, "to", "cuda") or keyword(call, "device") for call in calls)
 
 
 def _wrap(rewrite: Rewrite, call: ast.Call, assigned: set[str]) -> None:

@@ -18,6 +18,15 @@ from jupyter_gpumem.advisor.source.syntax import PATHS, arguments_of, first_targ
 from jupyter_gpumem.model.report import Fix
 from jupyter_gpumem.model.sizes import MIB
 
+_LITERALS = (ast.Tuple, ast.List, ast.Dict)
+_FORMS: dict[type, str] = {
+    ast.Dict: "dict",
+    ast.DictComp: "dict",
+    ast.Tuple: "tuple",
+    ast.List: "list",
+    ast.ListComp: "list",
+}
+
 
 def first_keeps(program: Program, member: Member) -> list[Keep]:
     """Where the graphs begin to pile up: the running sum of an epoch, and not the list of those sums."""
@@ -26,18 +35,18 @@ def first_keeps(program: Program, member: Member) -> list[Keep]:
         return []
     repeated = repeated_stores(trace.values)
     outer = {keep.node for keep in member.keeps}
-    inner = {
-        keep: None
-        for keep in repeated.values()
-        if keep.node not in outer
-        and keep.turn
-        and _collects(keep.node)
-        and program.backwards_in(keep.turn.loop)
-        and not program.backward_of(keep.stores)
-    }
+    inner = [keep for keep in dict.fromkeys(repeated.values()) if keep.node not in outer and _only_logs(program, keep)]
     cut = {store for keep in inner for store in keep.stores}
     rest = upstream([trace.start], lambda source: trace.follow(source) and source not in cut)
-    return list(inner) if inner and not any(source.op in ("forward", "leaf") for source in rest) else member.keeps
+    has_other_graphs = any(source.op in ("forward", "leaf") for source in rest)
+    return inner if inner and not has_other_graphs else member.keeps
+
+
+def _only_logs(program: Program, keep: Keep) -> bool:
+    """Whether it collects values in a loop that trains, and no backward pass goes through what it has collected."""
+    if not keep.turn or not _collects(keep.node):
+        return False
+    return bool(program.backwards_in(keep.turn.loop)) and not program.backward_of(keep.stores)
 
 
 def _collects(node: ast.AST) -> bool:
@@ -53,10 +62,10 @@ def detach_where_kept(draft: Draft, members: list[Member], name: str) -> list[in
         if member.keeps:
             detacher.cut(member)
     draft.conditions.append(graph_is_unused(draft.evidence, name, detacher.stores))
-    by_hooks = (
-        member.trace for member in members if member.trace and any(keep.place.scope.supposed for keep in member.keeps)
-    )
-    filled = [hooked for trace in by_hooks for hooked in thawed(trace.start)]
+    filled: list[Value] = []  # by hooks, which only a library calls
+    for member in members:
+        if member.trace and any(keep.place.scope.supposed for keep in member.keeps):
+            filled += thawed(member.trace.start)
     draft.conditions.append(keeps_no_gradient(draft.evidence, name, detacher.tensors, filled))
     if detacher.copied:
         _require_no_later_write(draft.program, detacher.copied)
@@ -67,13 +76,11 @@ def detach_where_kept(draft: Draft, members: list[Member], name: str) -> list[in
 def _require_no_later_write(program: Program, copied: list[tuple[Value, int]]) -> None:
     """As in `log.append(record); record["size"] = n`, where the stored copy would lack the new key."""
     for value, after in copied:
-        writes = (
-            effect
-            for effect in program.record.effects[after:]
-            if effect.kind == "write" and not effect.place.scope.supposed
-        )
-        if write := next((write for write in writes if not set(thawed(value)).isdisjoint(write.targets)), None):
-            raise CannotRewrite(f"it would store a copy, and {line_of(write.place, write.node)} changes the original")
+        for effect in program.record.effects[after:]:
+            is_write = effect.kind == "write" and not effect.place.scope.supposed
+            if is_write and not set(thawed(value)).isdisjoint(effect.targets):
+                line = line_of(effect.place, effect.node)
+                raise CannotRewrite(f"it would store a copy, and {line} changes the original")
 
 
 def store_gradients_too(refusal: WouldChangeResults) -> Fix:
@@ -88,7 +95,7 @@ class _Detacher:
         self._done: set[ast.AST] = set()
         self.stores: list[Value] = []  # that lose their graphs
         self.tensors: set[Value] = set()  # that are stored detached
-        self.copied: list[tuple[Value, int]] = []
+        self.copied: list[tuple[Value, int]] = []  # that are stored as copies, with the count of effects until then
 
     def cut(self, member: Member) -> None:
         assert member.trace is not None
@@ -101,7 +108,7 @@ class _Detacher:
             self.stores += self._program.record.stores[keep.node]
             if self._cut_at_call(keep, member.trace.values):
                 continue
-            trained = (source for source in self._program.trained if source.op == "store" and source.node is keep.node)
+            trained = filter(self._is_own_store, self._program.trained)
             if keep.expression is None or any(store.detail is keep.expression for store in trained):
                 raise CannotRewrite("the statement also serves training")
             is_attribute = any(isinstance(target, ast.Attribute) for target in getattr(keep.node, "targets", ()))
@@ -127,75 +134,90 @@ class _Detacher:
         return False
 
     def _only_keeps(self, call: ast.Call, values: list[Value]) -> bool:
+        """Whether the called helper does no more with a graph than to store it."""
+
         def is_inside(place: Place | None) -> bool:
             return place is not None and call in place.scope.calls
 
-        # If it picks a part of its argument, as in `outputs.loss`, the argument may be no tensor.
-        builds = any(
-            is_inside(value.place) and (value.op == "forward" or type(value.node) in PATHS[1:]) for value in values
-        )
-        trains = any(is_inside(backward.place) for backward in self._program.record.backwards)
-        is_handed_on = any(escaped.graph and is_inside(escaped.place) for escaped in self._program.escaped)
-        looks = (effect for effect in self._program.record.effects if effect.kind == "reads-grad")
-        reads_gradient = any(is_inside(look.place) for look in looks)
-        return not (builds or trains or is_handed_on or reads_gradient) and not any(
-            trained.graph and is_inside(trained.place) for trained in self._program.trained
-        )
+        def builds(value: Value) -> bool:
+            # If it picks a part of its argument, as in `outputs.loss`, the argument may be no tensor.
+            return value.op == "forward" or type(value.node) in (ast.Attribute, ast.Subscript)
 
-    def _cut(self, node: ast.expr, place: Place, item: str) -> None:
+        program = self._program
+        if any(is_inside(value.place) and builds(value) for value in values):
+            return False
+        if any(is_inside(backward.place) for backward in program.record.backwards):
+            return False
+        if any(value.graph and is_inside(value.place) for value in program.escaped):
+            return False
+        if any(effect.kind == "reads-grad" and is_inside(effect.place) for effect in program.record.effects):
+            return False
+        return not any(value.graph and is_inside(value.place) for value in program.trained)
+
+    def _cut(self, node: ast.expr, place: Place, form: str) -> None:
+        """`form` is what the value is taken to be, such as "tensor", "dict" or "nested"."""
         if node in self._done or not self._has_graph(node) or self._is_running_total(node):
             return
         self._done.add(node)
-        objects = [target for value in self._program.record.values[node] for target in value.objects]
-        if item == "tensor" and all(_is_plain_leaf(target) for target in objects):
+        objects = self._objects_of(node)
+        if form == "tensor" and all(map(_is_plain_leaf, objects)):
             return  # it has no graph to free, and may have a `.grad` to lose
         if isinstance(node, ast.BinOp):
             parts = [node.left, node.right]
-        elif isinstance(node, (ast.Tuple, ast.List, ast.Dict)) or any(
-            target.op == "box" and target.node is node for target in objects
-        ):
+        elif isinstance(node, _LITERALS) or any(target.op == "box" and target.node is node for target in objects):
             parts = _parts_of(node)
-            if item == "nested" and not all(
-                type(part) in (ast.Tuple, ast.List, ast.Dict) for part in parts if self._has_graph(part)
-            ):
-                raise CannotRewrite("the items are objects of an unknown form")
+            if form == "nested":
+                self._require_literals(parts)
         else:
-            boxes = [type(target.node) for target in objects if target.op == "box"]
-            self._cut_whole(
-                node, place, _FORMS.get(boxes[0], item if item != "tensor" else "object") if boxes else item
-            )
+            self._cut_whole(node, place, _form_of(objects, form))
             return
         for part in parts:
             self._cut(part, place, "tensor")
 
-    def _cut_whole(self, node: ast.expr, place: Place, item: str) -> None:
+    def _require_literals(self, parts: list[ast.expr]) -> None:
+        if not all(isinstance(part, _LITERALS) for part in parts if self._has_graph(part)):
+            raise CannotRewrite("the items are objects of an unknown form")
+
+    def _cut_whole(self, node: ast.expr, place: Place, form: str) -> None:
         rewrite = self._draft.at(place)
-        objects = [target for value in self._program.record.values[node] for target in value.objects]
-        self.tensors.update(objects, (member for whole in objects for part in whole.members for member in part.objects))
-        if item != "tensor" or self._call != ".detach()":
-            stores = self._program.record.stores[self._keep.node]
-            self.copied += zip(
-                self._program.record.values[node][::-1], (store.after for store in stores[::-1]), strict=False
-            )
-        if item == "tensor" and self._always_has_graph(node):
+        self._note_detached(node, is_copy=form != "tensor" or self._call != ".detach()")
+        if form == "tensor" and self._always_has_graph(node):
             rewrite.call_method(node, self._call)
             return
         self._draft.need(place, "torch")
+        if form == "tensor" and isinstance(node, PATHS):
+            path = rewrite.text(node)
+            rewrite.surround(node, "(", f"{self._call} if torch.is_tensor({path}) else {path})")
+            return
         each = f"v{self._call} if torch.is_tensor(v) else v"
-        if item == "tensor" and isinstance(node, PATHS):
-            rewrite.surround(
-                node, "(", f"{self._call} if torch.is_tensor({rewrite.text(node)}) else {rewrite.text(node)})"
-            )
-        elif item == "tensor":  # it may be no tensor, and must be computed only once
+        can_iterate = isinstance(node, (*PATHS, ast.Call))
+        if form == "tensor":  # it may be no tensor, and must be computed only once
             rewrite.surround(node, f"(lambda v: {each})(", ")")
-        elif item == "dict" and isinstance(node, (*PATHS, ast.Call)):
+        elif form == "dict" and can_iterate:
             rewrite.surround(node, f"{{k: {each} for k, v in ", ".items()}")
-        elif item in ("tuple", "list") and isinstance(node, (*PATHS, ast.Call)):
-            rewrite.surround(
-                node, *((f"tuple({each} for v in ", ")") if item == "tuple" else (f"[{each} for v in ", "]"))
-            )
+        elif form == "tuple" and can_iterate:
+            rewrite.surround(node, f"tuple({each} for v in ", ")")
+        elif form == "list" and can_iterate:
+            rewrite.surround(node, f"[{each} for v in ", "]")
         else:
             raise CannotRewrite("the value is not known to be a tensor")
+
+    def _note_detached(self, node: ast.expr, *, is_copy: bool) -> None:
+        objects = self._objects_of(node)
+        self.tensors.update(objects)
+        for container in objects:
+            for member in container.members:
+                self.tensors.update(member.objects)
+        if is_copy:
+            record = self._program.record
+            moments = [store.after for store in record.stores[self._keep.node]]
+            self.copied += zip(reversed(record.values[node]), reversed(moments), strict=False)
+
+    def _objects_of(self, node: ast.expr) -> list[Value]:
+        return [target for value in self._program.record.values[node] for target in value.objects]
+
+    def _is_own_store(self, value: Value) -> bool:
+        return value.op == "store" and value.node is self._keep.node
 
     def _has_graph(self, node: ast.expr) -> bool:
         return any(self._follow(freeze(value)) for value in self._program.record.values[node])
@@ -203,30 +225,24 @@ class _Detacher:
     def _is_running_total(self, node: ast.expr) -> bool:
         """Whether its graph comes only from what the statement stored before, as in `totals.get(key, 0)`."""
         starts = [freeze(value) for value in self._program.record.values[node]]
-        reached = upstream(
-            starts,
-            lambda source: self._follow(source) and not (source.op == "store" and source.node is self._keep.node),
-        )
-        is_fed_back = any(
-            source.op == "store" and source.node is self._keep.node for source in upstream(starts, self._follow)
-        )
+        reached = upstream(starts, lambda source: self._follow(source) and not self._is_own_store(source))
+        is_fed_back = any(map(self._is_own_store, upstream(starts, self._follow)))
         return is_fed_back and all(
             source.op not in ("forward", "leaf") and (source.inputs or source.op == "box") for source in reached
         )
 
     def _always_has_graph(self, node: ast.expr) -> bool:
-        """Or at least is a tensor, as the same expression is when it runs without gradients."""
-        objects = (target for value in self._program.record.values[node] for target in value.objects)
+        """A run of the same expression without gradients counts too, since it still gives a tensor."""
+        objects = self._objects_of(node)
         return all(self._follow(freeze(target)) or (target.place and target.place.no_grad) for target in objects)
 
 
-_FORMS: dict[type, str] = {
-    ast.Dict: "dict",
-    ast.DictComp: "dict",
-    ast.Tuple: "tuple",
-    ast.List: "list",
-    ast.ListComp: "list",
-}
+def _form_of(objects: list[Value], measured: str) -> str:
+    """The kind of container that the source shows, or else the form that the scan has `measured`."""
+    box = next((target for target in objects if target.op == "box"), None)
+    if box is None:
+        return measured
+    return _FORMS.get(type(box.node), "object" if measured == "tensor" else measured)
 
 
 def _is_plain_leaf(value: Value) -> bool:

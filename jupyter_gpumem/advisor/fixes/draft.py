@@ -70,13 +70,14 @@ class Draft:
 
     def _require_same_display(self, code: Code, source: str) -> None:
         old, new = parse(code.text), parse(source)
-        is_lost = old and new and not isinstance(new.tree.body[-1], ast.Expr)
-        if old and is_lost and self.program.is_displayed(old.tree.body[-1], code):
+        if old is None or new is None or isinstance(new.tree.body[-1], ast.Expr):
+            return
+        if self.program.is_displayed(old.tree.body[-1], code):
             raise CannotRewrite("the cell would no longer show the value of its last line")
 
 
 def _cells_that_use(place: Place) -> set[Code]:
-    """The cell that ran it, and for a method, the one that made the object: that still has the old class."""
+    """The cell that ran the place. For a method also the cell that made the object, which still has the old class."""
     cells, function = {place.top.code}, place.scope.function
     if function and function.owner and function.node.args.args:
         selves = place.scope.history.get(function.node.args.args[0].arg, [])[:1]

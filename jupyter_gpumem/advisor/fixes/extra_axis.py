@@ -14,7 +14,7 @@ from jupyter_gpumem.advisor.fixes.retry import attempt
 from jupyter_gpumem.advisor.proof.conditions import change
 from jupyter_gpumem.advisor.shapes import broadcasts
 from jupyter_gpumem.advisor.shapes.broadcasts import Broadcast
-from jupyter_gpumem.advisor.shapes.evaluation import Evaluation
+from jupyter_gpumem.advisor.shapes.evaluation import Evaluation, Operation
 from jupyter_gpumem.advisor.shapes.links import Outcome
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.facts.values import Array
@@ -48,43 +48,43 @@ def with_same_shape(evidence: Evidence, found: Broadcast, hedge: str = "") -> Fi
     return attempt(evidence, f"{way.title}, so that both have the same shape{hedge}", change(outcome), edit)
 
 
-def _dropping(found: Broadcast) -> _Way:
-    axis = found.extra_axis or 0
+def _dropping(broadcast: Broadcast) -> _Way:
+    axis = broadcast.extra_axis or 0
     suffix = f".squeeze({axis})"
-    if found.wide.library == "tensorflow":  # whose tensors have no such method
+    if broadcast.wide.library == "tensorflow":  # whose tensors have no such method
         suffix = "[..., 0]" if axis == -1 else f"[{':, ' * axis}0]"
-    title = f"Drop the extra axis of {list(found.wide.shape)} with `{suffix}`"
-    return _Way(title, found.nodes[0], suffix, replace(found.table, shape=found.narrow.shape))
+    title = f"Drop the extra axis of {list(broadcast.wide.shape)} with `{suffix}`"
+    return _Way(title, broadcast.nodes[0], suffix, replace(broadcast.table, shape=broadcast.narrow.shape))
 
 
-def _adding(found: Broadcast) -> _Way:
-    axis = (found.extra_axis or 0) % len(found.wide.shape)
+def _adding(broadcast: Broadcast) -> _Way:
+    axis = (broadcast.extra_axis or 0) % len(broadcast.wide.shape)
     suffix = f"[{':, ' * axis}None]"
-    title = f"Give {list(found.narrow.shape)} the missing axis with `{suffix}`"
-    return _Way(title, found.nodes[1], suffix, replace(found.table, shape=found.wide.shape))
+    title = f"Give {list(broadcast.narrow.shape)} the missing axis with `{suffix}`"
+    return _Way(title, broadcast.nodes[1], suffix, replace(broadcast.table, shape=broadcast.wide.shape))
 
 
-def _misfits(evidence: Evidence, found: Broadcast, result: Array) -> set[tuple[int, int]]:
+def _misfits(evidence: Evidence, broadcast: Broadcast, result: Array) -> set[tuple[int, int]]:
     """The line and column of each later expression that would fail, or pair all rows again, with that result."""
-    node = found.operation.node
+    node = broadcast.operation.node
     site = next((site for site, _ in sites(evidence)), None)
-    if site is None or found.is_loss or not (statements := site.block_with(node)):
+    if site is None or broadcast.is_loss or not (statements := site.block_with(node)):
         return set()
     evaluation = evaluate(evidence, site, statements, supposed={node: result})
-    by_entry = filter(broadcasts.is_by_entry, evaluation.operations)
-    nodes = [
-        operation.node
-        for operation in by_entry
-        if operation.result and all(operation.result.shape != side.shape for _, side in operation.operands)
-    ]
-    nodes += [
-        expression for expression, outcome in evaluation.outcomes.items() if _fails(evaluation, expression, outcome)
-    ]
-    return {(use.lineno, use.col_offset) for use in nodes if use.lineno >= node.lineno}
+    misfits = [operation.node for operation in evaluation.operations if _broadcasts_both(operation)]
+    misfits += [later for later, outcome in evaluation.outcomes.items() if _fails(evaluation, later, outcome)]
+    return {(misfit.lineno, misfit.col_offset) for misfit in misfits if misfit.lineno >= node.lineno}
+
+
+def _broadcasts_both(operation: Operation) -> bool:
+    """Whether it works entry by entry, and its result has the shape of none of its operands."""
+    if not broadcasts.is_by_entry(operation) or not operation.result:
+        return False
+    return all(operation.result.shape != side.shape for _, side in operation.operands)
 
 
 def _fails(evaluation: Evaluation, node: ast.expr, outcome: Outcome) -> bool:
-    """Its result is unknown, though it works on an array: as for an axis that is not there."""
+    """Whether it works on a known array and still has no known result, as when it asks for an axis that is gone."""
     owner = node.func if isinstance(node, ast.Call) else node
     children = (*ast.iter_child_nodes(node), *ast.iter_child_nodes(owner))
     values = (evaluation.outcomes[child].value for child in children if child in evaluation.outcomes)

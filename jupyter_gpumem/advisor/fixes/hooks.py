@@ -7,7 +7,7 @@ import ast
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.values import Call, Function
 from jupyter_gpumem.advisor.proof.obstacles import line_of
-from jupyter_gpumem.advisor.source.syntax import PATHS, last_name, nodes_of, root_name, walk
+from jupyter_gpumem.advisor.source.syntax import PATHS, FunctionNode, last_name, nodes_of, root_name, walk
 from jupyter_gpumem.model.holdings import Holding
 
 TABLES = {
@@ -24,32 +24,36 @@ def changes_the_pass(function: Function) -> str | None:
     node = function.node
     names = [argument.arg for argument in node.args.args if argument.arg != "self"]
     given = set(names[-2:] if len(names) > 2 else names[-1:])  # the tensors, which come after the module
-    if isinstance(node, ast.Lambda):
-        results = [] if isinstance(node.body, ast.Call) and root_name(node.body) not in given else [node.body]
-    else:
-        results = [node.value for node in nodes_of(ast.Return, node) if node.value]
-    changes: list[ast.AST] = [result for result in results if ast.unparse(result) not in ("None", *given)]
-    for part in walk(node):
-        match part:
-            case ast.AugAssign(target=written) | ast.Assign(targets=[ast.Subscript() | ast.Attribute() as written]):
-                if root_name(written) in given:
-                    changes.append(part)
-            case ast.Call(ast.Attribute(owner, method)) if method.endswith("_") and not method.endswith("__"):
-                if isinstance(owner, PATHS) and root_name(owner) in given:
-                    changes.append(part)
+    changes: list[ast.AST] = [result for result in _results(node, given) if ast.unparse(result) not in ("None", *given)]
+    changes += [part for part in walk(node) if _writes_to(part, given)]
     return line_of(function.place, changes[0]) if changes else None
 
 
+def _results(hook: FunctionNode, given: set[str]) -> list[ast.expr]:
+    """A lambda whose body is a call such as `seen.append(output)` is taken to return nothing."""
+    if not isinstance(hook, ast.Lambda):
+        return [statement.value for statement in nodes_of(ast.Return, hook) if statement.value]
+    if isinstance(hook.body, ast.Call) and root_name(hook.body) not in given:
+        return []
+    return [hook.body]
+
+
+def _writes_to(node: ast.AST, names: set[str]) -> bool:
+    match node:
+        case ast.AugAssign(target=written) | ast.Assign(targets=[ast.Subscript() | ast.Attribute() as written]):
+            return root_name(written) in names
+        case ast.Call(ast.Attribute(owner, method)) if method.endswith("_") and not method.endswith("__"):
+            return isinstance(owner, PATHS) and root_name(owner) in names
+    return False
+
+
 def removal(evidence: Evidence, call: Call, function: Function) -> str | None:
-    """For a hook whose handles are lost. None if it cannot be told from the module's other hooks."""
+    """The code that removes a hook whose handles are lost. None if it cannot be told from the module's other hooks."""
     method = call.node.func
     if not isinstance(method, ast.Attribute) or method.attr not in TABLES:
         return None
     table = f"{ast.unparse(method.value)}.{TABLES[method.attr]}"
-    calls = (
-        other for other in evidence.program.record.calls if TABLES.get(last_name(other.node)) == TABLES[method.attr]
-    )
-    rivals = [other for other in calls if ast.unparse(other.node) != ast.unparse(call.node)]
+    rivals = _rivals(evidence, call, TABLES[method.attr])
     if not rivals and evidence.snapshot.hooks.keys() <= {function.name}:
         return f"{table}.clear()"
     hooks = (hook for rival in rivals for argument in rival.arguments[:1] for hook in argument.objects)
@@ -60,6 +64,12 @@ def removal(evidence: Evidence, call: Call, function: Function) -> str | None:
         return None
     is_ours = f'getattr(hook, "__name__", "") == "{function.name}"'
     return f"[{table}.pop(key) for key, hook in list({table}.items()) if {is_ours}];"
+
+
+def _rivals(evidence: Evidence, call: Call, table: str) -> list[Call]:
+    """The other calls that register a hook in a table of that name."""
+    registrations = (other for other in evidence.program.record.calls if TABLES.get(last_name(other.node)) == table)
+    return [other for other in registrations if ast.unparse(other.node) != ast.unparse(call.node)]
 
 
 def trimming(holding: Holding) -> str | None:

@@ -27,7 +27,8 @@ def keep_in_ram(draft: Draft, made: Place, value: ast.expr | None, name: str) ->
     call = rewrite.text(move)[len(rewrite.text(moved)) :]
     if not call.startswith("."):
         raise CannotRewrite("the move is not a plain call")
-    rewrite.replace(rewrite.end(moved), rewrite.end(move), ".cpu()" * (name in names_in(moved)))
+    is_reassigned = name in names_in(moved)  # as in `X = X.cuda()`
+    rewrite.replace(rewrite.end(moved), rewrite.end(move), ".cpu()" if is_reassigned else "")
     return call
 
 
@@ -38,14 +39,14 @@ def move_batches(draft: Draft, batches: Batches, move: str) -> None:
         index = batches.stop.variables.get(ast.unparse(node.slice))
         if isinstance(index, Array) and index.device != RAM:
             rewrite.call_method(node.slice, ".cpu()")
-        if not any(
-            is_call_of(call, "cuda", "to") and getattr(call.func, "value", None) is node
-            for call in nodes_of(ast.Call, statement)
-        ):
+        if not any(getattr(call.func, "value", None) is node for call in _moves_in([statement])):
             rewrite.call_method(node, move)
     for loop, target in batches.loops:
         rewrite = draft.at(place_of(draft.evidence, loop))
         batch = rewrite.text(target)
-        moves = (node for node in nodes_of(ast.Call, loop.body[:2]) if is_call_of(node, "cuda", "to"))
-        if not any(ast.unparse(move.func).startswith(f"{batch}.") for move in moves):
+        if not any(ast.unparse(call.func).startswith(f"{batch}.") for call in _moves_in(loop.body[:2])):
             rewrite.insert_before(loop.body[0], f"{batch} = {batch}{move}")
+
+
+def _moves_in(statements: list[ast.stmt]) -> list[ast.Call]:
+    return [call for call in nodes_of(ast.Call, statements) if is_call_of(call, "cuda", "to")]

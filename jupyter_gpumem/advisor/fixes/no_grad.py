@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import place_of
@@ -20,38 +22,27 @@ from jupyter_gpumem.advisor.proof.gradients import (
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
 from jupyter_gpumem.advisor.source.syntax import called_names, first_target, has_yield, is_call_of
 
-Region = tuple[Place, list[ast.stmt]]
+
+class _Region(NamedTuple):
+    place: Place
+    statements: list[ast.stmt]  # consecutive ones, in the block of `place`
+
+
+class _Places(NamedTuple):
+    """In the cell that built the graphs: where the model runs, the loops around that, and where results are stored."""
+
+    forwards: list[Place]
+    loops: list[Place]
+    keeps: list[Place]
 
 
 def switch_off_gradients(draft: Draft, members: list[Member], name: str) -> None:
     """Around the whole loop if it can be, else around its statements that only evaluate. `name` is the holder."""
-    origin = members[0].origin
-    if origin is None:
-        raise CannotRewrite("the source does not show where the graph was built")
-    forwards = [forward.place for member in members for forward in member.forwards if forward.place]
-    forwards = [place for place in forwards if place.top.code is origin.top.code]
-    loops = [member.turn.place for member in members if member.turn and member.turn.place.top.code is origin.top.code]
-    keeps = [keep.place for member in members for keep in member.keeps if keep.place.top.code is origin.top.code]
-    if not forwards and not loops:
-        raise CannotRewrite("the graph was built in another cell")
-    collectors = [(keep.node, keep.place.stmt) for member in members for keep in member.keeps]
-    if any(_runs_elsewhere(node, statement) for node, statement in collectors):
-        loops, keeps = [], []
-        if any(place.stmt is statement for place in forwards for _, statement in collectors):
-            raise CannotRewrite("a `with` here would be over before the model runs")
     evidence = draft.evidence
-    regions: list[Region] = []
-    for places in ([*forwards, *loops], [*forwards, *keeps])[: 1 + bool(forwards)]:
-        try:
-            regions = [_region(evidence, places)]
-            break
-        except CannotRewrite:
-            if not forwards:
-                raise
-    regions = regions or [_region(evidence, [place]) for place in forwards]
-    computed = computed_by(evidence, {statement for _, statements in regions for statement in statements})
+    regions = _widest_regions(evidence, _places_to_cover(members))
+    computed = computed_by(evidence, {statement for region in regions for statement in region.statements})
     draft.conditions.append(graph_is_unused(evidence, name, computed))
-    for place, statements in {region[1][0]: region for region in regions}.values():
+    for place, statements in {region.statements[0]: region for region in regions}.values():
         draft.need(place, "torch")
         function = place.scope.function
         if function and any(map(has_yield, statements)):
@@ -61,8 +52,38 @@ def switch_off_gradients(draft: Draft, members: list[Member], name: str) -> None
             draft.at(place).wrap(statements, "with torch.no_grad():")
 
 
+def _places_to_cover(members: list[Member]) -> _Places:
+    origin = members[0].origin
+    if origin is None:
+        raise CannotRewrite("the source does not show where the graph was built")
+
+    def in_cell(places: Iterable[Place | None]) -> list[Place]:
+        return [place for place in places if place and place.top.code is origin.top.code]
+
+    keeps = [keep for member in members for keep in member.keeps]
+    forwards = in_cell(forward.place for member in members for forward in member.forwards)
+    loops = in_cell(member.turn.place for member in members if member.turn)
+    if not forwards and not loops:
+        raise CannotRewrite("the graph was built in another cell")
+    if not any(_runs_elsewhere(keep.node, keep.place.stmt) for keep in keeps):
+        return _Places(forwards, loops, keeps=in_cell(keep.place for keep in keeps))
+    if any(forward.stmt is keep.place.stmt for forward in forwards for keep in keeps):
+        raise CannotRewrite("a `with` here would be over before the model runs")
+    return _Places(forwards, loops=[], keeps=[])
+
+
+def _widest_regions(evidence: Evidence, places: _Places) -> list[_Region]:
+    """The whole loop, or else the statements from the forward pass to the store, or else each forward pass alone."""
+    if not places.forwards:
+        return [_region(evidence, places.loops)]
+    for others in (places.loops, places.keeps):
+        with suppress(CannotRewrite):
+            return [_region(evidence, [*places.forwards, *others])]
+    return [_region(evidence, [forward]) for forward in places.forwards]
+
+
 def wrap_statement(draft: Draft, statement: ast.stmt) -> None:
-    """For one that has failed, of whose graph nothing is left. So only the source can speak for the edit."""
+    """For a statement that has failed. Nothing is left of its graph, so the checks rest on the source alone."""
     evidence = draft.evidence
     place = place_of(evidence, statement)
     if "backward" in called_names(statement):
@@ -85,7 +106,7 @@ def _runs_elsewhere(node: ast.AST, statement: ast.stmt) -> bool:
     return (is_map or isinstance(node, ast.GeneratorExp)) and getattr(statement, "value", None) is node
 
 
-def _region(evidence: Evidence, places: list[Place]) -> Region:
+def _region(evidence: Evidence, places: list[Place]) -> _Region:
     """The smallest run of statements that covers all `places` and never needs gradients."""
     refusals = []
     for place, statements in reversed(list(_covering_runs(places))):
@@ -98,13 +119,13 @@ def _region(evidence: Evidence, places: list[Place]) -> Region:
             if evidence.program.is_displayed(statements[-1], place.code):
                 raise CannotRewrite("the cell would no longer show the value of its last line")
             Rewrite(place.code).wrap(statements, "")
-            return place, statements
+            return _Region(place, statements)
         except CannotRewrite as refusal:
             refusals.append(str(refusal))
     raise CannotRewrite(refusals[0] if refusals else "no statement of the notebook covers the forward pass")
 
 
-def _covering_runs(places: list[Place]) -> Iterator[Region]:
+def _covering_runs(places: list[Place]) -> Iterator[_Region]:
     """Outermost first: at each depth of blocks and calls that all `places` share, the statements that hold them."""
     chains = [list(map(_as_statement, place.chain()))[::-1] for place in places]
     for level in zip(*chains, strict=False):
@@ -114,10 +135,10 @@ def _covering_runs(places: list[Place]) -> Iterator[Region]:
         positions = [first.block.index(place.stmt) for place in level]
         statements = first.block[min(positions) : max(positions) + 1]
         # For a function that a library calls, the chain starts at its definition, where wrapping would do nothing.
-        if not isinstance(statements[0], (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)) and not (
-            first.scope.supposed and (first.scope.function is None or first.source is not first.code)
-        ):
-            yield first, statements
+        is_definition = isinstance(statements[0], (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef))
+        is_only_supposed = first.scope.supposed and (first.scope.function is None or first.source is not first.code)
+        if not is_definition and not is_only_supposed:
+            yield _Region(first, statements)
         if len(statements) > 1:
             return
 

@@ -17,7 +17,7 @@ from jupyter_gpumem.advisor.proof.parts import changes_before_backward, frame_at
 from jupyter_gpumem.advisor.rows.checker import Checker
 from jupyter_gpumem.advisor.rows.values import Batch, Tensor, Unknown, has_rows
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
-from jupyter_gpumem.advisor.source.syntax import PATHS, assigned_in, names_in, nodes_of
+from jupyter_gpumem.advisor.source.syntax import PATHS, arguments_of, assigned_in, names_in, nodes_of
 from jupyter_gpumem.model.facts.values import Array, Model
 from jupyter_gpumem.sizing.steps import logit_bytes
 
@@ -25,7 +25,7 @@ _FLOAT_BYTES = 4
 _COPIES = 2  # of the outputs: the parts, and the whole
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Call:
     node: ast.Call
     taken: ast.expr  # the call, with the field or the columns that the code takes of its result
@@ -47,9 +47,8 @@ def feed_in_parts(draft: Draft, step: Step, size: int) -> None:
     if _COPIES * _output_bytes(call.model, result, step) > step.limit - step.standing.weights:
         raise CannotRewrite("the outputs of all parts together would not fit either")
     draft.need(call.place, "torch")
-    _join_parts(
-        draft.at(call.place), call, size, step.axis or 0, result.batch_axis or 0, _checkpoint(draft, call, step)
-    )
+    rewrite, checkpoint = draft.at(call.place), _checkpoint(draft, call, step)
+    _join_parts(rewrite, call, size, axis=step.axis or 0, result_axis=result.batch_axis or 0, checkpoint=checkpoint)
     claim = f"`{call.model.kind}` computes each row by itself"
     if step.trains:
         claim += ", and the loss and the optimizer still get the whole batch"
@@ -59,31 +58,46 @@ def feed_in_parts(draft: Draft, step: Step, size: int) -> None:
 
 
 def _find_call(evidence: Evidence, step: Step) -> _Call:
-    found, stop = model_call(evidence), calling_stop(evidence)
-    node, model = (found.node, found.model) if found else (None, None)
-    if not (found and stop and model and isinstance(node, ast.Call) and node in nodes_of(ast.Call, stop.body)):
+    operation, stop = model_call(evidence), calling_stop(evidence)
+    if not (operation and stop and operation.model):
+        raise CannotRewrite("the source does not show the model's call")
+    node = operation.node
+    if not isinstance(node, ast.Call) or node not in nodes_of(ast.Call, stop.body):
         raise CannotRewrite("the source does not show the model's call")
     if step.axis is None or evidence.facts.phase not in ("forward", "backward") or evidence.facts.job:
         raise CannotRewrite("it is not the model's call that needs the memory")
     statement = statement_with(stop.frame.code, node)
     _require_one_use(evidence, step, stop, node, statement)
     axis = slice(step.axis, step.axis + 1)
-    rows = {at: array for at, array in found.operands if array.shape[axis] == (step.batch,)}
+    rows = {argument: array for argument, array in operation.operands if array.shape[axis] == (step.batch,)}
     records = [keyword.value for keyword in node.keywords if keyword.arg is None]
-    seen = evidence.facts.outermost.inputs if evidence.facts.outermost else ()
-    has_only_rows = bool(seen) and all(array.shape[:1] == (step.batch,) for array in seen)
-    is_rebound = statement is not stop.statement and not assigned_in(statement).isdisjoint(names_in(node))
-    if not (rows or records) or (records and not has_only_rows) or is_rebound:
+    are_known = _got_only_rows(evidence, step) if records else bool(rows)
+    if not are_known or _has_rebound_its_inputs(stop, node, statement):
         raise CannotRewrite("the source does not show the model's inputs")
-    for other in (
-        argument
-        for argument in (*node.args, *(keyword.value for keyword in node.keywords))
-        if argument not in (*rows, *records)
-    ):
-        if not isinstance(other, ast.Constant) and not isinstance(stop.variables.get(ast.unparse(other)), (Array, int)):
-            raise CannotRewrite(f"`{ast.unparse(other)}` may have an entry for each row too")
+    _require_plain_options(stop, node, with_rows=[*rows, *records])
     place = _place_that_trains(evidence, node) if step.trains else place_of(evidence, statement)
-    return _Call(node, _one_tensor_of(node, statement), place, stop, model, rows, records)
+    taken = _one_tensor_of(node, statement)
+    return _Call(node=node, taken=taken, place=place, stop=stop, model=operation.model, rows=rows, records=records)
+
+
+def _got_only_rows(evidence: Evidence, step: Step) -> bool:
+    """Whether the run shows the model's inputs, and each has the batch on its first axis."""
+    inputs = evidence.facts.outermost.inputs if evidence.facts.outermost else ()
+    return bool(inputs) and all(array.shape[:1] == (step.batch,) for array in inputs)
+
+
+def _has_rebound_its_inputs(stop: Stop, call: ast.Call, statement: ast.stmt) -> bool:
+    """After `x = model(x)` has finished, the run shows the output under the input's name."""
+    return statement is not stop.statement and not assigned_in(statement).isdisjoint(names_in(call))
+
+
+def _require_plain_options(stop: Stop, call: ast.Call, with_rows: list[ast.expr]) -> None:
+    """Each part gets the other arguments whole, which would be wrong for a list of lengths, say."""
+    for argument in arguments_of(call):
+        if argument in with_rows or isinstance(argument, ast.Constant):
+            continue
+        if not isinstance(stop.variables.get(ast.unparse(argument)), (Array, int)):
+            raise CannotRewrite(f"`{ast.unparse(argument)}` may have an entry for each row too")
 
 
 def _place_that_trains(evidence: Evidence, call: ast.Call) -> Place:
@@ -126,7 +140,8 @@ def _one_tensor_of(call: ast.expr, statement: ast.stmt) -> ast.expr:
 def _follow(checker: Checker, call: _Call, step: Step) -> Tensor:
     """What the call gives. In inference, code that was not followed is taken to give one tensor with its rows first."""
     checker.assumed[call.node.func] = call.model.layer
-    checker.assumed |= {at: Tensor(len(array.shape), step.axis, is_input=True) for at, array in call.rows.items()}
+    for argument, array in call.rows.items():
+        checker.assumed[argument] = Tensor(len(array.shape), step.axis, is_input=True)
     checker.assumed |= dict.fromkeys(call.records, Batch())
     result = checker.evaluate(call.taken)
     if mixing := mixing_in(checker, call.model.layer):
@@ -144,13 +159,13 @@ def _require_same_second_run(evidence: Evidence, checker: Checker, call: _Call, 
     if obstacle := checker.unfollowed or changes_before_backward(evidence, call.place, list(call.rows)):
         raise CannotRewrite(str(obstacle))
     # Checkpointing replays the random state only of the devices that its positional arguments are on.
-    devices = {array.device for at, array in call.rows.items() if at in call.node.args}
+    devices = {array.device for argument, array in call.rows.items() if argument in call.node.args}
     if checker.drawing and step.device not in devices:
         raise CannotRewrite("the second forward pass would draw other random numbers than the first")
 
 
 def _output_bytes(model: Model, result: Tensor, step: Step) -> int:
-    """Of all parts together. 0 where that is not known."""
+    """The size of the outputs of all parts together, or 0 where that is not known."""
     if model.transformer and (logits := logit_bytes(model, math.prod(step.shape))):
         return logits
     if not model.out_features or (result.axes > 2 and model.convolves):
@@ -160,7 +175,7 @@ def _output_bytes(model: Model, result: Tensor, step: Step) -> int:
 
 
 def _checkpoint(draft: Draft, call: _Call, step: Step) -> str | None:
-    """Its name in the edited code. Many notebooks have a variable called `checkpoint`."""
+    """How the edited code spells torch's `checkpoint`. Many notebooks have a variable of that name."""
     if not step.trains:
         return None
     rewrite, dotted = draft.at(call.place), "torch.utils.checkpoint.checkpoint"
@@ -178,9 +193,7 @@ def _join_parts(rewrite: Rewrite, call: _Call, size: int, axis: int, result_axis
     rewrite.insert(rewrite.start(call.taken), "torch.cat([")
     if checkpoint:
         opening, closing = rewrite.parentheses(call.node)
-        last = max(
-            rewrite.end(argument) for argument in (*call.node.args, *(keyword.value for keyword in call.node.keywords))
-        )
+        last = max(map(rewrite.end, arguments_of(call.node)))
         rewrite.insert(rewrite.start(call.node), f"{checkpoint}(")
         rewrite.replace(opening, (opening[0], opening[1] + 1), ", ")
         rewrite.insert(closing, " use_reentrant=False" if rewrite.has_comma(last, closing) else ", use_reentrant=False")

@@ -7,7 +7,14 @@ from dataclasses import replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.fixes.steps import FREE, can_free, failed_cell, what_is_drawn_anew, what_is_repeated
+from jupyter_gpumem.advisor.fixes.steps import (
+    FREE,
+    can_free,
+    failed_cell,
+    has_optimizer_state,
+    what_is_drawn_anew,
+    what_is_repeated,
+)
 from jupyter_gpumem.advisor.flow.effects import first_of
 from jupyter_gpumem.advisor.phrases import listed, quoted
 from jupyter_gpumem.advisor.proof.conditions import Condition, suggest
@@ -45,7 +52,8 @@ def retry(
     try:
         replay = replay_of(evidence, trial, by_hand=True)
     except CannotRewrite as refusal:
-        replay_of(evidence, trial)  # it can change a method of a model that has trained
+        # The command can do more, such as change a method of a model that has trained. This raises if it fails too.
+        replay_of(evidence, trial)
         return replace(fix, remark=f"Use `%gpumem retry` for this: by hand, {refusal}.")
     cells, code = _cells_and_code(replay)
     rerun = (*cells, failed.execution_count)
@@ -53,13 +61,14 @@ def retry(
     if earlier := [f"[{edit.execution_count}]" for edit in fix.edits if edit.execution_count not in rerun]:
         remarks.insert(0, f"Cell {' and '.join(earlier)} need not run again as a whole.")
     free, lost = freeing_models(evidence, replay.release)
+    remarks += [lost, _what_starts_over(evidence, failed, replay.release)]
     only_runs_again = not (release or first or cells or code or fix.diff or lost)
     return replace(
         fix,
         release=replay.release,
         run="\n".join([*first, free, *code]),
         rerun=rerun,
-        remark=" ".join(filter(None, [*remarks, lost, _what_starts_over(evidence, failed, replay.release)])),
+        remark=" ".join(remark for remark in remarks if remark),
         is_lossless=only_runs_again and can_free(evidence) and not against_second_try(evidence, failed),
     )
 
@@ -80,27 +89,27 @@ def freeing_models(evidence: Evidence, release: Collection[str]) -> tuple[str, s
     """The command, and a sentence on what it loses. Without `--all` it would keep a model that is in the way."""
     snapshot, device = evidence.snapshot, evidence.failed_device
     limit = evidence.memory[device].limit if device else None
-    in_error = sum(model.bytes for model in snapshot.sole_models if model.root.kind == "traceback")
-    models = [holding for holding in snapshot.holdings if holding.is_model and not holding.root.is_pin]
-    is_released = bool(
-        {model.identity for model in models} - {model.identity for model in models if model.root.name not in release}
-    )
-    is_in_the_way = limit is not None and in_error > _SLIGHT_SHARE * limit
-    if not (is_released or is_in_the_way):
+    traceback_bytes = sum(model.bytes for model in snapshot.sole_models if model.root.kind == "traceback")
+    is_in_the_way = limit is not None and traceback_bytes > _SLIGHT_SHARE * limit
+    if not (is_in_the_way or _releases_a_model(evidence, release)):
         return FREE, ""
     lost = [model.named for model in snapshot.sole_models]
-    return f"{FREE} --all", f"`--all` drops {listed(lost)}, of which there is no other copy." * bool(lost)
+    remark = f"`--all` drops {listed(lost)}, of which there is no other copy." if lost else ""
+    return f"{FREE} --all", remark
+
+
+def _releases_a_model(evidence: Evidence, release: Collection[str]) -> bool:
+    """Whether some model has no name left once those in `release` are deleted."""
+    models = [holding for holding in evidence.snapshot.holdings if holding.is_model and not holding.root.is_pin]
+    still_named = {model.identity for model in models if model.root.name not in release}
+    return any(model.identity not in still_named for model in models)
 
 
 def _is_before_first_step(evidence: Evidence) -> bool:
     """Every optimizer is one that keeps state, and none has any."""
     snapshot = evidence.snapshot
     keeps_state = bool(snapshot.optimizers) and all("Adam" in optimizer for optimizer in snapshot.optimizers)
-    return (
-        keeps_state
-        and not snapshot.truncated
-        and not any(breakdown.optimizer for breakdown in snapshot.breakdown.values())
-    )
+    return keeps_state and not snapshot.truncated and not has_optimizer_state(evidence)
 
 
 def _what_starts_over(evidence: Evidence, failed: Code, release: Sequence[str]) -> str:
@@ -128,7 +137,8 @@ def attempt(
     """
     conditions = [condition] if condition else []
     try:
-        edit(draft := Draft(evidence))
+        draft = Draft(evidence)
+        edit(draft)
         return retry(draft, title, *conditions)
     except CannotRewrite as refusal:
         return suggest(title, *conditions, refusal=refusal, example=example)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.fixes.steps import failed_cell
+from jupyter_gpumem.advisor.fixes.steps import failed_cell, has_optimizer_state
 from jupyter_gpumem.advisor.flow.effects import first_of
 from jupyter_gpumem.advisor.replay.plan import replay_of
 from jupyter_gpumem.advisor.source.parsing import parse
@@ -27,7 +27,7 @@ def with_retry(evidence: Evidence, fixes: Sequence[Fix]) -> tuple[Fix, ...]:
     for fix in fixes:
         if (trial := evidence.trials.of(fix)) is None:
             offered.append(fix)
-        elif any(offered_fix.can_retry for offered_fix in offered):
+        elif any(earlier.can_retry for earlier in offered):
             offered.append(replace(fix, can_retry=True))
         else:
             try:
@@ -60,7 +60,8 @@ def _remarks(evidence: Evidence, trial: Trial) -> Iterator[str]:
 
 def _has_trained(evidence: Evidence) -> bool:
     cell = failed_cell(evidence)
-    if cell is None or cell.execution_count in evidence.trained_cells:
-        return cell is not None
-    has_state = any(breakdown.optimizer for breakdown in evidence.snapshot.breakdown.values())
-    return has_state and first_of(evidence.program.effects.of_cells([cell]), "step") is not None
+    if cell is None:
+        return False
+    if cell.execution_count in evidence.trained_cells:
+        return True
+    return has_optimizer_state(evidence) and first_of(evidence.program.effects.of_cells([cell]), "step") is not None

@@ -30,7 +30,7 @@ def set_batch_size(draft: Draft, step: Step, batch: int) -> None:
 
 
 def lower_setting(draft: Draft, setting: Setting, new: int) -> None:
-    """With every number that must stay in step with it."""
+    """Also changes every number that must stay in step with the setting."""
     if new >= setting.size:
         raise CannotRewrite(f"the batch size is no more than {new:,} already")
     if setting.path.is_taken_once and any(is_call_of(trail.origin.site.node, "len") for trail in setting.trails):
@@ -63,9 +63,9 @@ def _set(draft: Draft, trails: list[Trail], old: int | None, new: int) -> None:
     """Where the source and the run leave open which number it was, the use itself is edited."""
     if old is None and len({trail.size for trail in trails}) == 1:
         old = trails[0].size
-    matching = [trail for trail in trails if trail.size == old] or [
-        trail for trail in trails if old and trail.may_come_to(old)
-    ]
+    matching = [trail for trail in trails if trail.size == old]
+    if old and not matching:
+        matching = [trail for trail in trails if trail.may_come_to(old)]
     if old and matching:
         _write(draft, matching, old, new, layer_sizes(draft.evidence))
     else:
@@ -76,15 +76,10 @@ def _write(draft: Draft, trails: list[Trail], old: int, new: int, spared: Collec
     """Each trail is edited as near to its origin as gives exactly the new number."""
     written: set[Spot] = set()
     for trail in trails:
-        free = [link for link in trail.links if link.spot not in spared]
-        exact = [
-            origin
-            for origin in free
-            if origin.size in (old, None) or (origin is trail.origin and origin.size * new % old == 0)
-        ]
-        link = next(reversed(exact), None)
-        if link is None:
+        exact = [link for link in trail.links if link.spot not in spared and _gives_exactly(trail, link, old, new)]
+        if not exact:
             raise CannotRewrite(f"the {old:,} on line {trail.origin.site.node.lineno} also sets the size of a layer")
+        link = exact[-1]
         if link.spot in written:
             continue
         written.add(link.spot)
@@ -92,6 +87,13 @@ def _write(draft: Draft, trails: list[Trail], old: int, new: int, spared: Collec
             _write_unknown(draft, link.site, new, spared)
         else:
             _write_at(draft, link, (link.size or old) * new // old)
+
+
+def _gives_exactly(trail: Trail, link: Link, old: int, new: int) -> bool:
+    """Whether an edit at `link` can turn `old` into `new`. An origin of another size must scale to a whole number."""
+    if link.size is None or link.size == old:
+        return True
+    return link is trail.origin and link.size * new % old == 0
 
 
 def _write_at(draft: Draft, link: Link, number: int) -> None:
@@ -116,7 +118,7 @@ def _write_unknown(draft: Draft, read: Site, number: int, spared: Collection[Spo
         draft.at(read.place).surround(node, "min(", f", {number})")  # the call may do more, as `trial.suggest_int` does
         return
     reads = list(_same_reads(draft, read))
-    free = [read for read in reads if (read.node, "") not in spared]
+    free = [site for site in reads if (site.node, "") not in spared]
     if free == reads and (loading := _loading_of(draft, read)):
         name, place = loading
         path = Rewrite(read.place.source).text(node).replace(root_name(node), name, 1)

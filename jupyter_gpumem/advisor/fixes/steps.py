@@ -29,55 +29,98 @@ def with_steps(
     If the cells cannot run again, `in_place` frees the memory. Without it, the holders are detached.
     """
     sharers = sharers_of(evidence, holders)
-    holdings = sharers.leaked
-    names = dict.fromkeys(holding.root.name for holding in holdings if holding.root.kind == "global")
-    wanted = _in_order([*cells, *(maker for name in names for maker in evidence.program.makers_of(name))])
-    obstacle, remarks = against_rerun(evidence, wanted), []
-    rerun = _still_safe(evidence, _in_order(cells)) if obstacle else wanted
-    if obstacle and (failed := failed_cell(evidence)) in cells and failed:
-        rerun = _in_order([*rerun, failed])
-        remarks.append(what_is_repeated(evidence, failed))
-    elif skipped := [f"[{cell.execution_count}]" for cell in _in_order(cells) if cell not in rerun]:
-        remarks.append(
-            f"The edit counts from the next time that you run cell {' and '.join(skipped)}."
-            f" Do not run it again just for this: {obstacle}."
-        )
-    precious = {holding.root.name for holding in evidence.snapshot.holdings if holding.weight_bytes or holding.is_model}
-    remade = [sharer for sharer in sharers.spared if is_made_again(evidence, sharer[0].root.name, rerun)]
-    names.update(dict.fromkeys(holding.root.name for holding, _ in remade))
-    release = [name for name in names if name not in precious and is_made_again(evidence, name, rerun)]
-    mixed = {holding.path: place for holding in holdings if (place := unrelated_item(evidence, holding))}
-    # Deleting it loses nothing if the cell that added the other tensor runs again too.
-    lost = [path for path, place in mixed.items() if place.top.code not in rerun]
-    release = [name for name in release if not any(is_within(path, name) for path in lost)]
-    kept = [
-        holding
-        for holding in holdings
-        if holding.root.kind in ("global", "module") and holding.root.name not in release
-    ]
-    remarks += [_why_it_is_left(holding.path, mixed[holding.path]) for holding in kept if holding.path in mixed]
-    kept = [holding for holding in kept if holding.path not in mixed]
-    commands: list[str] = []
-    if in_place is None:
-        commands += _detach(evidence, kept)
-    elif kept:
-        commands += in_place
-    if any(holding.root.is_pin for holding in holdings):
-        commands.append(FREE)
-    loses_nothing = not remarks and not fix.diff and (FREE not in commands or can_free(evidence, holdings))
-    if any(place.top.code in cells for place in mixed.values()):  # the edit may take that tensor's graph too
-        loses_nothing = False
+    leaked = sharers.leaked
+    names = [holding.root.name for holding in leaked if holding.root.kind == "global"]
+    rerun, remarks = _cells_to_rerun(evidence, cells, names)
+    remade, what_stays = _sort_spared(evidence, sharers.spared, rerun)
+
+    # The holders that also have an unrelated tensor with a graph, each with the place that added that tensor.
+    mixed = {holding.path: place for holding in leaked if (place := unrelated_item(evidence, holding))}
+    release = _names_to_delete(evidence, [*names, *remade], rerun, mixed)
+    commands, what_is_left = _free_the_rest(evidence, leaked, release, mixed, in_place)
+    remarks += what_is_left
+
+    loses_nothing = not remarks and not fix.diff and (FREE not in commands or can_free(evidence, leaked))
+    may_cut_unrelated_graph = any(place.top.code in cells for place in mixed.values())
     evidence.trials.note(fix, first=tuple(command for command in commands if command != FREE), release=tuple(release))
     return replace(
         fix,
         run="\n".join(commands) or None,
         release=tuple(release),
-        rerun=tuple(count.execution_count for count in rerun if count.execution_count),
-        remark=" ".join(
-            filter(None, [*remarks, _what_stays([sharer for sharer in sharers.spared if sharer not in remade])])
-        ),
-        is_lossless=bool(rerun) and loses_nothing,
+        rerun=tuple(cell.execution_count for cell in rerun if cell.execution_count),
+        remark=" ".join([*remarks, *what_stays]),
+        is_lossless=bool(rerun) and loses_nothing and not may_cut_unrelated_graph,
     )
+
+
+def _cells_to_rerun(evidence: Evidence, cells: Collection[Code], names: list[str]) -> tuple[list[Code], list[str]]:
+    """`cells` and those that make `names`, or else as many of `cells` as can safely run again, with a remark."""
+    makers = [maker for name in dict.fromkeys(names) for maker in evidence.program.makers_of(name)]
+    wanted = _in_order([*cells, *makers])
+    obstacle = against_rerun(evidence, wanted)
+    if not obstacle:
+        return wanted, []
+    rerun = _still_safe(evidence, _in_order(cells))
+    failed = failed_cell(evidence)
+    if failed and failed in cells:
+        return _in_order([*rerun, failed]), [what_is_repeated(evidence, failed)]
+    skipped = [f"[{cell.execution_count}]" for cell in _in_order(cells) if cell not in rerun]
+    if not skipped:
+        return rerun, []
+    remark = (
+        f"The edit counts from the next time that you run cell {' and '.join(skipped)}."
+        f" Do not run it again just for this: {obstacle}."
+    )
+    return rerun, [remark]
+
+
+def _sort_spared(
+    evidence: Evidence, spared: list[tuple[Holding, int]], rerun: list[Code]
+) -> tuple[list[str], list[str]]:
+    """`spared` hold the same graphs. Gives the names that `rerun` makes again, and a remark on the largest one left."""
+    remade: list[str] = []
+    remarks: list[str] = []
+    for holding, shared_bytes in spared:
+        if _is_made_again(evidence, holding.root.name, rerun):
+            remade.append(holding.root.name)
+        elif not remarks:
+            remarks.append(_what_stays(holding, shared_bytes))
+    return remade, remarks
+
+
+def _names_to_delete(evidence: Evidence, names: list[str], rerun: list[Code], mixed: dict[str, Place]) -> list[str]:
+    """The names that `rerun` makes again with all that they hold. A model or its weights are never deleted."""
+    precious = {holding.root.name for holding in evidence.snapshot.holdings if holding.weight_bytes or holding.is_model}
+    remade = [name for name in dict.fromkeys(names) if name not in precious and _is_made_again(evidence, name, rerun)]
+    # Deleting a holder loses nothing if the cell that added the unrelated tensor runs again too.
+    lost = [path for path, place in mixed.items() if place.top.code not in rerun]
+    return [name for name in remade if not any(is_within(path, name) for path in lost)]
+
+
+def _free_the_rest(
+    evidence: Evidence,
+    leaked: list[Holding],
+    release: list[str],
+    mixed: dict[str, Place],
+    in_place: Sequence[str] | None,
+) -> tuple[list[str], list[str]]:
+    """The commands for the holders that are not deleted, and a remark on each that no command may touch."""
+    kept = [holding for holding in _named(leaked) if holding.root.name not in release]
+    remarks = [_why_it_is_left(holding.path, mixed[holding.path]) for holding in kept if holding.path in mixed]
+    to_free = [holding for holding in kept if holding.path not in mixed]
+    commands: list[str] = []
+    if in_place is None:
+        commands += _detach(evidence, to_free)
+    elif to_free:
+        commands += in_place
+    if any(holding.root.is_pin for holding in leaked):
+        commands.append(FREE)
+    return commands, remarks
+
+
+def _named(holdings: list[Holding]) -> list[Holding]:
+    """The holders that a command can refer to."""
+    return [holding for holding in holdings if holding.root.kind in ("global", "module")]
 
 
 def _why_it_is_left(path: str, place: Place) -> str:
@@ -88,12 +131,9 @@ def _why_it_is_left(path: str, place: Place) -> str:
     )
 
 
-def _what_stays(spared: list[tuple[Holding, int]]) -> str:
-    if not spared:
-        return ""
-    holding, size = spared[0]
+def _what_stays(holding: Holding, shared_bytes: int) -> str:
     return (
-        f"These steps leave `{holding.path}` alone, which keeps {format_size(size)} of the same graph."
+        f"These steps leave `{holding.path}` alone, which keeps {format_size(shared_bytes)} of the same graph."
         f" If you need no gradients through it, run `%gpumem detach {holding.path}` too."
     )
 
@@ -108,17 +148,20 @@ def can_free(evidence: Evidence, unwanted: Collection[Holding] = ()) -> bool:
 
 def freeing(evidence: Evidence, holders: Collection[int]) -> str | None:
     """The command that frees the holders' graphs, for a fix that has no edit."""
-    named = [holding for holding in sharers_of(evidence, holders).leaked if holding.root.kind in ("global", "module")]
-    return next(iter(_detach(evidence, [holding for holding in named if not unrelated_item(evidence, holding)])), None)
+    named = _named(sharers_of(evidence, holders).leaked)
+    commands = _detach(evidence, [holding for holding in named if not unrelated_item(evidence, holding)])
+    return commands[0] if commands else None
 
 
 def _detach(evidence: Evidence, holdings: list[Holding]) -> list[str]:
     """A dict is named as a whole only if it has no other graphs."""
     others = [holding.path for holding in evidence.snapshot.holdings if holding.graph and holding not in holdings]
     paths = []
-    for holding in (holding for holding in holdings if holding.graph):
-        whole = path_text(holding.root, takewhile(lambda step: step.is_attribute, holding.steps))
-        paths.append(holding.path if any(is_within(other, whole) for other in others) else whole)
+    for holding in holdings:
+        if not holding.graph:
+            continue
+        container = path_text(holding.root, takewhile(lambda step: step.is_attribute, holding.steps))
+        paths.append(holding.path if any(is_within(other, container) for other in others) else container)
     return [f"%gpumem detach {' '.join(dict.fromkeys(paths))}"] if paths else []
 
 
@@ -127,12 +170,13 @@ def _in_order(cells: Collection[Code]) -> list[Code]:
 
 
 def _still_safe(evidence: Evidence, cells: list[Code]) -> list[Code]:
-    """The first of them, up to one that cannot run again. Those after it would run the old code."""
+    """The cells before the first that cannot run again. The cells after that one would run the old code."""
     counts = range(len(cells), 0, -1)
     return next((cells[:count] for count in counts if not against_rerun(evidence, cells[:count])), [])
 
 
-def is_made_again(evidence: Evidence, name: str, cells: list[Code]) -> bool:
+def _is_made_again(evidence: Evidence, name: str, cells: list[Code]) -> bool:
+    """Whether `cells` made the variable's present value, and every value of it that they read."""
     record = evidence.program.record
     reads = (record.reads.get(cell, {}).get(name) for cell in cells)
     now = record.notebook.history.get(name, [])[-1:]
@@ -140,12 +184,16 @@ def is_made_again(evidence: Evidence, name: str, cells: list[Code]) -> bool:
 
 
 def failed_cell(evidence: Evidence) -> Code | None:
-    """The one that ran out of memory, which has to run again in any case."""
+    """The cell that ran out of memory, which has to run again in any case."""
     snapshot = evidence.snapshot
     if snapshot.failure is None or not snapshot.stack:
         return None
     count = snapshot.stack[0].code.execution_count
-    return next((read for read in evidence.program.record.reads if read.execution_count == count), None)
+    return next((cell for cell in evidence.program.record.reads if cell.execution_count == count), None)
+
+
+def has_optimizer_state(evidence: Evidence) -> bool:
+    return any(breakdown.optimizer for breakdown in evidence.snapshot.breakdown.values())
 
 
 def what_is_repeated(evidence: Evidence, cell: Code) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.fixes.draft import Draft
@@ -12,7 +12,15 @@ from jupyter_gpumem.advisor.flow.values import Place, freeze
 from jupyter_gpumem.advisor.proof.sums import Factor, Sums, Term, Total, term_of
 from jupyter_gpumem.advisor.source.parsing import parse, split_lines
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
-from jupyter_gpumem.advisor.source.syntax import assigned_in, called_names, is_call_of, last_name, names_in, nodes_of
+from jupyter_gpumem.advisor.source.syntax import (
+    assigned_in,
+    called_names,
+    is_call_of,
+    keyword,
+    last_name,
+    names_in,
+    nodes_of,
+)
 from jupyter_gpumem.model.evidence import Code
 
 _LISTS_OF_WEIGHTS = ("trainable_variables", "trainable_weights", "variables", "weights")
@@ -33,6 +41,19 @@ def {add}(summed, gradients):
 """
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Layout:
+    """The parts of the user's code that the rewrite moves or changes."""
+
+    tape: str
+    block: ast.With
+    loop: ast.For | ast.While
+    step: ast.stmt  # collects a term
+    term: Term
+    total: Total  # how the loss follows from the terms
+    gradient: ast.Call
+
+
 def move_tape_into_loop(draft: Draft, opened: Place) -> None:
     tape = opened.stmt.items[0].optional_vars if isinstance(opened.stmt, ast.With) else None
     if not isinstance(tape, ast.Name):
@@ -41,8 +62,8 @@ def move_tape_into_loop(draft: Draft, opened: Place) -> None:
     learned = {name for name, value in variables.items() if freeze(value).graph}
     own = {function.name for function in draft.program.record.functions if not function.owner}
     source = _rewritten(opened.code, opened.stmt.lineno, tape.id, learned, own)
-    lines = split_lines(opened.code.text)
-    end = len(lines), len(lines[-1].rstrip("\r\n"))
+    lines = _lines_of(opened.code)
+    end = len(lines), len(lines[-1])
     draft.at(opened).replace((1, 0), end, source.removesuffix("\n").removesuffix("\r"))
 
 
@@ -53,72 +74,101 @@ def _rewritten(code: Code, line: int, tape: str, learned: Collection[str], own: 
     """
     code = _with_plain_loop(code, line)
     rewrite = Rewrite(code)
+    layout = _layout(code, line, tape, learned, own)
+    block, tf = layout.block, _tensorflow_name(layout.block)
+    add, summed = rewrite.fresh_name("add_gradients"), rewrite.fresh_name("summed")
+    swapped = _loop_around_tape(rewrite, layout, tf, add, summed)
+    rewrite.insert_before(block, *_HELPER.format(add=add, tf=tf).splitlines(), "", f"{summed} = {{}}")
+    last = rewrite.end(block)[0]
+    newline = "\r\n" if "\r\n" in code.text else "\n"
+    rewrite.replace((block.lineno, 0), (last, len(_lines_of(code)[last - 1])), newline.join(swapped))
+    if factor := _text_of(layout.total.factors):
+        gradients = f"[g if g is None else {tf}.scalar_mul(1.0{factor}, g) for g in {summed}.values()]"
+    else:
+        gradients = f"list({summed}.values())"
+    replace_node(rewrite, layout.gradient, gradients)
+    return rewrite.result()
+
+
+def _layout(code: Code, line: int, tape: str, learned: Collection[str], own: Collection[str]) -> _Layout:
     block, siblings = _find(code, line)
     loop = next((statement for statement in block.body if isinstance(statement, (ast.For, ast.While))), None)
     if loop is None or loop.orelse or len(block.items) > 1 or block.body[0].lineno == block.lineno:
         raise CannotRewrite("the tape does not hold one plain loop")
-    at = block.body.index(loop)
-    if not all(map(_is_a_start, block.body[:at])) or loop.body[0].lineno == loop.lineno:
+    position = block.body.index(loop)
+    if not all(map(_is_a_start, block.body[:position])) or loop.body[0].lineno == loop.lineno:
         raise CannotRewrite("the tape records something before the loop")
-    later = siblings[siblings.index(block) + 1 :]
-    call, between = _gradient_call(later, tape)
-    step, (name, term, _), result = _summed_term(loop, block.body[at + 1 :], call.args[0], learned, own)
-    sources, factor = call.args[1], _text_of(result.factors)
+    gradient, between = _gradient_call(siblings[siblings.index(block) + 1 :], tape)
+    loss, sources = gradient.args
+    step, term, total = _summed_term(loop, block.body[position + 1 :], loss, learned, own)
     _check_sources(sources, siblings)
-    if assigned_in([loop, *between]) & names_in(sources) or assigned_in(between) & names_in(
-        [factor.number for factor in result.factors]
-    ):
+    sources_change = assigned_in([loop, *between]) & names_in(sources)
+    factors_change = assigned_in(between) & names_in([factor.number for factor in total.factors])
+    if sources_change or factors_change:
         raise CannotRewrite("a name changes between the loop and the gradient")
+    return _Layout(tape=tape, block=block, loop=loop, step=step, term=term, total=total, gradient=gradient)
 
+
+def _tensorflow_name(block: ast.With) -> str:
+    """`tf` for `with tf.GradientTape() as tape`."""
     maker = block.items[0].context_expr
-    named_tf = isinstance(maker, ast.Call) and isinstance(maker.func, ast.Attribute)
-    tf = ast.unparse(maker.func.value) if named_tf else ""  # type: ignore[attr-defined]
-    if not tf.isidentifier() or any(
-        given.arg == "watch_accessed_variables" for given in getattr(maker, "keywords", ())
-    ):
-        raise CannotRewrite("the tape is not made in its `with` statement")
-    add, summed = rewrite.fresh_name("add_gradients"), rewrite.fresh_name("summed")
-    target = term.id if isinstance(term, ast.Name) else rewrite.fresh_name("step_loss")
+    if isinstance(maker, ast.Call) and isinstance(maker.func, ast.Attribute):
+        name = ast.unparse(maker.func.value)
+        if name.isidentifier() and keyword(maker, "watch_accessed_variables") is None:
+            return name
+    raise CannotRewrite("the tape is not made in its `with` statement")
 
-    lines = [line.rstrip("\r\n") for line in split_lines(code.text)]
-    outer, inner, body = (
-        lines[statement.lineno - 1][: rewrite.start(statement)[1]] for statement in (block, loop, step)
-    )
-    if any(indent.strip() for indent in (outer, inner, body)) or not lines[step.lineno - 1].startswith(body):
-        raise CannotRewrite("statements share a line")
-    if any(
-        isinstance(node, (ast.Constant, ast.JoinedStr)) and node.lineno != node.end_lineno for node in ast.walk(block)
-    ):
-        raise CannotRewrite("a string spans several lines")
+
+def _loop_around_tape(rewrite: Rewrite, layout: _Layout, tf: str, add: str, summed: str) -> list[str]:
+    """The lines that replace the `with` statement. The two headers swap places, and each step adds its gradient."""
+    block, loop, step, term = layout.block, layout.loop, layout.step, layout.term.expression
+    step_loss = term.id if isinstance(term, ast.Name) else rewrite.fresh_name("step_loss")
+    lines = _lines_of(rewrite.code)
+    outer, inner, body = _indents(rewrite, layout, lines)
 
     def moved(first: int, last: int, old: str, new: str) -> list[str]:
         return [new + line[len(old) :] if line.startswith(old) else line for line in lines[first - 1 : last]]
 
-    header_end = rewrite.end(block.items[0].optional_vars or maker)[0]
+    with_header_end = rewrite.end(block.items[0].optional_vars or block.items[0].context_expr)[0]
     loop_header_end = rewrite.end(loop.iter if isinstance(loop, ast.For) else loop.test)[0]
-    (step_last, step_end), loop_last = rewrite.end(step), rewrite.end(loop)[0]
-    kept = f"{name}.append({target})" if isinstance(step, ast.Expr) else f"{name} += {target}"
-    taken = f"{tf}.reduce_mean({target})" if result.of_means else target
-    if result.of_means:  # the mean must be on the tape too
-        taken, mean = rewrite.fresh_name("step_mean"), taken
     text = [
-        *moved(header_end + 1, loop_header_end, inner, outer),
-        *moved(block.lineno, header_end, outer, inner),
+        *moved(with_header_end + 1, loop_header_end, inner, outer),
+        *moved(block.lineno, with_header_end, outer, inner),
         *lines[loop_header_end : step.lineno - 1],
-        *([] if isinstance(term, ast.Name) else [f"{body}{target} = {rewrite.text(term)}"]),
-        *([f"{body}{taken} = {mean}"] if result.of_means else []),
-        f"{inner}{add}({summed}, {tape}.gradient({taken}, {rewrite.text(sources)}))",
-        f"{inner}{kept}{lines[step_last - 1][step_end:]}",
+    ]
+    if not isinstance(term, ast.Name):
+        text.append(f"{body}{step_loss} = {rewrite.text(term)}")
+    differentiated = step_loss
+    if layout.total.of_means:  # the mean must be on the tape too
+        differentiated = rewrite.fresh_name("step_mean")
+        text.append(f"{body}{differentiated} = {tf}.reduce_mean({step_loss})")
+
+    sources, total = rewrite.text(layout.gradient.args[1]), layout.term.total
+    collect = f"{total}.append({step_loss})" if isinstance(step, ast.Expr) else f"{total} += {step_loss}"
+    (step_last, step_end), loop_last = rewrite.end(step), rewrite.end(loop)[0]
+    return [
+        *text,
+        f"{inner}{add}({summed}, {layout.tape}.gradient({differentiated}, {sources}))",
+        f"{inner}{collect}{lines[step_last - 1][step_end:]}",
         *moved(step_last + 1, loop_last, body, inner),
         *moved(loop_last + 1, rewrite.end(block)[0], inner, outer),
     ]
-    rewrite.insert_before(block, *_HELPER.format(add=add, tf=tf).splitlines(), "", f"{summed} = {{}}")
-    last = rewrite.end(block)[0]
-    newline = "\r\n" if "\r\n" in code.text else "\n"
-    rewrite.replace((block.lineno, 0), (last, len(lines[last - 1])), newline.join(text))
-    scaled = f"[g if g is None else {tf}.scalar_mul(1.0{factor}, g) for g in {summed}.values()]"
-    replace_node(rewrite, call, scaled if factor else f"list({summed}.values())")
-    return rewrite.result()
+
+
+def _indents(rewrite: Rewrite, layout: _Layout, lines: list[str]) -> list[str]:
+    """Those of the `with` statement, the loop and the loop's body. Raises unless lines can move between them."""
+    statements = (layout.block, layout.loop, layout.step)
+    indents = [lines[statement.lineno - 1][: rewrite.start(statement)[1]] for statement in statements]
+    if any(indent.strip() for indent in indents):
+        raise CannotRewrite("statements share a line")
+    for node in ast.walk(layout.block):
+        if isinstance(node, (ast.Constant, ast.JoinedStr)) and node.lineno != node.end_lineno:
+            raise CannotRewrite("a string spans several lines")
+    return indents
+
+
+def _lines_of(code: Code) -> list[str]:
+    return [line.rstrip("\r\n") for line in split_lines(code.text)]
 
 
 def _find(code: Code, line: int) -> tuple[ast.With, list[ast.stmt]]:
@@ -137,15 +187,16 @@ def _with_plain_loop(code: Code, line: int) -> Code:
     first = next((statement for statement in block.body if not _is_a_start(statement)), None)
     if not isinstance(first, ast.Assign):
         return code
-    found = [node for node in ast.walk(first) if isinstance(node, (ast.ListComp, ast.GeneratorExp))]
-    if len(found) != 1 or len(found[0].generators) != 1 or found[0].generators[0].ifs:
+    comprehensions = [node for node in ast.walk(first) if isinstance(node, (ast.ListComp, ast.GeneratorExp))]
+    if len(comprehensions) != 1:
         return code
-    comprehension, source, rewrite = found[0], found[0].generators[0], Rewrite(code)
-    parsed, own = parse(code.text), set(ast.walk(comprehension))
+    comprehension, source = comprehensions[0], comprehensions[0].generators[0]
+    if len(comprehension.generators) != 1 or source.ifs:
+        return code
+    rewrite, parsed = Rewrite(code), parse(code.text)
     assert parsed is not None
-    if any(
-        isinstance(node, ast.Name) and node.id in names_in(source.target) for node in set(ast.walk(parsed.tree)) - own
-    ):
+    names_elsewhere = set(nodes_of(ast.Name, parsed.tree)) - set(nodes_of(ast.Name, comprehension))
+    if names_in(source.target) & {name.id for name in names_elsewhere}:
         raise CannotRewrite("the loop's variable would overwrite another")
     terms = rewrite.fresh_name("step_losses")
     header = f"for {rewrite.text(source.target)} in {rewrite.text(source.iter)}:"
@@ -156,7 +207,7 @@ def _with_plain_loop(code: Code, line: int) -> Code:
 
 
 def _is_a_start(statement: ast.stmt) -> bool:
-    """Such as `total = 0.0`, in which no weight has a part."""
+    """Whether it only sets a start value, such as `total = 0.0`, in which no weight has a part."""
     if not isinstance(statement, ast.Assign):
         return False
     values = statement.value.elts if isinstance(statement.value, ast.Tuple) else [statement.value]
@@ -171,23 +222,22 @@ def _is_a_start(statement: ast.stmt) -> bool:
 def _gradient_call(later: list[ast.stmt], tape: str) -> tuple[ast.Call, list[ast.stmt]]:
     """The tape's only use, and the statements before it."""
     uses = [
-        (at, node) for at, statement in enumerate(later) for node in ast.walk(statement) if isinstance(node, ast.Call)
-    ]
-    uses = [
-        (at, call)
-        for at, call in uses
+        (position, call)
+        for position, statement in enumerate(later)
+        for call in nodes_of(ast.Call, statement)
         if ast.unparse(call.func).startswith(f"{tape}.") and names_in(call.func) == {tape}
     ]
-    if len(uses) != 1 or last_name(uses[0][1]) != "gradient" or len(uses[0][1].args) != 2 or uses[0][1].keywords:
-        raise CannotRewrite("the tape has more uses than one plain gradient")
-    return uses[0][1], later[: uses[0][0]]
+    match uses:
+        case [(position, ast.Call(args=[_, _], keywords=[]) as call)] if last_name(call) == "gradient":
+            return call, later[:position]
+    raise CannotRewrite("the tape has more uses than one plain gradient")
 
 
 def _check_sources(sources: ast.expr, siblings: list[ast.stmt]) -> None:
     """The gradient of one variable, or of a dict of them, is not a list."""
-    zipped = nodes_of(ast.Call, siblings)
-    texts = {ast.unparse(argument) for call in zipped if last_name(call) in ("zip", "apply") for argument in call.args}
-    if not (isinstance(sources, ast.List) or last_name(sources) in _LISTS_OF_WEIGHTS or ast.unparse(sources) in texts):
+    takers = [call for call in nodes_of(ast.Call, siblings) if is_call_of(call, "zip", "apply")]
+    lists = {ast.unparse(argument) for call in takers for argument in call.args}
+    if not (isinstance(sources, ast.List) or last_name(sources) in _LISTS_OF_WEIGHTS or ast.unparse(sources) in lists):
         raise CannotRewrite("the sources may not be a list")
 
 

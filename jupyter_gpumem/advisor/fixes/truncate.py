@@ -13,7 +13,7 @@ from jupyter_gpumem.advisor.source.syntax import is_switched_on, last_name
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.paths import Step
 
-_SEQUENCES = {"tuple": ("tuple(", ")"), "list": ("[", "]")}
+_SEQUENCES = {"tuple": "tuple({})", "list": "[{}]"}
 _DEEPEST_OWNER = 3
 
 
@@ -40,14 +40,14 @@ class Carried:
             else:
                 continue
             if store in stores:
-                return cls(store, place, last_name(target), target, stores)
+                return cls(store, place, name=last_name(target), target=target, siblings=stores)
         # An item of a container, as in `memory[layer] = h`. The container is then detached as a whole.
         items = (target for target in written if isinstance(target, ast.Subscript))
         part = store.node.func if isinstance(store.node, ast.Call) else next(items, None)
         container = part.value if isinstance(part, (ast.Attribute, ast.Subscript)) else None
         if isinstance(container, (ast.Name, ast.Attribute)):
-            return cls(store, place, last_name(container), container, [])
-        return cls(store, place, ast.unparse(container or store.node), None, [])
+            return cls(store, place, name=last_name(container), target=container, siblings=[])
+        return cls(store, place, name=ast.unparse(container or store.node), target=None, siblings=[])
 
     @staticmethod
     def name_of(holding: Holding) -> str:
@@ -61,35 +61,42 @@ def detach_at_edge(
     if backward.supposed:
         _detach_on_entry(draft, states, detach)
         return
-    # The innermost function that runs both the backward pass and the stores, or the loop's own block.
-    stored = [state.place if turn else _in_this_run(state.place, backward.place) for state in states]
-    chains = [
-        [enclosing for enclosing in place.chain() if turn is None or enclosing.is_in(turn.loop)]
-        for place in (backward.place, *stored)
-    ]
-    for anchor in chains[0]:
-        lines = [
-            next((enclosing.stmt for enclosing in chain if enclosing.block is anchor.block), None) for chain in chains
-        ]
-        if None not in lines:
-            break
-    else:
-        raise CannotRewrite("the state is stored outside the step")
-    last = max((line for line in lines if line), key=lambda statement: statement.lineno)
-    others = draft.program.backwards_in(turn.loop) if turn else [backward]
-    later = [enclosing.stmt for other in others for enclosing in other.place.chain() if enclosing.block is anchor.block]
-    last = max([last, *later], key=lambda statement: statement.lineno)
+    anchor, statements = _block_of_step(backward, turn, states)
+    backwards = draft.program.backwards_in(turn.loop) if turn else [backward]
+    for other in backwards:
+        statements += [enclosing.stmt for enclosing in other.place.chain() if enclosing.block is anchor.block]
+    last = max(statements, key=lambda statement: statement.lineno)
     if isinstance(last, ast.Return):
         raise CannotRewrite("the step ends in the statement that stores the state")
     rewrite = draft.at(anchor)
     rewrite.insert_after(last, *(_detached(draft, _spelling(state, anchor), state, anchor, detach) for state in states))
-    is_once_a_step = {other.node for other in others} == {backward.node} and len(backward.place.turns) == len(
-        anchor.turns
-    )
+    is_only_backward = {other.node for other in backwards} == {backward.node}
+    is_once_a_step = is_only_backward and len(backward.place.turns) == len(anchor.turns)
+    if may_free and is_once_a_step:
+        _remove_retain_graph(draft, backward)
+
+
+def _block_of_step(backward: Backward, turn: Turn | None, states: list[Carried]) -> tuple[Place, list[ast.stmt]]:
+    """A place in the innermost block that runs both the backward pass and the stores, and its statements that do.
+
+    That block is in a function, or is the loop's own.
+    """
+
+    def chain_in_loop(place: Place) -> list[Place]:
+        return [enclosing for enclosing in place.chain() if turn is None or enclosing.is_in(turn.loop)]
+
+    stored = [state.place if turn else _in_this_run(state.place, backward.place) for state in states]
+    chains = [chain_in_loop(place) for place in (backward.place, *stored)]
+    for anchor in chains[0]:
+        in_block = [[place.stmt for place in chain if place.block is anchor.block] for chain in chains]
+        if all(in_block):
+            return anchor, [statements[0] for statements in in_block]
+    raise CannotRewrite("the state is stored outside the step")
+
+
+def _remove_retain_graph(draft: Draft, backward: Backward) -> None:
     match backward.node:
-        case ast.Call(args=[], keywords=[keyword]) as call if (
-            may_free and is_once_a_step and is_switched_on(call, "retain_graph")
-        ):
+        case ast.Call(args=[], keywords=[keyword]) as call if is_switched_on(call, "retain_graph"):
             rewrite = draft.at(backward.place)
             rewrite.replace(rewrite.start(keyword), rewrite.parentheses(call)[1], "")
 
@@ -125,43 +132,61 @@ def _spelling(state: Carried, anchor: Place) -> str:
     if isinstance(target, ast.Name) and scope.foreign.get(target.id) is anchor.scope:
         return target.id
     if isinstance(target, ast.Attribute):
-        step = Step(True, target.attr)
-        if found := _owner(anchor.scope, step, state.store):
-            return f"{found}{step}"
+        step = Step(is_attribute=True, key=target.attr)
+        if owner := _owner(anchor.scope, step, state.store):
+            return f"{owner}{step}"
     raise CannotRewrite("the loop has no name for the state")
 
 
 def _owner(scope: Scope, attribute: Step, store: Value) -> str | None:
-    level = [(name, value) for name, value in {**scope.top.variables, **scope.variables}.items()]
+    """The shortest path from a variable of `scope` to the object whose attribute got that store."""
+    level = list({**scope.top.variables, **scope.variables}.items())
     for _ in range(_DEEPEST_OWNER):
         objects = [(path, target) for path, value in reversed(level) for target in value.objects]
         for path, target in objects:
-            held = target.slots[attribute].objects if attribute in target.slots else ()
-            if (attribute, store) in (target.history or ()) or any(store in container.members for container in held):
+            if _has_store(target, attribute, store):
                 return path
         level = [(f"{path}{step}", slot) for path, target in objects for step, slot in target.slots.items()]
     return None
 
 
+def _has_store(owner: Value, attribute: Step, store: Value) -> bool:
+    """Whether the store went to that attribute, or into a container that the attribute holds."""
+    containers = owner.slots[attribute].objects if attribute in owner.slots else ()
+    return (attribute, store) in (owner.history or ()) or any(store in container.members for container in containers)
+
+
 def _detached(draft: Draft, path: str, state: Carried, anchor: Place, detach: str) -> str:
-    holdings = [
-        holding for holding in draft.evidence.snapshot.holdings if holding.graph
-    ]  # they tell what form each state has
-    holding = next((holding for holding in holdings if Carried.name_of(holding) == state.name), None)
-    holding = holding or next((holding for holding in holdings if _is_returned(holding, state, draft.program)), None)
-    item = holding.graph.item if holding and holding.graph else None
-    if holding is None and not state.siblings:
+    """The statement that detaches the state at `path`."""
+    if holding := _holding_of(draft, state):
+        return f"{path} = {_detached_value(holding, path, detach)}"
+    if not state.siblings:
         raise CannotRewrite("the container is of an unknown form")
-    if holding is None:
-        draft.need(anchor, "torch")
-        return f"{path} = {path}{detach} if torch.is_tensor({path}) else tuple(part{detach} for part in {path})"
+    draft.need(anchor, "torch")
+    return f"{path} = {path}{detach} if torch.is_tensor({path}) else tuple(part{detach} for part in {path})"
+
+
+def _holding_of(draft: Draft, state: Carried) -> Holding | None:
+    """What the scan found under the state's name, or else under a caller's name for it. That tells the state's form."""
+    holdings = [holding for holding in draft.evidence.snapshot.holdings if holding.graph]
+    for holding in holdings:
+        if Carried.name_of(holding) == state.name:
+            return holding
+    return next((holding for holding in holdings if _is_returned(holding, state, draft.program)), None)
+
+
+def _detached_value(holding: Holding, path: str, detach: str) -> str:
     if holding.length is None and holding.arrays == 1:
-        return f"{path} = {path}{detach}"
-    if holding.kind == "dict" and item == "tensor" and holding.arrays == holding.length:
-        return f"{path} = {{key: part{detach} for key, part in {path}.items()}}"
-    if holding.kind in _SEQUENCES and (item in _SEQUENCES or (item == "tensor" and holding.arrays == holding.length)):
-        each = f"part{detach}" if item == "tensor" else f"each{detach} for each in part".join(_SEQUENCES[item])
-        return f"{path} = " + f"{each} for part in {path}".join(_SEQUENCES[holding.kind])
+        return f"{path}{detach}"
+    item = holding.graph.item if holding.graph else None
+    has_only_tensors = item == "tensor" and holding.arrays == holding.length
+    if holding.kind == "dict" and has_only_tensors:
+        return f"{{key: part{detach} for key, part in {path}.items()}}"
+    if holding.kind in _SEQUENCES and has_only_tensors:
+        return _SEQUENCES[holding.kind].format(f"part{detach} for part in {path}")
+    if holding.kind in _SEQUENCES and item in _SEQUENCES:
+        inner = _SEQUENCES[item].format(f"each{detach} for each in part")
+        return _SEQUENCES[holding.kind].format(f"{inner} for part in {path}")
     raise CannotRewrite("the state is an object of an unknown form")
 
 

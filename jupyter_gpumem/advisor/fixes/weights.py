@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ast
 
-from jupyter_gpumem.advisor.analyses.failure import place_of, stops
+from jupyter_gpumem.advisor.analyses.failure import Stop, place_of, stops
 from jupyter_gpumem.advisor.analyses.step import Step
-from jupyter_gpumem.advisor.fixes.arguments import remove_keyword, replace_node, set_keyword
+from jupyter_gpumem.advisor.fixes.arguments import receiver_of, remove_keyword, replace_node, set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries import nearest_call, transformers
 from jupyter_gpumem.advisor.fixes.libraries.loading import dtype_keyword, loading_call, loads_a_model
@@ -26,26 +26,27 @@ def load_in_half(draft: Draft, dtype: str, model: Model) -> list[str]:
     evidence = draft.evidence
     stop = next(reversed(stops(evidence)), None) if evidence.facts.phase == "loading" else None
     calls = nodes_of(ast.Call, stop.statement) if stop else []
-    move = next(
-        (call for call in calls if is_call_of(call, "cuda", "to") and isinstance(call.func, ast.Attribute)), None
-    )
+    moves = [call for call in calls if is_call_of(call, "cuda", "to") and isinstance(call.func, ast.Attribute)]
     loads = any(map(loads_a_model, calls))
-    if stop and move and not loads:
-        moved = getattr(move.func, "value", move)
+    if stop and moves and not loads:
+        moved = receiver_of(moves[0])
         draft.at(place_of(evidence, stop.statement)).call_method(moved, CASTS[dtype])
-        is_named = stop.frame.function == "<module>" and isinstance(stop.variables.get(ast.unparse(moved)), Model)
-        is_kept = is_named and not any(
-            root_name(target) == root_name(moved)
-            for other in stop.body[: stop.body.index(stop.statements[0])]
-            for target in getattr(other, "targets", ())
-        )
-        return [f"{ast.unparse(moved)}.cpu()"] * is_kept
+        return [f"{ast.unparse(moved)}.cpu()"] if _outlasts_second_try(stop, moved) else []
     if not loads and (stop or not model.transformer):
         raise CannotRewrite("the source does not show a call that takes a type")
     call = loading_call(evidence)
     draft.need(call.place, "torch")
     set_keyword(draft.at(call.place), call.node, dtype_keyword(evidence, call.node), f"torch.{dtype}")
     return []
+
+
+def _outlasts_second_try(stop: Stop, model: ast.expr) -> bool:
+    """Whether the notebook has a name for the model, which the failed cell does not set anew before the move."""
+    if stop.frame.function != "<module>" or not isinstance(stop.variables.get(ast.unparse(model)), Model):
+        return False
+    earlier = stop.body[: stop.body.index(stop.statements[0])]
+    targets = (target for statement in earlier for target in getattr(statement, "targets", ()))
+    return root_name(model) not in map(root_name, targets)
 
 
 def fuse_optimizer(draft: Draft, step: Step) -> None:
@@ -68,8 +69,9 @@ def use_adafactor(draft: Draft, step: Step) -> None:
     draft.need(call.place, "torch")
     rewrite = draft.at(call.place)
     replace_node(rewrite, call.node.func, "torch.optim.Adafactor")
-    for name in (keyword.arg for keyword in call.node.keywords if keyword.arg and keyword.arg not in _ADAFACTOR_TAKES):
-        remove_keyword(rewrite, call.node, name)
+    for keyword in call.node.keywords:
+        if keyword.arg and keyword.arg not in _ADAFACTOR_TAKES:
+            remove_keyword(rewrite, call.node, keyword.arg)
 
 
 def train_adapter(draft: Draft, step: Step, dtype: str) -> list[str]:
@@ -84,18 +86,22 @@ def train_adapter(draft: Draft, step: Step, dtype: str) -> list[str]:
         raise CannotRewrite("the head must stay in float32, so the loop needs `torch.autocast` too")
     else:
         call = _optimizer_call(draft, step)
-        weights = argument(call.node, 0, "params")
-        given = (
-            getattr(weights.func, "value", None)
-            if isinstance(weights, ast.Call) and is_call_of(weights, "parameters")
-            else None
-        )
+        given = _optimized_model(call.node)
     if not isinstance(given, ast.Name) or call.place.scope.function:
         raise CannotRewrite("the model is not a variable of the notebook")
     add_lora(draft, call.place, step.model, given.id, CASTS.get(dtype, ""))
-    # PEFT has frozen every weight, and does not know which were frozen before.
-    thaw = ".requires_grad_(True)" if step.model.trainable_bytes == step.model.bytes else ""
-    return [f"{given.id} = {given.id}.unload(){thaw}{'.float()' if dtype else ''}"] if thaw else []
+    if step.model.trainable_bytes != step.model.bytes:
+        return []  # PEFT has frozen every weight, and does not know which were frozen before
+    widen = ".float()" if dtype else ""
+    return [f"{given.id} = {given.id}.unload().requires_grad_(True){widen}"]
+
+
+def _optimized_model(optimizer: ast.Call) -> ast.expr | None:
+    """`model` for `Adam(model.parameters())`."""
+    weights = argument(optimizer, 0, "params")
+    if isinstance(weights, ast.Call) and is_call_of(weights, "parameters"):
+        return getattr(weights.func, "value", None)
+    return None
 
 
 def _is_made_by_trainer(draft: Draft, step: Step) -> bool:
@@ -106,4 +112,4 @@ def _is_made_by_trainer(draft: Draft, step: Step) -> bool:
 
 def _optimizer_call(draft: Draft, step: Step) -> Call:
     kind = step.optimizer.kind if step.optimizer else ""
-    return nearest_call(draft.evidence, kind.__eq__, "where the optimizer is made")
+    return nearest_call(draft.evidence, lambda called: called == kind, "where the optimizer is made")

@@ -39,25 +39,26 @@ _JOINING_FACTOR = 2.5  # the blocks' results, their joined copy, and some room
 class Blocks:
     fix: Fix
     result: Array | None = None  # the largest thing that the code keeps of the table, where that is known
-    is_reduced: bool = False  # that is smaller than the table
+    is_reduced: bool = False  # whether `result` is smaller than the table
     fits: bool = True
 
 
 def in_blocks(evidence: Evidence, node: ast.expr | None, table: Array, device: str) -> Blocks:
     """`node` builds the table, in the innermost of the user's frames."""
     refusal = CannotRewrite("the shapes in that line are not all known")
-    found: list[tuple[Site, Plan]] = []
+    candidates: list[tuple[Site, Plan]] = []
     for site, call in sites(evidence) if node else ():
         start = call or node
         assert start is not None
-        plans = list(_plans(evidence, site, start, table, device))
-        found += [(site, outcome) for outcome in plans if isinstance(outcome, Plan)]
-        refusal = next((outcome for outcome in plans if isinstance(outcome, CannotRewrite) and not call), refusal)
-        if any(_fits(evidence, site, plan, table, device) for site, plan in found):
+        outcomes = _plans(evidence, site, start, table, device)
+        candidates += [(site, outcome) for outcome in outcomes if isinstance(outcome, Plan)]
+        if call is None:  # the reason that the user reads is about the line that builds the table
+            refusal = next((outcome for outcome in outcomes if isinstance(outcome, CannotRewrite)), refusal)
+        if any(_fits(evidence, site, plan, table, device) for site, plan in candidates):
             break  # a caller is changed only if the function returns too much
-    if not found:
+    if not candidates:
         return Blocks(_in_words(_rows(evidence, table.shape[0], 3 * table.bytes, device), refusal))
-    site, plan = min(found, key=lambda candidate: _rank(evidence, candidate[1], table, device))
+    site, plan = min(candidates, key=lambda candidate: _rank(evidence, candidate[1], table, device))
     largest = max(plan.results, key=lambda piece: piece.joined.bytes)
     rows = _rows(evidence, plan.rows, plan.table_bytes, device)
     result = replace(largest.joined, shape=()) if largest.total else largest.joined
@@ -84,9 +85,8 @@ def _plans(evidence: Evidence, site: Site, node: ast.expr, table: Array, device:
     outcomes = evaluate(evidence, site, statements).outcomes
     if call := unrepeatable_call(outcomes, node):
         return [CannotRewrite(f"`{last_name(call)}()` on line {call.lineno} may give something else for a block")]
-    return list(
-        plans_for(Region(statements=statements, scope=site.scope, outcomes=outcomes, large_bytes=large_bytes), node)
-    )
+    region = Region(statements=statements, scope=site.scope, outcomes=outcomes, large_bytes=large_bytes)
+    return list(plans_for(region, node))
 
 
 def _rank(evidence: Evidence, plan: Plan, table: Array, device: str) -> tuple[int, int]:
@@ -105,7 +105,7 @@ def _block_bytes(evidence: Evidence, device: str) -> int:
 
 
 def _rows(evidence: Evidence, rows: int, all_bytes: int, device: str) -> int:
-    """For one block. It is reached by halving, so that a retry starts with the number that the fix shows."""
+    """The rows of one block. The number is reached by halving, so that a retry starts with what the fix shows."""
     most = max(1, min(rows // _FEWEST_BLOCKS, _block_bytes(evidence, device) * rows // max(1, all_bytes)))
     while rows > most:
         rows = (rows + 1) // 2
@@ -122,7 +122,9 @@ def _fits(evidence: Evidence, site: Site, plan: Plan, table: Array, device: str)
     snapshot = evidence.snapshot
     names = set() if site.is_function else {piece.name for piece in plan.pieces}
     holders = [
-        at for at, holding in enumerate(snapshot.holdings) if holding.root.kind == "traceback" or holding.path in names
+        index
+        for index, holding in enumerate(snapshot.holdings)
+        if holding.root.kind == "traceback" or holding.path in names
     ]
     in_use = max(0, (evidence.memory[device].metered or 0) - snapshot.exclusive_amounts(holders).get(device, 0))
     return needed < plan.table_bytes and needed + in_use <= _limit(evidence, device)
@@ -152,11 +154,9 @@ def _example(evidence: Evidence, site: Site, plan: Plan, rows: int) -> str:
 
 def _taken_names(evidence: Evidence, site: Site) -> frozenset[str]:
     """A new variable of the notebook must not replace one that another cell has made."""
-    return (
-        frozenset()
-        if site.is_function
-        else frozenset[str]().union(*(identifiers(cell.text) for cell in evidence.cells))
-    )
+    if site.is_function:
+        return frozenset()
+    return frozenset(name for cell in evidence.cells for name in identifiers(cell.text))
 
 
 def _written(evidence: Evidence, site: Site, plan: Plan, rows: int) -> Fix:
@@ -180,18 +180,17 @@ def _written(evidence: Evidence, site: Site, plan: Plan, rows: int) -> Fix:
     loop.write(rows, is_recomputed=is_recomputed, is_function=site.is_function)
     dropped = [] if site.is_function else _no_longer_made(plan)
     conditions.append(no_function_reads(evidence, dropped))
-    fix = retry(
-        draft,
-        title,
-        *conditions,
-        release=[dropped_name for dropped_name in dropped if _is_built(site, plan, dropped_name)],
-    )
+    fix = retry(draft, title, *conditions, release=[name for name in dropped if _is_built(site, plan, name)])
+    return replace(fix, remark=" ".join([*_remarks(plan, dropped), fix.remark]).strip())
+
+
+def _remarks(plan: Plan, dropped: list[str]) -> list[str]:
     remarks = []
     if dropped:
         remarks.append(f"{quoted(dropped)} {'is' if len(dropped) == 1 else 'are'} no longer made as a whole.")
     if plan.table_bytes > _SLOW_BYTES and plan.pieces[0].array.device == RAM:
         remarks.append("The loop still goes through every pair, which will take a long time.")
-    return replace(fix, remark=" ".join([*remarks, fix.remark]).strip())
+    return remarks
 
 
 def _no_longer_made(plan: Plan) -> list[str]:
@@ -211,7 +210,7 @@ def _require_checkpoint_helps(plan: Plan) -> None:
     if len(plan.results) > 1 or isinstance(result.value, Ranked) or result is not plan.pieces[-1]:
         raise CannotRewrite(f"the backward pass would keep every block; {hint}")
     for piece in plan.pieces:
-        for node in (visit.node for visit in piece.sliced):
+        for node, _, _ in piece.sliced:
             array = array_of(plan.region.outcomes[node].value)
             # The gradient of a slice is as large as what was sliced, even if that is only an `expand`.
             if array and array.has_graph and _FEWEST_BLOCKS * array.bytes > plan.table_bytes:

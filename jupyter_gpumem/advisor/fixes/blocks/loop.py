@@ -9,13 +9,13 @@ from itertools import takewhile
 from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.shapes.blocks import Piece, Plan, filled_diagonal
 from jupyter_gpumem.advisor.shapes.following import Visit
-from jupyter_gpumem.advisor.shapes.links import UNKNOWN, Ranked, array_of, is_ellipsis, is_new_axis, keys_of
+from jupyter_gpumem.advisor.shapes.links import UNKNOWN, Link, Ranked, array_of, is_ellipsis, is_new_axis, keys_of
 from jupyter_gpumem.advisor.source.parsing import split_lines
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Position, Rewrite
 from jupyter_gpumem.advisor.source.syntax import PATHS, last_name, nodes_of, root_name, walk
 from jupyter_gpumem.model.sizes import MIB
 
-Splice = tuple[Position, Position, str]
+Splice = tuple[Position, Position, str]  # a start, an end, and the text that replaces what is between them
 
 _BINDS_TIGHTLY = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
 _WORTH_DELETING_BYTES = 64 * MIB
@@ -30,13 +30,10 @@ class Loop:
         self._size, self._start, self._stop = map(self._fresh, ("block_size", "start", "stop"))
         if (self._start, self._stop) != ("start", "stop"):
             self._start, self._stop = map(self._fresh, ("block_start", "block_stop"))
-        # What has to be computed before it can be sliced is computed once.
-        sources = (visit.node for piece in plan.pieces for visit in piece.sliced if not self._is_variable(visit.node))
-        self._prepared = {node: self._fresh(f"{root_name(node) or 'all'}_rows") for node in sources}
-        read = {source for piece in plan.pieces for source in piece.reads.values()}
-        names = dict.fromkeys(piece.name for piece in plan.pieces if piece.name and piece in read)
+        self._prepared = self._name_prepared()
+        self._read = {source for piece in plan.pieces for source in piece.reads.values()}
+        names = dict.fromkeys(piece.name for piece in plan.pieces if piece.name and piece in self._read)
         self._block_names = {name: self._fresh(f"{name}_block") for name in names}
-        self._read = read
         kept = (result for result in plan.results if not result.shape_use)
         self._lists = {piece: self._fresh(f"{piece.name}_parts" if piece.name else "parts") for piece in kept}
 
@@ -47,51 +44,61 @@ class Loop:
         first_result = statements.index(self._plan.results[0].statement)
         just_above = list(takewhile(moved.__contains__, reversed(statements[:first_result])))
         anchor = just_above[-1] if just_above else statements[first_result]
-        body = self._body(anchor, returns=is_recomputed)
-        lines = [*self._preparations(rows), *(f"{name} = []" for name in self._lists.values())]
-        if not is_recomputed:
-            lines += [self._header(), *(f"\t{line}" for line in body)]
-        else:
-            function, passed = self._fresh("one_block"), ", ".join([self._start, self._size, *self._inputs()])
-            (parts,) = self._lists.values()
-            lines = [f"def {function}({passed}):", *(f"\t{line}" for line in body), *lines, self._header()]
-            lines.append(f"\t{parts}.append(checkpoint({function}, {passed}, use_reentrant=False))")
-        rewrite.insert_before(anchor, *lines)
+        rewrite.insert_before(anchor, *self._loop_lines(anchor, rows, is_recomputed=is_recomputed))
         for statement in moved:
             rewrite.replace_statement(statement)
             first = statement.lineno - (0 if statement is anchor else len(self._comments_above(statement)))
             self._remove_comments(statement, first)
         for piece in self._plan.results:
             if piece.shape_use:
-                lengths = f"{self._count()}, *{self._block_names[last_name(piece.node)]}.shape[1:]"
-                is_torch = piece.array.library == "torch"
-                replace_node(rewrite, piece.shape_use, f"torch.Size([{lengths}])" if is_torch else f"({lengths})")
+                replace_node(rewrite, piece.shape_use, self._whole_shape(piece))
             else:
-                self._join(piece, is_function)
+                self._join(piece, is_function=is_function)
         self._rename_in_deletions()
 
     def example(self, rows: int) -> str:
         """A loop that keeps nothing, for the user to go on with."""
         lines = [f"{self._stop} = {self._start} + {self._size}"]
-        for piece in (piece for piece in self._plan.pieces if not piece.shape_use):
-            lines += self._assignment(piece) if isinstance(piece.node, ast.expr) else self._code(piece)
+        for piece in self._plan.pieces:
+            if not piece.shape_use:
+                lines += self._assignment(piece) if isinstance(piece.node, ast.expr) else self._code(piece)
         lines.append("...  # keep only what you need of this block")
         return "\n".join([*self._preparations(rows), self._header(), *(f"    {line}" for line in lines)])
 
     def _fresh(self, wish: str) -> str:
         return self._rewrite.fresh_name(wish, self._taken)
 
+    def _name_prepared(self) -> dict[ast.expr, str]:
+        """What has to be computed before it can be sliced is computed once, into a new variable."""
+        sliced = (visit.node for piece in self._plan.pieces for visit in piece.sliced)
+        return {node: self._fresh(f"{root_name(node) or 'all'}_rows") for node in sliced if not self._is_variable(node)}
+
     def _is_variable(self, node: ast.expr) -> bool:
-        """Or an attribute or an item of one, but not a data frame's `values`, which may be a copy."""
+        """An attribute or an item of a variable counts too, but not a data frame's `values`, which may be a copy."""
         outcome = self._plan.region.outcomes[node]
         return isinstance(node, PATHS) and outcome.is_view and not nodes_of(ast.Call, node)
+
+    def _loop_lines(self, anchor: ast.stmt, rows: int, *, is_recomputed: bool) -> list[str]:
+        body = [f"\t{line}" for line in self._body(anchor, returns=is_recomputed)]
+        setup = [*self._preparations(rows), *(f"{name} = []" for name in self._lists.values())]
+        if not is_recomputed:
+            return [*setup, self._header(), *body]
+        function, passed = self._fresh("one_block"), ", ".join([self._start, self._size, *self._inputs()])
+        (parts,) = self._lists.values()
+        call = f"\t{parts}.append(checkpoint({function}, {passed}, use_reentrant=False))"
+        return [f"def {function}({passed}):", *body, *setup, self._header(), call]
+
+    def _whole_shape(self, piece: Piece) -> str:
+        """The code for the shape of a table that is now made only in blocks."""
+        lengths = f"{self._count()}, *{self._block_names[last_name(piece.node)]}.shape[1:]"
+        return f"torch.Size([{lengths}])" if piece.array.library == "torch" else f"({lengths})"
 
     def _preparations(self, rows: int) -> list[str]:
         prepared = (f"{name} = {self._rewrite.text(node)}" for node, name in self._prepared.items())
         return [*prepared, f"{self._size} = {rows}"]
 
     def _inputs(self) -> list[str]:
-        """A checkpoint takes them as arguments, since the variables may have changed by the backward pass."""
+        """The variables that a block reads. They are passed to it, since they may change before the backward pass."""
         replaced = set(nodes_of(ast.Name, list(self._prepared)))
         names = list(self._prepared.values())
         for piece in self._plan.pieces:
@@ -110,7 +117,7 @@ class Loop:
         name = self._prepared.get(node) or self._rewrite.text(node)
         return f"len({name})" if axis == 0 and array and not array.is_sparse else f"{name}.shape[{axis}]"
 
-    def _body(self, anchor: ast.stmt, returns: bool) -> list[str]:
+    def _body(self, anchor: ast.stmt, *, returns: bool) -> list[str]:
         lines = [f"{self._stop} = {self._start} + {self._size}"]
         for piece in self._plan.pieces:
             if not piece.is_joined:
@@ -136,7 +143,8 @@ class Loop:
         code, node = self._code(piece), piece.node
         if piece.total:
             axes = tuple(axis for axis in range(len(piece.array.shape)) if axis != piece.axis)
-            along, name = axes[0] if len(axes) == 1 else axes, last_name(piece.total)
+            along = axes[0] if len(axes) == 1 else axes
+            name = last_name(piece.total)
             if piece.array.library == "torch":  # whose `min` would give the indices too
                 name = {"min": "amin", "max": "amax"}.get(name, name)
                 return _with_method(code, node, f".{name}(dim={along})")
@@ -155,34 +163,40 @@ class Loop:
             view.node in piece.reads and piece.reads[view.node].array.bytes > piece.array.bytes for view in views
         )
 
-    def _join(self, piece: Piece, is_function: bool) -> None:
-        parts, is_torch = self._lists[piece], piece.array.library == "torch"
-        function = "torch.cat" if is_torch else f"{self._numpy}.concatenate"
-        along = "" if piece.axis == 0 or piece.total else f", {'dim' if is_torch else 'axis'}={piece.axis}"
-        joined = f"{function}({parts}{along})"
-        if isinstance(piece.value, Ranked):
-            joined = ", ".join(
-                f"{function}([part.{field} for part in {parts}]{along})" for field in ("values", "indices")
-            )
-            statement = piece.statement
-            is_unpacked = isinstance(statement, ast.Assign) and isinstance(statement.targets[0], (ast.Tuple, ast.List))
-            if not (is_unpacked and getattr(statement, "value", None) is piece.node):
-                joined = f"torch.return_types.{piece.value.function}([{joined}])"
+    def _joined(self, piece: Piece) -> str:
+        """The code that joins the blocks' results."""
+        parts = self._lists[piece]
+        if piece.array.library == "torch":
+            function, axis_keyword = "torch.cat", "dim"
+        else:
+            function, axis_keyword = f"{self._numpy}.concatenate", "axis"
+        along = "" if piece.axis == 0 or piece.total else f", {axis_keyword}={piece.axis}"
+        if not isinstance(piece.value, Ranked):
+            return f"{function}({parts}{along})"
+        pair = ", ".join(f"{function}([part.{field} for part in {parts}]{along})" for field in ("values", "indices"))
+        match piece.statement:
+            case ast.Assign([ast.Tuple() | ast.List(), *_], value) if value is piece.node:
+                return pair  # it is unpacked at once
+        return f"torch.return_types.{piece.value.function}([{pair}])"
+
+    def _join(self, piece: Piece, *, is_function: bool) -> None:
+        joined = self._joined(piece)
         assert isinstance(piece.node, ast.expr)
         if piece.total and not piece.total.args and isinstance(piece.total.func, ast.Attribute):
             replace_node(self._rewrite, piece.total, f"{joined}.{piece.total.func.attr}()")  # without its parentheses
         else:
             replace_node(self._rewrite, piece.node, joined)
         if not is_function and isinstance(piece.statement, ast.Assign) and piece.joined.bytes > _WORTH_DELETING_BYTES:
-            self._rewrite.insert_after(piece.statement, f"del {parts}")
+            self._rewrite.insert_after(piece.statement, f"del {self._lists[piece]}")
 
     def _rename_in_deletions(self) -> None:
-        """`del table` stays true to its purpose."""
-        latest: dict[str, Piece | None] = {}
+        """`del table` now deletes the last block. Above the loop, where there is none yet, it is removed."""
+        latest: dict[str, Piece] = {}
         by_statement = {piece.statement: piece for piece in self._plan.pieces if piece.name or not piece.is_joined}
         for statement in self._plan.region.statements:
             if piece := by_statement.get(statement):
-                latest.update({piece.name: piece} if piece.name else {})
+                if piece.name:
+                    latest[piece.name] = piece
                 continue
             for name in (node for node in nodes_of(ast.Name, statement) if not isinstance(node.ctx, ast.Load)):
                 piece = latest.pop(name.id, None)
@@ -210,8 +224,17 @@ class Loop:
         return [lines[0][begin:], *(line.removeprefix(indent) for line in lines[1:])]
 
     def _splices(self, piece: Piece) -> Iterator[Splice]:
-        rewrite, outcomes = self._rewrite, self._plan.region.outcomes
+        outcomes = self._plan.region.outcomes
         links = [link for visit in piece.visits if not visit.is_source and (link := outcomes[visit.node].link)]
+        yield from self._read_blocks(piece, links)
+        parents = {node.value: node for node in nodes_of(ast.Subscript, piece.node)}
+        for visit in piece.sliced:
+            yield from self._slice(visit, parents.get(visit.node))
+        for link in links:
+            yield from self._adapt_call(piece, link)
+
+    def _read_blocks(self, piece: Piece, links: list[Link]) -> Iterator[Splice]:
+        """Each mention of an earlier table becomes one of its block."""
         counted = set(walk([link.row_count for link in links if link.row_count]))
         diagonal = filled_diagonal(piece.node.value) if isinstance(piece.node, ast.Expr) else None
         for mention, source in piece.reads.items():
@@ -219,21 +242,20 @@ class Loop:
             if mention is diagonal:  # a block's part of the diagonal begins further in
                 name += f"[:, {self._start}:]" if piece.axis == 0 else f"[{self._start}:]"
             if mention not in counted:
-                yield rewrite.start(mention), rewrite.end(mention), name
-        parents = {node.value: node for node in nodes_of(ast.Subscript, piece.node)}
-        for visit in piece.sliced:
-            yield from self._slice(visit, parents.get(visit.node))
-        for link in links:
-            table = next(iter(link.operands))
-            if link.row_count:
-                if table not in piece.reads:
-                    raise CannotRewrite(f"line {table.lineno} counts the rows of the whole table")
-                length = f"len({self._block_names[last_name(table)]})"
-                yield rewrite.start(link.row_count), rewrite.end(link.row_count), length
-            if link.is_against_itself:
-                if not piece.reads.keys().isdisjoint(ast.walk(table)):
-                    raise CannotRewrite(f"line {table.lineno} compares the rows of one table with each other")
-                yield rewrite.end(table), rewrite.end(table), f", {rewrite.text(table)}"
+                yield self._rewrite.start(mention), self._rewrite.end(mention), name
+
+    def _adapt_call(self, piece: Piece, link: Link) -> Iterator[Splice]:
+        """A count of rows becomes the block's, and a call that pairs a table with itself gets the whole table too."""
+        rewrite, table = self._rewrite, next(iter(link.operands))
+        if link.row_count:
+            if table not in piece.reads:
+                raise CannotRewrite(f"line {table.lineno} counts the rows of the whole table")
+            length = f"len({self._block_names[last_name(table)]})"
+            yield rewrite.start(link.row_count), rewrite.end(link.row_count), length
+        if link.is_against_itself:
+            if not piece.reads.keys().isdisjoint(ast.walk(table)):
+                raise CannotRewrite(f"line {table.lineno} compares the rows of one table with each other")
+            yield rewrite.end(table), rewrite.end(table), f", {rewrite.text(table)}"
 
     def _slice(self, visit: Visit, parent: ast.Subscript | None) -> Iterator[Splice]:
         rewrite, rows = self._rewrite, f"{self._start}:{self._stop}"
@@ -245,7 +267,8 @@ class Loop:
         if visit.axis < len(keys) and ast.unparse(keys[visit.axis]) == ":":
             yield rewrite.start(keys[visit.axis]), rewrite.end(keys[visit.axis]), rows
             return
-        index = f"{'.iloc' if array and array.library == 'pandas' else ''}[{':, ' * visit.axis}{rows}]"
+        accessor = ".iloc" if array and array.library == "pandas" else ""
+        index = f"{accessor}[{':, ' * visit.axis}{rows}]"
         yield rewrite.end(visit.node), rewrite.end(visit.node), index
 
     def _comment_beside(self, statement: ast.stmt) -> str:

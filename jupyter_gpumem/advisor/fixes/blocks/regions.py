@@ -24,6 +24,7 @@ from jupyter_gpumem.advisor.source.syntax import (
 )
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.facts.values import Array, Variables
+from jupyter_gpumem.model.paths import is_within
 
 _LIBRARIES = words("builtins math numpy scipy sentence_transformers sklearn torch")  # whose functions `calls` knows
 _USUAL_NAMES = words("F abs float len math np numpy pow torch")
@@ -44,9 +45,9 @@ class Site:
         """The innermost list of statements that has the node."""
         blocks = [list(self.scope)]
         for parent in nodes_of(ast.AST, self.scope):
-            blocks += [
-                block for block in (getattr(parent, "body", 0), getattr(parent, "orelse", 0)) if isinstance(block, list)
-            ]
+            for name in ("body", "orelse"):
+                if isinstance(block := getattr(parent, name, None), list):
+                    blocks.append(block)
         return next((block for block in reversed(blocks) if node in nodes_of(ast.AST, block)), [])
 
 
@@ -84,16 +85,22 @@ def evaluate(
     stop = site.stopped_at
     have_run = [statement for statement in statements if stop is None or (statement.end_lineno or 0) < stop.lineno]
     last_set = {path: statement for statement in have_run for path in assigned_in(statement)}
-    repeats = any(statements[0] in ast.walk(node) for node in nodes_of(ast.For, site.scope))
-    for path in last_set if stop or not repeats else ():  # each turn of a loop that ended well had like shapes
-        forget(evaluation.variables, path)
+    # Each turn of a loop that ended well had like shapes, so what its last turn left holds from the start.
+    is_finished_loop = stop is None and any(statements[0] in ast.walk(loop) for loop in nodes_of(ast.For, site.scope))
+    if not is_finished_loop:
+        for path in last_set:
+            forget(evaluation.variables, path)
     for statement in statements:
         _run(evaluation, statement)
-        shown = [path for path, setter in last_set.items() if setter is statement and not supposed]
-        for path, value in site.variables.items():
-            if any(path == prefix or path.startswith((f"{prefix}.", f"{prefix}[")) for prefix in shown):
-                evaluation.variables[path] = value
+        if not supposed:
+            shown = [path for path, setter in last_set.items() if setter is statement]
+            evaluation.variables.update(_variables_within(site.variables, shown))
     return evaluation
+
+
+def _variables_within(variables: Variables, roots: list[str]) -> Variables:
+    """Those with one of these paths, and their attributes and items."""
+    return {path: value for path, value in variables.items() if any(is_within(path, root) for root in roots)}
 
 
 def _run(evaluation: Evaluation, statement: ast.stmt) -> None:
@@ -121,7 +128,7 @@ def _evaluation(evidence: Evidence, code: Code, variables: Variables, running: M
         parsed = parse(stop.frame.code.text) if stop else None
         function = function_at(parsed.tree, stop.frame.line) if stop and parsed else None
         if stop and isinstance(function, ast.FunctionDef) and function.name == call.name:
-            below = {name: value for name, value in running.items() if name != call.name}
+            below = {name: other for name, other in running.items() if name != call.name}
             inside = _evaluation(evidence, stop.frame.code, {**stop.variables, **stop.numbers}, below)
             return outcome_of_function(function, call, inside)
         if call.is_method or _is_from_library(evidence, code, root_name(call.node)):

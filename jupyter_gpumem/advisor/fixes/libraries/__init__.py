@@ -14,7 +14,7 @@ from jupyter_gpumem.advisor.source.syntax import last_name, own_expressions
 
 
 def nearest_call(evidence: Evidence, is_wanted: Callable[[str], bool], what: str) -> Call:
-    """The latest one of such a name that leads to the failed code, or else the latest of all."""
+    """The latest call of such a name that leads to the failed code, or else the latest of all."""
     return nearest_of(evidence, lambda call: is_wanted(last_name(call)), what)
 
 

@@ -12,7 +12,9 @@ from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import COMPREHENSIONS, PATHS, nodes_of, own_calls, walk
+from jupyter_gpumem.advisor.source.syntax import COMPREHENSIONS, PATHS, Nodes, mentions, nodes_of, own_calls, walk
+
+_BRANCHES = (*COMPREHENSIONS, ast.Lambda, ast.IfExp, ast.BoolOp)  # their parts may run many times, or not at all
 
 
 class RunningCall(NamedTuple):
@@ -41,6 +43,11 @@ def named_arguments(call: ast.Call, parameters: Sequence[str]) -> dict[str, ast.
     return dict(zip(parameters, call.args, strict=False)) | named
 
 
+def reads_of(nodes: Nodes, path: str) -> list[ast.expr]:
+    """The mentions of a path that neither set nor delete it."""
+    return [mention for mention in mentions(nodes, path) if isinstance(getattr(mention, "ctx", None), ast.Load)]
+
+
 def gather_in_parts(
     draft: Draft,
     call: RunningCall,
@@ -62,13 +69,7 @@ def gather_in_parts(
     """
     rewrite, taken = draft.at(call.place), draft.program.record.notebook.variables
     start, item = rewrite.fresh_name("start", taken), rewrite.fresh_name(item, taken)
-    texts = {}
-    for name, node in arguments.items():
-        # Made anew for each part, `generator=torch.Generator().manual_seed(0)` would give the same images again.
-        if nodes_of(ast.Call, node) or (name in sliced and not isinstance(node, PATHS)):
-            texts[name] = _computed_once(draft, call, f"all_{name}" if name in sliced else f"shared_{name}", node)
-        elif name in sliced or name == count:
-            texts[name] = rewrite.operand(node)
+    texts = _texts_to_change(draft, call, arguments, sliced, count)
     total = texts[count] if count else f"len({texts[sliced[0]]})"
     for name, text in texts.items():
         if name == count:
@@ -86,12 +87,24 @@ def gather_in_parts(
     rewrite.surround(result, f"\n{indent}    ".join(lines), f"{field}\n{indent}]{after}")
 
 
+def _texts_to_change(
+    draft: Draft, call: RunningCall, arguments: Mapping[str, ast.expr], sliced: Sequence[str], count: str
+) -> dict[str, str]:
+    """The code for the whole of each argument that is shared out or must be computed only once, by parameter."""
+    texts = {}
+    for name, node in arguments.items():
+        # Made anew for each part, `generator=torch.Generator().manual_seed(0)` would give the same images again.
+        if nodes_of(ast.Call, node) or (name in sliced and not isinstance(node, PATHS)):
+            texts[name] = _computed_once(draft, call, f"all_{name}" if name in sliced else f"shared_{name}", node)
+        elif name in sliced or name == count:
+            texts[name] = draft.at(call.place).operand(node)
+    return texts
+
+
 def _computed_once(draft: Draft, call: RunningCall, wish: str, node: ast.expr) -> str:
     """Gives the name of a new variable, which is set just before the statement."""
     statement, rewrite = call.place.stmt, draft.at(call.place)
-    branches = (
-        part for part in walk(statement) if isinstance(part, (*COMPREHENSIONS, ast.Lambda, ast.IfExp, ast.BoolOp))
-    )
+    branches = (part for part in walk(statement) if isinstance(part, _BRANCHES))
     is_in_branch = any(call.node in walk(branch) for branch in branches)
     if is_in_branch or not isinstance(statement, (ast.Assign, ast.AnnAssign, ast.Expr, ast.Return)):
         raise CannotRewrite("one of its arguments would be computed anew for each part")

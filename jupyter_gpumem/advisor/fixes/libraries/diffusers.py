@@ -7,9 +7,15 @@ from collections.abc import Sequence
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import place_of, stops
-from jupyter_gpumem.advisor.fixes.arguments import replace_node, set_keyword
+from jupyter_gpumem.advisor.fixes.arguments import receiver_of, replace_node, set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.fixes.libraries.calls import RunningCall, gather_in_parts, named_arguments, running_call
+from jupyter_gpumem.advisor.fixes.libraries.calls import (
+    RunningCall,
+    gather_in_parts,
+    named_arguments,
+    reads_of,
+    running_call,
+)
 from jupyter_gpumem.advisor.flow.values import Call, Place, Value
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import (
@@ -51,7 +57,7 @@ def call_before(draft: Draft, owner: Pipeline | Autoencoder, methods: Sequence[s
 
 
 def earlier_calls(evidence: Evidence, pipeline: Pipeline, method: str) -> list[Call]:
-    """Those of that method on this very pipeline, which have run. The latest comes first."""
+    """The calls of that method on this very pipeline that have run. The latest comes first."""
     same = _forms_of(evidence, pipeline)
     calls = (call for call in reversed(evidence.program.record.calls) if is_call_of(call.node, method))
     return [call for call in calls if call.receiver and call.place.has_run and same & set(call.receiver.objects)]
@@ -61,11 +67,11 @@ def _forms_of(evidence: Evidence, pipeline: Pipeline) -> set[Value]:
     """The values that stand for the pipeline: the one that was called, and those before each `.to(...)`."""
     record = evidence.program.record
     if pipeline.is_being_moved:
-        called: ast.expr = _receiver(_running_move(evidence).node)
+        called: ast.expr = receiver_of(_running_move(evidence).node)
     else:
         called = pipeline_call(evidence, pipeline).node.func
     forms = [target for value in record.values.get(called, [])[-1:] for target in value.objects]
-    for form in forms:
+    for form in forms:  # the list grows meanwhile
         moves = (call for call in record.calls if call.node is form.node and is_call_of(call.node, "to"))
         forms += {target for move in moves if move.receiver for target in move.receiver.objects} - set(forms)
     return set(forms)
@@ -75,13 +81,9 @@ def _running_move(evidence: Evidence) -> RunningCall:
     return running_call(evidence, lambda call: is_call_of(call, "to"), "where the pipeline is moved")
 
 
-def _receiver(call: ast.Call) -> ast.expr:
-    return call.func.value if isinstance(call.func, ast.Attribute) else call.func
-
-
 def rename_method(draft: Draft, call: Call, name: str) -> None:
     rewrite = draft.at(call.place)
-    replace_node(rewrite, call.node.func, f"{rewrite.operand(_receiver(call.node))}.{name}")
+    replace_node(rewrite, call.node.func, f"{rewrite.operand(receiver_of(call.node))}.{name}")
 
 
 def offload_in_place_of_move(draft: Draft, pipeline: Pipeline, method: str) -> Place | None:
@@ -93,7 +95,7 @@ def offload_in_place_of_move(draft: Draft, pipeline: Pipeline, method: str) -> P
         call, place = moves[0].node, moves[0].place
     else:
         return None
-    rewrite, statement, receiver = draft.at(place), place.stmt, _receiver(call)
+    rewrite, statement, receiver = draft.at(place), place.stmt, receiver_of(call)
     target = first_target(statement) if getattr(statement, "value", None) is call else None
     path = ast.unparse(receiver) if isinstance(receiver, PATHS) else target
     if path is None:
@@ -182,11 +184,6 @@ def _images_of(call: RunningCall) -> ast.expr:
                 if owner is call.node:
                     return node
     name = first_target(statement) if getattr(statement, "value", None) is call.node else None
-    reads = [
-        mention
-        for mention in mentions(call.stop.body, name or "")
-        if isinstance(getattr(mention, "ctx", None), ast.Load)
-    ]
-    if name is None or len(reads) != len(mentions(call.stop.body, f"{name}.images")):
+    if name is None or len(reads_of(call.stop.body, name)) != len(mentions(call.stop.body, f"{name}.images")):
         raise CannotRewrite("the code takes more of the pipeline's output than its `images`")
     return call.node

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import stops
-from jupyter_gpumem.advisor.fixes.arguments import remove_keyword, set_keyword
+from jupyter_gpumem.advisor.fixes.arguments import receiver_of, remove_keyword, set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries import nearest_of
-from jupyter_gpumem.advisor.flow.values import Call
+from jupyter_gpumem.advisor.flow.values import Call, Place
 from jupyter_gpumem.advisor.source.identifiers import cells_with
-from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
 from jupyter_gpumem.advisor.source.syntax import first_target, is_call_of, keyword, last_name, nodes_of
 from jupyter_gpumem.model.facts.values import Model
 from jupyter_gpumem.model.sizes import MIB
@@ -26,17 +26,18 @@ def loads_a_model(call: ast.Call) -> bool:
 
 
 def loading_call(evidence: Evidence) -> Call:
-    """The one that failed, or else the one whose model did."""
+    """The call that failed while it loaded a model, or else the one that loaded the model that failed."""
     failed = {node for stop in stops(evidence) for node in nodes_of(ast.Call, stop.statement)}
     calls = [call for call in evidence.program.record.calls if call.node in failed and loads_a_model(call.node)]
     return calls[-1] if calls else nearest_of(evidence, loads_a_model, "where the model is loaded")
 
 
 def dtype_keyword(evidence: Evidence, call: ast.Call) -> str:
-    """The one that the call already has, or else that of the installed version."""
-    return next(
-        (spelling for spelling in ("dtype", "torch_dtype") if keyword(call, spelling)), evidence.facts.dtype_keyword
-    )
+    """The spelling that the call already has, or else that of the installed version."""
+    for spelling in ("dtype", "torch_dtype"):
+        if keyword(call, spelling):
+            return spelling
+    return evidence.facts.dtype_keyword
 
 
 def use_fused_attention(draft: Draft) -> None:
@@ -94,16 +95,23 @@ def _place_by_map(draft: Draft, call: Call, device_map: str) -> None:
     set_keyword(rewrite, call.node, "device_map", device_map)
     name = first_target(call.place.stmt)
     later = [other for other in draft.program.record.calls if other.place.moment >= call.place.moment]
-    for node, place in {other.node: other.place for other in later if _is_move(other.node)}.items():
-        moved = node.func.value  # type: ignore[attr-defined]
-        if call.node not in ast.walk(moved) and ast.unparse(moved) != name:
-            continue
-        rewrite, statement = draft.at(place), place.stmt
-        is_all = getattr(statement, "value", None) is node and first_target(statement) in (None, name)
-        if is_all and ast.unparse(moved) == name and not isinstance(statement, ast.Return):
-            rewrite.replace_statement(statement, *([] if len(place.block) > 1 else ["pass"]))
-        else:
-            rewrite.replace(rewrite.end(moved), rewrite.end(node), "")
+    moves = {other.node: other.place for other in later if _is_move(other.node)}
+    for move, place in moves.items():
+        moved = receiver_of(move)
+        if call.node in ast.walk(moved) or ast.unparse(moved) == name:
+            _remove_move(draft.at(place), place, move, name)
+
+
+def _remove_move(rewrite: Rewrite, place: Place, move: ast.Call, name: str | None) -> None:
+    """A statement that is only `model.to(device)` or `model = model.to(device)` goes as a whole."""
+    statement, moved = place.stmt, receiver_of(move)
+    is_all = getattr(statement, "value", None) is move and first_target(statement) in (None, name)
+    if not is_all or ast.unparse(moved) != name or isinstance(statement, ast.Return):
+        rewrite.replace(rewrite.end(moved), rewrite.end(move), "")
+    elif len(place.block) > 1:
+        rewrite.replace_statement(statement)
+    else:
+        rewrite.replace_statement(statement, "pass")
 
 
 def _is_move(call: ast.Call) -> bool:

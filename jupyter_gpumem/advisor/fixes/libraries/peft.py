@@ -27,10 +27,11 @@ def would_train_in_float16(model: Model, cast: str) -> bool:
 
 
 def lora_lines(facts: Facts, model: Model, name: str, cast: str = "") -> list[str]:
-    task = next((f", task_type=peft.TaskType.{task}" for end, task in _TASKS.items() if model.kind.endswith(end)), "")
+    task = next((task for ending, task in _TASKS.items() if model.kind.endswith(ending)), None)
+    task_type = f", task_type=peft.TaskType.{task}" if task else ""
     lines = [WITHOUT_TORCHAO] if facts.has_old_torchao else []
     lines += [
-        f'lora_config = peft.LoraConfig(r={LORA_RANK}, target_modules="all-linear"{task})',
+        f'lora_config = peft.LoraConfig(r={LORA_RANK}, target_modules="all-linear"{task_type})',
         f"{name} = peft.get_peft_model({name}{cast}, lora_config)",
     ]
     if would_train_in_float16(model, cast):  # `GradScaler` refuses gradients in float16

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import place_of
+from jupyter_gpumem.advisor.fixes.arguments import receiver_of
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Class, Place, upstream
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
@@ -59,7 +60,7 @@ def metric_of(evidence: Evidence, state: Holding) -> Metric | None:
         outer = replace(holder, steps=holder.steps[:depth])
         name = outer.steps[-1].key if depth else outer.root.name
         used = _as_used(evidence, outer.path, str(name))
-        # What is only called, and has the metric inside it, may be the model.
+        # An outer object that is called may be the model and not a collection. The model has weights.
         if used and (depth == len(holder.steps) or _is_collection(evidence, outer)):
             return used
     return Metric(path=holder.path)
@@ -74,7 +75,7 @@ def _as_used(evidence: Evidence, path: str, name: str) -> Metric | None:
     calls = [Call(node, place) for place in places for node in own_calls(place.stmt)]
 
     def of_method(method: str) -> list[Call]:
-        return [call for call in calls if is_call_of(call.node, method) and _key(_owner(call)) == name]
+        return [call for call in calls if is_call_of(call.node, method) and _key(receiver_of(call.node)) == name]
 
     called = [call for call in calls if _key(call.node.func) == name]
     updates = sorted([*called, *of_method("update")], key=lambda call: call.place.moment)
@@ -82,23 +83,24 @@ def _as_used(evidence: Evidence, path: str, name: str) -> Metric | None:
     if not updates and not computes:
         return None
     latest = (updates or computes)[-1]
-    written = ast.unparse(latest.node.func if latest in called else _owner(latest))
-    # Lightning resets a metric that is itself logged, and not one whose value is.
-    logged = (
-        argument for call in calls if is_call_of(call.node, "log", "log_dict") for argument in arguments_of(call.node)
-    )
-    is_logged = any(written in map(ast.unparse, getattr(argument, "values", [argument])) for argument in logged)
+    written = ast.unparse(latest.node.func if latest in called else receiver_of(latest.node))
     return Metric(
         path=path,
         written=written,
         updates=tuple(call for call in updates if call.place.top.code is latest.place.top.code),
         compute=computes[-1] if computes else None,
-        is_reset=is_logged or bool(of_method("reset")),
+        is_reset=_is_logged(calls, written) or bool(of_method("reset")),
     )
 
 
-def _owner(call: Call) -> ast.expr:
-    return call.node.func.value if isinstance(call.node.func, ast.Attribute) else call.node.func
+def _is_logged(calls: list[Call], written: str) -> bool:
+    """Lightning resets a metric that is itself logged, and not one whose value is."""
+    logs = (call.node for call in calls if is_call_of(call.node, "log", "log_dict"))
+    for argument in (argument for log in logs for argument in arguments_of(log)):
+        logged = getattr(argument, "values", [argument])  # `log_dict` takes a dict of them
+        if written in map(ast.unparse, logged):
+            return True
+    return False
 
 
 def _key(node: ast.expr) -> str:
@@ -124,7 +126,9 @@ def _is_repeated(metric: Metric, update: Place) -> bool:
     if not update.turns:
         return False
     function = update.turns[-1].place.scope.function
-    around = [turn.loop for turn in update.turns[-2:-1]] + ([function.node] if function else [])
+    around = [turn.loop for turn in update.turns[-2:-1]]  # the next loop further out
+    if function:
+        around.append(function.node)
     return bool(around) and metric.written not in assigned_in(around)
 
 
@@ -162,14 +166,10 @@ def _lightning_hook(metric: Metric) -> tuple[Class, str] | None:
 
 
 def _method(module: Class, name: str) -> ast.FunctionDef | None:
-    return next(
-        (
-            statement
-            for statement in module.node.body
-            if isinstance(statement, ast.FunctionDef) and statement.name == name
-        ),
-        None,
-    )
+    for statement in module.node.body:
+        if isinstance(statement, ast.FunctionDef) and statement.name == name:
+            return statement
+    return None
 
 
 def _add_to_hook(draft: Draft, module: Class, step: str, lines: list[str]) -> None:

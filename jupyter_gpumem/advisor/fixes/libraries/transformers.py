@@ -7,15 +7,18 @@ import ast
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import calling_stop, place_of, stops
 from jupyter_gpumem.advisor.analyses.step import model_call
-from jupyter_gpumem.advisor.fixes.arguments import replace_node, set_keyword
+from jupyter_gpumem.advisor.fixes.arguments import assigned_pairs, replace_node, set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries import nearest_call
+from jupyter_gpumem.advisor.fixes.libraries.calls import reads_of
 from jupyter_gpumem.advisor.fixes.settings import set_argument
 from jupyter_gpumem.advisor.flow.values import Call, Function
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import (
+    FunctionNode,
     argument,
     assigned_in,
+    first_target,
     is_call_of,
     keyword,
     last_name,
@@ -128,7 +131,7 @@ def limit_new_tokens(draft: Draft, job: Generation, tokens: int) -> None:
 
 
 def _generation_call(evidence: Evidence) -> Call:
-    """That of `generate`, or of a pipeline, which passes its keywords on."""
+    """The call of `generate`, or of a pipeline, which passes its keywords on."""
     for stop in stops(evidence)[-1:]:
         for node in nodes_of(ast.Call, own_expressions(stop.statement)):
             called = evidence.program.record.values.get(node.func, [])[-1:]
@@ -141,24 +144,25 @@ def _generation_call(evidence: Evidence) -> Call:
 def reduce_logits(draft: Draft) -> None:
     """Moves the `argmax` from `compute_metrics` to each batch, if that is all that the function takes of the logits."""
     call = trainer_call(draft.evidence)
-    given = keyword(call.node, "compute_metrics")
-    values = draft.program.record.values.get(given, [])[-1:] if given else []
-    function = next((target.detail for value in values for target in value.objects if target.op == "function"), None)
-    if (
-        not isinstance(function, Function)
-        or not function.node.args.args
-        or keyword(call.node, "preprocess_logits_for_metrics")
-    ):
+    function = _metrics_function(draft, call)
+    if function is None or not function.node.args.args or keyword(call.node, "preprocess_logits_for_metrics"):
         raise CannotRewrite("the source does not show what `compute_metrics` does with the logits")
     if _has_other_users(draft, function, call):
         raise CannotRewrite(f"other code uses `{function.name}` too, and would still give it logits")
     rewrite = draft.at(function.place)
-    for taken, logits in _argmaxes(function):
+    for argmax, logits in _argmaxes(function):
         # The trainer pads shorter batches with -100. The `argmax` of such a row of logits was 0.
-        replace_node(rewrite, taken, f"{rewrite.operand(logits)}.clip(min=0)")
+        replace_node(rewrite, argmax, f"{rewrite.operand(logits)}.clip(min=0)")
     set_keyword(
         draft.at(call.place), call.node, "preprocess_logits_for_metrics", "lambda logits, labels: logits.argmax(-1)"
     )
+
+
+def _metrics_function(draft: Draft, trainer: Call) -> Function | None:
+    given = keyword(trainer.node, "compute_metrics")
+    values = draft.program.record.values.get(given, [])[-1:] if given else []
+    function = next((target.detail for value in values for target in value.objects if target.op == "function"), None)
+    return function if isinstance(function, Function) else None
 
 
 def _has_other_users(draft: Draft, function: Function, trainer: Call) -> bool:
@@ -166,60 +170,59 @@ def _has_other_users(draft: Draft, function: Function, trainer: Call) -> bool:
     if any(not scope.supposed for scope in record.scopes.get(function.name, ()) if scope.function is function):
         return True
     for call in record.calls:
-        is_given = any(target.detail is function for value in call.arguments for target in value.objects)
-        if is_given and ast.dump(call.node) != ast.dump(trainer.node):
+        gets_function = any(target.detail is function for value in call.arguments for target in value.objects)
+        if gets_function and ast.dump(call.node) != ast.dump(trainer.node):
             return True
     return False
 
 
 def _argmaxes(function: Function) -> list[tuple[ast.Call, ast.expr]]:
-    """Each `argmax` over the last axis of the predictions, with its operand."""
-    node, name = function.node, function.node.args.args[0].arg
-    paths, passed_on = {f"{name}.predictions", f"{name}[0]"}, set[ast.AST]()
-    for statement in nodes_of(ast.Assign, node):
-        target, value = statement.targets[0], statement.value
-        if isinstance(target, ast.Tuple) and ast.unparse(value) == name:
-            paths.add(ast.unparse(target.elts[0]))
-            passed_on.add(value)
-        pairs = (
-            zip(target.elts, value.elts, strict=False)
-            if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple)
-            else [(target, value)]
-        )
-        for one, other in pairs:
-            if isinstance(one, ast.Name) and ast.unparse(other) in paths:
-                paths.add(one.id)
-                passed_on.add(other)
-    found = []
-    for call in (
-        node for node in nodes_of(ast.Call, node) if is_call_of(node, "argmax") and isinstance(node.func, ast.Attribute)
-    ):
-        owner = getattr(call.func, "value", call.func)
-        is_method = ast.unparse(owner) in paths
-        operand, axis = owner if is_method else argument(call, 0), argument(call, 1 - is_method, "axis", "dim")
-        is_plain = len(call.args) + len(call.keywords) == (1 if is_method else 2)  # with no `keepdims`
-        if is_plain and operand and axis and ast.unparse(operand) in paths and ast.unparse(axis) in ("-1", "2"):
-            found.append((call, operand))
-    # After `predictions = predictions.argmax(-1)` the name stands for the result.
-    results = {
-        (ast.unparse(node.targets[0]), node.lineno) for node in nodes_of(ast.Assign, node) if node.value in dict(found)
-    }
-    parts = [mention for path in (*paths, f"{name}.label_ids", f"{name}[1]") for mention in mentions(node, path)]
-    known = {*passed_on, *(mention for _, mention in found), *(getattr(part, "value", None) for part in parts)}
-    reads = (
-        mention
-        for path in (*paths, name)
-        for mention in mentions(node, path)
-        if isinstance(getattr(mention, "ctx", None), ast.Load)
-    )
-    others = [
-        read
-        for read in reads
-        if read not in known and not any(ast.unparse(read) == path and read.lineno > line for path, line in results)
-    ]
-    if not found or others:
+    """Each `argmax` over the last axis of the predictions, with its operand. Raises if they have another use."""
+    node, parameter = function.node, function.node.args.args[0].arg
+    paths, passed_on = _paths_of_logits(node, parameter)
+    argmaxes = {call: logits for call in nodes_of(ast.Call, node) if (logits := _operand_of_argmax(call, paths))}
+    parts = [part for path in (*paths, f"{parameter}.label_ids", f"{parameter}[1]") for part in mentions(node, path)]
+    harmless = {*passed_on, *argmaxes.values(), *(getattr(part, "value", None) for part in parts)}
+    reads = [read for path in (*paths, parameter) for read in reads_of(node, path) if read not in harmless]
+    assignments = [statement for statement in nodes_of(ast.Assign, node) if statement.value in argmaxes]
+    if not argmaxes or not all(_reads_result(read, assignments) for read in reads):
         raise CannotRewrite("`compute_metrics` takes more of the logits than their `argmax`")
-    return found
+    return list(argmaxes.items())
+
+
+def _paths_of_logits(function: FunctionNode, parameter: str) -> tuple[set[str], set[ast.expr]]:
+    """The ways in which the function spells the logits, and the expressions that only give them another name."""
+    paths = {f"{parameter}.predictions", f"{parameter}[0]"}
+    passed_on = set()
+    for statement in nodes_of(ast.Assign, function):
+        unpacked = statement.targets[0]
+        if isinstance(unpacked, ast.Tuple) and ast.unparse(statement.value) == parameter:
+            paths.add(ast.unparse(unpacked.elts[0]))
+            passed_on.add(statement.value)
+        for target, value in assigned_pairs(statement):
+            if isinstance(target, ast.Name) and ast.unparse(value) in paths:
+                paths.add(target.id)
+                passed_on.add(value)
+    return paths, passed_on
+
+
+def _operand_of_argmax(call: ast.Call, paths: set[str]) -> ast.expr | None:
+    """`logits`, for `logits.argmax(-1)` or `np.argmax(logits, -1)`, if that is among `paths`."""
+    if not is_call_of(call, "argmax") or not isinstance(call.func, ast.Attribute):
+        return None
+    is_method = ast.unparse(call.func.value) in paths
+    operand = call.func.value if is_method else argument(call, 0)
+    axis = argument(call, 0 if is_method else 1, "axis", "dim")
+    is_plain = len(call.args) + len(call.keywords) == (1 if is_method else 2)  # with no `keepdims`
+    if is_plain and operand and axis and ast.unparse(operand) in paths and ast.unparse(axis) in ("-1", "2"):
+        return operand
+    return None
+
+
+def _reads_result(read: ast.expr, assignments: list[ast.Assign]) -> bool:
+    """After `predictions = predictions.argmax(-1)` the name stands for the result."""
+    path = ast.unparse(read)
+    return any(first_target(statement) == path and read.lineno > statement.lineno for statement in assignments)
 
 
 def trained_model(evidence: Evidence) -> list[str]:
@@ -240,7 +243,7 @@ def switch_on_checkpointing(draft: Draft, model: Model) -> list[str]:
     values = checkpointing_arguments(name)
     if evidence.facts.trainer:
         set_training_arguments(draft, **values)
-        return [f"{model}.{name}_disable()" for model in trained_model(evidence)]
+        return [f"{variable}.{name}_disable()" for variable in trained_model(evidence)]
     stop, call = calling_stop(evidence), model_call(evidence)
     if stop is None or call is None or not isinstance(call.node, ast.Call) or call.code.text != stop.frame.code.text:
         raise CannotRewrite("the source does not show the model's call")
