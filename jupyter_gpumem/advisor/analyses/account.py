@@ -119,7 +119,7 @@ def scanned_parts(evidence: Evidence, device: str) -> Counter[str]:
     snapshot, parts = evidence.snapshot, Counter[str]()
     piled = {at for _, holders in evidence.piles.values() for at in holders}
     wasted = {at for at in evidence.explained if not snapshot.holdings[at].root.is_pin}
-    of_step = {at for at, it in enumerate(snapshot.holdings) if belongs_to_step(evidence, it)}
+    of_step = {at for at, holding in enumerate(snapshot.holdings) if belongs_to_step(evidence, holding)}
     for part in (part for part in snapshot.parts if part.device == device):
         if not part.holders.isdisjoint(piled):
             parts["pile"] += part.bytes
@@ -161,7 +161,9 @@ def in_use_at_failure(evidence: Evidence) -> int:
 def earlier_traceback_bytes(evidence: Evidence) -> int:
     """What the error before this one held while the cell ran. It was let go when this one took its place."""
     previous = evidence.previous if evidence.cell.status == "oom" else None
-    frames = [at for at, it in enumerate(previous.holdings) if it.root.kind == "traceback"] if previous else []
+    frames = (
+        [at for at, holding in enumerate(previous.holdings) if holding.root.kind == "traceback"] if previous else []
+    )
     return previous.exclusive_amounts(frames).get(evidence.failed_device or "", 0) if previous else 0
 
 

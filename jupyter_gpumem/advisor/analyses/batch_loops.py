@@ -31,14 +31,14 @@ def batches_of(evidence: Evidence, stop: Stop, name: str) -> Batches:
                 found.loops.append((loop, target))
                 taken.add(source)
         slices = (node for node in nodes_of(ast.Subscript, loop.body) if ast.unparse(node.value) == name)
-        found.slices += [it for it in slices if isinstance(it.ctx, ast.Load) and it not in found.slices]
-    taken |= {it.value for it in found.slices}
+        found.slices += [cut for cut in slices if isinstance(cut.ctx, ast.Load) and cut not in found.slices]
+    taken |= {cut.value for cut in found.slices}
     taken |= {node.value for node in nodes_of(ast.Attribute, stop.body) if node.attr in ("shape", "size")}
-    taken |= {it for call in nodes_of(ast.Call, stop.body) if is_call_of(call, "len") for it in call.args}
+    taken |= {counted for call in nodes_of(ast.Call, stop.body) if is_call_of(call, "len") for counted in call.args}
     taken |= {
-        it
+        node
         for _, value in (pair for statement in stop.body for pair in assignments(statement) if pair[0] == name)
-        for it in ast.walk(value)
+        for node in ast.walk(value)
     }
     reads = (node for node in nodes_of(ast.Name, stop.body) if node.id == name and isinstance(node.ctx, ast.Load))
     found.others = [read for read in reads if read not in taken]
@@ -50,7 +50,7 @@ def sources_of(
 ) -> Iterator[tuple[ast.expr, ast.expr]]:
     """Each of a loop's variables, with the tensor that its batches come from."""
     if isinstance(items, ast.Name) and depth < 4:
-        made = [it.node for value in evidence.program.record.values.get(items, [])[-1:] for it in value.objects]
+        made = [source.node for value in evidence.program.record.values.get(items, [])[-1:] for source in value.objects]
         if made and isinstance(made[0], ast.ListComp):  # of batches
             batch = made[0].elt
             is_pair = isinstance(batch, ast.Tuple) and isinstance(target, ast.Tuple)

@@ -67,7 +67,7 @@ def _input_shape(evidence: Evidence, call: Call | None, loader: Loader) -> Shape
     if call is None or not call.inputs:
         return saved
     shape = call.inputs[0].shape
-    stacked = [it[0] for it in (saved, inner.inputs[0].shape if inner else ()) if len(it) > len(shape)]
+    stacked = [seen[0] for seen in (saved, inner.inputs[0].shape if inner else ()) if len(seen) > len(shape)]
     return (call.listed, *shape) if call.listed in (loader.batch, *stacked) else shape
 
 
@@ -76,7 +76,9 @@ def _possible_axes(evidence: Evidence, call: Call | None, shape: Shape) -> list[
     if call is None or not shape:
         return [0, 1][: len(shape)]
     is_one_picture = call.model.spatial_axes > 1 and len(shape) == call.model.spatial_axes + 1 and shape[0] <= 4
-    if (is_one_picture and call.listed) or any(it.is_sparse or _is_edge_list(it, shape) for it in call.inputs[1:]):
+    if (is_one_picture and call.listed) or any(
+        array.is_sparse or _is_edge_list(array, shape) for array in call.inputs[1:]
+    ):
         return []
     layer = evidence.facts.innermost
     takes_time_first = layer is None or (layer.model.is_time_first and layer.inputs[0].shape[:2] == shape[:2])
@@ -91,4 +93,6 @@ def _is_edge_list(array: Array, nodes: Shape) -> bool:
 def leading_to(evidence: Evidence, nodes: Iterable[ast.AST]) -> list[Value]:
     """The values that those expressions were last computed from."""
     values = evidence.program.record.values
-    return upstream((freeze(it) for node in walk(list(nodes)) for it in values.get(node, [])[-1:]), lambda _: True)
+    return upstream(
+        (freeze(value) for node in walk(list(nodes)) for value in values.get(node, [])[-1:]), lambda _: True
+    )

@@ -71,7 +71,7 @@ class Evidence:
         is_mentioned = any(holding.root.name in identifiers(text) for text in texts)
         earlier = self.previous.holdings if self.previous and not is_mentioned else ()
         return not any(
-            (it.path, it.identity, it.length) == (holding.path, holding.identity, holding.length) for it in earlier
+            (old.path, old.identity, old.length) == (holding.path, holding.identity, holding.length) for old in earlier
         )
 
     @property
@@ -86,7 +86,9 @@ class Evidence:
         if failure is None or failure.device is not None:
             return failure.device if failure and failure.device in self.memory else None
         devices = [name for name in self.memory if name != RAM]
-        return max(devices, key=lambda it: (self.memory[it].peak or 0) / (self.memory[it].limit or 1), default=None)
+        return max(
+            devices, key=lambda name: (self.memory[name].peak or 0) / (self.memory[name].limit or 1), default=None
+        )
 
     @property
     def outer_frames(self) -> list[Frame]:

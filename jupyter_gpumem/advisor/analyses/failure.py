@@ -64,8 +64,8 @@ def stops(evidence: Evidence) -> list[Stop]:
         if (parsed := parse(frame.code.text)) and (statements := statements_at(parsed.tree, frame.line)):
             function = function_at(parsed.tree, frame.line) if frame.function != "<module>" else None
             inner = statements[statements.index(function) + 1 :] if function in statements else statements
-            numbers = {path: it for path, it in variables.items() if it == NUMBER}
-            others = {path: it for path, it in variables.items() if path not in numbers}
+            numbers = {path: value for path, value in variables.items() if value == NUMBER}
+            others = {path: value for path, value in variables.items() if path not in numbers}
             found.append(Stop(frame, inner or statements, (function or parsed.tree).body, others, numbers))
     return found
 
@@ -73,7 +73,7 @@ def stops(evidence: Evidence) -> list[Stop]:
 def calling_stop(evidence: Evidence) -> Stop | None:
     """The innermost one outside a model's `forward`."""
     line = evidence.failed_line
-    return next((it for it in reversed(stops(evidence)) if it.location == line), None)
+    return next((stop for stop in reversed(stops(evidence)) if stop.location == line), None)
 
 
 def place_of(evidence: Evidence, statement: ast.stmt) -> Place:
@@ -86,7 +86,9 @@ def statement_with(code: Code, node: ast.expr) -> ast.stmt:
     """The innermost one that has the node."""
     parsed = parse(code.text)
     around = statements_at(parsed.tree, node.lineno) if parsed else []
-    if found := next((it for it in reversed(around) if any(inner is node for inner in ast.walk(it))), None):
+    if found := next(
+        (statement for statement in reversed(around) if any(inner is node for inner in ast.walk(statement))), None
+    ):
         return found
     raise CannotRewrite("the analysis has not reached that statement")
 
@@ -113,8 +115,8 @@ def peak_operations(evidence: Evidence) -> list[Operation]:
 
 def _operations(evidence: Evidence, code: Code, variables: Variables, statements: set[ast.stmt]) -> list[Operation]:
     evaluation = Evaluation(code, dict(variables), evidence.facts.operands.aliases)
-    for statement in sorted(statements, key=lambda it: (it.lineno, it.col_offset)):
-        values = [evaluation.value(it) for it in own_expressions(statement)]
+    for statement in sorted(statements, key=lambda statement: (statement.lineno, statement.col_offset)):
+        values = [evaluation.value(node) for node in own_expressions(statement)]
         if name := first_target(statement):  # a variable that the run has shown keeps its value
             evaluation.variables.setdefault(name, values[0])
     return evaluation.operations
@@ -147,15 +149,24 @@ def failed_operation(evidence: Evidence) -> Operation | None:
         return None
     stop, facts = stops(evidence)[-1], evidence.facts
     nodes = nodes_of(ast.expr, stop.statement)
-    own = [replace(it, result=as_requested(evidence, it.result)) for it in operations_at(evidence, stop)]
-    own = [it for it in own if it.node in nodes]
+    own = [
+        replace(operation, result=as_requested(evidence, operation.result))
+        for operation in operations_at(evidence, stop)
+    ]
+    own = [operation for operation in own if operation.node in nodes]
     if facts.span:  # the span of a method's call may begin at the method's name
-        ending = [it for it in own if (it.node.end_lineno, it.node.end_col_offset) == facts.span[2:]]
-        exact = [it for it in ending if (it.node.lineno, it.node.col_offset) == facts.span[:2]]
+        ending = [
+            operation
+            for operation in own
+            if (operation.node.end_lineno, operation.node.end_col_offset) == facts.span[2:]
+        ]
+        exact = [
+            operation for operation in ending if (operation.node.lineno, operation.node.col_offset) == facts.span[:2]
+        ]
         if ending:
             return (exact or ending)[-1]
     running = {name for call in facts.operands.calls for name in (call.function, call.owner) if name}
-    return next((it for it in own if it.callee in running or it.result), None)
+    return next((operation for operation in own if operation.callee in running or operation.result), None)
 
 
 @once
@@ -173,7 +184,7 @@ def _possible_results(evidence: Evidence) -> Iterator[Array | None]:
     operation = failed_operation(evidence)
     if operation:
         yield operation.result
-        yield from (it.table for it in broadcasts.in_library(evidence.facts.operands.calls, operation))
+        yield from (broadcast.table for broadcast in broadcasts.in_library(evidence.facts.operands.calls, operation))
         if operation.kind == "elementwise":  # an operand that is not known may have been no larger than the other
             yield from (array for _, array in operation.operands)
     if (call := evidence.facts.innermost) and call.inputs and evidence.facts.phase == "forward":

@@ -57,9 +57,11 @@ class Member:
         """The statement that keeps it, or else the one that calls the model."""
         if self.keeps:
             return self.keeps[0].place
-        places = [it.place for it in self.forwards if it.place]
-        first = min(places, key=lambda it: (it.top.code is not places[0].top.code, it.stmt.lineno), default=None)
-        return next((it for it in first.chain() if not it.scope.in_model), None) if first else None
+        places = [forward.place for forward in self.forwards if forward.place]
+        first = min(
+            places, key=lambda place: (place.top.code is not places[0].top.code, place.stmt.lineno), default=None
+        )
+        return next((place for place in first.chain() if not place.scope.in_model), None) if first else None
 
     @property
     def turn(self) -> Turn | None:
@@ -110,7 +112,7 @@ def graph_cases(snapshot: Snapshot, warn_above: int, read_program: Callable[[], 
         if part.is_graph:
             reach.update(dict.fromkeys(part.holders, part.bytes))
     # Among equals the earlier variable comes first. The order of the parts follows addresses, which change each run.
-    largest = sorted(reach.items(), key=lambda it: (-it[1], it[0]))[:_MOST_HOLDERS]
+    largest = sorted(reach.items(), key=lambda pair: (-pair[1], pair[0]))[:_MOST_HOLDERS]
     members = [
         Member(at, holding, holding.graph, size)
         for at, size in largest
@@ -142,10 +144,14 @@ def graph_cases(snapshot: Snapshot, warn_above: int, read_program: Callable[[], 
     }
     cases: list[Case] = []
     for group in sorted(groups.values(), key=_precedence):
-        indices = {it.index for it in group}
-        excused = set() if group[0].verdict == "needed" else in_training - {it.index for it in group if it.piles_up}
+        indices = {member.index for member in group}
+        excused = (
+            set()
+            if group[0].verdict == "needed"
+            else in_training - {member.index for member in group if member.piles_up}
+        )
         case = Case(
-            sorted(group, key=lambda it: _rank(it, group)), snapshot.graph_amounts(indices, explained | excused)
+            sorted(group, key=lambda member: _rank(member, group)), snapshot.graph_amounts(indices, explained | excused)
         )
         if case.bytes >= warn_above:
             cases.append(case)
@@ -178,7 +184,7 @@ def _is_one_evaluation(member: Member) -> bool:
 
 
 def _precedence(group: list[Member]) -> tuple[int, ...]:
-    return not any(it.keeps for it in group), -group[0].graph_bytes, -group[0].holding.owned_graph_bytes
+    return not any(member.keeps for member in group), -group[0].graph_bytes, -group[0].holding.owned_graph_bytes
 
 
 def _has_a_name_in_the_source(holding: Holding) -> bool:
@@ -202,7 +208,7 @@ def _judge(member: Member, program: Program, snapshot: Snapshot) -> None:
     if facts.passes != 1 or facts.input_gradients or (facts.tensors > 2 and member.holding.length):
         member.keeps = [keep for keep in trace.keeps if facts.passes != 1 or not keep.place.scope.in_model]
     # Backward has been through it. So beside a store that no backward uses, one that it does use is no pile.
-    if facts.spent and (unused := [it for it in member.keeps if not program.backward_of(it.stores)]):
+    if facts.spent and (unused := [keep for keep in member.keeps if not program.backward_of(keep.stores)]):
         member.keeps = unused
     stores = [store for keep in member.keeps for store in keep.stores]
     member.backward = program.backward_of(stores or [trace.start])
@@ -216,7 +222,7 @@ def _judge(member: Member, program: Program, snapshot: Snapshot) -> None:
 
 def _rank(member: Member, group: list[Member]) -> tuple[object, ...]:
     """Among those that hold most of it, the variable that the keeping statement itself fills."""
-    is_minor = 2 * member.graph_bytes < max(it.graph_bytes for it in group)
+    is_minor = 2 * member.graph_bytes < max(other.graph_bytes for other in group)
     root = member.holding.root
     distance = member.trace.distance if member.trace and member.keeps else 99
     return (

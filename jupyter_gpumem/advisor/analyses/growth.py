@@ -52,9 +52,11 @@ def suspects(evidence: Evidence) -> list[Suspect]:
             if holding.pile or (holding.root in large and not part.is_graph):
                 parts[at].append(part)
     changed = changed_roots(evidence, large) | {pile for pile in piles if pile not in large or pile.kind != "global"}
-    found = [Suspect(at, it := snapshot.holdings[at], tuple(its), it.root in changed) for at, its in parts.items()]
-    found = [it for it in found if 16 * it.bytes >= least and not it.holding.is_model]
-    return sorted(found, key=lambda it: (not it.is_news, -it.bytes))[:_MOST_SUSPECTS]
+    found = [
+        Suspect(at, holder := snapshot.holdings[at], tuple(its), holder.root in changed) for at, its in parts.items()
+    ]
+    found = [suspect for suspect in found if 16 * suspect.bytes >= least and not suspect.holding.is_model]
+    return sorted(found, key=lambda suspect: (not suspect.is_news, -suspect.bytes))[:_MOST_SUSPECTS]
 
 
 def _accounts_for_its_data(holding: Holding) -> bool:
@@ -81,13 +83,13 @@ def changed_roots(evidence: Evidence, roots: Collection[Root]) -> set[Root]:
 
     def is_changed(root: Root) -> bool:
         # The cell may be a new run of the one that an earlier finding points into, and its fix would edit.
-        if root.name in words and any(is_within(it.holder or "", root.name) for it in evidence.earlier):
+        if root.name in words and any(is_within(finding.holder or "", root.name) for finding in evidence.earlier):
             return True
         if abs(now[root] - before[root]) <= _LEAST_CHANGE * now[root]:
             return False
         # A scan that was cut short sees a different share of the same data each time.
         is_sure = not (previous.truncated if now[root] > before[root] else evidence.snapshot.truncated)
-        rise = max((it.rise or 0 for it in evidence.memory.values()), default=0)
+        rise = max((usage.rise or 0 for usage in evidence.memory.values()), default=0)
         return is_sure or root.name in words or root.kind != "global" or 2 * rise >= now[root] - before[root] > 0
 
     return set(filter(is_changed, roots))
@@ -98,7 +100,7 @@ def sharers(parts: Iterable[Part]) -> frozenset[int]:
 
 
 def amounts_of(group: Iterable[Suspect]) -> dict[str, int]:
-    return total({id(part): part for it in group for part in it.parts}.values())
+    return total({id(part): part for suspect in group for part in suspect.parts}.values())
 
 
 def is_moved_data(evidence: Evidence, holding: Holding) -> bool:
@@ -115,18 +117,22 @@ def is_moved_data(evidence: Evidence, holding: Holding) -> bool:
 
 def moves_of(items: Collection[Value]) -> list[Value]:
     """The moves to a device, in a loop, that gave these items their data. Empty if a model had a part in them."""
-    objects = [it for item in items for it in item.objects if it.op == "instance"]
-    starts = [freeze(it) for it in (*items, *(field for it in objects for field in it.slots.values()))]
-    if any(it.op == "forward" for it in upstream(starts, lambda _: True)):
+    objects = [target for item in items for target in item.objects if target.op == "instance"]
+    starts = [
+        freeze(value) for value in (*items, *(field for instance in objects for field in instance.slots.values()))
+    ]
+    if any(value.op == "forward" for value in upstream(starts, lambda _: True)):
         return []
 
     def is_move(value: Value) -> bool:
         return isinstance(node := value.node, ast.Call) and last_name(node) in _MOVES and move_in(node) is node
 
     def is_from_one_array(value: Value) -> bool:
-        return value.op != "data" or is_move(value) or sum(it.objects[0].op == "data" for it in value.inputs) <= 1
+        return value.op != "data" or is_move(value) or sum(given.objects[0].op == "data" for given in value.inputs) <= 1
 
-    return [it for it in upstream(starts, is_from_one_array) if is_move(it) and it.place and it.place.turns]
+    return [
+        value for value in upstream(starts, is_from_one_array) if is_move(value) and value.place and value.place.turns
+    ]
 
 
 def repeated_fill(evidence: Evidence, holding: Holding) -> list[Value]:
@@ -134,7 +140,7 @@ def repeated_fill(evidence: Evidence, holding: Holding) -> list[Value]:
     stack = evidence.snapshot.stack
 
     def rank(stores: list[Value]) -> tuple[bool, ...]:
-        is_empty = all(it.op == "const" or _is_empty_literal(it.node) for it in stores[0].objects)
+        is_empty = all(stored.op == "const" or _is_empty_literal(stored.node) for stored in stores[0].objects)
         turns = stores[0].place.turns if stores[0].place else ()
         is_item = isinstance(stores[0].node, COMPREHENSIONS)
         is_over = not any(is_running(turn.place, stack) for turn in turns)
@@ -142,14 +148,16 @@ def repeated_fill(evidence: Evidence, holding: Holding) -> list[Value]:
 
     for start in [] if holding.root.in_library else evidence.program.candidates(holding, stack):
         if keeps := dict.fromkeys(repeated_stores(item_stores(start)).values()):
-            return min((list(it.stores) for it in keeps), key=rank)
+            return min((list(keep.stores) for keep in keeps), key=rank)
     return []
 
 
 def _fills(node: ast.AST | None) -> bool:
     """In `{"id": k}`, the field's store is the one that bound `k`. That put nothing into the container."""
     if isinstance(node, ast.Assign):
-        return any(isinstance(it, (ast.Subscript, ast.Attribute)) for part in node.targets for it in ast.walk(part))
+        return any(
+            isinstance(inner, (ast.Subscript, ast.Attribute)) for part in node.targets for inner in ast.walk(part)
+        )
     return not isinstance(node, (ast.For, ast.AsyncFor, ast.comprehension, ast.NamedExpr, ast.With))
 
 

@@ -71,7 +71,7 @@ def _is_vision_language(model: Model) -> bool:
 def _length(step: Step) -> int:
     if len(step.shape) == 4:
         return max(step.shape[2:])
-    rows = [it.shape[1] for it in step.inputs if len(it.shape) == 2 and it.dtype == "int64"]
+    rows = [array.shape[1] for array in step.inputs if len(array.shape) == 2 and array.dtype == "int64"]
     if len(step.shape) == 2:
         return max(step.shape[1], *rows, step.lengths.longest if step.lengths else 0)
     return max(rows, default=0)  # of a transcript

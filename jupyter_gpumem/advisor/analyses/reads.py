@@ -82,7 +82,7 @@ class _Notebook:
         use.needed = names_in_magics(cell.text)
         use.read = set() if cell.stopped_at == 0 else set(use.needed)
         for top in parsed.tree.body if parsed else []:
-            has_loop = any(isinstance(it, (ast.For, ast.While)) for it in _walk_now(top))
+            has_loop = any(isinstance(node, (ast.For, ast.While)) for node in _walk_now(top))
             for statement in _simple_statements([top]):
                 # In a loop, the lines below the one that failed may have run in an earlier turn.
                 line = top.lineno if has_loop else getattr(statement, "lineno", top.lineno)
@@ -111,8 +111,8 @@ class _Notebook:
     def _link(self, statement: ast.AST) -> set[str]:
         """Notes the code that it puts into variables, and gives the names that it reads."""
         names, called = free_names(statement), called_names(statement) - self._makers
-        deferred = (it for it in ast.walk(statement) if isinstance(it, (ast.Lambda, ast.GeneratorExp)))
-        code = {it for it in names - called if it in self._leads_to}.union(*map(free_names, deferred))
+        deferred = (node for node in ast.walk(statement) if isinstance(node, (ast.Lambda, ast.GeneratorExp)))
+        code = {name for name in names - called if name in self._leads_to}.union(*map(free_names, deferred))
         for target in _targets(statement).difference(self._plain_data) if code else ():
             self._leads_to[target] |= code
         return names
@@ -155,12 +155,14 @@ class _Notebook:
         if function is None or function.name in callers or len(callers) > _DEEPEST_CALL:
             return
         inner, own = self._changes(function, callers | {function.name}), _locals_of(function)
-        parameters = [it.arg for it in (*function.args.posonlyargs, *function.args.args)]
-        given = dict(zip(parameters, call.args, strict=False)) | {it.arg or "": it.value for it in call.keywords}
+        parameters = [parameter.arg for parameter in (*function.args.posonlyargs, *function.args.args)]
+        given = dict(zip(parameters, call.args, strict=False)) | {
+            named.arg or "": named.value for named in call.keywords
+        }
 
         def outside(names: set[str]) -> set[str]:
-            passed = (given[it] for it in names & given.keys() - _bound(function))
-            return (names - own) | {it.id for it in passed if isinstance(it, ast.Name)}
+            passed = (given[name] for name in names & given.keys() - _bound(function))
+            return (names - own) | {node.id for node in passed if isinstance(node, ast.Name)}
 
         declared = {name for node in nodes_of(ast.Global, function) for name in node.names} & _bound(function)
         updated = {
@@ -180,14 +182,20 @@ def _method_of(call: ast.Call) -> str:
 def _walk_now(node: ast.AST) -> Iterator[ast.AST]:
     """Without the functions and classes that it only defines."""
     later = (*_DEFINITIONS, ast.Lambda)
-    return reachable([node], lambda inner: (it for it in ast.iter_child_nodes(inner) if not isinstance(it, later)))
+    return reachable(
+        [node], lambda inner: (child for child in ast.iter_child_nodes(inner) if not isinstance(child, later))
+    )
 
 
 def _bound(node: ast.AST) -> set[str]:
     """The variables that it assigns. A comprehension's are its own."""
     nodes = list(_walk_now(node))
-    own = {name for it in nodes if isinstance(it, ast.comprehension) for name in ast.walk(it.target)}
-    return {it.id for it in nodes if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Store) and it not in own}
+    own = {name for inner in nodes if isinstance(inner, ast.comprehension) for name in ast.walk(inner.target)}
+    return {
+        inner.id
+        for inner in nodes
+        if isinstance(inner, ast.Name) and isinstance(inner.ctx, ast.Store) and inner not in own
+    }
 
 
 def _simple_statements(body: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -227,23 +235,25 @@ def free_names(node: ast.AST) -> set[str]:
 
 
 def _locals_of(function: FunctionNode) -> set[str]:
-    parameters = {it.arg for it in ast.walk(function.args) if isinstance(it, ast.arg)}
-    shared = {name for it in _walk_now(function) if isinstance(it, ast.Global) for name in it.names}
+    parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+    shared = {name for node in _walk_now(function) if isinstance(node, ast.Global) for name in node.names}
     return (parameters | _bound(function)) - shared
 
 
 def _gives_code(definition: Function | ast.ClassDef) -> bool:
     """A plain function may also give an object of one of the user's classes, which have capitals."""
-    inner = (it for statement in definition.body for it in ast.walk(statement))
+    inner = (node for statement in definition.body for node in ast.walk(statement))
     makes_objects = any(name[:1].isupper() for name in called_names(definition))
     is_lazy = isinstance(definition, ast.ClassDef) or any(map(has_yield, definition.body))
     return (
-        is_lazy or makes_objects or any(isinstance(it, (*_DEFINITIONS, ast.Lambda, ast.GeneratorExp)) for it in inner)
+        is_lazy
+        or makes_objects
+        or any(isinstance(node, (*_DEFINITIONS, ast.Lambda, ast.GeneratorExp)) for node in inner)
     )
 
 
 def _targets(statement: ast.AST) -> set[str]:
     """The variables that it binds or may put something into."""
-    stored = {root_name(it) for it in ast.walk(statement) if isinstance(getattr(it, "ctx", None), ast.Store)}
+    stored = {root_name(node) for node in ast.walk(statement) if isinstance(getattr(node, "ctx", None), ast.Store)}
     receivers = (node.func for node in nodes_of(ast.Call, statement) if isinstance(node.func, ast.Attribute))
     return stored | set(map(root_name, receivers))

@@ -51,14 +51,16 @@ def unrelated_item(evidence: Evidence, holding: Holding) -> Place | None:
     if trace is None or not trace.keeps:
         return None
     filled = [freeze(store) for keep in trace.keeps for store in keep.stores]
-    passes = {it.node for it in upstream(filled, trace.follow) if it.op in ("forward", "leaf")}
+    passes = {value.node for value in upstream(filled, trace.follow) if value.op in ("forward", "leaf")}
     turns = [keep.turn for keep in trace.keeps if keep.turn]
-    named = {it for value in program.record.notebook.variables.values() for it in value.objects}
+    named = {target for value in program.record.notebook.variables.values() for target in value.objects}
     for item in _items(trace.start.origin or trace.start):
         if not item.graph or named.issuperset(item.objects):
             continue
-        used = (it for it in upstream([freeze(item)], trace.follow) if it.graph and it.op in ("forward", "leaf"))
-        if any(_is_added(it, passes, turns) and it not in program.trained for it in used):
+        used = (
+            value for value in upstream([freeze(item)], trace.follow) if value.graph and value.op in ("forward", "leaf")
+        )
+        if any(_is_added(value, passes, turns) and value not in program.trained for value in used):
             return item.place or trace.start.place
     return None
 
@@ -73,7 +75,7 @@ def _without_additions(evidence: Evidence, holders: Collection[int]) -> Collecti
     holdings = evidence.snapshot.holdings
     traced = {at: evidence.program.trace(holdings[at]) for at in holders if holdings[at].graph}
     traces = {at: trace for at, trace in traced.items() if trace and trace.keeps}
-    nearest = min(traces.values(), key=lambda it: it.distance, default=None)
+    nearest = min(traces.values(), key=lambda trace: trace.distance, default=None)
     if nearest is None:
         return holders
     turns = [keep.turn for trace in traces.values() for keep in trace.keeps if keep.turn]
@@ -88,7 +90,7 @@ def _without_additions(evidence: Evidence, holders: Collection[int]) -> Collecti
 def _is_added(value: Value, passes: Collection[object], turns: Collection[Turn]) -> bool:
     """Whether a use of weights is none of the leak's own `passes`, and lies outside its loops."""
     place = value.place
-    return value.node not in passes and place is not None and not any(place.is_in(it.loop) for it in turns)
+    return value.node not in passes and place is not None and not any(place.is_in(turn.loop) for turn in turns)
 
 
 def _follows_from(evidence: Evidence, other: Holding, holders: Collection[int], own_share: float) -> bool:
@@ -102,11 +104,11 @@ def _follows_from(evidence: Evidence, other: Holding, holders: Collection[int], 
     turns = [keep.turn for found in traces for keep in found.keeps if keep.turn]
     added = [one_pass for one_pass in _passes(trace) if _is_added(one_pass, passes, turns)]
     # A step's loss comes after the loop over time that makes the state, and has had its backward pass.
-    outer_turns = [outer for it in turns for outer in it.place.turns]
-    if any(it not in program.trained or _is_added(it, (), outer_turns) for it in added):
+    outer_turns = [outer for turn in turns for outer in turn.place.turns]
+    if any(one_pass not in program.trained or _is_added(one_pass, (), outer_turns) for one_pass in added):
         return False
     # What the leak's loop only started from, such as an encoder's features, is older than that loop.
-    loops = [it.place for it in turns]
+    loops = [turn.place for turn in turns]
     starts = loops or [one_pass.place for found in traces for one_pass in _passes(found)[:1] if one_pass.place]
     stored = max((value.place.moment for value in trace.values if value.op == "store" and value.place), default=0)
     return stored >= min((start.moment for start in starts), default=0)

@@ -105,7 +105,7 @@ def failed_step(evidence: Evidence) -> Step | None:
         return None
     has_needless_graph = trains and _wants_no_gradients(evidence)
     trains = trains and not has_needless_graph
-    model = model or max(_described(evidence, Model), key=lambda it: it.bytes, default=None)
+    model = model or max(_described(evidence, Model), key=lambda described: described.bytes, default=None)
     optimizer = (trainer and trainer.optimizer) or _optimizer(evidence, account, model)
     standing = for_training(model, optimizer) if model and trains else Standing(model.bytes if model else 0)
     reached = account.step_so_far
@@ -148,7 +148,9 @@ def model_call(evidence: Evidence) -> Operation | None:
     """In the source: the last call of a model with weights, up to the statement that failed."""
     stop = calling_stop(evidence)
     operations = operations_at(evidence, stop, with_earlier=True) if stop else []
-    found = next((it for it in reversed(operations) if it.model and it.model.parameters), None)
+    found = next(
+        (operation for operation in reversed(operations) if operation.model and operation.model.parameters), None
+    )
     seen = evidence.facts.outermost if evidence.facts.phase == "forward" else None
     if found and seen and found.model == seen.model and not (found.operands or seen.listed):
         is_plain = isinstance(found.node, ast.Call) and found.unknown == tuple(found.node.args)
@@ -167,7 +169,7 @@ def _call(evidence: Evidence) -> Call | None:
     if facts.phase == "forward" and facts.outermost:
         return facts.outermost
     found = model_call(evidence)
-    return Call(found.model, tuple(it for _, it in found.operands)) if found and found.model else None
+    return Call(found.model, tuple(array for _, array in found.operands)) if found and found.model else None
 
 
 def _builds_graph(evidence: Evidence, model: Model | None) -> bool:
@@ -187,16 +189,16 @@ def _builds_graph(evidence: Evidence, model: Model | None) -> bool:
 
 
 def _described(evidence: Evidence, kind: type[Kind]) -> list[Kind]:
-    return [it for frame in evidence.facts.frames for it in frame.values() if isinstance(it, kind)]
+    return [value for frame in evidence.facts.frames for value in frame.values() if isinstance(value, kind)]
 
 
 def _optimizer(evidence: Evidence, account: Account, model: Model | None) -> Optimizer | None:
-    if found := max(_described(evidence, Optimizer), key=lambda it: it.weight_bytes, default=None):
+    if found := max(_described(evidence, Optimizer), key=lambda optimizer: optimizer.weight_bytes, default=None):
         return found
     snapshot = evidence.snapshot
     trained = min(account.parameters, snapshot.optimized_bytes) or (model.trainable_bytes if model else 0)
     options = [Optimizer(optimizer, trained) for optimizer in sorted(snapshot.optimizers)]
-    return max(options, key=lambda it: for_training(Model(""), it).state, default=None)
+    return max(options, key=lambda option: for_training(Model(""), option).state, default=None)
 
 
 def _wants_no_gradients(evidence: Evidence) -> bool:
@@ -206,7 +208,7 @@ def _wants_no_gradients(evidence: Evidence) -> bool:
     if stop is None or call is None or call.model.library != "torch" or not is_plain_call:
         return False
     program = evidence.program
-    results = [it for node in own_expressions(stop.statement) for it in program.record.values.get(node, [])[-1:]]
+    results = [value for node in own_expressions(stop.statement) for value in program.record.values.get(node, [])[-1:]]
     is_dropped = bool(results) and all(result.cut for result in results)
     is_trained = stop.statement in program.training_statements or "backward" in called_names(stop.body)
     return (call.model.is_training is False or is_dropped) and not is_trained

@@ -12,14 +12,21 @@ def trained_model(names: Collection[str], evidence: Evidence, history: Sequence[
     """The path of such a model in one of the variables."""
     snapshot = evidence.snapshot
     own = [holding for holding in snapshot.holdings if holding.root.name in names and holding.root.kind != "output"]
-    has_state = any(it.kind in snapshot.optimizers and it.owned_bytes >= it.weight_bytes // 2 > 0 for it in own)
+    has_state = any(
+        holding.kind in snapshot.optimizers and holding.owned_bytes >= holding.weight_bytes // 2 > 0 for holding in own
+    )
     models = [
-        it
-        for it in own
-        if (it.is_model or it.has_model)
-        and (it.is_fitted or it.gradient_mark or has_state or _a_cell_trained(it.root.name, evidence, history))
+        holding
+        for holding in own
+        if (holding.is_model or holding.has_model)
+        and (
+            holding.is_fitted
+            or holding.gradient_mark
+            or has_state
+            or _a_cell_trained(holding.root.name, evidence, history)
+        )
     ]
-    return min(models, key=lambda it: len(it.steps)).path if models else None
+    return min(models, key=lambda holding: len(holding.steps)).path if models else None
 
 
 def _a_cell_trained(name: str, evidence: Evidence, history: Sequence[Use]) -> bool:

@@ -66,15 +66,15 @@ class Uses:
         """In the order of the notebook, with the code that an error has kept from running."""
         targets = _objects(values)
         holding_directly = (holder for target in targets for holder in self._holders[target])
-        holders = set(reachable(holding_directly, lambda it: self._holders[it]))
+        holders = set(reachable(holding_directly, lambda holder: self._holders[holder]))
         nodes = [(node, False) for node in self._nodes_of(targets) if not self._passes_on(node, holders)]
         outer = (node for node in self._nodes_of(holders) if not self._passes_on(node, holders))
         nodes += [(node, True) for node in outer if not self._opens(node, holders)]
         found = [Use(node, self._parents[node], self._places[node], is_inside) for node, is_inside in nodes]
-        return sorted(found, key=lambda it: (it.place.moment, it.node.lineno, it.node.col_offset))
+        return sorted(found, key=lambda use: (use.place.moment, use.node.lineno, use.node.col_offset))
 
     def _nodes_of(self, objects: Iterable[Value]) -> Iterator[ast.expr]:
-        return iter(dict.fromkeys(node for it in objects for node in self._nodes.get(it, ())))
+        return iter(dict.fromkeys(node for target in objects for node in self._nodes.get(target, ())))
 
     def _passes_on(self, node: ast.expr, holders: set[Value]) -> bool:
         """Whether the analysis knows where the value goes from here."""
@@ -95,11 +95,11 @@ class Uses:
                 function = None if scope.supposed else scope.function
                 return function is not None and not function.wrapped_by and function.node not in self._record.handed
             case ast.Call(callee) if callee is not node and parent in self._callees:
-                return not any(it.wrapped_by for it in self._callees[parent])
+                return not any(function.wrapped_by for function in self._callees[parent])
             case ast.Call(ast.Attribute(owner, "append"), [item]) if item is node:
                 return self._is_container(owner)
         # Such as a list that is written out, a comprehension, or a dataclass.
-        return any(it.node is parent for it in holders & _objects(self.values_of(parent)))
+        return any(holder.node is parent for holder in holders & _objects(self.values_of(parent)))
 
     def _is_followed_target(self, target: ast.expr) -> bool:
         if isinstance(target, (ast.Attribute, ast.Subscript)):
@@ -148,7 +148,7 @@ class Uses:
 
 
 def _children(node: ast.AST) -> list[ast.AST]:
-    return [it for it in ast.iter_child_nodes(node) if not isinstance(it, ast.stmt)]
+    return [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.stmt)]
 
 
 def _members(holder: Value) -> set[Value]:
@@ -161,7 +161,7 @@ def _members(holder: Value) -> set[Value]:
 
 
 def _objects(values: Iterable[Value]) -> set[Value]:
-    return {it for value in values for it in thawed(value)}
+    return {target for value in values for target in thawed(value)}
 
 
 @once

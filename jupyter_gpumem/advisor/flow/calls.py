@@ -35,7 +35,7 @@ class Calls(Libraries):
             case _:
                 target = self.evaluate(callee)
         arguments = [argument for written in node.args for argument in self._arguments(written)]
-        keywords: Keywords = {key: it for written in node.keywords for key, it in self._keywords(written).items()}
+        keywords: Keywords = {key: value for written in node.keywords for key, value in self._keywords(written).items()}
         if isinstance(callee, ast.Attribute):
             return self.call_method(target, callee.attr, node, arguments, keywords)
         return self.call_value(target, node, arguments, keywords)
@@ -61,7 +61,7 @@ class Calls(Libraries):
     def _keywords(self, node: ast.keyword) -> Keywords:
         value = self.evaluate(node.value)
         if node.arg is None and _is_written_out(value):
-            return {str(step.key): it for step, it in value.objects[0].slots.items()}
+            return {str(step.key): entry for step, entry in value.objects[0].slots.items()}
         return {node.arg: value}
 
     def call_value(self, callee: Value, node: ast.Call, arguments: list[Value], keywords: Keywords) -> Value:
@@ -97,8 +97,8 @@ class Calls(Libraries):
     ) -> Value:
         if method := self._inherited(node, name):
             return self.run_function(method[0], node, [method[1], *arguments], keywords)
-        known = [it for it in receiver.objects if _defines(it, name)]
-        others = [it for it in receiver.objects if it not in known and it.op != "const"]
+        known = [target for target in receiver.objects if _defines(target, name)]
+        others = [target for target in receiver.objects if target not in known and target.op != "const"]
         results = (
             [self.call_value(self.attribute(either(known), name, node), node, arguments, keywords)] if known else []
         )
@@ -113,7 +113,7 @@ class Calls(Libraries):
         result = function
         for node in reversed(decorators):
             decorator = self.evaluate(node)
-            if all(it.op in ("function", "class", "instance") for it in decorator.objects):
+            if all(target.op in ("function", "class", "instance") for target in decorator.objects):
                 result = self.call_value(decorator, ast.copy_location(ast.Call(node, [], []), node), [result], {})
             elif last_name(node) not in vocabulary.PLAIN_DECORATORS:
                 function.detail.wrapped_by = node
@@ -123,9 +123,11 @@ class Calls(Libraries):
         return result
 
     def _construct(self, cls: Class, node: ast.Call, arguments: list[Value], keywords: Keywords) -> Value:
-        has_methods = any(it.objects[0].op == "function" for it in cls.variables.values())
+        has_methods = any(member.objects[0].op == "function" for member in cls.variables.values())
         fields = [ast.unparse(statement.target) for statement in cls.node.body if isinstance(statement, ast.AnnAssign)]
-        named = {Step(True, key): it for key, it in (*zip(fields, arguments, strict=False), *keywords.items()) if key}
+        named = {
+            Step(True, key): value for key, value in (*zip(fields, arguments, strict=False), *keywords.items()) if key
+        }
         if fields and not has_methods:  # a dataclass or a named tuple, which is a record of its arguments
             return self.make("box", node, slots=named)
         instance = cls.latest = self.make("instance", node, detail=cls, is_model=cls.is_model, carries=_special(cls))
@@ -193,11 +195,11 @@ class Calls(Libraries):
         self, function: Function, node: ast.AST, arguments: Sequence[Value], keywords: Keywords
     ) -> None:
         signature = function.node.args
-        positional = [it.arg for it in (*signature.posonlyargs, *signature.args)]
-        counted = next((at for at, it in enumerate(arguments) if it.detail is _SPREAD), len(arguments))
+        positional = [parameter.arg for parameter in (*signature.posonlyargs, *signature.args)]
+        counted = next((at for at, argument in enumerate(arguments) if argument.detail is _SPREAD), len(arguments))
         arguments, spread = arguments[:counted], [*filter(None, [keywords.get(None)]), *arguments[counted:]]
         values = dict(zip(positional, arguments, strict=False))
-        names = [*positional, *(it.arg for it in signature.kwonlyargs)]
+        names = [*positional, *(parameter.arg for parameter in signature.kwonlyargs)]
         for name in names:
             value = values.get(name) or keywords.get(name) or (self.derive(node, spread) if spread else None)
             # A library may pass anything in the place of a default.
@@ -208,7 +210,7 @@ class Calls(Libraries):
             rest.items = list(spread) or ([self._unseen_argument(function, "", node)] if node is function.node else [])
             self.bind(signature.vararg.arg, rest)
         if signature.kwarg:
-            extra = {Step(False, key): it for key, it in keywords.items() if key and key not in names}
+            extra = {Step(False, key): value for key, value in keywords.items() if key and key not in names}
             self.bind(signature.kwarg.arg, self.make("box", node, slots=extra, items=spread))
 
     def _unseen_argument(self, function: Function, name: str, node: ast.AST) -> Value:

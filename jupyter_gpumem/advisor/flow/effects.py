@@ -66,21 +66,26 @@ class Effects:
 
     def of(self, code: Iterable[ast.AST]) -> list[Effect]:
         """Of statements, functions or calls of the user's functions, each time that they ran."""
-        return self.with_callbacks(it for node in code for it in self._by_code.get(node, ()))
+        return self.with_callbacks(effect for node in code for effect in self._by_code.get(node, ()))
 
     def since(self, values: Iterable[Value]) -> list[Effect]:
         """Those that came after the first of the values was made."""
         later = self.all[min((value.after for value in values), default=len(self.all)) :]
-        return self.with_callbacks(it for it in later if not it.place.scope.supposed)
+        return self.with_callbacks(effect for effect in later if not effect.place.scope.supposed)
 
     def of_cells(self, cells: Collection[Code]) -> list[Effect]:
-        return self.with_callbacks(it for it in self.all if not it.place.scope.supposed and it.place.top.code in cells)
+        return self.with_callbacks(
+            effect for effect in self.all if not effect.place.scope.supposed and effect.place.top.code in cells
+        )
 
     def with_callbacks(self, effects: Iterable[Effect]) -> list[Effect]:
         found, seen = list(dict.fromkeys(effects)), set[ast.AST]()
         for effect in found:
             code = (*effect.code, *(self.in_models if effect.kind == "forward" else ()))
-            for node in sorted((it for it in code if it not in seen), key=lambda it: getattr(it, "lineno", 0)):
+            for node in sorted(
+                (callback for callback in code if callback not in seen),
+                key=lambda callback: getattr(callback, "lineno", 0),
+            ):
                 seen.add(node)
                 is_read = node in self._entered
                 found += self._by_code.get(node, ()) if is_read else [Effect("unknown", effect.place, effect.node)]
@@ -89,8 +94,8 @@ class Effects:
 
 def running_code(place: Place) -> Iterator[ast.AST]:
     """The statements, loops, calls and functions that a place is inside of."""
-    yield from (it.stmt for it in place.chain())
-    yield from (it.loop for it in place.turns)
+    yield from (outer.stmt for outer in place.chain())
+    yield from (turn.loop for turn in place.turns)
     yield from place.scope.calls
     scope: Scope | None = place.scope
     while scope is not None and scope.function is not None:

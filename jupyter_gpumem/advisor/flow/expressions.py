@@ -114,7 +114,7 @@ class Expressions(Machine, ABC):
                 value = self.evaluate(inner)
                 self.place.scope.yielded.items.append(value if type(node) is ast.Yield else self.element(value, node))
                 return Value("data")
-        operands = [self.evaluate(it) for it in ast.iter_child_nodes(node) if isinstance(it, ast.expr)]
+        operands = [self.evaluate(child) for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
         for operand in operands:
             self.use(operand, node)
         return self.derive(node, operands, cut=isinstance(node, ast.JoinedStr))
@@ -168,7 +168,7 @@ class Expressions(Machine, ABC):
                 self.use(target, node)
             if found is None and target.op == "data":  # such as what `random.choice` gives
                 options += filter(
-                    None, (it.slots.get(Step(True, name)) for item in target.items for it in item.objects)
+                    None, (record.slots.get(Step(True, name)) for item in target.items for record in item.objects)
                 )
             options += [found, *filter(None, [target.slots.get(ANY_ATTRIBUTE)])]
         if None in options:
@@ -179,9 +179,9 @@ class Expressions(Machine, ABC):
 
     def _read_from(self, record: Value, field: Value, node: ast.AST) -> Value:
         """A tensor that is read out of a stored record comes by way of that store, which a backward pass then uses."""
-        if not field.graph or not all(it.op in ("data", "forward") for it in field.objects):
+        if not field.graph or not all(target.op in ("data", "forward") for target in field.objects):
             return field
-        ways = upstream([record, *record.objects[0].items], lambda it: it.op in ("store", "either"))
+        ways = upstream([record, *record.objects[0].items], lambda value: value.op in ("store", "either"))
         stores = [way for way in ways if way.had_graph and not way.graph and not _binds_name(way.node)]
         return self.make("data", node, [field, *stores], graph=True) if stores else field
 
@@ -203,7 +203,7 @@ class Expressions(Machine, ABC):
         if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice):
             self.use(container, node)
             part = self.derive(node, [container])
-            part.is_model, part.items = all(it.is_model for it in container.objects), records_in([container])
+            part.is_model, part.items = all(target.is_model for target in container.objects), records_in([container])
             return part
         options = []
         for target in container.objects:
@@ -266,7 +266,9 @@ class Expressions(Machine, ABC):
     def _store_in(self, owner: ast.expr, step: Step | None, store: Value) -> None:
         container = self.container(owner)
         special = ("__setattr__", step.key) if step and step.is_attribute else ("__setitem__",)
-        found = (it.detail.find(name) for it in container.objects if it.op == "instance" for name in special)
+        found = (
+            target.detail.find(name) for target in container.objects if target.op == "instance" for name in special
+        )
         if code := carried(filter(None, found)):
             self.hand_on("callback", owner, [store], code)
         self.put(container, step, store)
@@ -329,12 +331,12 @@ class Expressions(Machine, ABC):
         box.carries = frozenset([code])
 
     def _comparison(self, node: ast.Compare) -> Value:
-        sides = [self.evaluate(it) for it in (node.left, *node.comparators)]
+        sides = [self.evaluate(side) for side in (node.left, *node.comparators)]
         if not isinstance(node.ops[0], (ast.Is, ast.IsNot)):
             self.use(either(sides), node)
         compare = _COMPARISONS.get(type(node.ops[0]))
-        if compare and len(sides) == 2 and all(len(it.objects) == 1 for it in sides):
-            left, right = (it.objects[0] for it in sides)
+        if compare and len(sides) == 2 and all(len(side.objects) == 1 for side in sides):
+            left, right = (side.objects[0] for side in sides)
             if _is_flag(right) and (left.op == "const" or left.op in _NEVER_NONE):
                 return constant(compare(left.detail, right.detail), *sides)
         return self.derive(node, sides, cut=True)
@@ -346,7 +348,7 @@ def constant(value: object, *inputs: Value) -> Value:
 
 def truth(value: Value) -> bool | None:
     """Whether a condition holds, if the source settles it: `run(loader, train=False)`."""
-    answers = {bool(it.detail) if _is_flag(it) else None for it in value.objects}
+    answers = {bool(option.detail) if _is_flag(option) else None for option in value.objects}
     return answers.pop() if len(answers) == 1 else None
 
 

@@ -51,7 +51,7 @@ def repeated_stores(values: Iterable[Value]) -> dict[Value, Keep]:
 
 
 def _are_of_one_loop(turns: tuple[Turn, ...]) -> bool:
-    return len({it.number for it in turns}) > 1 and len({it.loop for it in turns}) == 1
+    return len({turn.number for turn in turns}) > 1 and len({turn.loop for turn in turns}) == 1
 
 
 def nearest_keeps(start: Value, values: list[Value], follow: Follow) -> list[Keep]:
@@ -75,7 +75,7 @@ def item_stores(value: Value, depth: int = 0) -> list[Value]:
     found: list[Value] = []
     for target in value.objects if depth < _DEEPEST_ITEMS else ():
         inner = [*target.members, *target.cleared]
-        found += [it for it in reversed(inner) if it.op == "store" and it.place]
+        found += [member for member in reversed(inner) if member.op == "store" and member.place]
         if target.op == "function" and not depth:  # a mutable default, or a closure's variable
             scope = target.detail.scope
             inner = [*target.detail.defaults.values(), *(scope.variables.values() if scope.function else ())]

@@ -52,7 +52,7 @@ class Interpreter(Calls):
         """False if the earlier cells leave too little budget for the last."""
         defining = {code.text: code for code in cells[:-whole]}.values()
         self.record.skipped_cells = bool(defining)
-        for code in sorted(defining, key=lambda it: it.execution_count or 0):
+        for code in sorted(defining, key=lambda cell: cell.execution_count or 0):
             if any(word in code.text for word in ("def ", "class ", "import ")):
                 self._run_top(code, self.record.notebook, only=_DEFINITIONS)
         for code in cells[-whole:]:
@@ -80,7 +80,7 @@ class Interpreter(Calls):
                 run()
         if len(ran) < len(body):
             # The rest shows what the code was about to do, such as a backward pass. But it has bound no variable.
-            variables, history = dict(scope.variables), {name: list(it) for name, it in scope.history.items()}
+            variables, history = dict(scope.variables), {name: list(stores) for name, stores in scope.history.items()}
             deletions = len(self.record.deletions)
             for statement in body[len(ran) :]:
                 self._run_contained(Place(code, statement, parsed.tree.body, None, scope))
@@ -137,7 +137,9 @@ class Interpreter(Calls):
                 else:
                     self.hand_on("returns", function.node, [result])
             inner = self.record.functions[known:]  # such as a thread's target, defined inside a test
-            self._suppose_calls([it for it in inner if not isinstance(it.node, ast.Lambda) and it.owner is None])
+            self._suppose_calls(
+                [nested for nested in inner if not isinstance(nested.node, ast.Lambda) and nested.owner is None]
+            )
 
     def run_block(self, block: list[ast.stmt], code: Code, outer: Place | None) -> bool:
         """True if it always ends early, by `return`, `break` and the like."""
@@ -220,11 +222,11 @@ class Interpreter(Calls):
 
     def _try(self, node: ast.Try) -> None:
         self._run_inner(node.body)
-        self.branch(*(partial(self._run_inner, it) for it in (node.orelse, *(h.body for h in node.handlers))))
+        self.branch(*(partial(self._run_inner, block) for block in (node.orelse, *(h.body for h in node.handlers))))
         self._run_inner(node.finalbody)
 
     def _case(self, case: ast.match_case, subject: Value) -> None:
-        for name in filter(None, (getattr(it, "name", None) for it in ast.walk(case.pattern))):
+        for name in filter(None, (getattr(pattern, "name", None) for pattern in ast.walk(case.pattern))):
             self.bind(name, self.stored(self.derive(case.pattern, [subject]), self.place.stmt, None))
         if case.guard is not None:
             self.evaluate(case.guard)
@@ -232,9 +234,11 @@ class Interpreter(Calls):
 
     def _augment(self, node: ast.AugAssign) -> None:
         old, added = self.evaluate(node.target), self.evaluate(node.value)
-        if all(it.op == "box" for it in (*old.objects, *added.objects)):
+        if all(target.op == "box" for target in (*old.objects, *added.objects)):
             self.put(old, None, self.stored(self.element(added, node), node, node.value))
-        elif methods := [it for it in old.objects if it.op == "instance" and it.detail.find(_in_place(node))]:
+        elif methods := [
+            target for target in old.objects if target.op == "instance" and target.detail.find(_in_place(node))
+        ]:
             call = ast.copy_location(ast.Call(node.target, [node.value], []), node)
             self.assign(node.target, self.call_method(either(methods), _in_place(node), call, [added], {}), node, None)
         else:
@@ -276,12 +280,12 @@ class Interpreter(Calls):
             elif name in ("enable_grad", "set_grad_enabled") and chosen is not None:
                 self.place = replace(self.place, no_grad=not chosen)
             call = ast.copy_location(ast.Call(item.context_expr, [], []), item.context_expr)
-            if all(it.op == "instance" and it.detail.find("__exit__") for it in manager.objects):
+            if all(target.op == "instance" and target.detail.find("__exit__") for target in manager.objects):
                 exits.append(partial(self.call_method, manager, "__exit__", call, [], {}))
                 manager = self.call_method(manager, "__enter__", call, [], {})
-            elif all(it.detail == "generator" for it in manager.objects):
+            elif all(target.detail == "generator" for target in manager.objects):
                 manager = self.element(manager, item.context_expr)
-            elif any(it.is_unseen for it in manager.objects):
+            elif any(target.is_unseen for target in manager.objects):
                 self.note("unknown", item.context_expr)
             else:
                 self.use(manager, item.context_expr)
@@ -294,11 +298,11 @@ class Interpreter(Calls):
         return ended
 
     def _class(self, node: ast.ClassDef) -> None:
-        written = [it for base in node.bases for it in self.evaluate(base).objects]
-        bases = [it.detail for it in written if it.op == "class"]
-        foreign = [it.detail for it in written if it.op == "import"]
+        written = [target for base in node.bases for target in self.evaluate(base).objects]
+        bases = [base.detail for base in written if base.op == "class"]
+        foreign = [base.detail for base in written if base.op == "import"]
         is_model = any(base.is_model for base in bases) or any(
-            it.endswith(_MODEL_BASES) or vocabulary.makes_layer(it) for it in foreign
+            dotted.endswith(_MODEL_BASES) or vocabulary.makes_layer(dotted) for dotted in foreign
         )
         start, body, known = self.place, Scope(self.place.scope), len(self.record.functions)
         self.place = replace(start, scope=body)
@@ -348,13 +352,13 @@ class Interpreter(Calls):
 
     def _delete(self, node: ast.Delete) -> None:
         for target in node.targets:
-            for it in target.elts if isinstance(target, ast.Tuple) else (target,):
-                if isinstance(it, ast.Name):
-                    self._unbind(it.id)
-                elif isinstance(it, ast.Attribute) and it.attr == "grad":
+            for deleted in target.elts if isinstance(target, ast.Tuple) else (target,):
+                if isinstance(deleted, ast.Name):
+                    self._unbind(deleted.id)
+                elif isinstance(deleted, ast.Attribute) and deleted.attr == "grad":
                     self.note("clears-grad", node)
-                elif isinstance(it, (ast.Attribute, ast.Subscript)):
-                    self.change(self.evaluate(it.value), node)
+                elif isinstance(deleted, (ast.Attribute, ast.Subscript)):
+                    self.change(self.evaluate(deleted.value), node)
 
     def _unbind(self, name: str) -> None:
         scope = self.place.scope

@@ -57,7 +57,7 @@ class Libraries(Expressions):
             self.note("clears-grad" if name == "zero_grad" else "step", node, receiver.objects, carried(given))
         for target in receiver.objects if name in vocabulary.OF_A_MODEL and not arguments else ():
             target.is_model |= target.op == "data" and not target.graph
-        if any(it.is_model for it in receiver.objects):
+        if any(target.is_model for target in receiver.objects):
             return self._call_model_method(receiver, name, node, given)
         if name in vocabulary.MAKES_LEAF:
             return self.ask_for_gradients(receiver, node)
@@ -150,8 +150,8 @@ class Libraries(Expressions):
         """`x.requires_grad_()` makes each variable that refers to the tensor a leaf from here on."""
         leaf = self.make("leaf", node, [tensor] if tensor.graph else [], graph=True)
         scopes = [self.place.scope.top, *([tensor.place.scope] if tensor.op == "store" and tensor.place else [])]
-        objects = {it for it in tensor.objects if it.op != "const"}
-        for variables in (it.variables for it in dict.fromkeys(scopes)):
+        objects = {target for target in tensor.objects if target.op != "const"}
+        for variables in (scope.variables for scope in dict.fromkeys(scopes)):
             for name in [name for name, value in variables.items() if not objects.isdisjoint(value.objects)]:
                 self.write(variables, name, self.stored(leaf, node, None))
         return leaf
@@ -176,12 +176,12 @@ class Libraries(Expressions):
         return self.derive(node, [model, *given], cut=True)
 
     def _is_unread(self, model: Value, name: str) -> bool:
-        return name not in self.model_names and any(it.is_unseen for it in model.objects)
+        return name not in self.model_names and any(target.is_unseen for target in model.objects)
 
     def _call_container_method(
         self, receiver: Value, name: str, node: ast.Call, arguments: list[Value]
     ) -> Value | None:
-        is_box = all(it.op == "box" for it in receiver.objects)
+        is_box = all(target.op == "box" for target in receiver.objects)
         if name in vocabulary.ADDS_ITEM and arguments and (name != "add" or self._is_discarded(node)):
             if not is_box:
                 self._run_method(receiver, name, node, arguments)
@@ -217,7 +217,9 @@ class Libraries(Expressions):
         self._note_library(dotted, node, arguments, keywords)
         if name in vocabulary.CONTAINERS and (not arguments or name == "defaultdict"):
             slots = {
-                Step(name == "SimpleNamespace", key): it for key, it in keywords.items() if key and name != "deque"
+                Step(name == "SimpleNamespace", key): value
+                for key, value in keywords.items()
+                if key and name != "deque"
             }
             return self.make("box", node, slots=slots, detail=arguments[0] if arguments else None)
         if name in vocabulary.MAKES_LEAF or truth(keywords.get("requires_grad", constant(False))) is not False:
@@ -227,7 +229,7 @@ class Libraries(Expressions):
         cuts = vocabulary.CUT_BUILTINS if package == "builtins" else vocabulary.CUT_METHODS
         op: Op = "forward" if name == "functional_call" else "data"
         # These packages take no tensor that has a graph, but may pick from a list of them.
-        has_list = any(it.members and freeze(it).graph for value in given for it in value.objects)
+        has_list = any(target.members and freeze(target).graph for value in given for target in value.objects)
         result = self.derive(node, given, op, cut=(package in vocabulary.CUT_PACKAGES and not has_list) or name in cuts)
         if dotted in vocabulary.GENERATORS:
             result.generators = (result,)
@@ -247,7 +249,7 @@ class Libraries(Expressions):
         """The result of a function whose work is known. None for any other."""
         package, name = dotted.partition(".")[0], dotted.rpartition(".")[2]
         if dotted in vocabulary.BACKWARD_FUNCTIONS:
-            roots = arguments[:1] or [it for key, it in keywords.items() if key in ("outputs", "tensors", None)]
+            roots = arguments[:1] or [value for key, value in keywords.items() if key in ("outputs", "tensors", None)]
             return self._backward("gradient" if name == "grad" else "backward", node, roots)
         if not arguments:
             return None
@@ -306,7 +308,9 @@ class Libraries(Expressions):
             return box
         if name in ("zip", "enumerate"):
             box = self._zip(arguments if name == "zip" else [Value("data", cut=True), arguments[0]], node)
-            box.carries = frozenset[ast.AST]().union(*(it.carries for value in arguments for it in value.objects))
+            box.carries = frozenset[ast.AST]().union(
+                *(target.carries for value in arguments for target in value.objects)
+            )
             return box
         key = constant_key(arguments[1]) if len(arguments) > 1 else None
         if name == "setattr" and len(arguments) == 3:
@@ -330,14 +334,14 @@ class Libraries(Expressions):
         return None
 
     def _zip(self, iterables: list[Value], node: ast.Call) -> Value:
-        rows = [self.box(node, [self.element(it, node, turn) for it in iterables]) for turn in (0, 1)]
+        rows = [self.box(node, [self.element(iterable, node, turn) for iterable in iterables]) for turn in (0, 1)]
         return self.make("box", node, items=rows)
 
     def _map(self, function: Value, iterables: list[Value], node: ast.Call) -> Value:
         box = self.box(node)
         self.record.collections.append(box)
         for turn in self.turns(node):
-            result = self.call_value(function, node, [self.element(it, node, turn) for it in iterables], {})
+            result = self.call_value(function, node, [self.element(iterable, node, turn) for iterable in iterables], {})
             box.items.append(self.stored(result, node, None))
         return box
 

@@ -84,8 +84,8 @@ class Machine:
         """The result of an operation. It has a graph if an input has one, unless gradients are off."""
         frozen = tuple(map(freeze, inputs))
         cut = cut or self.place.no_grad
-        graph = not cut and (op == "forward" or any(it.graph for it in frozen))
-        is_unseen = op != "forward" and any(it.is_unseen for value in frozen for it in thawed(value))
+        graph = not cut and (op == "forward" or any(value.graph for value in frozen))
+        is_unseen = op != "forward" and any(target.is_unseen for value in frozen for target in thawed(value))
         return self.make(op, node, frozen, graph=graph, cut=cut, is_unseen=is_unseen)
 
     def note(
@@ -97,14 +97,14 @@ class Machine:
 
     def may_be_outdated(self, flag: Value) -> bool:
         """Whether a constant may be something else in a later turn of a loop, or after code that was not followed."""
-        turns = {it.loop: it.number for it in self.place.turns}
-        for store in upstream([flag], lambda it: it.op in ("store", "const", "either")):
+        turns = {turn.loop: turn.number for turn in self.place.turns}
+        for store in upstream([flag], lambda value: value.op in ("store", "const", "either")):
             if store.op == "store" and store.place is not None:
                 is_shared = store.place.scope.function is None or (
                     isinstance(store.node, ast.Assign)
                     and not all(isinstance(target, ast.Name) for target in store.node.targets)
                 )
-                is_carried = any(it.number < turns.get(it.loop, 0) for it in store.place.turns)
+                is_carried = any(turn.number < turns.get(turn.loop, 0) for turn in store.place.turns)
                 if is_carried or (is_shared and store.after < self._last_unknown):
                     return True
         return False
@@ -114,20 +114,20 @@ class Machine:
     ) -> None:
         """Code that is not entered gets the values, and with an object of the user's, its attributes."""
         given = list(values)
-        given += [it for value in given for target in value.objects for it in target.slots.values()]
+        given += [part for value in given for target in value.objects for part in target.slots.values()]
         self.note(kind, node, map(freeze, given), code)
 
     def change(self, value: Value, node: ast.AST) -> None:
         """It is written to in place."""
         changed = aliases(value)
-        if any(isinstance(it.node, ast.Attribute) and it.node.attr == "grad" for it in changed):
+        if any(isinstance(alias.node, ast.Attribute) and alias.node.attr == "grad" for alias in changed):
             self.note("clears-grad", node)
         elif changed:
             self.note("write", node, changed)
 
     def use(self, value: Value, node: ast.AST) -> None:
         """An operator, an index or a loop may run the special methods of a class, or the rest of a generator."""
-        if code := frozenset[ast.AST]().union(*(it.carries for it in value.objects)):
+        if code := frozenset[ast.AST]().union(*(target.carries for target in value.objects)):
             self.note("callback", node, code=code)
 
     def draw(self, values: Iterable[Value], node: ast.AST) -> None:
@@ -184,7 +184,7 @@ class Machine:
                 continue
             if target.is_model:
                 self.record.handed |= carried([store])
-                if target.op != "instance" and any(it.op == "function" for it in store.objects):
+                if target.op != "instance" and any(stored.op == "function" for stored in store.objects):
                     self.record.hooks.append((self.place, carried([store])))  # as in `layer.forward = patched`
             if step is None:
                 target.items = at_most([*target.items, store], _MOST_ITEMS)
@@ -274,13 +274,13 @@ class Machine:
 
 def carried(values: Iterable[Value]) -> frozenset[ast.AST]:
     """The user's code that a library may run once it has these values, or the containers that they are."""
-    objects = (it for value in values for it in value.objects)
-    found = reachable(objects, lambda value: (it for member in value.members for it in member.objects))
-    return frozenset[ast.AST]().union(*(it.carries for it in found))
+    objects = (target for value in values for target in value.objects)
+    found = reachable(objects, lambda value: (target for member in value.members for target in member.objects))
+    return frozenset[ast.AST]().union(*(target.carries for target in found))
 
 
 def generators_in(values: Iterable[Value]) -> tuple[Value, ...]:
-    return tuple(dict.fromkeys(found for value in values for it in value.objects for found in it.generators))
+    return tuple(dict.fromkeys(found for value in values for target in value.objects for found in target.generators))
 
 
 def records_in(values: Iterable[Value]) -> list[Value]:
@@ -291,11 +291,11 @@ def records_in(values: Iterable[Value]) -> list[Value]:
 
 def _shuffles(node: ast.AST | None) -> bool:
     """Whether the call makes a loader that has another order each time."""
-    if any(is_switched_on(node, it) for it in ("shuffle", "sampler", "batch_sampler")):
+    if any(is_switched_on(node, name) for name in ("shuffle", "sampler", "batch_sampler")):
         return True
     by_position = node.args[2:4] if isinstance(node, ast.Call) and is_call_of(node, "DataLoader") else []
-    return any(ast.unparse(it) not in ("False", "None") for it in by_position)
+    return any(ast.unparse(argument) not in ("False", "None") for argument in by_position)
 
 
 def _has_model(source: Value) -> bool:
-    return any(it.is_model for value in source.inputs for it in thawed(value))
+    return any(target.is_model for value in source.inputs for target in thawed(value))

@@ -36,7 +36,9 @@ class Trace:
     def distance(self) -> int:
         """How many stores lie between the holder and its first keep."""
         stores = [value for value in self.values if value.op == "store"]
-        return next((at for at, it in enumerate(stores) if self.keeps and it.node is self.keeps[0].node), len(stores))
+        return next(
+            (at for at, store in enumerate(stores) if self.keeps and store.node is self.keeps[0].node), len(stores)
+        )
 
 
 class Program:
@@ -48,8 +50,8 @@ class Program:
         """Each value that a backward pass goes through, or will, with the first that does."""
         found: dict[Value, Backward] = {}
         seen: set[Value] = set()
-        for backward in sorted(self.record.backwards, key=lambda it: it.supposed):
-            for value in upstream(backward.roots, lambda it: not it.cut and it not in seen):
+        for backward in sorted(self.record.backwards, key=lambda backward: backward.supposed):
+            for value in upstream(backward.roots, lambda value: not value.cut and value not in seen):
                 seen.add(value)
                 found.setdefault(value.origin or value, backward)
         return found
@@ -61,7 +63,7 @@ class Program:
         models = (cls for cls in record.classes if cls.is_model and "forward" in cls.variables)
         layers = [(model, model.variables["forward"].objects[0].carries) for model in models]
         # A class that no cell calls has objects all the same if they were loaded or copied.
-        hidden = [code for it, code in layers if code <= record.handed or not it.latest or not it.latest.node]
+        hidden = [code for model, code in layers if code <= record.handed or not model.latest or not model.latest.node]
         in_models = frozenset[ast.AST]().union(*hidden, *(code for _, code in record.hooks))
         return Effects(record.effects, record.entered, in_models)
 
@@ -80,7 +82,7 @@ class Program:
                     continue
             elif effect.kind not in (*NOT_FOLLOWED, "returns", "grad-mode"):
                 continue
-            for value in upstream(effect.targets, lambda it: not it.cut and it not in seen):
+            for value in upstream(effect.targets, lambda value: not value.cut and value not in seen):
                 seen.add(value)
                 found.setdefault(value.origin or value, effect)
         return found
@@ -90,30 +92,37 @@ class Program:
         """The values from which the code takes plain numbers, such as a score or the predicted classes."""
         calls = (call for call in self.record.calls if call.name.rpartition(".")[2] in vocabulary.READS_OUT)
         sources = [
-            freeze(it) for call in calls if call.name != ".float" for it in (call.receiver, *call.arguments) if it
+            freeze(given)
+            for call in calls
+            if call.name != ".float"
+            for given in (call.receiver, *call.arguments)
+            if given
         ]
-        return {it.origin or it for it in upstream(sources, lambda it: not it.cut or is_call_of(it.node, "detach"))}
+        return {
+            value.origin or value
+            for value in upstream(sources, lambda value: not value.cut or is_call_of(value.node, "detach"))
+        }
 
     def makers_of(self, name: str) -> list[Code]:
         """The cell that last set a variable, and then the one that began it, which differs after `total += x`."""
         stores = self.record.notebook.history.get(name, [])
         last = [*stores[-1:], *[store for store in stores if not isinstance(store.node, ast.AugAssign)][-1:]]
-        return [it.place.top.code for it in last if it.place]
+        return [store.place.top.code for store in last if store.place]
 
     def is_displayed(self, statement: ast.stmt, code: Code) -> bool:
         """Whether it ends a cell with a value that the notebook shows."""
         parsed = parse(code.text) if code.file is None else None
         if parsed is None or statement is not parsed.tree.body[-1] or not isinstance(statement, ast.Expr):
             return False
-        objects = (it for value in self.record.values[statement.value] for it in value.objects)
+        objects = (target for value in self.record.values[statement.value] for target in value.objects)
         is_silenced = parsed.lines[(statement.end_lineno or 0) - 1].rstrip().endswith(";")
-        return not is_silenced and not all(it.op == "const" and it.detail is None for it in objects)
+        return not is_silenced and not all(target.op == "const" and target.detail is None for target in objects)
 
     @cached_property
     def training_statements(self) -> set[ast.stmt]:
         """The statements that need gradients in at least one of the ways that they are reached."""
         places = {value.place for value in self.trained if value.graph and value.place and value.op != "leaf"}
-        places |= {it.place for it in self.record.backwards if not it.supposed}
+        places |= {backward.place for backward in self.record.backwards if not backward.supposed}
         return {outer.stmt for place in places for outer in place.chain()}
 
     def may_build_graph(self, values: Sequence[Value]) -> bool:
@@ -131,12 +140,12 @@ class Program:
         return next(filter(None, (self.trained.get(value.origin or value) for value in values)), None)
 
     def backwards_in(self, loop: ast.AST) -> list[Backward]:
-        return [it for it in self.record.backwards if it.place.is_in(loop)]
+        return [backward for backward in self.record.backwards if backward.place.is_in(loop)]
 
     def is_imported(self, place: Place, name: str, dotted: str) -> bool:
         """By the time that `place` runs."""
         top = place.scope.top
-        stores = [it for it in top.history.get(name, ()) if it.place and it.place.moment <= place.moment]
+        stores = [store for store in top.history.get(name, ()) if store.place and store.place.moment <= place.moment]
         found = top.variables.get(name) and next(reversed(stores), None)
         return bool(found and found.objects[0].op == "import" and found.objects[0].detail == dotted)
 
@@ -159,14 +168,14 @@ class Program:
         """The values that a path may stand for, likeliest first. A cell may have stopped anywhere, so several."""
         root = holding.root
         if root.kind == "temporary":
-            built = [it for it in self.record.collections[::-1] if it.place and is_running(it.place, stack)][:8]
+            built = [box for box in self.record.collections[::-1] if box.place and is_running(box.place, stack)][:8]
             return built or self.running_passes(stack)
         found = [
             binding for scope in self._scopes(holding, stack) for binding in _bindings(scope.history.get(root.name, []))
         ]
         for step in holding.steps:
             found = [inner for value in found for inner in _parts(value, step)]
-        found += [Value("box", items=it.cleared) for value in found for it in value.objects if it.cleared]
+        found += [Value("box", items=target.cleared) for value in found for target in value.objects if target.cleared]
         found += [Value("box", items=inner) for value in found if (inner := _hidden_in(value))]
         attributes = [str(step.key) for step in holding.steps if step.is_attribute]
         if attributes and not found:  # we lost track of the owner, so go by the attribute's name
@@ -191,7 +200,7 @@ class Program:
         if root.function is None:
             return [self.record.notebook]
         # Several functions may have this name and be running, as each layer's `forward` is.
-        scopes = [it for it in self.record.scopes.get(root.function, []) if root.name in it.history]
+        scopes = [scope for scope in self.record.scopes.get(root.function, []) if root.name in scope.history]
         running = [
             scope
             for scope in scopes
@@ -210,7 +219,7 @@ def locate(place: Place, node: ast.AST | None = None) -> Location:
     function = place.scope.function
     if function and isinstance(function.node, ast.Lambda):
         return location_of(function.place.code, function.node.body.lineno)
-    inside = node is not None and any(it is node for it in ast.walk(place.stmt))
+    inside = node is not None and any(inner is node for inner in ast.walk(place.stmt))
     return location_of(place.code, getattr(node, "lineno", place.stmt.lineno) if inside else place.stmt.lineno)
 
 
@@ -243,7 +252,7 @@ def _parts(value: Value, step: Step) -> list[Value]:
     found = []
     for target in value.objects:
         if step in target.slots:
-            found += [target.slots[step], *_bindings([it for key, it in target.history or () if key == step])]
+            found += [target.slots[step], *_bindings([store for key, store in target.history or () if key == step])]
         elif step.is_attribute and target.op in ("instance", "class"):
             found += filter(None, [target.detail.find(step.key)])
         elif not step.is_attribute and target.items:

@@ -91,8 +91,8 @@ class Place:
     def has_run(self) -> bool:
         """False after the line at which an error ended the cell, unless a loop had been there before."""
         *_, top = chain = list(self.chain())
-        stop, own = top.code.stopped_at, [it.stmt for it in chain if it.scope is top.scope]
-        loops = (it for it in own if isinstance(it, (ast.For, ast.AsyncFor, ast.While)))
+        stop, own = top.code.stopped_at, [place.stmt for place in chain if place.scope is top.scope]
+        loops = (statement for statement in own if isinstance(statement, (ast.For, ast.AsyncFor, ast.While)))
         return stop is None or own[0].lineno <= stop or any(loop.lineno <= stop for loop in loops)
 
     @property
@@ -167,7 +167,7 @@ class Value:
     def members(self) -> list[Value]:
         """Its items. The attributes of a model or of an object with methods do not travel with it."""
         is_record = self.op == "box"
-        return [*(it for step, it in self.slots.items() if is_record or not step.is_attribute), *self.items]
+        return [*(member for step, member in self.slots.items() if is_record or not step.is_attribute), *self.items]
 
 
 class Method(NamedTuple):
@@ -211,8 +211,10 @@ def either(options: Iterable[Value]) -> Value:
         return distinct[0]
     if not distinct:
         return Value("data")
-    objects = at_most(list(dict.fromkeys(it for option in distinct for it in option.objects)), _MOST_OPTIONS)
-    return Value("either", inputs=tuple(distinct), graph=any(it.graph for it in distinct), stands_for=tuple(objects))
+    objects = at_most(list(dict.fromkeys(target for option in distinct for target in option.objects)), _MOST_OPTIONS)
+    return Value(
+        "either", inputs=tuple(distinct), graph=any(option.graph for option in distinct), stands_for=tuple(objects)
+    )
 
 
 def at_most(values: list[Value], most: int) -> list[Value]:
@@ -220,39 +222,41 @@ def at_most(values: list[Value], most: int) -> list[Value]:
     if len(values) <= most:
         return values
     old, new = values[: 1 - most], values[1 - most :]
-    classes = {it.detail for value in new for it in value.objects if it.op == "instance"}
-    old = [value for value in old if not all(_is_like_another(it, classes) for it in value.objects)]
-    objects = [it for value in old for it in value.objects]
-    has_code = any(it.is_unseen or it.carries or it.op in ("import", "class", "instance") for it in objects)
+    classes = {target.detail for value in new for target in value.objects if target.op == "instance"}
+    old = [value for value in old if not all(_is_like_another(target, classes) for target in value.objects)]
+    objects = [target for value in old for target in value.objects]
+    has_code = any(
+        target.is_unseen or target.carries or target.op in ("import", "class", "instance") for target in objects
+    )
     inputs = tuple(map(freeze, old))
-    merged = Value("data", inputs=inputs, graph=any(it.graph for it in inputs), is_unseen=has_code)
-    merged.is_model = not has_code and all(it.is_model for it in objects)
+    merged = Value("data", inputs=inputs, graph=any(frozen.graph for frozen in inputs), is_unseen=has_code)
+    merged.is_model = not has_code and all(target.is_model for target in objects)
     return [merged, *new] if old else new
 
 
 def _is_like_another(value: Value, classes: Collection[Class]) -> bool:
     """Such as one of many layers of one class. Unless it holds code of its own, the others show what it does."""
-    parts = (it for part in value.slots.values() for it in part.objects)
+    parts = (target for part in value.slots.values() for target in part.objects)
     is_twin = value.op == "instance" and value.detail in classes
     return is_twin and not any(part.carries or part.is_unseen for part in parts)
 
 
 def freeze(value: Value, done: dict[Value, Value] | None = None) -> Value:
     """The value with what it contains right now as its inputs, so that later changes to a container do not count."""
-    if not any(it.items or it.slots for it in value.objects):
+    if not any(target.items or target.slots for target in value.objects):
         return value
     done = {} if done is None else done
     if value not in done:
         done[value] = value
         if value.stands_for:
-            inputs = tuple(freeze(it, done) for it in value.inputs)
-            graph = value.graph or any(it.graph for it in inputs)
+            inputs = tuple(freeze(earlier, done) for earlier in value.inputs)
+            graph = value.graph or any(frozen.graph for frozen in inputs)
             done[value] = Value(
                 value.op, value.place, value.node, inputs, graph, detail=value.detail, origin=value.origin or value
             )
         elif members := value.members:
             inputs = (value, *(freeze(member, done) for member in members))
-            done[value] = Value("contents", inputs=inputs, graph=any(it.graph for it in inputs))
+            done[value] = Value("contents", inputs=inputs, graph=any(frozen.graph for frozen in inputs))
     return done[value]
 
 
@@ -271,7 +275,7 @@ def upstream(starts: Iterable[Value], enter: Callable[[Value], bool] = lambda va
 
 def handed_on(values: Iterable[Value]) -> list[Value]:
     """The stores among them, and the earlier ones of the same objects, such as a local that a function returned."""
-    return [it for it in upstream(values, lambda it: it.op in ("store", "either")) if it.op == "store"]
+    return [value for value in upstream(values, lambda value: value.op in ("store", "either")) if value.op == "store"]
 
 
 def thawed(value: Value) -> tuple[Value, ...]:
@@ -282,9 +286,11 @@ def thawed(value: Value) -> tuple[Value, ...]:
 def aliases(value: Value) -> list[Value]:
     """Its objects, and those that it is a view, an item or an attribute of. A write to it may change any of them."""
     found = list(thawed(value))
-    for it in found:
-        found += [it.part_of] if it.part_of and it.part_of not in found else []
-        is_part = isinstance(it.node, (ast.Subscript, ast.Attribute)) or it.item_of is not None
-        if it.op in ("data", "leaf") and (is_part or last_name(it.node) in vocabulary.SHARES | vocabulary.WEIGHTS):
-            found += [whole for first in it.inputs[:1] for whole in thawed(first) if whole not in found]
-    return [it for it in found if it.op not in ("const", "import")]
+    for alias in found:
+        found += [alias.part_of] if alias.part_of and alias.part_of not in found else []
+        is_part = isinstance(alias.node, (ast.Subscript, ast.Attribute)) or alias.item_of is not None
+        if alias.op in ("data", "leaf") and (
+            is_part or last_name(alias.node) in vocabulary.SHARES | vocabulary.WEIGHTS
+        ):
+            found += [whole for first in alias.inputs[:1] for whole in thawed(first) if whole not in found]
+    return [alias for alias in found if alias.op not in ("const", "import")]

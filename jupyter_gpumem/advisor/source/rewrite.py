@@ -126,7 +126,7 @@ class Rewrite:
 
     def add_import(self, statement: str) -> None:
         body = self._parsed.tree.body
-        first = next(it for it in body if not _must_come_first(it, is_first=it is body[0] and bool(self.code.file)))
+        first = next(top for top in body if not _must_come_first(top, is_first=top is body[0] and bool(self.code.file)))
         line = self._indent_of(first) + statement
         if line not in (lines := self._before[self._first_line(first)]):
             lines.insert(0, line)
@@ -167,7 +167,7 @@ class Rewrite:
         return [indent + self._unit * (len(line) - len(body)) + body for line, body in zip(lines, bodies, strict=True)]
 
     def _first_line(self, statement: ast.stmt) -> int:
-        return min(it.lineno for it in (statement, *getattr(statement, "decorator_list", ())))
+        return min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
 
     def _last_line(self, statement: ast.stmt) -> int:
         """A magic may go on over lines that are blank in what was parsed."""
@@ -190,7 +190,9 @@ class Rewrite:
     def _lines_inside_strings(self) -> set[int]:
         spans = [(token.start[0], token.end[0]) for token in self._parsed.tokens if token.type == tokenize.STRING]
         # From Python 3.12 an f-string is several tokens.
-        spans += [(it.lineno, it.end_lineno or 0) for it in ast.walk(self._parsed.tree) if type(it) is ast.JoinedStr]
+        spans += [
+            (node.lineno, node.end_lineno or 0) for node in ast.walk(self._parsed.tree) if type(node) is ast.JoinedStr
+        ]
         return {line for first, last in spans for line in range(first + 1, last + 1)}
 
 

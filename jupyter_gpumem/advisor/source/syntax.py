@@ -22,11 +22,11 @@ def words(text: str) -> frozenset[str]:
 
 
 def walk(nodes: Nodes) -> Iterator[ast.AST]:
-    return (it for node in ([nodes] if isinstance(nodes, ast.AST) else nodes) for it in ast.walk(node))
+    return (inner for node in ([nodes] if isinstance(nodes, ast.AST) else nodes) for inner in ast.walk(node))
 
 
 def nodes_of(kind: type[Found], nodes: Nodes) -> list[Found]:
-    return [it for it in walk(nodes) if isinstance(it, kind)]
+    return [node for node in walk(nodes) if isinstance(node, kind)]
 
 
 def has_yield(node: ast.AST) -> bool:
@@ -56,26 +56,26 @@ def names_in(nodes: Nodes) -> set[str]:
 
 def paths_in(nodes: Nodes) -> set[str]:
     """The names, attributes and items that are mentioned, such as `self`, `self.log` and `self.log['loss']`."""
-    return {ast.unparse(it) for it in walk(nodes) if isinstance(it, PATHS)}
+    return {ast.unparse(node) for node in walk(nodes) if isinstance(node, PATHS)}
 
 
 def assigned_in(nodes: Nodes) -> set[str]:
     """The paths that are bound or deleted."""
-    return {ast.unparse(it) for it in walk(nodes) if isinstance(it, PATHS) and not isinstance(it.ctx, ast.Load)}
+    return {ast.unparse(node) for node in walk(nodes) if isinstance(node, PATHS) and not isinstance(node.ctx, ast.Load)}
 
 
 def mentions(nodes: Nodes, path: str) -> list[ast.expr]:
-    return [it for it in walk(nodes) if isinstance(it, PATHS) and ast.unparse(it) == path]
+    return [node for node in walk(nodes) if isinstance(node, PATHS) and ast.unparse(node) == path]
 
 
 def keyword(node: ast.AST | None, name: str) -> ast.expr | None:
     """What a call passes under that name."""
-    return next((it.value for it in getattr(node, "keywords", ()) if it.arg == name), None)
+    return next((named.value for named in getattr(node, "keywords", ()) if named.arg == name), None)
 
 
 def arguments_of(call: ast.Call) -> list[ast.expr]:
     """All that it passes, by position or by name."""
-    return [*call.args, *(it.value for it in call.keywords)]
+    return [*call.args, *(named.value for named in call.keywords)]
 
 
 def is_switched_on(node: ast.AST | None, name: str) -> bool:
@@ -98,34 +98,34 @@ def method_statement(statement: ast.stmt, name: str) -> ast.expr | None:
 def own_calls(statement: ast.stmt) -> list[ast.Call]:
     """Those that the statement itself makes: not its inner statements, a lambda's body or an annotation."""
     starts: list[ast.AST] = [statement]
-    return [it for it in reachable(starts, _evaluated_with) if isinstance(it, ast.Call)]
+    return [node for node in reachable(starts, _evaluated_with) if isinstance(node, ast.Call)]
 
 
 def _evaluated_with(node: ast.AST) -> list[ast.AST]:
     skipped = [getattr(node, field, None) for field in ("annotation", "returns")]
     if isinstance(node, ast.Lambda):
         skipped.append(node.body)
-    return [it for it in ast.iter_child_nodes(node) if not isinstance(it, ast.stmt) and it not in skipped]
+    return [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.stmt) and child not in skipped]
 
 
 def function_at(tree: ast.AST, line: int) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
     """The innermost one whose body has that line."""
-    functions = (it for it in ast.walk(tree) if isinstance(it, (ast.FunctionDef, ast.AsyncFunctionDef)))
+    functions = (node for node in ast.walk(tree) if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)))
     around = (function for function in functions if function.body[0].lineno <= line <= (function.end_lineno or 0))
-    return max(around, key=lambda it: it.lineno, default=None)
+    return max(around, key=lambda function: function.lineno, default=None)
 
 
 def statements_at(tree: ast.Module, line: int) -> list[ast.stmt]:
     """The one that has that line, after all that are around it."""
     found = [node for node in nodes_of(ast.stmt, tree) if node.lineno <= line <= (node.end_lineno or 0)]
-    return sorted(found, key=lambda it: (it.lineno, it.col_offset))
+    return sorted(found, key=lambda statement: (statement.lineno, statement.col_offset))
 
 
 def own_expressions(statement: ast.stmt) -> list[ast.expr]:
     """Those that the statement itself evaluates, such as the iterable of a loop."""
-    items = (it.context_expr for it in getattr(statement, "items", ()))
+    items = (item.context_expr for item in getattr(statement, "items", ()))
     parts = (getattr(statement, name, None) for name in ("value", "iter", "test"))
-    return [it for it in (*items, *parts) if isinstance(it, ast.expr)]
+    return [node for node in (*items, *parts) if isinstance(node, ast.expr)]
 
 
 def root_name(node: ast.AST | None) -> str:

@@ -81,7 +81,7 @@ def _places_to_look(record: Record, config: Value, keys: tuple[Key, ...]) -> Ite
             yield from _in_arguments(Site(call.node, call.place), keys)
     if (field := _own_field(config, key)) is not None:
         yield field, rest
-        if not all(it.part_of for it in field.objects):
+        if not all(target.part_of for target in field.objects):
             return
     if key in _VIEWS and rest:
         yield config, rest
@@ -108,9 +108,9 @@ def _in_making(record: Record, made: Site, keys: tuple[Key, ...]) -> Iterator[tu
     match made.node:
         case ast.Dict(names, values):
             spread = [value for name, value in zip(names, values, strict=True) if name is None]
-            yield from ((made.part(it), keys) for it in reversed(spread))
+            yield from ((made.part(mapping), keys) for mapping in reversed(spread))
         case ast.BinOp(left, ast.BitOr(), right):
-            yield from ((made.part(it), keys) for it in (right, left))
+            yield from ((made.part(side), keys) for side in (right, left))
         case ast.Call(ast.Attribute(_, name)) if name in PARSES:
             yield from ((source, keys[1:]) for source in option_sources(record, made, str(keys[0])))
         case ast.Call() if default := keyword(made.node, "default_factory"):  # a dataclass's field
@@ -125,7 +125,7 @@ def _in_arguments(call: Site, keys: tuple[Key, ...]) -> Iterator[tuple[Source, S
     assert isinstance(call.node, ast.Call)
     if given := keyword(call.node, str(keys[0])):
         yield call.part(given), keys[1:]
-    configs = [*call.node.args, *(it.value for it in call.node.keywords if it.arg in (None, *_VIEWS))]
+    configs = [*call.node.args, *(named.value for named in call.node.keywords if named.arg in (None, *_VIEWS))]
     yield from ((call.part(config), keys) for config in reversed(configs))
 
 
@@ -143,9 +143,9 @@ def self_in(scope: Scope) -> Value | None:
     function = scope.function
     if function is None or function.owner is None or not function.node.args.args:
         return None
-    return next((it.objects[0] for it in scope.history.get(function.node.args.args[0].arg, ())), None)
+    return next((store.objects[0] for store in scope.history.get(function.node.args.args[0].arg, ())), None)
 
 
 def lineage(cls: Class) -> list[Class]:
     """The class, and those of the user's that it extends."""
-    return [cls, *(it for base in cls.bases for it in lineage(base))]
+    return [cls, *(ancestor for base in cls.bases for ancestor in lineage(base))]

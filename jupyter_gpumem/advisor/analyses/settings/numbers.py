@@ -52,16 +52,16 @@ class Numbers:
 
     def is_steady(self, site: Site) -> bool:
         """False for a counter, which may happen to be the batch size in a loop's second turn."""
-        places = [it for it in self.record.values_at.get(site.node, ()) if it.scope is site.place.scope]
+        places = [place for place in self.record.values_at.get(site.node, ()) if place.scope is site.place.scope]
         in_this_run = (place for place in places if place.top.code is site.place.top.code)
-        return all(self.sizes(Site(site.node, it)) == self.sizes(site) for it in in_this_run)
+        return all(self.sizes(Site(site.node, place)) == self.sizes(site) for place in in_this_run)
 
     def of_keyword(self, call: Site, name: str) -> list[Trail]:
         """What the call passes under that name, also through `**`. Empty if the source shows nothing."""
         assert isinstance(call.node, ast.Call)
         if given := keyword(call.node, name):
             return self.trails(call.part(given))
-        spread = [call.part(it.value).value(self.record) for it in call.node.keywords if it.arg is None]
+        spread = [call.part(named.value).value(self.record) for named in call.node.keywords if named.arg is None]
         found = self.of_sources(source for mapping in spread for source in field_sources(self.record, mapping, [name]))
         return [trail.used_at(call, name) for trail in found]
 
@@ -133,12 +133,12 @@ class Numbers:
             return found
         if value is None:
             return []
-        if all(has_field(it, key) for it in value.objects) and (field := site.value(self.record)):
+        if all(has_field(config, key) for config in value.objects) and (field := site.value(self.record)):
             # `get` may also give its second argument, but not where the key is there.
             return self._of_value(field.inputs[0] if _has_default(site, field) else field, unless_at=site)
         found = self.of_sources(field_sources(self.record, value, [key]))
-        if not found and isinstance(site.node, ast.Call) and all(it.op == "box" for it in value.objects):
-            is_absent = not any(it.items for it in value.objects) and len(site.node.args) > 1
+        if not found and isinstance(site.node, ast.Call) and all(config.op == "box" for config in value.objects):
+            is_absent = not any(config.items for config in value.objects) and len(site.node.args) > 1
             return self.trails(site.part(site.node.args[-1])) if is_absent else []
         return found
 
@@ -146,7 +146,9 @@ class Numbers:
         value = site.value(self.record)
         if self.instance is None or value is None or not site.place.scope.supposed:
             return False
-        return all(it.op == "instance" and it.detail in lineage(self.instance.detail) for it in value.objects)
+        return all(
+            target.op == "instance" and target.detail in lineage(self.instance.detail) for target in value.objects
+        )
 
     def _of_parameter(self, parameter: Parameter) -> list[Trail] | None:
         """By way of the call, so that one caller's number can be edited alone. None if the call does not show it."""
@@ -157,9 +159,9 @@ class Numbers:
         calling = Site(call, scope.caller)
         if passed := self.of_keyword(calling, name):
             return passed
-        if value is function.defaults.get(name) and not any(it.arg is None for it in call.keywords):
+        if value is function.defaults.get(name) and not any(named.arg is None for named in call.keywords):
             return self._of_default(function, name, calling)
-        given = [it for it in map(calling.part, arguments_of(call)) if it.value(self.record) is value]
+        given = [site for site in map(calling.part, arguments_of(call)) if site.value(self.record) is value]
         if len(given) == 1:
             return self.trails(given[0])
         return [] if value.node is call else None  # it came in `**`, from somewhere that is not known
@@ -170,7 +172,7 @@ class Numbers:
         is_its_call = function.name in (last_name(calling.node), "__init__", "__call__")
         if not is_its_call or calling.value(self.record) is None:
             return found
-        callers = {it.calls[-1] for it in self.record.scopes[function.name] if it.function is function}
+        callers = {run.calls[-1] for run in self.record.scopes[function.name] if run.function is function}
         is_literal = function.defaults[name].op == "const"
         if is_literal and (len(callers) == 1 or (function.place.code.file and not calling.place.code.file)):
             found = [trail._replace(links=()) for trail in found]
@@ -179,9 +181,9 @@ class Numbers:
     def _bounded(self, site: Site, call: ast.Call) -> list[Trail]:
         """`min(size, len(rows))` is the size, with a short last batch. `max(1, size)` is the size too."""
         found = []
-        for one, other in product(*(self.trails(site.part(it)) for it in call.args)):
+        for one, other in product(*(self.trails(site.part(bound)) for bound in call.args)):
             if is_call_of(call, "min"):
-                found.append(min(one, other, key=lambda it: it.size or math.inf))
+                found.append(min(one, other, key=lambda trail: trail.size or math.inf))
             elif 1 in (one.size, other.size):
                 found.append(other if one.size == 1 else one)
         return found
@@ -192,7 +194,7 @@ class Numbers:
         for one, other in product(self.trails(left), self.trails(right)):
             followed = None
             if isinstance(operation, ast.Mult):  # of `16 * devices`, the batch is the larger
-                followed = max(one, other, key=lambda it: it.origin.size or 0)
+                followed = max(one, other, key=lambda trail: trail.origin.size or 0)
             elif isinstance(operation, (ast.Div, ast.FloorDiv)) and other.size:
                 followed = one
             links = followed.links if followed and followed.origin.size else ()

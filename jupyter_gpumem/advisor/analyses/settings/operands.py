@@ -36,7 +36,7 @@ def operands_behind(record: Record, value: Value | None) -> list[Operand]:
                 found.append(Operand(Site(modulus, place), "modulus"))
             case ast.BinOp(left, operation, right):
                 role: Role = "factor" if isinstance(operation, ast.Mult) else "addend"
-                found += [Operand(Site(it, place), role) for it in (left, right)]
+                found += [Operand(Site(side, place), role) for side in (left, right)]
             case ast.Call(args=[_, _, step]) if is_call_of(node, *_RANGES) and site_of(record, earlier):
                 found.append(Operand(Site(step, place), "step"))
     return found
@@ -49,10 +49,10 @@ def bounds_of(record: Record, cut: Site) -> tuple[list[Operand], list[Operand]]:
         return [], []
     start = operands_behind(record, cut.part(cut.node.lower).value(record))
     end = operands_behind(record, cut.part(cut.node.upper).value(record))
-    in_start = {it.site.node for it in start}
+    in_start = {operand.site.node for operand in start}
     # After `start = at` and `at += 64`, both bounds of `X[start:at]` come from that one step.
-    added = [it for it in end if isinstance(it.site.place.stmt, ast.AugAssign)]
-    return start, [it for it in end if it.site.node not in in_start] or added
+    added = [operand for operand in end if isinstance(operand.site.place.stmt, ast.AugAssign)]
+    return start, [operand for operand in end if operand.site.node not in in_start] or added
 
 
 def _passes_numbers_on(value: Value) -> bool:

@@ -33,7 +33,7 @@ def _calls_on(record: Record, parser: Value | None) -> list[Call]:
     """Of the parser, its groups and its parents, latest first."""
     if parser is None:
         return []
-    parsers = {it for it in upstream([parser], lambda _: True) if it.maker.endswith("ArgumentParser")}
+    parsers = {value for value in upstream([parser], lambda _: True) if value.maker.endswith("ArgumentParser")}
     calls = (
         call for call in reversed(record.calls) if call.name in (".add_argument", ".set_defaults") and call.receiver
     )
@@ -43,13 +43,13 @@ def _calls_on(record: Record, parser: Value | None) -> list[Call]:
 
 
 def _flags(option: ast.Call) -> list[str]:
-    return [it.value for it in option.args if isinstance(it, ast.Constant) and isinstance(it.value, str)]
+    return [flag.value for flag in option.args if isinstance(flag, ast.Constant) and isinstance(flag.value, str)]
 
 
 def _destination(option: ast.Call) -> object:
     if isinstance(named := keyword(option, "dest"), ast.Constant):
         return named.value
-    flags = sorted(_flags(option), key=lambda it: not it.startswith("--"))
+    flags = sorted(_flags(option), key=lambda flag: not flag.startswith("--"))
     return flags[0].lstrip("-").replace("-", "_") if flags else None
 
 
@@ -58,7 +58,7 @@ def _command_lines(record: Record, parsing: Site) -> list[Value]:
     assert isinstance(parsing.node, ast.Call)
     given = argument(parsing.node, 0, "args")
     words = parsing.part(given).value(record) if given else None
-    if words is None or all(it.op == "const" and it.detail is None for it in words.objects):
+    if words is None or all(option.op == "const" and option.detail is None for option in words.objects):
         return record.attributes.get("argv", [])[-1:]
     return [words]
 
@@ -83,7 +83,7 @@ def _given_in(record: Record, words: Value, flags: list[str]) -> Site | Link | N
 def _string_site(record: Record, value: Value) -> Site | None:
     if value.op != "const" or not isinstance(value.detail, str):
         return None
-    strings = (it for it in record.values_at if isinstance(it, ast.Constant) and it.value == value.detail)
+    strings = (node for node in record.values_at if isinstance(node, ast.Constant) and node.value == value.detail)
     sites = (Site(node, place) for node in strings for place in record.values_at[node])
     return next((site for site in sites if site.value(record) is value), None)
 

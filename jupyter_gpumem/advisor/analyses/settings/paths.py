@@ -50,7 +50,7 @@ class Path:
             found = [use for use in self._uses_of(numbers, value) if self.serves(use.keyword)]
             self.uses += found
             if not any(map(self._makes_batches, found)):  # what lies behind a loader is its data set
-                pending += [(it, numbers) for it in self._earlier(value) if it]
+                pending += [(earlier, numbers) for earlier in self._earlier(value) if earlier]
                 pending += self._results_of_methods(value)
 
     def follow_expression(self, numbers: Numbers, site: Site) -> None:
@@ -58,7 +58,7 @@ class Path:
         value = site.value(self.record)
         if site.node in self.frames and value is not None and value.node is not site.node:
             self.uses += self._uses_at(numbers, site)  # `model.train(batch=16)` is taken to give the model back
-        if value is not None and any(it.op != "const" for it in value.objects):
+        if value is not None and any(target.op != "const" for target in value.objects):
             self.follow(numbers, [value])
             return
         for part in ast.iter_child_nodes(site.node):
@@ -126,11 +126,11 @@ class Path:
         if site and isinstance(site.node, ast.Call) and value.op in ("data", "forward"):
             callee = site.node.func  # such as a pipeline that was made with a batch size
             parts = [callee.value if isinstance(callee, ast.Attribute) else callee]
-            yield from (site.part(it).value(self.record) for it in (*parts, *self._arguments_that_serve(site.node)))
+            yield from (site.part(node).value(self.record) for node in (*parts, *self._arguments_that_serve(site.node)))
             return
         yield from (*reversed(value.inputs), *value.members)
         if value.op == "instance" and not value.is_model:
-            yield from (it for step, it in value.slots.items() if self.serves(str(step.key)))
+            yield from (stored for step, stored in value.slots.items() if self.serves(str(step.key)))
         if site and isinstance(site.node, ast.Subscript):
             yield site.part(site.node.slice).value(self.record)
 
@@ -142,18 +142,18 @@ class Path:
         for name in {name for cls in lineage(value.detail) for name in cls.variables}:
             if not _GIVES_BATCHES.search(name) or not self.serves(name):
                 continue
-            methods = [it.detail for it in value.detail.find(name).objects]
+            methods = [method.detail for method in value.detail.find(name).objects]
             for scope in self.record.scopes.get(name, ()):
                 if scope.function in methods and (scope.supposed or self_in(scope) is value):
                     self.scopes.setdefault(scope, numbers)
                     self.read_names(numbers, scope, scope.function.node if scope.function else [])
-                    yield from ((it, numbers) for it in (*scope.results, scope.yielded) if it)
+                    yield from ((result, numbers) for result in (*scope.results, scope.yielded) if result)
 
 
 def _is_of_another(value: Value, instance: Value | None) -> bool:
     """The data flow has read the methods of `instance` on the latest object of its class, which may be another."""
-    others = (it.latest for it in lineage(instance.detail) if it.latest is not instance) if instance else ()
-    return any(it is value or value in it.slots.values() for it in others if it)
+    others = (cls.latest for cls in lineage(instance.detail) if cls.latest is not instance) if instance else ()
+    return any(other is value or value in other.slots.values() for other in others if other)
 
 
 def sites_in(record: Record, scope: Scope, code: Nodes) -> Iterator[Site]:

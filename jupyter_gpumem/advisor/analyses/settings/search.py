@@ -50,12 +50,14 @@ def setting_for(evidence: Evidence, size: int, is_certain: bool = False) -> Sett
         return None
     for kind in Kind:
         for path in paths_to_failure(evidence):
-            uses = [it for it in _usable(evidence, path) if it.kind == kind]
-            trails = {use: [it for it in use.trails if it.size == size] for use in uses}
+            uses = [use for use in _usable(evidence, path) if use.kind == kind]
+            trails = {use: [trail for trail in use.trails if trail.size == size] for use in uses}
             if not any(trails.values()):
                 trails = {use: _unknown_but_shown(evidence, use, size, is_certain) for use in uses}
             if matching := tuple(use for use in uses if trails[use]):
-                return Setting(size, matching, tuple(dict.fromkeys(it for use in matching for it in trails[use])), path)
+                return Setting(
+                    size, matching, tuple(dict.fromkeys(trail for use in matching for trail in trails[use])), path
+                )
     if not is_certain:
         return None
     return _set_out_of_sight(evidence, size) or _passed_by_position(evidence, size)
@@ -63,7 +65,7 @@ def setting_for(evidence: Evidence, size: int, is_certain: bool = False) -> Sett
 
 def _set_out_of_sight(evidence: Evidence, size: int) -> Setting | None:
     """The failed loop's loader has another size than its source shows. Code that was not followed has changed it."""
-    path = next((it for it in paths_to_failure(evidence) if it.is_from_a_loop), None)
+    path = next((path for path in paths_to_failure(evidence) if path.is_from_a_loop), None)
     uses = [use for use in path.uses if use.kind == Kind.ARGUMENT] if path else []
     if path is None or len({use.site.node for use in uses}) != 1 or not is_call_of(uses[0].site.node, "DataLoader"):
         return None
@@ -77,12 +79,12 @@ def _passed_by_position(evidence: Evidence, size: int) -> Setting | None:
     """A library that we do not know has made the failed loop's loader, and got that number once."""
     record = evidence.program.record
     numbers = Numbers(record)
-    path = next((it for it in paths_to_failure(evidence) if it.is_from_a_loop), None)
-    makers = (site_of(record, it) for it in path.reached if it.maker) if path else ()
+    path = next((path for path in paths_to_failure(evidence) if path.is_from_a_loop), None)
+    makers = (site_of(record, value) for value in path.reached if value.maker) if path else ()
     maker = next(filter(None, makers), None)
     if path is None or maker is None or not isinstance(maker.node, ast.Call):
         return None
-    trails = [it for given in maker.node.args for it in numbers.trails(maker.part(given)) if it.size == size]
+    trails = [trail for given in maker.node.args for trail in numbers.trails(maker.part(given)) if trail.size == size]
     if len(trails) != 1:
         return None
     return Setting(size, (Use(Kind.ARGUMENT, maker, trails, numbers),), tuple(trails), path)
@@ -93,7 +95,7 @@ def nearest_size(evidence: Evidence) -> int | None:
     loop, call = batch_loop(evidence), evidence.facts.outermost
     is_drawn_by_library = call is not None and call.is_one_sample  # from the user's generator
     for path in paths_to_failure(evidence):
-        for use in sorted(_usable(evidence, path), key=lambda it: it.kind):
+        for use in sorted(_usable(evidence, path), key=lambda use: use.kind):
             is_sliced_here = use.kind == Kind.STRIDE and loop is not None and use.site.place.is_in(loop)
             is_under_way = use.kind <= Kind.DEFAULT and (
                 path.is_from_a_loop or is_sliced_here or use.site.node in path.frames
@@ -133,12 +135,16 @@ def _arrives_whole(evidence: Evidence, use: Use) -> bool:
     """Whether the model gets the loader's batches as they are, so that its input has a row for each sample."""
     paths = paths_to_failure(evidence)
     loops = [path for path in paths if path.is_from_a_loop and _has(path, use)]
-    on_the_way = (it for it in paths[0].reached if it.place and not it.place.scope.in_model)
-    return _has(paths[0], use) and len(loops) <= 1 and not any(is_call_of(it.node, *_REARRANGES) for it in on_the_way)
+    on_the_way = (value for value in paths[0].reached if value.place and not value.place.scope.in_model)
+    return (
+        _has(paths[0], use)
+        and len(loops) <= 1
+        and not any(is_call_of(value.node, *_REARRANGES) for value in on_the_way)
+    )
 
 
 def _has(path: Path, use: Use) -> bool:
-    return any(it.site.node is use.site.node for it in path.uses)
+    return any(other.site.node is use.site.node for other in path.uses)
 
 
 def _live_values(evidence: Evidence, trail: Trail) -> Iterator[object]:
@@ -172,14 +178,14 @@ def paths_to_failure(evidence: Evidence) -> list[Path]:
     def path_from(statements: list[ast.stmt]) -> Path:
         is_from_a_loop = len(statements) == 1 and isinstance(statements[0], ast.For)
         path = Path(record, _purpose(evidence), _frames(evidence), is_from_a_loop)
-        for node in (it for statement in statements for it in own_expressions(statement)):
+        for node in (expression for statement in statements for expression in own_expressions(statement)):
             for place in running_places(evidence, node):
                 path.follow_expression(numbers, Site(node, place))
         return path
 
     for stop in reversed(_outer_stops(evidence)):
         loops = [statement for statement in reversed(stop.statements) if isinstance(statement, Loop)]
-        paths += [path_from([it]) for it in dict.fromkeys([stop.statement, *loops])]
+        paths += [path_from([statement]) for statement in dict.fromkeys([stop.statement, *loops])]
         last += [path_from(nodes_of(ast.stmt, loop)) for loop in loops[:1]]
     return [*paths, *last]
 
@@ -220,7 +226,7 @@ def _purpose(evidence: Evidence) -> str | None:
     if isinstance(facts.job, Training) or facts.phase in ("backward", "optimizer") or facts.builds_graph:
         return "train"
     # A first layer that fails leaves no graph to see.
-    is_trained = any(it.statement in evidence.program.training_statements for it in _outer_stops(evidence)[-1:])
+    is_trained = any(stop.statement in evidence.program.training_statements for stop in _outer_stops(evidence)[-1:])
     return "train" if is_trained and facts.outermost and facts.outermost.model.is_training else None
 
 
@@ -232,11 +238,11 @@ def _frames(evidence: Evidence) -> dict[ast.AST, LibraryCall]:
         return {}
     written = nodes_of(ast.Call, own_expressions(stops(evidence)[-1].statement))
     if frame.function == "__call__":
-        written = [it for it in written if _is_an_object(evidence, it.func)]
+        written = [call for call in written if _is_an_object(evidence, call.func)]
     else:
-        written = [it for it in written if last_name(it) == frame.function]
+        written = [call for call in written if last_name(call) == frame.function]
     span = evidence.facts.span
-    exact = [it for it in written if span and (it.end_lineno, it.end_col_offset) == span[2:]]
+    exact = [call for call in written if span and (call.end_lineno, call.end_col_offset) == span[2:]]
     return dict.fromkeys((exact or written)[:1], frame)
 
 
@@ -244,4 +250,4 @@ def _is_an_object(evidence: Evidence, callee: ast.expr) -> bool:
     """As a pipeline is, and `list` is not."""
     owner = callee.value if isinstance(callee, ast.Attribute) else callee
     values = evidence.program.record.values.get(owner, [])[-1:]
-    return any(it.op in ("data", "instance") for value in values for it in value.objects)
+    return any(target.op in ("data", "instance") for value in values for target in value.objects)

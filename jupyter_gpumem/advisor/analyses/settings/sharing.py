@@ -39,7 +39,11 @@ def layer_sizes(evidence: Evidence) -> set[Spot]:
 def _training_uses(evidence: Evidence) -> list[tuple[Use, Site]]:
     """Each with the call that trains on its batches."""
     record, found = evidence.program.record, []
-    starts = [(Site(it.node, it.place), it.roots) for it in record.backwards if isinstance(it.node, ast.Call)]
+    starts = [
+        (Site(backward.node, backward.place), backward.roots)
+        for backward in record.backwards
+        if isinstance(backward.node, ast.Call)
+    ]
     for call in record.calls:
         site = Site(call.node, call.place)
         if call.name in TRAINING_CALLS and (result := site.value(record)):
@@ -75,7 +79,7 @@ def _is_read_beside(evidence: Evidence, setting: Setting, own: Collection[Spot])
     origins = {origin_key(numbers, trail) for trail in setting.trails}
     on_the_way = {spot for trail in setting.trails for spot in trail.spots}
     for site in _sites_beside(evidence, setting):
-        for trail in (it for it in numbers.trails(site) if it.size in (setting.size, None)):
+        for trail in (trail for trail in numbers.trails(site) if trail.size in (setting.size, None)):
             is_apart = trail.spots.isdisjoint(own) and trail.links[0].spot not in on_the_way
             if is_apart and origin_key(numbers, trail) in origins:
                 return True
@@ -89,7 +93,7 @@ def _sites_beside(evidence: Evidence, setting: Setting) -> Iterator[Site]:
         if isinstance(node, ast.BinOp):
             for place in places:
                 if place.top.code is evidence.cells[-1] or setting.kind == Kind.STRIDE:
-                    yield from (Site(it, place) for it in (node.left, node.right))
+                    yield from (Site(side, place) for side in (node.left, node.right))
     if loop is not None and loop in record.places:
         yield from sites_in(record, record.places[loop].scope, loop)
 
@@ -139,5 +143,5 @@ def is_made_with(evidence: Evidence, setting: Setting, value: Value) -> bool:
             trails += [trail for argument in arguments_of(call) for trail in numbers.trails(site.part(argument))]
             trails += [trail for use in argument_uses(numbers, site) for trail in use.trails]
         case ast.BinOp(left, _, right):
-            trails += [trail for it in (left, right) for trail in numbers.trails(site.part(it))]
+            trails += [trail for side in (left, right) for trail in numbers.trails(site.part(side))]
     return any(follows(evidence, setting, trail) for trail in trails)

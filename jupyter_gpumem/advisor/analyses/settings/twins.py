@@ -58,7 +58,7 @@ class Twins:
             for operand in operands
             if operand.role != "modulus" and self._numbers(operand.site).is_steady(operand.site)
         ]
-        for operand, trail in ((it, trail) for it in steady for trail in self._trails(it.site)):
+        for operand, trail in ((operand, trail) for operand in steady for trail in self._trails(operand.site)):
             # In `(samples + size - 1) // size`, the samples may be just as many.
             is_twin = trail.size == size and (operand.role != "addend" or _is_plainly_a_batch(trail.links[0]))
             if is_twin or (trail.size in (size, None) and follows(self._evidence, self._setting, trail)):
@@ -75,7 +75,9 @@ class Twins:
         if numbers is not None and (numbers.instance or place.scope.yielded):
             return not (place.scope.function and place.scope.function.name == "__init__")
         failed = {stop.statement for stop in stops(self._evidence)}
-        bodies = (it.scope.function.node.body for it in place.chain() if it.scope.supposed and it.scope.function)
+        bodies = (
+            outer.scope.function.node.body for outer in place.chain() if outer.scope.supposed and outer.scope.function
+        )
         return any(not failed.isdisjoint(nodes_of(ast.stmt, body)) for body in bodies)
 
     @cached_property
@@ -97,14 +99,14 @@ class Twins:
 
     def _in_slices(self) -> Iterator[Trail]:
         own = [use.site for use in self._setting.uses if use.kind == Kind.STRIDE]
-        others = [it for it in self._step if isinstance(it.node, ast.Slice) and self._is_stride(it)]
+        others = [site for site in self._step if isinstance(site.node, ast.Slice) and self._is_stride(site)]
         counted = []
         for cut in dict.fromkeys([*own, *others]):
             start, width = bounds_of(self._record, cut)
             start += self._lengths()
             yield from self._equal([*start, *width])
             if cut in own:
-                steps = [it for it in start if it.role != "factor"]
+                steps = [operand for operand in start if operand.role != "factor"]
                 counted.append(bool(self._equal(steps)) or any(step.role == "modulus" for step in steps))
         if counted and not any(counted):
             raise CannotRewrite(_LEAVES_DATA_OUT)
@@ -116,7 +118,9 @@ class Twins:
     def _lengths(self) -> list[Operand]:
         """What a sequence of batches has computed its length with."""
         scopes = (scope for scope in self._setting.path.scopes if scope.function and scope.function.name == "__len__")
-        return [it for scope in scopes for result in scope.results for it in operands_behind(self._record, result)]
+        return [
+            operand for scope in scopes for result in scope.results for operand in operands_behind(self._record, result)
+        ]
 
     def _in_shapes(self) -> Iterator[Trail]:
         """`torch.randn(64, 100)` and `x.view(64, -1)`."""
@@ -171,18 +175,20 @@ class Twins:
     def _reshapes_weights(self, call: Site) -> bool:
         owner = getattr(getattr(call.node, "func", None), "value", None)
         value = call.part(owner).value(self._record) if owner else None
-        return value is not None and any(it.op == "leaf" for it in value.objects)
+        return value is not None and any(target.op == "leaf" for target in value.objects)
 
     def _is_on_the_side(self, place: Place) -> bool:
         """As the pictures are that a training loop draws now and then."""
-        is_conditional = any(isinstance(it.stmt, ast.If) and self._is_in_step(it) for it in place.chain())
+        is_conditional = any(isinstance(outer.stmt, ast.If) and self._is_in_step(outer) for outer in place.chain())
         return is_conditional or (place.no_grad and self._setting.path.purpose == "train")
 
     @cached_property
     def _needed(self) -> set[object]:
         """The values that the failed statement or the training works on."""
         path = Path(self._record, self._setting.path.purpose)
-        roots = [root for it in self._record.backwards if self._is_in_step(it.place) for root in it.roots]
+        roots = [
+            root for backward in self._record.backwards if self._is_in_step(backward.place) for root in backward.roots
+        ]
         for call in self._record.calls:
             if (call.name in TRAINING_CALLS or path.purpose != "train") and self._is_in_step(call.place):
                 roots += [*call.arguments, *filter(None, [call.receiver])]

@@ -103,13 +103,13 @@ def _keywords_of(numbers: Numbers, call: Site) -> Iterator[str]:
         if given.arg:
             yield given.arg
         elif mapping := call.part(given.value).value(numbers.record):
-            yield from (str(step.key) for it in mapping.objects for step in it.slots)
+            yield from (str(step.key) for target in mapping.objects for step in target.slots)
             yield "batch_size"
 
 
 def _has_unknown_keywords(numbers: Numbers, call: Site) -> bool:
     assert isinstance(call.node, ast.Call)
-    is_spread = any(it.arg is None for it in call.node.keywords)
+    is_spread = any(named.arg is None for named in call.node.keywords)
     return is_spread and not numbers.of_keyword(call, "batch_size") and not keyword(call.node, "batch_sampler")
 
 
@@ -123,8 +123,8 @@ def rows_taken(subscript: ast.Subscript) -> ast.Slice | None:
 def stride_uses(numbers: Numbers, cut: Site) -> Iterator[Use]:
     """A slice that is as wide as its steps. Any other is a window, or a piece of one sample."""
     start, width = bounds_of(numbers.record, cut)
-    for operand in (it for it in width if numbers.is_steady(it.site)):
-        if numbers.sizes(operand.site) != {1} and any(are_equal(numbers, operand.site, it.site) for it in start):
+    for operand in (operand for operand in width if numbers.is_steady(operand.site)):
+        if numbers.sizes(operand.site) != {1} and any(are_equal(numbers, operand.site, step.site) for step in start):
             yield Use(Kind.STRIDE, cut, numbers.trails(operand.site), numbers)
 
 
@@ -146,7 +146,7 @@ def first_size(call: ast.Call) -> ast.expr | None:
     name = last_name(call)
     if name not in _SHAPE_POSITIONS and name not in ("sample", "choices"):
         return None
-    shapes = (it for it in call.args if isinstance(it, (ast.Tuple, ast.List)))
+    shapes = (given for given in call.args if isinstance(given, (ast.Tuple, ast.List)))
     size = argument(call, -1, "size", "shape", "k", "n", "num_samples") or next(shapes, None)
     if size is None:
         size = argument(call, len(call.args) - 1 if name == "sample" else _SHAPE_POSITIONS.get(name, -1))
