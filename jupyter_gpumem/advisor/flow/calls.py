@@ -8,10 +8,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jupyter_gpumem.advisor.flow import vocabulary
-from jupyter_gpumem.advisor.flow.expressions import Keywords, constant
-from jupyter_gpumem.advisor.flow.libraries import CHANGES_RECEIVER, Libraries
 from jupyter_gpumem.advisor.flow.machine import carried
-from jupyter_gpumem.advisor.flow.values import Class, Function, Method, Partial, Place, Scope, Value, either
+from jupyter_gpumem.advisor.flow.methods import CHANGES_RECEIVER, Methods
+from jupyter_gpumem.advisor.flow.values import (
+    Class,
+    Function,
+    Keywords,
+    Method,
+    Partial,
+    Place,
+    Scope,
+    Value,
+    constant,
+    either,
+)
 from jupyter_gpumem.advisor.source.parsing import MAGIC
 from jupyter_gpumem.advisor.source.syntax import is_call_of, last_name
 from jupyter_gpumem.model.evidence import Code
@@ -22,7 +32,7 @@ _ENTRIES = ("__call__", "forward", "call")
 _SPREAD = "spread"  # the `detail` of `*values` whose number is not known
 
 
-class Calls(Libraries):
+class Calls(Methods):
     @abstractmethod
     def run_block(self, block: list[ast.stmt], code: Code, outer: Place | None) -> bool: ...
 
@@ -30,8 +40,8 @@ class Calls(Libraries):
         match callee := node.func:
             case ast.Name(name) if name == MAGIC:
                 return self.run_magic(ast.literal_eval(node.args[0]), node)
-            case ast.Attribute():
-                target = (self.container if callee.attr in CHANGES_RECEIVER else self.evaluate)(callee.value)
+            case ast.Attribute(owner, name):
+                target = self.container(owner) if name in CHANGES_RECEIVER else self.evaluate(owner)
             case _:
                 target = self.evaluate(callee)
         arguments = [argument for written in node.args for argument in self._arguments(written)]
@@ -43,18 +53,17 @@ class Calls(Libraries):
     def run_magic(self, name: str, node: ast.AST) -> Value:
         if name == "reset":
             self.record.notebook.variables, self.record.notebook.history = {}, {}
-        if name not in vocabulary.HARMLESS_MAGICS:
-            self.note("outside" if name in (*vocabulary.SHELL_MAGICS, "reset") else "unknown", node)
-        return constant(None) if name in vocabulary.HARMLESS_MAGICS else self.make("data", node, is_unseen=True)
+        if name in vocabulary.HARMLESS_MAGICS:
+            return constant(None)
+        self.note("outside" if name in (*vocabulary.SHELL_MAGICS, "reset") else "unknown", node)
+        return self.make("data", node, is_unseen=True)
 
     def _arguments(self, node: ast.expr) -> list[Value]:
         value = self.evaluate(node)
         if not isinstance(node, ast.Starred):
             return [value]
-        if _is_written_out(value) and list(slots := value.objects[0].slots) == [
-            Step(False, at) for at in range(len(slots))
-        ]:
-            return list(slots.values())
+        if _is_written_out(value) and _is_sequence(value.objects[0]):
+            return list(value.objects[0].slots.values())
         self.use(value, node)
         return [Value("either", inputs=(value,), graph=value.graph, stands_for=value.objects, detail=_SPREAD)]
 
@@ -74,9 +83,8 @@ class Calls(Libraries):
             elif target.op == "class":
                 results.append(self._construct(detail, node, arguments, keywords))
             elif target.op == "import" and arguments and detail.rpartition(".")[0] in vocabulary.CLASSES:
-                results.append(
-                    self.call_foreign_method(arguments[0], detail.rpartition(".")[2], node, arguments[1:], keywords)
-                )
+                method = detail.rpartition(".")[2]  # as in `torch.Tensor.add(x, 1)`
+                results.append(self.call_foreign_method(arguments[0], method, node, arguments[1:], keywords))
             elif target.op == "import":
                 results.append(self.call_library(detail, node, arguments, keywords))
             elif target.op == "instance" and (name := next(filter(detail.find, _ENTRIES), None)):
@@ -95,17 +103,16 @@ class Calls(Libraries):
     def call_method(
         self, receiver: Value, name: str, node: ast.Call, arguments: list[Value], keywords: Keywords
     ) -> Value:
-        if method := self._inherited(node, name):
-            return self.run_function(method[0], node, [method[1], *arguments], keywords)
+        if inherited := self._inherited(node, name):
+            method, instance = inherited
+            return self.run_function(method, node, [instance, *arguments], keywords)
         known = [target for target in receiver.objects if _defines(target, name)]
+        if not known:
+            return either([self.call_foreign_method(receiver, name, node, arguments, keywords)])
         others = [target for target in receiver.objects if target not in known and target.op != "const"]
-        results = (
-            [self.call_value(self.attribute(either(known), name, node), node, arguments, keywords)] if known else []
-        )
-        if others or not known:
-            results.append(
-                self.call_foreign_method(either(others) if known else receiver, name, node, arguments, keywords)
-            )
+        results = [self.call_value(self.attribute(either(known), name, node), node, arguments, keywords)]
+        if others:
+            results.append(self.call_foreign_method(either(others), name, node, arguments, keywords))
         return either(results)
 
     def decorate(self, function: Value, decorators: list[ast.expr]) -> Value:
@@ -130,7 +137,9 @@ class Calls(Libraries):
         }
         if fields and not has_methods:  # a dataclass or a named tuple, which is a record of its arguments
             return self.make("box", node, slots=named)
-        instance = cls.latest = self.make("instance", node, detail=cls, is_model=cls.is_model, carries=_special(cls))
+        instance = cls.latest = self.make(
+            "instance", node, detail=cls, is_model=cls.is_model, carries=_special_methods(cls)
+        )
         if cls.find("__init__"):
             self.call_method(instance, "__init__", node, arguments, keywords)
         else:
@@ -141,14 +150,14 @@ class Calls(Libraries):
         return instance
 
     def _inherited(self, node: ast.Call, name: str) -> tuple[Function, Value] | None:
-        """The target of `super().name(...)`, when it is the user's."""
+        """The method that `super().name(...)` calls, when it is the user's, and the object that it is called on."""
         function = self.place.scope.function
         if not (is_call_of(getattr(node.func, "value", None), "super") and function and function.owner):
             return None
-        found = next(filter(None, (base.find(name) for base in function.owner.bases)), None)
-        if found is None or found.objects[0].op != "function" or not function.node.args.args:
+        method = function.owner.find_inherited(name)
+        if method is None or method.objects[0].op != "function" or not function.node.args.args:
             return None
-        return found.objects[0].detail, self.look_up(function.node.args.args[0].arg)
+        return method.objects[0].detail, self.look_up(function.node.args.args[0].arg)
 
     def default_item(self, mapping: Value) -> Value:
         assert isinstance(mapping.node, ast.Call)
@@ -156,21 +165,13 @@ class Calls(Libraries):
 
     def run_function(self, function: Function, node: ast.AST, arguments: Sequence[Value], keywords: Keywords) -> Value:
         caller, given = self.place, [*arguments, *keywords.values()]
-        # One inner call is entered, since it may pass other flags than the outer one did.
-        recursive = len({place.scope for place in caller.chain() if place.scope.function is function}) > 1
-        if recursive or len(caller.scope.calls) >= _DEEPEST_CALLS or not self.record.complete:
-            self.hand_on("callback" if recursive else "unknown", node, given, frozenset([function.node]))
+        is_recursive = _is_recursive(function, caller)
+        if is_recursive or len(caller.scope.calls) >= _DEEPEST_CALLS or not self.record.complete:
+            self.hand_on("callback" if is_recursive else "unknown", node, given, frozenset([function.node]))
             return self.derive(node, given)
         if function.wrapped_by is not None:
             self.hand_on("library", node, given)
-        self.record.entered.add(function.node)
-        is_forward = function.name == "forward" and function.owner is not None
-        scope = Scope(function.scope, function, caller, (*caller.scope.calls, node))
-        scope.in_model, scope.supposed = caller.scope.in_model or is_forward, caller.scope.supposed
-        self.record.scopes[function.name].append(scope)
-        no_grad = caller.no_grad or not function.decorators.isdisjoint(vocabulary.NO_GRAD)
-        # A lambda has no statement of its own, so its work counts as that of the statement that calls it.
-        self.place = replace(caller, scope=scope, no_grad=no_grad and "enable_grad" not in function.decorators)
+        scope = self._enter(function, node)
         try:
             self._bind_arguments(function, node, arguments, keywords)
             if isinstance(function.node, ast.Lambda):
@@ -185,39 +186,79 @@ class Calls(Libraries):
         if function.wrapped_by is not None:
             self.hand_on("returns", node, [result])
         if not function.decorators.isdisjoint(vocabulary.CACHES):
-            self.note("outside", node)
-            function.cached += [self.stored(result, node, None)] * result.graph
-            if len(function.cached) > 1:  # a call may give what an earlier one computed
-                return either([*function.cached[:-1], result])
+            return self._through_cache(function, result, node)
         return result
+
+    def _enter(self, function: Function, node: ast.AST) -> Scope:
+        """Moves the present place into a new scope for this call."""
+        caller = self.place
+        self.record.entered.add(function.node)
+        is_forward = function.name == "forward" and function.owner is not None
+        scope = Scope(
+            outer=function.scope,
+            function=function,
+            caller=caller,
+            calls=(*caller.scope.calls, node),
+            in_model=caller.scope.in_model or is_forward,
+            supposed=caller.scope.supposed,
+        )
+        self.record.scopes[function.name].append(scope)
+        no_grad = caller.no_grad or not function.decorators.isdisjoint(vocabulary.NO_GRAD)
+        # A lambda has no statement of its own, so its work counts as that of the statement that calls it.
+        self.place = replace(caller, scope=scope, no_grad=no_grad and "enable_grad" not in function.decorators)
+        return scope
+
+    def _through_cache(self, function: Function, result: Value, node: ast.AST) -> Value:
+        """Under `lru_cache`, a call may give what an earlier one computed."""
+        self.note("outside", node)
+        store = self.stored(result, node, None)
+        if result.graph:
+            function.cached.append(store)
+        return either([*function.cached[:-1], result]) if len(function.cached) > 1 else result
 
     def _bind_arguments(
         self, function: Function, node: ast.AST, arguments: Sequence[Value], keywords: Keywords
     ) -> None:
         signature = function.node.args
         positional = [parameter.arg for parameter in (*signature.posonlyargs, *signature.args)]
-        counted = next((at for at, argument in enumerate(arguments) if argument.detail is _SPREAD), len(arguments))
-        arguments, spread = arguments[:counted], [*filter(None, [keywords.get(None)]), *arguments[counted:]]
-        values = dict(zip(positional, arguments, strict=False))
         names = [*positional, *(parameter.arg for parameter in signature.kwonlyargs)]
+        placed, spread = _split_at_spread(arguments, keywords)
+        by_position = dict(zip(positional, placed, strict=False))
         for name in names:
-            value = values.get(name) or keywords.get(name) or (self.derive(node, spread) if spread else None)
-            # A library may pass anything in the place of a default.
-            value = value or (None if node is function.node else function.defaults.get(name))
-            self.bind(name, value or self._unseen_argument(function, name, node))
+            passed = by_position.get(name) or keywords.get(name)
+            self.bind(name, passed or self._missing_argument(function, name, node, spread))
         if signature.vararg:
-            rest = self.box(node, arguments[len(positional) :])
-            rest.items = list(spread) or ([self._unseen_argument(function, "", node)] if node is function.node else [])
+            rest = self.box(node, placed[len(positional) :])
+            if spread:
+                rest.items = list(spread)
+            elif node is function.node:
+                rest.items = [self._unseen_argument(function, "", node)]
             self.bind(signature.vararg.arg, rest)
         if signature.kwarg:
             extra = {Step(False, key): value for key, value in keywords.items() if key and key not in names}
             self.bind(signature.kwarg.arg, self.make("box", node, slots=extra, items=spread))
 
+    def _missing_argument(self, function: Function, name: str, node: ast.AST, spread: list[Value]) -> Value:
+        """The value of a parameter that the call passes neither by position nor by name."""
+        if spread:
+            return self.derive(node, spread)
+        is_called_by_library = node is function.node  # which may pass anything in the place of a default
+        if name in function.defaults and not is_called_by_library:
+            return function.defaults[name]
+        return self._unseen_argument(function, name, node)
+
     def _unseen_argument(self, function: Function, name: str, node: ast.AST) -> Value:
-        """It was made by the caller, so that a write to it is not the function's own affair."""
+        """The argument counts as made by the caller, so that a write to it is seen outside the function."""
         argument = Value("data", self.place.scope.caller, node)
         default = function.defaults.get(name)
         return either([argument, default]) if default and default.objects[0].op != "const" else argument
+
+
+def _split_at_spread(arguments: Sequence[Value], keywords: Keywords) -> tuple[Sequence[Value], list[Value]]:
+    """The arguments whose position is known, and those that `*` or `**` may give to any parameter."""
+    known = next((index for index, argument in enumerate(arguments) if argument.detail is _SPREAD), len(arguments))
+    spread = [keywords[None]] if None in keywords else []
+    return arguments[:known], [*spread, *arguments[known:]]
 
 
 def _is_written_out(value: Value) -> bool:
@@ -226,14 +267,19 @@ def _is_written_out(value: Value) -> bool:
     return len(value.objects) == 1 and only.op == "box" and not (only.items or only.part_of or is_record)
 
 
-def _special(cls: Class) -> frozenset[ast.AST]:
+def _is_sequence(box: Value) -> bool:
+    return list(box.slots) == [Step(False, index) for index in range(len(box.slots))]
+
+
+def _is_recursive(function: Function, caller: Place) -> bool:
+    """True only from the second inner call on, since the first may pass other flags than the outer call did."""
+    return len({place.scope for place in caller.chain() if place.scope.function is function}) > 1
+
+
+def _special_methods(cls: Class) -> frozenset[ast.AST]:
     """The methods that Python or torch calls without their name being written."""
-    names = (
-        variable
-        for variable in cls.variables
-        if variable in _ENTRIES or (variable.endswith("__") and variable != "__init__")
-    )
-    return carried(cls.variables[name] for name in names).union(*map(_special, cls.bases))
+    names = (name for name in cls.variables if name in _ENTRIES or (name.endswith("__") and name != "__init__"))
+    return carried(cls.variables[name] for name in names).union(*map(_special_methods, cls.bases))
 
 
 def _defines(target: Value, name: str) -> bool:

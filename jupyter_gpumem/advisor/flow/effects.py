@@ -50,7 +50,7 @@ class Effect:
 
 
 class Effects:
-    """Those of a whole notebook, by the code that has them."""
+    """The effects of a whole notebook, looked up by the code that has them."""
 
     def __init__(self, effects: list[Effect], entered: Collection[ast.AST], in_models: Collection[ast.AST]) -> None:
         """`in_models` are the user's layers and hooks, which any forward pass of a library's model may run."""
@@ -65,11 +65,11 @@ class Effects:
         return found
 
     def of(self, code: Iterable[ast.AST]) -> list[Effect]:
-        """Of statements, functions or calls of the user's functions, each time that they ran."""
+        """The effects of statements, functions or calls of the user's functions, from each time that they ran."""
         return self.with_callbacks(effect for node in code for effect in self._by_code.get(node, ()))
 
     def since(self, values: Iterable[Value]) -> list[Effect]:
-        """Those that came after the first of the values was made."""
+        """The effects that came after the first of the values was made."""
         later = self.all[min((value.after for value in values), default=len(self.all)) :]
         return self.with_callbacks(effect for effect in later if not effect.place.scope.supposed)
 
@@ -79,16 +79,18 @@ class Effects:
         )
 
     def with_callbacks(self, effects: Iterable[Effect]) -> list[Effect]:
-        found, seen = list(dict.fromkeys(effects)), set[ast.AST]()
+        """The effects, followed by those of the user's code that they may run."""
+        found = list(dict.fromkeys(effects))
+        seen: set[ast.AST] = set()
         for effect in found:
-            code = (*effect.code, *(self.in_models if effect.kind == "forward" else ()))
-            for node in sorted(
-                (callback for callback in code if callback not in seen),
-                key=lambda callback: getattr(callback, "lineno", 0),
-            ):
-                seen.add(node)
-                is_read = node in self._entered
-                found += self._by_code.get(node, ()) if is_read else [Effect("unknown", effect.place, effect.node)]
+            callbacks = (*effect.code, *self.in_models) if effect.kind == "forward" else effect.code
+            new = (callback for callback in callbacks if callback not in seen)
+            for callback in sorted(new, key=lambda node: getattr(node, "lineno", 0)):
+                seen.add(callback)
+                if callback in self._entered:
+                    found += self._by_code.get(callback, ())
+                else:
+                    found.append(Effect("unknown", effect.place, effect.node))
         return found
 
 

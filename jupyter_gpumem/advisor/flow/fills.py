@@ -31,27 +31,36 @@ class Keep:
 
 def repeated_stores(values: Iterable[Value]) -> dict[Value, Keep]:
     """Each of the values whose statement stored another of them too, in a loop or in another run of its cell."""
+    keeps = {}
+    for stores in _group_by_statement(values):
+        places = [store.place for store in stores if store.place]
+        turn = _repeating_turn(places)
+        is_repeated = turn is not None or len({place.top.code.execution_count for place in places}) > 1
+        if is_repeated and (node := stores[0].node):
+            keeps.update(dict.fromkeys(stores, Keep(tuple(stores), turn, node, places[0])))
+    return keeps
+
+
+def _group_by_statement(values: Iterable[Value]) -> Iterable[list[Value]]:
     groups: defaultdict[object, list[Value]] = defaultdict(list)
     for value in values:
         if value.op == "store" and value.place is not None and value.place.has_run:
             groups[value.node, value.place.scope.calls].append(value)
     # A cell that was edited in between has another syntax tree, so there a statement is known by its text.
-    single = [its for its in groups.values() if len(its) == 1]
-    if len({its[0].place.top.code for its in single if its[0].place}) > 1:
-        for [store] in single:
+    lone_stores = [stores[0] for stores in groups.values() if len(stores) == 1]
+    if len({store.place.top.code for store in lone_stores if store.place}) > 1:
+        for store in lone_stores:
             groups[ast.unparse(store.node) if store.node else ""].append(store)
-    found = {}
-    for stores in groups.values():
-        places = [store.place for store in stores if store.place]
-        turns = [its for its in zip(*(place.turns for place in places), strict=False) if _are_of_one_loop(its)]
-        is_repeated = turns or len({place.top.code.execution_count for place in places}) > 1
-        if is_repeated and (node := stores[0].node):
-            found.update(dict.fromkeys(stores, Keep(tuple(stores), turns[-1][0] if turns else None, node, places[0])))
-    return found
+    return groups.values()
 
 
-def _are_of_one_loop(turns: tuple[Turn, ...]) -> bool:
-    return len({turn.number for turn in turns}) > 1 and len({turn.loop for turn in turns}) == 1
+def _repeating_turn(places: list[Place]) -> Turn | None:
+    """The first place's turn in the innermost loop that all the places are in, and not all in the same turn."""
+    innermost = None
+    for turns in zip(*(place.turns for place in places), strict=False):
+        if len({turn.number for turn in turns}) > 1 and len({turn.loop for turn in turns}) == 1:
+            innermost = turns[0]
+    return innermost
 
 
 def nearest_keeps(start: Value, values: list[Value], follow: Follow) -> list[Keep]:
@@ -72,12 +81,17 @@ def nearest_keeps(start: Value, values: list[Value], follow: Follow) -> list[Kee
 
 def item_stores(value: Value, depth: int = 0) -> list[Value]:
     """The stores that put items into a container, or into those within it. Latest first."""
-    found: list[Value] = []
-    for target in value.objects if depth < _DEEPEST_ITEMS else ():
+    if depth >= _DEEPEST_ITEMS:
+        return []
+    stores: list[Value] = []
+    for target in value.objects:
         inner = [*target.members, *target.cleared]
-        found += [member for member in reversed(inner) if member.op == "store" and member.place]
+        stores += [member for member in reversed(inner) if member.op == "store" and member.place]
         if target.op == "function" and not depth:  # a mutable default, or a closure's variable
-            scope = target.detail.scope
-            inner = [*target.detail.defaults.values(), *(scope.variables.values() if scope.function else ())]
-        found += [store for member in reversed(inner) for store in item_stores(member, depth + 1)]
-    return list(dict.fromkeys(found))
+            function = target.detail
+            inner = list(function.defaults.values())
+            if function.scope.function:
+                inner += function.scope.variables.values()
+        for member in reversed(inner):
+            stores += item_stores(member, depth + 1)
+    return list(dict.fromkeys(stores))

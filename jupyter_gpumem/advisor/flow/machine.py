@@ -74,13 +74,13 @@ class Machine:
         self.place: Place
         self.reads: dict[str, Value] = {}  # of the present cell
         self.ruled_out: set[ast.AST] = set()  # the calls in an arm of `a if b else c` that a flag has left out
-        self._last_unknown = 0  # how many effects there were, with the latest of that kind
+        self._last_unknown = 0  # how many effects there were right after the latest "unknown" one
         self._branches: list[Written] = []
 
     def make(self, op: Op, node: ast.AST | None, inputs: Iterable[Value] = (), **more: Any) -> Value:
         return Value(op, self.place, node, tuple(inputs), after=len(self.record.effects), **more)
 
-    def derive(self, node: ast.AST, inputs: Iterable[Value], op: Op = "data", cut: bool = False) -> Value:
+    def derive(self, node: ast.AST, inputs: Iterable[Value], op: Op = "data", *, cut: bool = False) -> Value:
         """The result of an operation. It has a graph if an input has one, unless gradients are off."""
         frozen = tuple(map(freeze, inputs))
         cut = cut or self.place.no_grad
@@ -97,16 +97,14 @@ class Machine:
 
     def may_be_outdated(self, flag: Value) -> bool:
         """Whether a constant may be something else in a later turn of a loop, or after code that was not followed."""
-        turns = {turn.loop: turn.number for turn in self.place.turns}
+        present_turns = {turn.loop: turn.number for turn in self.place.turns}
         for store in upstream([flag], lambda value: value.op in ("store", "const", "either")):
-            if store.op == "store" and store.place is not None:
-                is_shared = store.place.scope.function is None or (
-                    isinstance(store.node, ast.Assign)
-                    and not all(isinstance(target, ast.Name) for target in store.node.targets)
-                )
-                is_carried = any(turn.number < turns.get(turn.loop, 0) for turn in store.place.turns)
-                if is_carried or (is_shared and store.after < self._last_unknown):
-                    return True
+            if store.op != "store" or store.place is None:
+                continue
+            is_from_earlier_turn = any(turn.number < present_turns.get(turn.loop, 0) for turn in store.place.turns)
+            is_shared = store.place.scope.function is None or _assigns_more_than_names(store.node)
+            if is_from_earlier_turn or (is_shared and store.after < self._last_unknown):
+                return True
         return False
 
     def hand_on(
@@ -118,7 +116,7 @@ class Machine:
         self.note(kind, node, map(freeze, given), code)
 
     def change(self, value: Value, node: ast.AST) -> None:
-        """It is written to in place."""
+        """Notes that the value is written to in place."""
         changed = aliases(value)
         if any(isinstance(alias.node, ast.Attribute) and alias.node.attr == "grad" for alias in changed):
             self.note("clears-grad", node)
@@ -127,13 +125,13 @@ class Machine:
 
     def use(self, value: Value, node: ast.AST) -> None:
         """An operator, an index or a loop may run the special methods of a class, or the rest of a generator."""
-        if code := frozenset[ast.AST]().union(*(target.carries for target in value.objects)):
+        if code := code_of(value.objects):
             self.note("callback", node, code=code)
 
     def draw(self, values: Iterable[Value], node: ast.AST) -> None:
         """Code that is not entered gets the values, and may draw from any random generator that they are or have."""
-        if found := generators_in(values):
-            self.note("random", node, found)
+        if generators := generators_in(values):
+            self.note("random", node, generators)
 
     def stored(self, value: Value, node: ast.AST, expression: ast.expr | None) -> Value:
         store = self.make("store", node, (value,), graph=value.graph, detail=expression, stands_for=value.objects)
@@ -155,10 +153,10 @@ class Machine:
         if hasattr(builtins, name):
             return Value("import", detail=f"builtins.{name}")
         # Defined by code that we have not seen. It must be the same object the next time.
-        unknown = self.place.scope.top.variables[name] = Value(
-            "data", is_model=name in self.model_names, is_unseen=True
-        )
-        self.place.scope.top.history.setdefault(name, []).append(unknown)
+        unknown = Value("data", is_model=name in self.model_names, is_unseen=True)
+        top = self.place.scope.top
+        top.variables[name] = unknown
+        top.history.setdefault(name, []).append(unknown)
         self.reads.setdefault(name, unknown)
         return unknown
 
@@ -180,22 +178,24 @@ class Machine:
         else:
             self.change(container, store.node or self.place.stmt)
         for target in container.objects:
-            if target.op == "const":
-                continue
-            if target.is_model:
-                self.record.handed |= carried([store])
-                if target.op != "instance" and any(stored.op == "function" for stored in store.objects):
-                    self.record.hooks.append((self.place, carried([store])))  # as in `layer.forward = patched`
-            if step is None:
-                target.items = at_most([*target.items, store], _MOST_ITEMS)
-            elif target.op == "class" and step.is_attribute:
-                self.write(target.detail.variables, step.key, store)
-            else:
-                self.write(target.slots, step, store)
-                target.history = target.history or []
-                target.history.append((step, store))
-            if target.item_of is not None and store.graph:
-                self.put(target.item_of, None, store)
+            if target.op != "const":
+                self._put_into(target, step, store)
+
+    def _put_into(self, target: Value, step: Step | None, store: Value) -> None:
+        if target.is_model:
+            self.record.handed |= carried([store])
+            if target.op != "instance" and any(stored.op == "function" for stored in store.objects):
+                self.record.hooks.append((self.place, carried([store])))  # as in `layer.forward = patched`
+        if step is None:
+            target.items = at_most([*target.items, store], _MOST_ITEMS)
+        elif target.op == "class" and step.is_attribute:
+            self.write(target.detail.variables, step.key, store)
+        else:
+            self.write(target.slots, step, store)
+            target.history = target.history or []
+            target.history.append((step, store))
+        if target.item_of is not None and store.graph:
+            self.put(target.item_of, None, store)
 
     def write(self, table: dict[Any, Value], key: Any, value: Value) -> None:
         if self._branches:
@@ -216,21 +216,23 @@ class Machine:
                 arm()
             finally:
                 written = self._branches.pop()
-            outcomes.append({at: table.get(key) for at, (table, key, _) in written.items()})
+            outcomes.append({entry: table.get(key) for entry, (table, key, _) in written.items()})
             touched.update(written)
             for table, key, old in written.values():
                 if old is None:
                     table.pop(key, None)
                 else:
                     table[key] = old
-        for at, (table, key, old) in touched.items():
-            self.write(table, key, either(filter(None, (outcome.get(at, old) for outcome in outcomes))))
+        for entry, (table, key, old) in touched.items():
+            options = (outcome.get(entry, old) for outcome in outcomes)
+            self.write(table, key, either(option for option in options if option is not None))
 
     def turns(self, loop: ast.AST) -> Iterator[int]:
         """Go through a loop's body twice, or once where nesting would make that too costly."""
         start = self.place
+        is_doubled = len(start.turns) < _MOST_DOUBLED_LOOPS and self.record.complete
         try:
-            for number in range(2 if len(start.turns) < _MOST_DOUBLED_LOOPS and self.record.complete else 1):
+            for number in range(2 if is_doubled else 1):
                 self.place = replace(start, turns=(*start.turns, Turn(loop, start, number)))
                 yield number
         finally:
@@ -247,9 +249,11 @@ class Machine:
             elif source.op == "box" and members:
                 options += members
             else:
-                found = self.derive(node, [iterable])
-                found.is_model, found.item_of = source.is_model, None if source.is_model else source
-                options += [found, *(member for member in members if member.objects[0].op in ("instance", "box"))]
+                item = self.derive(node, [iterable])
+                item.is_model = source.is_model
+                item.item_of = None if source.is_model else source
+                options.append(item)
+                options += [member for member in members if member.objects[0].op in ("instance", "box")]
         return either(options)
 
     def _go_through(self, iterable: Value, source: Value, node: ast.AST) -> None:
@@ -275,18 +279,28 @@ class Machine:
 def carried(values: Iterable[Value]) -> frozenset[ast.AST]:
     """The user's code that a library may run once it has these values, or the containers that they are."""
     objects = (target for value in values for target in value.objects)
-    found = reachable(objects, lambda value: (target for member in value.members for target in member.objects))
-    return frozenset[ast.AST]().union(*(target.carries for target in found))
+    return code_of(reachable(objects, _objects_inside))
+
+
+def code_of(objects: Iterable[Value]) -> frozenset[ast.AST]:
+    """The user's code that the objects themselves carry, without that of their items."""
+    return frozenset[ast.AST]().union(*(target.carries for target in objects))
+
+
+def _objects_inside(container: Value) -> Iterator[Value]:
+    return (target for member in container.members for target in member.objects)
 
 
 def generators_in(values: Iterable[Value]) -> tuple[Value, ...]:
-    return tuple(dict.fromkeys(found for value in values for target in value.objects for found in target.generators))
+    return tuple(
+        dict.fromkeys(generator for value in values for target in value.objects for generator in target.generators)
+    )
 
 
 def records_in(values: Iterable[Value]) -> list[Value]:
-    """The objects with attributes among the items of these containers. What is made from those may give them back."""
+    """The items of these containers that have attributes. A slice or a copy of a container may give them back."""
     members = (member for value in values for container in value.objects for member in container.members)
-    return [member for member in members if any(x.op == "instance" or x.slots for x in member.objects)]
+    return [member for member in members if any(target.op == "instance" or target.slots for target in member.objects)]
 
 
 def _shuffles(node: ast.AST | None) -> bool:
@@ -299,3 +313,8 @@ def _shuffles(node: ast.AST | None) -> bool:
 
 def _has_model(source: Value) -> bool:
     return any(target.is_model for value in source.inputs for target in thawed(value))
+
+
+def _assigns_more_than_names(node: ast.AST | None) -> bool:
+    """True for `config.flag = ...`, `flags["train"] = ...` and `a, b = ...`."""
+    return isinstance(node, ast.Assign) and not all(isinstance(target, ast.Name) for target in node.targets)

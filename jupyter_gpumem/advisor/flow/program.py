@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import TypeVar
 
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED, TAKE_GRADIENTS, Effect, Effects, first_of
@@ -20,7 +21,14 @@ from jupyter_gpumem.model.masking import short_path
 from jupyter_gpumem.model.paths import Step
 from jupyter_gpumem.model.report import Location
 
+User = TypeVar("User", Backward, Effect)
+
 _MODEL_LIBRARIES = ("keras.", "tensorflow.", "timm.", "torchmetrics.", "transformers.")
+_MOST_CANDIDATES = 16
+_MOST_COLLECTIONS = 8  # that a temporary may stand for
+_MOST_SCOPES = 2  # the latest calls of a function, in which a local variable is looked for
+_MOST_STORES = 199  # the latest ones of a name
+_DEEPEST_HIDDEN = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +44,10 @@ class Trace:
     def distance(self) -> int:
         """How many stores lie between the holder and its first keep."""
         stores = [value for value in self.values if value.op == "store"]
-        return next(
-            (at for at, store in enumerate(stores) if self.keeps and store.node is self.keeps[0].node), len(stores)
-        )
+        for count, store in enumerate(stores):
+            if self.keeps and store.node is self.keeps[0].node:
+                return count
+        return len(stores)
 
 
 class Program:
@@ -48,65 +57,58 @@ class Program:
     @cached_property
     def trained(self) -> dict[Value, Backward]:
         """Each value that a backward pass goes through, or will, with the first that does."""
-        found: dict[Value, Backward] = {}
-        seen: set[Value] = set()
-        for backward in sorted(self.record.backwards, key=lambda backward: backward.supposed):
-            for value in upstream(backward.roots, lambda value: not value.cut and value not in seen):
-                seen.add(value)
-                found.setdefault(value.origin or value, backward)
-        return found
+        backwards = sorted(self.record.backwards, key=lambda backward: backward.supposed)
+        return _first_to_reach((backward, backward.roots) for backward in backwards)
 
     @cached_property
     def effects(self) -> Effects:
         """As if each of the user's hooks were still in place, and each layer that a library got were in every model."""
         record = self.record
-        models = (cls for cls in record.classes if cls.is_model and "forward" in cls.variables)
-        layers = [(model, model.variables["forward"].objects[0].carries) for model in models]
-        # A class that no cell calls has objects all the same if they were loaded or copied.
-        hidden = [code for model, code in layers if code <= record.handed or not model.latest or not model.latest.node]
-        in_models = frozenset[ast.AST]().union(*hidden, *(code for _, code in record.hooks))
+        hidden_layers = []
+        for cls in record.classes:
+            if not cls.is_model or "forward" not in cls.variables:
+                continue
+            forward = cls.variables["forward"].objects[0].carries
+            # A class that no cell calls has objects all the same if they were loaded or copied.
+            is_never_called = not cls.latest or not cls.latest.node
+            if forward <= record.handed or is_never_called:
+                hidden_layers.append(forward)
+        in_models = frozenset[ast.AST]().union(*hidden_layers, *(code for _, code in record.hooks))
         return Effects(record.effects, record.entered, in_models)
 
     @cached_property
     def escaped(self) -> dict[Value, Effect]:
-        """Each value whose graph code may use that was not followed, with the first effect that hands it on."""
-        found: dict[Value, Effect] = {}
-        seen: set[Value] = set()
+        """Each value whose graph may be used by code that was not followed, with the first effect that hands it on."""
+        return _first_to_reach((effect, effect.targets) for effect in self._escapes())
+
+    def _escapes(self) -> Iterator[Effect]:
         may_train: dict[object, bool] = {}
         for effect in self.record.effects:
             if effect.kind in ("callback", "forward"):
-                if (key := (effect.kind, effect.code)) not in may_train:
-                    run = self.effects.with_callbacks([effect])
-                    may_train[key] = bool(first_of(run, *NOT_FOLLOWED, *TAKE_GRADIENTS))
-                if not may_train[key]:
-                    continue
-            elif effect.kind not in (*NOT_FOLLOWED, "returns", "grad-mode"):
-                continue
-            for value in upstream(effect.targets, lambda value: not value.cut and value not in seen):
-                seen.add(value)
-                found.setdefault(value.origin or value, effect)
-        return found
+                key = (effect.kind, effect.code)
+                if key not in may_train:
+                    caused = self.effects.with_callbacks([effect])
+                    may_train[key] = bool(first_of(caused, *NOT_FOLLOWED, *TAKE_GRADIENTS))
+                if may_train[key]:
+                    yield effect
+            elif effect.kind in (*NOT_FOLLOWED, "returns", "grad-mode"):
+                yield effect
 
     @cached_property
     def read_out(self) -> set[Value]:
         """The values from which the code takes plain numbers, such as a score or the predicted classes."""
-        calls = (call for call in self.record.calls if call.name.rpartition(".")[2] in vocabulary.READS_OUT)
-        sources = [
-            freeze(given)
-            for call in calls
-            if call.name != ".float"
-            for given in (call.receiver, *call.arguments)
-            if given
-        ]
-        return {
-            value.origin or value
-            for value in upstream(sources, lambda value: not value.cut or is_call_of(value.node, "detach"))
-        }
+        sources = []
+        for call in self.record.calls:
+            if call.name.rpartition(".")[2] in vocabulary.READS_OUT and call.name != ".float":
+                sources += [freeze(given) for given in (call.receiver, *call.arguments) if given]
+        behind = upstream(sources, lambda value: not value.cut or is_call_of(value.node, "detach"))
+        return {value.origin or value for value in behind}
 
     def makers_of(self, name: str) -> list[Code]:
         """The cell that last set a variable, and then the one that began it, which differs after `total += x`."""
         stores = self.record.notebook.history.get(name, [])
-        last = [*stores[-1:], *[store for store in stores if not isinstance(store.node, ast.AugAssign)][-1:]]
+        beginnings = [store for store in stores if not isinstance(store.node, ast.AugAssign)]
+        last = [*stores[-1:], *beginnings[-1:]]
         return [store.place.top.code for store in last if store.place]
 
     def is_displayed(self, statement: ast.stmt, code: Code) -> bool:
@@ -143,55 +145,64 @@ class Program:
         return [backward for backward in self.record.backwards if backward.place.is_in(loop)]
 
     def is_imported(self, place: Place, name: str, dotted: str) -> bool:
-        """By the time that `place` runs."""
+        """Whether `name` stands for that import by the time that `place` runs."""
         top = place.scope.top
         stores = [store for store in top.history.get(name, ()) if store.place and store.place.moment <= place.moment]
-        found = top.variables.get(name) and next(reversed(stores), None)
-        return bool(found and found.objects[0].op == "import" and found.objects[0].detail == dotted)
+        if name not in top.variables or not stores:
+            return False
+        latest = stores[-1].objects[0]
+        return bool(latest.op == "import" and latest.detail == dotted)
 
-    def trace(self, holding: Holding, stack: Sequence[Frame] = (), graph_only: bool = True) -> Trace | None:
-        """Follow a holder back. With `graph_only`, only along values that are still tied to their graph."""
+    def trace(self, holding: Holding, stack: Sequence[Frame] = ()) -> Trace | None:
+        """Follow a holder back, along the values that are still tied to their graph."""
         traces = []
         for start in map(freeze, self.candidates(holding, stack)):
-            follow = partial(_keeps_graph, start) if graph_only else lambda _: True
+            follow = partial(_keeps_graph, start)
             values = upstream([start], follow)
             if any(value.op not in ("store", "either", "contents", "box") for value in values):
                 traces.append(Trace(start, values, nearest_keeps(start, values, follow), follow))
 
         def rank(trace: Trace) -> tuple[bool, ...]:
-            running = any(keep.turn and is_running(keep.turn.place, stack) for keep in trace.keeps)
-            return (graph_only and trace.start.graph, running, bool(trace.keeps))
+            is_in_running_loop = any(keep.turn and is_running(keep.turn.place, stack) for keep in trace.keeps)
+            return trace.start.graph, is_in_running_loop, bool(trace.keeps)
 
         return max(traces, key=rank, default=None)
 
     def candidates(self, holding: Holding, stack: Sequence[Frame] = ()) -> list[Value]:
-        """The values that a path may stand for, likeliest first. A cell may have stopped anywhere, so several."""
-        root = holding.root
-        if root.kind == "temporary":
-            built = [box for box in self.record.collections[::-1] if box.place and is_running(box.place, stack)][:8]
-            return built or self.running_passes(stack)
-        found = [
-            binding for scope in self._scopes(holding, stack) for binding in _bindings(scope.history.get(root.name, []))
-        ]
-        for step in holding.steps:
-            found = [inner for value in found for inner in _parts(value, step)]
-        found += [Value("box", items=target.cleared) for value in found for target in value.objects if target.cleared]
-        found += [Value("box", items=inner) for value in found if (inner := _hidden_in(value))]
+        """The values that a path may stand for, likeliest first. There are several, as a cell may stop anywhere."""
+        if holding.root.kind == "temporary":
+            return self._running_collections(stack) or self.running_passes(stack)
+        values = self._values_at_path(holding, stack)
+        values += [Value("box", items=target.cleared) for value in values for target in value.objects if target.cleared]
+        values += [Value("box", items=hidden) for value in values if (hidden := _hidden_in(value))]
         attributes = [str(step.key) for step in holding.steps if step.is_attribute]
-        if attributes and not found:  # we lost track of the owner, so go by the attribute's name
-            found = _bindings(self.record.attributes.get(attributes[-1], []))
-        if holding.steps and not found:
-            found = self.candidates(replace(holding, steps=holding.steps[:-1]), stack)
-        return found[:16]
+        if attributes and not values:  # we lost track of the owner, so go by the attribute's name
+            values = _bindings(self.record.attributes.get(attributes[-1], []))
+        if holding.steps and not values:
+            values = self.candidates(replace(holding, steps=holding.steps[:-1]), stack)
+        return values[:_MOST_CANDIDATES]
+
+    def _running_collections(self, stack: Sequence[Frame]) -> list[Value]:
+        running = [box for box in reversed(self.record.collections) if box.place and is_running(box.place, stack)]
+        return running[:_MOST_COLLECTIONS]
+
+    def _values_at_path(self, holding: Holding, stack: Sequence[Frame]) -> list[Value]:
+        values = []
+        for scope in self._scopes(holding, stack):
+            values += _bindings(scope.history.get(holding.root.name, []))
+        for step in holding.steps:
+            values = [part for value in values for part in _parts(value, step)]
+        return values
 
     def running_passes(self, stack: Sequence[Frame]) -> list[Value]:
         """The outermost call of a model that is under way, outside any loop."""
-        effects = (
-            effect for effect in reversed(self.record.effects) if effect.kind == "forward" and not effect.place.turns
-        )
-        calls = (effect for effect in effects if all(is_running(place, stack) for place in effect.place.chain()))
-        found = next((call for call in calls if not call.place.scope.in_model and not call.place.scope.supposed), None)
-        return self.record.values.get(found.node, [])[-1:] if found else []
+        for effect in reversed(self.record.effects):
+            place = effect.place
+            if effect.kind != "forward" or place.turns or place.scope.in_model or place.scope.supposed:
+                continue
+            if _is_running_with_callers(place, stack):
+                return self.record.values.get(effect.node, [])[-1:]
+        return []
 
     def _scopes(self, holding: Holding, stack: Sequence[Frame]) -> list[Scope]:
         root = holding.root
@@ -201,17 +212,17 @@ class Program:
             return [self.record.notebook]
         # Several functions may have this name and be running, as each layer's `forward` is.
         scopes = [scope for scope in self.record.scopes.get(root.function, []) if root.name in scope.history]
-        running = [
-            scope
-            for scope in scopes
-            if scope.caller and all(is_running(place, stack) for place in scope.caller.chain())
-        ]
-        return (running or scopes)[:-3:-1]
+        running = [scope for scope in scopes if scope.caller and _is_running_with_callers(scope.caller, stack)]
+        return list(reversed((running or scopes)[-_MOST_SCOPES:]))
 
 
 def is_running(place: Place, stack: Sequence[Frame]) -> bool:
     last = place.stmt.end_lineno or place.stmt.lineno
     return any(frame.code.text == place.code.text and place.stmt.lineno <= frame.line <= last for frame in stack)
+
+
+def _is_running_with_callers(place: Place, stack: Sequence[Frame]) -> bool:
+    return all(is_running(outer, stack) for outer in place.chain())
 
 
 def locate(place: Place, node: ast.AST | None = None) -> Location:
@@ -233,8 +244,19 @@ def line_at(location: Location) -> str:
     return f"line {location.line} of {where}"
 
 
+def _first_to_reach(users: Iterable[tuple[User, Iterable[Value]]]) -> dict[Value, User]:
+    """Each user comes with the values that it is given. Maps all in their graphs to the first user that reaches it."""
+    first: dict[Value, User] = {}
+    seen: set[Value] = set()
+    for user, given in users:
+        for value in upstream(given, lambda earlier: not earlier.cut and earlier not in seen):
+            seen.add(value)
+            first.setdefault(value.origin or value, user)
+    return first
+
+
 def _keeps_graph(start: Value, value: Value) -> bool:
-    """Where the source shows no graph at the start, any value may have one that is not cut from it."""
+    """If the source shows no graph for `start`, any value may have one, unless the source shows that it is cut."""
     return value.graph if start.graph else not value.cut
 
 
@@ -242,34 +264,39 @@ def _bindings(stores: list[Value]) -> list[Value]:
     """The last store of each statement, latest first, in the last cell that stored at all."""
     cell = stores[-1].place.top.code if stores and stores[-1].place else None
     latest: dict[ast.AST | None, Value] = {}
-    for store in stores[:-200:-1]:
+    for store in reversed(stores[-_MOST_STORES:]):
         if store.place is None or store.place.top.code is cell:
             latest.setdefault(store.node, store)
     return list(latest.values())
 
 
 def _parts(value: Value, step: Step) -> list[Value]:
-    found = []
+    parts = []
     for target in value.objects:
         if step in target.slots:
-            found += [target.slots[step], *_bindings([store for key, store in target.history or () if key == step])]
+            stores = [store for key, store in target.history or () if key == step]
+            parts += [target.slots[step], *_bindings(stores)]
         elif step.is_attribute and target.op in ("instance", "class"):
-            found += filter(None, [target.detail.find(step.key)])
+            if of_class := target.detail.find(step.key):
+                parts.append(of_class)
         elif not step.is_attribute and target.items:
-            found.append(either(target.items))
-    return found
+            parts.append(either(target.items))
+    return parts
 
 
 def _hidden_in(value: Value, depth: int = 0) -> list[Value]:
     """What a holder keeps besides its items: the variables of a closure, and the attributes of the objects in it."""
-    found: list[Value] = []
-    for target in value.objects if depth < 3 else ():
+    if depth >= _DEEPEST_HIDDEN:
+        return []
+    hidden: list[Value] = []
+    for target in value.objects:
         if target.op == "function":
             function = target.detail
-            found += function.cached
-            found += [*function.defaults.values(), *(function.scope.variables.values() if function.scope.outer else ())]
+            hidden += [*function.cached, *function.defaults.values()]
+            if function.scope.outer:
+                hidden += function.scope.variables.values()
         elif target.op == "instance":
-            found += target.slots.values()
+            hidden += target.slots.values()
         for inner in (*target.items[-2:], *target.slots.values()):
-            found += _hidden_in(inner, depth + 1)
-    return found
+            hidden += _hidden_in(inner, depth + 1)
+    return hidden

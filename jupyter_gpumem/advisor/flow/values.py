@@ -90,10 +90,14 @@ class Place:
     @property
     def has_run(self) -> bool:
         """False after the line at which an error ended the cell, unless a loop had been there before."""
-        *_, top = chain = list(self.chain())
-        stop, own = top.code.stopped_at, [place.stmt for place in chain if place.scope is top.scope]
-        loops = (statement for statement in own if isinstance(statement, (ast.For, ast.AsyncFor, ast.While)))
-        return stop is None or own[0].lineno <= stop or any(loop.lineno <= stop for loop in loops)
+        chain = list(self.chain())
+        top = chain[-1]
+        stopped_at = top.code.stopped_at
+        if stopped_at is None:
+            return True
+        in_cell = [place.stmt for place in chain if place.scope is top.scope]  # innermost first
+        loops = (statement for statement in in_cell if isinstance(statement, (ast.For, ast.AsyncFor, ast.While)))
+        return in_cell[0].lineno <= stopped_at or any(loop.lineno <= stopped_at for loop in loops)
 
     @property
     def source(self) -> Code:
@@ -128,10 +132,16 @@ class Class:
     variables: dict[str, Value]
     bases: list[Class]
     is_model: bool
-    latest: Value | None = None  # instance
+    latest: Value | None = None  # its most recent instance
 
     def find(self, name: str) -> Value | None:
-        return self.variables.get(name) or next(filter(None, (base.find(name) for base in self.bases)), None)
+        return self.variables.get(name) or self.find_inherited(name)
+
+    def find_inherited(self, name: str) -> Value | None:
+        for base in self.bases:
+            if inherited := base.find(name):
+                return inherited
+        return None
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -170,6 +180,9 @@ class Value:
         return [*(member for step, member in self.slots.items() if is_record or not step.is_attribute), *self.items]
 
 
+Keywords = dict[str | None, Value]  # None stands for `**more`
+
+
 class Method(NamedTuple):
     """The `detail` of an attribute that may be called later, as `add = out.append` is."""
 
@@ -182,7 +195,7 @@ class Partial(NamedTuple):
 
     callee: Value
     arguments: list[Value]
-    keywords: dict[str | None, Value]
+    keywords: Keywords
 
 
 @dataclass(eq=False, slots=True)
@@ -218,20 +231,24 @@ def either(options: Iterable[Value]) -> Value:
 
 
 def at_most(values: list[Value], most: int) -> list[Value]:
-    """The oldest are merged into one, of which it is known only what it was computed from."""
+    """Shortens the list by merging the oldest values into one, which only records what it was computed from."""
     if len(values) <= most:
         return values
     old, new = values[: 1 - most], values[1 - most :]
     classes = {target.detail for value in new for target in value.objects if target.op == "instance"}
     old = [value for value in old if not all(_is_like_another(target, classes) for target in value.objects)]
-    objects = [target for value in old for target in value.objects]
+    return [_merge(old), *new] if old else new
+
+
+def _merge(values: list[Value]) -> Value:
+    objects = [target for value in values for target in value.objects]
     has_code = any(
         target.is_unseen or target.carries or target.op in ("import", "class", "instance") for target in objects
     )
-    inputs = tuple(map(freeze, old))
-    merged = Value("data", inputs=inputs, graph=any(frozen.graph for frozen in inputs), is_unseen=has_code)
-    merged.is_model = not has_code and all(target.is_model for target in objects)
-    return [merged, *new] if old else new
+    is_model = not has_code and all(target.is_model for target in objects)
+    inputs = tuple(map(freeze, values))
+    graph = any(frozen.graph for frozen in inputs)
+    return Value("data", inputs=inputs, graph=graph, is_model=is_model, is_unseen=has_code)
 
 
 def _is_like_another(value: Value, classes: Collection[Class]) -> bool:
@@ -252,7 +269,13 @@ def freeze(value: Value, done: dict[Value, Value] | None = None) -> Value:
             inputs = tuple(freeze(earlier, done) for earlier in value.inputs)
             graph = value.graph or any(frozen.graph for frozen in inputs)
             done[value] = Value(
-                value.op, value.place, value.node, inputs, graph, detail=value.detail, origin=value.origin or value
+                value.op,
+                value.place,
+                value.node,
+                inputs=inputs,
+                graph=graph,
+                detail=value.detail,
+                origin=value.origin or value,
             )
         elif members := value.members:
             inputs = (value, *(freeze(member, done) for member in members))
@@ -287,10 +310,36 @@ def aliases(value: Value) -> list[Value]:
     """Its objects, and those that it is a view, an item or an attribute of. A write to it may change any of them."""
     found = list(thawed(value))
     for alias in found:
-        found += [alias.part_of] if alias.part_of and alias.part_of not in found else []
-        is_part = isinstance(alias.node, (ast.Subscript, ast.Attribute)) or alias.item_of is not None
-        if alias.op in ("data", "leaf") and (
-            is_part or last_name(alias.node) in vocabulary.SHARES | vocabulary.WEIGHTS
-        ):
-            found += [whole for first in alias.inputs[:1] for whole in thawed(first) if whole not in found]
+        if alias.part_of and alias.part_of not in found:
+            found.append(alias.part_of)
+        if alias.inputs and _shares_with_first_input(alias):
+            found += [owner for owner in thawed(alias.inputs[0]) if owner not in found]
     return [alias for alias in found if alias.op not in ("const", "import")]
+
+
+def _shares_with_first_input(value: Value) -> bool:
+    if value.op not in ("data", "leaf"):
+        return False
+    is_part = isinstance(value.node, (ast.Subscript, ast.Attribute)) or value.item_of is not None
+    return is_part or last_name(value.node) in vocabulary.SHARES | vocabulary.WEIGHTS
+
+
+def constant(value: object, *inputs: Value) -> Value:
+    return Value("const", inputs=inputs, detail=value, cut=True)
+
+
+def truth(value: Value) -> bool | None:
+    """Whether a condition holds, if the source settles it: `run(loader, train=False)`."""
+    answers = {bool(option.detail) if is_flag(option) else None for option in value.objects}
+    return answers.pop() if len(answers) == 1 else None
+
+
+def constant_key(value: Value) -> Step | None:
+    only = value.objects[0]
+    is_constant = len(value.objects) == 1 and only.op == "const" and type(only.detail) in (str, int)
+    return Step(False, only.detail) if is_constant else None
+
+
+def is_flag(value: Value) -> bool:
+    """A counter is a constant only in the first of the turns that we take, so numbers settle nothing."""
+    return value.op == "const" and type(value.detail) not in (int, float)

@@ -117,3 +117,7 @@ def makes_layer(dotted: str) -> bool:
     """Such as `torch.nn.Linear`, and not `torch.nn.functional.linear`."""
     name = dotted.rpartition(".")[2]
     return dotted.startswith("torch.nn.") and name[:1].isupper() and not name.startswith("Parameter")
+
+
+def registers_hook(name: str) -> bool:
+    return name.startswith("register_") and name.endswith("hook")

@@ -5,9 +5,8 @@ from __future__ import annotations
 import ast
 from typing import NamedTuple
 
-from jupyter_gpumem.advisor.flow.expressions import constant_key
 from jupyter_gpumem.advisor.flow.machine import Record
-from jupyter_gpumem.advisor.flow.values import Place, Value
+from jupyter_gpumem.advisor.flow.values import Place, Value, constant_key
 
 Key = str | int
 Spot = tuple[ast.expr, str]  # in the source, whichever call of its function ran it
