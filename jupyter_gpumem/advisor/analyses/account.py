@@ -6,13 +6,16 @@ from collections import Counter
 from dataclasses import dataclass
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.facts.jobs import Training
 from jupyter_gpumem.model.holdings import Holding
-from jupyter_gpumem.model.report import RAM, Breakdown
+from jupyter_gpumem.model.report import RAM, Breakdown, Usage
 from jupyter_gpumem.model.sizes import MIB
 
 _ROUNDING_BYTES = 8 * MIB  # the error gives its figures to three or four digits
 _WORKSPACE_BYTES = 64 * MIB  # the most that cuBLAS keeps, in no tensor
+_LARGE_SHARE = 0.25  # of what was taken; a part of this size can be the cause of a failure
+_SLIGHT_SHARE = 0.1  # a leak that is smaller than this is ruled out as the cause
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +37,7 @@ class Account:
 
     @property
     def shares(self) -> dict[str, int]:
-        """As a report has them. They add up to what was in use."""
+        """The parts under the names that a report gives them. They add up to what was in use."""
         shares = {"parameters": self.parameters, "gradients": self.gradients, "optimizer": self.optimizer}
         shares |= {"data": self.data, "pile": self.pile, "activations": self.step, "earlier_error": self.earlier}
         shares |= {"temporaries": self.freed, "other": self.libraries + self.unexplained}
@@ -46,7 +49,7 @@ class Account:
 
     @property
     def taken(self) -> int:
-        """By the user's work."""
+        """The bytes that the user's own work has taken."""
         return max(1, self.in_use - self.libraries)
 
     @property
@@ -55,18 +58,18 @@ class Account:
 
     @property
     def missing(self) -> int:
-        """For the request alone. It is negative if the request would have fitted, but for the allocator's gaps."""
+        """The bytes that the request alone lacked. Negative if it would have fitted but for the allocator's gaps."""
         return self.in_use + self.requested - self.limit if self.limit else 0
 
     @property
     def rules_out_leaks(self) -> bool:
         """Data may have piled up in a way that no rule knows, so it too must be small."""
         unsure = self.pile + self.freed + self.unexplained
-        return self.is_complete and 10 * unsure < self.taken and 4 * self.data < self.taken
+        return self.is_complete and unsure / self.taken < _SLIGHT_SHARE and self.data / self.taken < _LARGE_SHARE
 
     def could_be_blamed(self, size: int) -> bool:
-        """It is a quarter of what was taken, and without it the request would have fitted."""
-        return 4 * size >= self.taken and size >= self.missing
+        """Whether that is a large share of what was taken, and without it the request would have fitted."""
+        return size >= _LARGE_SHARE * self.taken and size >= self.missing
 
 
 def account_of(evidence: Evidence) -> Account | None:
@@ -76,22 +79,12 @@ def account_of(evidence: Evidence) -> Account | None:
     if snapshot.failure is None or device is None or usage is None or usage.after is None:
         return None
     parts = scanned_parts(evidence, device)
-    unseen = max(0, (usage.metered or 0) - parts.total())
-    freed = in_use_at_failure(evidence) - (usage.metered or 0)
-    parts.update(unexplained=unseen, freed=freed if freed > _ROUNDING_BYTES else 0)
-    _move(parts, earlier_traceback_bytes(evidence), "earlier", "unexplained", "freed")
-    if device == RAM:
-        _move(parts, unseen - snapshot.unexplained_growth.get(RAM, 0), "libraries", "unexplained")
-    elif _has_left_the_device(evidence, device):
-        in_ram = snapshot.breakdown.get(RAM, Breakdown())
-        _move(parts, in_ram.parameters, "parameters", "freed")
-        _move(parts, in_ram.gradients or 0, "gradients", "freed")
-        _move(parts, in_ram.optimizer, "optimizer", "freed")
+    _add_unscanned(parts, evidence, device, usage)
     # A pile can be out of the scan's sight: in a cycle, or freed or moved by now.
-    piles = [finding.bytes or 0 for finding, _ in evidence.piles.values() if finding.device == device]
-    _move(parts, sum(piles) - parts["pile"], "pile", "unexplained", "freed", "step", "data")
+    pile_bytes = sum(finding.bytes or 0 for finding, _ in evidence.piles.values() if finding.device == device)
+    _move(parts, pile_bytes - parts["pile"], "pile", "unexplained", "freed", "step", "data")
     if device == RAM:  # the error does not say what was in use, but the peak bounds it
-        parts["pile"] += max(0, min(sum(piles) - parts["pile"], (usage.peak or 0) - usage.after))
+        parts["pile"] += max(0, min(pile_bytes - parts["pile"], (usage.peak or 0) - usage.after))
     else:
         _move(parts, _WORKSPACE_BYTES, "libraries", "unexplained")
     roles = snapshot.breakdown.get(device, Breakdown())
@@ -105,8 +98,26 @@ def account_of(evidence: Evidence) -> Account | None:
     )
 
 
+def _add_unscanned(parts: Counter[str], evidence: Evidence, device: str, usage: Usage) -> None:
+    """Adds the bytes that were in use and that the scan has not reached, each to the part that explains it."""
+    snapshot, metered = evidence.snapshot, usage.metered or 0
+    unseen = max(0, metered - parts.total())
+    freed = in_use_at_failure(evidence) - metered
+    parts.update(unexplained=unseen, freed=freed if freed > _ROUNDING_BYTES else 0)
+    _move(parts, earlier_traceback_bytes(evidence), "earlier", "unexplained", "freed")
+    if device == RAM:
+        _move(parts, unseen - snapshot.unexplained_growth.get(RAM, 0), "libraries", "unexplained")
+    elif _has_left_the_device(evidence, device):
+        for role, size in _model_bytes(snapshot.breakdown.get(RAM, Breakdown())).items():
+            _move(parts, size, role, "freed")
+
+
+def _model_bytes(roles: Breakdown) -> dict[str, int]:
+    return {"parameters": roles.parameters, "gradients": roles.gradients or 0, "optimizer": roles.optimizer}
+
+
 def _move(parts: Counter[str], size: int, target: str, *sources: str) -> None:
-    """As much of `size` as the sources have, in their order."""
+    """Moves as much of `size` to the target as the sources have, taking from them in their order."""
     for source in sources:
         moved = max(0, min(size, parts[source]))
         parts[source] -= moved
@@ -120,16 +131,17 @@ def scanned_parts(evidence: Evidence, device: str) -> Counter[str]:
     piled = {at for _, holders in evidence.piles.values() for at in holders}
     wasted = {at for at in evidence.explained if not snapshot.holdings[at].root.is_pin}
     of_step = {at for at, holding in enumerate(snapshot.holdings) if belongs_to_step(evidence, holding)}
-    for part in (part for part in snapshot.parts if part.device == device):
+    for part in snapshot.parts:
+        if part.device != device:
+            continue
         if not part.holders.isdisjoint(piled):
             parts["pile"] += part.bytes
         elif part.holders <= of_step or (part.is_graph and part.holders.isdisjoint(wasted)):
             parts["step"] += part.bytes
         else:
             parts["data"] += part.bytes
-    roles = snapshot.breakdown.get(device, Breakdown())
-    sizes = {"parameters": roles.parameters, "gradients": roles.gradients or 0, "optimizer": roles.optimizer}
-    # Those in a pile of models stay in the pile, and the rest is shared out in proportion.
+    sizes = _model_bytes(snapshot.breakdown.get(device, Breakdown()))
+    # The weights in a pile of models stay in the pile, and the rest is shared out in proportion.
     has_piled_models = any(snapshot.holdings[at].has_model for at in piled)
     share = min(1, parts["data"] / max(1, sum(sizes.values()))) if has_piled_models else 1
     for role, size in sizes.items():
@@ -160,11 +172,15 @@ def in_use_at_failure(evidence: Evidence) -> int:
 
 def earlier_traceback_bytes(evidence: Evidence) -> int:
     """What the error before this one held while the cell ran. It was let go when this one took its place."""
-    previous = evidence.previous if evidence.cell.status == "oom" else None
-    frames = (
-        [at for at, holding in enumerate(previous.holdings) if holding.root.kind == "traceback"] if previous else []
-    )
-    return previous.exclusive_amounts(frames).get(evidence.failed_device or "", 0) if previous else 0
+    if evidence.cell.status != "oom" or evidence.previous is None:
+        return 0
+    return traceback_bytes(evidence.previous, evidence.failed_device or "")
+
+
+def traceback_bytes(snapshot: Snapshot, device: str) -> int:
+    """What only the frames of an error hold."""
+    frames = [index for index, holding in enumerate(snapshot.holdings) if holding.root.kind == "traceback"]
+    return snapshot.exclusive_amounts(frames).get(device, 0)
 
 
 def missing_bytes(evidence: Evidence, needed: int) -> int:

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.failure import (
-    Stop,
-)
+from jupyter_gpumem.advisor.analyses.failure import Stop
 from jupyter_gpumem.advisor.source.syntax import argument, is_call_of, keyword, last_name, nodes_of
+
+_DEEPEST_WRAPPERS = 4  # around a loop's data, such as `enumerate`, `tqdm` and `DataLoader`
 
 
 @dataclass
@@ -24,55 +24,71 @@ class Batches:
 
 
 def batches_of(evidence: Evidence, stop: Stop, name: str) -> Batches:
-    found, taken = Batches(stop), set[ast.AST]()
+    batches = Batches(stop)
+    explained = _size_reads_and_making(stop.body, name)
     for loop in nodes_of(ast.For, stop.body):
         for target, source in sources_of(evidence, loop.target, loop.iter):
             if isinstance(source, ast.Name) and source.id == name:
-                found.loops.append((loop, target))
-                taken.add(source)
-        slices = (node for node in nodes_of(ast.Subscript, loop.body) if ast.unparse(node.value) == name)
-        found.slices += [cut for cut in slices if isinstance(cut.ctx, ast.Load) and cut not in found.slices]
-    taken |= {cut.value for cut in found.slices}
-    taken |= {node.value for node in nodes_of(ast.Attribute, stop.body) if node.attr in ("shape", "size")}
-    taken |= {counted for call in nodes_of(ast.Call, stop.body) if is_call_of(call, "len") for counted in call.args}
-    taken |= {
-        node
-        for _, value in (pair for statement in stop.body for pair in assignments(statement) if pair[0] == name)
-        for node in ast.walk(value)
-    }
+                batches.loops.append((loop, target))
+                explained.add(source)
+        for cut in nodes_of(ast.Subscript, loop.body):
+            if ast.unparse(cut.value) == name and isinstance(cut.ctx, ast.Load) and cut not in batches.slices:
+                batches.slices.append(cut)
+                explained.add(cut.value)
     reads = (node for node in nodes_of(ast.Name, stop.body) if node.id == name and isinstance(node.ctx, ast.Load))
-    found.others = [read for read in reads if read not in taken]
-    return found
+    batches.others = [read for read in reads if read not in explained]
+    return batches
+
+
+def _size_reads_and_making(body: list[ast.stmt], name: str) -> set[ast.AST]:
+    """The nodes that are no use of a whole tensor: `X` in `X.shape`, in `len(X)` and in `X = X.cuda()`."""
+    nodes: set[ast.AST] = {node.value for node in nodes_of(ast.Attribute, body) if node.attr in ("shape", "size")}
+    for call in nodes_of(ast.Call, body):
+        if is_call_of(call, "len"):
+            nodes.update(call.args)
+    for statement in body:
+        for target, value in assignments(statement):
+            if target == name:
+                nodes.update(ast.walk(value))
+    return nodes
 
 
 def sources_of(
     evidence: Evidence, target: ast.expr, items: ast.expr, depth: int = 0
 ) -> Iterator[tuple[ast.expr, ast.expr]]:
     """Each of a loop's variables, with the tensor that its batches come from."""
-    if isinstance(items, ast.Name) and depth < 4:
-        made = [source.node for value in evidence.program.record.values.get(items, [])[-1:] for source in value.objects]
-        if made and isinstance(made[0], ast.ListComp):  # of batches
-            batch = made[0].elt
-            is_pair = isinstance(batch, ast.Tuple) and isinstance(target, ast.Tuple)
-            yield from (
-                zip(getattr(target, "elts", ()), getattr(batch, "elts", ()), strict=False)
-                if is_pair
-                else [(target, batch)]
-            )
-        if made and isinstance(made[0], ast.Call) and is_call_of(made[0], "DataLoader", "TensorDataset", "tqdm"):
-            items = made[0]
-    if not isinstance(items, ast.Call):
-        return
-    parts, first = target.elts if isinstance(target, ast.Tuple) else [], argument(items, 0, "dataset")
-    if is_call_of(items, "split", "chunk") and isinstance(items.func, ast.Attribute):
-        yield target, first if last_name(items.func.value) == "torch" and first else items.func.value
-    elif is_call_of(items, "TensorDataset"):
-        yield from zip(parts, items.args, strict=False)
-    elif is_call_of(items, "zip"):
-        for part, inner in zip(parts, items.args, strict=False):
+    if isinstance(items, ast.Call):
+        yield from _sources_in_call(evidence, target, items, depth)
+    elif isinstance(items, ast.Name) and depth < _DEEPEST_WRAPPERS:
+        values = evidence.program.record.values.get(items)
+        made_by = values[-1].objects[0].node if values else None
+        if isinstance(made_by, ast.ListComp):  # a list of batches
+            batch = made_by.elt
+            if isinstance(batch, ast.Tuple) and isinstance(target, ast.Tuple):
+                yield from zip(target.elts, batch.elts, strict=False)
+            else:
+                yield target, batch
+        elif isinstance(made_by, ast.Call) and is_call_of(made_by, "DataLoader", "TensorDataset", "tqdm"):
+            yield from _sources_in_call(evidence, target, made_by, depth)
+
+
+def _sources_in_call(
+    evidence: Evidence, target: ast.expr, call: ast.Call, depth: int
+) -> Iterator[tuple[ast.expr, ast.expr]]:
+    parts = target.elts if isinstance(target, ast.Tuple) else []
+    first = argument(call, 0, "dataset")
+    if is_call_of(call, "split", "chunk") and isinstance(call.func, ast.Attribute):
+        owner = call.func.value
+        yield target, first if last_name(owner) == "torch" and first else owner
+    elif is_call_of(call, "TensorDataset"):
+        yield from zip(parts, call.args, strict=False)
+    elif is_call_of(call, "zip"):
+        for part, inner in zip(parts, call.args, strict=False):
             yield from sources_of(evidence, part, inner, depth + 1)
-    elif first and (is_call_of(items, "DataLoader", "tqdm") or (is_call_of(items, "enumerate") and len(parts) == 2)):
-        yield from sources_of(evidence, parts[1] if is_call_of(items, "enumerate") else target, first, depth + 1)
+    elif first and is_call_of(call, "DataLoader", "tqdm"):
+        yield from sources_of(evidence, target, first, depth + 1)
+    elif first and is_call_of(call, "enumerate") and len(parts) == 2:
+        yield from sources_of(evidence, parts[1], first, depth + 1)
 
 
 def assignments(statement: ast.stmt) -> list[tuple[str, ast.expr]]:
@@ -85,13 +101,11 @@ def assignments(statement: ast.stmt) -> list[tuple[str, ast.expr]]:
 
 
 def move_in(value: ast.expr) -> ast.Call | None:
-    def is_move(call: ast.Call) -> bool:
-        is_to = (
-            is_call_of(call, "to")
-            and len(call.args) == 1
-            and not call.keywords
-            and "float" not in last_name(call.args[0])
-        )
-        return is_to or is_call_of(call, "cuda") or keyword(call, "device") is not None
+    return next(filter(_is_move, nodes_of(ast.Call, value)), None)
 
-    return next(filter(is_move, nodes_of(ast.Call, value)), None)
+
+def _is_move(call: ast.Call) -> bool:
+    if is_call_of(call, "cuda") or keyword(call, "device") is not None:
+        return True
+    has_one_argument = len(call.args) == 1 and not call.keywords
+    return is_call_of(call, "to") and has_one_argument and "float" not in last_name(call.args[0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
@@ -14,6 +15,8 @@ from jupyter_gpumem.advisor.flow.values import Value, freeze, upstream
 from jupyter_gpumem.advisor.source.syntax import PATHS, walk
 from jupyter_gpumem.model.facts.jobs import Call, Training
 from jupyter_gpumem.model.facts.values import Array, Lengths, Loader, Shape
+
+_MOST_COLOURS = 4  # the channels of a picture
 
 
 class Batch(NamedTuple):
@@ -29,25 +32,26 @@ def batch_of(evidence: Evidence, call: Call | None) -> Batch:
     loader = _loader(evidence) or Loader(None)
     shape = _input_shape(evidence, call, loader)
     axes = _possible_axes(evidence, call, shape)
+    batch = partial(Batch, shape=shape, lengths=loader.lengths)
     for axis in axes:
         if shape[axis] == loader.batch:
-            return Batch(shape, shape[axis], axis, setting_for(evidence, shape[axis], is_certain=True), loader.lengths)
-    for axis in axes[: 1 if loader.batch else None]:
+            return batch(size=shape[axis], axis=axis, setting=setting_for(evidence, shape[axis], is_certain=True))
+    for axis in axes[:1] if loader.batch else axes:
         setting = setting_for(evidence, shape[axis])
         if setting and (not loader.batch or setting.kind <= Kind.STRIDE):  # which cuts the loader's batches up
-            return Batch(shape, shape[axis], axis, setting, loader.lengths)
+            return batch(size=shape[axis], axis=axis, setting=setting)
     rows = shape[axes[0]] if axes else 1
     size = loader.batch or nearest_size(evidence) or 1
     if size == 1 or is_beside_the_loop(evidence):
-        return Batch(shape, rows, next(iter(axes), None), None, loader.lengths)
+        return batch(size=rows, axis=next(iter(axes), None), setting=None)
     setting = setting_for(evidence, size, is_certain=loader.batch is not None)
-    if 1 < rows < size:  # the last one, or all of a small data set
-        return Batch(shape, rows, axes[0], setting, loader.lengths)
-    return Batch(shape, min(size, loader.samples or size), None, setting, loader.lengths)
+    if 1 < rows < size:  # the last batch, or all of a small data set
+        return batch(size=rows, axis=axes[0], setting=setting)
+    return batch(size=min(size, loader.samples or size), axis=None, setting=setting)
 
 
 def _loader(evidence: Evidence) -> Loader | None:
-    """The one that the failed loop goes through."""
+    """The loader that the failed loop goes through."""
     for stop in reversed(stops(evidence)):
         for node in walk(stop.loop.iter) if stop.loop else ():
             if isinstance(node, PATHS) and isinstance(found := stop.variables.get(ast.unparse(node)), Loader):
@@ -72,17 +76,19 @@ def _input_shape(evidence: Evidence, call: Call | None, loader: Loader) -> Shape
 
 
 def _possible_axes(evidence: Evidence, call: Call | None, shape: Shape) -> list[int]:
-    """The likelier first."""
+    """The axes that may be the batch's, the likelier first."""
+    first_two = [0, 1][: len(shape)]
     if call is None or not shape:
-        return [0, 1][: len(shape)]
-    is_one_picture = call.model.spatial_axes > 1 and len(shape) == call.model.spatial_axes + 1 and shape[0] <= 4
-    if (is_one_picture and call.listed) or any(
-        array.is_sparse or _is_edge_list(array, shape) for array in call.inputs[1:]
-    ):
+        return first_two
+    model = call.model
+    is_one_picture = model.spatial_axes > 1 and len(shape) == model.spatial_axes + 1 and shape[0] <= _MOST_COLOURS
+    if is_one_picture and call.listed:
+        return []
+    if any(array.is_sparse or _is_edge_list(array, shape) for array in call.inputs[1:]):
         return []
     layer = evidence.facts.innermost
     takes_time_first = layer is None or (layer.model.is_time_first and layer.inputs[0].shape[:2] == shape[:2])
-    return [1, 0] if call.model.is_time_first and takes_time_first and len(shape) > 1 else [0, 1][: len(shape)]
+    return first_two[::-1] if model.is_time_first and takes_time_first else first_two
 
 
 def _is_edge_list(array: Array, nodes: Shape) -> bool:
@@ -93,6 +99,5 @@ def _is_edge_list(array: Array, nodes: Shape) -> bool:
 def leading_to(evidence: Evidence, nodes: Iterable[ast.AST]) -> list[Value]:
     """The values that those expressions were last computed from."""
     values = evidence.program.record.values
-    return upstream(
-        (freeze(value) for node in walk(list(nodes)) for value in values.get(node, [])[-1:]), lambda _: True
-    )
+    latest = (values[node][-1] for node in walk(list(nodes)) if values.get(node))
+    return upstream(map(freeze, latest), lambda _: True)

@@ -81,14 +81,14 @@ class Evidence:
 
     @property
     def failed_device(self) -> str | None:
-        """The one that ran out. Where the error does not name it, the fullest accelerator."""
+        """The device that ran out. Where the error does not name it, the fullest accelerator."""
         failure = self.snapshot.failure
-        if failure is None or failure.device is not None:
-            return failure.device if failure and failure.device in self.memory else None
-        devices = [name for name in self.memory if name != RAM]
-        return max(
-            devices, key=lambda name: (self.memory[name].peak or 0) / (self.memory[name].limit or 1), default=None
-        )
+        if failure is None:
+            return None
+        if failure.device is not None:
+            return failure.device if failure.device in self.memory else None
+        fullness = {name: (usage.peak or 0) / (usage.limit or 1) for name, usage in self.memory.items() if name != RAM}
+        return max(fullness, key=fullness.__getitem__, default=None)
 
     @property
     def outer_frames(self) -> list[Frame]:
@@ -97,7 +97,7 @@ class Evidence:
 
     @property
     def failed_line(self) -> Location | None:
-        """The innermost line among those."""
+        """The line of the innermost of the `outer_frames`."""
         return next((location_of(frame.code, frame.line) for frame in reversed(self.outer_frames)), None)
 
     @property

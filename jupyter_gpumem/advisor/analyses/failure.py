@@ -16,6 +16,7 @@ from jupyter_gpumem.advisor.shapes.links import with_type
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import (
+    DEFINITIONS,
     first_target,
     function_at,
     nodes_of,
@@ -24,6 +25,7 @@ from jupyter_gpumem.advisor.source.syntax import (
     statements_at,
 )
 from jupyter_gpumem.model.evidence import Code, Frame
+from jupyter_gpumem.model.facts.jobs import Call
 from jupyter_gpumem.model.facts.operands import NUMBER
 from jupyter_gpumem.model.facts.values import Array, Variables
 from jupyter_gpumem.model.report import Location, OutOfMemory
@@ -52,26 +54,35 @@ class Stop:
 
     @property
     def loop(self) -> ast.For | None:
-        """The innermost one around it."""
+        """The innermost `for` loop around the statement."""
         return next((statement for statement in reversed(self.statements) if isinstance(statement, ast.For)), None)
 
 
 @once
 def stops(evidence: Evidence) -> list[Stop]:
     """Outermost first. Empty unless memory ran out."""
-    found = []
-    for frame, variables in zip(evidence.snapshot.stack, evidence.facts.frames, strict=False):
-        if (parsed := parse(frame.code.text)) and (statements := statements_at(parsed.tree, frame.line)):
-            function = function_at(parsed.tree, frame.line) if frame.function != "<module>" else None
-            inner = statements[statements.index(function) + 1 :] if function in statements else statements
-            numbers = {path: value for path, value in variables.items() if value == NUMBER}
-            others = {path: value for path, value in variables.items() if path not in numbers}
-            found.append(Stop(frame, inner or statements, (function or parsed.tree).body, others, numbers))
-    return found
+    frames = zip(evidence.snapshot.stack, evidence.facts.frames, strict=False)
+    return [stop for frame, variables in frames if (stop := _stop_at(frame, variables))]
+
+
+def _stop_at(frame: Frame, variables: Variables) -> Stop | None:
+    parsed = parse(frame.code.text)
+    if parsed is None or not (statements := statements_at(parsed.tree, frame.line)):
+        return None
+    function = function_at(parsed.tree, frame.line) if frame.function != "<module>" else None
+    in_function = statements[statements.index(function) + 1 :] if function in statements else []
+    numbers = {path: value for path, value in variables.items() if value == NUMBER}
+    return Stop(
+        frame=frame,
+        statements=in_function or statements,
+        body=(function or parsed.tree).body,
+        variables={path: value for path, value in variables.items() if path not in numbers},
+        numbers=numbers,
+    )
 
 
 def calling_stop(evidence: Evidence) -> Stop | None:
-    """The innermost one outside a model's `forward`."""
+    """The innermost stop outside a model's `forward`."""
     line = evidence.failed_line
     return next((stop for stop in reversed(stops(evidence)) if stop.location == line), None)
 
@@ -83,24 +94,24 @@ def place_of(evidence: Evidence, statement: ast.stmt) -> Place:
 
 
 def statement_with(code: Code, node: ast.expr) -> ast.stmt:
-    """The innermost one that has the node."""
+    """The innermost statement that has the node."""
     parsed = parse(code.text)
     around = statements_at(parsed.tree, node.lineno) if parsed else []
-    if found := next(
-        (statement for statement in reversed(around) if any(inner is node for inner in ast.walk(statement))), None
-    ):
-        return found
+    for statement in reversed(around):
+        if node in ast.walk(statement):
+            return statement
     raise CannotRewrite("the analysis has not reached that statement")
 
 
 def operations_at(
-    evidence: Evidence, stop: Stop, with_earlier: bool = False, with_later: bool = False
+    evidence: Evidence, stop: Stop, *, with_earlier: bool = False, with_later: bool = False
 ) -> list[Operation]:
-    """Of the statement that was running, and of those above or below it in its loop, or else in its function."""
-    scope = stop.loop.body if stop.loop and stop.loop is not stop.statement else stop.body
-    line = stop.statement.lineno
+    """Those of the statement that was running, and of those above or below it in its loop, or else in its function."""
+    block = stop.loop.body if stop.loop and stop.loop is not stop.statement else stop.body
     wanted = {
-        statement for statement in _statements_in(scope) if (with_earlier if statement.lineno <= line else with_later)
+        statement
+        for statement in _statements_in(block)
+        if (with_earlier if statement.lineno <= stop.statement.lineno else with_later)
     }
     return _operations(evidence, stop.frame.code, {**stop.variables, **stop.numbers}, wanted | {stop.statement})
 
@@ -123,8 +134,7 @@ def _operations(evidence: Evidence, code: Code, variables: Variables, statements
 
 
 def _statements_in(body: list[ast.stmt]) -> set[ast.stmt]:
-    definitions = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-    return set(nodes_of(ast.stmt, [statement for statement in body if not isinstance(statement, definitions)]))
+    return set(nodes_of(ast.stmt, [statement for statement in body if not isinstance(statement, DEFINITIONS)]))
 
 
 def as_requested(evidence: Evidence, array: Array | None) -> Array | None:
@@ -144,29 +154,30 @@ def as_requested(evidence: Evidence, array: Array | None) -> Array | None:
 
 @once
 def failed_operation(evidence: Evidence) -> Operation | None:
-    """In the user's innermost line. It has a result only if that is what was asked for."""
+    """The one in the user's innermost line. It has a result only if that is what was asked for."""
     if not stops(evidence):
         return None
     stop, facts = stops(evidence)[-1], evidence.facts
     nodes = nodes_of(ast.expr, stop.statement)
-    own = [
+    operations = [
         replace(operation, result=as_requested(evidence, operation.result))
         for operation in operations_at(evidence, stop)
+        if operation.node in nodes
     ]
-    own = [operation for operation in own if operation.node in nodes]
-    if facts.span:  # the span of a method's call may begin at the method's name
-        ending = [
-            operation
-            for operation in own
-            if (operation.node.end_lineno, operation.node.end_col_offset) == facts.span[2:]
-        ]
-        exact = [
-            operation for operation in ending if (operation.node.lineno, operation.node.col_offset) == facts.span[:2]
-        ]
-        if ending:
-            return (exact or ending)[-1]
+    if facts.span and (at_span := _operation_at_span(operations, facts.span)):
+        return at_span
     running = {name for call in facts.operands.calls for name in (call.function, call.owner) if name}
-    return next((operation for operation in own if operation.callee in running or operation.result), None)
+    return next((operation for operation in operations if operation.callee in running or operation.result), None)
+
+
+def _operation_at_span(operations: list[Operation], span: tuple[int, ...]) -> Operation | None:
+    """The span of a method's call may begin at the method's name, so it is enough that the ends agree."""
+    start, end = span[:2], span[2:]
+    ending = [
+        operation for operation in operations if (operation.node.end_lineno, operation.node.end_col_offset) == end
+    ]
+    exact = [operation for operation in ending if (operation.node.lineno, operation.node.col_offset) == start]
+    return (exact or ending)[-1] if ending else None
 
 
 @once
@@ -188,18 +199,24 @@ def _possible_results(evidence: Evidence) -> Iterator[Array | None]:
         if operation.kind == "elementwise":  # an operand that is not known may have been no larger than the other
             yield from (array for _, array in operation.operands)
     if (call := evidence.facts.innermost) and call.inputs and evidence.facts.phase == "forward":
-        first, weight = call.inputs[0], call.model.largest
-        if weight is None:
-            yield first
-        elif len(weight.shape) == len(first.shape) > 2 and weight.layer == "":  # a convolution that keeps the size
-            yield replace(first, shape=(first.shape[0], weight.shape[0], *first.shape[2:]))
-        elif call.model.out_features:
-            yield replace(first, shape=(*first.shape[:-1], call.model.out_features))
+        yield _layer_output(call)
     if operation and operation.model is None:
         stop = stops(evidence)[-1]
-        for array in (stop.variables.get(path) for path in sorted(paths_in(stop.statement))):
+        for path in sorted(paths_in(stop.statement)):
+            array = stop.variables.get(path)
             if isinstance(array, Array) and len(array.shape) > 1:  # each row against every other, as in attention
                 yield replace(array, shape=(*array.shape[:-1], array.shape[-2]))
+
+
+def _layer_output(call: Call) -> Array | None:
+    first, weight = call.inputs[0], call.model.largest
+    if weight is None:
+        return first
+    if len(weight.shape) == len(first.shape) > 2 and weight.layer == "":  # a convolution that keeps the size
+        return replace(first, shape=(first.shape[0], weight.shape[0], *first.shape[2:]))
+    if call.model.out_features:
+        return replace(first, shape=(*first.shape[:-1], call.model.out_features))
+    return None
 
 
 def describe_failure(evidence: Evidence) -> OutOfMemory:

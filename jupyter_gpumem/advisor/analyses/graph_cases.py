@@ -25,6 +25,9 @@ Verdict = Literal[
 MOST_OF_A_CASE = 0.75  # a holder with this share of the bytes can be named alone
 
 _MOST_HOLDERS = 64
+_LEAST_HOLDER_SHARE = 1 / 256  # of `warn_above`
+_MINOR_SHARE = 0.5  # of the largest holder of a case
+_UNKNOWN_DISTANCE = 99  # ranks a holder without a keep after those that have one
 
 
 @dataclass(eq=False)
@@ -40,17 +43,14 @@ class Member:
 
     @property
     def piles_up(self) -> bool:
-        """By the source, or where that does not show the store, by the graph alone."""
+        """The source decides this. Where it does not show the store, the graph alone does."""
         return bool(self.keeps) or (self.trace is None and self.facts.is_pile)
 
     @property
     def forwards(self) -> list[Value]:
-        """The calls that built its graph, or where it has none, the operations on weights. Latest first."""
+        """The calls of models that built its graph, or if there are none, the operations on weights. Latest first."""
         values = [value for value in self.trace.values if value.graph and value.place] if self.trace else []
-        on_weights = (
-            value for value in values if value.op == "data" and any(x.objects[0].op == "leaf" for x in value.inputs)
-        )
-        return [value for value in values if value.op == "forward"] or list(on_weights)
+        return [value for value in values if value.op == "forward"] or list(filter(_is_operation_on_weights, values))
 
     @property
     def origin(self) -> Place | None:
@@ -58,14 +58,15 @@ class Member:
         if self.keeps:
             return self.keeps[0].place
         places = [forward.place for forward in self.forwards if forward.place]
-        first = min(
-            places, key=lambda place: (place.top.code is not places[0].top.code, place.stmt.lineno), default=None
-        )
-        return next((place for place in first.chain() if not place.scope.in_model), None) if first else None
+        if not places:
+            return None
+        latest_cell = places[0].top.code
+        first = min(places, key=lambda place: (place.top.code is not latest_cell, place.stmt.lineno))
+        return next((place for place in first.chain() if not place.scope.in_model), None)
 
     @property
     def turn(self) -> Turn | None:
-        """Of the loop in which it piles up, or is made again and again."""
+        """A turn of the loop in which it piles up, or is made again and again."""
         if self.keeps:
             return self.keeps[0].turn
         return self.origin.turns[-1] if self.origin and self.origin.turns else None
@@ -107,21 +108,8 @@ class Case:
 
 def graph_cases(snapshot: Snapshot, warn_above: int, read_program: Callable[[], Program]) -> list[Case]:
     """Largest first. The source is read only if there is enough graph to be worth a finding."""
-    reach: Counter[int] = Counter()
-    for part in snapshot.parts:
-        if part.is_graph:
-            reach.update(dict.fromkeys(part.holders, part.bytes))
-    # Among equals the earlier variable comes first. The order of the parts follows addresses, which change each run.
-    largest = sorted(reach.items(), key=lambda pair: (-pair[1], pair[0]))[:_MOST_HOLDERS]
-    members = [
-        Member(at, holding, holding.graph, size)
-        for at, size in largest
-        if (holding := snapshot.holdings[at]).graph and size * 256 >= warn_above and _has_a_name_in_the_source(holding)
-    ]
-    members = [member for member in members if not _is_the_failed_pass(member, snapshot)]
-    if not members or sum(snapshot.graph_amounts([member.index for member in members]).values()) < warn_above:
-        return []
-    if all(_is_one_training_step(member.facts) for member in members) and snapshot.running:
+    members = _large_members(snapshot, warn_above)
+    if not _is_worth_reading(members, snapshot, warn_above):
         return []
     program = read_program()
     groups: dict[object, list[Member]] = {}
@@ -133,30 +121,63 @@ def graph_cases(snapshot: Snapshot, warn_above: int, read_program: Callable[[], 
         if _is_filled_by_library(member):  # no edit to the source can reach that, so it is a `growing-container`
             explained.add(member.index)
         elif member.keeps or member.holding.root.kind != "temporary" or _is_one_evaluation(member):
-            cause = member.turn.loop if member.turn else member.origin.stmt if member.origin else member.holding.root
-            groups.setdefault((member.verdict, cause), []).append(member)
+            groups.setdefault((member.verdict, _cause(member)), []).append(member)
 
-    # The step that is being trained on needs its graph, whoever else refers to it.
-    in_training = {
-        member.index
-        for member in members
-        if member.verdict == "needed" or (member.verdict != "unused" and not member.piles_up)
-    }
+    in_training = {member.index for member in members if _is_in_training(member)}
     cases: list[Case] = []
     for group in sorted(groups.values(), key=_precedence):
-        indices = {member.index for member in group}
-        excused = (
-            set()
-            if group[0].verdict == "needed"
-            else in_training - {member.index for member in group if member.piles_up}
-        )
-        case = Case(
-            sorted(group, key=lambda member: _rank(member, group)), snapshot.graph_amounts(indices, explained | excused)
-        )
+        case = _case_of(group, snapshot, explained, in_training)
         if case.bytes >= warn_above:
             cases.append(case)
-            explained |= indices
+            explained |= case.holders
     return sorted(cases, key=lambda case: -case.bytes)
+
+
+def _large_members(snapshot: Snapshot, warn_above: int) -> list[Member]:
+    graph_bytes: Counter[int] = Counter()
+    for part in snapshot.parts:
+        if part.is_graph:
+            graph_bytes.update(dict.fromkeys(part.holders, part.bytes))
+    # Among equals the earlier variable comes first. The order of the parts follows addresses, which change each run.
+    largest = sorted(graph_bytes, key=lambda index: (-graph_bytes[index], index))[:_MOST_HOLDERS]
+    members = []
+    for index in largest:
+        holding, size = snapshot.holdings[index], graph_bytes[index]
+        if holding.graph and size >= _LEAST_HOLDER_SHARE * warn_above and _has_a_name_in_the_source(holding):
+            members.append(Member(index, holding, holding.graph, size))
+    return [member for member in members if not _is_the_failed_pass(member, snapshot)]
+
+
+def _is_worth_reading(members: list[Member], snapshot: Snapshot, warn_above: int) -> bool:
+    if not members or sum(snapshot.graph_amounts([member.index for member in members]).values()) < warn_above:
+        return False
+    return not (snapshot.running and all(_is_one_training_step(member.facts) for member in members))
+
+
+def _cause(member: Member) -> object:
+    """What the holders of one case have in common: a loop, or else a statement, or else a variable."""
+    if turn := member.turn:
+        return turn.loop
+    if origin := member.origin:
+        return origin.stmt
+    return member.holding.root
+
+
+def _is_in_training(member: Member) -> bool:
+    return member.verdict == "needed" or (member.verdict == "beside-training" and not member.piles_up)
+
+
+def _case_of(group: list[Member], snapshot: Snapshot, explained: set[int], in_training: set[int]) -> Case:
+    # The step that is being trained on needs its graph, whoever else refers to it.
+    excused: set[int] = set()
+    if group[0].verdict != "needed":
+        excused = in_training - {member.index for member in group if member.piles_up}
+    amounts = snapshot.graph_amounts({member.index for member in group}, explained | excused)
+    return Case(sorted(group, key=lambda member: _rank(member, group)), amounts)
+
+
+def _is_operation_on_weights(value: Value) -> bool:
+    return value.op == "data" and any(operand.objects[0].op == "leaf" for operand in value.inputs)
 
 
 def _is_inside_evaluation(member: Member, program: Program, snapshot: Snapshot) -> bool:
@@ -196,35 +217,52 @@ def _is_one_training_step(facts: GraphFacts) -> bool:
 
 
 def _judge(member: Member, program: Program, snapshot: Snapshot) -> None:
-    facts = member.facts
-    trace = member.trace = program.trace(member.holding, snapshot.stack)
-    is_in_flight = member.holding.root.kind == "temporary"
-    if trace and not trace.start.graph and (is_in_flight or not program.may_build_graph(trace.values)):
-        trace = member.trace = None  # those lines do store something, but not these tensors
+    """Fills in the member's trace, keeps, verdict and backward pass."""
+    trace = member.trace = _plausible_trace(member.holding, program, snapshot)
     if trace is None:
-        member.verdict = "beside-training" if facts.spent else "unused"
+        member.verdict = "beside-training" if member.facts.spent else "unused"
         return
-    # A loop over a model's layers also repeats a store, so the graph must show more than one pass.
-    if facts.passes != 1 or facts.input_gradients or (facts.tensors > 2 and member.holding.length):
-        member.keeps = [keep for keep in trace.keeps if facts.passes != 1 or not keep.place.scope.in_model]
-    # Backward has been through it. So beside a store that no backward uses, one that it does use is no pile.
-    if facts.spent and (unused := [keep for keep in member.keeps if not program.backward_of(keep.stores)]):
-        member.keeps = unused
+    member.keeps = _piling_keeps(member, trace, program)
     stores = [store for keep in member.keeps for store in keep.stores]
     member.backward = program.backward_of(stores or [trace.start])
-    computed = (value for value in trace.values if value.graph and value.op in ("data", "forward"))
-    shared = program.backward_of(computed)
     if member.backward:
         member.verdict = "needed"
-    elif facts.spent or (shared and (not shared.supposed or not member.keeps)):
+        return
+    computed = (value for value in trace.values if value.graph and value.op in ("data", "forward"))
+    shared = program.backward_of(computed)
+    if member.facts.spent or (shared and (not shared.supposed or not member.keeps)):
         member.verdict, member.backward = "beside-training", shared
 
 
+def _plausible_trace(holding: Holding, program: Program, snapshot: Snapshot) -> Trace | None:
+    trace = program.trace(holding, snapshot.stack)
+    if trace is None or trace.start.graph:
+        return trace
+    if holding.root.kind == "temporary" or not program.may_build_graph(trace.values):
+        return None  # those lines do store something, but not these tensors
+    return trace
+
+
+def _piling_keeps(member: Member, trace: Trace, program: Program) -> list[Keep]:
+    facts = member.facts
+    # A loop over a model's layers also repeats a store, so the graph must show more than one pass.
+    if facts.passes != 1:
+        keeps = list(trace.keeps)
+    elif facts.input_gradients or (facts.tensors > 2 and member.holding.length):
+        keeps = [keep for keep in trace.keeps if not keep.place.scope.in_model]
+    else:
+        keeps = []
+    if not facts.spent:
+        return keeps
+    # A backward pass has been through this graph. If it uses some stores and not others, only the others pile up.
+    return [keep for keep in keeps if not program.backward_of(keep.stores)] or keeps
+
+
 def _rank(member: Member, group: list[Member]) -> tuple[object, ...]:
-    """Among those that hold most of it, the variable that the keeping statement itself fills."""
-    is_minor = 2 * member.graph_bytes < max(other.graph_bytes for other in group)
+    """Of the holders with most of the graph, the variable that the keeping statement itself fills comes first."""
+    is_minor = member.graph_bytes < _MINOR_SHARE * max(other.graph_bytes for other in group)
     root = member.holding.root
-    distance = member.trace.distance if member.trace and member.keeps else 99
+    distance = member.trace.distance if member.trace and member.keeps else _UNKNOWN_DISTANCE
     return (
         is_minor,
         root.kind == "temporary",

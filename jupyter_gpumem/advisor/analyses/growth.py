@@ -14,12 +14,13 @@ from jupyter_gpumem.advisor.flow.program import is_running
 from jupyter_gpumem.advisor.flow.values import Value, freeze, upstream
 from jupyter_gpumem.advisor.source.identifiers import identifiers
 from jupyter_gpumem.advisor.source.syntax import COMPREHENSIONS, last_name
-from jupyter_gpumem.model.evidence import total
+from jupyter_gpumem.model.evidence import Snapshot, total
 from jupyter_gpumem.model.holdings import Holding, Part
 from jupyter_gpumem.model.paths import HOOK_TABLES, Root, is_within
 from jupyter_gpumem.model.report import RAM
 
 _MOST_SUSPECTS = 24
+_LEAST_SUSPECT_SHARE = 1 / 16  # of `warn_above`
 _MOVES = ("to", "cuda", "tensor", "as_tensor")
 _LEAST_CHANGE = 0.05  # sizes from a sample differ a little between scans
 
@@ -38,25 +39,39 @@ class Suspect:
 
 def suspects(evidence: Evidence) -> list[Suspect]:
     """The large parts of each variable that reaches enough data for a finding, and the piles. Largest first."""
-    snapshot, least = evidence.snapshot, evidence.warn_above
-    large = {root: size for root, size in evidence.reach.items() if size >= least and not root.is_pin}
+    snapshot, warn_above = evidence.snapshot, evidence.warn_above
+    large = {root for root, size in evidence.reach.items() if size >= warn_above and not root.is_pin}
     piles = {holding.root for holding in snapshot.holdings if holding.pile}
     if not large and not piles:
         return []
-    parts: defaultdict[int, list[Part]] = defaultdict(list)
-    for part in (part for part in snapshot.parts if piles or not part.is_graph):
-        owners = {at for at in part.holders if _accounts_for_its_data(snapshot.holdings[at])}
-        owners = owners or {at for at in part.holders if _is_collection(snapshot.holdings[at])}
-        for at in owners or part.holders:
-            holding = snapshot.holdings[at]
-            if holding.pile or (holding.root in large and not part.is_graph):
-                parts[at].append(part)
     changed = changed_roots(evidence, large) | {pile for pile in piles if pile not in large or pile.kind != "global"}
-    found = [
-        Suspect(at, holder := snapshot.holdings[at], tuple(its), holder.root in changed) for at, its in parts.items()
-    ]
-    found = [suspect for suspect in found if 16 * suspect.bytes >= least and not suspect.holding.is_model]
+    found = []
+    for index, parts in _parts_by_holder(snapshot, large, has_piles=bool(piles)).items():
+        holding = snapshot.holdings[index]
+        suspect = Suspect(index, holding, tuple(parts), is_news=holding.root in changed)
+        if suspect.bytes >= _LEAST_SUSPECT_SHARE * warn_above and not holding.is_model:
+            found.append(suspect)
     return sorted(found, key=lambda suspect: (not suspect.is_news, -suspect.bytes))[:_MOST_SUSPECTS]
+
+
+def _parts_by_holder(snapshot: Snapshot, large: Collection[Root], *, has_piles: bool) -> dict[int, list[Part]]:
+    parts: defaultdict[int, list[Part]] = defaultdict(list)
+    for part in snapshot.parts:
+        if part.is_graph and not has_piles:
+            continue
+        for index in _owners(snapshot, part):
+            holding = snapshot.holdings[index]
+            if holding.pile or (holding.root in large and not part.is_graph):
+                parts[index].append(part)
+    return parts
+
+
+def _owners(snapshot: Snapshot, part: Part) -> Collection[int]:
+    """The holders that a part counts for: models and arrays, or else collections, or else all that reach it."""
+    for is_owner in (_accounts_for_its_data, _is_collection):
+        if owners := {index for index in part.holders if is_owner(snapshot.holdings[index])}:
+            return owners
+    return part.holders
 
 
 def _accounts_for_its_data(holding: Holding) -> bool:
@@ -74,7 +89,7 @@ def is_table_of_hooks(holding: Holding) -> bool:
 
 
 def changed_roots(evidence: Evidence, roots: Collection[Root]) -> set[Root]:
-    """Those that are worth reading the source for. What was said about the others still holds."""
+    """The variables that are worth reading the source for. What was said about the others still holds."""
     previous = evidence.previous
     if previous is None or evidence.is_asked:
         return set(roots)
@@ -90,7 +105,8 @@ def changed_roots(evidence: Evidence, roots: Collection[Root]) -> set[Root]:
         # A scan that was cut short sees a different share of the same data each time.
         is_sure = not (previous.truncated if now[root] > before[root] else evidence.snapshot.truncated)
         rise = max((usage.rise or 0 for usage in evidence.memory.values()), default=0)
-        return is_sure or root.name in words or root.kind != "global" or 2 * rise >= now[root] - before[root] > 0
+        is_shown_by_counters = 0 < now[root] - before[root] <= 2 * rise
+        return is_sure or root.name in words or root.kind != "global" or is_shown_by_counters
 
     return set(filter(is_changed, roots))
 
@@ -117,26 +133,30 @@ def is_moved_data(evidence: Evidence, holding: Holding) -> bool:
 
 def moves_of(items: Collection[Value]) -> list[Value]:
     """The moves to a device, in a loop, that gave these items their data. Empty if a model had a part in them."""
-    objects = [target for item in items for target in item.objects if target.op == "instance"]
-    starts = [
-        freeze(value) for value in (*items, *(field for instance in objects for field in instance.slots.values()))
-    ]
+    instances = [target for item in items for target in item.objects if target.op == "instance"]
+    fields = [field for instance in instances for field in instance.slots.values()]
+    starts = [freeze(value) for value in (*items, *fields)]
     if any(value.op == "forward" for value in upstream(starts, lambda _: True)):
         return []
+    behind = upstream(starts, _is_from_one_array)
+    return [value for value in behind if _is_move(value) and value.place and value.place.turns]
 
-    def is_move(value: Value) -> bool:
-        return isinstance(node := value.node, ast.Call) and last_name(node) in _MOVES and move_in(node) is node
 
-    def is_from_one_array(value: Value) -> bool:
-        return value.op != "data" or is_move(value) or sum(given.objects[0].op == "data" for given in value.inputs) <= 1
+def _is_move(value: Value) -> bool:
+    node = value.node
+    return isinstance(node, ast.Call) and last_name(node) in _MOVES and move_in(node) is node
 
-    return [
-        value for value in upstream(starts, is_from_one_array) if is_move(value) and value.place and value.place.turns
-    ]
+
+def _is_from_one_array(value: Value) -> bool:
+    if value.op != "data" or _is_move(value):
+        return True
+    return sum(operand.objects[0].op == "data" for operand in value.inputs) <= 1
 
 
 def repeated_fill(evidence: Evidence, holding: Holding) -> list[Value]:
     """The runs of the one statement that fills a container again and again, latest first. Empty if there is none."""
+    if holding.root.in_library:
+        return []
     stack = evidence.snapshot.stack
 
     def rank(stores: list[Value]) -> tuple[bool, ...]:
@@ -146,7 +166,7 @@ def repeated_fill(evidence: Evidence, holding: Holding) -> list[Value]:
         is_over = not any(is_running(turn.place, stack) for turn in turns)
         return is_empty, not _fills(stores[0].node), is_item, is_over
 
-    for start in [] if holding.root.in_library else evidence.program.candidates(holding, stack):
+    for start in evidence.program.candidates(holding, stack):
         if keeps := dict.fromkeys(repeated_stores(item_stores(start)).values()):
             return min((list(keep.stores) for keep in keeps), key=rank)
     return []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from jupyter_gpumem.advisor.analyses.account import Account, account_of
+from jupyter_gpumem.advisor.analyses.account import Account, account_of, traceback_bytes
 from jupyter_gpumem.advisor.analyses.evidence import Evidence, once
 from jupyter_gpumem.advisor.analyses.step import Step, failed_step
 from jupyter_gpumem.model.facts.jobs import Loading, Training
@@ -48,13 +48,14 @@ def model_size(evidence: Evidence) -> ModelSize | None:
 
 
 def _when_loading(evidence: Evidence, job: Loading, account: Account) -> ModelSize:
-    snapshot, device = evidence.snapshot, account.device
-    frames = [at for at, holding in enumerate(snapshot.holdings) if holding.root.kind == "traceback"]
-    begun = max(snapshot.exclusive_amounts(frames).get(device, 0), job.model.on.get(device, 0) if job.model else 0)
-    others = max(0, account.in_use - account.earlier - account.freed - begun)
+    on_device = job.model.on.get(account.device, 0) if job.model else 0
+    loaded = max(traceback_bytes(evidence.snapshot, account.device), on_device)
+    others = max(0, account.in_use - account.earlier - account.freed - loaded)
     model, hedge = job.model, ""
     if model is None:
-        so_far, by_config = begun + account.freed + account.requested, bytes_to_load(job)
+        so_far = loaded + account.freed + account.requested
+        by_config = bytes_to_load(job)
         size, hedge = (by_config, "about ") if by_config >= 0.95 * so_far else (so_far, "at least ")
-        model = Model(job.kind, size // ITEM_BYTES.get(job.dtype, 4), size, job.dtype, transformer=job.transformer)
+        parameters = size // ITEM_BYTES.get(job.dtype, 4)
+        model = Model(job.kind, parameters=parameters, bytes=size, dtype=job.dtype, transformer=job.transformer)
     return ModelSize(model=model, standing=Standing(model.bytes), limit=account.limit, others=others, hedge=hedge)

@@ -71,10 +71,10 @@ def _is_vision_language(model: Model) -> bool:
 def _length(step: Step) -> int:
     if len(step.shape) == 4:
         return max(step.shape[2:])
-    rows = [array.shape[1] for array in step.inputs if len(array.shape) == 2 and array.dtype == "int64"]
+    token_counts = [array.shape[1] for array in step.inputs if len(array.shape) == 2 and array.dtype == "int64"]
     if len(step.shape) == 2:
-        return max(step.shape[1], *rows, step.lengths.longest if step.lengths else 0)
-    return max(rows, default=0)  # of a transcript
+        return max(step.shape[1], *token_counts, step.lengths.longest if step.lengths else 0)
+    return max(token_counts, default=0)  # of a transcript
 
 
 def _optimizer(optimizer: Optimizer) -> str:

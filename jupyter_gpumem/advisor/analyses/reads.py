@@ -16,6 +16,7 @@ from jupyter_gpumem.advisor.source.own_commands import is_own_command
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.syntax import (
     COMPREHENSIONS,
+    DEFINITIONS,
     FunctionNode,
     called_names,
     has_yield,
@@ -23,13 +24,13 @@ from jupyter_gpumem.advisor.source.syntax import (
     keyword,
     nodes_of,
     root_name,
+    walk,
     words,
 )
 from jupyter_gpumem.model.evidence import Code
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _READ_NAMES_IN_TEXT = words("eval exec globals locals query vars")
 _FITS = words("fit fit_generator fit_one_cycle fit_predict fit_transform fine_tune partial_fit train_on_batch")
 _FILLS = words(
@@ -87,12 +88,12 @@ class _Notebook:
                 # In a loop, the lines below the one that failed may have run in an earlier turn.
                 line = top.lineno if has_loop else getattr(statement, "lineno", top.lineno)
                 has_begun = cell.stopped_at is None or line <= cell.stopped_at
-                names = self._define(statement) if isinstance(statement, _DEFINITIONS) else self._link(statement)
+                names = self._define(statement) if isinstance(statement, DEFINITIONS) else self._link(statement)
                 use.needed |= names | _bound(statement)
-                if has_begun and not isinstance(statement, _DEFINITIONS):
-                    self._note_changes(statement, use)
                 if has_begun:
                     use.read |= names
+                    if not isinstance(statement, DEFINITIONS):
+                        self._note_changes(statement, use)
         use.needed, use.read = self.closure(use.needed), self.closure(use.read)
         return use
 
@@ -127,7 +128,7 @@ class _Notebook:
         use.made |= changes.made
 
     def _changes(self, node: ast.AST, callers: frozenset[str]) -> Use:
-        """Of a statement or a function's body, with those of the functions that it calls."""
+        """The changes of a statement or a function's body, with those of the functions that it calls."""
         changes = Use(Code(""))
         for inner in _walk_now(node):
             if isinstance(inner, (ast.Attribute, ast.Subscript)) and isinstance(inner.ctx, ast.Store):
@@ -152,27 +153,32 @@ class _Notebook:
         if out := keyword(call, "out"):
             changes.filled.add(root_name(out))
         function = self._functions.get(receiver) if isinstance(call.func, ast.Name) else None
-        if function is None or function.name in callers or len(callers) > _DEEPEST_CALL:
-            return
-        inner, own = self._changes(function, callers | {function.name}), _locals_of(function)
-        parameters = [parameter.arg for parameter in (*function.args.posonlyargs, *function.args.args)]
-        given = dict(zip(parameters, call.args, strict=False)) | {
-            named.arg or "": named.value for named in call.keywords
-        }
+        if function is not None and function.name not in callers and len(callers) <= _DEEPEST_CALL:
+            self._note_function(function, call, changes, callers)
+
+    def _note_function(self, function: Function, call: ast.Call, changes: Use, callers: frozenset[str]) -> None:
+        """Adds what a call of one of the user's functions changes outside that function."""
+        inner = self._changes(function, callers | {function.name})
+        declared = {name for node in nodes_of(ast.Global, function) for name in node.names} & _bound(function)
+        updated: set[str] = set()  # from their old value, as in `total += x`
+        for statement in _simple_statements(function.body):
+            updated |= _bound(statement) & free_names(statement)
+        own, passed = _locals_of(function), _variables_passed(function, call)
 
         def outside(names: set[str]) -> set[str]:
-            passed = (given[name] for name in names & given.keys() - _bound(function))
-            return (names - own) | {node.id for node in passed if isinstance(node, ast.Name)}
+            return (names - own) | {passed[name] for name in names & passed.keys()}
 
-        declared = {name for node in nodes_of(ast.Global, function) for name in node.names} & _bound(function)
-        updated = {
-            name
-            for statement in _simple_statements(function.body)
-            for name in _bound(statement) & free_names(statement)
-        }
         changes.made |= inner.made | dict.fromkeys(sorted(declared - updated))
         changes.filled |= outside(inner.filled) | (declared & updated)
         changes.fitted |= outside(inner.fitted)
+
+
+def _variables_passed(function: Function, call: ast.Call) -> dict[str, str]:
+    """The caller's variable for each parameter that gets one, and that the function does not bind again."""
+    parameters = [parameter.arg for parameter in (*function.args.posonlyargs, *function.args.args)]
+    given = dict(zip(parameters, call.args, strict=False)) | {named.arg or "": named.value for named in call.keywords}
+    rebound = _bound(function)
+    return {name: node.id for name, node in given.items() if isinstance(node, ast.Name) and name not in rebound}
 
 
 def _method_of(call: ast.Call) -> str:
@@ -180,8 +186,8 @@ def _method_of(call: ast.Call) -> str:
 
 
 def _walk_now(node: ast.AST) -> Iterator[ast.AST]:
-    """Without the functions and classes that it only defines."""
-    later = (*_DEFINITIONS, ast.Lambda)
+    """Walks the node, but not the functions and classes that it only defines."""
+    later = (*DEFINITIONS, ast.Lambda)
     return reachable(
         [node], lambda inner: (child for child in ast.iter_child_nodes(inner) if not isinstance(child, later))
     )
@@ -190,12 +196,9 @@ def _walk_now(node: ast.AST) -> Iterator[ast.AST]:
 def _bound(node: ast.AST) -> set[str]:
     """The variables that it assigns. A comprehension's are its own."""
     nodes = list(_walk_now(node))
-    own = {name for inner in nodes if isinstance(inner, ast.comprehension) for name in ast.walk(inner.target)}
-    return {
-        inner.id
-        for inner in nodes
-        if isinstance(inner, ast.Name) and isinstance(inner.ctx, ast.Store) and inner not in own
-    }
+    own = set(walk([inner.target for inner in nodes if isinstance(inner, ast.comprehension)]))
+    names = (inner for inner in nodes if isinstance(inner, ast.Name) and inner not in own)
+    return {name.id for name in names if isinstance(name.ctx, ast.Store)}
 
 
 def _simple_statements(body: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -204,14 +207,14 @@ def _simple_statements(body: Iterable[ast.AST]) -> Iterator[ast.AST]:
     while pending:
         node = pending.pop()
         is_block = hasattr(node, "body") or isinstance(node, ast.Match)
-        if is_block and not isinstance(node, (*_DEFINITIONS, ast.expr)):
+        if is_block and not isinstance(node, (*DEFINITIONS, ast.expr)):
             pending += list(ast.iter_child_nodes(node))[::-1]
         else:
             yield node
 
 
 def free_names(node: ast.AST) -> set[str]:
-    """Those that it reads from the notebook. A function's and a comprehension's own variables are left out."""
+    """The names that it reads from the notebook. A function's and a comprehension's own variables are left out."""
     found: set[str] = set()
     pending: list[tuple[ast.AST, frozenset[str]]] = [(node, frozenset())]
     reads_text = not _READ_NAMES_IN_TEXT.isdisjoint(called_names(node))
@@ -241,15 +244,13 @@ def _locals_of(function: FunctionNode) -> set[str]:
 
 
 def _gives_code(definition: Function | ast.ClassDef) -> bool:
-    """A plain function may also give an object of one of the user's classes, which have capitals."""
-    inner = (node for statement in definition.body for node in ast.walk(statement))
-    makes_objects = any(name[:1].isupper() for name in called_names(definition))
-    is_lazy = isinstance(definition, ast.ClassDef) or any(map(has_yield, definition.body))
-    return (
-        is_lazy
-        or makes_objects
-        or any(isinstance(node, (*_DEFINITIONS, ast.Lambda, ast.GeneratorExp)) for node in inner)
-    )
+    """Whether what a call of it gives may run its code later."""
+    if isinstance(definition, ast.ClassDef) or any(map(has_yield, definition.body)):
+        return True
+    # It may give an object of one of the user's classes, whose names have capitals.
+    if any(name[:1].isupper() for name in called_names(definition)):
+        return True
+    return any(isinstance(node, (*DEFINITIONS, ast.Lambda, ast.GeneratorExp)) for node in walk(definition.body))
 
 
 def _targets(statement: ast.AST) -> set[str]:

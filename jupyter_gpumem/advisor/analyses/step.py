@@ -42,9 +42,9 @@ class Step:
     axis: int | None  # of the batch; None if the input does not have a row for each sample
     setting: Setting | None  # where the source sets that
     lengths: Lengths | None
-    held: int  # when it failed: all that does not grow with the batch
-    reached: int  # and all that does, with the request
-    whole: float  # a guess at what that would have come to
+    held: int  # the bytes that do not grow with the batch, at the moment of the failure
+    reached: int  # the bytes that do grow with it, at that moment, with the failed request
+    whole: float  # a guess at what `reached` would have come to by the end of the step
     most_share: float  # of the batch; the failed run rules out any more
     gradients_to_come: int  # that did not exist yet
     state_to_come: int  # the same for the optimizer
@@ -55,21 +55,21 @@ class Step:
 
     @property
     def room(self) -> int:
-        """For what grows with the batch."""
+        """The bytes that are left for what grows with the batch."""
         return self.limit - self.held - self.gradients_to_come - self.state_to_come
 
     @property
     def shortfall(self) -> int:
         """Where layers are alike, backward frees activations as fast as it makes gradients."""
         is_even = self.model is not None and not self.model.convolves and not self.model.transformer
-        passes = self.whole + self.gradients_to_come - is_even * min(self.whole, self.gradients_to_come) / 2
+        passes = self.whole + self.gradients_to_come
+        if is_even:
+            passes -= min(self.whole, self.gradients_to_come) / 2
         return max(1, round(self.earlier + self.held + self.state_to_come + passes - FULL_SHARE * self.limit))
 
     @property
     def standing(self) -> Standing:
-        if self.model is None:
-            return Standing(0)
-        return for_training(self.model, self.optimizer) if self.trains else Standing(self.model.bytes)
+        return _standing(self.model, self.optimizer, trains=self.trains)
 
     @property
     def most(self) -> int:
@@ -83,11 +83,11 @@ class Step:
 
     @property
     def guessed_share(self) -> float:
-        """Of this step's work, that should fit."""
+        """The share of this step's work that should fit."""
         return _GUESSED_SHARE * max(0, self.room) / max(1, self.whole)
 
     def guess_for(self, room: float) -> int:
-        """With that much room. It may be the batch as it is."""
+        """A batch that should fit into that much room. It may be the batch as it is."""
         return steps.batch_that_fits(self.batch, _GUESSED_SHARE * room, self.whole, divides=self.trains)
 
 
@@ -100,24 +100,35 @@ def failed_step(evidence: Evidence) -> Step | None:
     trainer = facts.job.trainer if isinstance(facts.job, Training) else None
     call = _call(evidence)
     model = (trainer and trainer.model) or (call.model if call else None)
-    trains = trainer is not None or facts.phase in ("backward", "optimizer") or _builds_graph(evidence, model)
-    if not (facts.phase or trainer or (trains and (call or 10 * account.step >= account.in_use))):
+    has_graph = trainer is not None or facts.phase in ("backward", "optimizer") or _builds_graph(evidence, model)
+    step_has_a_tenth = 10 * account.step >= account.in_use
+    looks_like_training = has_graph and (call is not None or step_has_a_tenth)
+    if not (facts.phase or trainer or looks_like_training):
         return None
-    has_needless_graph = trains and _wants_no_gradients(evidence)
-    trains = trains and not has_needless_graph
     model = model or max(_described(evidence, Model), key=lambda described: described.bytes, default=None)
+    step = _step_so_far(evidence, account, call, model, trainer, has_graph=has_graph)
+    return replace(step, whole=_whole(evidence, step))
+
+
+def _step_so_far(
+    evidence: Evidence,
+    account: Account,
+    call: Call | None,
+    model: Model | None,
+    trainer: Trainer | None,
+    *,
+    has_graph: bool,
+) -> Step:
+    """The step as it was when it failed. Its `whole` is only what it had reached."""
+    has_needless_graph = has_graph and _wants_no_gradients(evidence)
+    trains = has_graph and not has_needless_graph
     optimizer = (trainer and trainer.optimizer) or _optimizer(evidence, account, model)
-    standing = for_training(model, optimizer) if model and trains else Standing(model.bytes if model else 0)
-    reached = account.step_so_far
-    if isinstance(job := facts.job, Generation) and job.is_by_hand:  # its cache has a name, and yet is the step's
-        reached += min(job.rows * job.tokens * steps.cache_bytes(job.model), account.data + account.pile)
-    held = account.in_use + account.requested - account.earlier - reached
-    if account.device == RAM:  # where `in_use` has what the C allocator keeps for reuse
-        held = min(held, max(0, (evidence.memory[RAM].after or 0) - account.step))
+    standing = _standing(model, optimizer, trains=trains)
+    held, reached = _held_and_reached(evidence, account)
     batch = batch_of(evidence, call)
     if (size := _trainers_batch(evidence)) and size != batch.size:
         batch = batch._replace(size=size, axis=None)
-    step = Step(
+    return Step(
         device=account.device,
         limit=account.limit,
         model=model,
@@ -137,26 +148,48 @@ def failed_step(evidence: Evidence) -> Step | None:
         gradients_to_come=max(0, standing.gradients - account.gradients),
         state_to_come=max(0, standing.state - account.optimizer),
         others=max(0, held - min(account.parameters, standing.weights) - account.gradients - account.optimizer),
-        half_type=(trainer and trainer.mixed) or facts.half_type,
+        half_type=(trainer and trainer.mixed) or evidence.facts.half_type,
         has_needless_graph=has_needless_graph,
         earlier=account.earlier,
     )
-    return replace(step, whole=_whole(evidence, step))
+
+
+def _standing(model: Model | None, optimizer: Optimizer | None, *, trains: bool) -> Standing:
+    if model is None:
+        return Standing(0)
+    return for_training(model, optimizer) if trains else Standing(model.bytes)
+
+
+def _held_and_reached(evidence: Evidence, account: Account) -> tuple[int, int]:
+    """The bytes that do not grow with the batch, and those that do."""
+    reached, job = account.step_so_far, evidence.facts.job
+    if isinstance(job, Generation) and job.is_by_hand:  # its cache has a name, and yet is the step's
+        reached += min(job.rows * job.tokens * steps.cache_bytes(job.model), account.data + account.pile)
+    held = account.in_use + account.requested - account.earlier - reached
+    if account.device == RAM:  # where `in_use` has what the C allocator keeps for reuse
+        held = min(held, max(0, (evidence.memory[RAM].after or 0) - account.step))
+    return held, reached
 
 
 def model_call(evidence: Evidence) -> Operation | None:
     """In the source: the last call of a model with weights, up to the statement that failed."""
     stop = calling_stop(evidence)
     operations = operations_at(evidence, stop, with_earlier=True) if stop else []
-    found = next(
-        (operation for operation in reversed(operations) if operation.model and operation.model.parameters), None
-    )
-    seen = evidence.facts.outermost if evidence.facts.phase == "forward" else None
-    if found and seen and found.model == seen.model and not (found.operands or seen.listed):
-        is_plain = isinstance(found.node, ast.Call) and found.unknown == tuple(found.node.args)
-        if is_plain and len(found.unknown) == len(seen.inputs) == 1:  # the frame has it, however it was computed
-            return replace(found, operands=((found.unknown[0], seen.inputs[0]),), unknown=())
-    return found
+    for operation in reversed(operations):
+        if operation.model and operation.model.parameters:
+            running = evidence.facts.outermost if evidence.facts.phase == "forward" else None
+            return _with_input_from(running, operation) if running else operation
+    return None
+
+
+def _with_input_from(running: Call, written: Operation) -> Operation:
+    """The frame of the running call has its one input, however the source computes that."""
+    if written.model != running.model or written.operands or running.listed:
+        return written
+    is_plain = isinstance(written.node, ast.Call) and written.unknown == tuple(written.node.args)
+    if is_plain and len(written.unknown) == len(running.inputs) == 1:
+        return replace(written, operands=((written.unknown[0], running.inputs[0]),), unknown=())
+    return written
 
 
 def _call(evidence: Evidence) -> Call | None:
@@ -215,7 +248,7 @@ def _wants_no_gradients(evidence: Evidence) -> bool:
 
 
 def generation_of(evidence: Evidence) -> Generation | None:
-    """A loop of the user's own ends after all its turns, or is taken to after twice the tokens so far."""
+    """The user's own loop ends after all its turns. If their number is not known, it is taken to double the tokens."""
     job = evidence.facts.job
     if not isinstance(job, Generation):
         return None
@@ -239,7 +272,7 @@ def _trainers_batch(evidence: Evidence) -> int | None:
 
 
 def _most_share(evidence: Evidence, account: Account, batch: int) -> float:
-    """An upper bound: it takes all memory to shrink with the batch but for what surely does not."""
+    """An upper bound, since it assumes that all memory shrinks with the batch, except what surely does not."""
     fixed = account.parameters + account.optimizer
     if account.device != RAM:  # where `libraries` also has what an allocator keeps for reuse
         fixed += account.libraries

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence, once
@@ -36,9 +37,10 @@ class Uses:
         for place in record.places.values():
             self._note(place.stmt, place)
         for node, values in record.values.items():
-            for target in _objects(values) if isinstance(node, ast.expr) and node in self._parents else ():
-                self._nodes[target][node] = None  # type: ignore[index]
-        for scope in (scope for scopes in record.scopes.values() for scope in scopes):
+            if isinstance(node, ast.expr) and node in self._parents:
+                for target in _objects(values):
+                    self._nodes[target][node] = None
+        for scope in chain.from_iterable(record.scopes.values()):
             if scope.function and scope.calls:
                 self._callees[scope.calls[-1]].append(scope.function)
         for holder in reachable(self._nodes, _members):
@@ -107,7 +109,8 @@ class Uses:
         return isinstance(target, ast.Name)
 
     def _is_container(self, node: ast.expr) -> bool:
-        """One whose items the analysis knows. It records no value for the parts of a path that is written to."""
+        """Whether it is a container whose items the analysis knows."""
+        # The analysis records no value for the parts of a path that is written to.
         while isinstance(node, (ast.Attribute, ast.Subscript)) and not self.values_of(node):
             node = node.value
         owners = _objects(self.values_of(node))

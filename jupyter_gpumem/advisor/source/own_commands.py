@@ -10,7 +10,6 @@ _OWN_LINE = re.compile(r"%gpumem\b|%(re)?load_ext\s+jupyter_gpumem\b|%config\s+G
 def is_own_command(source: str | None) -> bool:
     if not source or "gpumem" not in source.lower():
         return False
-    lines = [
-        line for written in source.splitlines() if (line := written.strip()) and not line.startswith(("#", "%%gpumem"))
-    ]
+    stripped = (line.strip() for line in source.splitlines())
+    lines = [line for line in stripped if line and not line.startswith(("#", "%%gpumem"))]
     return bool(lines) and all(map(_OWN_LINE.match, lines))

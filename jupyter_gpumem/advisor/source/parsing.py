@@ -53,9 +53,9 @@ def split_lines(text: str) -> list[str]:
 def parse(text: str) -> Parsed | None:
     """None for a cell that is not Python. Equal texts share one tree."""
     lines = [line.rstrip("\r\n") + "\n" for line in split_lines(_without_pasted_data(text))]
-    for at, line in enumerate(lines):
+    for index, line in enumerate(lines):
         if _PYTHON_BODY.match(line):
-            lines[at] = "\n"
+            lines[index] = "\n"
         elif line.lstrip().startswith("%%"):
             return None
         elif line.strip():
@@ -83,36 +83,49 @@ def _without_pasted_data(text: str) -> str:
 
 
 def _blanked(literals: re.Match[str]) -> str:
-    """The run starts with a bracket, and may go on past its partner or stop short of it."""
-    text, end = literals[0], 0
-    opened: list[int] = []
-    spans: list[tuple[int, int]] = []
-    for bracket in _BRACKET.finditer(text) if len(text) > _PASTED_CHARS else ():
-        if bracket[1]:
-            opened.append(bracket.end())
-        elif bracket[2] and opened and bracket.start() - (start := opened.pop()) > _PASTED_CHARS:
-            spans = [*(span for span in spans if span[1] < start), (start, bracket.start())]
-    pieces = []
-    for start, stop in spans:
+    """The text of a run of literals, with blanks between each pair of brackets that are far apart."""
+    text = literals[0]
+    if len(text) <= _PASTED_CHARS:
+        return text
+    pieces, end = [], 0
+    for start, stop in _long_spans(text):
         blank = "\n".join(" " * len(line) for line in text[start:stop].split("\n"))
         pieces += [text[end:start], blank.replace(" ", "0", 1) if text[start - 1] != "{" else blank]
         end = stop
     return "".join([*pieces, text[end:]])
 
 
-def _mask(lines: list[str], at: int, magics: list[str]) -> bool:
-    if not 0 <= at < len(lines):
+def _long_spans(text: str) -> list[tuple[int, int]]:
+    """Only the outermost. The text starts with a bracket, and may go on past its partner or stop short of it."""
+    opened: list[int] = []
+    spans: list[tuple[int, int]] = []
+    for bracket in _BRACKET.finditer(text):
+        if bracket[1]:
+            opened.append(bracket.end())
+        elif bracket[2] and opened:
+            start, stop = opened.pop(), bracket.start()
+            if stop - start > _PASTED_CHARS:
+                spans = [span for span in spans if span[1] < start]
+                spans.append((start, stop))
+    return spans
+
+
+def _mask(lines: list[str], index: int, magics: list[str]) -> bool:
+    """Turns the magic on that line into Python, in place. False if the line has none."""
+    if not 0 <= index < len(lines):
         return False
-    if timed := _TIMED.match(lines[at]):
+    if timed := _TIMED.match(lines[index]):
         lead = timed[2] + " " * len("%time ") if timed[2] else "if 1: "  # as long as before, so columns stay
-        lines[at] = timed[1] + lead + lines[at][timed.end() :]
+        lines[index] = timed[1] + lead + lines[index][timed.end() :]
         return True
-    if not (magic := _MAGIC.match(lines[at])):
+    if not (magic := _MAGIC.match(lines[index])):
         return False
-    last = at
+    last = index
     while lines[last].endswith("\\\n") and last + 1 < len(lines):
         last += 1
     name = magic["name"] or ("system" if magic["shell"] else "pinfo")
-    magics.append("".join(lines[at : last + 1]))
-    lines[at : last + 1] = [f"{magic['start']}{MAGIC}({name!r})\n", *["\n"] * (last - at)]
+    magics.append("".join(lines[index : last + 1]))
+    lines[index] = f"{magic['start']}{MAGIC}({name!r})\n"
+    for continued in range(index + 1, last + 1):
+        lines[continued] = "\n"
     return True

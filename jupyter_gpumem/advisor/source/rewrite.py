@@ -96,7 +96,10 @@ class Rewrite:
 
     def call_method(self, node: ast.expr, call: str) -> None:
         """`node` becomes `node.call()`."""
-        self.surround(node, *(("", call) if isinstance(node, _BINDS_TIGHTLY) else ("(", f"){call}")))
+        if isinstance(node, _BINDS_TIGHTLY):
+            self.surround(node, "", call)
+        else:
+            self.surround(node, "(", f"){call}")
 
     def insert_before(self, statement: ast.stmt, *lines: str) -> None:
         """A tab at the start of a new line stands for one level of the user's own indentation."""
@@ -133,6 +136,23 @@ class Rewrite:
 
     def result(self) -> str:
         """The new source. Raises CannotRewrite unless it parses and has every comment."""
+        output: list[str] = []
+        for number, line in enumerate(self._replaced_lines(), 1):
+            output += self._before.get(number, ())
+            if line is not None:
+                output.append(self._shifted(line, self._indented[number]) if number in self._indented else line)
+            output += self._after.get(number, ())
+        newline = "\r\n" if "\r\n" in self.code.text else "\n"
+        source = "\n".join(output).replace("\n", newline)
+        if self.code.text.endswith("\n"):
+            source += newline
+        parsed = parse(source)
+        if parsed is None or _comments(self._parsed) - _comments(parsed):
+            raise CannotRewrite("the result would not parse, or would lose a comment")
+        return source
+
+    def _replaced_lines(self) -> list[str | None]:
+        """The lines after all replacements. One that has gone is None, so that the others keep their numbers."""
         lines: list[str | None] = list(self._lines)
         for ((first, start), (last, end)), text in sorted(self._spans.items(), reverse=True):
             head, tail = (lines[first - 1] or "")[:start], (lines[last - 1] or "")[end:]
@@ -140,18 +160,7 @@ class Rewrite:
                 tail = tail.lstrip("; \t")
             joined = head + text + tail
             lines[first - 1 : last] = [joined if joined.strip() else None] + [None] * (last - first)
-        output: list[str] = []
-        for number, line in enumerate(lines, 1):
-            output += self._before.get(number, ())
-            if line is not None:
-                output.append(self._shifted(line, self._indented[number]) if number in self._indented else line)
-            output += self._after.get(number, ())
-        newline = "\r\n" if "\r\n" in self.code.text else "\n"
-        source = "\n".join(output).replace("\n", newline) + newline * self.code.text.endswith("\n")
-        parsed = parse(source)
-        if parsed is None or _comments(self._parsed) - _comments(parsed):
-            raise CannotRewrite("the result would not parse, or would lose a comment")
-        return source
+        return lines
 
     def _shifted(self, line: str, indent: str) -> str:
         if not line.strip():
@@ -200,6 +209,6 @@ def _comments(parsed: Parsed) -> Counter[str]:
     return Counter(token.string.rstrip() for token in parsed.tokens if token.type == tokenize.COMMENT)
 
 
-def _must_come_first(statement: ast.stmt, is_first: bool) -> bool:
+def _must_come_first(statement: ast.stmt, *, is_first: bool) -> bool:
     is_docstring = is_first and isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
     return is_docstring or (isinstance(statement, ast.ImportFrom) and statement.module == "__future__")

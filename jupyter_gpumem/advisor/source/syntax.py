@@ -13,6 +13,7 @@ Nodes = ast.AST | Sequence[ast.AST]
 Found = TypeVar("Found")
 
 PATHS = (ast.Name, ast.Attribute, ast.Subscript)
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)
 
 
@@ -22,7 +23,8 @@ def words(text: str) -> frozenset[str]:
 
 
 def walk(nodes: Nodes) -> Iterator[ast.AST]:
-    return (inner for node in ([nodes] if isinstance(nodes, ast.AST) else nodes) for inner in ast.walk(node))
+    roots = [nodes] if isinstance(nodes, ast.AST) else nodes
+    return (node for root in roots for node in ast.walk(root))
 
 
 def nodes_of(kind: type[Found], nodes: Nodes) -> list[Found]:
@@ -39,7 +41,9 @@ def last_name(node: ast.AST | None) -> str:
     """`no_grad` for `torch.no_grad()`."""
     if isinstance(node, ast.Call):
         return last_name(node.func)
-    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return node.id if isinstance(node, ast.Name) else ""
 
 
 def is_call_of(node: ast.AST | None, *names: str) -> bool:
@@ -96,7 +100,7 @@ def method_statement(statement: ast.stmt, name: str) -> ast.expr | None:
 
 
 def own_calls(statement: ast.stmt) -> list[ast.Call]:
-    """Those that the statement itself makes: not its inner statements, a lambda's body or an annotation."""
+    """The calls that the statement itself makes: not its inner statements, a lambda's body or an annotation."""
     starts: list[ast.AST] = [statement]
     return [node for node in reachable(starts, _evaluated_with) if isinstance(node, ast.Call)]
 
@@ -109,20 +113,20 @@ def _evaluated_with(node: ast.AST) -> list[ast.AST]:
 
 
 def function_at(tree: ast.AST, line: int) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
-    """The innermost one whose body has that line."""
+    """The innermost function whose body has that line."""
     functions = (node for node in ast.walk(tree) if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)))
     around = (function for function in functions if function.body[0].lineno <= line <= (function.end_lineno or 0))
     return max(around, key=lambda function: function.lineno, default=None)
 
 
 def statements_at(tree: ast.Module, line: int) -> list[ast.stmt]:
-    """The one that has that line, after all that are around it."""
+    """The statements that have that line, from the outermost to the innermost."""
     found = [node for node in nodes_of(ast.stmt, tree) if node.lineno <= line <= (node.end_lineno or 0)]
     return sorted(found, key=lambda statement: (statement.lineno, statement.col_offset))
 
 
 def own_expressions(statement: ast.stmt) -> list[ast.expr]:
-    """Those that the statement itself evaluates, such as the iterable of a loop."""
+    """The expressions that the statement itself evaluates, such as the iterable of a loop."""
     items = (item.context_expr for item in getattr(statement, "items", ()))
     parts = (getattr(statement, name, None) for name in ("value", "iter", "test"))
     return [node for node in (*items, *parts) if isinstance(node, ast.expr)]
@@ -137,6 +141,9 @@ def root_name(node: ast.AST | None) -> str:
 
 def argument(call: ast.Call, at: int, *names: str) -> ast.expr | None:
     """What a call passes in that position, or under one of those names."""
-    return (
-        call.args[at] if 0 <= at < len(call.args) else next(filter(None, (keyword(call, name) for name in names)), None)
-    )
+    if 0 <= at < len(call.args):
+        return call.args[at]
+    for name in names:
+        if given := keyword(call, name):
+            return given
+    return None

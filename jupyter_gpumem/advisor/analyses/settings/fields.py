@@ -30,9 +30,10 @@ class Parameter(NamedTuple):
 
 
 Source = Site | Link | Value | Parameter
+Lead = tuple[Source, Sequence[Key]]  # a place to look, with the keys that are still to be followed there
 
 _DEEPEST = 16
-# These hold the arguments of their owner's own making: Lightning's, wandb's and Python's.
+# These attributes hold the arguments that their owner was made with: Lightning's, wandb's and Python's.
 _VIEWS = ("hparams", "config", "__dict__")
 
 
@@ -73,18 +74,23 @@ def _own_field(owner: Value, key: Key) -> Value | None:
     return found
 
 
-def _places_to_look(record: Record, config: Value, keys: tuple[Key, ...]) -> Iterator[tuple[Source, Sequence[Key]]]:
-    """Each with the keys that are still to be followed there. What was set last comes first."""
+def _places_to_look(record: Record, config: Value, keys: tuple[Key, ...]) -> Iterator[Lead]:
+    """What was set last comes first."""
     key, rest = keys[0], keys[1:]
-    for call in reversed(record.calls) if config.items else ():
-        if call.name == ".update" and call.receiver and config in call.receiver.objects:
-            yield from _in_arguments(Site(call.node, call.place), keys)
+    if config.items:
+        for call in reversed(record.calls):
+            if call.name == ".update" and call.receiver and config in call.receiver.objects:
+                yield from _in_arguments(Site(call.node, call.place), keys)
     if (field := _own_field(config, key)) is not None:
         yield field, rest
         if not all(target.part_of for target in field.objects):
             return
     if key in _VIEWS and rest:
         yield config, rest
+    yield from _in_origin(record, config, keys)
+
+
+def _in_origin(record: Record, config: Value, keys: tuple[Key, ...]) -> Iterator[Lead]:
     if config.op == "import" and config.detail == "wandb.config":
         for call in reversed(record.calls):
             if call.name in ("wandb.init", "wandb.config.update"):
@@ -99,7 +105,7 @@ def _places_to_look(record: Record, config: Value, keys: tuple[Key, ...]) -> Ite
         yield config.inputs[0], keys
 
 
-def _in_making(record: Record, made: Site, keys: tuple[Key, ...]) -> Iterator[tuple[Source, Sequence[Key]]]:
+def _in_making(record: Record, made: Site, keys: tuple[Key, ...]) -> Iterator[Lead]:
     if read := field_read(record, made):
         owner, key = read
         is_parsed = key == 0 and is_call_of(owner.node, *PARSES)
@@ -121,7 +127,7 @@ def _in_making(record: Record, made: Site, keys: tuple[Key, ...]) -> Iterator[tu
             yield made.part(callee.value if isinstance(callee, ast.Attribute) else callee), keys
 
 
-def _in_arguments(call: Site, keys: tuple[Key, ...]) -> Iterator[tuple[Source, Sequence[Key]]]:
+def _in_arguments(call: Site, keys: tuple[Key, ...]) -> Iterator[Lead]:
     assert isinstance(call.node, ast.Call)
     if given := keyword(call.node, str(keys[0])):
         yield call.part(given), keys[1:]
@@ -129,7 +135,7 @@ def _in_arguments(call: Site, keys: tuple[Key, ...]) -> Iterator[tuple[Source, S
     yield from ((call.part(config), keys) for config in reversed(configs))
 
 
-def _in_constructor(record: Record, instance: Value, keys: tuple[Key, ...]) -> Iterator[tuple[Source, Sequence[Key]]]:
+def _in_constructor(record: Record, instance: Value, keys: tuple[Key, ...]) -> Iterator[Lead]:
     """`save_hyperparameters()` and `self.__dict__.update(...)` make fields of what `__init__` was given."""
     if made := site_of(record, instance):
         yield from _in_arguments(made, keys)

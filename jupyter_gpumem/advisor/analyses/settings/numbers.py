@@ -12,7 +12,7 @@ from typing import Any
 from jupyter_gpumem.advisor.analyses.settings.fields import Parameter, Source, field_sources, has_field, lineage
 from jupyter_gpumem.advisor.analyses.settings.trails import Key, Link, Site, Trail, field_read, site_of
 from jupyter_gpumem.advisor.flow.machine import Record
-from jupyter_gpumem.advisor.flow.values import Function, Value
+from jupyter_gpumem.advisor.flow.values import Function, Place, Value
 from jupyter_gpumem.advisor.source.syntax import argument, arguments_of, is_call_of, keyword, last_name
 
 _MOST_TRAILS = 12
@@ -72,8 +72,10 @@ class Numbers:
                 found.append(Trail.of(source))
             elif isinstance(source, Parameter):
                 found += self._of_parameter(source) or self._of_value(source.value)
+            elif isinstance(source, Site):
+                found += self.trails(source)
             else:
-                found += self.trails(source) if isinstance(source, Site) else self._of_value(source)
+                found += self._of_value(source)
         return found
 
     def _follow(self, site: Site) -> list[Trail]:
@@ -87,7 +89,7 @@ class Numbers:
         return [trail.used_at(site) for trail in found]
 
     def _behind(self, site: Site) -> list[Trail]:
-        """Of an expression that only passes a number on."""
+        """The trails of an expression that only passes a number on."""
         node = site.node
         if read := field_read(self.record, site):
             return self._of_field(site, *read)
@@ -98,49 +100,66 @@ class Numbers:
                 return [*self._of_value(default), Trail(None, ())]
             if (passed := self._of_parameter(Parameter(scope, node.id))) is not None:
                 return passed
-        if isinstance(node, ast.Call):
-            if is_call_of(node, "int", "round") and len(node.args) == 1:
-                return self.trails(site.part(node.args[0]))
-            if is_call_of(node, "field", "Field") and (written := argument(node, 0, "default")):
-                return self.trails(site.part(written))
-            if is_call_of(node, "min", "max") and len(node.args) == 2:
-                return self._bounded(site, node)
+        if isinstance(node, ast.Call) and (through_call := self._through_call(site, node)) is not None:
+            return through_call
         return self._of_value(value, unless_at=site) if value else []
+
+    def _through_call(self, site: Site, call: ast.Call) -> list[Trail] | None:
+        """None unless the function is known to give back one of its arguments."""
+        if is_call_of(call, "int", "round") and len(call.args) == 1:
+            return self.trails(site.part(call.args[0]))
+        if is_call_of(call, "field", "Field") and (default := argument(call, 0, "default")):
+            return self.trails(site.part(default))
+        if is_call_of(call, "min", "max") and len(call.args) == 2:
+            return self._bounded(site, call)
+        return None
 
     def _of_value(self, value: Value, unless_at: Site | None = None) -> list[Trail]:
         if value.op == "either":
             return [trail for option in value.inputs for trail in self._of_value(option, unless_at)]
         if value.op == "store" and value.place:
             stored = value.inputs[0]
-            if isinstance(value.node, ast.AugAssign):  # `size *= devices`
-                change = value.node
-                results = self._computed(Site(change.target, value.place), change.op, Site(change.value, value.place))
-                return [
-                    result._replace(links=tuple(link for link in result.links if link.site.node is not change.target))
-                    for result in results
-                ]
+            if isinstance(value.node, ast.AugAssign):
+                return self._of_update(value.node, value.place)
             if isinstance(value.detail, ast.expr) and Site(value.detail, value.place).value(self.record) is stored:
                 return self.trails(Site(value.detail, value.place))
             return self._of_value(stored, unless_at)
         made = site_of(self.record, value)
         return self.trails(made) if made and made != unless_at else []
 
+    def _of_update(self, update: ast.AugAssign, place: Place) -> list[Trail]:
+        """For `size *= devices`. Its target is no link, since no number can be written there."""
+        trails = []
+        for trail in self._computed(Site(update.target, place), update.op, Site(update.value, place)):
+            links = tuple(link for link in trail.links if link.site.node is not update.target)
+            trails.append(trail._replace(links=links))
+        return trails
+
     def _of_field(self, site: Site, owner: Site, key: Key) -> list[Trail]:
-        keys, value = [key], owner.value(self.record)
-        while self.instance and not self._is_stand_in(owner) and (read := field_read(self.record, owner)):
-            owner, keys = read[0], [read[1], *keys]
-        if self._is_stand_in(owner) and (found := self.of_sources(field_sources(self.record, self.instance, keys))):
-            return found
+        if of_instance := self._of_instance_field(owner, key):
+            return of_instance
+        value = owner.value(self.record)
         if value is None:
             return []
         if all(has_field(config, key) for config in value.objects) and (field := site.value(self.record)):
             # `get` may also give its second argument, but not where the key is there.
             return self._of_value(field.inputs[0] if _has_default(site, field) else field, unless_at=site)
-        found = self.of_sources(field_sources(self.record, value, [key]))
-        if not found and isinstance(site.node, ast.Call) and all(config.op == "box" for config in value.objects):
-            is_absent = not any(config.items for config in value.objects) and len(site.node.args) > 1
-            return self.trails(site.part(site.node.args[-1])) if is_absent else []
-        return found
+        return self.of_sources(field_sources(self.record, value, [key])) or self._of_fallback(site, value)
+
+    def _of_instance_field(self, owner: Site, key: Key) -> list[Trail]:
+        """For `self.config.size`, in a method that was read on a stand-in for `instance`."""
+        keys = [key]
+        while self.instance and not self._is_stand_in(owner) and (read := field_read(self.record, owner)):
+            owner, outer_key = read
+            keys.insert(0, outer_key)
+        return self.of_sources(field_sources(self.record, self.instance, keys)) if self._is_stand_in(owner) else []
+
+    def _of_fallback(self, site: Site, mapping: Value) -> list[Trail]:
+        """The 64 of `config.get("size", 64)`, if the source shows that the key is absent."""
+        is_absent = all(config.op == "box" and not config.items for config in mapping.objects)
+        if is_absent and isinstance(site.node, ast.Call) and len(site.node.args) > 1:
+            return self.trails(site.part(site.node.args[-1]))
+        return []
 
     def _is_stand_in(self, site: Site) -> bool:
         value = site.value(self.record)
@@ -152,7 +171,7 @@ class Numbers:
 
     def _of_parameter(self, parameter: Parameter) -> list[Trail] | None:
         """By way of the call, so that one caller's number can be edited alone. None if the call does not show it."""
-        (scope, name), value = parameter, parameter.value
+        scope, name, value = parameter.scope, parameter.name, parameter.value
         function, call = scope.function, scope.calls[-1]
         if function is None or not isinstance(call, ast.Call) or scope.caller is None:
             return None

@@ -22,8 +22,10 @@ class Operand(NamedTuple):
 
 
 def operands_behind(record: Record, value: Value | None) -> list[Operand]:
+    if value is None:
+        return []
     found = []
-    for earlier in upstream(filter(None, [value]), _passes_numbers_on):
+    for earlier in upstream([value], _passes_numbers_on):
         node, place = earlier.node, earlier.place
         if earlier.op != "data" or place is None:
             continue

@@ -30,16 +30,17 @@ def option_sources(record: Record, parsing: Site, name: str) -> list[Site | Link
 
 
 def _calls_on(record: Record, parser: Value | None) -> list[Call]:
-    """Of the parser, its groups and its parents, latest first."""
+    """The calls that set up the parser, its groups and its parents, latest first."""
     if parser is None:
         return []
     parsers = {value for value in upstream([parser], lambda _: True) if value.maker.endswith("ArgumentParser")}
-    calls = (
-        call for call in reversed(record.calls) if call.name in (".add_argument", ".set_defaults") and call.receiver
-    )
-    return [
-        call for call in calls if call.receiver and not parsers.isdisjoint(upstream([call.receiver], lambda _: True))
-    ]
+    calls = []
+    for call in reversed(record.calls):
+        if call.name not in (".add_argument", ".set_defaults") or call.receiver is None:
+            continue
+        if not parsers.isdisjoint(upstream([call.receiver], lambda _: True)):
+            calls.append(call)
+    return calls
 
 
 def _flags(option: ast.Call) -> list[str]:

@@ -33,7 +33,7 @@ _GIVES_BATCHES = re.compile(r"_dataloader$|^__(iter|next|getitem|len)__$")  # me
 @dataclass
 class Path:
     record: Record
-    purpose: str | None = None  # "train", "val", "test" or "predict". None for any but the first.
+    purpose: str | None = None  # "train", "val", "test" or "predict". None stands for any but "train".
     frames: Mapping[ast.AST, LibraryCall] = field(default_factory=dict)  # of the library's calls that were under way
     is_from_a_loop: bool = False  # it starts at what a failed loop goes through
     uses: list[Use] = field(default_factory=list)  # nearest first
@@ -100,15 +100,13 @@ class Path:
             self.scopes[scope] = numbers
             self.read_names(numbers, scope, scope.function.node)
         self.is_taken_once |= is_call_of(value.node, "next") and not value.place.turns
-        for step, stored in value.slots.items() if value.maker else ():  # `cfg.IMS_PER_BATCH = 16`, for a library
-            if says_batch(str(step.key)) and stored.place and isinstance(stored.detail, ast.expr):
-                assigned = Site(stored.detail, stored.place)
-                yield Use(Kind.NAME, assigned, numbers.trails(assigned), numbers, str(step.key))
+        if value.maker:
+            yield from _field_uses(numbers, value)
         if site := site_of(self.record, value):
             is_users_call = isinstance(site.node, ast.Call) and value.op in ("instance", "box")
-            yield from self._uses_at(numbers, site, is_users_call)
+            yield from self._uses_at(numbers, site, is_users_call=is_users_call)
 
-    def _uses_at(self, numbers: Numbers, site: Site, is_users_call: bool = False) -> Iterator[Use]:
+    def _uses_at(self, numbers: Numbers, site: Site, *, is_users_call: bool = False) -> Iterator[Use]:
         node = site.node
         if isinstance(node, ast.Call) and not is_users_call:
             yield from argument_uses(numbers, site, self.frames.get(node))
@@ -135,7 +133,7 @@ class Path:
             yield site.part(site.node.slice).value(self.record)
 
     def _results_of_methods(self, value: Value) -> Iterator[tuple[Value, Numbers]]:
-        """Of a data module, a sampler or a sequence of batches."""
+        """What the methods of a data module, a sampler or a sequence of batches give."""
         if value.op != "instance":
             return
         numbers = Numbers(self.record, value)
@@ -150,10 +148,20 @@ class Path:
                     yield from ((result, numbers) for result in (*scope.results, scope.yielded) if result)
 
 
+def _field_uses(numbers: Numbers, config: Value) -> Iterator[Use]:
+    """Such as `cfg.IMS_PER_BATCH = 16`, on a library's object."""
+    for step, stored in config.slots.items():
+        if says_batch(str(step.key)) and stored.place and isinstance(stored.detail, ast.expr):
+            assigned = Site(stored.detail, stored.place)
+            yield Use(Kind.NAME, assigned, numbers.trails(assigned), numbers, keyword=str(step.key))
+
+
 def _is_of_another(value: Value, instance: Value | None) -> bool:
     """The data flow has read the methods of `instance` on the latest object of its class, which may be another."""
-    others = (cls.latest for cls in lineage(instance.detail) if cls.latest is not instance) if instance else ()
-    return any(other is value or value in other.slots.values() for other in others if other)
+    if instance is None:
+        return False
+    others = (cls.latest for cls in lineage(instance.detail) if cls.latest and cls.latest is not instance)
+    return any(other is value or value in other.slots.values() for other in others)
 
 
 def sites_in(record: Record, scope: Scope, code: Nodes) -> Iterator[Site]:

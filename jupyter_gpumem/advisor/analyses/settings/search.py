@@ -44,30 +44,41 @@ class Setting:
         return self.kind in (Kind.COUNT, Kind.DRAW) or self.path.is_taken_once
 
 
-def setting_for(evidence: Evidence, size: int, is_certain: bool = False) -> Setting | None:
+def setting_for(evidence: Evidence, size: int, *, is_certain: bool = False) -> Setting | None:
     """`is_certain` says that the size was read from the live loader, and not from a tensor's shape."""
     if size < 2:
         return None
     for kind in Kind:
         for path in paths_to_failure(evidence):
-            uses = [use for use in _usable(evidence, path) if use.kind == kind]
-            trails = {use: [trail for trail in use.trails if trail.size == size] for use in uses}
-            if not any(trails.values()):
-                trails = {use: _unknown_but_shown(evidence, use, size, is_certain) for use in uses}
-            if matching := tuple(use for use in uses if trails[use]):
-                return Setting(
-                    size, matching, tuple(dict.fromkeys(trail for use in matching for trail in trails[use])), path
-                )
+            if setting := _setting_on(evidence, path, kind, size, is_certain=is_certain):
+                return setting
     if not is_certain:
         return None
     return _set_out_of_sight(evidence, size) or _passed_by_position(evidence, size)
 
 
+def _setting_on(evidence: Evidence, path: Path, kind: Kind, size: int, *, is_certain: bool) -> Setting | None:
+    uses = [use for use in _usable(evidence, path) if use.kind == kind]
+    trails = {use: [trail for trail in use.trails if trail.size == size] for use in uses}
+    if not any(trails.values()):
+        trails = {use: _unknown_but_shown(evidence, use, size, is_certain=is_certain) for use in uses}
+    matching = tuple(use for use in uses if trails[use])
+    if not matching:
+        return None
+    distinct = dict.fromkeys(trail for use in matching for trail in trails[use])
+    return Setting(size, matching, tuple(distinct), path)
+
+
+def _failed_loop_path(evidence: Evidence) -> Path | None:
+    return next((path for path in paths_to_failure(evidence) if path.is_from_a_loop), None)
+
+
 def _set_out_of_sight(evidence: Evidence, size: int) -> Setting | None:
     """The failed loop's loader has another size than its source shows. Code that was not followed has changed it."""
-    path = next((path for path in paths_to_failure(evidence) if path.is_from_a_loop), None)
-    uses = [use for use in path.uses if use.kind == Kind.ARGUMENT] if path else []
-    if path is None or len({use.site.node for use in uses}) != 1 or not is_call_of(uses[0].site.node, "DataLoader"):
+    if (path := _failed_loop_path(evidence)) is None:
+        return None
+    uses = [use for use in path.uses if use.kind == Kind.ARGUMENT]
+    if len({use.site.node for use in uses}) != 1 or not is_call_of(uses[0].site.node, "DataLoader"):
         return None
     first = uses[0].trails[0].links[0]
     if isinstance(first.site.node, ast.Constant):
@@ -77,13 +88,14 @@ def _set_out_of_sight(evidence: Evidence, size: int) -> Setting | None:
 
 def _passed_by_position(evidence: Evidence, size: int) -> Setting | None:
     """A library that we do not know has made the failed loop's loader, and got that number once."""
-    record = evidence.program.record
-    numbers = Numbers(record)
-    path = next((path for path in paths_to_failure(evidence) if path.is_from_a_loop), None)
-    makers = (site_of(record, value) for value in path.reached if value.maker) if path else ()
-    maker = next(filter(None, makers), None)
-    if path is None or maker is None or not isinstance(maker.node, ast.Call):
+    if (path := _failed_loop_path(evidence)) is None:
         return None
+    record = evidence.program.record
+    makers = (site_of(record, value) for value in path.reached if value.maker)
+    maker = next(filter(None, makers), None)
+    if maker is None or not isinstance(maker.node, ast.Call):
+        return None
+    numbers = Numbers(record)
     trails = [trail for given in maker.node.args for trail in numbers.trails(maker.part(given)) if trail.size == size]
     if len(trails) != 1:
         return None
@@ -91,15 +103,17 @@ def _passed_by_position(evidence: Evidence, size: int) -> Setting | None:
 
 
 def nearest_size(evidence: Evidence) -> int | None:
-    """Of the batches that the failed code goes through, for an input that does not show it, as a short one does not."""
+    """The size of the batches that the failed code goes through, for when its input does not show that.
+
+    A short last batch is such an input.
+    """
     loop, call = batch_loop(evidence), evidence.facts.outermost
     is_drawn_by_library = call is not None and call.is_one_sample  # from the user's generator
     for path in paths_to_failure(evidence):
         for use in sorted(_usable(evidence, path), key=lambda use: use.kind):
             is_sliced_here = use.kind == Kind.STRIDE and loop is not None and use.site.place.is_in(loop)
-            is_under_way = use.kind <= Kind.DEFAULT and (
-                path.is_from_a_loop or is_sliced_here or use.site.node in path.frames
-            )
+            is_running_here = path.is_from_a_loop or is_sliced_here or use.site.node in path.frames
+            is_under_way = use.kind <= Kind.DEFAULT and is_running_here
             sizes = {trail.size for trail in use.trails}
             if (is_under_way or is_drawn_by_library) and len(sizes) == 1 and _feeds_the_failure(evidence, use):
                 return sizes.pop()
@@ -107,7 +121,7 @@ def nearest_size(evidence: Evidence) -> int | None:
 
 
 def is_beside_the_loop(evidence: Evidence) -> bool:
-    """Whether the failed call has none of its loop's batches, as `model(X_test)` in a training loop has not."""
+    """Whether the failed call gets none of its loop's batches, like `model(X_test)` in a training loop."""
     uses = [use for path in paths_to_failure(evidence) if path.is_from_a_loop for use in path.uses]
     loaders = [use for use in uses if use.kind == Kind.ARGUMENT]
     return bool(loaders) and not any(_feeds_the_failure(evidence, use) for use in loaders)
@@ -117,7 +131,7 @@ def _feeds_the_failure(evidence: Evidence, use: Use) -> bool:
     return evidence.facts.phase != "forward" or _has(paths_to_failure(evidence)[0], use)
 
 
-def _unknown_but_shown(evidence: Evidence, use: Use, size: int, is_certain: bool) -> list[Trail]:
+def _unknown_but_shown(evidence: Evidence, use: Use, size: int, *, is_certain: bool) -> list[Trail]:
     """The source does not show the number, as when it comes from a file. So the run must show that it has that size."""
     frame = _frames(evidence).get(use.site.node)
     if frame is not None:
@@ -205,13 +219,8 @@ def running_places(evidence: Evidence, node: ast.expr) -> list[Place]:
 
 def batch_loop(evidence: Evidence) -> Loop | None:
     """The innermost loop around the failed call of a model."""
-    return next(reversed(_loops(evidence)), None)
-
-
-def _loops(evidence: Evidence) -> list[Loop]:
-    return [
-        statement for stop in _outer_stops(evidence) for statement in stop.statements if isinstance(statement, Loop)
-    ]
+    statements = [statement for stop in _outer_stops(evidence) for statement in stop.statements]
+    return next((statement for statement in reversed(statements) if isinstance(statement, Loop)), None)
 
 
 def _outer_stops(evidence: Evidence) -> list[Stop]:
@@ -247,7 +256,7 @@ def _frames(evidence: Evidence) -> dict[ast.AST, LibraryCall]:
 
 
 def _is_an_object(evidence: Evidence, callee: ast.expr) -> bool:
-    """As a pipeline is, and `list` is not."""
+    """True for a pipeline that is called, and False for a function or a class such as `list`."""
     owner = callee.value if isinstance(callee, ast.Attribute) else callee
     values = evidence.program.record.values.get(owner, [])[-1:]
     return any(target.op in ("data", "instance") for value in values for target in value.objects)

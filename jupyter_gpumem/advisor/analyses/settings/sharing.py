@@ -57,7 +57,7 @@ def _training_uses(evidence: Evidence) -> list[tuple[Use, Site]]:
 
 
 def spared_spots(evidence: Evidence, setting: Setting) -> set[Spot]:
-    """Those that an edit must leave as they are. An evaluation that ran out is no reason to change the training."""
+    """The spots that an edit must leave as they are. An evaluation that ran out is no reason to change the training."""
     spared = set(layer_sizes(evidence))
     training = [use for use, _ in _training_uses(evidence) if use.kind <= Kind.DEFAULT]
     if {_call_path(use) for use in training} & {_call_path(use) for use in setting.uses}:

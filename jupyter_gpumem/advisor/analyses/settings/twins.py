@@ -30,11 +30,11 @@ class Twins:
         self._loop = batch_loop(evidence)
 
     def sizes(self) -> list[Trail]:
-        """Those that must stay equal to the batch size. It refuses where one may or may not be that."""
+        """The numbers that must stay equal to the batch size. It refuses where one may or may not be that."""
         found = [*self._in_slices(), *self._in_shapes(), *self._in_labels(), *self._in_sums()]
         for steps in self._step_arguments():
             found += self._equal(operands_behind(self._record, steps.value(self._record)))
-        return [trail for trail in found if not follows(self._evidence, self._setting, trail)]
+        return [trail for trail in found if not self._follows(trail)]
 
     def counts(self) -> Iterator[tuple[Site, int]]:
         """Numbers of batches that were not computed from the size, such as `steps_per_epoch=100`."""
@@ -50,22 +50,28 @@ class Twins:
     def _trails(self, site: Site) -> list[Trail]:
         return self._numbers(site).trails(site)
 
+    def _follows(self, trail: Trail) -> bool:
+        return follows(self._evidence, self._setting, trail)
+
     def _equal(self, operands: list[Operand]) -> list[Trail]:
-        """The operands that are the batch size."""
-        size, found = self._setting.size, []
+        """The trails of the operands that are the batch size."""
         steady = [
             operand
             for operand in operands
             if operand.role != "modulus" and self._numbers(operand.site).is_steady(operand.site)
         ]
-        for operand, trail in ((operand, trail) for operand in steady for trail in self._trails(operand.site)):
-            # In `(samples + size - 1) // size`, the samples may be just as many.
-            is_twin = trail.size == size and (operand.role != "addend" or _is_plainly_a_batch(trail.links[0]))
-            if is_twin or (trail.size in (size, None) and follows(self._evidence, self._setting, trail)):
-                found.append(trail)
-            elif size > 2 and trail.size in (size - 1, size + 1) and isinstance(trail.origin.site.node, ast.Constant):
-                raise CannotRewrite("the loop has a number that was worked out from the batch size")
-        return found
+        return [trail for operand in steady for trail in self._trails(operand.site) if self._is_equal(operand, trail)]
+
+    def _is_equal(self, operand: Operand, trail: Trail) -> bool:
+        size = self._setting.size
+        # In `(samples + size - 1) // size`, the samples may be just as many.
+        if trail.size == size and (operand.role != "addend" or _is_plainly_a_batch(trail.links[0])):
+            return True
+        if trail.size in (size, None) and self._follows(trail):
+            return True
+        if size > 2 and trail.size in (size - 1, size + 1) and isinstance(trail.origin.site.node, ast.Constant):
+            raise CannotRewrite("the loop has a number that was worked out from the batch size")
+        return False
 
     def _is_in_step(self, place: Place) -> bool:
         """Whether it runs for each batch: in the failed loop, in a generator of batches, or in a library's loop."""
@@ -86,20 +92,20 @@ class Twins:
         return place and place.top.code
 
     @cached_property
-    def _step(self) -> list[Site]:
+    def _step_sites(self) -> list[Site]:
         kinds = (ast.Slice, ast.Call)
         sites = [
-            Site(node, at)
+            Site(node, place)
             for node, places in self._record.values_at.items()
             if isinstance(node, kinds)
-            for at in places
+            for place in places
         ]
         inside = {place for place in {site.place for site in sites} if self._is_in_step(place)}
         return [site for site in sites if site.place in inside]
 
     def _in_slices(self) -> Iterator[Trail]:
         own = [use.site for use in self._setting.uses if use.kind == Kind.STRIDE]
-        others = [site for site in self._step if isinstance(site.node, ast.Slice) and self._is_stride(site)]
+        others = [site for site in self._step_sites if isinstance(site.node, ast.Slice) and self._is_stride(site)]
         counted = []
         for cut in dict.fromkeys([*own, *others]):
             start, width = bounds_of(self._record, cut)
@@ -124,7 +130,7 @@ class Twins:
 
     def _in_shapes(self) -> Iterator[Trail]:
         """`torch.randn(64, 100)` and `x.view(64, -1)`."""
-        for site in self._step:
+        for site in self._step_sites:
             links = self._rows_written_in(site)
             if not links or self._reshapes_weights(site):
                 continue
@@ -140,36 +146,36 @@ class Twins:
         node = call.node
         if not isinstance(node, ast.Call) or (rows := first_size(node)) is None:
             return []
-        shape = next(
-            (argument.elts for argument in node.args if isinstance(argument, (ast.Tuple, ast.List))), node.args
-        )
+        shape = next((given.elts for given in node.args if isinstance(given, (ast.Tuple, ast.List))), node.args)
         if any(self._has_the_batch(call.part(length)) for length in shape):
             return []
         equal = [length for length in shape if self._setting.size in self._numbers(call).sizes(call.part(length))]
-        is_reshaped = is_call_of(node, "view", "reshape")
-        if call.place.scope.in_model and not is_reshaped and (len(shape) == 1 or len(equal) > 1):
-            return []  # a vector as long as a layer is wide, or attention's mask
-        if self._setting.size <= _MOST_CHANNELS and not (is_reshaped and ast.unparse(shape[-1]) == "-1"):
+        if self._is_equal_by_chance(call, shape, equal):
             return []
         # A recurrent layer's first state has the batch in the middle: `torch.zeros(layers, 64, width)`.
         if is_call_of(node, "zeros") and len(shape) == 3 and equal == [shape[1]]:
             rows = shape[1]
         return list(self._written_as_the_size(call.part(rows)))
 
+    def _is_equal_by_chance(self, call: Site, shape: list[ast.expr], equal: list[ast.expr]) -> bool:
+        """Whether the lengths in `equal`, which have the batch's size, more likely stand for something else."""
+        is_reshaped = is_call_of(call.node, "view", "reshape")
+        if call.place.scope.in_model and not is_reshaped and (len(shape) == 1 or len(equal) > 1):
+            return True  # a vector as long as a layer is wide, or attention's mask
+        return self._setting.size <= _MOST_CHANNELS and not (is_reshaped and ast.unparse(shape[-1]) == "-1")
+
     def _has_the_batch(self, size: Site) -> bool:
         """It goes down with the setting, or is read from a tensor."""
         for trail in self._trails(size):
             origin = trail.origin.site.node
             is_measured = is_call_of(origin, "len", "size") or last_name(getattr(origin, "value", None)) == "shape"
-            if is_measured or follows(self._evidence, self._setting, trail):
+            if is_measured or self._follows(trail):
                 return True
         return False
 
     def _written_as_the_size(self, size: Site) -> Iterator[Link]:
         for trail in self._trails(size):
-            if not follows(self._evidence, self._setting, trail) and trail.spots.isdisjoint(
-                layer_sizes(self._evidence)
-            ):
+            if not self._follows(trail) and trail.spots.isdisjoint(layer_sizes(self._evidence)):
                 yield from [link for link in trail.links if link.size == self._setting.size][:1]
 
     def _reshapes_weights(self, call: Site) -> bool:
@@ -178,7 +184,7 @@ class Twins:
         return value is not None and any(target.op == "leaf" for target in value.objects)
 
     def _is_on_the_side(self, place: Place) -> bool:
-        """As the pictures are that a training loop draws now and then."""
+        """True for code such as that which draws pictures now and then in a training loop."""
         is_conditional = any(isinstance(outer.stmt, ast.If) and self._is_in_step(outer) for outer in place.chain())
         return is_conditional or (place.no_grad and self._setting.path.purpose == "train")
 
@@ -191,17 +197,21 @@ class Twins:
         ]
         for call in self._record.calls:
             if (call.name in TRAINING_CALLS or path.purpose != "train") and self._is_in_step(call.place):
-                roots += [*call.arguments, *filter(None, [call.receiver])]
+                roots += call.arguments
+                if call.receiver:
+                    roots.append(call.receiver)
         path.follow(numbers_of(self._evidence), roots)
         return {*path.reached, *paths_to_failure(self._evidence)[0].reached}
 
     def _in_labels(self) -> Iterator[Trail]:
         """`real = torch.ones(64, 1)` before the loop, which a loss gets with each batch."""
-        for call in self._step:
-            for given in arguments_of(call.node) if isinstance(call.node, ast.Call) else ():
+        for call in self._step_sites:
+            if not isinstance(call.node, ast.Call) or call.place.scope.in_model:
+                continue
+            for given in arguments_of(call.node):
                 value = call.part(given).value(self._record) if isinstance(given, ast.Name) else None
                 made = _constant_tensor(site_of(self._record, value.objects[0])) if value else None
-                if made and value in self._needed and not call.place.scope.in_model:
+                if made and value in self._needed:
                     yield from map(Trail.of, filter(_is_plainly_a_batch, self._rows_written_in(made)))
 
     def _in_sums(self) -> Iterator[Trail]:
@@ -220,7 +230,9 @@ class Twins:
     def _step_arguments(self) -> Iterator[Site]:
         """Keras takes so many batches for an epoch, whatever their size."""
         running = self._evidence.facts.outermost
-        for call in self._setting.path.frames if running and running.model.library == "keras" else ():
+        if running is None or running.model.library != "keras":
+            return
+        for call in self._setting.path.frames:
             for place in list(self._record.values_at.get(call, ()))[-1:]:
                 names = ["steps_per_epoch", "steps"]
                 if self._validation_follows(keyword(call, "validation_data"), place):
@@ -233,7 +245,7 @@ class Twins:
         trails = [trail for use in path.uses if use.kind <= Kind.DEFAULT for trail in use.trails]
         if not trails:  # arrays, which are cut as the training's are
             return any(use.site.node in self._setting.path.frames for use in self._setting.uses)
-        return any(follows(self._evidence, self._setting, trail) for trail in trails)
+        return any(self._follows(trail) for trail in trails)
 
     def _unclear(self, site: Site) -> CannotRewrite:
         size = self._setting.size

@@ -57,26 +57,37 @@ def says_batch(name: str) -> bool:
 
 
 def argument_uses(numbers: Numbers, call: Site, frame: LibraryCall | None = None) -> Iterator[Use]:
-    """Of a library's call. `frame` is that of the call, if it was under way."""
+    """The uses in a call of a library. `frame` is that of the call, if it was under way."""
     node = call.node
     assert isinstance(node, ast.Call)
     by_position = dict(zip(frame.parameters, node.args, strict=False)) if frame else {}
     if size := _size_by_position(node):
         by_position["batch_size"] = size
-    defaults = {name: size for pattern, name, size in _DEFAULTS if _is_called(node, pattern)}
-    defaults |= {name: size for name, size in (frame.numbers if frame else {}).items() if says_batch(name)}
+    defaults = _default_sizes(node, frame)
     for name in dict.fromkeys([*by_position, *_keywords_of(numbers, call), *defaults]):
         if not says_batch(name) and not (frame and _SAYS_COUNT.match(name)):
             continue
-        trails = numbers.trails(call.part(by_position[name])) if name in by_position else numbers.of_keyword(call, name)
-        if isinstance(given := keyword(node, name), (ast.Tuple, ast.List)):  # torchtext's `batch_sizes`
-            trails = [trail for size in given.elts for trail in numbers.trails(call.part(size))]
-        if trails:
-            yield Use(Kind.ARGUMENT if says_batch(name) else Kind.COUNT, call, trails, numbers, name)
+        if trails := _argument_trails(numbers, call, name, by_position):
+            yield Use(Kind.ARGUMENT if says_batch(name) else Kind.COUNT, call, trails, numbers, keyword=name)
         elif name in defaults:
-            yield Use(Kind.DEFAULT, call, [Trail.of(Link(call, defaults[name], name))], numbers, name)
+            yield Use(Kind.DEFAULT, call, [Trail.of(Link(call, defaults[name], name))], numbers, keyword=name)
     if is_call_of(node, "DataLoader") and _has_unknown_keywords(numbers, call) and "batch_size" not in by_position:
-        yield Use(Kind.DEFAULT, call, [Trail.of(Link(call, keyword="batch_size"))], numbers, "batch_size")
+        yield Use(Kind.DEFAULT, call, [Trail.of(Link(call, keyword="batch_size"))], numbers, keyword="batch_size")
+
+
+def _default_sizes(call: ast.Call, frame: LibraryCall | None) -> dict[str, int]:
+    """The batch sizes that the library takes if the call passes none, by keyword."""
+    defaults = {name: size for pattern, name, size in _DEFAULTS if _is_called(call, pattern)}
+    if frame:
+        defaults |= {name: size for name, size in frame.numbers.items() if says_batch(name)}
+    return defaults
+
+
+def _argument_trails(numbers: Numbers, call: Site, name: str, by_position: dict[str, ast.expr]) -> list[Trail]:
+    trails = numbers.trails(call.part(by_position[name])) if name in by_position else numbers.of_keyword(call, name)
+    if isinstance(given := keyword(call.node, name), (ast.Tuple, ast.List)):  # torchtext's `batch_sizes`
+        return [trail for size in given.elts for trail in numbers.trails(call.part(size))]
+    return trails
 
 
 def _is_called(call: ast.Call, pattern: re.Pattern[str]) -> bool:
@@ -88,11 +99,11 @@ def _size_by_position(call: ast.Call) -> ast.expr | None:
     if not is_call_of(call, "split"):
         return argument(call, _POSITIONS.get(last_name(call), -1))
     owner = last_name(getattr(call.func, "value", None))
-    at = int(owner == "torch")
-    axis = argument(call, at + 1, "dim")
+    position = 1 if owner == "torch" else 0
+    axis = argument(call, position + 1, "dim")
     # NumPy's and TensorFlow's `split` take the number of parts.
     is_by_rows = (axis is None or ast.unparse(axis) == "0") and owner not in ("np", "numpy", "tf", "re")
-    size = argument(call, at, "split_size", "split_size_or_sections")
+    size = argument(call, position, "split_size", "split_size_or_sections")
     is_text = isinstance(size, ast.Constant) and isinstance(size.value, str)
     return size if is_by_rows and not is_text else None
 
@@ -180,11 +191,11 @@ def name_uses(numbers: Numbers, site: Site) -> Iterator[Use]:
     if isinstance(site.node, ast.Call):
         for name in filter(says_batch, _keywords_of(numbers, site)):
             if trails := numbers.of_keyword(site, name):
-                yield Use(Kind.NAME, site, trails, numbers, name)
+                yield Use(Kind.NAME, site, trails, numbers, keyword=name)
     elif isinstance(site.node, ast.Dict):  # of options, for a library
         for key, size in zip(site.node.keys, site.node.values, strict=True):
             if isinstance(key, ast.Constant) and says_batch(str(key.value)):
-                yield Use(Kind.NAME, site, numbers.trails(site.part(size)), numbers, str(key.value))
+                yield Use(Kind.NAME, site, numbers.trails(site.part(size)), numbers, keyword=str(key.value))
     elif isinstance(site.node, PATHS):
         read = field_read(numbers.record, site)
         if says_batch(str(read[1]) if read else last_name(site.node)):
