@@ -50,7 +50,7 @@ def trains_the_same(evidence: Evidence, step: Step, trainer: Trainer, batch: int
 
 def _lightning_loss(evidence: Evidence, checker: Checker, model: Model, times: int) -> Condition:
     job = evidence.facts.job
-    batch = Batch(tuple(len(it.shape) for it in job.inputs)) if isinstance(job, Training) else Batch()
+    batch = Batch(tuple(len(tensor.shape) for tensor in job.inputs)) if isinstance(job, Training) else Batch()
     method = _method(checker, model, "training_step")
     if method is None:
         return unless(_CLAIM, f"the source of `{model.kind}.training_step` is not known")
@@ -125,7 +125,7 @@ def _counted_batches(evidence: Evidence, step: Step, times: int) -> Iterator[Con
     for call in record.calls:
         line = line_of(call.place, call.node)
         if "schedule" in call.name.lower():
-            settings = [*call.node.args[1:], *(it.value for it in call.node.keywords if it.arg != "optimizer")]
+            settings = [*call.node.args[1:], *(given.value for given in call.node.keywords if given.arg != "optimizer")]
             if any(map(is_batch_size, leading_to(evidence, settings))):
                 yield change(f"the schedule on {line} counts batches, so it gets {times} times too long")
         elif setting and keyword(call.node, "limit_train_batches"):

@@ -29,7 +29,7 @@ def no_cell_reads_the_cache(evidence: Evidence) -> Condition:
 
 def only_frames_are_lost(snapshot: Snapshot) -> Condition:
     """`%gpumem free` keeps a model, but not its optimizer."""
-    lost = next((it for it in snapshot.lost_with_traceback() if not it.is_model), None)
+    lost = next((holding for holding in snapshot.lost_with_traceback() if not holding.is_model), None)
     if lost is not None:
         return change(
             f"only the traceback holds `{lost.path}` in `{lost.root.function}()` ({lost.kind}), which is lost"

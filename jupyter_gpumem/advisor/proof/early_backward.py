@@ -23,8 +23,10 @@ def touches_gradients(
 ) -> str | None:
     """What would now see or clear gradients that used to come later. `after_term` need a graph that is then freed."""
     effects = evidence.program.effects
-    found = [it for it in effects.of(statements) if it.kind in _TOUCH_GRADIENTS and it.node not in moved]
-    found += [it for it in effects.of(after_term) if it.kind == "gradient"]
+    found = [
+        effect for effect in effects.of(statements) if effect.kind in _TOUCH_GRADIENTS and effect.node not in moved
+    ]
+    found += [effect for effect in effects.of(after_term) if effect.kind == "gradient"]
     found += filter(writes_weights, effects.of(statements))
     return described(next(iter(found), None))
 
@@ -50,8 +52,10 @@ def uses_last_gradients(evidence: Evidence, backward: Backward, window: ast.If) 
     """What would miss them, if a window that cleared the gradients as it began were to clear them as it ends."""
     effects = evidence.program.effects
     inside = set(effects.of([window]))
-    later = (it for it in effects.all if it.place.moment > backward.place.moment and it not in inside)
-    touch = next((it for it in later if it.kind in _TOUCH_GRADIENTS and not it.place.scope.supposed), None)
+    later = (effect for effect in effects.all if effect.place.moment > backward.place.moment and effect not in inside)
+    touch = next(
+        (effect for effect in later if effect.kind in _TOUCH_GRADIENTS and not effect.place.scope.supposed), None
+    )
     if touch is None or touch.kind == "clears-grad":
         return None
     return f"{line_of(touch.place, touch.node)} would no longer find the last step's gradients"
@@ -77,7 +81,7 @@ def _catches_errors(evidence: Evidence, statement: ast.stmt) -> bool:
     if not isinstance(statement, (ast.With, ast.AsyncWith)):
         return _goes_on_after_error(statement)
     for item in statement.items:
-        managers = (it for value in evidence.program.record.values[item.context_expr] for it in value.objects)
+        managers = (manager for value in evidence.program.record.values[item.context_expr] for manager in value.objects)
         if any(map(_may_swallow_errors, managers)):
             return True
     return False
@@ -99,7 +103,7 @@ def _only_raises(block: list[ast.stmt]) -> bool:
 
 
 def _leaves(block: list[ast.stmt]) -> bool:
-    return any(isinstance(it, (ast.Break, ast.Continue, ast.Return)) for it in walk(block))
+    return any(isinstance(node, (ast.Break, ast.Continue, ast.Return)) for node in walk(block))
 
 
 def _may_swallow_errors(manager: Value) -> bool:
@@ -115,13 +119,15 @@ def _may_swallow_errors(manager: Value) -> bool:
 def other_backward_through(evidence: Evidence, own: Backward, stores: Collection[Value]) -> str | None:
     """Such as the one that takes a last, incomplete window. It would find the sum without a graph."""
     wanted = {store.origin or store for store in stores}
-    in_cell = (it for it in evidence.program.record.backwards if it.place.top.code is own.place.top.code)
-    for other in (it for it in in_cell if it.node is not own.node and not it.supposed):
-        if any((it.origin or it) in wanted for it in upstream(other.roots)):
+    in_cell = (
+        backward for backward in evidence.program.record.backwards if backward.place.top.code is own.place.top.code
+    )
+    for other in (backward for backward in in_cell if backward.node is not own.node and not backward.supposed):
+        if any((value.origin or value) in wanted for value in upstream(other.roots)):
             return f"{line_of(other.place, other.node)} takes gradients through the sum too"
     return None
 
 
 def _may_reach_weights(effect: Effect) -> bool:
     given = upstream(effect.targets, lambda _: True) if effect.kind == "library" else []
-    return bool(effect.kind == "library" and effect.code) or any(it.is_model or it.graph for it in given)
+    return bool(effect.kind == "library" and effect.code) or any(value.is_model or value.graph for value in given)

@@ -51,8 +51,8 @@ def shows_need_of_gradients(evidence: Evidence, place: Place, statements: list[a
     if evidence.snapshot.layers.has_fast_path and (masked := next(filter(may_mask_padding, effects), None)):
         fast_path = "without gradients a `TransformerEncoder` gives zeros at padded positions"
         return f"{line_of(masked.place, masked.node)} passes a mask, and {fast_path}"
-    for outer in (it for it in place.chain() if isinstance(it.stmt, ast.With) and it is not place):
-        casts = any(is_call_of(it.context_expr, "autocast") for it in getattr(outer.stmt, "items", ()))
+    for outer in (around for around in place.chain() if isinstance(around.stmt, ast.With) and around is not place):
+        casts = any(is_call_of(item.context_expr, "autocast") for item in getattr(outer.stmt, "items", ()))
         if casts and outer.stmt in program.training_statements:
             return f"`autocast` on {line_of(outer)} would reuse weights that it has converted without gradients"
     return None
@@ -64,7 +64,7 @@ def may_mask_padding(effect: Effect) -> bool:
     is_spread = any(keyword.arg is None for keyword in call.keywords) or any(
         isinstance(argument, ast.Starred) for argument in call.args
     )
-    return is_spread or len(call.args) > 2 or any(is_switched_on(call, it) for it in PADDING_MASKS)
+    return is_spread or len(call.args) > 2 or any(is_switched_on(call, mask) for mask in PADDING_MASKS)
 
 
 def graph_is_unused(evidence: Evidence, name: str, values: Collection[Value]) -> Condition:
@@ -86,7 +86,7 @@ def graph_is_unused(evidence: Evidence, name: str, values: Collection[Value]) ->
     handed_on = next(filter(None, (program.escaped.get(value.origin or value) for value in values)), None)
     if obstacle := unread_code(evidence, later) or described(handed_on or first_of(later, "unknown")):
         return unless(claim, obstacle)
-    passes = (it for it in later if it.kind in TAKE_GRADIENTS and not it.place.scope.supposed)
+    passes = (effect for effect in later if effect.kind in TAKE_GRADIENTS and not effect.place.scope.supposed)
     lost = next((one_pass for one_pass in passes if not any(root.graph for root in one_pass.targets)), None)
     if lost is None:
         return unless(claim, None)
@@ -95,7 +95,7 @@ def graph_is_unused(evidence: Evidence, name: str, values: Collection[Value]) ->
 
 def _comes_from(effect: Effect, values: Collection[Value]) -> bool:
     wanted = {value.origin or value for value in values}
-    return any((it.origin or it) in wanted for it in upstream(map(freeze, effect.targets)))
+    return any((source.origin or source) in wanted for source in upstream(map(freeze, effect.targets)))
 
 
 def _asks_about_graph_of(evidence: Evidence, values: Collection[Value]) -> Effect | None:
@@ -105,7 +105,7 @@ def _asks_about_graph_of(evidence: Evidence, values: Collection[Value]) -> Effec
         for effect in evidence.program.record.effects
         if effect.kind == "grad-mode" and _comes_from(effect, values)
     ]
-    return min(questions, key=lambda it: last_name(it.node) not in _NEED_A_GRAPH, default=None)
+    return min(questions, key=lambda question: last_name(question.node) not in _NEED_A_GRAPH, default=None)
 
 
 def keeps_no_gradient(evidence: Evidence, name: str, stored: Collection[Value], filled: Collection[Value]) -> Condition:
@@ -115,11 +115,13 @@ def keeps_no_gradient(evidence: Evidence, name: str, stored: Collection[Value], 
     """
     record = evidence.program.record
     reads = [effect for effect in record.effects if effect.kind == "reads-grad"]
-    leaves = {it for it in stored if it.op == "leaf"}
+    leaves = {tensor for tensor in stored if tensor.op == "leaf"}
     if read := next((read for read in reads if not leaves.isdisjoint(read.targets) or _comes_from(read, filled)), None):
         raise WouldChangeResults(f"{line_of(read.place, read.node)} reads a `.grad` of {name}, which would be lost")
     calls = (call for call in record.calls if call.name == ".retain_grad" and call.receiver)
-    retained = ((call, it) for call in calls if call.receiver for it in call.receiver.objects if it in stored)
+    retained = (
+        (call, tensor) for call in calls if call.receiver for tensor in call.receiver.objects if tensor in stored
+    )
     unread = next((call for call, tensor in retained if not any(tensor in read.targets for read in reads)), None)
     obstacle = f"{line_of(unread.place, unread.node)} has called `retain_grad()` on it" if unread else None
     return unless(f"nothing reads a `.grad` of {name}", obstacle)
@@ -140,17 +142,21 @@ def no_backward_is_due(name: str, member: Member) -> Condition:
 
 def computed_by(evidence: Evidence, statements: Collection[ast.stmt]) -> list[Value]:
     """All that would lose its graph if the statements ran under `no_grad`."""
-    values = (it for its in evidence.program.record.values.values() for it in its)
+    values = (value for its in evidence.program.record.values.values() for value in its)
     computed = (value for value in values if value.graph and value.op in ("data", "forward"))
-    return [it for it in computed if it.place and any(outer.stmt in statements for outer in it.place.chain())]
+    return [
+        value for value in computed if value.place and any(outer.stmt in statements for outer in value.place.chain())
+    ]
 
 
 def stops_at_state(evidence: Evidence, names: str, own: Backward, states: Collection[Value]) -> Condition:
     """`own` takes gradients with respect to the states, and nothing takes any further back."""
     program = evidence.program
-    stores = {it for state in states if state.node for it in program.record.stores[state.node]}
-    others = (it for it in program.record.backwards if it.node is not own.node)
-    other = next((it for it in others if any((x.origin or x) in stores for x in upstream(it.roots))), None)
+    stores = {store for state in states if state.node for store in program.record.stores[state.node]}
+    others = (backward for backward in program.record.backwards if backward.node is not own.node)
+    other = next(
+        (backward for backward in others if any((x.origin or x) in stores for x in upstream(backward.roots))), None
+    )
     claim = f"gradients are taken with respect to {names}, and never go further back"
     if other is not None:
         return change(f"{line_of(other.place, other.node)} no longer takes gradients through earlier steps")
@@ -167,16 +173,18 @@ def only_these_read_gradient(
 ) -> Condition:
     """`reads` stand in `later`, and are to get the gradient as it is before those statements."""
     program, claim = evidence.program, f"the same gradient is read, and nothing else reads `{name}.grad`"
-    objects = {it for store in program.record.stores[tensor.node] for it in store.objects} if tensor.node else set()
+    objects = (
+        {stored for store in program.record.stores[tensor.node] for stored in store.objects} if tensor.node else set()
+    )
     readers = (
         effect
         for effect in program.record.effects
         if effect.kind == "reads-grad" and not objects.isdisjoint(effect.targets)
     )
     last = max((read.lineno for read in reads), default=0)
-    adds = first_of(program.effects.of(it for it in later if it.lineno <= last), "backward")
+    adds = first_of(program.effects.of(statement for statement in later if statement.lineno <= last), "backward")
     other = next((reader for reader in readers if reader.node not in reads), None)
-    users = (it for it in program.effects.since([tensor]) if it.kind == "step")
+    users = (effect for effect in program.effects.since([tensor]) if effect.kind == "step")
     step = next(
         (user for user in users if not objects.isdisjoint(upstream(map(freeze, user.targets), lambda _: True))), None
     )

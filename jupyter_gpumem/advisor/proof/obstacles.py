@@ -90,11 +90,11 @@ def changes_to(
     called = {node.func for node in nodes_of(ast.Call, read)}
     owners = {node.value for node in nodes_of(ast.Attribute, read) if node not in called}
     objects: set[Value] = set()
-    for node in (it for it in walk(read) if isinstance(it, PATHS) and getattr(it, "id", None) not in own):
+    for node in (inner for inner in walk(read) if isinstance(inner, PATHS) and getattr(inner, "id", None) not in own):
         stores = record.attributes.get(node.attr, []) if isinstance(node, ast.Attribute) else _stores(scope, node)
         yield from (store.place for store in stores if store.place and is_during(store.place))
         if node not in owners:
-            objects.update(it for value in record.values.get(node, ()) for it in value.objects)
+            objects.update(target for value in record.values.get(node, ()) for target in value.objects)
     writes = (effect for effect in record.effects if effect.kind == "write" and not objects.isdisjoint(effect.targets))
     yield from (write.place for write in writes if is_during(write.place))
 
@@ -104,7 +104,7 @@ def _stores(scope: Scope, node: ast.expr) -> list[Value]:
     home: Scope | None = scope.foreign.get(name, scope)
     while home is not None and name not in home.history:
         home = home.outer
-    return [it for it in home.history[name] if it.op == "store"] if home else []
+    return [value for value in home.history[name] if value.op == "store"] if home else []
 
 
 def writes_weights(effect: Effect) -> bool:

@@ -72,7 +72,7 @@ def rows_may_stay_apart(model: Model | None) -> Condition:
 def changes_before_backward(evidence: Evidence, place: Place, inputs: list[ast.expr]) -> str | None:
     """What would make a checkpointed call, which runs again during backward, give something else then."""
     record = evidence.program.record
-    given = {it for node in inputs for value in record.values.get(node, ()) for it in value.objects}
+    given = {argument for node in inputs for value in record.values.get(node, ()) for argument in value.objects}
     for effect in (effect for effect in record.effects if effect.place.moment >= place.moment):
         if effect.kind == "backward":
             return None
@@ -155,7 +155,7 @@ def _are_batches(evidence: Evidence, node: ast.expr, setting: Setting) -> bool:
     while isinstance(node, ast.Call) and node.args and is_call_of(node, "enumerate", "tqdm", "zip"):
         node = node.args[0]
     values = evidence.program.record.values.get(node, [])[-1:]
-    return any(is_made_with(evidence, setting, it) for value in values for it in value.objects)
+    return any(is_made_with(evidence, setting, candidate) for value in values for candidate in value.objects)
 
 
 def _loop_over_batches(evidence: Evidence, setting: Setting) -> tuple[Stop, ast.For] | None:

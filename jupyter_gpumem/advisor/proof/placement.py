@@ -19,12 +19,12 @@ _HOLD_IT = ("DataLoader", "Subset", "TensorDataset", "len", "random_split")
 def same_from_ram(evidence: Evidence, name: str, made: Place, edited: list[Stop]) -> Condition:
     """`made` put `name` on the device, and the edit moves the batches that the `edited` code takes."""
     program = evidence.program
-    moves = [move_in(it) for it in own_expressions(made.stmt)]
+    moves = [move_in(expression) for expression in own_expressions(made.stmt)]
     is_drawn = first_of(program.effects.of([made.stmt]), "draws", "random") is not None
     if is_drawn and any(keyword(move, "device") for move in moves):
         return change(f"{line_of(made)} then draws other random numbers, since RAM has a generator of its own")
-    data = {it for store in program.record.stores.get(made.stmt, ()) for it in store.objects}
-    own = {ast.dump(it) for stop in edited for it in walk(stop.body) if isinstance(it, ast.stmt)}
+    data = {stored for store in program.record.stores.get(made.stmt, ()) for stored in store.objects}
+    own = {ast.dump(node) for stop in edited for node in walk(stop.body) if isinstance(node, ast.stmt)}
     claim = f"the same numbers reach the model, and no other code so far needs `{name}` on the device"
     for effect in program.record.effects:
         if effect.kind == "write" and effect.place.turns and not data.isdisjoint(effect.targets):
@@ -33,8 +33,12 @@ def same_from_ram(evidence: Evidence, name: str, made: Place, edited: list[Stop]
         if place.moment > made.moment and ast.dump(statement) not in own:
             for read in _reads(statement):
                 values = program.record.values.get(read, [])[-1:]
-                is_held = upstream(values, lambda it: it.op in ("store", "either") or is_call_of(it.node, *_HOLD_IT))
-                reached = {it for value in is_held for source in (value, *value.inputs) for it in source.objects}
+                is_held = upstream(
+                    values, lambda value: value.op in ("store", "either") or is_call_of(value.node, *_HOLD_IT)
+                )
+                reached = {
+                    tensor for value in is_held for source in (value, *value.inputs) for tensor in source.objects
+                }
                 if not data.isdisjoint(reached):
                     return unless(claim, f"{line_of(place)} uses `{root_name(read)}` as it is")
     return unless(claim, None)

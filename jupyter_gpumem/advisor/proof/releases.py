@@ -21,7 +21,7 @@ _CONSUMERS = ("OrderedDict", "all", "any", "dict", "list", "max", "min", "set", 
 
 def old_model_is_not_needed(evidence: Evidence, place: Place, names: Sequence[str]) -> Condition:
     """For setting `names` to None before the statement that loads the new model. Refuses if code still reads one."""
-    if any(isinstance(it.stmt, ast.Try) and it.stmt.handlers for it in _around(place)):
+    if any(isinstance(outer.stmt, ast.Try) and outer.stmt.handlers for outer in _around(place)):
         raise CannotRewrite("the code catches an error of this load, and would then go on without a model")
     left = set(names)
     for statement in _from_here_on(place):
@@ -91,7 +91,7 @@ def _later_reader(evidence: Evidence, place: Place, names: set[str]) -> str | No
 
 def _around(place: Place) -> list[Place]:
     """The place, and then those around it in its function or cell."""
-    return list(takewhile(lambda it: it.scope is place.scope, place.chain()))
+    return list(takewhile(lambda outer: outer.scope is place.scope, place.chain()))
 
 
 def _from_here_on(place: Place, after: ast.stmt | None = None) -> list[ast.stmt]:

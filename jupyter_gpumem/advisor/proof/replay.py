@@ -34,34 +34,38 @@ def runs_twice_alike(evidence: Evidence, call: ast.Call, turn: Turn, backward: P
     Raises where the source shows a way for the second run to give something else, and so wrong gradients.
     """
     program = evidence.program
-    own = [it for it in program.effects.of([turn.loop]) if it.node is call]
+    own = [effect for effect in program.effects.of([turn.loop]) if effect.node is call]
     effects = program.effects.with_callbacks([*own, *program.effects.of([call])])
     hidden = {
         *(program.effects.in_models if first_of(effects, "forward") else ()),
         *(x for effect in effects for x in effect.code),
     }
     every = [scope for scopes in program.record.scopes.values() for scope in scopes if scope.function]
-    scopes = {it for it in every if call in it.calls or (it.function and it.function.node in hidden)}
-    scopes |= {it for it in every if it.caller and any(place.scope in scopes for place in it.caller.chain())}
+    scopes = {scope for scope in every if call in scope.calls or (scope.function and scope.function.node in hidden)}
+    scopes |= {
+        scope for scope in every if scope.caller and any(place.scope in scopes for place in scope.caller.chain())
+    }
 
     # A backward pass in the loop ends a window of turns. What follows it in its block has no pass waiting.
     after_window = backward.block[backward.block.index(backward.stmt) + 1 :] if backward.is_in(turn.loop) else []
 
     def is_before_backward(place: Place) -> bool:
         is_later = place.is_in(turn.loop) or turn.place.moment < place.moment <= backward.moment
-        has_window_ended = any(it.stmt in after_window for it in place.chain())
+        has_window_ended = any(outer.stmt in after_window for outer in place.chain())
         return is_later and not has_window_ended and place.scope not in scopes and not place.scope.supposed
 
     lasting = [effect for effect in effects if effect.kind not in _REPEATABLE and not _is_local(effect, scopes)]
     changes = (effect for effect in program.record.effects if effect.kind in ("mode", "step") or writes_weights(effect))
-    switch = next((it for it in changes if is_before_backward(it.place)), None)
-    if differing := switch or shown_in_source(it for it in lasting if it.kind not in _ONLY_REPEATED):
+    switch = next((effect for effect in changes if is_before_backward(effect.place)), None)
+    if differing := switch or shown_in_source(effect for effect in lasting if effect.kind not in _ONLY_REPEATED):
         raise _spoiled(described(differing))
-    for scope in {it.function.node: it for it in every if it in scopes and it.function}.values():
+    for scope in {scope.function.node: scope for scope in every if scope in scopes and scope.function}.values():
         body = scope.function.node.body if scope.function else []
         if changed := next(changes_to(program, scope, body, is_before_backward, own=scope.history), None):
             raise _spoiled(f"it reads something that {line_of(changed)} changes before backward")
-    objects = {it for node in arguments_of(call) for value in program.record.values[node] for it in value.objects}
+    objects = {
+        argument for node in arguments_of(call) for value in program.record.values[node] for argument in value.objects
+    }
     writes = (
         effect for effect in program.record.effects if effect.kind == "write" and not objects.isdisjoint(effect.targets)
     )

@@ -68,7 +68,9 @@ def _draws_from_generator(evidence: Evidence, cells: Collection[Code]) -> str | 
 def advanced_generators(evidence: Evidence, cell: Code) -> list[str]:
     """The user's own random generators from which the cell draws, and which it neither makes nor seeds itself."""
     record = evidence.program.record
-    draws = [it for it in evidence.program.effects.of_cells([cell]) if it.kind == "random" and it.targets]
+    draws = [
+        effect for effect in evidence.program.effects.of_cells([cell]) if effect.kind == "random" and effect.targets
+    ]
     first_uses = {generator: effect for effect in reversed(draws) for generator in effect.targets}
     names = []
     for generator, first_use in first_uses.items():
@@ -81,28 +83,28 @@ def advanced_generators(evidence: Evidence, cell: Code) -> list[str]:
 
 def is_made_by(value: Value, cells: Collection[Code]) -> bool:
     if value.op == "either":
-        return all(is_made_by(it, cells) for it in value.inputs)
+        return all(is_made_by(choice, cells) for choice in value.inputs)
     return value.place is not None and value.place.top.code in cells
 
 
 def _may_run_unsteady(evidence: Evidence, cells: Collection[Code]) -> bool:
     """False if the layers that are in training mode belong only to variables that these cells cannot get at."""
     snapshot, record = evidence.snapshot, evidence.program.record
-    names = {it.partition("[")[0] for it in snapshot.layers.unsteady}
+    names = {path.partition("[")[0] for path in snapshot.layers.unsteady}
     if snapshot.truncated or not names or "" in names:
         return True
     trees = (parsed.tree for cell in evidence.cells if (parsed := parse(cell.text)))
     used = names_in([node for tree in trees for node in ast.walk(tree) if isinstance(node, FunctionNode)])
     used.update(*({*record.reads.get(cell, ()), *identifiers(cell.text)} for cell in cells))
-    return not names.isdisjoint(used) or ("Out" in names and any(re.fullmatch(r"_+\d*", it) for it in used))
+    return not names.isdisjoint(used) or ("Out" in names and any(re.fullmatch(r"_+\d*", name) for name in used))
 
 
 def _changes_own_object(effect: Effect, cells: Collection[Code]) -> bool:
-    def is_own(it: Value) -> bool:
+    def is_own(target: Value) -> bool:
         is_inside_callback = (
-            effect.place.scope.supposed and it.place and it.place.scope.function and it.place.scope.supposed
+            effect.place.scope.supposed and target.place and target.place.scope.function and target.place.scope.supposed
         )
-        return bool(is_inside_callback) or is_made_by(it, cells)
+        return bool(is_inside_callback) or is_made_by(target, cells)
 
     return effect.kind == "write" and all(map(is_own, effect.targets))
 
@@ -124,7 +126,7 @@ def _later_work(evidence: Evidence, cells: Collection[Code]) -> str | None:
     record = evidence.program.record
     order = list(record.reads)
     for cell in cells:
-        later = [it for it in order[order.index(cell) + 1 :] if it not in cells]
+        later = [other for other in order[order.index(cell) + 1 :] if other not in cells]
         for name, stores in record.notebook.history.items() if later else ():
             last = stores[-1].place if stores else None
             if (
@@ -135,9 +137,9 @@ def _later_work(evidence: Evidence, cells: Collection[Code]) -> str | None:
                 return f"that would undo what {line_of(last)} has put into `{name}`"
         for other in later:
             for name, found in record.reads[other].items():
-                if is_made_by(found, [cell]) and any(it.op not in _CODE for it in found.objects):
+                if is_made_by(found, [cell]) and any(value.op not in _CODE for value in found.objects):
                     return f"cell [{other.execution_count}] has since used `{name}`"
-        if any(it.op not in _CODE for found in record.reads[cell].values() for it in found.objects):
+        if any(value.op not in _CODE for found in record.reads[cell].values() for value in found.objects):
             effects = evidence.program.effects.of_cells(later)
             changes = (effect for effect in effects if not _changes_own_object(effect, later))
             if obstacle := described(first_of(changes, *NOT_FOLLOWED, "step", "mode", "write")):

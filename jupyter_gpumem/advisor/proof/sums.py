@@ -42,7 +42,7 @@ def term_of(statement: ast.stmt) -> Term | None:
             found = Term(ast.unparse(target), term, False)
         case ast.Assign([target], ast.BinOp(left, ast.Add(), right)):
             terms = (new for old, new in ((left, right), (right, left)) if ast.unparse(old) == ast.unparse(target))
-            found = next((Term(ast.unparse(target), it, False) for it in terms), None)
+            found = next((Term(ast.unparse(target), added, False) for added in terms), None)
         case ast.Expr(ast.Call(ast.Attribute(target, "append"), [term])):
             found = Term(ast.unparse(target), term, True)
     if found is None or isinstance(found.expression, (ast.List, ast.Tuple, ast.Starred)):
@@ -77,10 +77,12 @@ class Sums:
         }
         for call in (node.value for node in nodes_of(ast.Expr, statement) if isinstance(node.value, ast.Call)):
             changed |= {ast.unparse(call.func.value)} if isinstance(call.func, ast.Attribute) else set()
-        known = {path: it for path, it in self._known.items() if path not in changed}
+        known = {path: total for path, total in self._known.items() if path not in changed}
         known |= {name: found} if name and found else {}
         self._known = {
-            path: it for path, it in known.items() if changed.isdisjoint(paths_in([x.number for x in it.factors]))
+            path: total
+            for path, total in known.items()
+            if changed.isdisjoint(paths_in([x.number for x in total.factors]))
         }
 
     def _form(self, node: ast.expr) -> Total | None:

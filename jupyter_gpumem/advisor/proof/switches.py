@@ -40,8 +40,10 @@ def only_moves(what: str) -> Condition:
 
 def nothing_else_reads_logits(evidence: Evidence) -> Condition:
     for call in evidence.program.record.calls:
-        makers = [it.maker for it in call.receiver.objects] if call.receiver else []
-        is_trainer = any(it.endswith("Trainer") or not it for it in makers)  # a class of the user's has no maker
+        makers = [receiver.maker for receiver in call.receiver.objects] if call.receiver else []
+        is_trainer = any(
+            maker.endswith("Trainer") or not maker for maker in makers
+        )  # a class of the user's has no maker
         if call.name == ".predict" and is_trainer:
             return change(f"`predict()` on {line_of(call.place, call.node)} then gives ids in place of logits")
     return unless("the metrics get the same ids, and no cell so far asks `predict()` for the logits", None)

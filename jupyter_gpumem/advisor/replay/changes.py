@@ -119,7 +119,7 @@ class Narrower:
         options = self._changed(settings.options_of(self._node), settings.options_of(self._old))
         if not options:
             return None
-        code = [f"{it.target}.set_defaults({key[0]}={ast.unparse(it.value)})" for key, it in options.items()]
+        code = [f"{entry.target}.set_defaults({key[0]}={ast.unparse(entry.value)})" for key, entry in options.items()]
         paths = {(*parser, *key) for parser in self._statement.usage.touches for key in options}
         return Change(frozenset(paths), runs=False, code=tuple(code))
 
@@ -144,9 +144,9 @@ class Narrower:
         if ast.dump(data) != ast.dump(old_data) or self._stale_in(data) or isinstance(data, ast.Starred):
             return None
         later = self._history.writers_since(path_of(target), statement.position + 1)
-        if statement.is_optional or any(it.replaces(path_of(target)) for it in later):
+        if statement.is_optional or any(writer.replaces(path_of(target)) for writer in later):
             return None
-        if any(self._has_changed_since(it) for it in arguments_of(call) if it is not data):
+        if any(self._has_changed_since(given) for given in arguments_of(call) if given is not data):
             return None
         if not self._has_changed_since(data) and not self._work.draws_data(statement):
             return None
@@ -160,38 +160,45 @@ class Narrower:
 
     def _has_changed_since(self, node: ast.expr) -> bool:
         inputs = self._history.definitions.usage(node).inputs
-        writers = (it for path in inputs for it in self._history.writers_since(path, self._statement.position))
-        return any(not isinstance(it.node, (*DEFINITIONS, *IMPORTS)) for it in writers)
+        writers = (writer for path in inputs for writer in self._history.writers_since(path, self._statement.position))
+        return any(not isinstance(writer.node, (*DEFINITIONS, *IMPORTS)) for writer in writers)
 
     def _of_prepared(self) -> Change | None:
         """`model, loader = accelerator.prepare(model, loader)` must not wrap the model a second time."""
         match self._node:
             case ast.Assign([ast.Tuple(targets)], ast.Call(function, given, [])) if last_name(function) == "prepare":
-                stale = [(target, it) for target, it in zip(targets, given, strict=False) if self._stale_in(it)]
+                stale = [
+                    (target, value) for target, value in zip(targets, given, strict=False) if self._stale_in(value)
+                ]
             case _:
                 return None
         if self._statement.is_edited or self._stale_in(function) or len(targets) != len(given):
             return None
         if any(not path_of(target) or self._work.is_model(path_of(target)[0]) for target, _ in stale):
             return None
-        return in_place({path_of(to): Entry(ast.unparse(to), ast.Call(function, [it], [])) for to, it in stale})
+        return in_place({path_of(to): Entry(ast.unparse(to), ast.Call(function, [value], [])) for to, value in stale})
 
     def _of_object(self) -> Change | None:
         """An object of the user's class that has only noted the setting, such as a model for its hidden state."""
         statement, made = self._statement, self._statement.made_class
         if made is None or self._history.definitions.lineage(made.name)[1:] or not settings.can_be_set(made):
             return None
-        definitions = (it.old for it in self._history.writers((made.name,), statement.position) if it.node is made)
+        definitions = (
+            writer.old for writer in self._history.writers((made.name,), statement.position) if writer.node is made
+        )
         old_class = next((definition for definition in definitions if isinstance(definition, ast.ClassDef)), made)
         new, old = settings.construction_of(self._node, made), settings.construction_of(self._old, old_class)
         if new is None or old is None or (made.name,) in self._stale_in(self._node):
             return None
         entries = self._changed(new.entries, old.entries)
-        entries |= {path: it for path, it in new.entries.items() if _reads_through_methods(it.value, entries, made)}
+        entries |= {
+            path: entry for path, entry in new.entries.items() if _reads_through_methods(entry.value, entries, made)
+        }
         if list(map(ast.dump, new.others)) != list(map(ast.dump, old.others)):
             return None
         if any(
-            self._stale_in(it) or _reads(it, entries) or _reads_through_methods(it, entries, made) for it in new.others
+            self._stale_in(other) or _reads(other, entries) or _reads_through_methods(other, entries, made)
+            for other in new.others
         ):
             return None
         if not settings.is_plain_class(made) and any(_may_make_layer(entry, made) for entry in entries.values()):
@@ -229,7 +236,7 @@ class Narrower:
         if not last_name(getattr(self._node, "value", None)).endswith(("Arguments", "Config", "Trainer")):
             return None
         entries = self._changed(settings.keywords_of(self._node), settings.keywords_of(self._old))
-        own = {path: it for path, it in entries.items() if path[-1] != "args" or not self._is_set_already(it)}
+        own = {path: entry for path, entry in entries.items() if path[-1] != "args" or not self._is_set_already(entry)}
         is_late = bool(entries) and all(path[-1] in _READ_LATE for path in own)
         return in_place(own) if is_late and self._work.was_trained_with(self._statement) else None
 
@@ -252,7 +259,9 @@ def _methods_used(node: ast.AST, made: ast.ClassDef) -> list[Function]:
     }
 
     def named_in(code: ast.AST) -> list[Function]:
-        names = {it.attr for it in nodes_of(ast.Attribute, code)} | {f"__{name}__" for name in called_names(code)}
+        names = {attribute.attr for attribute in nodes_of(ast.Attribute, code)} | {
+            f"__{name}__" for name in called_names(code)
+        }
         return [method for name, method in methods.items() if name in names]
 
     return list(reachable(named_in(node), named_in))
@@ -261,7 +270,7 @@ def _methods_used(node: ast.AST, made: ast.ClassDef) -> list[Function]:
 def _reads_through_methods(node: ast.AST, changed: Entries, made: ast.ClassDef) -> bool:
     """`self.hidden = self.init_hidden()`, where that reads `self.batch_size`."""
     attributes = {path[-1] for path in changed}
-    return any(it.attr in attributes for it in nodes_of(ast.Attribute, _methods_used(node, made)))
+    return any(attribute.attr in attributes for attribute in nodes_of(ast.Attribute, _methods_used(node, made)))
 
 
 def _may_make_layer(entry: Entry, made: ast.ClassDef) -> bool:

@@ -94,7 +94,7 @@ class Definitions:
             if known.decorator_list or known.bases:  # as a dataclass, it may copy its attributes to the object
                 attributes = (statement for statement in known.body if isinstance(statement, ast.AnnAssign))
                 total.reads.update((known.name, last_name(attribute.target)) for attribute in attributes)
-            total.words.update(it.attr for it in walk(known) if isinstance(it, ast.Attribute))
+            total.words.update(node.attr for node in walk(known) if isinstance(node, ast.Attribute))
 
     def _callees(self, call: ast.Call, owner: str) -> Iterator[tuple[Function, str]]:
         """Each with the name of the class that it is called for, if it is a method."""
@@ -142,12 +142,16 @@ class Definitions:
 
 
 def functions_in(node: ast.AST) -> list[Function]:
-    return [it for it in ast.walk(node) if isinstance(it, Function)]
+    return [inner for inner in ast.walk(node) if isinstance(inner, Function)]
 
 
 def bound_arguments(call: ast.Call, function: Function) -> dict[str, ast.expr]:
     """What the call passes, by parameter."""
-    positional = [it.arg for it in (*function.args.posonlyargs, *function.args.args) if it.arg not in ("self", "cls")]
+    positional = [
+        parameter.arg
+        for parameter in (*function.args.posonlyargs, *function.args.args)
+        if parameter.arg not in ("self", "cls")
+    ]
     return dict(zip(positional, call.args, strict=False)) | {
         keyword.arg: keyword.value for keyword in call.keywords if keyword.arg
     }

@@ -24,7 +24,9 @@ def excerpt(
 def without_gaps(text: str) -> str:
     """An excerpt as code to paste. Blank lines in a string stay."""
     parsed = parse(text)
-    strings = [it for it in ast.walk(parsed.tree) if isinstance(it, (ast.Constant, ast.JoinedStr))] if parsed else []
+    strings = (
+        [node for node in ast.walk(parsed.tree) if isinstance(node, (ast.Constant, ast.JoinedStr))] if parsed else []
+    )
     inside = {line for string in strings for line in range(string.lineno, string.end_lineno or 0)}
     return "\n".join(line for at, line in enumerate(text.split("\n"), 1) if line.strip() or at in inside)
 
@@ -67,7 +69,9 @@ class _Excerpt:
         for node in wanted:
             lines = set(self._span(node))
             if not self._is_wanted(node):
-                self._kept |= lines - {line for inner in bodies_of(node) for it in inner for line in self._body(it)}
+                self._kept |= lines - {
+                    line for inner in bodies_of(node) for statement in inner for line in self._body(statement)
+                }
                 for inner in bodies_of(node):
                     self._select(inner, must_stay=not self._is_elif(inner[0]))
             else:

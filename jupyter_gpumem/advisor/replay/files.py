@@ -62,7 +62,7 @@ def outdated_imports(files: list[EditedFile], notebook: History) -> Mapping[Stat
                 paths = frozenset[Path]().union(*(change.paths for change in changes))
                 for path in paths:
                     notebook.note_import(statement, path[0])
-                found[statement] = Change(paths, runs=False, code=tuple(it for one in changes for it in one.code))
+                found[statement] = Change(paths, runs=False, code=tuple(line for one in changes for line in one.code))
     return found
 
 

@@ -99,7 +99,7 @@ class History:
 
     def _viewed_by(self, name: str) -> Path:
         """`X`, after `data = X`."""
-        nodes = (it.node for it in reversed(self._by_name.get(name, ())) if (name,) in it.usage.binds)
+        nodes = (writer.node for writer in reversed(self._by_name.get(name, ())) if (name,) in writer.usage.binds)
         maker = next((node for node in nodes if not isinstance(node, ast.AugAssign)), None)
         return viewed_by(maker.value) if isinstance(maker, ast.Assign) else ()
 
@@ -107,7 +107,7 @@ class History:
         """`from module import *` has bound that name."""
         if (name,) not in statement.usage.binds:
             statement.usage.binds.add((name,))
-            insort(self._by_name[name], statement, key=lambda it: it.position)
+            insort(self._by_name[name], statement, key=lambda writer: writer.position)
 
     def writers(self, path: Path, before: int | None = None) -> list[Statement]:
         """The statements that had made it what it was at that position, or is for a second try. Its maker is first."""
@@ -164,7 +164,7 @@ class Notebook(History):
     @property
     def since_failure(self) -> list[Statement]:
         """Those of the cells that have run after the failed one."""
-        return list(takewhile(lambda it: it.origin != self.cell, reversed(self.statements)))
+        return list(takewhile(lambda statement: statement.origin != self.cell, reversed(self.statements)))
 
     def needs(self) -> set[Path]:
         """What the second try reads before it has set that itself."""
@@ -219,7 +219,7 @@ class Notebook(History):
             if is_in_rest and not statement.is_removed:
                 self.rest.append(statement)
             answered = (block for block in statement.blocks if isinstance(block, ast.If) and block in self.answers)
-            was_passed_over = any(is_in_body(statement, it) != self.answers[it] for it in answered)
+            was_passed_over = any(is_in_body(statement, block) != self.answers[block] for block in answered)
             has_run = at < begun.stop or _is_in_finally(statement, self.failed)
             if has_run and not was_passed_over and not (is_in_rest and statement.old is None):
                 statement.is_undone = is_in_rest
@@ -231,7 +231,7 @@ def _arrays_in(evidence: Evidence) -> set[Path]:
         holding for holding in evidence.snapshot.holdings if holding.root.kind == "global" and not holding.weight_bytes
     )
     data = (holding for holding in holdings if holding.kind in _DATA_KINDS and holding.arrays)
-    return {(it.root.name, *(str(step.key) for step in it.steps)) for it in data}
+    return {(holding.root.name, *(str(step.key) for step in holding.steps)) for holding in data}
 
 
 def _is_in_finally(statement: Statement, failed: Statement) -> bool:
@@ -243,7 +243,7 @@ def _is_in_finally(statement: Statement, failed: Statement) -> bool:
 def _answers(failed: Statement, stopped: Piece, line: int) -> dict[ast.If, bool]:
     """Of the tests around the failed statement, unless one of them is what failed."""
     found = {}
-    tests = ([block for block in it.blocks if isinstance(block, ast.If)] for it in (failed, stopped))
+    tests = ([block for block in piece.blocks if isinstance(block, ast.If)] for piece in (failed, stopped))
     for block, old in zip(*tests, strict=False):
         is_on_its_line = old.body[0] is stopped.node and (old.test.end_lineno or 0) >= line
         may_have_failed = is_on_its_line and (line < first_line(stopped.node) or bool(nodes_of(ast.Call, old.test)))
@@ -303,7 +303,10 @@ def _piece_at(pieces: Sequence[Piece], line: int, span: tuple[int, int, int, int
     on_line = [piece for piece in found if piece.node.lineno <= line]
     if len(on_line) > 1:
         if span and span[0] == line:
-            return next((it for it in reversed(on_line) if (it.node.lineno, it.node.col_offset) <= span[:2]), found[0])
+            return next(
+                (piece for piece in reversed(on_line) if (piece.node.lineno, piece.node.col_offset) <= span[:2]),
+                found[0],
+            )
         return next((piece for piece in on_line if own_usage(piece.node).calls), found[0])
     return found[0] if found else None
 
@@ -312,8 +315,8 @@ def _has_begun(statements: Sequence[Statement], old: Sequence[Piece], stopped: P
     """The new statements that stand for the one at which the cell stopped, with any that were added just above it."""
     at = old.index(stopped) if stopped else len(old)
     earlier, later = {piece.node for piece in old[:at]}, {piece.node for piece in old[at + 1 :]}
-    start = max((number for number, it in enumerate(statements, 1) if it.old in earlier), default=0)
-    end = next((number for number, it in enumerate(statements) if it.old in later), len(statements))
+    start = max((number for number, statement in enumerate(statements, 1) if statement.old in earlier), default=0)
+    end = next((number for number, statement in enumerate(statements) if statement.old in later), len(statements))
     return slice(start, end)
 
 

@@ -129,9 +129,9 @@ def _reloads(files: list[EditedFile], notebook: Notebook) -> list[Part]:
 def _whole_cells(notebook: Notebook, chosen: Mapping[Statement, Change]) -> Iterator[Code]:
     for origin, statements in groupby(notebook.statements, key=lambda statement: statement.origin):
         ran = [statement for statement in statements if not statement.is_removed]
-        own = [it for it in ran if not isinstance(it.node, IMPORTS)]
+        own = [statement for statement in ran if not isinstance(statement.node, IMPORTS)]
         has_ended = len(ran) >= len(pieces_in(origin.text))
-        if own and has_ended and all(it in chosen and chosen[it].runs for it in own):
+        if own and has_ended and all(statement in chosen and chosen[statement].runs for statement in own):
             yield origin
 
 
@@ -139,13 +139,15 @@ def _clearing_gradients(
     evidence: Evidence, notebook: Notebook, work: Work, chosen: Mapping[Statement, Change], release: list[str]
 ) -> list[str]:
     """A training step that stopped halfway has left gradients, which the next would add to."""
-    steps = [it for it in notebook.undone if work.trains(it) and it.usage.called != {"step"}]
+    steps = [
+        statement for statement in notebook.undone if work.trains(statement) and statement.usage.called != {"step"}
+    ]
     if not steps and not isinstance(evidence.facts.job, Training):
         return []
     sources = work.upstream(steps or notebook.undone)
     names = {path[0] for statement in sources for path in statement.usage.inputs}
     names.update(path for frame in evidence.facts.frames for path in frame)
-    remade = (it for it, change in chosen.items() if change.runs and work.makes_weights(it))
+    remade = (statement for statement, change in chosen.items() if change.runs and work.makes_weights(statement))
     names -= {*release, *(name for statement in remade for name in statement.names)}
     names -= {path[0] for statement in notebook.since_failure for path in statement.usage.deletes}
     holdings = [holding for holding in evidence.snapshot.holdings if holding.root.kind == "global"]
@@ -155,13 +157,13 @@ def _clearing_gradients(
         for holding in holdings
         if holding.is_model and holding.root in with_gradients and holding.root.name in names
     )
-    by_identity = {model.identity: model for model in sorted(models, key=lambda it: -len(it.steps))}
-    return [f"{it.path}.zero_grad()" for it in by_identity.values()]
+    by_identity = {model.identity: model for model in sorted(models, key=lambda model: -len(model.steps))}
+    return [f"{model.path}.zero_grad()" for model in by_identity.values()]
 
 
 def _first_rates(notebook: Notebook, work: Work, chosen: Mapping[Statement, Change]) -> list[str]:
     """For each optimizer that stays, and gets a new schedule."""
-    again = [*(it for it, change in chosen.items() if change.runs), *notebook.undone]
+    again = [*(statement for statement, change in chosen.items() if change.runs), *notebook.undone]
     remade = {name for statement in again for name in statement.names}
     # After an earlier schedule has run its course, the next starts from where that one has left the rate.
     stepped = (
@@ -177,7 +179,7 @@ def _first_rates(notebook: Notebook, work: Work, chosen: Mapping[Statement, Chan
 def _has_stepped(schedule: Statement, notebook: Notebook, work: Work) -> bool:
     if (optimizer := work.scheduled_optimizer(schedule)) is None:
         return False
-    is_current = all(it.position < schedule.position for it in notebook.writers((optimizer,))[:1])
+    is_current = all(maker.position < schedule.position for maker in notebook.writers((optimizer,))[:1])
     return is_current and (work.trains(schedule) or work.was_trained_with(schedule))
 
 
@@ -195,9 +197,9 @@ def _remarks(notebook: Notebook, work: Work, restart: Restart, turn: Turn) -> It
         )
     if turn.moved_on:
         yield f"The loop goes on from {quoted(turn.moved_on)} as it is now, and so may leave out the turn that failed."
-    if any(APPENDS in it.usage.called for it in (*notebook.undone, *selection.chosen)):
+    if any(APPENDS in statement.usage.called for statement in (*notebook.undone, *selection.chosen)):
         yield "The code appends to a file, which keeps what the earlier run has written, and so may have that twice."
-    containers = (it for it in restart.emptied if not work.scheduled_optimizer(it))
+    containers = (maker for maker in restart.emptied if not work.scheduled_optimizer(maker))
     if names := [name for container in containers for name in container.names if work.has_weights(name)]:
         yield f"The models that the failed run has put into {quoted(names)} are dropped, since it starts over."
     needed = work.upstream(notebook.rest)
@@ -205,7 +207,7 @@ def _remarks(notebook: Notebook, work: Work, restart: Restart, turn: Turn) -> It
         yield f"To keep the work so far, {quoted(names)} stays as it was made for the old setting."
     if names := sorted({path[0] for _, paths in restart.bystanders() for path in paths}):
         yield f"The retry has not computed {quoted(names)} anew, although what that was made from has changed."
-    for statement in (it for it, change in selection.chosen.items() if change.runs):
+    for statement in (candidate for candidate, change in selection.chosen.items() if change.runs):
         if work.splits(statement):
             yield f"The code on {statement.line} splits the data anew, since it also makes the batches."
         holders = [name for name in statement.names if work.is_holder(name)]

@@ -39,7 +39,7 @@ class Restart:
             needs=frozenset(self._needs),
             forced=imports,
             released=frozenset(trial.release),
-            revived=frozenset(path[0] for it in notebook.since_failure for path in it.usage.deletes),
+            revived=frozenset(path[0] for statement in notebook.since_failure for path in statement.usage.deletes),
             is_set=frozenset(name.partition(".")[0] for name in trial.changed),
             has_run=frozenset(ast.unparse(node) for body in first for node in body),
             can_graft=not by_hand,
@@ -49,7 +49,7 @@ class Restart:
         self._make_again_what_is_gone()
         self._build_graph_again()
         for path, statement in self._spoiled():
-            is_scaler = any("GradScaler" in it.usage.called for it in notebook.writers(path))  # it mends itself
+            is_scaler = any("GradScaler" in writer.usage.called for writer in notebook.writers(path))  # it mends itself
             if not self._set_back(path) and not is_scaler:
                 self.not_set_back.setdefault(path[0], statement)
         self._set_mode_back()
@@ -77,7 +77,7 @@ class Restart:
         """It is edited, or calls a function that is."""
         stale = self.selection.stale(statement.usage, statement.position)
         definitions = self._notebook.definitions
-        return statement.is_edited or any(it[0] in (*definitions.functions, *definitions.classes) for it in stale)
+        return statement.is_edited or any(path[0] in (*definitions.functions, *definitions.classes) for path in stale)
 
     def _replace_edited_results(self) -> None:
         """An edit to an evaluation above the failure, whose result is in the way, is there to make that smaller."""
@@ -112,8 +112,11 @@ class Restart:
         """A backward pass that failed has freed a part of the graph that earlier statements built."""
         failed = self._notebook.failed
         if isinstance(failed.node, ast.Expr) and is_call_of(failed.node.value, "backward") and failed.is_undone:
-            sources = sorted(self._work.upstream([failed]), key=lambda it: it.position)
-            last_step = max((it.position for it in self._work.trainings if it.position < failed.position), default=-1)
+            sources = sorted(self._work.upstream([failed]), key=lambda source: source.position)
+            last_step = max(
+                (training.position for training in self._work.trainings if training.position < failed.position),
+                default=-1,
+            )
             passes = [source for source in sources if source.position > last_step and self._work.runs_model(source)]
             self._force(
                 [one_pass for one_pass in passes if not one_pass.is_undone and not self._work.makes_weights(one_pass)]
@@ -129,15 +132,17 @@ class Restart:
             bound = (usage.binds | usage.deletes) - _only_moved(statement.node)
             paths = {path for path in bound if any(is_within(need, path) for need in self._needs)}
             paths.update(path for path in usage.fills if any(need[0] == path[0] for need in self._needs))
-            paths.update(it for it in usage.iterates if any(map(work.makes_iterator, notebook.writers(it)[:1])))
-            paths.update(it for it in usage.touches if "close" in usage.called and overlaps(it, self._needs))
+            paths.update(path for path in usage.iterates if any(map(work.makes_iterator, notebook.writers(path)[:1])))
+            paths.update(path for path in usage.touches if "close" in usage.called and overlaps(path, self._needs))
             paths.update(notebook.hooked if notebook.hooked and work.runs_model(statement) else ())
             for path in sorted(paths):
                 makers = notebook.writers(path)
                 is_schedule = any(map(work.scheduled_optimizer, makers))
-                is_container = any(not it.usage.called - {"dict", "list"} for it in makers[:1])
+                is_container = any(not maker.usage.called - {"dict", "list"} for maker in makers[:1])
                 is_log = path in usage.fills and bool(makers) and _starts_as_literal(makers[0], path)
-                has_weights = work.has_weights(path[0]) or any("requires_grad" in it.usage.words for it in makers[:1])
+                has_weights = work.has_weights(path[0]) or any(
+                    "requires_grad" in maker.usage.words for maker in makers[:1]
+                )
                 is_stepped = has_weights and not (is_container or is_log or "param_groups" in path)
                 is_made_since = bool(makers) and makers[0].position > statement.position
                 if makers and (is_schedule or not is_stepped) and not is_made_since:
@@ -148,18 +153,22 @@ class Restart:
         writers = self._notebook.writers(path)
         if selection.covers(writers[0], whole(writers[0])):
             return True
-        if any(work.trains(it) or work.runs_model(it) for it in writers) or not writers[0].replaces(path):
+        if any(work.trains(writer) or work.runs_model(writer) for writer in writers) or not writers[0].replaces(path):
             return False
         since = (statement for statement in self._notebook.statements[writers[0].position :] if not statement.is_undone)
         if work.makes_optimizer(writers[0]) or (path in self._notebook.hooked and any(map(work.runs_model, since))):
             return False
-        if "open" in writers[0].usage.called and not any(_reads_or_closes(it, path) for it in self._notebook.undone):
+        if "open" in writers[0].usage.called and not any(
+            _reads_or_closes(statement, path) for statement in self._notebook.undone
+        ):
             return False  # the old file would write its buffer into the new one
         try:
             wider = self._select(selection.goals.forcing({writers[0]: reset_of(writers[0], path)}))
         except CannotRewrite:
             return False
-        added = [it for it, change in wider.chosen.items() if it not in selection.chosen and change.runs]
+        added = [
+            statement for statement, change in wider.chosen.items() if statement not in selection.chosen and change.runs
+        ]
         if not all(map(work.is_cheap, added)):
             return False
         self.selection = wider
@@ -170,9 +179,11 @@ class Restart:
     def _set_mode_back(self) -> None:
         """A loop that has failed while it validated has left the model in eval mode."""
         notebook = self._notebook
-        switching = (it for it in notebook.undone if it.usage.called & {"eval", "train"})
-        for path in {path for it in switching for path in it.usage.touches if self._work.is_model(path[0])}:
-            last = [it for it in notebook.writers(path)[-1:] if it.origin == notebook.cell]
+        switching = (statement for statement in notebook.undone if statement.usage.called & {"eval", "train"})
+        for path in {
+            path for statement in switching for path in statement.usage.touches if self._work.is_model(path[0])
+        }:
+            last = [writer for writer in notebook.writers(path)[-1:] if writer.origin == notebook.cell]
             if last and isinstance(last[0].node, ast.Expr) and is_call_of(last[0].node.value, "eval", "train"):
                 self._force(last)
 
@@ -183,19 +194,25 @@ class Restart:
         for path in {path for statement in notebook.undone for path in statement.usage.inputs}:
             makers = notebook.writers(path)
             if makers and makers[0].usage.called & _GENERATORS and self._work.is_cheap(makers[0]):
-                others = (it for it in done if it.position > makers[0].position and it not in makers)
-                if not any(overlaps(path, it.usage.inputs) for it in others):
+                others = (
+                    statement
+                    for statement in done
+                    if statement.position > makers[0].position and statement not in makers
+                )
+                if not any(overlaps(path, other.usage.inputs) for other in others):
                     self._set_back(path)
-        callers = [it for it in done if it.origin == notebook.cell and it.usage.called]
+        callers = [statement for statement in done if statement.origin == notebook.cell and statement.usage.called]
         seeds = takewhile(
-            lambda it: isinstance(it.node, ast.Expr) and "seed" in last_name(it.node.value), callers[::-1]
+            lambda caller: isinstance(caller.node, ast.Expr) and "seed" in last_name(caller.node.value), callers[::-1]
         )
         self._force(list(seeds))
 
     def _update_bystanders(self) -> None:
         """Later cells would use a loader or a count of steps for the old size, or an optimizer for the old model."""
         work = self._work
-        has_new_weights = any(work.makes_weights(it) and change.runs for it, change in self.selection.chosen.items())
+        has_new_weights = any(
+            work.makes_weights(statement) and change.runs for statement, change in self.selection.chosen.items()
+        )
         for statement, current in self.bystanders():
             is_holder = has_new_weights and any(map(work.has_weights, statement.names))
             if statement in self.selection.chosen or not (is_holder or self._is_slight(statement, self.selection)):
@@ -205,14 +222,16 @@ class Restart:
                 wider = self._select(replace(goals, needs=goals.needs | current))
             except CannotRewrite:
                 continue
-            if is_holder or all(self._is_slight(it, wider) for it in wider.chosen if it not in self.selection.chosen):
+            if is_holder or all(
+                self._is_slight(added, wider) for added in wider.chosen if added not in self.selection.chosen
+            ):
                 self.selection = wider
 
     def bystanders(self) -> list[tuple[Statement, set[Path]]]:
         """The outdated statements that are not to run, each with the variables that it has made and that would stay."""
         notebook, selection, found = self._notebook, self.selection, []
         looks = set[Statement]()  # at one batch, and what was computed from that
-        for statement in (it for it in selection.outdated if it not in selection.chosen):
+        for statement in (outdated for outdated in selection.outdated if outdated not in selection.chosen):
             usage = statement.usage
             takes_batch = bool(usage.iterates or "next" in usage.called) and not self._work.makes_loader(statement)
             if takes_batch or not looks.isdisjoint(self._work.sources(statement)):
@@ -221,7 +240,7 @@ class Restart:
             current = {path for path in usage.binds | usage.stores if statement in notebook.writers(path)}
             if isinstance(statement.node, ast.For):
                 current -= own_usage(statement.node.target).binds
-            if current and not any(it.replaces(min(current)) for it in notebook.rest):
+            if current and not any(later.replaces(min(current)) for later in notebook.rest):
                 found.append((statement, current))
         return found
 
@@ -235,8 +254,10 @@ class Restart:
         if work.makes_loader(statement) or statement.usage.called <= _GIVE_NUMBERS:
             return True
         # An object may have been filled by the code that it was handed to.
-        later = (it for it in self._notebook.statements[statement.position + 1 :] if not it.is_undone)
-        calls = (it for it in later if isinstance(it.node, ast.Expr) and last_name(it.node.value) != "print")
+        later = (other for other in self._notebook.statements[statement.position + 1 :] if not other.is_undone)
+        calls = (
+            other for other in later if isinstance(other.node, ast.Expr) and last_name(other.node.value) != "print"
+        )
         given = {path[0] for call in calls for path in call.usage.arguments.values() if not path[1:]}
         has_state = not given.isdisjoint(statement.names) and not any(map(work.has_weights, statement.names))
         return not has_state and not work.was_trained_with(statement)
@@ -244,17 +265,19 @@ class Restart:
     def _resume_again(self) -> None:
         """A new schedule starts from the first rate, and not from that of the checkpoint that was loaded."""
         notebook, work = self._notebook, self._work
-        again = [*(it for it, change in self.selection.chosen.items() if change.runs), *notebook.undone]
+        again = [*(statement for statement, change in self.selection.chosen.items() if change.runs), *notebook.undone]
         for optimizer in set(filter(None, map(work.scheduled_optimizer, again))):
             writers = notebook.writers((optimizer,))
             if not any(map(work.trains, writers)):
                 with suppress(CannotRewrite):
-                    self._force([it for it in writers if "load_state_dict" in it.usage.called and not it.names])
+                    self._force(
+                        [writer for writer in writers if "load_state_dict" in writer.usage.called and not writer.names]
+                    )
 
     def release(self) -> list[str]:
         """Large variables that the second try sets before it reads them, and whose values are not worth keeping."""
         notebook, work = self._notebook, self._work
-        running = [it for it, change in self.selection.chosen.items() if change.runs or change.code]
+        running = [statement for statement, change in self.selection.chosen.items() if change.runs or change.code]
         used = {name for code in self._trial.first for name in identifiers(code)}
         found = []
         for statement in (*running, *notebook.rest):
@@ -270,14 +293,16 @@ class Restart:
     def _is_leftover(self, name: str) -> bool:
         """Whether it is from the failed run. By hand, also whether it is from an earlier run of that cell."""
         notebook = self._notebook
-        binders = [it for it in notebook.writers_since((name,), 0) if it.replaces((name,))]
+        binders = [writer for writer in notebook.writers_since((name,), 0) if writer.replaces((name,))]
         if not binders:
             return self._by_hand
         last = binders[-1]
         if last in self.selection.outdated and self._work.is_holder(name):
             return not self._work.was_trained_with(last)  # a trainer would keep the old model alive
         if last.is_undone and isinstance(last.node, LOOPS) and self._work.has_weights(name):
-            return not any(self._work.was_trained_with(it) for it in binders[-2:-1] if self._work.makes_weights(it))
+            return not any(
+                self._work.was_trained_with(binder) for binder in binders[-2:-1] if self._work.makes_weights(binder)
+            )
         return last.is_undone or (self._by_hand and is_same_cell(last.origin, notebook.cell))
 
 

@@ -60,7 +60,7 @@ def select(history: History, work: Work, goals: Goals) -> Selection:
     """Raises CannotRewrite where that would repeat or lose work."""
     while True:
         selection = Selection(history, work, goals)
-        required = (it for statement in selection.chosen for it in selection.required_by(statement).items())
+        required = (pair for statement in selection.chosen for pair in selection.required_by(statement).items())
         missing = {statement: change for statement, change in required if not selection.covers(statement, change)}
         if not missing:
             return selection
@@ -79,7 +79,7 @@ class Selection:
                 self._stale_names.update(path[0] for path in change.paths)
         wanted = {*goals.forced, *filter(self._counts_by_itself, self.outdated), *self._needed()}
         wanted = set(reachable(wanted, self._outdated_sources))
-        self.chosen = {it: change for it, change in self.outdated.items() if it in wanted}
+        self.chosen = {statement: change for statement, change in self.outdated.items() if statement in wanted}
 
     def covers(self, statement: Statement, wanted: Change) -> bool:
         change = self.chosen.get(statement)
@@ -93,7 +93,9 @@ class Selection:
         for path in usage.reads | usage.handed:
             if path[0] not in self._stale_names or _is_alike_for_any_batch(path):
                 continue
-            changes = (self.outdated[it] for it in self._history.writers(path, position) if it in self.outdated)
+            changes = (
+                self.outdated[writer] for writer in self._history.writers(path, position) if writer in self.outdated
+            )
             for new in (new for change in changes for new in change.news):
                 is_inside = is_within(new, path) and (path in usage.reads or new[-1] in usage.words)
                 if is_within(path, new) or is_inside:
@@ -149,7 +151,7 @@ class Selection:
         is_named = any(is_within(path, new) for path in statement.usage.inputs for new in stale)
         sources = reachable([statement], self._outdated_sources)
         looks = (source for source in sources if isinstance(source.node, LOOPS) or "next" in source.usage.called)
-        has_seen_batch = any(not self._work.makes_loader(it) for it in looks)
+        has_seen_batch = any(not self._work.makes_loader(look) for look in looks)
         return (has_seen_batch or not is_named) and self._work.has_trained(statement)
 
     def _would_lose_state(self, statement: Statement) -> bool:
@@ -185,9 +187,11 @@ class Selection:
 
     def _unchanged_sources(self, statement: Statement) -> Iterable[Statement]:
         """Of the values that it reads. Models and optimizers are not followed."""
-        for path in (it for it in statement.usage.inputs if not self._work.has_weights(it[0])):
-            writers = (it for it in self._history.writers(path, statement.position) if it not in self.outdated)
-            yield from (it for it in writers if overlaps(path, it.usage.binds | it.usage.fills))
+        for path in (read for read in statement.usage.inputs if not self._work.has_weights(read[0])):
+            writers = (
+                writer for writer in self._history.writers(path, statement.position) if writer not in self.outdated
+            )
+            yield from (writer for writer in writers if overlaps(path, writer.usage.binds | writer.usage.fills))
 
     def _names_files_in_use(self, statement: Statement) -> bool:
         """`folder = f"runs/{batch_size}"`, where that folder has been made or filled."""
@@ -195,7 +199,9 @@ class Selection:
             return False
         if self._work.makes_loader(statement) or any(map(self._work.has_weights, statement.names)):
             return False
-        users = (it for it in self._history.statements[statement.position + 1 :] if it.usage.called & _MAKE_FILES)
+        users = (
+            writer for writer in self._history.statements[statement.position + 1 :] if writer.usage.called & _MAKE_FILES
+        )
         return any(statement in self._work.upstream([user]) for user in users if not user.is_undone)
 
     def _counts_by_itself(self, statement: Statement) -> bool:
@@ -208,18 +214,20 @@ class Selection:
     def _needed(self) -> set[Statement]:
         """Those that made what the second try reads, also through methods and callbacks that a library calls."""
         history = self._history
-        direct = {it for path in self.goals.needs for it in history.writers(path)}
+        direct = {writer for path in self.goals.needs for writer in history.writers(path)}
         seen, late = set[Statement](), set(direct)
         while pending := late - seen:
             every = self._work.upstream(pending) - seen
             seen |= every
             functions = (function for statement in every for function in functions_in(statement.node))
-            late.update(it for function in functions for path in _globals_of(function) for it in history.writers(path))
+            late.update(
+                writer for function in functions for path in _globals_of(function) for writer in history.writers(path)
+            )
         return late & self.outdated.keys()
 
     def _outdated_sources(self, statement: Statement) -> Iterable[Statement]:
         for path in statement.usage.inputs:
-            yield from (it for it in self._history.writers(path, statement.position) if it in self.outdated)
+            yield from (writer for writer in self._history.writers(path, statement.position) if writer in self.outdated)
 
     def required_by(self, statement: Statement) -> dict[Statement, Change]:
         """What must run with it: the statements that restore its inputs, and those that change its results."""
@@ -227,7 +235,7 @@ class Selection:
         if change.runs:
             self._require_no_loss(statement)
         for path in statement.usage.inputs if change.runs or statement.is_removed else ():
-            required |= {it: self._as_before(it) for it in self._restoring(path, statement)}
+            required |= {maker: self._as_before(maker) for maker in self._restoring(path, statement)}
         is_grafted = isinstance(statement.node, ast.ClassDef) and self.goals.can_graft
         is_alias = bool(path_of(getattr(statement.node, "value", None)))
         is_new_object = change.runs and not is_grafted and not is_alias
@@ -249,13 +257,15 @@ class Selection:
         # An added line that wraps a model does not lose it, and a fix that replaces an optimizer says so.
         is_replaced = work.makes_weights(statement) or (work.makes_optimizer(statement) and not statement.is_edited)
         if is_replaced and statement.old is not None and work.has_trained(statement):
-            name = min((path[0] for path in statement.usage.writes), key=lambda it: (not work.has_weights(it), it))
+            name = min(
+                (path[0] for path in statement.usage.writes), key=lambda name: (not work.has_weights(name), name)
+            )
             raise CannotRewrite(f"`{name}` would have to be made anew, and would lose its training")
         if work.splits(statement) and work.was_trained_with(statement):
             raise CannotRewrite(f"{statement.line} would split the data anew, and a model has trained on the old split")
         if ERASES in statement.usage.called and statement not in self.goals.forced:
-            since = (it for it in self._history.statements[statement.position + 1 :] if not it.is_undone)
-            if any(work.trains(it) or it.usage.called & _MAKE_FILES for it in since):
+            since = (later for later in self._history.statements[statement.position + 1 :] if not later.is_undone)
+            if any(work.trains(later) or later.usage.called & _MAKE_FILES for later in since):
                 raise CannotRewrite(
                     f"{statement.line} would run again, and erase files that may have been filled since"
                 )
@@ -263,7 +273,9 @@ class Selection:
     def _restoring(self, path: Path, reader: Statement) -> list[Statement]:
         """Where a variable is no longer what the statement read, the statements that had made it so."""
         makers = self._history.writers(path, reader.position)
-        spoiler = next((it for it in self._since(path, reader) if self._spoils(it, path, reader, makers)), None)
+        spoiler = next(
+            (writer for writer in self._since(path, reader) if self._spoils(writer, path, reader, makers)), None
+        )
         if path[0] in self.goals.is_set or (spoiler is None and path[0] not in self.goals.released):
             return []
         if makers and not any(map(self.is_unrepeatable, makers)):
@@ -276,7 +288,11 @@ class Selection:
 
     def _since(self, path: Path, statement: Statement) -> list[Statement]:
         found = self._history.writers_since(path, statement.position)
-        return [it for it in found if it.old is not None and not isinstance(it.node, (*DEFINITIONS, *IMPORTS))]
+        return [
+            writer
+            for writer in found
+            if writer.old is not None and not isinstance(writer.node, (*DEFINITIONS, *IMPORTS))
+        ]
 
     def _spoils(self, writer: Statement, path: Path, reader: Statement, makers: Collection[Statement]) -> bool:
         if is_same_twice(writer.node):
@@ -284,7 +300,9 @@ class Selection:
             return writer is reader and writer.is_edited and is_cast
         if writer is reader:
             return writer.replaces(path) or any(is_within(path, fill) for fill in writer.usage.fills)
-        is_made_anew = any(it.origin != reader.origin and _is_later_run(writer.origin, it.origin) for it in makers)
+        is_made_anew = any(
+            maker.origin != reader.origin and _is_later_run(writer.origin, maker.origin) for maker in makers
+        )
         is_rescaled = path[1:2] == ("shape",) and isinstance(getattr(writer.node, "value", None), ast.BinOp)
         is_wrapped = self._work.has_weights(path[0]) and overlaps(path, writer.usage.inputs)
         has_changed = writer.replaces(path) or self._changes_data(writer, path, reader)
@@ -297,7 +315,7 @@ class Selection:
             return False
         usage = writer.usage
         changed = usage.fills | usage.stores | (usage.binds & usage.inputs)
-        return any(is_within(it, path) for it in changed) and not self.is_unrepeatable(writer)
+        return any(is_within(changed_path, path) for changed_path in changed) and not self.is_unrepeatable(writer)
 
     def is_unrepeatable(self, statement: Statement) -> bool:
         work = self._work
@@ -313,7 +331,9 @@ class Selection:
         if is_spare or path[0] in self.goals.is_set:
             return []
         found = []
-        for writer in (it for it in self._history.writers_since(path, statement.position + 1) if not it.is_undone):
+        for writer in (
+            later for later in self._history.writers_since(path, statement.position + 1) if not later.is_undone
+        ):
             has_written = overlaps(path, writer.usage.writes - writer.usage.touches)
             is_revived = path in writer.usage.deletes and path[0] in self.goals.revived
             if is_revived or writer.is_removed or (_is_scratch(path, writer) and self.is_unrepeatable(writer)):

@@ -43,7 +43,9 @@ def entries_of(node: ast.stmt) -> Entries:
     match node:
         case ast.Assign([ast.Tuple(names)], ast.Tuple(values)) if len(names) == len(values):
             is_plain = all(map(path_of, names)) and names_in(names).isdisjoint(names_in(values))
-            return {path_of(to): Entry(ast.unparse(to), it) for to, it in zip(names, values, strict=True) if is_plain}
+            return {
+                path_of(to): Entry(ast.unparse(to), value) for to, value in zip(names, values, strict=True) if is_plain
+            }
     target = target_of(node)
     return dict(_items(getattr(node, "value", None), ast.unparse(target), path_of(target))) if target else {}
 
@@ -91,7 +93,7 @@ def _items(value: ast.expr | None, owner: str, start: Path) -> Iterator[tuple[Pa
         case ast.Call(args=[ast.Dict() as inner], keywords=[]) if is_call_of(value, "create", *NAMESPACES):
             yield from _items(inner, owner, start)
         case ast.Call(args=[], keywords=named) if is_call_of(value, "dict", *NAMESPACES) and all(
-            it.arg for it in named
+            given.arg for given in named
         ):
             for given in named:
                 step = f"[{given.arg!r}]" if is_call_of(value, "dict") else f".{given.arg}"
@@ -107,7 +109,9 @@ def keywords_of(node: ast.stmt) -> Entries:
 def _keywords(value: ast.expr | None, owner: str, start: Path) -> Iterator[tuple[Path, Entry]]:
     if not isinstance(value, ast.Call):
         return
-    by_position = {"args" if at == 1 else f"_{at}": it for at, it in enumerate(value.args)}  # `Trainer(model, args)`
+    by_position = {
+        "args" if at == 1 else f"_{at}": given for at, given in enumerate(value.args)
+    }  # `Trainer(model, args)`
     for name, inner in (by_position | {given.arg or "_": given.value for given in value.keywords}).items():
         target, path = f"{owner}.{name}", (*start, name)
         yield from (name == "args" and list(_keywords(inner, target, path))) or [(path, Entry(target, inner))]
@@ -139,22 +143,22 @@ def construction_of(node: ast.stmt | None, made: ast.ClassDef) -> Construction |
     target = target_of(node)
     calls = nodes_of(ast.Call, node) if node else []
     call = next((call for call in calls if path_of(call.func) == (made.name,)), None)
-    if target is None or call is None or any(isinstance(it, ast.Starred) for it in call.args):
+    if target is None or call is None or any(isinstance(given, ast.Starred) for given in call.args):
         return None
     if any(given.arg is None for given in call.keywords):
         return None
     methods = {statement.name: statement for statement in made.body if isinstance(statement, Function)}
     has_fields = "__init__" not in methods and bool(made.decorator_list)
     # What is done with the object, as in `Net().to(device)`, and the arguments of a constructor that is a library's.
-    chained = [it for it in calls if call in ast.walk(it.func)]
-    others: list[ast.AST] = [ast.Constant(last_name(it)) for it in chained]
-    others += [argument for it in chained for argument in arguments_of(it)]
+    chained = [outer for outer in calls if call in ast.walk(outer.func)]
+    others: list[ast.AST] = [ast.Constant(last_name(outer)) for outer in chained]
+    others += [argument for outer in chained for argument in arguments_of(outer)]
     if not has_fields and "__init__" not in methods:
         others += arguments_of(call)
     found = Construction(dict(_fields(made, call, target)) if has_fields else {}, others)
     for constructor in (methods[name] for name in CONSTRUCTORS if name in methods):
         if constructor.args.kwarg or constructor.args.vararg:
-            others += [it.value for it in call.keywords if it.arg not in parameters_of(constructor)]
+            others += [given.value for given in call.keywords if given.arg not in parameters_of(constructor)]
             others += call.args[len(constructor.args.args) - 1 :]
         given = _defaults(constructor) | bound_arguments(call, constructor)
         known = {"self": target, **given}
@@ -218,7 +222,7 @@ def options_of(node: ast.AST | None) -> Entries:
             parser = ast.unparse(getattr(call.func, "value", call.func))
             found.update(((given.arg,), Entry(parser, given.value)) for given in call.keywords if given.arg)
         elif is_call_of(call, "add_argument") and (default := keyword(call, "default")):
-            flags = [str(it.value) for it in nodes_of(ast.Constant, call.args)]
+            flags = [str(constant.value) for constant in nodes_of(ast.Constant, call.args)]
             name = getattr(keyword(call, "dest"), "value", None) or _attribute_for(max(flags, key=len, default=""))
             found[(str(name),)] = Entry(ast.unparse(getattr(call.func, "value", call.func)), default)
     return found

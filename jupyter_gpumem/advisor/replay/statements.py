@@ -84,7 +84,7 @@ def _can_be_split(node: ast.stmt) -> bool:
 
 
 def first_line(node: ast.stmt) -> int:
-    return min(it.lineno for it in (node, *getattr(node, "decorator_list", ())))
+    return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
 
 
 def heads_of(blocks: Sequence[ast.stmt]) -> list[ast.expr]:

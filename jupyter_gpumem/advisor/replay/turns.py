@@ -31,7 +31,7 @@ def failed_turn(evidence: Evidence, notebook: Notebook, changed: Collection[str]
         return Turn(moved_on=steering)
     turn = Turn()
     for name in steering:
-        if any(overlaps((name,), it.usage.writes) for it in notebook.since_failure):
+        if any(overlaps((name,), statement.usage.writes) for statement in notebook.since_failure):
             continue  # the user has said where it goes on
         writers = [node for node in done if overlaps((name,), notebook.definitions.usage(node).writes)]
         amounts = [_amount_added(node, name) for node in writers]

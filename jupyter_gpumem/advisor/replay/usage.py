@@ -149,7 +149,7 @@ def body_usage(function: ast.FunctionDef | ast.AsyncFunctionDef) -> Usage:
         if isinstance(node.ctx, ast.Store) and (node.id,) not in shared
     }
     reader = _Reader(own.union(*map(parameters_of, inner)).difference(parameters_of(function)))
-    reader.visit_all(statement for it in (function, *inner) for statement in it.body)
+    reader.visit_all(statement for definition in (function, *inner) for statement in definition.body)
     usage = reader.usage
     usage.binds = {path for path in usage.binds if len(path) > 1 or path in shared}
     usage.deletes &= shared
@@ -233,7 +233,9 @@ class _Reader(ast.NodeVisitor):
     def visit_Assign(self, node: ast.Assign) -> None:
         for target in (target for target in node.targets if isinstance(target, ast.Subscript) and not path_of(target)):
             written = ast.unparse(target)  # `counts[key] = counts.get(key, 0) + 1`
-            is_added_to = any(it in ast.unparse(node.value) for it in (written, f"{ast.unparse(target.value)}.get("))
+            is_added_to = any(
+                text in ast.unparse(node.value) for text in (written, f"{ast.unparse(target.value)}.get(")
+            )
             if is_added_to or is_call_of(target.slice, "len"):  # `log.loc[len(log)] = row`
                 self._fill(owner_of(target)[:-1] if last_name(target.value) == "loc" else owner_of(target))
         self.visit_all([node.value, *node.targets])

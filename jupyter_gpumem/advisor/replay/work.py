@@ -71,21 +71,25 @@ class Work:
     def _optimizers(self) -> set[str]:
         """Their paths. A scan leaves out one that reaches little memory, so the source is asked too."""
         kinds = self._evidence.snapshot.optimizers
-        found = {it.path for named in self._holdings.values() for it in named if it.kind in kinds}
+        found = {holding.path for named in self._holdings.values() for holding in named if holding.kind in kinds}
         makers = (
             statement
             for statement in self._history.statements
             if statement.usage.called & kinds and not statement.usage.called & _TRAINS
         )
         return found | {
-            it.names[0] for it in makers if len(it.names) == 1 and not it.made_class and self._runs_code(it)
+            maker.names[0]
+            for maker in makers
+            if len(maker.names) == 1 and not maker.made_class and self._runs_code(maker)
         }
 
     def is_model(self, name: str) -> bool:
         if self._evidence.snapshot.truncated and name not in self._holdings:  # the scan may not have come to it
             value = self._evidence.program.record.notebook.variables.get(name)
-            return value is not None and any(it.is_model for it in value.objects)
-        return any(it.is_model and it.weight_bytes and not it.steps for it in self._holdings.get(name, ()))
+            return value is not None and any(candidate.is_model for candidate in value.objects)
+        return any(
+            holding.is_model and holding.weight_bytes and not holding.steps for holding in self._holdings.get(name, ())
+        )
 
     def is_holder(self, name: str) -> bool:
         """An optimizer, a trainer or the like."""
@@ -135,8 +139,12 @@ class Work:
             for statement in self._history.statements
             if statement.origin.execution_count in cells and statement.old
         ]
-        explained = {it.origin for it in inside if self._shows_training(it)}
-        calls = (it for it in inside if it.origin not in explained and self._runs_code(it) and not self.is_cheap(it))
+        explained = {statement.origin for statement in inside if self._shows_training(statement)}
+        calls = (
+            statement
+            for statement in inside
+            if statement.origin not in explained and self._runs_code(statement) and not self.is_cheap(statement)
+        )
         return {
             call
             for call in calls
@@ -153,7 +161,9 @@ class Work:
         if not self._runs_code(statement):
             return False
         callees = (path_of(call.func) for call in statement.usage.calls)
-        return any(len(it) == 1 and self.has_weights(it[0]) for it in callees) or self._has_effect(statement, "forward")
+        return any(len(callee) == 1 and self.has_weights(callee[0]) for callee in callees) or self._has_effect(
+            statement, "forward"
+        )
 
     def evaluates(self, statement: Statement) -> bool:
         """More than one pass through a model."""
@@ -238,7 +248,7 @@ class Work:
     def sources(self, statement: Statement) -> list[Statement]:
         if statement not in self._sources:
             writers = (self._history.writers(path, statement.position) for path in statement.usage.inputs)
-            self._sources[statement] = [it for some in writers for it in some]
+            self._sources[statement] = [writer for some in writers for writer in some]
         return self._sources[statement]
 
     @cached_property
@@ -258,10 +268,10 @@ class Work:
 
     def has_trained(self, statement: Statement) -> bool:
         """Whether the model or the optimizer that it makes has, in the failed run too."""
-        holdings = [it for name in statement.names for it in self._holdings.get(name, ())]
+        holdings = [holding for name in statement.names for holding in self._holdings.get(name, ())]
         if self.was_trained_with(statement) or any(holding.is_fitted for holding in holdings):
             return True
-        failed = [it for it in self._history.statements if it.is_undone and self.trains(it)]
+        failed = [other for other in self._history.statements if other.is_undone and self.trains(other)]
         if statement not in self.upstream(failed):
             return False
         if any(holding.weight_writes > _MOST_WRITES_UNTRAINED * holding.arrays for holding in holdings):
@@ -273,4 +283,6 @@ class Work:
     def has_optimizer_state(self) -> bool:
         """From a step that came to its end."""
         evidence = self._evidence
-        return evidence.facts.phase != "optimizer" and any(it.optimizer for it in evidence.snapshot.breakdown.values())
+        return evidence.facts.phase != "optimizer" and any(
+            breakdown.optimizer for breakdown in evidence.snapshot.breakdown.values()
+        )

@@ -13,10 +13,10 @@ from jupyter_gpumem.advisor.proof.obstacles import changes_to, described, line_o
 def gives_the_same_again(evidence: Evidence, function: Function) -> Condition:
     program = evidence.program
     claim = f"`{function.name}` gives the same each time, and nothing changes what it has given"
-    effects = [it for it in program.effects.of([function.node]) if not _writes_its_own(it, function)]
+    effects = [effect for effect in program.effects.of([function.node]) if not _writes_its_own(effect, function)]
     if random := first_of(effects, "draws", "random"):
         return change(f"a result that has left the cache is computed anew, and {described(random)}")
-    calls = [it for it in program.record.scopes.get(function.name, []) if it.function is function]
+    calls = [scope for scope in program.record.scopes.get(function.name, []) if scope.function is function]
     if not calls:
         return unless(claim, f"the analysis has not gone through `{function.name}`")
     if changed := _changed_input(evidence, function, calls[0]) or _changed_result(evidence, function, calls):
@@ -27,15 +27,15 @@ def gives_the_same_again(evidence: Evidence, function: Function) -> Condition:
 
 def _writes_its_own(effect: Effect, function: Function) -> bool:
     makers = (target.place for target in effect.targets)
-    return effect.kind == "write" and all(it and function.node in running_code(it) for it in makers)
+    return effect.kind == "write" and all(maker and function.node in running_code(maker) for maker in makers)
 
 
 def _changed_input(evidence: Evidence, function: Function, first_call: Scope) -> str | None:
     start = first_call.caller.top.moment if first_call.caller else 0
     changes = changes_to(
-        evidence.program, first_call, function.node, lambda it: it.moment >= start, own=first_call.history
+        evidence.program, first_call, function.node, lambda place: place.moment >= start, own=first_call.history
     )
-    return next((f"{line_of(it)} changes something that it reads" for it in changes), None)
+    return next((f"{line_of(place)} changes something that it reads" for place in changes), None)
 
 
 def _changed_result(evidence: Evidence, function: Function, calls: list[Scope]) -> str | None:
@@ -43,4 +43,4 @@ def _changed_result(evidence: Evidence, function: Function, calls: list[Scope]) 
     results = {alias for call in calls for result in call.results for alias in aliases(result)}
     writes = (effect for effect in evidence.program.record.effects if effect.kind == "write")
     outside = (write for write in writes if function.node not in running_code(write.place))
-    return described(next((it for it in outside if not results.isdisjoint(it.targets)), None))
+    return described(next((write for write in outside if not results.isdisjoint(write.targets)), None))

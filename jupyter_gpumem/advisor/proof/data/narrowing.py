@@ -72,9 +72,11 @@ def obstacles(evidence: Evidence, values: list[Value], contents: Contents) -> di
 
 def all_survive(narrowed: Contents, ruled_out: Mapping[Narrowing, str]) -> Condition:
     claim = "all that the cells so far do with these values survives the narrower type"
-    if any(it.narrower == _FLOATS for it in narrowed.narrowings):
+    if any(narrowing.narrower == _FLOATS for narrowing in narrowed.narrowings):
         claim += ", to float32's 7 digits"
-    return unless(claim, next((ruled_out[it] for it in narrowed.narrowings if it in ruled_out), None))
+    return unless(
+        claim, next((ruled_out[narrowing] for narrowing in narrowed.narrowings if narrowing in ruled_out), None)
+    )
 
 
 class _Follower:
@@ -94,7 +96,7 @@ class _Follower:
 
     def _is_written(self, use: Use) -> bool:
         around = (use.parent, self._uses.parent(use.parent))
-        return any(isinstance(getattr(it, "ctx", None), (ast.Store, ast.Del)) for it in (use.node, *around))
+        return any(isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del)) for node in (use.node, *around))
 
     def _result(self, node: ast.AST, narrow: _Narrow) -> frozenset[Narrowing]:
         """The columns survive as far as `node`, whose value is narrow too, and is followed in its turn."""
@@ -177,7 +179,9 @@ class _Follower:
 
     def _method(self, call: ast.Call, narrow: _Narrow) -> frozenset[Narrowing]:
         name = last_name(call)
-        if any(it.arg in (None, "dtype", "include", "exclude", "inplace", "out", "weights") for it in call.keywords):
+        if any(
+            given.arg in (None, "dtype", "include", "exclude", "inplace", "out", "weights") for given in call.keywords
+        ):
             return frozenset()
         if name in _COUNTS:
             return narrow.columns
@@ -229,7 +233,7 @@ class _Follower:
         return survivors
 
     def _function(self, call: ast.Call, narrow: _Narrow) -> frozenset[Narrowing]:
-        dotted = next((it.name for it in self._record.calls if it.node is call), "")
+        dotted = next((recorded.name for recorded in self._record.calls if recorded.node is call), "")
         if dotted == "matplotlib.pyplot.imshow":
             return narrow.numbers
         if not dotted.startswith("torch.") or last_name(call) not in _TO_TENSOR:

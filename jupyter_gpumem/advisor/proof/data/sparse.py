@@ -62,7 +62,7 @@ def estimators_take_sparse(evidence: Evidence, call: ast.Call) -> Condition:
     """Those of the pipeline whose method is called. Raises CannotRewrite if one is known to need dense input."""
     classes = classes_behind(evidence, call.func)
     # A scaler among them mostly works on other columns than the encoder's.
-    if dense := sorted(it for it in classes & NEED_DENSE if "Scaler" not in it):
+    if dense := sorted(name for name in classes & NEED_DENSE if "Scaler" not in name):
         raise CannotRewrite(f"`{dense[0]}` takes no sparse matrix")
     others = sorted(classes - SAME_WHEN_SPARSE - _AROUND_ENCODERS - set(ENCODERS))
     return unless(_CLAIM, f"`{others[0]}` may treat it otherwise" if others else None)
@@ -73,8 +73,8 @@ def classes_behind(evidence: Evidence, node: ast.expr) -> set[str]:
     uses, seen, waiting = uses_in(evidence), {node}, [node]
     while waiting:
         for name in nodes_of(ast.Name, waiting.pop()):
-            makers = (it.node for value in uses.values_of(name) for it in thawed(value))
-            new = [it for it in makers if isinstance(it, (ast.Call, ast.List)) and it not in seen]
+            makers = (source.node for value in uses.values_of(name) for source in thawed(value))
+            new = [maker for maker in makers if isinstance(maker, (ast.Call, ast.List)) and maker not in seen]
             seen.update(new)
             waiting += new
     return {called for called in called_names(list(seen)) if called[:1].isupper()}

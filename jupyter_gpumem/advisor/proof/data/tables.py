@@ -24,14 +24,14 @@ def inputs_stay_the_same(plan: Plan) -> Condition:
     for piece in plan.pieces:
         inputs = names_in(piece.node) - {last_name(read) for read in piece.reads}
         for statement in _passed_by(plan, piece):
-            is_source = any(it.statement is statement for it in piece.reads.values())
+            is_source = any(source.statement is statement for source in piece.reads.values())
             watched = inputs if is_source else names_in(piece.node)
             written = {root_name(node) for node in nodes_of(ast.expr, statement) if _is_written(node)}
             if isinstance(statement, ast.Delete):
                 watched = inputs
             if changed := written & watched:
                 raise CannotRewrite(f"line {statement.lineno} sets `{min(changed)}`, which the loop would read")
-            if any(isinstance(it, (ast.Return, ast.Break, ast.Continue)) for it in ast.walk(statement)):
+            if any(isinstance(node, (ast.Return, ast.Break, ast.Continue)) for node in ast.walk(statement)):
                 obstacle = obstacle or f"line {statement.lineno} may leave early"
             for call in nodes_of(ast.Call, statement):
                 if not is_call_of(call, *_ONLY_READ) and unrepeatable_call(plan.region.outcomes, call) is call:
@@ -42,7 +42,7 @@ def inputs_stay_the_same(plan: Plan) -> Condition:
 def _passed_by(plan: Plan, piece: Piece) -> list[ast.stmt]:
     statements = list(plan.region.statements)
     loop_at, own_at = statements.index(plan.results[0].statement), statements.index(piece.statement)
-    moved = {it.statement for it in plan.pieces if not it.is_joined}
+    moved = {other.statement for other in plan.pieces if not other.is_joined}
     return [
         statement for statement in statements[min(loop_at, own_at) : max(loop_at, own_at)] if statement not in moved
     ]

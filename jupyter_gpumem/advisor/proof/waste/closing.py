@@ -13,7 +13,7 @@ from jupyter_gpumem.advisor.source.graphs import reachable
 from jupyter_gpumem.advisor.source.syntax import argument, last_name, words
 
 PYPLOT = "matplotlib.pyplot."
-MAKERS = tuple(PYPLOT + it for it in ("figure", "subplots", "subplot_mosaic", "matshow"))
+MAKERS = tuple(PYPLOT + name for name in ("figure", "subplots", "subplot_mosaic", "matshow"))
 
 _NEED_NO_CURRENT_FIGURE = words(
     "close context get_cmap imread imsave ioff ion rc rc_context rcdefaults show switch_backend update use"
@@ -32,14 +32,14 @@ def conditions(maker: Call, closed_after: Place, is_shown: bool, evidence: Evide
     """
     calls = [call for call in evidence.program.record.calls if not call.place.scope.supposed]
     first = _first_turn(maker, calls)
-    block = next(it for it in first.place.chain() if it.block is closed_after.block)
+    block = next(place for place in first.place.chain() if place.block is closed_after.block)
     later = [call for call in calls[calls.index(first) + 1 :] if not _is_in_same_run(call.place, block)]
     if evidence.snapshot.running:  # those of a later cell have not run
-        later = [it for it in later if it.place.top.code is first.place.top.code]
+        later = [call for call in later if call.place.top.code is first.place.top.code]
     _require_a_figure_in_each_turn(first, block)
     _require_no_use_of_it(maker, first, later, evidence)
     if maker.name not in MAKERS:  # a library opens them, at some point of each turn
-        later = [it for it in later if not any(it.place.is_in(turn.loop) for turn in first.place.turns)]
+        later = [call for call in later if not any(call.place.is_in(turn.loop) for turn in first.place.turns)]
     _require_no_use_of_the_current_figure(later)
     if is_shown:
         _require_no_other_open_figure(first, calls)
@@ -49,14 +49,14 @@ def conditions(maker: Call, closed_after: Place, is_shown: bool, evidence: Evide
 def _first_turn(maker: Call, calls: list[Call]) -> Call:
     """The analysis takes each loop twice, so what follows the first turn includes the next."""
     same = (call for call in calls if call.node is maker.node and call.place.top.code is maker.place.top.code)
-    if found := next((it for it in same if it.place.scope.calls == maker.place.scope.calls), None):
+    if found := next((call for call in same if call.place.scope.calls == maker.place.scope.calls), None):
         return found
     raise WouldChangeResults(f"only a library calls the code on {line_of(maker.place, maker.node)}")
 
 
 def _is_in_same_run(place: Place, block: Place) -> bool:
     is_same_turn = place.turns[: len(block.turns)] == block.turns
-    return is_same_turn and any(it.block is block.block and it.scope is block.scope for it in place.chain())
+    return is_same_turn and any(outer.block is block.block and outer.scope is block.scope for outer in place.chain())
 
 
 def _require_a_figure_in_each_turn(maker: Call, block: Place) -> None:
@@ -69,13 +69,15 @@ def _require_a_figure_in_each_turn(maker: Call, block: Place) -> None:
 
 def _require_no_use_of_it(maker: Call, first: Call, later: list[Call], evidence: Evidence) -> None:
     record = evidence.program.record
-    made = [it for it in record.values[maker.node] if it.place and it.place.top.code is maker.place.top.code]
-    of_first_turn = {it for it in made if it.place is first.place}
+    made = [
+        figure for figure in record.values[maker.node] if figure.place and figure.place.top.code is maker.place.top.code
+    ]
+    of_first_turn = {figure for figure in made if figure.place is first.place}
     turns = first.place.turns
     for name, value in record.notebook.variables.items():
-        if _holds(of_first_turn, (it for target in value.objects for it in _kept_in(target))):
+        if _holds(of_first_turn, (kept for target in value.objects for kept in _kept_in(target))):
             raise WouldChangeResults(f"`{name}` keeps the figures for later")
-    for call in (it for it in later if last_name(it.node) != "close"):
+    for call in (other for other in later if last_name(other.node) != "close"):
         is_in_loop = bool(turns) and call.place.is_in(turns[0].loop)
         if _holds(of_first_turn if is_in_loop else set(made), filter(None, (call.receiver, *call.arguments))):
             raise WouldChangeResults(f"{line_of(call.place, call.node)} uses a figure that would then be closed")
@@ -104,11 +106,13 @@ def _kept_in(value: Value) -> list[Value]:
 
 def _require_no_use_of_the_current_figure(later: list[Call]) -> None:
     """pyplot's functions work on the figure that was opened last, until another is."""
-    pyplot = [it for it in later if it.name.startswith(PYPLOT) and last_name(it.node) not in _NEED_NO_CURRENT_FIGURE]
-    if listing := next((it for it in pyplot if last_name(it.node) in _LIST_FIGURES), None):
+    pyplot = [
+        call for call in later if call.name.startswith(PYPLOT) and last_name(call.node) not in _NEED_NO_CURRENT_FIGURE
+    ]
+    if listing := next((call for call in pyplot if last_name(call.node) in _LIST_FIGURES), None):
         raise WouldChangeResults(f"{line_of(listing.place, listing.node)} goes through the figures that are open")
     # Those that come first in the next turn, and first after the loop.
-    firsts = {it.place.turns[:1]: it for it in reversed(pyplot)}.values()
+    firsts = {call.place.turns[:1]: call for call in reversed(pyplot)}.values()
     for call in firsts:
         if call.name not in MAKERS:
             raise WouldChangeResults(f"{line_of(call.place, call.node)} works on a figure that would then be closed")
@@ -139,7 +143,7 @@ def _opened_by_a_library(maker: Call, calls: list[Call]) -> Iterator[Condition]:
         return
     loop, line = maker.place.turns[0].loop, line_of(maker.place, maker.node)
     inside = [call for call in calls if call.place.is_in(loop) and call.name != "builtins.print"]
-    branches = (place.stmt for it in inside for place in it.place.chain() if place.is_in(loop))
+    branches = (place.stmt for call in inside for place in call.place.chain() if place.is_in(loop))
     is_straight = len(maker.place.turns) == 1 and not any(
         isinstance(branch, (ast.If, ast.Match)) for branch in branches
     )
@@ -149,7 +153,7 @@ def _opened_by_a_library(maker: Call, calls: list[Call]) -> Iterator[Condition]:
 
 def _counts_the_turns(number: ast.expr, call: Call, maker: Call) -> bool:
     """Whether it is `k` in the one loop `for k in range(...)` that opens the figures."""
-    match [it.loop for it in call.place.turns], number:
+    match [turn.loop for turn in call.place.turns], number:
         case [ast.For(ast.Name(counter), ast.Call(ast.Name("range")))], ast.Name(name):
             return name == counter and call.node is maker.node
     return False

@@ -25,8 +25,8 @@ def conditions(holding: Holding, frozen_at: Place, evidence: Evidence) -> list[C
     """For a line before that statement. `trains_beside` has shown that nothing uses the model's gradients."""
     record, model, name = evidence.program.record, ModelInSource(holding, evidence), f"`{holding.path}`"
     # A function that has the line freezes the model at its first call.
-    runs = (place for it in record.backwards for place in it.place.chain() if place.stmt is frozen_at.stmt)
-    since = min([frozen_at.moment, *(it.moment for it in runs)])
+    runs = (place for backward in record.backwards for place in backward.place.chain() if place.stmt is frozen_at.stmt)
+    since = min([frozen_at.moment, *(place.moment for place in runs)])
     later = [effect for effect in record.effects if effect.place.moment >= since and not effect.place.scope.supposed]
     return [
         unless(f"no cell so far trains {name} or reads its gradients", None),
@@ -53,15 +53,15 @@ def _questions_to_its_weights(name: str, model: ModelInSource, since: int, evide
     """Such as a count of the trainable weights."""
     values = evidence.program.record.values
     for node in [value for value in values if isinstance(value, ast.Attribute) and value.attr == "requires_grad"]:
-        place = next((it.place for it in values[node] if it.place and it.place.moment >= since), None)
+        place = next((answer.place for answer in values[node] if answer.place and answer.place.moment >= since), None)
         if place and model.is_among(values.get(node.value, ())):
             yield change(f"{line_of(place, node)} asks whether {name} takes gradients, and will get another answer")
 
 
 def _needs_of_a_graph(name: str, model: ModelInSource, later: list[Effect]) -> Iterator[Condition]:
-    for effect in (it for it in later if it.kind in ("backward", "gradient", "grad-mode")):
+    for effect in (other for other in later if other.kind in ("backward", "gradient", "grad-mode")):
         line = line_of(effect.place, effect.node)
-        sources = [it for it in upstream(map(freeze, effect.targets)) if _brings_a_graph(it)]
+        sources = [value for value in upstream(map(freeze, effect.targets)) if _brings_a_graph(value)]
         own = [source for source in sources if model.may_have_made(source)]
         if not own:
             continue
@@ -82,12 +82,12 @@ def _brings_a_graph(value: Value) -> bool:
 
 def _has_another_model(model: ModelInSource, own: list[Value]) -> bool:
     """A helper that runs whichever model it is given was called more than once for these values."""
-    return len({it.place.scope.calls for it in own if it.place and not model.has_made(it)}) > 1
+    return len({value.place.scope.calls for value in own if value.place and not model.has_made(value)}) > 1
 
 
 def _owes_its_graph_to(model: ModelInSource, own: list[Value]) -> bool:
     """Whether a value on the way owes its graph to the model alone, so that `autograd.grad` may be asked for it."""
-    return any(all(model.may_have_made(it) for it in upstream([one]) if _brings_a_graph(it)) for one in own)
+    return any(all(model.may_have_made(source) for source in upstream([one]) if _brings_a_graph(source)) for one in own)
 
 
 def _fast_path(name: str, model: ModelInSource, later: list[Effect], evidence: Evidence) -> Iterator[Condition]:
@@ -96,7 +96,7 @@ def _fast_path(name: str, model: ModelInSource, later: list[Effect], evidence: E
         if not may_mask_padding(effect) or not model.may_run(effect.node, effect.place):
             continue
         line = line_of(effect.place, effect.node)
-        if any(is_switched_on(effect.node, it) for it in PADDING_MASKS):
+        if any(is_switched_on(effect.node, mask) for mask in PADDING_MASKS):
             yield change(f"the `TransformerEncoder` on {line} gives zeros at padded positions once it is frozen")
         else:
             yield unless(f"no `TransformerEncoder` in {name} gets a padding mask", f"{line} may pass one")

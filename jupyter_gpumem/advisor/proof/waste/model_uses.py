@@ -25,9 +25,9 @@ class ModelInSource:
     def __init__(self, holding: Holding, evidence: Evidence) -> None:
         self._record = evidence.program.record
         stores = evidence.program.candidates(holding, evidence.snapshot.stack)
-        self.objects = set(reachable((it for value in stores for it in value.objects), _parts))
+        self.objects = set(reachable((stored for value in stores for stored in value.objects), _parts))
         # The analysis takes a deep copy for its original, so a copy is known only by where it was stored.
-        self.copies = set(filter(_is_copy, upstream(stores, lambda it: it.op in ("store", "either"))))
+        self.copies = set(filter(_is_copy, upstream(stores, lambda value: value.op in ("store", "either"))))
 
     def is_among(self, values: Iterable[Value]) -> bool:
         """Whether they are the model, a part of it or something that holds it."""
@@ -63,10 +63,17 @@ def trains_beside(holding: Holding, evidence: Evidence) -> Backward | None:
     effects = [effect for effect in record.effects if not effect.place.scope.supposed]
     if not model.objects or record.skipped_cells or unread_code(evidence, effects) or first_of(effects, "unknown"):
         return None
-    if any(it.is_unseen for it in model.objects) or _may_be_used(record, model):
+    if any(part.is_unseen for part in model.objects) or _may_be_used(record, model):
         return None
     cells = {effect.place.top.code for effect in effects if effect.kind == "step"}
-    return next((it for it in reversed(record.backwards) if not it.supposed and it.place.top.code in cells), None)
+    return next(
+        (
+            backward
+            for backward in reversed(record.backwards)
+            if not backward.supposed and backward.place.top.code in cells
+        ),
+        None,
+    )
 
 
 def _may_be_used(record: Record, model: ModelInSource) -> bool:
@@ -97,14 +104,14 @@ def _may_be_used(record: Record, model: ModelInSource) -> bool:
     weights = (
         value for node, values in record.values.items() if last_name(node) in ("weight", "bias") for value in values
     )
-    touched = (value for it in touching for value in it.targets)
+    touched = (value for effect in touching for value in effect.targets)
     return model.is_among([*touched, *(call.receiver for call in calls if call.receiver), *weights])
 
 
 def _parts(model: Value) -> list[Value]:
     """The layers and weights that the user's class keeps in its attributes."""
-    kept = (it for slot in (*model.slots.values(), *model.items) if not _is_copy(slot) for it in slot.objects)
-    return [it for it in kept if it.is_model or it.op == "leaf"]
+    kept = (part for slot in (*model.slots.values(), *model.items) if not _is_copy(slot) for part in slot.objects)
+    return [part for part in kept if part.is_model or part.op == "leaf"]
 
 
 def _is_copy(value: Value) -> bool:
