@@ -44,7 +44,8 @@ def trains_the_same(evidence: Evidence, step: Step, trainer: Trainer, batch: int
         conditions.append(change(f"each optimizer step learns from {batch * times} samples, not from {step.batch}"))
     drops_last = any(is_switched_on(call.node, "dataloader_drop_last") for call in evidence.program.record.calls)
     if drops_last or not (trainer.counts_labels and model.takes_label_count):
-        conditions.append(_last_step_is_even(trainer, step.batch * trainer.accumulation, batch, drops_last))
+        step_samples = step.batch * trainer.accumulation
+        conditions.append(_last_step_is_even(trainer, step_samples, batch, drops_last=drops_last))
     return [*conditions, *other_draws(checker, model.layer)]
 
 
@@ -111,11 +112,11 @@ def _method(checker: Checker, model: Model, name: str) -> Method | None:
 
 def stretches_a_schedule(evidence: Evidence, step: Step) -> bool:
     """Whether accumulation would leave the user's schedule with more steps than the optimizer takes."""
-    return any(batch.holds is False for batch in _counted_batches(evidence, step, times=2))
+    return any(condition.holds is False for condition in _counted_batches(evidence, step, times=2))
 
 
 def _counted_batches(evidence: Evidence, step: Step, times: int) -> Iterator[Condition]:
-    """There are more batches than before, and as many optimizer steps."""
+    """Finds code that counts batches: there are more of them than before, but as many optimizer steps."""
     record = evidence.program.record
     setting = step.setting if step.trainer and step.trainer.library == "lightning" else None
 
@@ -125,24 +126,24 @@ def _counted_batches(evidence: Evidence, step: Step, times: int) -> Iterator[Con
     for call in record.calls:
         line = line_of(call.place, call.node)
         if "schedule" in call.name.lower():
-            settings = [*call.node.args[1:], *(given.value for given in call.node.keywords if given.arg != "optimizer")]
-            if any(map(is_batch_size, leading_to(evidence, settings))):
+            by_keyword = [given.value for given in call.node.keywords if given.arg != "optimizer"]
+            if any(map(is_batch_size, leading_to(evidence, [*call.node.args[1:], *by_keyword]))):
                 yield change(f"the schedule on {line} counts batches, so it gets {times} times too long")
         elif setting and keyword(call.node, "limit_train_batches"):
             yield unless(_CLAIM, f"`limit_train_batches` on {line} counts batches")
     if setting:
         yield unless(_CLAIM, other_use(evidence, setting, None))
-        for function in (function for function in record.functions if function.name in _AFTER_EACH_BATCH):
-            yield unless(_CLAIM, f"`{function.name}` on {line_of(function.place)} then runs more often")
+        for function in record.functions:
+            if function.name in _AFTER_EACH_BATCH:
+                yield unless(_CLAIM, f"`{function.name}` on {line_of(function.place)} then runs more often")
 
 
-def _last_step_is_even(trainer: Trainer, whole: int, batch: int, drops_last: bool) -> Condition:
+def _last_step_is_even(trainer: Trainer, step_samples: int, batch: int, *, drops_last: bool) -> Condition:
     """An epoch's last step may have fewer batches, or a shorter one. Only transformers divides by their number."""
     if trainer.samples is None:
-        return unless(
-            _CLAIM, f"the data set may not be a multiple of {whole:,} samples, and the rest counts differently"
-        )
-    rest = trainer.samples % whole
+        obstacle = f"the data set may not be a multiple of {step_samples:,} samples, and the rest counts differently"
+        return unless(_CLAIM, obstacle)
+    rest = trainer.samples % step_samples
     if rest and (drops_last or trainer.library == "lightning" or rest % batch or trainer.accumulation > 1):
         return change(f"the last {rest:,} samples of each epoch get another weight")
     return unless(_CLAIM, None)

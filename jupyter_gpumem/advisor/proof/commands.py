@@ -15,7 +15,7 @@ _MAY_READ_CACHE = re.compile(rf"(?<![\w.])({CACHE_NAME.pattern})\b")
 
 
 def no_cell_reads_the_cache(evidence: Evidence) -> Condition:
-    """A function that reads it counts too. `_` does not, once a cell has assigned it."""
+    """A function that reads IPython's output cache counts too. `_` no longer does, once a cell has assigned it."""
     obstacle, assigned = None, set[str]()
     for use in uses([cell for cell in evidence.cells if _MAY_READ_CACHE.search(cell.text)]):
         parsed = parse(use.cell.text)
@@ -43,6 +43,6 @@ def leaves_the_notebook_alone() -> Condition:
 
 
 def has_no_finalizer(evidence: Evidence) -> Condition:
-    found = next((cls for cls in evidence.program.record.classes if "__del__" in cls.variables), None)
+    finalized = next((cls for cls in evidence.program.record.classes if "__del__" in cls.variables), None)
     claim = "only objects that no code can reach are freed"
-    return unless(claim, f"`{found.node.name}.__del__` would then run earlier" if found else None)
+    return unless(claim, f"`{finalized.node.name}.__del__` would then run earlier" if finalized else None)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.effects import LEFT_OPEN, Effect, Kind, first_of
 from jupyter_gpumem.advisor.flow.program import Program, line_at, locate
-from jupyter_gpumem.advisor.flow.values import Place, Scope, Value
+from jupyter_gpumem.advisor.flow.values import Place, Scope, Value, upstream
 from jupyter_gpumem.advisor.proof.conditions import Condition, unless
 from jupyter_gpumem.advisor.source.parsing import MAGIC
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
@@ -54,7 +54,7 @@ def described(effect: Effect | None) -> str | None:
 
 
 def shown_in_source(effects: Iterable[Effect]) -> Effect | None:
-    """The first of which the source shows what it does. Such an obstacle is never a reason to say "unknown"."""
+    """The first effect whose working the source shows. Such an obstacle is never a reason to say "unknown"."""
     return next((effect for effect in effects if effect.kind not in LEFT_OPEN), None)
 
 
@@ -90,13 +90,29 @@ def changes_to(
     called = {node.func for node in nodes_of(ast.Call, read)}
     owners = {node.value for node in nodes_of(ast.Attribute, read) if node not in called}
     objects: set[Value] = set()
-    for node in (inner for inner in walk(read) if isinstance(inner, PATHS) and getattr(inner, "id", None) not in own):
+    for node in walk(read):
+        if not isinstance(node, PATHS) or getattr(node, "id", None) in own:
+            continue
         stores = record.attributes.get(node.attr, []) if isinstance(node, ast.Attribute) else _stores(scope, node)
         yield from (store.place for store in stores if store.place and is_during(store.place))
         if node not in owners:
-            objects.update(target for value in record.values.get(node, ()) for target in value.objects)
-    writes = (effect for effect in record.effects if effect.kind == "write" and not objects.isdisjoint(effect.targets))
-    yield from (write.place for write in writes if is_during(write.place))
+            objects |= objects_of(record.values.get(node, ()))
+    yield from (write.place for write in writes_to(program, objects) if is_during(write.place))
+
+
+def objects_of(values: Iterable[Value]) -> set[Value]:
+    return {target for value in values for target in value.objects}
+
+
+def writes_to(program: Program, objects: set[Value]) -> Iterator[Effect]:
+    """The effects that change one of the objects in place."""
+    writes = (effect for effect in program.record.effects if effect.kind == "write")
+    return (write for write in writes if not objects.isdisjoint(write.targets))
+
+
+def is_computed_from(results: Iterable[Value], sources: Container[Value]) -> bool:
+    """A frozen copy of a store counts as that store."""
+    return any((value.origin or value) in sources for value in upstream(results))
 
 
 def _stores(scope: Scope, node: ast.expr) -> list[Value]:

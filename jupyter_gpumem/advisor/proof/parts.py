@@ -15,17 +15,12 @@ from jupyter_gpumem.advisor.analyses.settings.uses import Kind
 from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED
 from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, doubt, unless
-from jupyter_gpumem.advisor.proof.obstacles import described, line_of, writes_weights
+from jupyter_gpumem.advisor.proof.obstacles import described, line_of, objects_of, writes_weights
 from jupyter_gpumem.advisor.rows.checker import Checker
 from jupyter_gpumem.advisor.rows.expressions import Frame
 from jupyter_gpumem.advisor.rows.layers import batch_norm_in
 from jupyter_gpumem.advisor.rows.loops import LoopChecker
-from jupyter_gpumem.advisor.source.syntax import (
-    is_call_of,
-    is_switched_on,
-    keyword,
-    own_expressions,
-)
+from jupyter_gpumem.advisor.source.syntax import is_call_of, is_switched_on, keyword, own_expressions
 from jupyter_gpumem.model.facts.values import Layer, Model
 
 ROWS_STAY_APART = "each row is computed by itself"
@@ -72,14 +67,17 @@ def rows_may_stay_apart(model: Model | None) -> Condition:
 def changes_before_backward(evidence: Evidence, place: Place, inputs: list[ast.expr]) -> str | None:
     """What would make a checkpointed call, which runs again during backward, give something else then."""
     record = evidence.program.record
-    given = {argument for node in inputs for value in record.values.get(node, ()) for argument in value.objects}
-    for effect in (effect for effect in record.effects if effect.place.moment >= place.moment):
+    given = objects_of(value for node in inputs for value in record.values.get(node, ()))
+    for effect in record.effects:
+        if effect.place.moment < place.moment:
+            continue
         if effect.kind == "backward":
             return None
-        is_inside = effect.place.scope.in_model
+        if effect.place.scope.in_model:
+            continue
         changes_input = effect.kind == "write" and not given.isdisjoint(effect.targets)
         changes_model = effect.kind in ("mode", "step") or writes_weights(effect)
-        if not is_inside and (changes_input or changes_model or effect.kind in (*NOT_FOLLOWED, "gradient")):
+        if changes_input or changes_model or effect.kind in (*NOT_FOLLOWED, "gradient"):
             return described(effect)
     return "the source does not show the backward pass"
 
@@ -104,10 +102,10 @@ def same_in_smaller_batches(evidence: Evidence, setting: Setting, model: Model |
     for call in record.calls:
         if is_switched_on(call.node, "drop_last") and _is_from(evidence, call.node, setting):
             return [change(f"`drop_last` on {line_of(call.place, call.node)} then leaves out other samples")]
-    found = _loop_over_batches(evidence, setting)
-    if found is None:
+    batch_loop = _loop_over_batches(evidence, setting)
+    if batch_loop is None:
         return [_without_a_loop(evidence, setting, batch)]
-    stop, loop = found
+    stop, loop = batch_loop
     checker = LoopChecker(evidence.program, frame_at(evidence, stop))
     checker.run_loop(loop, stop.body)
     claim = "each row is computed by itself, and the loop only gathers rows or adds them up"
@@ -125,9 +123,9 @@ def other_use(evidence: Evidence, setting: Setting, own: ast.For | None) -> str 
                 return f"the workers on {line_of(call.place, call.node)} each draw their own random augmentations"
         if call.name == "builtins.len" and _are_batches(evidence, call.node.args[0], setting):
             return f"{line_of(call.place, call.node)} counts the batches"
-    failed = {ast.dump(own)} if own else set()  # an earlier run of the same cell has the same loop
+    own_dump = ast.dump(own) if own else None  # an earlier run of the same cell has the same loop
     for statement, place in record.places.items():
-        is_other_loop = isinstance(statement, ast.For) and ast.dump(statement) not in failed
+        is_other_loop = isinstance(statement, ast.For) and ast.dump(statement) != own_dump
         if is_other_loop and _are_batches(evidence, own_expressions(statement)[0], setting):
             return f"{line_of(place)} takes batches of that size too"
     return None
@@ -151,7 +149,7 @@ def _is_from(evidence: Evidence, node: ast.AST, setting: Setting) -> bool:
 
 
 def _are_batches(evidence: Evidence, node: ast.expr, setting: Setting) -> bool:
-    """A loader or a range with that batch size, and not one of its batches."""
+    """Whether the node is a loader or a range with that batch size, and not just one of its batches."""
     while isinstance(node, ast.Call) and node.args and is_call_of(node, "enumerate", "tqdm", "zip"):
         node = node.args[0]
     values = evidence.program.record.values.get(node, [])[-1:]

@@ -13,7 +13,7 @@ from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import FunctionNode, is_call_of, is_switched_on, nodes_of
+from jupyter_gpumem.advisor.source.syntax import FunctionNode, is_call_of, is_switched_on, nodes_of, walk
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _CONSUMERS = ("OrderedDict", "all", "any", "dict", "list", "max", "min", "set", "sum", "tuple")
@@ -58,32 +58,41 @@ def checkpoint_is_not_read_again(evidence: Evidence, made: Place, last: ast.stmt
 def only_weights_are_read(evidence: Evidence, place: Place, load: ast.Call) -> Condition:
     """For loading a checkpoint into RAM. `load_state_dict` copies from any device, and other code may not."""
     following = _from_here_on(place)
-    copies = [node for node in nodes_of(ast.Call, following) if is_call_of(node, "load_state_dict")]
-    if assigning := next((copy for copy in copies if is_switched_on(copy, "assign") or len(copy.args) > 2), None):
-        raise CannotRewrite(f"line {assigning.lineno} makes the loaded tensors the weights, which would stay in RAM")
+    copied = _given_to_load_state_dict(following)
     claim = "the checkpoint is only copied to the device, by `load_state_dict`"
-    copied = {node for copy in copies for argument in (*copy.args, *copy.keywords) for node in ast.walk(argument)}
     if load in copied:
         return unless(claim, None)
     match place.stmt:
         case ast.Assign([ast.Name(name)], value) if load in ast.walk(value):
-            reads = (
-                node for node in nodes_of(ast.Name, following) if node.id == name and isinstance(node.ctx, ast.Load)
-            )
-            if other := next((read for read in reads if read not in copied), None):
-                return unless(claim, f"line {other.lineno} also reads `{name}`, and a tensor from it is then in RAM")
+            for node in nodes_of(ast.Name, following):
+                if node.id == name and isinstance(node.ctx, ast.Load) and node not in copied:
+                    return unless(claim, f"line {node.lineno} also reads `{name}`, and a tensor from it is then in RAM")
             return unless(claim, _later_reader(evidence, place, {name}) if place.scope.function is None else None)
     return unless(claim, f"line {load.lineno} hands it on, and its tensors are then in RAM")
 
 
+def _given_to_load_state_dict(statements: list[ast.stmt]) -> set[ast.AST]:
+    """All nodes in the arguments of such calls. Refuses if one of them assigns the tensors, and does not copy them."""
+    given: set[ast.AST] = set()
+    for call in nodes_of(ast.Call, statements):
+        if not is_call_of(call, "load_state_dict"):
+            continue
+        if is_switched_on(call, "assign") or len(call.args) > 2:
+            raise CannotRewrite(f"line {call.lineno} makes the loaded tensors the weights, which would stay in RAM")
+        given.update(walk([*call.args, *call.keywords]))
+    return given
+
+
 def _later_reader(evidence: Evidence, place: Place, names: set[str]) -> str | None:
     """A later cell, or a function that any cell could call."""
-    count = place.top.code.execution_count or 0
-    for use in (use for use in uses(evidence.cells) if use.count > count and use.cell.text != place.top.code.text):
-        if read := sorted(names & (use.needed - use.made.keys())):
+    own_cell = place.top.code
+    for use in uses(evidence.cells):
+        is_later = use.count > (own_cell.execution_count or 0) and use.cell.text != own_cell.text
+        if is_later and (read := sorted(names & (use.needed - use.made.keys()))):
             return f"cell [{use.count}] names `{read[0]}`"
-    for parsed in filter(None, (parse(cell.text) for cell in evidence.cells)):
-        for function in nodes_of(ast.FunctionDef, parsed.tree):
+    trees = (parsed.tree for cell in evidence.cells if (parsed := parse(cell.text)))
+    for tree in trees:
+        for function in nodes_of(ast.FunctionDef, tree):
             if read := sorted(names & free_names(function)):
                 return f"`{function.name}()` reads `{read[0]}`"
     return None
@@ -96,32 +105,40 @@ def _around(place: Place) -> list[Place]:
 
 def _from_here_on(place: Place, after: ast.stmt | None = None) -> list[ast.stmt]:
     """What can run from a statement on, in that order. A loop's next turn is followed as far as that statement."""
-    found: list[ast.stmt] = [] if after else [place.stmt]
+    following: list[ast.stmt] = [] if after else [place.stmt]
     next_turn: list[ast.stmt] = [place.stmt]
     for around in _around(place):
         if around is not place and isinstance(around.stmt, _LOOPS):
-            found += [*next_turn, *around.stmt.orelse]
+            following += [*next_turn, *around.stmt.orelse]
         elif around is not place and isinstance(around.stmt, ast.Try):
-            found += [*around.stmt.orelse, *around.stmt.finalbody]
-        at = around.block.index(around.stmt)
-        last = around.block.index(after) if after and around is place else at
-        found += around.block[last + 1 :]
-        next_turn = [*around.block[:at], *next_turn]
-    return found
+            following += [*around.stmt.orelse, *around.stmt.finalbody]
+        index = around.block.index(around.stmt)
+        last_done = around.block.index(after) if after and around is place else index
+        following += around.block[last_done + 1 :]
+        next_turn = [*around.block[:index], *next_turn]
+    return following
 
 
 def _reads(evidence: Evidence, place: Place, statement: ast.stmt) -> set[str]:
-    """Not what a block binds before it reads it. The notebook's functions cannot see another function's variables."""
+    """The names that the statement reads, without those that a block binds before it reads them.
+
+    Reads by the notebook's functions count only at a cell's top level: they cannot see another function's variables.
+    """
+    is_top_level = place.scope.function is None
     if isinstance(statement, (ast.With, *_LOOPS)):
         heads = [node for node in ast.iter_child_nodes(statement) if not isinstance(node, ast.stmt)]
-        found, bound = set().union(*map(free_names, heads)), set[str]()
+        read, bound = set[str]().union(*map(free_names, heads)), set[str]()
         for inner in (*statement.body, *getattr(statement, "orelse", ())):
-            found |= _reads(evidence, place, inner) - bound
+            read |= _reads(evidence, place, inner) - bound
             bound |= _surely_bound(inner)
-        return found | (names_read(evidence.cells, heads) if place.scope.function is None else set())
-    if isinstance(statement, (ast.FunctionDef, ast.ClassDef)) and place.scope.function is None:
-        return set()  # its calls count
-    return names_read(evidence.cells, [statement]) if place.scope.function is None else free_names(statement)
+        if is_top_level:
+            read |= names_read(evidence.cells, heads)
+        return read
+    if not is_top_level:
+        return free_names(statement)
+    if isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
+        return set()  # what it reads counts where it is called
+    return names_read(evidence.cells, [statement])
 
 
 def _surely_bound(statement: ast.stmt) -> set[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED, Effect, Kind, first_of
@@ -13,7 +13,7 @@ from jupyter_gpumem.advisor.flow.values import Value
 from jupyter_gpumem.advisor.proof.obstacles import described, line_of, unread_code
 from jupyter_gpumem.advisor.source.identifiers import identifiers
 from jupyter_gpumem.advisor.source.parsing import parse
-from jupyter_gpumem.advisor.source.syntax import FunctionNode, is_call_of, names_in
+from jupyter_gpumem.advisor.source.syntax import FunctionNode, is_call_of, names_in, walk
 from jupyter_gpumem.model.evidence import Code
 
 _REPEATABLE: tuple[Kind, ...] = (
@@ -24,38 +24,48 @@ _SEEDS = ("manual_seed", "reset_from_seed", "seed", "set_state", "setstate")
 
 
 def against_rerun(evidence: Evidence, cells: Collection[Code]) -> str | None:
-    """What speaks against it. None if nothing does."""
-    program, layers = evidence.program, evidence.snapshot.layers
-    effects = program.effects.of_cells(cells)
-    lasting = [
-        effect for effect in effects if effect.kind not in _REPEATABLE and not _changes_own_object(effect, cells)
-    ]
+    """What speaks against running the cells again. None if nothing does."""
+    effects = evidence.program.effects.of_cells(cells)
+    lasting = list(_lasting(effects, cells, harmless=_REPEATABLE))
     if training := first_of(lasting, "backward", "step"):
         return described(training)
-    if obstacle := _draws_from_generator(evidence, cells) or described(next(iter(lasting), None)):
+    if obstacle := _draws_from_generator(evidence, cells):
         return obstacle
-    if trained := [cell.execution_count for cell in cells if cell.execution_count in evidence.trained_cells]:
-        return f"weights or gradients changed in cell [{trained[0]}]"
-    if obstacle := unread_code(evidence, effects):
-        return obstacle
-    first = first_of(effects, "forward", "mode")
-    if first and first.kind == "forward" and (switch := first_of(effects, "mode")):
-        return described(switch)
-    if first_of(effects, "forward") and (layers.is_random or layers.is_stateful) and _may_run_unsteady(evidence, cells):
-        return "a model is in training mode, where " + ("dropout is random" if layers.is_random else "BatchNorm learns")
-    return _changed_input(evidence, cells) or _later_work(evidence, cells)
+    if lasting:
+        return described(lasting[0])
+    for cell in cells:
+        if cell.execution_count in evidence.trained_cells:
+            return f"weights or gradients changed in cell [{cell.execution_count}]"
+    return (
+        unread_code(evidence, effects)
+        or _unsteady_model(evidence, cells, effects)
+        or _changed_input(evidence, cells)
+        or _later_work(evidence, cells)
+    )
 
 
 def against_second_try(evidence: Evidence, failed: Code) -> str | None:
-    """Of a cell that an error has ended. It has no result to lose, but what it did so far must bear repeating."""
+    """For a cell that an error has ended. It has no result to lose, but what it did so far must bear repeating."""
     effects = evidence.program.effects.of_cells([failed])
-    harmless = (*_REPEATABLE, "draws", "random")
-    lasting = (
-        effect for effect in effects if effect.kind not in harmless and not _changes_own_object(effect, [failed])
-    )
+    lasting = _lasting(effects, [failed], harmless=(*_REPEATABLE, "draws", "random"))
     if obstacle := described(next(lasting, None)) or unread_code(evidence, effects):
         return obstacle
     return _draws_from_generator(evidence, [failed]) or _changed_input(evidence, [failed])
+
+
+def _lasting(effects: list[Effect], cells: Collection[Code], harmless: tuple[Kind, ...] = ()) -> Iterator[Effect]:
+    return (effect for effect in effects if effect.kind not in harmless and not _changes_own_object(effect, cells))
+
+
+def _unsteady_model(evidence: Evidence, cells: Collection[Code], effects: list[Effect]) -> str | None:
+    """Why a model may give something else on a second run: the cells switch its mode after a pass, or it trains."""
+    first = first_of(effects, "forward", "mode")
+    if first and first.kind == "forward" and (switch := first_of(effects, "mode")):
+        return described(switch)
+    layers = evidence.snapshot.layers
+    if first_of(effects, "forward") and (layers.is_random or layers.is_stateful) and _may_run_unsteady(evidence, cells):
+        return "a model is in training mode, where " + ("dropout is random" if layers.is_random else "BatchNorm learns")
+    return None
 
 
 def _draws_from_generator(evidence: Evidence, cells: Collection[Code]) -> str | None:
@@ -67,18 +77,16 @@ def _draws_from_generator(evidence: Evidence, cells: Collection[Code]) -> str | 
 
 def advanced_generators(evidence: Evidence, cell: Code) -> list[str]:
     """The user's own random generators from which the cell draws, and which it neither makes nor seeds itself."""
-    record = evidence.program.record
-    draws = [
-        effect for effect in evidence.program.effects.of_cells([cell]) if effect.kind == "random" and effect.targets
-    ]
+    variables = evidence.program.record.notebook.variables
+    draws = [effect for effect in evidence.program.effects.of_cells([cell]) if effect.kind == "random"]
     first_uses = {generator: effect for effect in reversed(draws) for generator in effect.targets}
-    names = []
+    names = set()
     for generator, first_use in first_uses.items():
         if is_made_by(generator, [cell]) or is_call_of(first_use.node, *_SEEDS):
             continue
-        having = (name for name, value in record.notebook.variables.items() if generator in generators_in([value]))
-        names.append(next(having, None) or ast.unparse(generator.node or first_use.node))
-    return sorted(set(names))
+        holders = (name for name, value in variables.items() if generator in generators_in([value]))
+        names.add(next(holders, None) or ast.unparse(generator.node or first_use.node))
+    return sorted(names)
 
 
 def is_made_by(value: Value, cells: Collection[Code]) -> bool:
@@ -90,21 +98,26 @@ def is_made_by(value: Value, cells: Collection[Code]) -> bool:
 def _may_run_unsteady(evidence: Evidence, cells: Collection[Code]) -> bool:
     """False if the layers that are in training mode belong only to variables that these cells cannot get at."""
     snapshot, record = evidence.snapshot, evidence.program.record
-    names = {path.partition("[")[0] for path in snapshot.layers.unsteady}
-    if snapshot.truncated or not names or "" in names:
+    holders = {path.partition("[")[0] for path in snapshot.layers.unsteady}
+    if snapshot.truncated or not holders or "" in holders:
         return True
-    trees = (parsed.tree for cell in evidence.cells if (parsed := parse(cell.text)))
-    used = names_in([node for tree in trees for node in ast.walk(tree) if isinstance(node, FunctionNode)])
-    used.update(*({*record.reads.get(cell, ()), *identifiers(cell.text)} for cell in cells))
-    return not names.isdisjoint(used) or ("Out" in names and any(re.fullmatch(r"_+\d*", name) for name in used))
+    trees = [parsed.tree for cell in evidence.cells if (parsed := parse(cell.text))]
+    used = names_in([node for node in walk(trees) if isinstance(node, FunctionNode)])
+    for cell in cells:
+        used.update(record.reads.get(cell, ()), identifiers(cell.text))
+    if not holders.isdisjoint(used):
+        return True
+    return "Out" in holders and any(re.fullmatch(r"_+\d*", name) for name in used)
 
 
 def _changes_own_object(effect: Effect, cells: Collection[Code]) -> bool:
+    """Whether it writes only to what the cells have made, or is a callback's write to what a callback has made."""
+
     def is_own(target: Value) -> bool:
-        is_inside_callback = (
-            effect.place.scope.supposed and target.place and target.place.scope.function and target.place.scope.supposed
-        )
-        return bool(is_inside_callback) or is_made_by(target, cells)
+        scope = target.place.scope if target.place else None
+        if effect.place.scope.supposed and scope and scope.function and scope.supposed:
+            return True
+        return is_made_by(target, cells)
 
     return effect.kind == "write" and all(map(is_own, effect.targets))
 
@@ -114,9 +127,9 @@ def _changed_input(evidence: Evidence, cells: Collection[Code]) -> str | None:
     for cell in cells:
         if cell not in record.reads:
             return f"cell [{cell.execution_count}] is too old to have been read"
-        for name, found in record.reads[cell].items():
+        for name, then in record.reads[cell].items():
             now = record.notebook.variables.get(name)
-            if not is_made_by(found, cells) and (now is None or now.objects != found.objects):
+            if not is_made_by(then, cells) and (now is None or now.objects != then.objects):
                 return f"`{name}` is no longer what cell [{cell.execution_count}] began with"
     return None
 
@@ -127,21 +140,43 @@ def _later_work(evidence: Evidence, cells: Collection[Code]) -> str | None:
     order = list(record.reads)
     for cell in cells:
         later = [other for other in order[order.index(cell) + 1 :] if other not in cells]
-        for name, stores in record.notebook.history.items() if later else ():
-            last = stores[-1].place if stores else None
-            if (
-                last
-                and last.top.code in later
-                and any(is_made_by(store, [cell]) and store.op != "import" for store in stores)
-            ):
-                return f"that would undo what {line_of(last)} has put into `{name}`"
-        for other in later:
-            for name, found in record.reads[other].items():
-                if is_made_by(found, [cell]) and any(value.op not in _CODE for value in found.objects):
-                    return f"cell [{other.execution_count}] has since used `{name}`"
-        if any(value.op not in _CODE for found in record.reads[cell].values() for value in found.objects):
-            effects = evidence.program.effects.of_cells(later)
-            changes = (effect for effect in effects if not _changes_own_object(effect, later))
-            if obstacle := described(first_of(changes, *NOT_FOLLOWED, "step", "mode", "write")):
-                return f"since then {obstacle}"
+        if obstacle := (
+            _replaced_result(evidence, cell, later)
+            or _used_result(evidence, cell, later)
+            or _may_have_changed_input(evidence, cell, later)
+        ):
+            return obstacle
     return None
+
+
+def _replaced_result(evidence: Evidence, cell: Code, later: list[Code]) -> str | None:
+    if not later:
+        return None
+    for name, stores in evidence.program.record.notebook.history.items():
+        last = stores[-1].place if stores else None
+        if last is None or last.top.code not in later:
+            continue
+        if any(is_made_by(store, [cell]) and store.op != "import" for store in stores):
+            return f"that would undo what {line_of(last)} has put into `{name}`"
+    return None
+
+
+def _used_result(evidence: Evidence, cell: Code, later: list[Code]) -> str | None:
+    for other in later:
+        for name, value in evidence.program.record.reads[other].items():
+            if is_made_by(value, [cell]) and _is_data(value):
+                return f"cell [{other.execution_count}] has since used `{name}`"
+    return None
+
+
+def _may_have_changed_input(evidence: Evidence, cell: Code, later: list[Code]) -> str | None:
+    if not any(map(_is_data, evidence.program.record.reads[cell].values())):
+        return None
+    changes = _lasting(evidence.program.effects.of_cells(later), later)
+    obstacle = described(first_of(changes, *NOT_FOLLOWED, "step", "mode", "write"))
+    return f"since then {obstacle}" if obstacle else None
+
+
+def _is_data(value: Value) -> bool:
+    """Whether it may be anything but an import, a function or a constant."""
+    return any(target.op not in _CODE for target in value.objects)

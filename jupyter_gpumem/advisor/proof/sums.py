@@ -36,23 +36,30 @@ class Total:
 
 def term_of(statement: ast.stmt) -> Term | None:
     """What the statement adds to an accumulator."""
-    found = None
-    match statement:
-        case ast.AugAssign(target, ast.Add(), term):
-            found = Term(ast.unparse(target), term, False)
-        case ast.Assign([target], ast.BinOp(left, ast.Add(), right)):
-            terms = (new for old, new in ((left, right), (right, left)) if ast.unparse(old) == ast.unparse(target))
-            found = next((Term(ast.unparse(target), added, False) for added in terms), None)
-        case ast.Expr(ast.Call(ast.Attribute(target, "append"), [term])):
-            found = Term(ast.unparse(target), term, True)
-    if found is None or isinstance(found.expression, (ast.List, ast.Tuple, ast.Starred)):
+    term = _addition_in(statement)
+    if term is None or isinstance(term.expression, (ast.List, ast.Tuple, ast.Starred)):
         return None
-    return None if found.total in paths_in(found.expression) else found
+    return None if term.total in paths_in(term.expression) else term
+
+
+def _addition_in(statement: ast.stmt) -> Term | None:
+    match statement:
+        case ast.AugAssign(target, ast.Add(), added):
+            return Term(ast.unparse(target), added, is_list=False)
+        case ast.Assign([target], ast.BinOp(left, ast.Add(), right)):
+            total = ast.unparse(target)
+            if ast.unparse(left) == total:
+                return Term(total, right, is_list=False)
+            if ast.unparse(right) == total:
+                return Term(total, left, is_list=False)
+        case ast.Expr(ast.Call(ast.Attribute(target, "append"), [added])):
+            return Term(ast.unparse(target), added, is_list=True)
+    return None
 
 
 class Sums:
     def __init__(self, term: Term, is_number: Callable[[ast.expr], bool], own_functions: Collection[str]) -> None:
-        """`own_functions` are the names of the user's, so that a `mean` of theirs is not taken for a library's."""
+        """`own_functions` names the user's functions, so that a `mean` of theirs is not taken for a library's."""
         self._term, self._is_number, self._own = term, is_number, own_functions
         self._known = {term.total: Total(term.is_list)}
 
@@ -60,30 +67,21 @@ class Sums:
         """How `loss` follows from the terms once the statements have run. None unless it is their scaled sum."""
         for statement in statements:
             self._follow(statement)
-        found = self._form(loss)
-        return None if found is None or found.is_list else found
+        total = self._form(loss)
+        return None if total is None or total.is_list else total
 
     def _follow(self, statement: ast.stmt) -> None:
-        name, found = first_target(statement), None
+        name, result = first_target(statement), None
         match statement:
             case ast.Assign([_], value):
-                found = self._form(value)
+                result = self._form(value)
             case ast.AugAssign(target, operator, value):
-                name, found = ast.unparse(target), self._form(ast.BinOp(target, operator, value))
-        # An item that is set, or a method that is called for its effect, changes its owner.
-        changed = assigned_in(statement)
-        changed |= {
-            ast.unparse(node.value) for node in nodes_of(ast.Subscript, statement) if ast.unparse(node) in changed
-        }
-        for call in (node.value for node in nodes_of(ast.Expr, statement) if isinstance(node.value, ast.Call)):
-            changed |= {ast.unparse(call.func.value)} if isinstance(call.func, ast.Attribute) else set()
+                name, result = ast.unparse(target), self._form(ast.BinOp(target, operator, value))
+        changed = _changed_by(statement)
         known = {path: total for path, total in self._known.items() if path not in changed}
-        known |= {name: found} if name and found else {}
-        self._known = {
-            path: total
-            for path, total in known.items()
-            if changed.isdisjoint(paths_in([x.number for x in total.factors]))
-        }
+        if name and result:
+            known[name] = result
+        self._known = {path: total for path, total in known.items() if changed.isdisjoint(_paths_in_factors(total))}
 
     def _form(self, node: ast.expr) -> Total | None:
         match node:
@@ -96,14 +94,35 @@ class Sums:
                 name = "" if isinstance(function, ast.Name) and function.id in self._own else last_name(node)
                 if inner is None or not inner.is_list or name not in (*_STACKS, *_SUMS, *_MEANS):
                     return None
-                length = Factor("/", ast.parse(f"len({self._term.total})", mode="eval").body)
-                return Total(name in _STACKS, (length,) * (name in _MEANS), name in _MEANS)
+                if name not in _MEANS:
+                    return Total(is_list=name in _STACKS)
+                by_length = Factor("/", ast.parse(f"len({self._term.total})", mode="eval").body)
+                return Total(is_list=False, factors=(by_length,), of_means=True)
         return self._known.get(ast.unparse(node))
 
     def _scaled(self, node: ast.expr, factor: Factor) -> Total | None:
         inner = self._form(node)
-        is_length = isinstance(factor.number, ast.Call) and last_name(factor.number) == "len"
-        is_fixed = is_length or (
-            self._known.keys().isdisjoint(paths_in(factor.number)) and self._is_number(factor.number)
-        )
-        return replace(inner, factors=(*inner.factors, factor)) if inner and not inner.is_list and is_fixed else None
+        is_fixed = self._is_fixed(factor.number)
+        if inner is None or inner.is_list or not is_fixed:
+            return None
+        return replace(inner, factors=(*inner.factors, factor))
+
+    def _is_fixed(self, number: ast.expr) -> bool:
+        """Whether it is a length, or a plain number that is not computed from the terms."""
+        if isinstance(number, ast.Call) and last_name(number) == "len":
+            return True
+        return self._known.keys().isdisjoint(paths_in(number)) and self._is_number(number)
+
+
+def _changed_by(statement: ast.stmt) -> set[str]:
+    """An item that is set, or a method that is called for its effect, changes its owner."""
+    assigned = assigned_in(statement)
+    owners = [node.value for node in nodes_of(ast.Subscript, statement) if ast.unparse(node) in assigned]
+    for node in nodes_of(ast.Expr, statement):
+        if isinstance(node.value, ast.Call) and isinstance(node.value.func, ast.Attribute):
+            owners.append(node.value.func.value)
+    return assigned | set(map(ast.unparse, owners))
+
+
+def _paths_in_factors(total: Total) -> set[str]:
+    return paths_in([factor.number for factor in total.factors])

@@ -11,7 +11,11 @@ from jupyter_gpumem.model.facts.values import Model
 
 
 def same_with_fused_attention(model: Model) -> Condition:
-    return same_when_fused(has_dropout=bool(model.layer and any(part.is_random for part in model.layer.walk())))
+    return same_when_fused(has_dropout=_has_dropout(model))
+
+
+def _has_dropout(model: Model) -> bool:
+    return model.layer is not None and any(part.is_random for part in model.layer.walk())
 
 
 def same_when_fused(has_dropout: bool, finite_filler: ast.expr | None = None) -> Condition:
@@ -54,7 +58,7 @@ def each_has_its_generator() -> Condition:
 
 
 def same_with_cached_loss(model: Model | None) -> Condition:
-    if model and model.layer and any(part.is_random for part in model.layer.walk()):
+    if model and _has_dropout(model):
         return change("the loss sees the same negatives, but dropout gets other random numbers, as with another seed")
     return unless("the loss sees the same negatives, and gives the same gradients", None)
 

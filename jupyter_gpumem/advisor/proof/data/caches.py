@@ -7,7 +7,7 @@ from jupyter_gpumem.advisor.flow.effects import Effect, first_of, running_code
 from jupyter_gpumem.advisor.flow.values import Function, Scope, aliases
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
 from jupyter_gpumem.advisor.proof.data.readers import unfollowed_since
-from jupyter_gpumem.advisor.proof.obstacles import changes_to, described, line_of, unlisted
+from jupyter_gpumem.advisor.proof.obstacles import changes_to, described, line_of, unlisted, writes_to
 
 
 def gives_the_same_again(evidence: Evidence, function: Function) -> Condition:
@@ -39,8 +39,9 @@ def _changed_input(evidence: Evidence, function: Function, first_call: Scope) ->
 
 
 def _changed_result(evidence: Evidence, function: Function, calls: list[Scope]) -> str | None:
-    """The cache would have given the changed object the next time."""
+    """A write to a result, outside the function. The cache would have given the changed object the next time."""
     results = {alias for call in calls for result in call.results for alias in aliases(result)}
-    writes = (effect for effect in evidence.program.record.effects if effect.kind == "write")
-    outside = (write for write in writes if function.node not in running_code(write.place))
-    return described(next((write for write in outside if not results.isdisjoint(write.targets)), None))
+    for write in writes_to(evidence.program, results):
+        if function.node not in running_code(write.place):
+            return described(write)
+    return None

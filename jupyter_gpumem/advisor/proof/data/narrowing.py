@@ -67,7 +67,7 @@ def obstacles(evidence: Evidence, values: list[Value], contents: Contents) -> di
     follower = _Follower(evidence, contents.library)
     is_frame = contents.narrowings[0].column is not None
     follower.follow(values, _Narrow(frozenset(contents.narrowings), is_frame))
-    return follower.found
+    return follower.ruled_out
 
 
 def all_survive(narrowed: Contents, ruled_out: Mapping[Narrowing, str]) -> Condition:
@@ -81,18 +81,19 @@ def all_survive(narrowed: Contents, ruled_out: Mapping[Narrowing, str]) -> Condi
 
 class _Follower:
     def __init__(self, evidence: Evidence, library: str) -> None:
-        self.found: dict[Narrowing, str] = {}
+        self.ruled_out: dict[Narrowing, str] = {}
         self._uses, self._record, self._library = uses_in(evidence), evidence.program.record, library
         self._seen: set[tuple[ast.expr, _Narrow]] = set()
 
     def follow(self, values: list[Value], narrow: _Narrow) -> None:
         for use in self._uses.of(values):
-            if (use.node, narrow) not in self._seen:
-                self._seen.add((use.node, narrow))
-                survivors = frozenset[Narrowing]() if use.is_inside else self._survivors(use.parent, use.node, narrow)
-                verb = "writes to" if self._is_written(use) else "works with"
-                for column in narrow.columns - survivors:
-                    self.found.setdefault(column, f"{line_of(use.place, use.node)} {verb}")
+            if (use.node, narrow) in self._seen:
+                continue
+            self._seen.add((use.node, narrow))
+            survivors = frozenset[Narrowing]() if use.is_inside else self._survivors(use.parent, use.node, narrow)
+            verb = "writes to" if self._is_written(use) else "works with"
+            for column in narrow.columns - survivors:
+                self.ruled_out.setdefault(column, f"{line_of(use.place, use.node)} {verb}")
 
     def _is_written(self, use: Use) -> bool:
         around = (use.parent, self._uses.parent(use.parent))
@@ -106,21 +107,13 @@ class _Follower:
         return narrow.columns if values else frozenset()
 
     def _survivors(self, parent: ast.AST, node: ast.expr, narrow: _Narrow) -> frozenset[Narrowing]:
-        """Those of which `parent` gives what it gave before."""
+        """The columns for which `parent`, the code around `node`, still gives what it gave before."""
+        if self._only_looks(parent):
+            return narrow.columns
+        if self._library == "polars":
+            return self._in_polars(parent, narrow)
         match parent:
-            case ast.Expr() | ast.FormattedValue():
-                return narrow.columns
-            case ast.Call(ast.Name(name)) if name in _SHOWS:
-                return narrow.columns
-            case ast.Attribute(_, name, ast.Load()) if name in _SIZES and not self._call_of(parent):
-                return narrow.columns
-            case ast.Attribute(_, name, ast.Load()) if self._library == "polars":
-                # It has its own rules for types, and its expressions name their columns in strings.
-                call = self._call_of(parent)
-                return self._result(call, narrow) if call and name in ("describe", "head", "tail") else frozenset()
-            case _ if self._library == "polars":
-                return frozenset()
-            case ast.Attribute(_, name, ast.Load()):
+            case ast.Attribute(_, _, ast.Load()):
                 call = self._call_of(parent)
                 return self._method(call, narrow) if call else self._attribute(parent, narrow)
             case ast.Attribute(_, name) if narrow.named([name]):  # it is written to
@@ -129,17 +122,38 @@ class _Follower:
                 return self._item(parent, _column_names(key), narrow, picks_rows=_picks_rows(key))
             case ast.Compare(left, [operator], [right]) if isinstance(operator, _COMPARISONS):
                 return _compared(operator, right if left is node else left, narrow)
-            case ast.BinOp(left, operator, right):
-                return self._arithmetic(parent, operator, right if left is node else left, left is node, narrow)
-            case ast.AugAssign(ast.Name() as target, ast.Mult() | ast.Div(), factor) if target is node:
-                if narrow.is_frame or narrow.is_scaled or not is_moderate(factor):
-                    return frozenset()
-                floats = narrow.of_type(_FLOATS)
-                self.follow(self._record.stores[parent], _Narrow(floats, is_frame=False, is_scaled=True))
-                return floats
+            case ast.BinOp():
+                return self._arithmetic(parent, node, narrow)
+            case ast.AugAssign(ast.Name() as target, ast.Mult() | ast.Div()) if target is node:
+                return self._scaled_in_place(parent, narrow)
             case ast.Call(_, [first, *_]) if first is node:
                 return self._function(parent, narrow)
         return frozenset()
+
+    def _only_looks(self, parent: ast.AST) -> bool:
+        """Whether the code only shows the value, or asks for its size."""
+        match parent:
+            case ast.Expr() | ast.FormattedValue():
+                return True
+            case ast.Call(ast.Name(name)):
+                return name in _SHOWS
+            case ast.Attribute(_, name, ast.Load()):
+                return name in _SIZES and not self._call_of(parent)
+        return False
+
+    def _in_polars(self, parent: ast.AST, narrow: _Narrow) -> frozenset[Narrowing]:
+        """Polars has its own rules for types, and its expressions name their columns in strings."""
+        match parent:
+            case ast.Attribute(_, "describe" | "head" | "tail", ast.Load()) if call := self._call_of(parent):
+                return self._result(call, narrow)
+        return frozenset()
+
+    def _scaled_in_place(self, statement: ast.AugAssign, narrow: _Narrow) -> frozenset[Narrowing]:
+        if narrow.is_frame or narrow.is_scaled or not is_moderate(statement.value):
+            return frozenset()
+        floats = narrow.of_type(_FLOATS)
+        self.follow(self._record.stores[statement], _Narrow(floats, is_frame=False, is_scaled=True))
+        return floats
 
     def _call_of(self, callee: ast.AST) -> ast.Call | None:
         above = self._uses.parent(callee)
@@ -162,7 +176,7 @@ class _Follower:
         return frozenset()
 
     def _item(
-        self, node: ast.Subscript | ast.Attribute, names: str | list[str] | None, narrow: _Narrow, picks_rows: bool
+        self, node: ast.Subscript | ast.Attribute, names: str | list[str] | None, narrow: _Narrow, *, picks_rows: bool
     ) -> frozenset[Narrowing]:
         """`names` are the column, or the list of columns, that the source shows it to pick."""
         picked = narrow.columns
@@ -202,7 +216,7 @@ class _Follower:
         return narrow.integers if name in _WIDEN_INTEGERS else frozenset()
 
     def _grouped(self, call: ast.Call, narrow: _Narrow) -> frozenset[Narrowing]:
-        """A key that is a category has groups that no row has, in another order, and a narrow key a narrow index."""
+        """The keys do not survive: a category gives empty groups in another order, and a narrow key a narrow index."""
         keys = _column_names(call.args[0]) if len(call.args) == 1 else None
         if keys is None or not narrow.is_frame:
             return frozenset()
@@ -218,10 +232,10 @@ class _Follower:
         widened = narrow.integers - still_narrow
         return widened | self._result(call, replace(narrow, columns=still_narrow, is_frame=False))
 
-    def _arithmetic(
-        self, node: ast.BinOp, operator: ast.operator, other: ast.expr, is_left: bool, narrow: _Narrow
-    ) -> frozenset[Narrowing]:
-        """With a number that is written out. Any other operand may be of any size, or narrow itself."""
+    def _arithmetic(self, node: ast.BinOp, operand: ast.expr, narrow: _Narrow) -> frozenset[Narrowing]:
+        """The other operand must be a number that is written out. Any other may be of any size, or narrow itself."""
+        operator, is_left = node.op, node.left is operand
+        other = node.right if is_left else node.left
         number = _number(other)
         if number is None or not isinstance(operator, (ast.Add, ast.Sub, ast.Mult, ast.Div)):
             return frozenset()

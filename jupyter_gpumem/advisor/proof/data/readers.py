@@ -49,7 +49,7 @@ def nothing_else_reads(
 
 
 def nothing_reads_field(evidence: Evidence, outputs: Sequence[Value], field: str) -> Condition:
-    """Of a transformers model's output. Without the field, each position but the first may mean something else."""
+    """For a transformers model's output. Without the field, each position but the first may mean something else."""
 
     def is_other_field(name: object) -> bool:
         return isinstance(name, str) and name != field and (name in _FIELDS or name.endswith(("_embeds", "_logits")))

@@ -42,7 +42,7 @@ def nothing_uses_the_frame(evidence: Evidence, call: ast.Call | None) -> Conditi
 
 
 def sparse_matrix_is_taken(evidence: Evidence, node: ast.expr, only_in_products: bool = False) -> Condition:
-    """Of the value of `node`. Raises CannotRewrite where code is known to need it dense."""
+    """Checks the uses of the value of `node`. Raises CannotRewrite where code is known to need it dense."""
     values = uses_in(evidence).values_of(node)
     obstacle = None if values else "the analysis has not reached the result"
     for use in _uses_of_rows(evidence, values):
@@ -59,7 +59,7 @@ def sparse_matrix_is_taken(evidence: Evidence, node: ast.expr, only_in_products:
 
 
 def estimators_take_sparse(evidence: Evidence, call: ast.Call) -> Condition:
-    """Those of the pipeline whose method is called. Raises CannotRewrite if one is known to need dense input."""
+    """Checks the pipeline whose method is called. Raises CannotRewrite if a step is known to need dense input."""
     classes = classes_behind(evidence, call.func)
     # A scaler among them mostly works on other columns than the encoder's.
     if dense := sorted(name for name in classes & NEED_DENSE if "Scaler" not in name):
@@ -69,7 +69,7 @@ def estimators_take_sparse(evidence: Evidence, call: ast.Call) -> Condition:
 
 
 def classes_behind(evidence: Evidence, node: ast.expr) -> set[str]:
-    """Those that the objects in an expression were made from, such as the steps of a pipeline."""
+    """The classes that the objects in an expression were made from, such as the steps of a pipeline."""
     uses, seen, waiting = uses_in(evidence), {node}, [node]
     while waiting:
         for name in nodes_of(ast.Name, waiting.pop()):
@@ -88,16 +88,16 @@ def _uses_of_rows(evidence: Evidence, values: list[Value]) -> Iterator[Use]:
         is_split = isinstance(call, ast.Call) and is_call_of(call, "train_test_split") and use.node in call.args
         match statement:
             case ast.Assign([ast.Tuple(targets)], ast.Call(_, given) as value) if is_split and value is call:
-                at = 2 * given.index(use.node)
-                history = use.place.scope.history
-                stores = (store for target in targets[at : at + 2] for store in history.get(last_name(target), []))
+                first = 2 * given.index(use.node)  # each argument gives a part to train on and a part to test on
+                parts, history = targets[first : first + 2], use.place.scope.history
+                stores = (store for part in parts for store in history.get(last_name(part), []))
                 yield from _uses_of_rows(evidence, [store for store in stores if store.node is statement])
             case _:
                 yield use
 
 
 def _is_shown_or_shape(use: Use) -> bool:
-    """A sparse matrix has no `len`."""
+    """`len` is not among the harmless uses, since a sparse matrix has none."""
     return isinstance(use.parent, ast.Expr) or (isinstance(use.parent, ast.Attribute) and use.parent.attr == "shape")
 
 

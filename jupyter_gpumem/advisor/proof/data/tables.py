@@ -22,30 +22,35 @@ def inputs_stay_the_same(plan: Plan) -> Condition:
     """
     obstacle = None
     for piece in plan.pieces:
-        inputs = names_in(piece.node) - {last_name(read) for read in piece.reads}
         for statement in _passed_by(plan, piece):
-            is_source = any(source.statement is statement for source in piece.reads.values())
-            watched = inputs if is_source else names_in(piece.node)
-            written = {root_name(node) for node in nodes_of(ast.expr, statement) if _is_written(node)}
-            if isinstance(statement, ast.Delete):
-                watched = inputs
-            if changed := written & watched:
+            if changed := _inputs_set_by(statement, piece):
                 raise CannotRewrite(f"line {statement.lineno} sets `{min(changed)}`, which the loop would read")
-            if any(isinstance(node, (ast.Return, ast.Break, ast.Continue)) for node in ast.walk(statement)):
-                obstacle = obstacle or f"line {statement.lineno} may leave early"
-            for call in nodes_of(ast.Call, statement):
-                if not is_call_of(call, *_ONLY_READ) and unrepeatable_call(plan.region.outcomes, call) is call:
-                    obstacle = obstacle or f"`{last_name(call)}()` on line {call.lineno} may change its inputs"
+            obstacle = obstacle or _may_interfere(plan, statement)
     return unless("each row is computed as before, apart from rounding in the last digit", obstacle)
+
+
+def _inputs_set_by(statement: ast.stmt, piece: Piece) -> set[str]:
+    watched = names_in(piece.node)
+    is_source = any(source.statement is statement for source in piece.reads.values())
+    if is_source or isinstance(statement, ast.Delete):
+        watched -= {last_name(read) for read in piece.reads}
+    return watched & {root_name(node) for node in nodes_of(ast.expr, statement) if _is_written(node)}
+
+
+def _may_interfere(plan: Plan, statement: ast.stmt) -> str | None:
+    if any(isinstance(node, (ast.Return, ast.Break, ast.Continue)) for node in ast.walk(statement)):
+        return f"line {statement.lineno} may leave early"
+    for call in nodes_of(ast.Call, statement):
+        if not is_call_of(call, *_ONLY_READ) and unrepeatable_call(plan.region.outcomes, call) is call:
+            return f"`{last_name(call)}()` on line {call.lineno} may change its inputs"
+    return None
 
 
 def _passed_by(plan: Plan, piece: Piece) -> list[ast.stmt]:
     statements = list(plan.region.statements)
-    loop_at, own_at = statements.index(plan.results[0].statement), statements.index(piece.statement)
+    start, end = sorted([statements.index(plan.results[0].statement), statements.index(piece.statement)])
     moved = {other.statement for other in plan.pieces if not other.is_joined}
-    return [
-        statement for statement in statements[min(loop_at, own_at) : max(loop_at, own_at)] if statement not in moved
-    ]
+    return [statement for statement in statements[start:end] if statement not in moved]
 
 
 def _is_written(node: ast.expr) -> bool:
@@ -54,13 +59,12 @@ def _is_written(node: ast.expr) -> bool:
 
 
 def no_function_reads(evidence: Evidence, names: list[str]) -> Condition:
-    """Of the notebook's variables that the loop no longer makes."""
+    """`names` are the notebook's variables that the loop no longer makes."""
+    claim = "nothing needs the variables that are no longer made"
     trees = [parsed.tree for cell in evidence.cells if (parsed := parse(cell.text))]
     functions = nodes_of(ast.FunctionDef, trees)
-    readers = (
-        f"`{function.name}()` reads `{name}`"
-        for name in names
-        for function in functions
-        if reads_global(function, name)
-    )
-    return unless("nothing needs the variables that are no longer made", next(readers, None))
+    for name in names:
+        for function in functions:
+            if reads_global(function, name):
+                return unless(claim, f"`{function.name}()` reads `{name}`")
+    return unless(claim, None)

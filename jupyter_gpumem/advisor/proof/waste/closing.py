@@ -34,11 +34,11 @@ def conditions(maker: Call, closed_after: Place, is_shown: bool, evidence: Evide
     first = _first_turn(maker, calls)
     block = next(place for place in first.place.chain() if place.block is closed_after.block)
     later = [call for call in calls[calls.index(first) + 1 :] if not _is_in_same_run(call.place, block)]
-    if evidence.snapshot.running:  # those of a later cell have not run
+    if evidence.snapshot.running:  # the calls of a later cell have not run
         later = [call for call in later if call.place.top.code is first.place.top.code]
     _require_a_figure_in_each_turn(first, block)
     _require_no_use_of_it(maker, first, later, evidence)
-    if maker.name not in MAKERS:  # a library opens them, at some point of each turn
+    if maker.name not in MAKERS:  # a library opens the figures, at some point of each turn
         later = [call for call in later if not any(call.place.is_in(turn.loop) for turn in first.place.turns)]
     _require_no_use_of_the_current_figure(later)
     if is_shown:
@@ -48,9 +48,10 @@ def conditions(maker: Call, closed_after: Place, is_shown: bool, evidence: Evide
 
 def _first_turn(maker: Call, calls: list[Call]) -> Call:
     """The analysis takes each loop twice, so what follows the first turn includes the next."""
-    same = (call for call in calls if call.node is maker.node and call.place.top.code is maker.place.top.code)
-    if found := next((call for call in same if call.place.scope.calls == maker.place.scope.calls), None):
-        return found
+    for call in calls:
+        is_same_code = call.node is maker.node and call.place.top.code is maker.place.top.code
+        if is_same_code and call.place.scope.calls == maker.place.scope.calls:
+            return call
     raise WouldChangeResults(f"only a library calls the code on {line_of(maker.place, maker.node)}")
 
 
@@ -68,24 +69,29 @@ def _require_a_figure_in_each_turn(maker: Call, block: Place) -> None:
 
 
 def _require_no_use_of_it(maker: Call, first: Call, later: list[Call], evidence: Evidence) -> None:
-    record = evidence.program.record
-    made = [
-        figure for figure in record.values[maker.node] if figure.place and figure.place.top.code is maker.place.top.code
-    ]
-    of_first_turn = {figure for figure in made if figure.place is first.place}
-    turns = first.place.turns
+    record, cell = evidence.program.record, maker.place.top.code
+    figures = {figure for figure in record.values[maker.node] if figure.place and figure.place.top.code is cell}
+    of_first_turn = {figure for figure in figures if figure.place is first.place}
     for name, value in record.notebook.variables.items():
         if _holds(of_first_turn, (kept for target in value.objects for kept in _kept_in(target))):
             raise WouldChangeResults(f"`{name}` keeps the figures for later")
-    for call in (other for other in later if last_name(other.node) != "close"):
+    turns = first.place.turns
+    for call in later:
         is_in_loop = bool(turns) and call.place.is_in(turns[0].loop)
-        if _holds(of_first_turn if is_in_loop else set(made), filter(None, (call.receiver, *call.arguments))):
+        if last_name(call.node) != "close" and _holds(of_first_turn if is_in_loop else figures, _given_to(call)):
             raise WouldChangeResults(f"{line_of(call.place, call.node)} uses a figure that would then be closed")
-    top = maker.place.top
+    if _is_shown_by_last_line(figures, maker.place.top, evidence):
+        raise WouldChangeResults("the last line of the cell shows a figure that would then be closed")
+
+
+def _given_to(call: Call) -> tuple[Value, ...]:
+    return (call.receiver, *call.arguments) if call.receiver else call.arguments
+
+
+def _is_shown_by_last_line(figures: set[Value], top: Place, evidence: Evidence) -> bool:
     last = top.block[-1]
     is_displayed = last is not top.stmt and evidence.program.is_displayed(last, top.code)
-    if is_displayed and isinstance(last, ast.Expr) and _holds(set(made), record.values[last.value]):
-        raise WouldChangeResults("the last line of the cell shows a figure that would then be closed")
+    return is_displayed and isinstance(last, ast.Expr) and _holds(figures, evidence.program.record.values[last.value])
 
 
 def _holds(figures: set[Value], values: Iterable[Value]) -> bool:
@@ -106,14 +112,14 @@ def _kept_in(value: Value) -> list[Value]:
 
 def _require_no_use_of_the_current_figure(later: list[Call]) -> None:
     """pyplot's functions work on the figure that was opened last, until another is."""
-    pyplot = [
-        call for call in later if call.name.startswith(PYPLOT) and last_name(call.node) not in _NEED_NO_CURRENT_FIGURE
-    ]
-    if listing := next((call for call in pyplot if last_name(call.node) in _LIST_FIGURES), None):
-        raise WouldChangeResults(f"{line_of(listing.place, listing.node)} goes through the figures that are open")
-    # Those that come first in the next turn, and first after the loop.
-    firsts = {call.place.turns[:1]: call for call in reversed(pyplot)}.values()
-    for call in firsts:
+    pyplot = [call for call in later if call.name.startswith(PYPLOT)]
+    users = [call for call in pyplot if last_name(call.node) not in _NEED_NO_CURRENT_FIGURE]
+    for call in users:
+        if last_name(call.node) in _LIST_FIGURES:
+            raise WouldChangeResults(f"{line_of(call.place, call.node)} goes through the figures that are open")
+    # The first call of the next turn, and the first after the loop, must each open a figure.
+    first_calls = {call.place.turns[:1]: call for call in reversed(users)}
+    for call in first_calls.values():
         if call.name not in MAKERS:
             raise WouldChangeResults(f"{line_of(call.place, call.node)} works on a figure that would then be closed")
 
@@ -143,11 +149,10 @@ def _opened_by_a_library(maker: Call, calls: list[Call]) -> Iterator[Condition]:
         return
     loop, line = maker.place.turns[0].loop, line_of(maker.place, maker.node)
     inside = [call for call in calls if call.place.is_in(loop) and call.name != "builtins.print"]
-    branches = (place.stmt for call in inside for place in call.place.chain() if place.is_in(loop))
-    is_straight = len(maker.place.turns) == 1 and not any(
-        isinstance(branch, (ast.If, ast.Match)) for branch in branches
-    )
-    if not is_straight or inside[0].name.startswith(PYPLOT):
+    statements = (place.stmt for call in inside for place in call.place.chain() if place.is_in(loop))
+    is_nested = len(maker.place.turns) > 1
+    turns_may_differ = is_nested or any(isinstance(statement, (ast.If, ast.Match)) for statement in statements)
+    if turns_may_differ or inside[0].name.startswith(PYPLOT):
         yield unless(f"each figure that {line} saves is a new one", "the source does not show where it is opened")
 
 

@@ -22,7 +22,7 @@ _COPY = words("copy deepcopy AveragedModel")
 
 
 def conditions(holding: Holding, frozen_at: Place, evidence: Evidence) -> list[Condition]:
-    """For a line before that statement. `trains_beside` has shown that nothing uses the model's gradients."""
+    """The edit adds a line before `frozen_at`. `trains_beside` has shown that nothing uses the model's gradients."""
     record, model, name = evidence.program.record, ModelInSource(holding, evidence), f"`{holding.path}`"
     # A function that has the line freezes the model at its first call.
     runs = (place for backward in record.backwards for place in backward.place.chain() if place.stmt is frozen_at.stmt)
@@ -52,27 +52,31 @@ def _copies(holding: Holding, model: ModelInSource, since: int, evidence: Eviden
 def _questions_to_its_weights(name: str, model: ModelInSource, since: int, evidence: Evidence) -> Iterator[Condition]:
     """Such as a count of the trainable weights."""
     values = evidence.program.record.values
-    for node in [value for value in values if isinstance(value, ast.Attribute) and value.attr == "requires_grad"]:
+    questions = [node for node in values if isinstance(node, ast.Attribute) and node.attr == "requires_grad"]
+    for node in questions:
         place = next((answer.place for answer in values[node] if answer.place and answer.place.moment >= since), None)
         if place and model.is_among(values.get(node.value, ())):
             yield change(f"{line_of(place, node)} asks whether {name} takes gradients, and will get another answer")
 
 
 def _needs_of_a_graph(name: str, model: ModelInSource, later: list[Effect]) -> Iterator[Condition]:
-    for effect in (other for other in later if other.kind in ("backward", "gradient", "grad-mode")):
-        line = line_of(effect.place, effect.node)
+    claim = f"nothing needs the graph of {name} alone"
+    for effect in later:
+        if effect.kind not in ("backward", "gradient", "grad-mode"):
+            continue
         sources = [value for value in upstream(map(freeze, effect.targets)) if _brings_a_graph(value)]
         own = [source for source in sources if model.may_have_made(source)]
         if not own:
             continue
-        if len(own) == len(sources) and all(map(model.has_made, own)):
+        line, has_no_other_source = line_of(effect.place, effect.node), len(own) == len(sources)
+        if has_no_other_source and all(map(model.has_made, own)):
             if effect.kind != "grad-mode":
                 raise WouldChangeResults(f"{line} takes gradients through {name} alone, and would raise an error")
             yield change(f"{line} asks about the graph of what {name} computes, and will find none")
-        elif len(own) == len(sources) and not _has_another_model(model, own):
-            yield unless(f"nothing needs the graph of {name} alone", f"{line} may")
+        elif has_no_other_source and not _has_another_model(model, own):
+            yield unless(claim, f"{line} may")
         elif effect.kind == "gradient" and _owes_its_graph_to(model, own):
-            yield unless(f"nothing needs the graph of {name} alone", f"{line} may take a gradient inside it")
+            yield unless(claim, f"{line} may take a gradient inside it")
 
 
 def _brings_a_graph(value: Value) -> bool:
@@ -87,12 +91,18 @@ def _has_another_model(model: ModelInSource, own: list[Value]) -> bool:
 
 def _owes_its_graph_to(model: ModelInSource, own: list[Value]) -> bool:
     """Whether a value on the way owes its graph to the model alone, so that `autograd.grad` may be asked for it."""
-    return any(all(model.may_have_made(source) for source in upstream([one]) if _brings_a_graph(source)) for one in own)
+    for value in own:
+        sources = filter(_brings_a_graph, upstream([value]))
+        if all(map(model.may_have_made, sources)):
+            return True
+    return False
 
 
 def _fast_path(name: str, model: ModelInSource, later: list[Effect], evidence: Evidence) -> Iterator[Condition]:
     """With frozen weights, a `TransformerEncoder` in eval mode skips the positions that a mask calls padding."""
-    for effect in later if evidence.snapshot.layers.has_fast_path else ():
+    if not evidence.snapshot.layers.has_fast_path:
+        return
+    for effect in later:
         if not may_mask_padding(effect) or not model.may_run(effect.node, effect.place):
             continue
         line = line_of(effect.place, effect.node)

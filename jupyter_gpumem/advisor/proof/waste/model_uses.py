@@ -34,7 +34,7 @@ class ModelInSource:
         return _leads_to(values, self.copies or self.objects)
 
     def may_run(self, call: ast.AST | None, place: Place) -> bool:
-        return any(any(each) for each in self._callees(call, place))
+        return any(any(was_model) for was_model in self._callees(call, place))
 
     def may_have_made(self, source: Value) -> bool:
         if source.op == "leaf" and source in self.objects and not self.copies:
@@ -42,19 +42,26 @@ class ModelInSource:
         return source.place is not None and self.may_run(source.node if source.op == "forward" else None, source.place)
 
     def has_made(self, source: Value) -> bool:
-        """For certain. A helper's `model(x)` may stand for several models."""
+        """Whether it has for certain. A helper's `model(x)` may stand for several models."""
         if source.op == "leaf" or source.place is None:
             return self.may_have_made(source)
-        return any(each and all(each) for each in self._callees(source.node, source.place))
+        return any(was_model and all(was_model) for was_model in self._callees(source.node, source.place))
 
     def _callees(self, call: ast.AST | None, place: Place) -> Iterator[list[bool]]:
-        """For the call and each that led to it, whether it was the model's, every time that the analysis met it."""
-        for node in (*place.scope.calls, call) if call else ():
-            if isinstance(node, ast.Call):
-                callee = node.func
-                is_method = isinstance(callee, ast.Attribute) and callee not in self._record.values
-                values = self._record.values.get(getattr(callee, "value", callee) if is_method else callee, ())
-                yield [_leads_to([value], self.copies or self.objects, into_holders=False) for value in values]
+        """One list for the call, and one for each call that led to it.
+
+        The list says, for each time that the analysis met that call, whether the callee was the model.
+        """
+        if call is None:
+            return
+        for node in (*place.scope.calls, call):
+            if not isinstance(node, ast.Call):
+                continue
+            callee = node.func
+            if isinstance(callee, ast.Attribute) and callee not in self._record.values:  # a method
+                callee = callee.value
+            values = self._record.values.get(callee, ())
+            yield [_leads_to([value], self.copies or self.objects, into_holders=False) for value in values]
 
 
 def trains_beside(holding: Holding, evidence: Evidence) -> Backward | None:
@@ -77,35 +84,38 @@ def trains_beside(holding: Holding, evidence: Evidence) -> Backward | None:
 
 
 def _may_be_used(record: Record, model: ModelInSource) -> bool:
-    if any(
-        called_names(effect.node) & _WATCH_GRADIENTS
-        for effect in record.effects
-        if effect.kind in ("outside", "grad-mode")
-    ):
-        return True
+    for effect in record.effects:
+        if effect.kind in ("outside", "grad-mode") and called_names(effect.node) & _WATCH_GRADIENTS:
+            return True
     handed_on = (value for effect in record.effects if effect.kind in NOT_FOLLOWED for value in effect.targets)
     if _leads_to(handed_on, model.objects, past_copies=True):
         return True
-    if model.copies:
-        owners = (
-            value.value
-            for value in record.values
-            if isinstance(value, ast.Attribute) and value.attr not in _LEAVE_WEIGHTS_ALONE
-        )
-        values = [value for owner in owners for value in record.values.get(owner, ())]
-        values += [call.receiver for call in record.calls if call.receiver and call.name[1:] in vocabulary.WEIGHTS]
-        return model.is_among(values)
-    touching = (effect for effect in record.effects if effect.kind in ("reads-grad", "step") or writes_weights(effect))
-    calls = (
-        call
-        for call in record.calls
-        if call.name[1:] in vocabulary.WEIGHTS and "numel" not in called_names(call.place.stmt)
-    )
-    weights = (
-        value for node, values in record.values.items() if last_name(node) in ("weight", "bias") for value in values
-    )
-    touched = (value for effect in touching for value in effect.targets)
-    return model.is_among([*touched, *(call.receiver for call in calls if call.receiver), *weights])
+    return model.is_among(_may_give_weights(record) if model.copies else _with_used_weights(record))
+
+
+def _may_give_weights(record: Record) -> list[Value]:
+    """The values of which the code takes the weights, or any attribute that is not known to leave them alone."""
+    owners: list[Value] = []
+    for node in record.values:
+        if isinstance(node, ast.Attribute) and node.attr not in _LEAVE_WEIGHTS_ALONE:
+            owners += record.values.get(node.value, ())
+    owners += [call.receiver for call in record.calls if call.receiver and call.name[1:] in vocabulary.WEIGHTS]
+    return owners
+
+
+def _with_used_weights(record: Record) -> list[Value]:
+    """The values whose weights the code changes or takes, or whose gradients it reads. To count weights is no use."""
+    used: list[Value] = []
+    for effect in record.effects:
+        if effect.kind in ("reads-grad", "step") or writes_weights(effect):
+            used += effect.targets
+    for call in record.calls:
+        if call.receiver and call.name[1:] in vocabulary.WEIGHTS and "numel" not in called_names(call.place.stmt):
+            used.append(call.receiver)
+    for node, values in record.values.items():
+        if last_name(node) in ("weight", "bias"):
+            used += values
+    return used
 
 
 def _parts(model: Value) -> list[Value]:
@@ -118,7 +128,9 @@ def _is_copy(value: Value) -> bool:
     return value.op == "store" and isinstance(value.detail, ast.expr) and "deepcopy" in called_names(value.detail)
 
 
-def _leads_to(values: Iterable[Value], model: set[Value], past_copies: bool = False, into_holders: bool = True) -> bool:
+def _leads_to(
+    values: Iterable[Value], model: set[Value], *, past_copies: bool = False, into_holders: bool = True
+) -> bool:
     """Whether they are the model, a part of it or something that holds it. What it has computed is none of those."""
 
     def behind(value: Value) -> list[Value]:
