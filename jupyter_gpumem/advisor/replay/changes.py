@@ -10,9 +10,18 @@ from dataclasses import dataclass
 from jupyter_gpumem.advisor.replay import settings
 from jupyter_gpumem.advisor.replay.definitions import CONSTRUCTORS, Function
 from jupyter_gpumem.advisor.replay.history import History
-from jupyter_gpumem.advisor.replay.settings import Entries, Entry, changed_entries, entries_of, target_of
-from jupyter_gpumem.advisor.replay.statements import DEFINITIONS, IMPORTS, Statement
-from jupyter_gpumem.advisor.replay.usage import Path, is_within, overlaps, own_usage, path_of
+from jupyter_gpumem.advisor.replay.paths import Path, is_within, path_of
+from jupyter_gpumem.advisor.replay.settings import (
+    Construction,
+    Entries,
+    Entry,
+    changed_entries,
+    entries_of,
+    reads_entries,
+    target_of,
+)
+from jupyter_gpumem.advisor.replay.statements import Statement
+from jupyter_gpumem.advisor.replay.usage import own_usage
 from jupyter_gpumem.advisor.replay.work import Work
 from jupyter_gpumem.advisor.source.graphs import reachable
 from jupyter_gpumem.advisor.source.syntax import (
@@ -37,9 +46,9 @@ _MAKE_NO_LAYER = words(
 @dataclass(frozen=True)
 class Change:
     paths: frozenset[Path]  # what gets a new value
-    runs: bool = True  # the statement itself
-    code: tuple[str, ...] = ()  # in its place, or after it
-    differing: frozenset[Path] | None = None  # where only some of them get another value than they had
+    runs: bool = True  # whether the statement itself runs
+    code: tuple[str, ...] = ()  # the lines to run in its place, or after it
+    differing: frozenset[Path] | None = None  # where only some of the paths get another value than they had
 
     @property
     def news(self) -> frozenset[Path]:
@@ -47,6 +56,7 @@ class Change:
 
 
 def whole(statement: Statement) -> Change:
+    """The statement runs again as it stands, unless an edit has removed it."""
     usage = statement.usage
     return Change(frozenset(usage.binds | usage.fills | usage.stores), runs=not statement.is_removed)
 
@@ -64,24 +74,23 @@ class Narrower:
         self._statement, self._history, self._work, self._stale_in = statement, history, work, stale_in
         self._node, self._old = statement.node, statement.old
 
-    def change(self, can_graft: bool) -> Change | None:
+    def change(self, *, can_graft: bool) -> Change | None:
         """None where the whole statement must run. `can_graft` says that old objects will get a class's new methods."""
         if self._old is None or self._stale_in_heads():
             return None
         if isinstance(self._node, ast.ClassDef):
-            return self._of_class(self._node, self._old, can_graft)
+            return self._of_class(self._node, self._old, can_graft=can_graft)
         if isinstance(self._node, Function):
             return self._of_function(self._node)
-        ways = (
-            self._of_parser,
-            self._of_bundle,
-            self._of_loader,
-            self._of_prepared,
-            self._of_object,
-            self._of_copy,
-            self._of_trainer,
+        return (
+            self._of_parser()
+            or self._of_bundle()
+            or self._of_loader()
+            or self._of_prepared()
+            or self._of_object()
+            or self._of_copy()
+            or self._of_trainer()
         )
-        return next(filter(None, (way() for way in ways)), None)
 
     def _stale_in_heads(self) -> bool:
         return any(self._stale_in(block.test) for block in self._statement.blocks if isinstance(block, ast.If))
@@ -89,27 +98,29 @@ class Narrower:
     def _changed(self, new: Entries, old: Entries) -> Entries:
         return changed_entries(new, old, lambda value: bool(self._stale_in(value)))
 
-    def _of_class(self, node: ast.ClassDef, old: ast.stmt, can_graft: bool) -> Change | None:
+    def _of_class(self, node: ast.ClassDef, old: ast.stmt, *, can_graft: bool) -> Change | None:
         entries = self._changed(entries_of(node), entries_of(old))
-        texts, old_texts = settings.without_values(node), settings.without_values(old)
-        methods = {name for name, text in texts.items() if old_texts.get(name) != text}
-        methods.update(
-            statement.name for statement in node.body if isinstance(statement, Function) and self._stale_in(statement)
-        )
+        methods = self._changed_methods(node, old)
         if "" in methods or (methods and not can_graft and not settings.is_plain_class(node)):
             return None
-        paths = frozenset({*entries, *((node.name, name) for name in methods)})
-        has_fields = any(isinstance(statement, ast.AnnAssign) for statement in node.body) and (
-            node.decorator_list or node.bases
-        )
-        if not methods and not has_fields:
+        if not methods and not _has_fields(node):
             return in_place(entries)
+        paths = frozenset({*entries, *((node.name, name) for name in methods)})
         # Only a class with methods is grafted, and it then keeps its old attributes. A dataclass has methods.
         is_grafted = can_graft and not any(last_name(base) == "NamedTuple" for base in node.bases)
         return Change(paths, code=in_place(entries).code if is_grafted else ())
 
+    def _changed_methods(self, node: ast.ClassDef, old: ast.stmt) -> set[str]:
+        """Their names, and "" if anything else has changed but the values of attributes."""
+        texts, old_texts = settings.without_values(node), settings.without_values(old)
+        names = {name for name, text in texts.items() if old_texts.get(name) != text}
+        for statement in node.body:
+            if isinstance(statement, Function) and self._stale_in(statement):
+                names.add(statement.name)
+        return names
+
     def _of_function(self, node: Function) -> Change | None:
-        """One that makes a parser."""
+        """A function that makes a parser, of which only some defaults change."""
         options = self._changed(settings.options_of(node), settings.options_of(self._old))
         return Change(frozenset((node.name, *key) for key in options)) if options else None
 
@@ -133,86 +144,113 @@ class Narrower:
         return Change(frozenset(entries)) if len(entries) == len(every) else in_place(entries)
 
     def _of_loader(self) -> Change | None:
-        """Where its data has been changed or deleted since, or was drawn on that line, the old loader still has it."""
-        statement, target = self._statement, target_of(self._node)
-        call, old = getattr(self._node, "value", None), getattr(self._old, "value", None)
-        if target is None or not (isinstance(call, ast.Call) and isinstance(old, ast.Call)):
+        """A `DataLoader` gets the old one's data, if that was changed or deleted since, or was drawn on that line."""
+        statement, target, call = self._statement, target_of(self._node), self._statement.value
+        if target is None or not isinstance(call, ast.Call) or not is_call_of(call, "DataLoader"):
             return None
-        data, old_data = argument(call, 0, "dataset"), argument(old, 0, "dataset")
-        if not is_call_of(call, "DataLoader") or statement.made_class or data is None or old_data is None:
+        data = self._unchanged_dataset(call)
+        if data is None or statement.made_class or statement.is_optional:
             return None
-        if ast.dump(data) != ast.dump(old_data) or self._stale_in(data) or isinstance(data, ast.Starred):
-            return None
-        later = self._history.writers_since(path_of(target), statement.position + 1)
-        if statement.is_optional or any(writer.replaces(path_of(target)) for writer in later):
+        path = path_of(target)
+        if any(writer.replaces(path) for writer in self._history.writers_since(path, statement.position + 1)):
             return None
         if any(self._has_changed_since(given) for given in arguments_of(call) if given is not data):
             return None
         if not self._has_changed_since(data) and not self._work.draws_data(statement):
             return None
-        remade = deepcopy(call)
-        kept = ast.Attribute(target, "dataset", ast.Load())
-        if remade.args:
-            remade.args[0] = kept
-        else:
-            next(keyword for keyword in remade.keywords if keyword.arg == "dataset").value = kept
-        return in_place({path_of(target): Entry(ast.unparse(target), remade)})
+        remade = _with_dataset(call, ast.Attribute(target, "dataset", ast.Load()))
+        return in_place({path: Entry(ast.unparse(target), remade)})
+
+    def _unchanged_dataset(self, loader: ast.Call) -> ast.expr | None:
+        """The loader's first argument, unless the edits change it or what it reads."""
+        old = getattr(self._old, "value", None)
+        if not isinstance(old, ast.Call):
+            return None
+        data, old_data = argument(loader, 0, "dataset"), argument(old, 0, "dataset")
+        if data is None or old_data is None or isinstance(data, ast.Starred):
+            return None
+        return data if ast.dump(data) == ast.dump(old_data) and not self._stale_in(data) else None
 
     def _has_changed_since(self, node: ast.expr) -> bool:
-        inputs = self._history.definitions.usage(node).inputs
-        writers = (writer for path in inputs for writer in self._history.writers_since(path, self._statement.position))
-        return any(not isinstance(writer.node, (*DEFINITIONS, *IMPORTS)) for writer in writers)
+        for path in self._history.definitions.usage(node).inputs:
+            writers = self._history.writers_since(path, self._statement.position)
+            if not all(writer.only_defines for writer in writers):
+                return True
+        return False
 
     def _of_prepared(self) -> Change | None:
         """`model, loader = accelerator.prepare(model, loader)` must not wrap the model a second time."""
         match self._node:
             case ast.Assign([ast.Tuple(targets)], ast.Call(function, given, [])) if last_name(function) == "prepare":
-                stale = [
-                    (target, value) for target, value in zip(targets, given, strict=False) if self._stale_in(value)
-                ]
+                pass
             case _:
                 return None
         if self._statement.is_edited or self._stale_in(function) or len(targets) != len(given):
             return None
-        if any(not path_of(target) or self._work.is_model(path_of(target)[0]) for target, _ in stale):
-            return None
-        return in_place({path_of(to): Entry(ast.unparse(to), ast.Call(function, [value], [])) for to, value in stale})
+        entries: Entries = {}
+        for target, value in zip(targets, given, strict=True):
+            if not self._stale_in(value):
+                continue
+            path = path_of(target)
+            if not path or self._work.is_model(path[0]):
+                return None
+            entries[path] = Entry(ast.unparse(target), ast.Call(function, [value], []))
+        return in_place(entries)
 
     def _of_object(self) -> Change | None:
         """An object of the user's class that has only noted the setting, such as a model for its hidden state."""
-        statement, made = self._statement, self._statement.made_class
+        made = self._statement.made_class
         if made is None or self._history.definitions.lineage(made.name)[1:] or not settings.can_be_set(made):
             return None
-        definitions = (
-            writer.old for writer in self._history.writers((made.name,), statement.position) if writer.node is made
-        )
-        old_class = next((definition for definition in definitions if isinstance(definition, ast.ClassDef)), made)
-        new, old = settings.construction_of(self._node, made), settings.construction_of(self._old, old_class)
+        new = settings.construction_of(self._node, made)
+        old = settings.construction_of(self._old, self._before_edits(made))
         if new is None or old is None or (made.name,) in self._stale_in(self._node):
             return None
-        entries = self._changed(new.entries, old.entries)
-        entries |= {
-            path: entry for path, entry in new.entries.items() if _reads_through_methods(entry.value, entries, made)
+        changed = self._changed(new.entries, old.entries)
+        changed |= {
+            path: entry for path, entry in new.entries.items() if _reads_through_methods(entry.value, changed, made)
         }
+        if not self._only_attributes_differ(new, old, changed, made):
+            return None
+        if not settings.is_plain_class(made) and any(_may_make_layer(entry, made) for entry in changed.values()):
+            return None
+        return in_place({path: entry for path, entry in new.entries.items() if path in changed})
+
+    def _before_edits(self, made: ast.ClassDef) -> ast.ClassDef:
+        for writer in self._history.writers((made.name,), self._statement.position):
+            if writer.node is made and isinstance(writer.old, ast.ClassDef):
+                return writer.old
+        return made
+
+    def _only_attributes_differ(
+        self, new: Construction, old: Construction, changed: Entries, made: ast.ClassDef
+    ) -> bool:
+        """Whether all else that the constructor does is unedited, and reads nothing that has changed."""
         if list(map(ast.dump, new.others)) != list(map(ast.dump, old.others)):
-            return None
-        if any(
-            self._stale_in(other) or _reads(other, entries) or _reads_through_methods(other, entries, made)
+            return False
+        return not any(
+            self._stale_in(other) or reads_entries(other, changed) or _reads_through_methods(other, changed, made)
             for other in new.others
-        ):
-            return None
-        if not settings.is_plain_class(made) and any(_may_make_layer(entry, made) for entry in entries.values()):
-            return None
-        return in_place({path: entry for path, entry in new.entries.items() if path in entries})
+        )
 
     def _of_copy(self) -> Change | None:
         """`args = parser.parse_args([])`, `args = get_args()` or `config = Config`."""
-        target, value = target_of(self._node), getattr(self._node, "value", None)
+        target, value = target_of(self._node), self._statement.value
         if target is None or value is None:
             return None
+        is_alias = bool(path_of(value))
         is_parsed = "parse_args" in self._statement.usage.called and isinstance(value, ast.Call)
-        if not (path_of(value) or is_parsed or is_call_of(value, *_COPIES)):
+        if not (is_alias or is_parsed or is_call_of(value, *_COPIES)):
             return None
+        keys = self._changed_keys(value)
+        if not keys or not all(keys):  # an empty key stands for the whole object
+            return None
+        if is_alias or any(len(key) > 1 for key in keys):
+            return Change(frozenset((*path_of(target), *key) for key in keys))
+        return in_place(settings.taken_from(self._node, sorted(set(keys))))
+
+    def _changed_keys(self, value: ast.expr) -> list[Path] | None:
+        """The keys of the copy that get new values. None if the statement's edit is not to known options."""
         keys = list(self._changed(settings.words_of(value), settings.words_of(self._old)))
         if self._statement.is_edited and not (keys and all(self._is_an_attribute(key[0]) for key in keys)):
             return None
@@ -220,20 +258,16 @@ class Narrower:
         for path in self._stale_in(value):
             source = next((source for source in sources if is_within(path, source)), path)
             keys.append(path[len(source) :])
-        if not keys or not all(keys):
-            return None
-        if path_of(value) or any(len(key) > 1 for key in keys):
-            return Change(frozenset((*path_of(target), *key) for key in keys))
-        return in_place(settings.taken_from(self._node, sorted(set(keys))))
+        return keys
 
     def _is_an_attribute(self, key: str) -> bool:
         """A flag such as `--bs` may be short for another, or have a `dest`."""
         return any(key in statement.usage.words for statement in self._history.statements)
 
     def _of_trainer(self) -> Change | None:
-        """One that has trained keeps its optimizer and its log, if only the evaluation's settings change."""
+        """A trainer that has trained keeps its optimizer and its log, if only the evaluation's settings change."""
         assert self._old is not None
-        if not last_name(getattr(self._node, "value", None)).endswith(("Arguments", "Config", "Trainer")):
+        if not last_name(self._statement.value).endswith(("Arguments", "Config", "Trainer")):
             return None
         entries = self._changed(settings.keywords_of(self._node), settings.keywords_of(self._old))
         own = {path: entry for path, entry in entries.items() if path[-1] != "args" or not self._is_set_already(entry)}
@@ -245,13 +279,23 @@ class Narrower:
         return bool(stale) and all(path[-1] in _READ_LATE for path in stale)
 
 
-def _reads(node: ast.AST, entries: Entries) -> bool:
-    usage = own_usage(node)
-    return any(overlaps(path, entries) for path in (*usage.reads, *usage.arguments.values()) if path[1:])
+def _has_fields(node: ast.ClassDef) -> bool:
+    """Whether it may be a dataclass or the like."""
+    has_annotations = any(isinstance(statement, ast.AnnAssign) for statement in node.body)
+    return has_annotations and bool(node.decorator_list or node.bases)
+
+
+def _with_dataset(loader: ast.Call, dataset: ast.expr) -> ast.Call:
+    remade = deepcopy(loader)
+    if remade.args:
+        remade.args[0] = dataset
+    else:
+        next(keyword for keyword in remade.keywords if keyword.arg == "dataset").value = dataset
+    return remade
 
 
 def _methods_used(node: ast.AST, made: ast.ClassDef) -> list[Function]:
-    """Also through each other."""
+    """The methods of the class that the code uses, also through each other."""
     methods = {
         statement.name: statement
         for statement in made.body
@@ -259,9 +303,8 @@ def _methods_used(node: ast.AST, made: ast.ClassDef) -> list[Function]:
     }
 
     def named_in(code: ast.AST) -> list[Function]:
-        names = {attribute.attr for attribute in nodes_of(ast.Attribute, code)} | {
-            f"__{name}__" for name in called_names(code)
-        }
+        names = {attribute.attr for attribute in nodes_of(ast.Attribute, code)}
+        names.update(f"__{name}__" for name in called_names(code))
         return [method for name, method in methods.items() if name in names]
 
     return list(reachable(named_in(node), named_in))

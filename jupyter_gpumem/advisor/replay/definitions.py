@@ -6,7 +6,8 @@ import ast
 from collections.abc import Iterator
 from copy import copy
 
-from jupyter_gpumem.advisor.replay.usage import Path, Usage, body_usage, own_usage, parameters_of, path_of
+from jupyter_gpumem.advisor.replay.paths import Path, path_of
+from jupyter_gpumem.advisor.replay.usage import Usage, body_usage, own_usage, parameters_of
 from jupyter_gpumem.advisor.source.syntax import arguments_of, last_name, root_name, walk
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -25,10 +26,11 @@ class Definitions:
         self._of_calls: dict[Function, Usage] = {}
 
     def note(self, statement: ast.stmt) -> None:
-        """The statement has run."""
-        made = self.class_made_by(getattr(statement, "value", None))
+        """Takes in what the statement has defined, or has bound to something else."""
+        value = getattr(statement, "value", None)
+        made = self.class_made_by(value)
         for name in (path[0] for path in own_usage(statement).binds if len(path) == 1):
-            if root_name(getattr(statement, "value", None)) == name:  # `model = model.cuda()`
+            if root_name(value) == name:  # `model = model.cuda()`
                 continue
             self.functions.pop(name, None)
             self.classes.pop(name, None)
@@ -43,19 +45,19 @@ class Definitions:
             self._of_calls.clear()
 
     def class_made_by(self, node: ast.AST | None) -> ast.ClassDef | None:
-        """Of `Net()`, also with `.to(device)` after it."""
+        """`Net` for `Net()`, and for `Net().to(device)`."""
         return self.classes.get(root_name(node)) if isinstance(node, ast.Call) else None
 
     def lineage(self, name: str) -> list[ast.ClassDef]:
         """The class, then the user's classes that it extends."""
-        found = [self.classes[name]] if name in self.classes else []
-        for known in found:
+        classes = [self.classes[name]] if name in self.classes else []
+        for known in classes:  # the list grows as it is read
             bases = (self.classes.get(last_name(base)) for base in known.bases)
-            found += [base for base in bases if base and base not in found]
-        return found
+            classes += [base for base in bases if base and base not in classes]
+        return classes
 
     def usage(self, node: ast.AST) -> Usage:
-        """With that of the functions that it calls or hands on."""
+        """The node's own usage, and that of the functions that it calls or hands on."""
         return self._resolved(own_usage(node), owner="")
 
     def _of_call(self, function: Function, owner: str) -> Usage:
@@ -97,7 +99,7 @@ class Definitions:
             total.words.update(node.attr for node in walk(known) if isinstance(node, ast.Attribute))
 
     def _callees(self, call: ast.Call, owner: str) -> Iterator[tuple[Function, str]]:
-        """Each with the name of the class that it is called for, if it is a method."""
+        """The user's functions that the call runs. A method comes with the name of the class that it is called for."""
         methods: tuple[str, ...]
         match path_of(call.func):
             case (name,) if name in self.functions:
@@ -112,13 +114,12 @@ class Definitions:
             case _:
                 return
         for known in self.lineage(class_name):
-            yield from (
-                (statement, class_name)
-                for statement in known.body
-                if isinstance(statement, Function) and statement.name in methods
-            )
+            for statement in known.body:
+                if isinstance(statement, Function) and statement.name in methods:
+                    yield statement, class_name
 
     def _add_call(self, total: Usage, call: ast.Call, function: Function, class_name: str) -> None:
+        """Adds what the function does, with the caller's paths in place of its parameters."""
         inner = self._of_call(function, class_name)
         total.called |= inner.called
         total.words |= inner.words
@@ -127,18 +128,24 @@ class Definitions:
         total.handed |= _globals_in(inner.handed, function)
         total.consults |= _globals_in(inner.consults, function)
         given = {name: total.arguments.get(node) for name, node in bound_arguments(call, function).items()}
-        if class_name and (parameters := parameters_of(function))[:1] == ["self"]:
-            receiver = call.func.value if isinstance(call.func, ast.Attribute) else call.func
+        if class_name and parameters_of(function)[:1] == ["self"]:
             if function.name not in CONSTRUCTORS:
-                given["self"] = total.arguments.get(receiver, path_of(call.func) if receiver is call.func else None)
-            used = [(function.name,), *(path[1:] for path in inner.reads if path[0] == parameters[0] and path[1:])]
-            if start := given.get("self"):
-                total.reads.update((*start, *steps) for steps in used)
-            total.reads.update((known.name, *steps) for known in self.lineage(class_name) for steps in used)
+                given["self"] = _receiver_of(call, total)
+            attributes = [(function.name,), *(path[1:] for path in inner.reads if path[0] == "self" and path[1:])]
+            if receiver := given.get("self"):
+                total.reads.update((*receiver, *steps) for steps in attributes)
+            total.reads.update((known.name, *steps) for known in self.lineage(class_name) for steps in attributes)
         for effect in _EFFECTS:
             paths: set[Path] = getattr(inner, effect)
             passed = {(*start, *path[1:]) for path in paths if (start := given.get(path[0]))}
             getattr(total, effect).update(passed, _globals_in(paths, function))
+
+
+def _receiver_of(call: ast.Call, usage: Usage) -> Path | None:
+    """`net` for `net.reset()` and for `net(x)`."""
+    if isinstance(call.func, ast.Attribute):
+        return usage.arguments.get(call.func.value)
+    return usage.arguments.get(call.func, path_of(call.func))
 
 
 def functions_in(node: ast.AST) -> list[Function]:
@@ -147,14 +154,10 @@ def functions_in(node: ast.AST) -> list[Function]:
 
 def bound_arguments(call: ast.Call, function: Function) -> dict[str, ast.expr]:
     """What the call passes, by parameter."""
-    positional = [
-        parameter.arg
-        for parameter in (*function.args.posonlyargs, *function.args.args)
-        if parameter.arg not in ("self", "cls")
-    ]
-    return dict(zip(positional, call.args, strict=False)) | {
-        keyword.arg: keyword.value for keyword in call.keywords if keyword.arg
-    }
+    parameters = (*function.args.posonlyargs, *function.args.args)
+    names = [parameter.arg for parameter in parameters if parameter.arg not in ("self", "cls")]
+    by_position = dict(zip(names, call.args, strict=False))
+    return by_position | {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
 
 
 def _globals_in(paths: set[Path], function: Function) -> set[Path]:

@@ -10,9 +10,10 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.replay.changes import Change
 from jupyter_gpumem.advisor.replay.definitions import functions_in
 from jupyter_gpumem.advisor.replay.history import History, file_history
+from jupyter_gpumem.advisor.replay.paths import Path, overlaps
 from jupyter_gpumem.advisor.replay.selection import Goals, select
 from jupyter_gpumem.advisor.replay.statements import Statement
-from jupyter_gpumem.advisor.replay.usage import Path, body_usage, overlaps, own_usage
+from jupyter_gpumem.advisor.replay.usage import paths_read_by
 from jupyter_gpumem.advisor.replay.work import Work
 from jupyter_gpumem.model.evidence import Code
 
@@ -37,6 +38,7 @@ class EditedFile:
         return next((name for name in names if name and self.is_named(name)), None)
 
     def change_of(self, statement: ast.Import | ast.ImportFrom) -> Change | None:
+        """What an import from this file has bound that is now outdated, with the lines that import it anew."""
         paths, code = set[Path](), list[str]()
         for alias in statement.names:
             if isinstance(statement, ast.Import):
@@ -45,37 +47,40 @@ class EditedFile:
             elif self.is_named(f"{statement.module}.{alias.name}"):
                 paths.update((alias.asname or alias.name, *path) for path in self.stale)
             elif self.is_named(statement.module or ""):
+                renaming = f" as {alias.asname}" if alias.asname else ""
                 for name, *steps in sorted(path for path in self.stale if alias.name in (path[0], "*")):
                     paths.add((alias.asname or name, *steps))
-                    code.append(
-                        f"from {statement.module} import {name}" + (f" as {alias.asname}" if alias.asname else "")
-                    )
+                    code.append(f"from {statement.module} import {name}{renaming}")
         return Change(frozenset(paths), runs=False, code=tuple(dict.fromkeys(code))) if paths else None
 
 
 def outdated_imports(files: list[EditedFile], notebook: History) -> Mapping[Statement, Change]:
-    found: dict[Statement, Change] = {}
-    for statement in notebook.statements if files else ():
-        if isinstance(statement.node, (ast.Import, ast.ImportFrom)) and not statement.is_undone:
-            changes = list(filter(None, (file.change_of(statement.node) for file in files)))
-            if changes:
-                paths = frozenset[Path]().union(*(change.paths for change in changes))
-                for path in paths:
-                    notebook.note_import(statement, path[0])
-                found[statement] = Change(paths, runs=False, code=tuple(line for one in changes for line in one.code))
-    return found
+    outdated: dict[Statement, Change] = {}
+    if not files:
+        return outdated
+    for statement in notebook.statements:
+        if not isinstance(statement.node, (ast.Import, ast.ImportFrom)) or statement.is_undone:
+            continue
+        changes = [change for file in files if (change := file.change_of(statement.node))]
+        if not changes:
+            continue
+        paths = frozenset[Path]().union(*(change.paths for change in changes))
+        for path in paths:
+            notebook.note_import(statement, path[0])
+        code = tuple(line for change in changes for line in change.code)
+        outdated[statement] = Change(paths, runs=False, code=code)
+    return outdated
 
 
 def _with_callers(history: History, changed: set[Path]) -> set[Path]:
-    """A function or a class that reads one of them gives something else now."""
+    """Adds each function or method that reads one of the changed paths, since it gives something else now."""
     readers: dict[Path, set[Path]] = {}
     for statement in history.statements:
         for function in functions_in(statement.node):
             is_method = isinstance(statement.node, ast.ClassDef) and function in statement.node.body
             if is_method or function is statement.node:
-                usage = body_usage(function)
                 path = (*statement.names, function.name) if is_method else (function.name,)
-                readers[path] = {*usage.reads, *usage.arguments.values(), *own_usage(function).reads}
+                readers[path] = paths_read_by(function)
     stale = set(changed)
     while more := {path for path, reads in readers.items() if not overlaps(path, stale) and _meet(reads, stale)}:
         stale |= more

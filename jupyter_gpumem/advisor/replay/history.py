@@ -6,12 +6,13 @@ import ast
 import re
 from bisect import insort
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.replay.definitions import Definitions
+from jupyter_gpumem.advisor.replay.paths import Path, is_within, overlaps, viewed_by
 from jupyter_gpumem.advisor.replay.statements import (
     IMPORTS,
     LOOPS,
@@ -22,15 +23,7 @@ from jupyter_gpumem.advisor.replay.statements import (
     paired,
     pieces_in,
 )
-from jupyter_gpumem.advisor.replay.usage import (
-    Path,
-    body_usage,
-    is_within,
-    overlaps,
-    own_usage,
-    parameters_of,
-    viewed_by,
-)
+from jupyter_gpumem.advisor.replay.usage import Usage, body_usage, own_usage, parameters_of
 from jupyter_gpumem.advisor.source.identifiers import names_in_magics
 from jupyter_gpumem.advisor.source.own_commands import is_own_command
 from jupyter_gpumem.advisor.source.parsing import MAGIC, parse, split_lines
@@ -46,7 +39,7 @@ _LONGEST_TRY_S = 60  # a run of the failed cell that an error ended later than t
 
 
 class History:
-    """Of the notebook, or of one file."""
+    """The statements of the notebook, or of one file."""
 
     def __init__(self, arrays: Collection[Path] = ()) -> None:
         self._arrays = arrays
@@ -56,20 +49,10 @@ class History:
         self.hooked: set[Path] = set()  # what the user's hooks fill, whenever a model runs
         self._by_name: defaultdict[str, list[Statement]] = defaultdict(list)
 
-    def add(self, statement: Statement, has_run: bool = True) -> None:
+    def add(self, statement: Statement, *, has_run: bool = True) -> None:
         statement.position = len(self.statements)
-        statement.made_class = self.definitions.class_made_by(getattr(statement.node, "value", None))
-        usage = statement.usage = self.definitions.usage(statement.node)
-        for head in heads_of(statement.blocks):
-            usage.reads |= self.definitions.usage(head).reads
-        if (MAGIC,) in usage.reads:
-            line = split_lines(statement.origin.text)[statement.node.lineno - 1]
-            usage.reads.update((name,) for name in names_in_magics(line))
-        viewed = {self._viewed_by(path[0]) for path in usage.fills | usage.may_fill}
-        usage.fills |= {path for path in usage.may_fill | viewed if self.has_arrays(path) or "param_groups" in path}
-        # `plt.plot(x)` and `np.add(a, b)` do not change `plt` or `np`.
-        usage.touches = {path for path in usage.touches if path[0] not in self.modules}
-        usage.fills = {path for path in usage.fills if path[0] not in self.modules}
+        statement.made_class = self.definitions.class_made_by(statement.value)
+        usage = statement.usage = self._usage_of(statement)
         if not usage.called.isdisjoint(_ADD_HOOKS) and not statement.is_undone:
             self._note_hook(statement)
         if statement.has_stopped and not isinstance(statement.node, (*LOOPS, ast.With)):
@@ -83,8 +66,23 @@ class History:
             for name in {path[0] for path in usage.writes}:
                 self._by_name[name].append(statement)
 
+    def _usage_of(self, statement: Statement) -> Usage:
+        """With what the blocks around it and its magic read, and with the arrays that it fills through a view."""
+        usage = self.definitions.usage(statement.node)
+        for head in heads_of(statement.blocks):
+            usage.reads |= self.definitions.usage(head).reads
+        if (MAGIC,) in usage.reads:
+            line = split_lines(statement.origin.text)[statement.node.lineno - 1]
+            usage.reads.update((name,) for name in names_in_magics(line))
+        viewed = {self._viewed_by(path[0]) for path in usage.fills | usage.may_fill}
+        usage.fills |= {path for path in usage.may_fill | viewed if self.has_arrays(path) or "param_groups" in path}
+        # `plt.plot(x)` and `np.add(a, b)` do not change `plt` or `np`.
+        usage.touches = {path for path in usage.touches if path[0] not in self.modules}
+        usage.fills = {path for path in usage.fills if path[0] not in self.modules}
+        return usage
+
     def _note_hook(self, statement: Statement) -> None:
-        """It fills nothing yet, so it must not run again for that, and add a second hook."""
+        """Adding a hook fills nothing yet. If the statement ran again to refill a list, it would add a second hook."""
         usage, functions = statement.usage, self.definitions.functions
         self.hooked |= usage.fills
         for hook in (functions[path[0]] for path in usage.reads if path[0] in functions):
@@ -98,10 +96,11 @@ class History:
         return bool(path) and any(is_within(array, path) for array in self._arrays)
 
     def _viewed_by(self, name: str) -> Path:
-        """`X`, after `data = X`."""
-        nodes = (writer.node for writer in reversed(self._by_name.get(name, ())) if (name,) in writer.usage.binds)
-        maker = next((node for node in nodes if not isinstance(node, ast.AugAssign)), None)
-        return viewed_by(maker.value) if isinstance(maker, ast.Assign) else ()
+        """`X` for `data`, after `data = X`."""
+        for writer in reversed(self._by_name.get(name, ())):
+            if (name,) in writer.usage.binds and not isinstance(writer.node, ast.AugAssign):
+                return viewed_by(writer.node.value) if isinstance(writer.node, ast.Assign) else ()
+        return ()
 
     def note_import(self, statement: Statement, name: str) -> None:
         """`from module import *` has bound that name."""
@@ -110,31 +109,34 @@ class History:
             insort(self._by_name[name], statement, key=lambda writer: writer.position)
 
     def writers(self, path: Path, before: int | None = None) -> list[Statement]:
-        """The statements that had made it what it was at that position, or is for a second try. Its maker is first."""
-        found: dict[ast.stmt, Statement] = {}
+        """The statements that had made the path what it was at that position. The one that bound it comes first.
+
+        Without a position, those that made it what a second try finds.
+        """
+        last_runs: dict[ast.stmt, Statement] = {}
         for statement in reversed(self._by_name.get(path[0], ())):
             is_earlier = not statement.is_undone if before is None else statement.position < before
             if is_earlier and overlaps(path, statement.usage.writes):
-                found.setdefault(statement.node, statement)
+                last_runs.setdefault(statement.node, statement)
                 if statement.replaces(path) and not statement.is_optional:
                     break
-        return list(found.values())[::-1]
+        return list(last_runs.values())[::-1]
 
     def writers_since(self, path: Path, position: int) -> list[Statement]:
-        candidates = self._by_name.get(path[0], ())
-        return [
-            candidate
-            for candidate in candidates
-            if candidate.position >= position and overlaps(path, candidate.usage.writes)
-        ]
+        writers = self._by_name.get(path[0], ())
+        return [writer for writer in writers if writer.position >= position and overlaps(path, writer.usage.writes)]
+
+    def done_since(self, position: int) -> Iterator[Statement]:
+        """The statements from that position on, without those that a second try runs again."""
+        return (statement for statement in self.statements[position:] if not statement.is_undone)
 
 
 class Notebook(History):
     """With `from_top`, a second try is a run of the whole cell."""
 
-    def __init__(self, evidence: Evidence, sources: Mapping[Code, str], from_top: bool) -> None:
+    def __init__(self, evidence: Evidence, sources: Mapping[Code, str], *, from_top: bool) -> None:
         super().__init__(_arrays_in(evidence))
-        self.rest: list[Statement] = []  # of the failed cell, what the second try runs
+        self.rest: list[Statement] = []  # the statements of the failed cell that the second try runs
         self._evidence = evidence
         frame = evidence.snapshot.stack[0] if evidence.snapshot.stack else None
         if frame is None or frame.code.execution_count is None or parse(frame.code.text) is None:
@@ -150,7 +152,7 @@ class Notebook(History):
             cells.append(frame.code)
         for cell in cells:
             if cell.execution_count == frame.code.execution_count:
-                self._add_failed_cell(frame.line, from_top)
+                self._add_failed_cell(frame.line, from_top=from_top)
             else:
                 self._add_cell(cell, self._edited(self._edited_run(cell, cells)))
         for statement in self.rest:
@@ -163,18 +165,18 @@ class Notebook(History):
 
     @property
     def since_failure(self) -> list[Statement]:
-        """Those of the cells that have run after the failed one."""
+        """The statements of the cells that have run after the failed one, the latest first."""
         return list(takewhile(lambda statement: statement.origin != self.cell, reversed(self.statements)))
 
     def needs(self) -> set[Path]:
         """What the second try reads before it has set that itself."""
-        found, bound = set[Path](), set[Path]()
+        needed, bound = set[Path](), set[Path]()
         for statement in self.rest:
             inputs = statement.usage.inputs | statement.usage.deletes
-            found.update(path for path in inputs if not any(is_within(path, other) for other in bound))
+            needed.update(path for path in inputs if not any(is_within(path, other) for other in bound))
             if not statement.is_optional:
                 bound |= own_usage(statement.node).binds
-        return found
+        return needed
 
     def _edited(self, cell: Code) -> Code:
         return replace(cell, text=self._edits.get(cell.execution_count, cell.text), stopped_at=None)
@@ -191,11 +193,9 @@ class Notebook(History):
         statements = paired(old, pieces_in(origin.text), origin)
         if cell.stopped_at is not None:
             stopped = _piece_at(old, cell.stopped_at)
-            begun = _has_begun(statements, old, stopped)
+            begun = _begun_statements(statements, old, stopped)
             statements, stopped_ones = statements[: begun.start], statements[begun]
-            seconds = self._evidence.seconds.get(cell.execution_count or 0, 0)
-            is_same_line = stopped is not None and ast.dump(stopped.node) == ast.dump(self._stopped.node)
-            if not (is_same_line or is_same_cell(cell, self._typed)) or seconds > _LONGEST_TRY_S:
+            if not self._is_earlier_try(cell, stopped):
                 for statement in stopped_ones:
                     statement.has_stopped = statement.is_optional = True
                 statements += stopped_ones
@@ -203,53 +203,71 @@ class Notebook(History):
             statement.is_optional |= any(map(_is_conditional, statement.blocks))
             self.add(statement)
 
-    def _add_failed_cell(self, line: int, from_top: bool) -> None:
+    def _is_earlier_try(self, cell: Code, stopped: Piece | None) -> bool:
+        """Whether the cell, which an error has ended, was only a short try at the code that has now failed."""
+        if self._evidence.seconds.get(cell.execution_count or 0, 0) > _LONGEST_TRY_S:
+            return False
+        is_same_line = stopped is not None and ast.dump(stopped.node) == ast.dump(self._stopped.node)
+        return is_same_line or is_same_cell(cell, self._typed)
+
+    def _add_failed_cell(self, line: int, *, from_top: bool) -> None:
         old = pieces_in(self._typed.text)
         statements = paired(old, pieces_in(self.cell.text), self.cell)
-        begun = _has_begun(statements, old, _piece_at(old, line, self._evidence.facts.span))
+        begun = _begun_statements(statements, old, _piece_at(old, line, self._evidence.facts.span))
         for statement in statements[begun]:
             statement.has_stopped = True
-        kept = [statement for statement in statements if not statement.is_removed]
-        self.failed = next((statement for statement in statements[begun.start :] if statement in kept), kept[-1])
+        self.failed = _first_kept(statements, begun.start)
         self.answers = _answers(self.failed, self._stopped, line)
-        for at, statement in enumerate(statements):
-            blocks = self.failed.blocks
-            statement.is_optional = any(_is_conditional(block) and block not in blocks for block in statement.blocks)
-            is_in_rest = from_top or at >= begun.start or _is_tied(statement, self.failed)
+        for index, statement in enumerate(statements):
+            own_blocks = (block for block in statement.blocks if block not in self.failed.blocks)
+            statement.is_optional = any(map(_is_conditional, own_blocks))
+            is_in_rest = from_top or index >= begun.start or _is_tied(statement, self.failed)
             if is_in_rest and not statement.is_removed:
                 self.rest.append(statement)
-            answered = (block for block in statement.blocks if isinstance(block, ast.If) and block in self.answers)
-            was_passed_over = any(is_in_body(statement, block) != self.answers[block] for block in answered)
-            has_run = at < begun.stop or _is_in_finally(statement, self.failed)
-            if has_run and not was_passed_over and not (is_in_rest and statement.old is None):
+            has_run = index < begun.stop or _is_in_finally(statement, self.failed)
+            is_added_to_rest = is_in_rest and statement.old is None
+            if has_run and not is_added_to_rest and not self._was_passed_over(statement):
                 statement.is_undone = is_in_rest
                 self.add(statement)
 
+    def _was_passed_over(self, statement: Statement) -> bool:
+        """Whether it stands in the other branch of an `if` around the failed statement."""
+        answered = (block for block in statement.blocks if isinstance(block, ast.If) and block in self.answers)
+        return any(is_in_body(statement, block) != self.answers[block] for block in answered)
+
+
+def _first_kept(statements: list[Statement], start: int) -> Statement:
+    """The first from that index on that no edit has removed, or else the last one before it."""
+    kept = [statement for statement in statements if not statement.is_removed]
+    return next((statement for statement in statements[start:] if not statement.is_removed), kept[-1])
+
 
 def _arrays_in(evidence: Evidence) -> set[Path]:
-    holdings = (
-        holding for holding in evidence.snapshot.holdings if holding.root.kind == "global" and not holding.weight_bytes
-    )
-    data = (holding for holding in holdings if holding.kind in _DATA_KINDS and holding.arrays)
-    return {(holding.root.name, *(str(step.key) for step in holding.steps)) for holding in data}
+    paths: set[Path] = set()
+    for holding in evidence.snapshot.holdings:
+        is_data = holding.kind in _DATA_KINDS and holding.arrays and not holding.weight_bytes
+        if is_data and holding.root.kind == "global":
+            paths.add((holding.root.name, *(str(step.key) for step in holding.steps)))
+    return paths
 
 
 def _is_in_finally(statement: Statement, failed: Statement) -> bool:
-    """Of a `try` around the failed statement, so that it has run on the error's way out."""
+    """The `finally` of a `try` around the failed statement has run on the error's way out."""
     last = (node for block in failed.blocks for node in getattr(block, "finalbody", ()))
     return any(node is statement.node or node in statement.blocks for node in last)
 
 
 def _answers(failed: Statement, stopped: Piece, line: int) -> dict[ast.If, bool]:
-    """Of the tests around the failed statement, unless one of them is what failed."""
-    found = {}
-    tests = ([block for block in piece.blocks if isinstance(block, ast.If)] for piece in (failed, stopped))
-    for block, old in zip(*tests, strict=False):
+    """What each `if` around the failed statement has given, unless its test may be what failed."""
+    answers = {}
+    new_ifs = [block for block in failed.blocks if isinstance(block, ast.If)]
+    old_ifs = [block for block in stopped.blocks if isinstance(block, ast.If)]
+    for block, old in zip(new_ifs, old_ifs, strict=False):
         is_on_its_line = old.body[0] is stopped.node and (old.test.end_lineno or 0) >= line
         may_have_failed = is_on_its_line and (line < first_line(stopped.node) or bool(nodes_of(ast.Call, old.test)))
         if not is_main_guard(block) and not may_have_failed:
-            found[block] = is_in_body(failed, block)
-    return found
+            answers[block] = is_in_body(failed, block)
+    return answers
 
 
 def _is_tied(statement: Statement, failed: Statement) -> bool:
@@ -293,30 +311,31 @@ def is_in_body(statement: Statement, block: ast.If) -> bool:
 def _runs(cells: Sequence[Code], edited: Iterable[int | None]) -> list[Code]:
     own = [cell for cell in cells if cell.stopped_at != 0 and not is_own_command(cell.text)]
     older, recent = own[:-_RECENT_CELLS], own[-_RECENT_CELLS:]
-    kept = {*{cell.text: cell.execution_count for cell in older}.values(), *edited}
+    last_runs = {cell.text: cell.execution_count for cell in older}
+    kept = {*last_runs.values(), *edited}
     return [cell for cell in older if cell.execution_count in kept] + recent
 
 
 def _piece_at(pieces: Sequence[Piece], line: int, span: tuple[int, int, int, int] | None = None) -> Piece | None:
     """For the line of a block's head, the first statement inside. Of several on one line, the one that failed."""
-    found = [piece for piece in pieces if (piece.node.end_lineno or 0) >= line]
-    on_line = [piece for piece in found if piece.node.lineno <= line]
-    if len(on_line) > 1:
-        if span and span[0] == line:
-            return next(
-                (piece for piece in reversed(on_line) if (piece.node.lineno, piece.node.col_offset) <= span[:2]),
-                found[0],
-            )
-        return next((piece for piece in on_line if own_usage(piece.node).calls), found[0])
-    return found[0] if found else None
+    from_line_on = [piece for piece in pieces if (piece.node.end_lineno or 0) >= line]
+    if not from_line_on:
+        return None
+    first, on_line = from_line_on[0], [piece for piece in from_line_on if piece.node.lineno <= line]
+    if len(on_line) <= 1:
+        return first
+    if span and span[0] == line:
+        begun = [piece for piece in on_line if (piece.node.lineno, piece.node.col_offset) <= span[:2]]
+        return begun[-1] if begun else first
+    return next((piece for piece in on_line if own_usage(piece.node).calls), first)
 
 
-def _has_begun(statements: Sequence[Statement], old: Sequence[Piece], stopped: Piece | None) -> slice:
+def _begun_statements(statements: Sequence[Statement], old: Sequence[Piece], stopped: Piece | None) -> slice:
     """The new statements that stand for the one at which the cell stopped, with any that were added just above it."""
-    at = old.index(stopped) if stopped else len(old)
-    earlier, later = {piece.node for piece in old[:at]}, {piece.node for piece in old[at + 1 :]}
-    start = max((number for number, statement in enumerate(statements, 1) if statement.old in earlier), default=0)
-    end = next((number for number, statement in enumerate(statements) if statement.old in later), len(statements))
+    stop = old.index(stopped) if stopped else len(old)
+    earlier, later = {piece.node for piece in old[:stop]}, {piece.node for piece in old[stop + 1 :]}
+    start = max((index + 1 for index, statement in enumerate(statements) if statement.old in earlier), default=0)
+    end = next((index for index, statement in enumerate(statements) if statement.old in later), len(statements))
     return slice(start, end)
 
 

@@ -14,13 +14,15 @@ from jupyter_gpumem.advisor.replay.excerpts import excerpt
 from jupyter_gpumem.advisor.replay.files import EditedFile, outdated_imports
 from jupyter_gpumem.advisor.replay.history import Notebook, is_in_body, is_main_guard
 from jupyter_gpumem.advisor.replay.restart import Restart
-from jupyter_gpumem.advisor.replay.statements import IMPORTS, Statement, heads_of, pieces_in
+from jupyter_gpumem.advisor.replay.selection import Selection
+from jupyter_gpumem.advisor.replay.statements import IMPORTS, Statement, pieces_in
 from jupyter_gpumem.advisor.replay.turns import Turn, failed_turn
 from jupyter_gpumem.advisor.replay.usage import APPENDS
 from jupyter_gpumem.advisor.replay.work import Work
 from jupyter_gpumem.advisor.trials import Trial
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.facts.jobs import Training
+from jupyter_gpumem.model.holdings import Holding
 
 # A schedule starts from the optimizer's present rate, which the old one has moved.
 _FIRST_RATE = 'for _group in {}.param_groups: _group["lr"] = _group.get("initial_lr", _group["lr"])'
@@ -52,25 +54,28 @@ def replay_of(evidence: Evidence, trial: Trial, by_hand: bool = False) -> Replay
     notebook = Notebook(evidence, trial.sources, from_top=by_hand)
     work = Work(evidence, notebook)
     files = [EditedFile(evidence, code, text) for code, text in trial.sources.items() if code.file is not None]
-    restart = Restart(notebook, work, trial, outdated_imports(files, notebook), by_hand)
-    chosen, release = restart.selection.chosen, restart.release()
+    restart = Restart(notebook, work, trial, outdated_imports(files, notebook), by_hand=by_hand)
+    selection, release = restart.selection, restart.release()
     in_files = _reloads(files, notebook) if by_hand else [part for file in files for part in _parts(file.chosen)]
-    generated = [*_clearing_gradients(evidence, notebook, work, chosen, release), *_first_rates(notebook, work, chosen)]
+    generated = _clearing_gradients(evidence, notebook, work, selection, release)
+    generated += _first_rates(notebook, work, selection)
     turn = failed_turn(evidence, notebook, restart.changed_by_failed_statement)
     generated += [f"{name} = {value}" for name, value in turn.counters.items()]
     return Replay(
         release=tuple(release),
-        before=(*map(Part, generated), *in_files, *_parts(chosen, notebook)),
-        rest=_rest(notebook, by_hand),
-        remarks=tuple(_remarks(notebook, work, restart, turn)),
+        before=(*map(Part, generated), *in_files, *_parts(selection.chosen, notebook)),
+        rest=Part(notebook.cell.text, notebook.cell) if by_hand else _rest(notebook),
+        remarks=(
+            *_remarks_on_repeats(notebook, restart, turn),
+            *_remarks_on_old_values(notebook, work, restart),
+            *_remarks_on_new_values(work, selection),
+        ),
         may_skip_a_turn=bool(turn.moved_on),
-        whole_cells=tuple(_whole_cells(notebook, chosen)),
+        whole_cells=tuple(_whole_cells(notebook, selection.chosen)),
     )
 
 
-def _rest(notebook: Notebook, by_hand: bool) -> Part:
-    if by_hand:
-        return Part(notebook.cell.text, notebook.cell)
+def _rest(notebook: Notebook) -> Part:
     nodes = [statement.node for statement in notebook.rest]
     return Part(excerpt(notebook.cell, nodes, notebook.answers, with_magic=True), notebook.cell)
 
@@ -104,20 +109,19 @@ def _part(statements: list[Statement], notebook: Notebook | None) -> Part:
 
 
 def _generated(statement: Statement, change: Change, notebook: Notebook | None) -> Part:
-    """Under the tests that the statement itself is under. For a file, it has to run in that file's module."""
+    """The change's code, under the tests that the statement is under. For a file, it runs in that file's module."""
     answered = notebook.answers if notebook else {}
-    blocks = (
-        block
-        for block in statement.blocks
-        if isinstance(block, ast.If) and block not in answered and not is_main_guard(block)
-    )
-    tests = [
-        f"{'' if is_in_body(statement, block) else 'not '}({ast.unparse(heads_of([block])[0])})" for block in blocks
-    ]
-    lines = [f"if {' and '.join(tests)}: {line}" for line in change.code] if tests else list(change.code)
+    tests = []
+    for block in statement.blocks:
+        if isinstance(block, ast.If) and block not in answered and not is_main_guard(block):
+            test = f"({ast.unparse(block.test)})"
+            tests.append(test if is_in_body(statement, block) else f"not {test}")
+    head = f"if {' and '.join(tests)}: " if tests else ""
+    text = "\n".join(head + line for line in change.code)
     if statement.origin.file is None:
-        return Part("\n".join(lines))
-    return Part("\n" * (statement.node.lineno - 1) + "\n".join(lines), statement.origin)
+        return Part(text)
+    blank_lines = "\n" * (statement.node.lineno - 1)
+    return Part(blank_lines + text, statement.origin)
 
 
 def _reloads(files: list[EditedFile], notebook: Notebook) -> list[Part]:
@@ -136,55 +140,57 @@ def _whole_cells(notebook: Notebook, chosen: Mapping[Statement, Change]) -> Iter
 
 
 def _clearing_gradients(
-    evidence: Evidence, notebook: Notebook, work: Work, chosen: Mapping[Statement, Change], release: list[str]
+    evidence: Evidence, notebook: Notebook, work: Work, selection: Selection, release: list[str]
 ) -> list[str]:
     """A training step that stopped halfway has left gradients, which the next would add to."""
-    steps = [
-        statement for statement in notebook.undone if work.trains(statement) and statement.usage.called != {"step"}
-    ]
+    steps = [undone for undone in notebook.undone if work.trains(undone) and undone.usage.called != {"step"}]
     if not steps and not isinstance(evidence.facts.job, Training):
         return []
     sources = work.upstream(steps or notebook.undone)
     names = {path[0] for statement in sources for path in statement.usage.inputs}
-    names.update(path for frame in evidence.facts.frames for path in frame)
-    remade = (statement for statement, change in chosen.items() if change.runs and work.makes_weights(statement))
-    names -= {*release, *(name for statement in remade for name in statement.names)}
-    names -= {path[0] for statement in notebook.since_failure for path in statement.usage.deletes}
+    names.update(*evidence.facts.frames)
+    names.difference_update(release)
+    for statement in filter(work.makes_weights, selection.running):
+        names.difference_update(statement.names)
+    for statement in notebook.since_failure:
+        names.difference_update(path[0] for path in statement.usage.deletes)
+    return [f"{model.path}.zero_grad()" for model in _models_with_gradients(evidence, names)]
+
+
+def _models_with_gradients(evidence: Evidence, names: set[str]) -> list[Holding]:
+    """The models that those variables reach, each once and by its shortest path."""
     holdings = [holding for holding in evidence.snapshot.holdings if holding.root.kind == "global"]
-    with_gradients = {holding.root for holding in holdings if holding.gradient_mark}
-    models = (
-        holding
-        for holding in holdings
-        if holding.is_model and holding.root in with_gradients and holding.root.name in names
-    )
+    roots = {holding.root for holding in holdings if holding.gradient_mark and holding.root.name in names}
+    models = [holding for holding in holdings if holding.is_model and holding.root in roots]
     by_identity = {model.identity: model for model in sorted(models, key=lambda model: -len(model.steps))}
-    return [f"{model.path}.zero_grad()" for model in by_identity.values()]
+    return list(by_identity.values())
 
 
-def _first_rates(notebook: Notebook, work: Work, chosen: Mapping[Statement, Change]) -> list[str]:
-    """For each optimizer that stays, and gets a new schedule."""
-    again = [*(statement for statement, change in chosen.items() if change.runs), *notebook.undone]
+def _first_rates(notebook: Notebook, work: Work, selection: Selection) -> list[str]:
+    """Code that sets the rate back, for each optimizer that stays and gets a new schedule."""
+    again = [*selection.running, *notebook.undone]
     remade = {name for statement in again for name in statement.names}
     # After an earlier schedule has run its course, the next starts from where that one has left the rate.
-    stepped = (
-        statement
+    stepped = {
+        work.scheduled_optimizer(statement)
         for statement in notebook.statements
         if statement not in again and _has_stepped(statement, notebook, work)
-    )
-    earlier = set(map(work.scheduled_optimizer, stepped))
-    optimizers = dict.fromkeys(filter(None, map(work.scheduled_optimizer, again)))
-    return [_FIRST_RATE.format(code) for code in optimizers if code not in remade and code not in earlier]
+    }
+    optimizers = dict.fromkeys(map(work.scheduled_optimizer, again))
+    return [_FIRST_RATE.format(code) for code in optimizers if code and code not in remade and code not in stepped]
 
 
 def _has_stepped(schedule: Statement, notebook: Notebook, work: Work) -> bool:
     if (optimizer := work.scheduled_optimizer(schedule)) is None:
         return False
-    is_current = all(maker.position < schedule.position for maker in notebook.writers((optimizer,))[:1])
+    makers = notebook.writers((optimizer,))
+    is_current = not makers or makers[0].position < schedule.position
     return is_current and (work.trains(schedule) or work.was_trained_with(schedule))
 
 
-def _remarks(notebook: Notebook, work: Work, restart: Restart, turn: Turn) -> Iterator[str]:
-    selection, changed = restart.selection, restart.changed_by_failed_statement
+def _remarks_on_repeats(notebook: Notebook, restart: Restart, turn: Turn) -> Iterator[str]:
+    """On what the failed run has done, and the second try may do twice or leave out."""
+    changed = restart.changed_by_failed_statement
     for name, statement in restart.not_set_back.items():
         if name not in changed:
             yield f"Line {statement.node.lineno} has changed `{name}` already, so leave it out when you run the cell."
@@ -197,17 +203,24 @@ def _remarks(notebook: Notebook, work: Work, restart: Restart, turn: Turn) -> It
         )
     if turn.moved_on:
         yield f"The loop goes on from {quoted(turn.moved_on)} as it is now, and so may leave out the turn that failed."
-    if any(APPENDS in statement.usage.called for statement in (*notebook.undone, *selection.chosen)):
+    if any(APPENDS in statement.usage.called for statement in (*notebook.undone, *restart.selection.chosen)):
         yield "The code appends to a file, which keeps what the earlier run has written, and so may have that twice."
+
+
+def _remarks_on_old_values(notebook: Notebook, work: Work, restart: Restart) -> Iterator[str]:
+    """On the values that are dropped, and on those that stay although they are outdated."""
     containers = (maker for maker in restart.emptied if not work.scheduled_optimizer(maker))
     if names := [name for container in containers for name in container.names if work.has_weights(name)]:
         yield f"The models that the failed run has put into {quoted(names)} are dropped, since it starts over."
     needed = work.upstream(notebook.rest)
-    if names := [name for statement in selection.left if statement in needed for name in statement.names]:
+    if names := [name for statement in restart.selection.left if statement in needed for name in statement.names]:
         yield f"To keep the work so far, {quoted(names)} stays as it was made for the old setting."
     if names := sorted({path[0] for _, paths in restart.bystanders() for path in paths}):
         yield f"The retry has not computed {quoted(names)} anew, although what that was made from has changed."
-    for statement in (candidate for candidate, change in selection.chosen.items() if change.runs):
+
+
+def _remarks_on_new_values(work: Work, selection: Selection) -> Iterator[str]:
+    for statement in selection.running:
         if work.splits(statement):
             yield f"The code on {statement.line} splits the data anew, since it also makes the batches."
         holders = [name for name in statement.names if work.is_holder(name)]

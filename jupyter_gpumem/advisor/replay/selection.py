@@ -3,26 +3,16 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from jupyter_gpumem.advisor.replay.changes import Change, Narrower, in_place, whole
-from jupyter_gpumem.advisor.replay.definitions import Function, functions_in
+from jupyter_gpumem.advisor.replay.definitions import functions_in
 from jupyter_gpumem.advisor.replay.history import History
+from jupyter_gpumem.advisor.replay.paths import Path, is_within, overlaps, path_of
 from jupyter_gpumem.advisor.replay.settings import construction_of, entries_of
-from jupyter_gpumem.advisor.replay.statements import DEFINITIONS, IMPORTS, LOOPS, Statement
-from jupyter_gpumem.advisor.replay.usage import (
-    APPENDS,
-    ERASES,
-    Path,
-    Usage,
-    body_usage,
-    is_within,
-    overlaps,
-    own_usage,
-    parameters_of,
-    path_of,
-)
+from jupyter_gpumem.advisor.replay.statements import LOOPS, Statement
+from jupyter_gpumem.advisor.replay.usage import APPENDS, ERASES, Usage, parameters_of, paths_read_by
 from jupyter_gpumem.advisor.replay.work import Work, is_same_twice
 from jupyter_gpumem.advisor.source.graphs import reachable
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
@@ -60,8 +50,11 @@ def select(history: History, work: Work, goals: Goals) -> Selection:
     """Raises CannotRewrite where that would repeat or lose work."""
     while True:
         selection = Selection(history, work, goals)
-        required = (pair for statement in selection.chosen for pair in selection.required_by(statement).items())
-        missing = {statement: change for statement, change in required if not selection.covers(statement, change)}
+        missing: dict[Statement, Change] = {}
+        for chosen in selection.chosen:
+            for statement, change in selection.required_by(chosen).items():
+                if not selection.covers(statement, change):
+                    missing[statement] = change
         if not missing:
             return selection
         goals = goals.forcing(missing)
@@ -73,7 +66,7 @@ class Selection:
         self.outdated: dict[Statement, Change] = {}
         self.left: list[Statement] = []  # outdated, but they have trained, and so stay as they are
         self._stale_names: set[str] = set()
-        for statement in (statement for statement in history.statements if not statement.is_undone):
+        for statement in history.done_since(0):
             if change := self._change_of(statement):
                 self.outdated[statement] = change
                 self._stale_names.update(path[0] for path in change.paths)
@@ -81,26 +74,32 @@ class Selection:
         wanted = set(reachable(wanted, self._outdated_sources))
         self.chosen = {statement: change for statement, change in self.outdated.items() if statement in wanted}
 
+    @property
+    def running(self) -> list[Statement]:
+        """The chosen statements that run themselves, and not only through code in their place."""
+        return [statement for statement, change in self.chosen.items() if change.runs]
+
     def covers(self, statement: Statement, wanted: Change) -> bool:
+        if statement.is_undone:
+            return True
         change = self.chosen.get(statement)
-        if statement.is_undone or change is None:
-            return statement.is_undone
-        return change.paths >= wanted.paths and (change.runs or not wanted.runs)
+        return change is not None and change.paths >= wanted.paths and (change.runs or not wanted.runs)
 
     def stale(self, usage: Usage, position: int | None) -> set[Path]:
         """The paths with new values that code at that position reads."""
-        found = set[Path]()
+        stale = set[Path]()
         for path in usage.reads | usage.handed:
             if path[0] not in self._stale_names or _is_alike_for_any_batch(path):
                 continue
-            changes = (
-                self.outdated[writer] for writer in self._history.writers(path, position) if writer in self.outdated
-            )
-            for new in (new for change in changes for new in change.news):
-                is_inside = is_within(new, path) and (path in usage.reads or new[-1] in usage.words)
-                if is_within(path, new) or is_inside:
-                    found.add(new)
-        return found
+            for writer in self._outdated_writers(path, position):
+                for new in self.outdated[writer].news:
+                    is_read_part = is_within(new, path) and (path in usage.reads or new[-1] in usage.words)
+                    if is_within(path, new) or is_read_part:
+                        stale.add(new)
+        return stale
+
+    def _outdated_writers(self, path: Path, position: int | None) -> Iterator[Statement]:
+        return (writer for writer in self._history.writers(path, position) if writer in self.outdated)
 
     def _change_of(self, statement: Statement) -> Change | None:
         forced = self.goals.forced.get(statement)
@@ -114,36 +113,51 @@ class Selection:
         return change or forced
 
     def _update_of(self, statement: Statement) -> Change | None:
-        work, usage = self._work, statement.usage
-        is_set = bool(usage.writes) and {path[0] for path in usage.writes} <= self.goals.is_set
+        """For a statement that is edited, or that reads something new. None if its result stays as it is."""
         if statement.is_removed and is_same_twice(statement.node):
             return None
-        if is_set or statement.is_removed or ast.unparse(statement.node) in self.goals.has_run:
+        if statement.is_removed or self._is_done_by_other_code(statement):
             return replace(whole(statement), runs=False)
-        if work.trains(statement) or (work.evaluates(statement) and statement not in self.goals.may_evaluate):
+        if self._is_finished_work(statement) or statement.has_stopped:
             return None
-        if statement.has_stopped or (not statement.is_edited and not self._follows(statement)):
+        if not statement.is_edited and not self._follows(statement):
             return None
 
         def stale_in(node: ast.AST) -> set[Path]:
             return self.stale(self._history.definitions.usage(node), statement.position)
 
-        if narrow := Narrower(statement, self._history, work, stale_in).change(self.goals.can_graft):
+        narrower = Narrower(statement, self._history, self._work, stale_in)
+        if narrow := narrower.change(can_graft=self.goals.can_graft):
             return narrow
-        is_stateful = work.makes_optimizer(statement) or work.scheduled_optimizer(statement)
-        stale = stale_in(statement.node)
-        if is_stateful and not statement.is_edited and all(path[1:] and work.is_model(path[0]) for path in stale):
-            return None  # the model has another attribute, and the same weights
-        new_weights = {path[0] for path in stale if work.has_weights(path[0])} - self.goals.is_set
-        if is_stateful and not statement.is_edited and not new_weights and self._would_lose_state(statement):
-            self.left.append(statement)
-            return None
-        if not statement.is_edited and work.makes_weights(statement) and self._can_stay(statement):
+        if not statement.is_edited and self._keeps_its_state(statement, stale_in(statement.node)):
             return None
         return whole(statement)
 
+    def _is_done_by_other_code(self, statement: Statement) -> bool:
+        names = {path[0] for path in statement.usage.writes}
+        if names and names <= self.goals.is_set:
+            return True
+        return ast.unparse(statement.node) in self.goals.has_run
+
+    def _is_finished_work(self, statement: Statement) -> bool:
+        """A training, or an evaluation whose result is not to be replaced."""
+        work = self._work
+        return work.trains(statement) or (work.evaluates(statement) and statement not in self.goals.may_evaluate)
+
+    def _keeps_its_state(self, statement: Statement, stale: set[Path]) -> bool:
+        """Whether the optimizer, schedule or model that it makes stays, although it has read the `stale` paths."""
+        work = self._work
+        if work.makes_optimizer(statement) or work.scheduled_optimizer(statement):
+            if all(path[1:] and work.is_model(path[0]) for path in stale):
+                return True  # the model has another attribute, and the same weights
+            new_weights = {path[0] for path in stale if work.has_weights(path[0])} - self.goals.is_set
+            if not new_weights and self._would_lose_state(statement):
+                self.left.append(statement)
+                return True
+        return work.makes_weights(statement) and self._can_stay(statement)
+
     def _can_stay(self, statement: Statement) -> bool:
-        """A model that has trained, where nothing shows that it was built for the changed setting.
+        """Whether it makes a model that has trained, and nothing shows that to be built for the changed setting.
 
         `build_model(config)` gets all settings, and `Net(x.shape[1:])` only a look at one batch.
         """
@@ -170,12 +184,12 @@ class Selection:
             return False
         if usage.binds or usage.fills or usage.stores:
             return True
-        return bool(usage.touches) and last_name(getattr(statement.node, "value", None)).startswith(_SETTERS)
+        return bool(usage.touches) and last_name(statement.value).startswith(_SETTERS)
 
     def _sums_up_old_work(self, statement: Statement) -> bool:
         """`mean = total / len(loader)`, where the total stays that of the old batches."""
         work = self._work
-        if work.makes_loader(statement) or any(map(work.has_weights, statement.names)):
+        if work.makes_loader(statement) or work.binds_weights(statement):
             return False
         if work.scheduled_optimizer(statement) or work.runs_model(statement):
             return False
@@ -185,24 +199,23 @@ class Selection:
             for source in sources
         )
 
-    def _unchanged_sources(self, statement: Statement) -> Iterable[Statement]:
-        """Of the values that it reads. Models and optimizers are not followed."""
-        for path in (read for read in statement.usage.inputs if not self._work.has_weights(read[0])):
-            writers = (
-                writer for writer in self._history.writers(path, statement.position) if writer not in self.outdated
-            )
-            yield from (writer for writer in writers if overlaps(path, writer.usage.binds | writer.usage.fills))
+    def _unchanged_sources(self, statement: Statement) -> Iterator[Statement]:
+        """The statements that have made or filled what it reads, and stay. Models and optimizers are not followed."""
+        for path in statement.usage.inputs:
+            if self._work.has_weights(path[0]):
+                continue
+            for writer in self._history.writers(path, statement.position):
+                if writer not in self.outdated and overlaps(path, writer.usage.binds | writer.usage.fills):
+                    yield writer
 
     def _names_files_in_use(self, statement: Statement) -> bool:
         """`folder = f"runs/{batch_size}"`, where that folder has been made or filled."""
         if not isinstance(statement.node, ast.Assign) or not nodes_of(ast.JoinedStr, statement.node.value):
             return False
-        if self._work.makes_loader(statement) or any(map(self._work.has_weights, statement.names)):
+        if self._work.makes_loader(statement) or self._work.binds_weights(statement):
             return False
-        users = (
-            writer for writer in self._history.statements[statement.position + 1 :] if writer.usage.called & _MAKE_FILES
-        )
-        return any(statement in self._work.upstream([user]) for user in users if not user.is_undone)
+        users = filter(_makes_files, self._history.done_since(statement.position + 1))
+        return any(statement in self._work.upstream([user]) for user in users)
 
     def _counts_by_itself(self, statement: Statement) -> bool:
         """An edit takes effect even if the second try does not read it, unless later code has undone it."""
@@ -212,41 +225,49 @@ class Selection:
         return not writes or any(statement in self._history.writers(path) for path in writes)
 
     def _needed(self) -> set[Statement]:
-        """Those that made what the second try reads, also through methods and callbacks that a library calls."""
-        history = self._history
-        direct = {writer for path in self.goals.needs for writer in history.writers(path)}
-        seen, late = set[Statement](), set(direct)
-        while pending := late - seen:
-            every = self._work.upstream(pending) - seen
-            seen |= every
-            functions = (function for statement in every for function in functions_in(statement.node))
-            late.update(
-                writer for function in functions for path in _globals_of(function) for writer in history.writers(path)
-            )
-        return late & self.outdated.keys()
+        """The outdated statements that made what the second try reads.
 
-    def _outdated_sources(self, statement: Statement) -> Iterable[Statement]:
+        That includes the globals of methods and callbacks, which a library may call.
+        """
+        history = self._history
+        needed = {writer for path in self.goals.needs for writer in history.writers(path)}
+        seen = set[Statement]()
+        while pending := needed - seen:
+            sources = self._work.upstream(pending) - seen
+            seen |= sources
+            for source in sources:
+                for path in _globals_of_functions_in(source):
+                    needed.update(history.writers(path))
+        return needed & self.outdated.keys()
+
+    def _outdated_sources(self, statement: Statement) -> Iterator[Statement]:
         for path in statement.usage.inputs:
-            yield from (writer for writer in self._history.writers(path, statement.position) if writer in self.outdated)
+            yield from self._outdated_writers(path, statement.position)
 
     def required_by(self, statement: Statement) -> dict[Statement, Change]:
         """What must run with it: the statements that restore its inputs, and those that change its results."""
         change, required = self.chosen[statement], dict[Statement, Change]()
         if change.runs:
             self._require_no_loss(statement)
-        for path in statement.usage.inputs if change.runs or statement.is_removed else ():
-            required |= {maker: self._as_before(maker) for maker in self._restoring(path, statement)}
-        is_grafted = isinstance(statement.node, ast.ClassDef) and self.goals.can_graft
-        is_alias = bool(path_of(getattr(statement.node, "value", None)))
-        is_new_object = change.runs and not is_grafted and not is_alias
-        for path in statement.usage.binds if is_new_object else change.paths if change.runs or change.code else ():
+        if change.runs or statement.is_removed:
+            for path in statement.usage.inputs:
+                required |= {maker: self._as_before(maker) for maker in self._restoring(path, statement)}
+        if not change.runs and not change.code:
+            return required
+        is_new_object = change.runs and not self._keeps_its_object(statement)
+        for path in statement.usage.binds if is_new_object else change.paths:
             for writer in self._later_writers(path, statement):
                 own = self.outdated.get(writer)
                 if own and path in own.paths:
                     required.setdefault(writer, own)
-                elif is_new_object or overlaps(path, writer.usage.writes - writer.usage.touches):
+                elif is_new_object or _writes_to(writer, path):
                     required[writer] = self._as_before(writer)
         return required
+
+    def _keeps_its_object(self, statement: Statement) -> bool:
+        """A class that is grafted, and an alias such as `config = Config`, give the same object on a second run."""
+        is_grafted = isinstance(statement.node, ast.ClassDef) and self.goals.can_graft
+        return is_grafted or bool(path_of(statement.value))
 
     def _as_before(self, statement: Statement) -> Change:
         """It gives what it gave the first time, so what was computed from that may stay. New weights are not equal."""
@@ -257,25 +278,20 @@ class Selection:
         # An added line that wraps a model does not lose it, and a fix that replaces an optimizer says so.
         is_replaced = work.makes_weights(statement) or (work.makes_optimizer(statement) and not statement.is_edited)
         if is_replaced and statement.old is not None and work.has_trained(statement):
-            name = min(
-                (path[0] for path in statement.usage.writes), key=lambda name: (not work.has_weights(name), name)
-            )
+            names = {path[0] for path in statement.usage.writes}
+            name = min(set(filter(work.has_weights, names)) or names)
             raise CannotRewrite(f"`{name}` would have to be made anew, and would lose its training")
         if work.splits(statement) and work.was_trained_with(statement):
             raise CannotRewrite(f"{statement.line} would split the data anew, and a model has trained on the old split")
-        if ERASES in statement.usage.called and statement not in self.goals.forced:
-            since = (later for later in self._history.statements[statement.position + 1 :] if not later.is_undone)
-            if any(work.trains(later) or later.usage.called & _MAKE_FILES for later in since):
-                raise CannotRewrite(
-                    f"{statement.line} would run again, and erase files that may have been filled since"
-                )
+        if ERASES not in statement.usage.called or statement in self.goals.forced:
+            return
+        if any(work.trains(later) or _makes_files(later) for later in self._history.done_since(statement.position + 1)):
+            raise CannotRewrite(f"{statement.line} would run again, and erase files that may have been filled since")
 
     def _restoring(self, path: Path, reader: Statement) -> list[Statement]:
         """Where a variable is no longer what the statement read, the statements that had made it so."""
         makers = self._history.writers(path, reader.position)
-        spoiler = next(
-            (writer for writer in self._since(path, reader) if self._spoils(writer, path, reader, makers)), None
-        )
+        spoiler = self._first_spoiler(path, reader, makers)
         if path[0] in self.goals.is_set or (spoiler is None and path[0] not in self.goals.released):
             return []
         if makers and not any(map(self.is_unrepeatable, makers)):
@@ -286,13 +302,12 @@ class Selection:
             return []
         raise CannotRewrite(f"{reader.line} would have to run again, and `{path[0]}` is no longer what it was then")
 
-    def _since(self, path: Path, statement: Statement) -> list[Statement]:
-        found = self._history.writers_since(path, statement.position)
-        return [
-            writer
-            for writer in found
-            if writer.old is not None and not isinstance(writer.node, (*DEFINITIONS, *IMPORTS))
-        ]
+    def _first_spoiler(self, path: Path, reader: Statement, makers: Collection[Statement]) -> Statement | None:
+        """The first statement, from the reader on, after which the path is no longer what the reader read."""
+        for writer in self._history.writers_since(path, reader.position):
+            if writer.old is not None and not writer.only_defines and self._spoils(writer, path, reader, makers):
+                return writer
+        return None
 
     def _spoils(self, writer: Statement, path: Path, reader: Statement, makers: Collection[Statement]) -> bool:
         if is_same_twice(writer.node):
@@ -303,13 +318,13 @@ class Selection:
         is_made_anew = any(
             maker.origin != reader.origin and _is_later_run(writer.origin, maker.origin) for maker in makers
         )
-        is_rescaled = path[1:2] == ("shape",) and isinstance(getattr(writer.node, "value", None), ast.BinOp)
+        is_rescaled = path[1:2] == ("shape",) and isinstance(writer.value, ast.BinOp)
         is_wrapped = self._work.has_weights(path[0]) and overlaps(path, writer.usage.inputs)
         has_changed = writer.replaces(path) or self._changes_data(writer, path, reader)
         return has_changed and not (is_made_anew or is_rescaled or is_wrapped)
 
     def _changes_data(self, writer: Statement, path: Path, reader: Statement) -> bool:
-        """In place, as `rows.extend(more)` and `df["x"] = df["x"] / 2` do."""
+        """Whether the writer changes the data in place, as `rows.extend(more)` and `df["x"] = df["x"] / 2` do."""
         is_data = self._history.has_arrays(path) or self._work.makes_loader(reader)
         if not is_data or writer.is_undone or self._work.has_weights(path[0]) or overlaps(path, reader.usage.writes):
             return False
@@ -327,22 +342,20 @@ class Selection:
         return statement not in self.outdated and (work.downloads(statement) or is_random)
 
     def _later_writers(self, path: Path, statement: Statement) -> list[Statement]:
+        """The statements that have changed the path since, and can do so again. Raises for one that cannot."""
         is_spare = isinstance(statement.node, LOOPS) and not overlaps(path, self.goals.needs)  # a loop's `i`
         if is_spare or path[0] in self.goals.is_set:
             return []
-        found = []
-        for writer in (
-            later for later in self._history.writers_since(path, statement.position + 1) if not later.is_undone
-        ):
-            has_written = overlaps(path, writer.usage.writes - writer.usage.touches)
+        repeatable = []
+        for writer in self._history.writers_since(path, statement.position + 1):
             is_revived = path in writer.usage.deletes and path[0] in self.goals.revived
-            if is_revived or writer.is_removed or (_is_scratch(path, writer) and self.is_unrepeatable(writer)):
+            if writer.is_undone or writer.is_removed or is_revived:
                 continue
             if not self.is_unrepeatable(writer):
-                found.append(writer)
-            elif has_written and not self._is_only_stepped(path, writer):
+                repeatable.append(writer)
+            elif _writes_to(writer, path) and not _is_scratch(path, writer) and not self._is_only_stepped(path, writer):
                 raise CannotRewrite(f"`{path[0]}` would lose what {writer.line} has put into it")
-        return found
+        return repeatable
 
     def _is_only_stepped(self, path: Path, writer: Statement) -> bool:
         """An optimizer or a trainer that the fix replaces. `_require_no_loss` has judged those."""
@@ -350,7 +363,7 @@ class Selection:
 
 
 def reset_of(statement: Statement, path: Path) -> Change:
-    """Of a bundle that has more in it, only that part is set back."""
+    """The change that sets the path back. Of a bundle that has more in it, only that part is set back."""
     construction = statement.made_class and construction_of(statement.node, statement.made_class)
     every = construction.entries if construction and path[1:] else entries_of(statement.node)
     entries = {key: entry for key, entry in every.items() if overlaps(key, [path])}
@@ -374,10 +387,23 @@ def _both(one: Change, other: Change) -> Change:
 
 def _is_alike_for_any_batch(path: Path) -> bool:
     """`loader.dataset` or `x.shape[1]`."""
-    return path[1:2] != () and (path[1] in _ALIKE_FOR_ANY_BATCH or (path[1] == "shape" and path[2:3] > ("0",)))
+    if len(path) < 2:
+        return False
+    if path[1] == "shape":
+        return len(path) > 2 and path[2] > "0"
+    return path[1] in _ALIKE_FOR_ANY_BATCH
 
 
-def _globals_of(function: Function) -> set[Path]:
-    usage = body_usage(function)
-    paths = {*usage.reads, *usage.arguments.values(), *own_usage(function).reads}
-    return {path for path in paths if path[0] not in parameters_of(function)}
+def _globals_of_functions_in(statement: Statement) -> Iterator[Path]:
+    for function in functions_in(statement.node):
+        parameters = parameters_of(function)
+        yield from (path for path in paths_read_by(function) if path[0] not in parameters)
+
+
+def _makes_files(statement: Statement) -> bool:
+    return not statement.usage.called.isdisjoint(_MAKE_FILES)
+
+
+def _writes_to(statement: Statement, path: Path) -> bool:
+    """A call such as `model.eval()` only touches its object, and does not count."""
+    return overlaps(path, statement.usage.writes - statement.usage.touches)

@@ -6,9 +6,11 @@ import ast
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
+from itertools import pairwise
 
 from jupyter_gpumem.advisor.replay.definitions import CONSTRUCTORS, Function, bound_arguments
-from jupyter_gpumem.advisor.replay.usage import Path, overlaps, own_usage, parameters_of, path_of
+from jupyter_gpumem.advisor.replay.paths import Path, overlaps, path_of
+from jupyter_gpumem.advisor.replay.usage import own_usage, parameters_of
 from jupyter_gpumem.advisor.source.syntax import (
     argument,
     arguments_of,
@@ -37,15 +39,14 @@ Entries = dict[Path, Entry]
 
 
 def entries_of(node: ast.stmt) -> Entries:
-    """Of a class's attributes, or of a dict, a namespace or a tuple that is written out. Empty for anything else."""
+    """A class's attributes, or the items of a dict, a namespace or a tuple that is written out. Else empty."""
     if isinstance(node, ast.ClassDef):
         return dict(_attributes(node, node.name, (node.name,)))
     match node:
         case ast.Assign([ast.Tuple(names)], ast.Tuple(values)) if len(names) == len(values):
-            is_plain = all(map(path_of, names)) and names_in(names).isdisjoint(names_in(values))
-            return {
-                path_of(to): Entry(ast.unparse(to), value) for to, value in zip(names, values, strict=True) if is_plain
-            }
+            if not all(map(path_of, names)) or not names_in(names).isdisjoint(names_in(values)):
+                return {}
+            return {path_of(name): Entry(ast.unparse(name), value) for name, value in zip(names, values, strict=True)}
     target = target_of(node)
     return dict(_items(getattr(node, "value", None), ast.unparse(target), path_of(target))) if target else {}
 
@@ -58,15 +59,18 @@ def target_of(node: ast.stmt | None) -> ast.expr | None:
 
 
 def changed_entries(new: Entries, old: Entries, is_stale: Callable[[ast.expr], bool]) -> Entries:
-    """Those that are edited, or that are computed from something that is."""
-    found: Entries = {}
+    """The entries that are edited, or that are computed from something that is."""
+    changed: Entries = {}
     for path, entry in new.items():
         is_edited = path not in old or ast.dump(old[path].value) != ast.dump(entry.value)
-        usage = own_usage(entry.value)
-        follows = any(overlaps(read, found) for read in (*usage.reads, *usage.arguments.values()) if read[1:])
-        if is_edited or follows or is_stale(entry.value):
-            found[path] = entry
-    return found
+        if is_edited or reads_entries(entry.value, changed) or is_stale(entry.value):
+            changed[path] = entry
+    return changed
+
+
+def reads_entries(node: ast.AST, entries: Entries) -> bool:
+    """By a key or an attribute. A mention of the whole bundle does not count."""
+    return any(overlaps(path, entries) for path in own_usage(node).read_or_passed if path[1:])
 
 
 def _attributes(node: ast.ClassDef, owner: str, start: Path) -> Iterator[tuple[Path, Entry]]:
@@ -76,7 +80,8 @@ def _attributes(node: ast.ClassDef, owner: str, start: Path) -> Iterator[tuple[P
             yield from _attributes(statement, f"{owner}.{statement.name}", (*start, statement.name))
         target, value = target_of(statement), getattr(statement, "value", None)
         if isinstance(target, ast.Name) and value is not None:
-            value = keyword(value, "default") or value if is_call_of(value, "field") else value
+            if is_call_of(value, "field"):
+                value = keyword(value, "default") or value
             yield from _entry(_substituted(value, earlier), f"{owner}.{target.id}", (*start, target.id))
             earlier[target.id] = _expression(f"{owner}.{target.id}")
 
@@ -92,16 +97,16 @@ def _items(value: ast.expr | None, owner: str, start: Path) -> Iterator[tuple[Pa
                 yield from _entry(item, f"{owner}[{key!r}]", (*start, key))
         case ast.Call(args=[ast.Dict() as inner], keywords=[]) if is_call_of(value, "create", *NAMESPACES):
             yield from _items(inner, owner, start)
-        case ast.Call(args=[], keywords=named) if is_call_of(value, "dict", *NAMESPACES) and all(
-            given.arg for given in named
-        ):
+        case ast.Call(args=[], keywords=named) if is_call_of(value, "dict", *NAMESPACES):
+            if _unpacks_arguments(value):
+                return
             for given in named:
                 step = f"[{given.arg!r}]" if is_call_of(value, "dict") else f".{given.arg}"
                 yield from _entry(given.value, owner + step, (*start, given.arg or ""))
 
 
 def keywords_of(node: ast.stmt) -> Entries:
-    """Those of the call that it makes, as if the result had them as attributes. Such a call may be among them."""
+    """The arguments of the statement's call, as if its result had them as attributes. `args` may be such a call too."""
     target = target_of(node)
     return dict(_keywords(getattr(node, "value", None), ast.unparse(target), path_of(target))) if target else {}
 
@@ -109,25 +114,26 @@ def keywords_of(node: ast.stmt) -> Entries:
 def _keywords(value: ast.expr | None, owner: str, start: Path) -> Iterator[tuple[Path, Entry]]:
     if not isinstance(value, ast.Call):
         return
-    by_position = {
-        "args" if at == 1 else f"_{at}": given for at, given in enumerate(value.args)
-    }  # `Trainer(model, args)`
-    for name, inner in (by_position | {given.arg or "_": given.value for given in value.keywords}).items():
+    # The second argument is named as in `Trainer(model, args)`.
+    by_position = {"args" if index == 1 else f"_{index}": given for index, given in enumerate(value.args)}
+    by_keyword = {given.arg or "_": given.value for given in value.keywords}
+    for name, inner in (by_position | by_keyword).items():
         target, path = f"{owner}.{name}", (*start, name)
-        yield from (name == "args" and list(_keywords(inner, target, path))) or [(path, Entry(target, inner))]
+        nested = list(_keywords(inner, target, path)) if name == "args" else []
+        yield from nested or [(path, Entry(target, inner))]
 
 
 def without_values(node: ast.stmt) -> dict[str, str]:
-    """Of a class, the text of each method by its name, and under "" all else but its attributes' values."""
-    found = {"": ""}
+    """The text of each method of a class by its name, and under "" all else but the values of its attributes."""
+    texts = {"": ""}
     for inner in (*getattr(node, "decorator_list", ()), *getattr(node, "bases", ()), *getattr(node, "body", ())):
         if isinstance(inner, Function):
-            found[inner.name] = found.get(inner.name, "") + ast.dump(inner)
+            texts[inner.name] = texts.get(inner.name, "") + ast.dump(inner)
         elif isinstance(inner, ast.ClassDef):
-            found[""] += repr(without_values(inner))
+            texts[""] += repr(without_values(inner))
         elif not isinstance(target_of(inner), ast.Name):
-            found[""] += ast.dump(inner)
-    return found
+            texts[""] += ast.dump(inner)
+    return texts
 
 
 @dataclass(frozen=True)
@@ -143,52 +149,67 @@ def construction_of(node: ast.stmt | None, made: ast.ClassDef) -> Construction |
     target = target_of(node)
     calls = nodes_of(ast.Call, node) if node else []
     call = next((call for call in calls if path_of(call.func) == (made.name,)), None)
-    if target is None or call is None or any(isinstance(given, ast.Starred) for given in call.args):
-        return None
-    if any(given.arg is None for given in call.keywords):
+    if target is None or call is None or _unpacks_arguments(call):
         return None
     methods = {statement.name: statement for statement in made.body if isinstance(statement, Function)}
-    has_fields = "__init__" not in methods and bool(made.decorator_list)
-    # What is done with the object, as in `Net().to(device)`, and the arguments of a constructor that is a library's.
+    construction = Construction(entries={}, others=_chained_to(call, calls))
+    if "__init__" not in methods:
+        if made.decorator_list:
+            construction.entries.update(_fields(made, call, target))
+        else:  # the constructor is a library's
+            construction.others.extend(arguments_of(call))
+    for name in CONSTRUCTORS:
+        if name in methods:
+            _follow_constructor(methods[name], call, target, construction)
+    return construction
+
+
+def _unpacks_arguments(call: ast.Call) -> bool:
+    return any(isinstance(given, ast.Starred) for given in call.args) or any(not given.arg for given in call.keywords)
+
+
+def _chained_to(call: ast.Call, calls: list[ast.Call]) -> list[ast.AST]:
+    """The names and the arguments of the methods that are called on its result, as in `Net().to(device)`."""
     chained = [outer for outer in calls if call in ast.walk(outer.func)]
-    others: list[ast.AST] = [ast.Constant(last_name(outer)) for outer in chained]
-    others += [argument for outer in chained for argument in arguments_of(outer)]
-    if not has_fields and "__init__" not in methods:
-        others += arguments_of(call)
-    found = Construction(dict(_fields(made, call, target)) if has_fields else {}, others)
-    for constructor in (methods[name] for name in CONSTRUCTORS if name in methods):
-        if constructor.args.kwarg or constructor.args.vararg:
-            others += [given.value for given in call.keywords if given.arg not in parameters_of(constructor)]
-            others += call.args[len(constructor.args.args) - 1 :]
-        given = _defaults(constructor) | bound_arguments(call, constructor)
-        known = {"self": target, **given}
-        for statement in constructor.body:
-            _follow(statement, known, found)
-            if is_call_of(getattr(statement, "value", None), "save_hyperparameters"):
-                for name, value in given.items():
-                    found.entries[(*path_of(target), "hparams", name)] = Entry(
-                        f"{ast.unparse(target)}.hparams.{name}", value
-                    )
-    return found
+    parts: list[ast.AST] = [ast.Constant(last_name(outer)) for outer in chained]
+    for outer in chained:
+        parts += arguments_of(outer)
+    return parts
 
 
-def _follow(statement: ast.stmt, known: dict[str, ast.expr], found: Construction) -> None:
+def _follow_constructor(constructor: Function, call: ast.Call, target: ast.expr, construction: Construction) -> None:
+    if constructor.args.kwarg or constructor.args.vararg:
+        construction.others.extend(
+            given.value for given in call.keywords if given.arg not in parameters_of(constructor)
+        )
+        construction.others.extend(call.args[len(constructor.args.args) - 1 :])
+    arguments = _defaults(constructor) | bound_arguments(call, constructor)
+    known = {"self": target, **arguments}
+    for statement in constructor.body:
+        _follow(statement, known, construction)
+        if is_call_of(getattr(statement, "value", None), "save_hyperparameters"):
+            for name, value in arguments.items():
+                path = (*path_of(target), "hparams", name)
+                construction.entries[path] = Entry(f"{ast.unparse(target)}.hparams.{name}", value)
+
+
+def _follow(statement: ast.stmt, known: dict[str, ast.expr], construction: Construction) -> None:
     target, value = target_of(statement), getattr(statement, "value", None)
     if isinstance(target, ast.Name) and value is not None:
         known[target.id] = _substituted(value, known)
     elif target is not None and value is not None and path_of(target)[0] == "self":
         target = _substituted(target, known)
-        found.entries[path_of(target)] = Entry(ast.unparse(target), _substituted(value, known))
+        construction.entries[path_of(target)] = Entry(ast.unparse(target), _substituted(value, known))
     else:
-        found.others.append(_Substitution(known).visit(deepcopy(statement)))
+        construction.others.append(_Substitution(known).visit(deepcopy(statement)))
 
 
 def _fields(made: ast.ClassDef, call: ast.Call, target: ast.expr) -> Iterator[tuple[Path, Entry]]:
-    """Of a dataclass."""
+    """The attributes that the call gives a dataclass."""
     declared = [statement for statement in made.body if isinstance(statement, ast.AnnAssign)]
-    for at, attribute in enumerate(declared):
+    for position, attribute in enumerate(declared):
         name = last_name(attribute.target)
-        value = argument(call, at, name) or _expression(f"{made.name}.{name}")
+        value = argument(call, position, name) or _expression(f"{made.name}.{name}")
         yield (*path_of(target), name), Entry(f"{ast.unparse(target)}.{name}", value)
 
 
@@ -216,26 +237,33 @@ def is_plain_class(node: ast.ClassDef) -> bool:
 
 def options_of(node: ast.AST | None) -> Entries:
     """The defaults that it gives argparse. The path is the attribute's name alone, and the target is the parser."""
-    found: Entries = {}
+    options: Entries = {}
     for call in nodes_of(ast.Call, node) if node else ():
+        parser = getattr(call.func, "value", call.func)
         if is_call_of(call, "set_defaults"):
-            parser = ast.unparse(getattr(call.func, "value", call.func))
-            found.update(((given.arg,), Entry(parser, given.value)) for given in call.keywords if given.arg)
+            for given in call.keywords:
+                if given.arg:
+                    options[(given.arg,)] = Entry(ast.unparse(parser), given.value)
         elif is_call_of(call, "add_argument") and (default := keyword(call, "default")):
-            flags = [str(constant.value) for constant in nodes_of(ast.Constant, call.args)]
-            name = getattr(keyword(call, "dest"), "value", None) or _attribute_for(max(flags, key=len, default=""))
-            found[(str(name),)] = Entry(ast.unparse(getattr(call.func, "value", call.func)), default)
-    return found
+            options[(_destination_of(call),)] = Entry(ast.unparse(parser), default)
+    return options
+
+
+def _destination_of(add_argument: ast.Call) -> str:
+    if dest := getattr(keyword(add_argument, "dest"), "value", None):
+        return str(dest)
+    flags = [str(constant.value) for constant in nodes_of(ast.Constant, add_argument.args)]
+    return _attribute_for(max(flags, key=len, default=""))
 
 
 def words_of(node: ast.AST | None) -> Entries:
-    """The same for the words that it gives a parser, as in `parse_args(["--batch-size", "64"])`."""
-    found: Entries = {}
+    """The options that it gives a parser, as in `parse_args(["--batch-size", "64"])`, by their attributes' names."""
+    options: Entries = {}
     for words in nodes_of(ast.List, node) if node else ():
-        for flag, value in zip(words.elts, words.elts[1:], strict=False):
+        for flag, value in pairwise(words.elts):
             if isinstance(flag, ast.Constant) and str(flag.value).startswith("--"):
-                found[(_attribute_for(str(flag.value)),)] = Entry("", value)
-    return found
+                options[(_attribute_for(str(flag.value)),)] = Entry("", value)
+    return options
 
 
 def _attribute_for(flag: str) -> str:
@@ -244,13 +272,12 @@ def _attribute_for(flag: str) -> str:
 
 def taken_from(node: ast.stmt, keys: list[Path]) -> Entries:
     """For a statement such as `args = parser.parse_args([])`: each key is taken from a new result."""
-    target, found = target_of(node), Entries()
+    target, entries = target_of(node), Entries()
     assert target is not None and isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value is not None
     for (key,) in keys:
-        found[(*path_of(target), key)] = Entry(
-            f"{ast.unparse(target)}.{key}", ast.Attribute(node.value, key, ast.Load())
-        )
-    return found
+        value = ast.Attribute(node.value, key, ast.Load())
+        entries[(*path_of(target), key)] = Entry(f"{ast.unparse(target)}.{key}", value)
+    return entries
 
 
 def _expression(code: str) -> ast.expr:

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-from jupyter_gpumem.advisor.replay.usage import Path, Usage, is_within, own_usage
+from jupyter_gpumem.advisor.replay.paths import Path, is_within
+from jupyter_gpumem.advisor.replay.usage import Usage, own_usage
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.syntax import is_call_of, last_name, own_expressions
 from jupyter_gpumem.model.evidence import Code
 
-DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 IMPORTS = (ast.Import, ast.ImportFrom)
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 
@@ -49,6 +50,20 @@ class Statement:
     def names(self) -> list[str]:
         """The variables that it binds."""
         return sorted(path[0] for path in self.usage.binds if len(path) == 1)
+
+    @property
+    def value(self) -> ast.expr | None:
+        """What it assigns, or the expression that it consists of."""
+        return getattr(self.node, "value", None)
+
+    @property
+    def only_defines(self) -> bool:
+        """A `def`, a `class` or an import."""
+        return isinstance(self.node, (*_DEFINITIONS, *IMPORTS))
+
+    def is_bare_call_of(self, *names: str) -> bool:
+        """Such as `loss.backward()` on a line of its own."""
+        return isinstance(self.node, ast.Expr) and is_call_of(self.node.value, *names)
 
     def replaces(self, path: Path) -> bool:
         """Whether what was there before is gone after it."""
@@ -94,32 +109,46 @@ def heads_of(blocks: Sequence[ast.stmt]) -> list[ast.expr]:
 
 def paired(old: Sequence[Piece], new: Sequence[Piece], origin: Code) -> list[Statement]:
     """The new statements, each with the old one that it stands for."""
-    partners: dict[int, Piece] = dict(enumerate(old)) if old == new else {}
-    texts = [[ast.dump(piece.node) for piece in pieces] for pieces in (old, new)] if old != new else [[], []]
-    for kind, start, end, new_start, new_end in SequenceMatcher(None, texts[0], texts[1], autojunk=False).get_opcodes():
+    if old == new:
+        partners, removed = dict(enumerate(old)), []
+    else:
+        partners = _partners(old, new)
+        removed = [piece for piece in old if piece not in partners.values()]
+    statements = []
+    for index, piece in enumerate(new):
+        partner = partners.get(index)
+        while removed and partner and removed[0].node.lineno <= partner.node.lineno:
+            statements += _undoing(removed.pop(0), origin)
+        is_edited = partner is None or (partner != piece and _dump(partner) != _dump(piece))
+        was = partner.node if partner else None
+        statements.append(Statement(origin=origin, node=piece.node, blocks=piece.blocks, old=was, is_edited=is_edited))
+    for piece in removed:
+        statements += _undoing(piece, origin)
+    return statements
+
+
+def _partners(old: Sequence[Piece], new: Sequence[Piece]) -> dict[int, Piece]:
+    """The old pieces by the index of the new ones. They match by their text, or else by their outline."""
+    partners: dict[int, Piece] = {}
+    for kind, start, end, new_start, new_end in _compare(old, new, ast.dump).get_opcodes():
         olds, news = old[start:end], new[new_start:new_end]
         if kind == "equal" or len(olds) == len(news) == 1:
             partners.update(enumerate(olds, new_start))
             continue
-        outlines = [[_outline(piece.node) for piece in pieces] for pieces in (olds, news)]
-        for at, new_at, length in SequenceMatcher(None, outlines[0], outlines[1], False).get_matching_blocks():
-            partners.update(enumerate(olds[at : at + length], new_start + new_at))
-    removed = [piece for piece in old if piece not in partners.values()] if old != new else []
-    found = []
-    for at, piece in enumerate(new):
-        partner = partners.get(at)
-        while removed and partner and removed[0].node.lineno <= partner.node.lineno:
-            found += _undoing(removed.pop(0), origin)
-        is_edited = partner is None or (partner != piece and _dump(partner) != _dump(piece))
-        was = partner.node if partner else None
-        found.append(Statement(origin=origin, node=piece.node, blocks=piece.blocks, old=was, is_edited=is_edited))
-    return found + [statement for piece in removed for statement in _undoing(piece, origin)]
+        for offset, new_offset, length in _compare(olds, news, _outline).get_matching_blocks():
+            partners.update(enumerate(olds[offset : offset + length], new_start + new_offset))
+    return partners
+
+
+def _compare(old: Sequence[Piece], new: Sequence[Piece], key: Callable[[ast.stmt], object]) -> SequenceMatcher[object]:
+    old_keys, new_keys = [key(piece.node) for piece in old], [key(piece.node) for piece in new]
+    return SequenceMatcher(None, old_keys, new_keys, autojunk=False)
 
 
 def _undoing(piece: Piece, origin: Code) -> list[Statement]:
     """A removed line matters only if it has changed its own input, as `model = get_peft_model(model)` has."""
     usage = own_usage(piece.node)
-    if not isinstance(piece.node, ast.Assign) or usage.binds.isdisjoint({*usage.reads, *usage.arguments.values()}):
+    if not isinstance(piece.node, ast.Assign) or usage.binds.isdisjoint(usage.read_or_passed):
         return []
     return [Statement(origin=origin, node=piece.node, blocks=(), old=piece.node, is_edited=True, is_removed=True)]
 
@@ -129,7 +158,7 @@ def _dump(piece: Piece) -> list[str]:
 
 
 def _outline(node: ast.stmt) -> object:
-    """What an edit leaves as it is."""
+    """What an edit of the statement leaves as it is: its kind, and what it binds or else calls."""
     if isinstance(node, LOOPS):
         return "loop"
     return type(node), frozenset(own_usage(node).binds) or last_name(getattr(node, "value", None))

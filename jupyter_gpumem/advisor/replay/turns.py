@@ -10,8 +10,8 @@ from itertools import pairwise
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import stops
 from jupyter_gpumem.advisor.replay.history import Notebook
+from jupyter_gpumem.advisor.replay.paths import overlaps
 from jupyter_gpumem.advisor.replay.statements import LOOPS, heads_of
-from jupyter_gpumem.advisor.replay.usage import overlaps
 from jupyter_gpumem.advisor.source.syntax import names_in, nodes_of
 
 
@@ -34,17 +34,31 @@ def failed_turn(evidence: Evidence, notebook: Notebook, changed: Collection[str]
         if any(overlaps((name,), statement.usage.writes) for statement in notebook.since_failure):
             continue  # the user has said where it goes on
         writers = [node for node in done if overlaps((name,), notebook.definitions.usage(node).writes)]
-        amounts = [_amount_added(node, name) for node in writers]
-        value = stop.variables.get(name)
-        if (name,) in loop.usage.iterates or None in amounts or (writers and not isinstance(value, int)):
+        if (name,) in loop.usage.iterates:
             turn.moved_on.append(name)
-        elif writers and isinstance(value, int):
-            turn.counters[name] = value - sum(filter(None, amounts))
+        elif writers:
+            start = _value_before(writers, name, stop.variables.get(name))
+            if start is None:
+                turn.moved_on.append(name)
+            else:
+                turn.counters[name] = start
     return turn
 
 
+def _value_before(writers: list[ast.AST], name: str, value: object) -> int | None:
+    """None unless the variable is an integer to which the writers have only added constants."""
+    if not isinstance(value, int):
+        return None
+    for writer in writers:
+        amount = _amount_added(writer, name)
+        if amount is None:
+            return None
+        value -= amount
+    return value
+
+
 def _tested_names(statement: ast.stmt) -> set[str]:
-    """Those on which it depends when a `while` loop ends."""
+    """The variables that decide when a `while` loop ends."""
     loops = nodes_of(ast.While, statement)
     exits = [node.test for loop in loops for node in nodes_of(ast.If, loop) if nodes_of(ast.Break, node)]
     return set(names_in([*(loop.test for loop in loops), *exits]))
@@ -52,7 +66,7 @@ def _tested_names(statement: ast.stmt) -> set[str]:
 
 def _done_in_turn(around: list[ast.stmt]) -> list[ast.AST] | None:
     """What has run between the head of the outermost loop and the failure. None where the line does not tell."""
-    start = next((at for at, statement in enumerate(around) if isinstance(statement, LOOPS)), None)
+    start = next((depth for depth, statement in enumerate(around) if isinstance(statement, LOOPS)), None)
     if start is None:
         return None
     done: list[ast.AST] = []
@@ -71,8 +85,12 @@ def _done_in_turn(around: list[ast.stmt]) -> list[ast.AST] | None:
 def _amount_added(node: ast.AST, name: str) -> int | None:
     """1 for `epoch += 1` and for `epoch = epoch + 1`."""
     match node:
-        case ast.AugAssign(ast.Name(target) as source, operator, ast.Constant(int(amount))) | ast.Assign(
-            [ast.Name(target)], ast.BinOp(ast.Name() as source, operator, ast.Constant(int(amount)))
-        ) if target == source.id == name and isinstance(operator, (ast.Add, ast.Sub)):
-            return amount if isinstance(operator, ast.Add) else -amount
-    return None
+        case ast.AugAssign(ast.Name(target), operator, ast.Constant(int(amount))):
+            source = target
+        case ast.Assign([ast.Name(target)], ast.BinOp(ast.Name(source), operator, ast.Constant(int(amount)))):
+            pass
+        case _:
+            return None
+    if target != name or source != name or not isinstance(operator, (ast.Add, ast.Sub)):
+        return None
+    return amount if isinstance(operator, ast.Add) else -amount

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+from jupyter_gpumem.advisor.replay.paths import Path, owner_of, path_of, viewed_by
 from jupyter_gpumem.advisor.source.syntax import (
     COMPREHENSIONS,
     FunctionNode,
@@ -25,27 +26,13 @@ from jupyter_gpumem.advisor.source.syntax import (
     words,
 )
 
-Path = tuple[str, ...]  # a variable, then its attributes and constant keys: `cfg["train"].rate` has three steps
-
 # Methods whose effect adds up, so that two calls are not the same as one.
 _FILLS = words(
     "add add_ add_batch append appendleft div_ extend index_add_ insert mul_ pop popitem popleft put remove step sub_"
     " update update_state write writelines writerow writerows"
 )
-_ONLY_LOOK = (
-    "describe",
-    "display",
-    "export",
-    "head",
-    "info",
-    "log",
-    "plot",
-    "print",
-    "push",
-    "save",
-    "show",
-    "summary",
-)
+# The starts of the names of methods that leave their object as it is.
+_ONLY_LOOK = tuple(words("describe display export head info log plot print push save show summary"))
 # As in `scaler.fit` or `LabelEncoder().fit`, which train no model.
 _PREPROCESSORS = re.compile(
     r"(?i)(scaler|(label|hot|ordinal)_?encoder|vectorizer|imputer|binarizer|pca|datagen|\b(le|sc|enc|ohe)\b)"
@@ -79,7 +66,7 @@ class Usage:
 
     @property
     def changes(self) -> set[Path]:
-        """In place."""
+        """What it changes in place."""
         return self.fills | self.stores | self.touches
 
     @property
@@ -90,38 +77,10 @@ class Usage:
     def inputs(self) -> set[Path]:
         return self.reads | self.handed | self.consults
 
-
-def path_of(node: ast.AST | None) -> Path:
-    """Empty unless the node is a name, followed by attributes and constant keys."""
-    match node:
-        case ast.Name(name):
-            return (name,)
-        case ast.Attribute(owner, key) | ast.Subscript(owner, ast.Constant(str(key) | int(key))):
-            start = path_of(owner)
-            return (*start, str(key)) if start else ()
-    return ()
-
-
-def owner_of(node: ast.AST) -> Path:
-    """The longest path that it starts with: `log["loss"]` for `log["loss"][phase].append`."""
-    while not path_of(node) and isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)):
-        node = getattr(node.func, "value", node.func) if isinstance(node, ast.Call) else node.value
-    return path_of(node)
-
-
-def viewed_by(node: ast.AST | None) -> Path:
-    """What `X` or `X[i : i + 64]` shares its memory with."""
-    if isinstance(node, ast.Subscript) and nodes_of(ast.Slice, node.slice):
-        return path_of(node.value)
-    return path_of(node)
-
-
-def is_within(path: Path, outer: Path) -> bool:
-    return path[: len(outer)] == outer
-
-
-def overlaps(path: Path, others: Iterable[Path]) -> bool:
-    return any(is_within(path, other) or is_within(other, path) for other in others)
+    @property
+    def read_or_passed(self) -> set[Path]:
+        """With all that its calls are given, whatever the callee reads of that."""
+        return {*self.reads, *self.arguments.values()}
 
 
 def parameters_of(function: FunctionNode) -> list[str]:
@@ -132,7 +91,7 @@ def parameters_of(function: FunctionNode) -> list[str]:
 
 @lru_cache(maxsize=4096)
 def own_usage(node: ast.AST) -> Usage:
-    """Of a statement or an expression. A definition's is what defining does. The result is shared: do not change it."""
+    """For a statement or an expression. A function's body does not count. The result is shared: do not change it."""
     reader = _Reader()
     reader.visit(node)
     return reader.usage
@@ -140,9 +99,9 @@ def own_usage(node: ast.AST) -> Usage:
 
 @lru_cache(maxsize=1024)
 def body_usage(function: ast.FunctionDef | ast.AsyncFunctionDef) -> Usage:
-    """Of one call. Its paths start at a parameter or at a global variable."""
+    """What one call of the function does. Its paths start at a parameter or at a global variable."""
     shared = {(name,) for declared in nodes_of(ast.Global, function) for name in declared.names}
-    inner = nodes_of(ast.FunctionDef, function.body)  # it is defined there to be called there
+    inner = nodes_of(ast.FunctionDef, function.body)  # a nested function is taken to be called in the outer one
     own = {
         node.id
         for node in nodes_of(ast.Name, function.body)
@@ -163,6 +122,11 @@ def body_usage(function: ast.FunctionDef | ast.AsyncFunctionDef) -> Usage:
     return usage
 
 
+def paths_read_by(function: ast.FunctionDef | ast.AsyncFunctionDef) -> set[Path]:
+    """By its body, its decorators and its defaults."""
+    return body_usage(function).read_or_passed | own_usage(function).reads
+
+
 def _done_to_files(call: ast.Call) -> list[str]:
     if is_call_of(call, "rmtree"):
         return [ERASES]
@@ -170,6 +134,13 @@ def _done_to_files(call: ast.Call) -> list[str]:
     if not isinstance(mode, ast.Constant) or not re.fullmatch("[aw][bt+]*", str(mode.value)):
         return []
     return [APPENDS if "a" in str(mode.value) else ERASES]
+
+
+def _adds_to_item(target: ast.Subscript, value: ast.expr) -> bool:
+    """As `counts[key] = counts.get(key, 0) + 1` and `log.loc[len(log)] = row` do."""
+    code = ast.unparse(value)
+    reads_old_item = ast.unparse(target) in code or f"{ast.unparse(target.value)}.get(" in code
+    return reads_old_item or is_call_of(target.slice, "len")
 
 
 class _Reader(ast.NodeVisitor):
@@ -192,7 +163,8 @@ class _Reader(ast.NodeVisitor):
             paths.add(path)
 
     def _touch(self, path: Path) -> None:
-        self._note(self.usage.touches, self._items_of.get(path[0], path) if path else ())
+        if path:
+            self._note(self.usage.touches, self._items_of.get(path[0], path))
 
     def _fill(self, path: Path) -> None:
         self._note(self.usage.fills, path)
@@ -217,10 +189,11 @@ class _Reader(ast.NodeVisitor):
         elif isinstance(node.ctx, ast.Del) and not path:  # `del queue[:64]`
             self._fill(owner_of(node))
         else:
-            self._note(self.usage.binds if path else self.usage.stores, owner_of(node))
-            self._note(self.usage.consults, owner_of(node)[:1])
-            if isinstance(node, ast.Attribute) and owner_of(node)[:1] and owner_of(node)[0] in self._items_of:
-                self._touch(owner_of(node))
+            owner = owner_of(node)
+            self._note(self.usage.binds if path else self.usage.stores, owner)
+            self._note(self.usage.consults, owner[:1])
+            if isinstance(node, ast.Attribute) and owner and owner[0] in self._items_of:
+                self._touch(owner)
         if not path:
             self.generic_visit(node)
 
@@ -231,21 +204,23 @@ class _Reader(ast.NodeVisitor):
             self.usage.words.add(node.value)
 
     def visit_Assign(self, node: ast.Assign) -> None:
-        for target in (target for target in node.targets if isinstance(target, ast.Subscript) and not path_of(target)):
-            written = ast.unparse(target)  # `counts[key] = counts.get(key, 0) + 1`
-            is_added_to = any(
-                text in ast.unparse(node.value) for text in (written, f"{ast.unparse(target.value)}.get(")
-            )
-            if is_added_to or is_call_of(target.slice, "len"):  # `log.loc[len(log)] = row`
-                self._fill(owner_of(target)[:-1] if last_name(target.value) == "loc" else owner_of(target))
+        for target in node.targets:
+            if isinstance(target, ast.Subscript) and not path_of(target) and _adds_to_item(target, node.value):
+                owner = owner_of(target)
+                self._fill(owner[:-1] if last_name(target.value) == "loc" else owner)
         self.visit_all([node.value, *node.targets])
-        viewed = viewed_by(node.value)
-        is_copy = bool(nodes_of(ast.Call, node.value) or nodes_of(ast.Slice, node.value))  # of a list
-        for name in (target.id for target in node.targets if isinstance(target, ast.Name)):
-            self._views_of[name] = self._views_of.get(viewed[0], viewed) if viewed else ()
-            self._parts_of[name] = () if is_copy else owner_of(node.value)
-            if not viewed and name not in names_in(node.value):
-                self._items_of.pop(name, None)
+        for target in node.targets:
+            if isinstance(target, ast.Name):
+                self._note_source(target.id, node.value)
+
+    def _note_source(self, name: str, value: ast.expr) -> None:
+        """Remembers what the variable is a view or a part of, which a write through it then changes too."""
+        viewed = viewed_by(value)
+        self._views_of[name] = self._views_of.get(viewed[0], viewed) if viewed else ()
+        is_copy = bool(nodes_of(ast.Call, value) or nodes_of(ast.Slice, value))  # a slice of a list is a copy
+        self._parts_of[name] = () if is_copy else owner_of(value)
+        if not viewed and name not in names_in(value):
+            self._items_of.pop(name, None)
 
     def visit_AnnAssign(self, node: ast.AnnAssign | ast.NamedExpr) -> None:
         if node.value is not None:
@@ -276,28 +251,35 @@ class _Reader(ast.NodeVisitor):
         usage.words.update(given.arg or "**" for given in node.keywords)
         if self._read_one_key(node):
             return
-        if not isinstance(node.func, ast.Attribute):
-            self.visit(node.func)
+        if isinstance(node.func, ast.Attribute):
+            self._visit_receiver(node.func.value, node, name)
         else:
-            self._visit_argument(node.func.value)
-            if name in _FILLS or is_switched_on(node, "inplace"):
-                self._fill(owner_of(node.func.value))
-            if name in ("append", "extend") and (filled := owner_of(node.func.value)):
-                self._note(usage.fills, self._parts_of.get(filled[0]) or self._items_of.get(filled[0], ()))
-        if name in _TAKE_ITEMS and node.args:
-            self._iterate(node.args[0])
-        if name == "next" and node.args:
-            self._note(usage.touches, path_of(node.args[0]))
-        for passed in node.args:
+            self.visit(node.func)
+        self._visit_arguments(node, name)
+
+    def _visit_receiver(self, receiver: ast.expr, call: ast.Call, method: str) -> None:
+        self._visit_argument(receiver)
+        if method in _FILLS or is_switched_on(call, "inplace"):
+            self._fill(owner_of(receiver))
+        if method in ("append", "extend") and (filled := owner_of(receiver)):
+            self._note(self.usage.fills, self._parts_of.get(filled[0]) or self._items_of.get(filled[0], ()))
+
+    def _visit_arguments(self, call: ast.Call, callee: str) -> None:
+        if callee in _TAKE_ITEMS and call.args:
+            self._iterate(call.args[0])
+        if callee == "next" and call.args:
+            self._note(self.usage.touches, path_of(call.args[0]))
+        for passed in call.args:
             self._visit_argument(passed)
-        for given in node.keywords:
-            if given.arg == "batch_size" and name in ("map", "filter"):
+        for given in call.keywords:
+            if given.arg == "batch_size" and callee in ("map", "filter"):
                 for path in own_usage(given.value).inputs:
-                    self._note(usage.consults, path)
+                    self._note(self.usage.consults, path)
             else:
                 self._visit_argument(given.value)
 
     def _read_one_key(self, call: ast.Call) -> bool:
+        """Notes a call such as `config.get("rate")` as a read of that key alone. False for any other call."""
         match call:
             case ast.Call(ast.Attribute(owner, "get"), [ast.Constant(str(key)), *rest]) if path_of(owner):
                 pass

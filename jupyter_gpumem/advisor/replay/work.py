@@ -11,8 +11,9 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.effects import Kind
 from jupyter_gpumem.advisor.replay.definitions import functions_in
 from jupyter_gpumem.advisor.replay.history import History
-from jupyter_gpumem.advisor.replay.statements import DEFINITIONS, IMPORTS, Statement
-from jupyter_gpumem.advisor.replay.usage import APPENDS, ERASES, own_usage, owner_of, path_of
+from jupyter_gpumem.advisor.replay.paths import owner_of, path_of
+from jupyter_gpumem.advisor.replay.statements import Statement
+from jupyter_gpumem.advisor.replay.usage import APPENDS, ERASES, own_usage
 from jupyter_gpumem.advisor.source.graphs import reachable
 from jupyter_gpumem.advisor.source.parsing import MAGIC
 from jupyter_gpumem.advisor.source.syntax import has_yield, is_call_of, last_name, root_name, words
@@ -31,9 +32,7 @@ _SHUFFLES = words("choice permutation randperm sample shuffle")
 _SEEDS = words("generator random_state seed")
 _LOADERS = re.compile(r"\w*Loader|\w*_?(data)?loaders?|batch|padded_batch|flow\w*")
 _SCHEDULES = re.compile(r"\w*(LR|WarmRestarts|Plateau|[sS]chedul\w*)")
-_SAME_TWICE = words(
-    "astype bfloat16 contiguous cpu cuda detach double eval float half long requires_grad_ to train"
-)  # `x = x.to(device)`
+_SAME_TWICE = words("astype bfloat16 contiguous cpu cuda detach double eval float half long requires_grad_ to train")
 _MAKES_EMPTY = words(
     "append array ceil chain copy count cycle default_rng defaultdict deque device dict empty empty_like enumerate"
     " float floor fromkeys full int islice items iter keys len list manual_seed map max min new new_zeros next ones"
@@ -45,7 +44,7 @@ _LARGE_SHARE = 0.005  # of the device
 
 
 def is_same_twice(node: ast.stmt) -> bool:
-    """Such as `x = x.to(device)`."""
+    """Whether a second run changes nothing more, as with `x = x.to(device)`."""
     match node:
         case ast.Assign([target], ast.Call() as value) if path_of(target) == owner_of(value):
             return own_usage(node).called <= _SAME_TWICE
@@ -67,21 +66,22 @@ class Work:
         is_held = any(holding.weight_bytes or (holding.has_model and not holding.is_model) for holding in holdings)
         return is_held or name in self._optimizers or self.is_model(name)
 
+    def binds_weights(self, statement: Statement) -> bool:
+        """Whether one of the variables that it binds is a model, an optimizer, a trainer or the like."""
+        return any(map(self.has_weights, statement.names))
+
     @cached_property
     def _optimizers(self) -> set[str]:
         """Their paths. A scan leaves out one that reaches little memory, so the source is asked too."""
         kinds = self._evidence.snapshot.optimizers
-        found = {holding.path for named in self._holdings.values() for holding in named if holding.kind in kinds}
-        makers = (
-            statement
-            for statement in self._history.statements
-            if statement.usage.called & kinds and not statement.usage.called & _TRAINS
-        )
-        return found | {
-            maker.names[0]
-            for maker in makers
-            if len(maker.names) == 1 and not maker.made_class and self._runs_code(maker)
-        }
+        paths = {holding.path for named in self._holdings.values() for holding in named if holding.kind in kinds}
+        for statement in self._history.statements:
+            called = statement.usage.called
+            if not called & kinds or called & _TRAINS:
+                continue
+            if len(statement.names) == 1 and not statement.made_class and self._runs_code(statement):
+                paths.add(statement.names[0])
+        return paths
 
     def is_model(self, name: str) -> bool:
         if self._evidence.snapshot.truncated and name not in self._holdings:  # the scan may not have come to it
@@ -98,24 +98,27 @@ class Work:
     @cached_property
     def large_names(self) -> set[str]:
         """The variables that reach much of the device that ran out, alone or with others."""
-        evidence, sizes = self._evidence, dict[str, int]()
-        snapshot, device = evidence.snapshot, evidence.failed_device
-        for part in (part for part in snapshot.parts if part.device == device):
-            for name in {root.name for at in part.holders if (root := snapshot.holdings[at].root).kind == "global"}:
-                sizes[name] = sizes.get(name, 0) + part.bytes
-        limit = evidence.memory[device].limit if device else None
-        return {name for name, size in sizes.items() if size >= max(MIB, _LARGE_SHARE * (limit or 0))}
+        snapshot, device = self._evidence.snapshot, self._evidence.failed_device
+        reached_bytes: dict[str, int] = {}
+        for part in snapshot.parts:
+            if part.device != device:
+                continue
+            roots = (snapshot.holdings[index].root for index in part.holders)
+            for name in {root.name for root in roots if root.kind == "global"}:
+                reached_bytes[name] = reached_bytes.get(name, 0) + part.bytes
+        limit = self._evidence.memory[device].limit if device else None
+        least_bytes = max(MIB, _LARGE_SHARE * (limit or 0))
+        return {name for name, size in reached_bytes.items() if size >= least_bytes}
 
     def _has_effect(self, statement: Statement, *kinds: Kind) -> bool:
         """The flow analysis also sees into the user's files, and knows which calls are a model's."""
         effects = self._evidence.program.effects.of([statement.old]) if statement.old else []
         # A library that is handed the user's object may run any of its methods, but making a trainer runs none.
-        return any(
-            effect.kind in kinds and any(at.stmt is statement.old for at in effect.place.chain()) for effect in effects
-        )
+        places = (place for effect in effects if effect.kind in kinds for place in effect.place.chain())
+        return any(place.stmt is statement.old for place in places)
 
     def _runs_code(self, statement: Statement) -> bool:
-        return bool(statement.usage.called) and not isinstance(statement.node, (*DEFINITIONS, *IMPORTS))
+        return bool(statement.usage.called) and not statement.only_defines
 
     def trains(self, statement: Statement) -> bool:
         return self._shows_training(statement) or statement in self._unexplained_training
@@ -140,16 +143,12 @@ class Work:
             if statement.origin.execution_count in cells and statement.old
         ]
         explained = {statement.origin for statement in inside if self._shows_training(statement)}
-        calls = (
-            statement
-            for statement in inside
-            if statement.origin not in explained and self._runs_code(statement) and not self.is_cheap(statement)
-        )
-        return {
-            call
-            for call in calls
-            if not is_same_twice(call.node) and self._reads_weights(call) and not self._holds(call)
-        }
+        return {statement for statement in inside if statement.origin not in explained and self._may_train(statement)}
+
+    def _may_train(self, statement: Statement) -> bool:
+        if not self._runs_code(statement) or self.is_cheap(statement) or is_same_twice(statement.node):
+            return False
+        return self._reads_weights(statement) and not self._holds(statement)
 
     def _reads_weights(self, statement: Statement) -> bool:
         return any(self.has_weights(path[0]) for path in statement.usage.inputs)
@@ -161,18 +160,17 @@ class Work:
         if not self._runs_code(statement):
             return False
         callees = (path_of(call.func) for call in statement.usage.calls)
-        return any(len(callee) == 1 and self.has_weights(callee[0]) for callee in callees) or self._has_effect(
-            statement, "forward"
-        )
+        calls_model = any(len(callee) == 1 and self.has_weights(callee[0]) for callee in callees)
+        return calls_model or self._has_effect(statement, "forward")
 
     def evaluates(self, statement: Statement) -> bool:
-        """More than one pass through a model."""
+        """Whether it makes more than one pass through a model."""
         if self._runs_code(statement) and statement.usage.called & _EVALUATES and self._reads_weights(statement):
             return True
         return statement.usage.has_loop and self.runs_model(statement) and not self.makes_weights(statement)
 
     def downloads(self, statement: Statement) -> bool:
-        """With a call that would download again. `load_dataset` and `download=True` find their files."""
+        """Whether it would download again. `load_dataset` and `download=True` find their files."""
         called = statement.usage.called
         return self._runs_code(statement) and (bool(called & _DOWNLOADS) or (MAGIC in called and bool(statement.names)))
 
@@ -194,7 +192,7 @@ class Work:
         return bool(statement.usage.writes) and any(map(_LOADERS.fullmatch, statement.usage.called))
 
     def makes_weights(self, statement: Statement) -> bool:
-        """A model, or something that makes its own, such as a pipeline."""
+        """Whether it makes a model, or something that makes its own model, such as a pipeline."""
         if not self._runs_code(statement) or is_same_twice(statement.node):
             return False
         if any(map(self.is_model, statement.names)):
@@ -203,17 +201,15 @@ class Work:
             return False
         if "model_init" in statement.usage.words:
             return True
-        is_trainer = last_name(getattr(statement.node, "value", None)) == "Trainer" and not statement.made_class
+        is_trainer = last_name(statement.value) == "Trainer" and not statement.made_class
         is_container = statement.usage.called <= _MAKES_EMPTY
         return self._holds(statement) and not (self._reads_weights(statement) or is_trainer or is_container)
 
     def makes_optimizer(self, statement: Statement) -> bool:
-        is_named = not self._optimizers.isdisjoint(statement.names)
-        is_compiled = isinstance(statement.node, ast.Expr) and is_call_of(statement.node.value, "compile")
-        return is_named or is_compiled
+        return not self._optimizers.isdisjoint(statement.names) or statement.is_bare_call_of("compile")
 
     def scheduled_optimizer(self, statement: Statement) -> str | None:
-        """As code, if the statement makes a schedule for one of torch's optimizers."""
+        """The optimizer, as code, if the statement makes a schedule for one of torch's optimizers."""
         if not self._runs_code(statement) or not any(map(_SCHEDULES.fullmatch, statement.usage.called)):
             return None
         given = [*map(ast.unparse, statement.usage.arguments), *(path[0] for path in statement.usage.reads)]
@@ -226,14 +222,13 @@ class Work:
             return False
         known = self._history.definitions
         methods = {function.name for made in known.classes.values() for function in functions_in(made)}
-        called = statement.usage.called - _MAKES_EMPTY - _SAME_TWICE - known.functions.keys() - methods
-        others = {
-            name for name in called - {APPENDS, ERASES} if not name[:1].isupper() and not _SCHEDULES.fullmatch(name)
-        }
-        return not others or self.makes_iterator(statement)
+        of_libraries = statement.usage.called - known.functions.keys() - methods - {APPENDS, ERASES}
+        others = of_libraries - _MAKES_EMPTY - _SAME_TWICE
+        only_makes_objects = all(name[:1].isupper() or _SCHEDULES.fullmatch(name) for name in others)
+        return only_makes_objects or self.makes_iterator(statement)
 
     def makes_iterator(self, statement: Statement) -> bool:
-        value = getattr(statement.node, "value", None)
+        value = statement.value
         if not isinstance(value, ast.Call):
             return isinstance(value, ast.GeneratorExp)
         function = self._history.definitions.functions.get(last_name(value))
@@ -253,21 +248,19 @@ class Work:
 
     @cached_property
     def trainings(self) -> list[Statement]:
-        """Those that a second try does not start over."""
-        return [
-            statement for statement in self._history.statements if not statement.is_undone and self.trains(statement)
-        ]
+        """The statements that have trained, and that a second try does not start over."""
+        return list(filter(self.trains, self._history.done_since(0)))
 
     @cached_property
     def _trained_on(self) -> set[Statement]:
         return self.upstream(source for training in self.trainings for source in self.sources(training))
 
     def was_trained_with(self, statement: Statement) -> bool:
-        """Whether one of those has used what it makes."""
+        """Whether one of the `trainings` has used what the statement makes."""
         return statement in self._trained_on
 
     def has_trained(self, statement: Statement) -> bool:
-        """Whether the model or the optimizer that it makes has, in the failed run too."""
+        """Whether the model or the optimizer that it makes has trained. The failed run counts too."""
         holdings = [holding for name in statement.names for holding in self._holdings.get(name, ())]
         if self.was_trained_with(statement) or any(holding.is_fitted for holding in holdings):
             return True
@@ -281,8 +274,7 @@ class Work:
 
     @property
     def has_optimizer_state(self) -> bool:
-        """From a step that came to its end."""
-        evidence = self._evidence
-        return evidence.facts.phase != "optimizer" and any(
-            breakdown.optimizer for breakdown in evidence.snapshot.breakdown.values()
-        )
+        """Whether an optimizer has state from a step that came to its end."""
+        if self._evidence.facts.phase == "optimizer":
+            return False
+        return any(breakdown.optimizer for breakdown in self._evidence.snapshot.breakdown.values())
