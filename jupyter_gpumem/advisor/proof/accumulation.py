@@ -65,21 +65,23 @@ def _lightning_loss(evidence: Evidence, checker: Checker, model: Model, times: i
 
 
 def _transformers_loss(evidence: Evidence, checker: Checker, trainer: Trainer, model: Model, times: int) -> Condition:
+    """It runs the user's own loss or `forward` through the checker, which notes mixed rows and random draws."""
     name = trainer.own_loss or model.kind
     if compares_samples(name):
         return change(f"`{name}` compares the samples of a batch with each other, and then sees fewer at a time")
     summed = change(f"`{name}` does not average over accumulated batches, so the gradients grow {times} times")
+    unknown = unless(_CLAIM, f"the advisor cannot tell how `{name}` weighs the samples")
     if trainer.own_loss:
         function = _function_named(evidence, trainer.own_loss)
         if function:
             _run(checker, Method(function), Arguments([Plain(), model.layer, Batch()]))
         if function and trainer.counts_labels and "num_items_in_batch" not in names_in(function.node):
             return summed
-        return unless(_CLAIM, f"the advisor cannot tell how `{name}` weighs the samples")
+        return unknown
     if model.layer and model.layer.users_class:
         if forward := _method(checker, model, "forward"):
             _run(checker, forward, Arguments([], {"**": Batch()}))
-        return unless(_CLAIM, f"the advisor cannot tell how `{name}` weighs the samples")
+        return unknown
     if trainer.counts_labels and not model.takes_label_count:
         return summed
     if model.transformer and model.transformer.experts > 1:

@@ -44,11 +44,10 @@ def only_moves(what: str) -> Condition:
 
 def nothing_else_reads_logits(evidence: Evidence) -> Condition:
     for call in evidence.program.record.calls:
-        makers = [receiver.maker for receiver in call.receiver.objects] if call.receiver else []
-        is_trainer = any(
-            maker.endswith("Trainer") or not maker for maker in makers
-        )  # a class of the user's has no maker
-        if call.name == ".predict" and is_trainer:
+        if call.name != ".predict" or not call.receiver:
+            continue
+        # An object of the user's class has no maker, and may be a trainer too.
+        if any(receiver.maker.endswith("Trainer") or not receiver.maker for receiver in call.receiver.objects):
             return change(f"`predict()` on {line_of(call.place, call.node)} then gives ids in place of logits")
     return unless("the metrics get the same ids, and no cell so far asks `predict()` for the logits", None)
 

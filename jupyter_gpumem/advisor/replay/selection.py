@@ -33,7 +33,7 @@ class Goals:
     is_set: frozenset[str] = frozenset()  # variables that other code brings up to date
     has_run: frozenset[str] = frozenset()  # that code's statements, as `ast.unparse` writes them
     may_evaluate: frozenset[Statement] = frozenset()  # evaluations whose results are to be replaced
-    can_graft: bool = True
+    can_graft: bool = True  # old objects will get a class's new methods
 
     def forcing(self, more: Mapping[Statement, Change]) -> Goals:
         forced = dict(self.forced)
@@ -102,6 +102,7 @@ class Selection:
         return (writer for writer in self._history.writers(path, position) if writer in self.outdated)
 
     def _change_of(self, statement: Statement) -> Change | None:
+        """Joins what the goals force with what the edits call for."""
         forced = self.goals.forced.get(statement)
         if not statement.is_edited and not self.stale(statement.usage, statement.position):
             return forced
@@ -315,9 +316,8 @@ class Selection:
             return writer is reader and writer.is_edited and is_cast
         if writer is reader:
             return writer.replaces(path) or any(is_within(path, fill) for fill in writer.usage.fills)
-        is_made_anew = any(
-            maker.origin != reader.origin and _is_later_run(writer.origin, maker.origin) for maker in makers
-        )
+        other_cells = (maker.origin for maker in makers if maker.origin != reader.origin)
+        is_made_anew = any(_is_later_run(writer.origin, cell) for cell in other_cells)
         is_rescaled = path[1:2] == ("shape",) and isinstance(writer.value, ast.BinOp)
         is_wrapped = self._work.has_weights(path[0]) and overlaps(path, writer.usage.inputs)
         has_changed = writer.replaces(path) or self._changes_data(writer, path, reader)
@@ -358,7 +358,7 @@ class Selection:
         return repeatable
 
     def _is_only_stepped(self, path: Path, writer: Statement) -> bool:
-        """An optimizer or a trainer that the fix replaces. `_require_no_loss` has judged those."""
+        """Whether the writer has only used an optimizer or a trainer, which `_require_no_loss` has judged."""
         return self._work.has_weights(path[0]) and not writer.replaces(path)
 
 

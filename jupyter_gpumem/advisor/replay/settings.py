@@ -179,9 +179,8 @@ def _chained_to(call: ast.Call, calls: list[ast.Call]) -> list[ast.AST]:
 
 def _follow_constructor(constructor: Function, call: ast.Call, target: ast.expr, construction: Construction) -> None:
     if constructor.args.kwarg or constructor.args.vararg:
-        construction.others.extend(
-            given.value for given in call.keywords if given.arg not in parameters_of(constructor)
-        )
+        parameters = parameters_of(constructor)
+        construction.others.extend(given.value for given in call.keywords if given.arg not in parameters)
         construction.others.extend(call.args[len(constructor.args.args) - 1 :])
     arguments = _defaults(constructor) | bound_arguments(call, constructor)
     known = {"self": target, **arguments}

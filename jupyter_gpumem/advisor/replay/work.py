@@ -87,9 +87,8 @@ class Work:
         if self._evidence.snapshot.truncated and name not in self._holdings:  # the scan may not have come to it
             value = self._evidence.program.record.notebook.variables.get(name)
             return value is not None and any(candidate.is_model for candidate in value.objects)
-        return any(
-            holding.is_model and holding.weight_bytes and not holding.steps for holding in self._holdings.get(name, ())
-        )
+        holdings = self._holdings.get(name, ())
+        return any(holding.is_model and holding.weight_bytes and not holding.steps for holding in holdings)
 
     def is_holder(self, name: str) -> bool:
         """An optimizer, a trainer or the like."""

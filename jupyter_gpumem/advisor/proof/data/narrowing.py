@@ -27,6 +27,7 @@ _SAME_VALUES = words("copy describe drop dropna head reset_index sample tail")
 _SAME_NUMBERS = words("flatten max min ravel reshape squeeze swapaxes to_numpy transpose")
 _SHOWS = words("display len print type")
 _TO_TENSOR = words("as_tensor from_numpy tensor")
+_UNSAFE_KEYWORDS = words("dtype exclude include inplace out weights")  # with these, no method is known to survive
 _FLOAT32 = words("float32 single")
 _COMPARISONS = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 # Their results have the types and the values that they had before.
@@ -193,9 +194,7 @@ class _Follower:
 
     def _method(self, call: ast.Call, narrow: _Narrow) -> frozenset[Narrowing]:
         name = last_name(call)
-        if any(
-            given.arg in (None, "dtype", "include", "exclude", "inplace", "out", "weights") for given in call.keywords
-        ):
+        if any(given.arg is None or given.arg in _UNSAFE_KEYWORDS for given in call.keywords):
             return frozenset()
         if name in _COUNTS:
             return narrow.columns

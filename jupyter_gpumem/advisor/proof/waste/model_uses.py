@@ -72,15 +72,11 @@ def trains_beside(holding: Holding, evidence: Evidence) -> Backward | None:
         return None
     if any(part.is_unseen for part in model.objects) or _may_be_used(record, model):
         return None
-    cells = {effect.place.top.code for effect in effects if effect.kind == "step"}
-    return next(
-        (
-            backward
-            for backward in reversed(record.backwards)
-            if not backward.supposed and backward.place.top.code in cells
-        ),
-        None,
-    )
+    training_cells = {effect.place.top.code for effect in effects if effect.kind == "step"}
+    for backward in reversed(record.backwards):
+        if not backward.supposed and backward.place.top.code in training_cells:
+            return backward
+    return None
 
 
 def _may_be_used(record: Record, model: ModelInSource) -> bool:
