@@ -49,9 +49,13 @@ def narrower_integer(dtype: str, item_bytes: int, length: int, ranges: Iterable[
     """`ranges` has the least and the greatest value of each piece."""
     if dtype not in ("int64", "int32", "uint64", "uint32") or not length:
         return None
-    ends = [it for pair in ranges for it in pair]
+    ends = [bound for pair in ranges for bound in pair]
     low, high = min(ends, default=0), max(ends, default=0)
-    fitting = (it for it in _INTEGERS if it[2] <= low and high < it[3] and it[1] < item_bytes)
+    fitting = (
+        integer_type
+        for integer_type in _INTEGERS
+        if integer_type[2] <= low and high < integer_type[3] and integer_type[1] < item_bytes
+    )
     return next((Narrowing(dtype, name, (item_bytes - size) * length) for name, size, _, _ in fitting), None)
 
 
@@ -94,13 +98,13 @@ def as_category(
 def narrower_array(array: Any, deadline: Deadline) -> Narrowing | None:
     """For a plain NumPy array, which is also what pandas and torch keep their numbers in."""
     numpy = sys.modules["numpy"]
-    parts = (it for (it,) in pieces(deadline, array))
+    parts = (piece for (piece,) in pieces(deadline, array))
     if array.dtype.name != "float64":
         ranges = ((part.min().item(), part.max().item()) for part in parts)
         return narrower_integer(array.dtype.name, array.itemsize, array.size, ranges)
     with numpy.errstate(all="ignore"):
         found = narrower_float(array.size, parts, numpy.sort)
-        if found and all((it == numpy.rint(it)).all() for (it,) in pieces(deadline, array)):
+        if found and all((piece == numpy.rint(piece)).all() for (piece,) in pieces(deadline, array)):
             return replace(found, is_whole=True)
     return found
 

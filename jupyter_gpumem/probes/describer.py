@@ -21,7 +21,7 @@ class Describer:
 
     def __init__(self, readers: Sequence[Reader], with_layers: bool = True) -> None:
         self._readers, self.with_layers = readers, with_layers
-        self.kinds = Kinds(it for reader in readers for it in reader.types())
+        self.kinds = Kinds(library_type for reader in readers for library_type in reader.types())
         self._models: dict[int, tuple[object, Model]] = {}
 
     def describe(self, value: object) -> Described | None:
@@ -56,7 +56,7 @@ class Describer:
 
     def arrays(self, value: object) -> tuple[Array, ...]:
         found = list(self._arrays(value, 0))
-        main = next((at for at, it in enumerate(found) if len(it.shape) > 1), 0)  # not labels, nor time steps
+        main = next((at for at, array in enumerate(found) if len(array.shape) > 1), 0)  # not labels, nor time steps
         return (*found[main : main + 1], *found[:main], *found[main + 1 :])
 
     def length(self, dataset: Any) -> int | None:
@@ -68,7 +68,9 @@ class Describer:
             return self.length(self.get(dataset, "indices"))
         if self.is_a(dataset, "datasets", "Dataset"):  # after a selection, a table of indices says which rows it has
             tables = (self.get(dataset, name, "table") for name in ("_indices", "_data"))
-            return next((int(it.num_rows) for it in tables if self.is_a(it, "", "Table")), None)  # Arrow's, in C
+            return next(
+                (int(candidate.num_rows) for candidate in tables if self.is_a(candidate, "", "Table")), None
+            )  # Arrow's, in C
         is_tensors = self.is_a(dataset, "torch", "TensorDataset") and not kind.is_users
         if kind.form in (Form.TENSOR, Form.ARRAY) or is_tensors:
             arrays = self.arrays(self.get(dataset, "tensors") if is_tensors else dataset)
@@ -82,7 +84,7 @@ class Describer:
         base = self.kinds.of(dataset).base
         if base not in (list, tuple) or not 0 < base.__len__(dataset) <= _MOST_SAMPLES:
             return None
-        found = [length for it in list(base.__iter__(dataset)) if (length := self._length(it)) is not None]
+        found = [length for part in list(base.__iter__(dataset)) if (length := self._length(part)) is not None]
         return Lengths(round(median(found)), max(found)) if len(found) == base.__len__(dataset) else None
 
     def _length(self, sample: Any, depth: int = 0) -> int | None:
@@ -121,5 +123,5 @@ class Describer:
         if kind.form in (Form.ATOM, Form.SKIP, Form.CLASS, Form.FUNCTION):
             return None
         variables = variables_of(value, kind)
-        tables = (variables, *(table(variables, it) for it in _TABLES))
-        return next((found for it in tables if (found := it.get(str(key))) is not None), None)
+        tables = (variables, *(table(variables, name) for name in _TABLES))
+        return next((found for members in tables if (found := members.get(str(key))) is not None), None)

@@ -43,7 +43,7 @@ class Devices:
             readings.update(found)
             self._backend_of.update(dict.fromkeys(found, backend))
         self._pooled_bytes = cached_bytes
-        gpu_bytes = sum(it.footprint or 0 for it in readings.values())
+        gpu_bytes = sum(reading.footprint or 0 for reading in readings.values())
         try:
             ram = self._ram.read(exact, cached_bytes, gpu_bytes)
         except OSError as error:  # no file descriptor left, for one
@@ -69,7 +69,7 @@ class Devices:
                 limit = ram_limit(configured_limit, (reading.footprint or 0) + children)
                 return ram(limit=limit.bytes, limit_source=limit.source)
             backend = self._backend_of[device]
-            others = (it.reserves_the_card for it in list(self._backend_of.values()) if it is not backend)
+            others = (other.reserves_the_card for other in list(self._backend_of.values()) if other is not backend)
             usage = backend.describe(device, reading, fresh)
             return replace(usage, shared_with=next(filter(None, others), None), returnable=returnable)
         except Exception as error:
@@ -98,7 +98,7 @@ class Devices:
         for backend in self._backends:
             backend.empty_cache()
         self._ram.trim()
-        self._stuck = {device: self._kept(device, it) for device, it in self.read().items()}
+        self._stuck = {device: self._kept(device, reading) for device, reading in self.read().items()}
 
     def _returnable(self, device: str, reading: Reading) -> int | None:
         if reading.footprint is None or (device == RAM and not self._ram.can_trim):

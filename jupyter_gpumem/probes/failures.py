@@ -63,7 +63,7 @@ def out_of_memory_cause(error: BaseException) -> BaseException | None:
         names = _type_names(link)
         if names & _OUT_OF_MEMORY_TYPES:
             return link
-        if any(re.search(_TEXT_BY_TYPE[it], message_of(link)) for it in names & _TEXT_BY_TYPE.keys()):
+        if any(re.search(_TEXT_BY_TYPE[name], message_of(link)) for name in names & _TEXT_BY_TYPE.keys()):
             return link
     return None
 
@@ -139,7 +139,7 @@ def _device_of(error: BaseException, text: str, in_use: Collection[str]) -> str 
     """None for an accelerator that neither the text nor the counters name. Each framework numbers its own devices."""
 
     def only(kind: str) -> str | None:
-        devices = [it for it in in_use if it.startswith(kind)]
+        devices = [device for device in in_use if device.startswith(kind)]
         return devices[0] if len(devices) == 1 else None
 
     if type(error).__module__.startswith("cupy"):  # a MemoryError, in the words of XLA
@@ -148,7 +148,7 @@ def _device_of(error: BaseException, text: str, in_use: Collection[str]) -> str 
         kind = "jax:" if "RuntimeError" in _type_names(error) else "gpu:"
         if named := re.findall(r"device:(CPU|GPU):(\d+)", text):  # of a copy, the last is where it goes
             return RAM if named[-1][0] == "CPU" else f"gpu:{named[-1][1]}"
-        return only(kind) if "GPU" in text or any(it.startswith(kind) for it in in_use) else RAM
+        return only(kind) if "GPU" in text or any(device.startswith(kind) for device in in_use) else RAM
     index = re.search(r"GPU:? ?(\d+)|on device (\d+)", text)
     number = (index[1] or index[2]) if index else None
     if re.search(_OF_MPS, text):

@@ -72,7 +72,7 @@ def package_of(frame: FrameType) -> str:
 
 def locals_in(stack: Stack, package: str, *functions: str) -> dict[str, Any]:
     """The variables of the outermost call of one of that package's functions. Empty if there is none."""
-    frames = (it for it, _ in stack if it.f_code.co_name in functions and package_of(it) == package)
+    frames = (caller for caller, _ in stack if caller.f_code.co_name in functions and package_of(caller) == package)
     return next(map(locals_of, frames), {})
 
 
@@ -90,7 +90,7 @@ def _reads_own_locals(code: CodeType) -> bool:
     """Neither `vars(thing)` counts, nor the `locals()` that pytest writes into each assert and does not keep."""
     if _READS_OWN_LOCALS.isdisjoint(code.co_names):
         return False
-    steps = [it for it in dis.get_instructions(code) if it.opname != "EXTENDED_ARG"]
+    steps = [instruction for instruction in dis.get_instructions(code) if instruction.opname != "EXTENDED_ARG"]
     return any(
         one.argval in _READS_OWN_LOCALS
         for before, one, after in zip([steps[0], *steps], steps, steps[1:], strict=False)
@@ -126,7 +126,7 @@ def _called_from(frame: FrameType) -> list[FrameType] | None:
 
 
 def _innermost_frames() -> list[FrameType | None]:
-    return [sys._getframe(2), *(it for thread, it in sys._current_frames().items() if thread != get_ident())]
+    return [sys._getframe(2), *(frame for thread, frame in sys._current_frames().items() if thread != get_ident())]
 
 
 def failed_stack(traceback: TracebackType | None) -> list[tuple[FrameType, int]]:

@@ -33,7 +33,7 @@ def is_user_file(filename: str) -> bool:
 
 def _was_installed(file: str) -> bool:
     """Whether pip has a record of it in a folder of `sys.path`, as after `pip install --target`."""
-    for folder in {os.path.abspath(it) for it in sys.path if type(it) is str}:
+    for folder in {os.path.abspath(entry) for entry in sys.path if type(entry) is str}:
         if file.startswith(folder + os.sep):
             with suppress(OSError):
                 if file[len(folder) + 1 :].partition(os.sep)[0] in _installed_in(folder, os.stat(folder).st_mtime_ns):

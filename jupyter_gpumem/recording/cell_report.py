@@ -46,9 +46,13 @@ def cell_report(
         breakdown={
             device: breakdown(snapshot, device, memory[device].after) if was_scanned else None for device in memory
         },
-        breakdown_at_peak={it: breakdown(seen, it, memory[it].peak) if seen else None for it, seen in peaks.items()},
+        breakdown_at_peak={
+            device: breakdown(seen, device, memory[device].peak) if seen else None for device, seen in peaks.items()
+        },
         activations=snapshot.activations,
-        activations_at_peak={it: seen.activations[it] for it, seen in peaks.items() if seen and it in seen.activations},
+        activations_at_peak={
+            device: seen.activations[device] for device, seen in peaks.items() if seen and device in seen.activations
+        },
         holders=holders,
         lines=lines,
         unexplained=unexplained(snapshot, memory) if was_scanned else {},
@@ -66,8 +70,12 @@ def cell_report(
 
 def _near_peak(device: str, usage: Usage, run: Run, last: Snapshot | None) -> Snapshot | None:
     """The snapshot that came closest to the cell's peak, if it saw at least half of the rise."""
-    seen = [it for it in (last, run.highest.get(device)) if it and it.nodes is not None and device in it.levels]
-    best = max(seen, key=lambda it: it.levels[device], default=None)
+    seen = [
+        candidate
+        for candidate in (last, run.highest.get(device))
+        if candidate and candidate.nodes is not None and device in candidate.levels
+    ]
+    best = max(seen, key=lambda candidate: candidate.levels[device], default=None)
     if best is None or usage.peak is None or usage.peak - best.levels[device] > max(8 * MIB, (usage.rise or 0) // 2):
         return None
     return best
@@ -82,5 +90,5 @@ def out_of_memory(snapshot: Snapshot, findings: Sequence[Finding], described: Ou
         requested_bytes=failure.requested_bytes,
         cause=first.cause if first else None,
         is_certain=failure.is_certain,
-        only_in_traceback=tuple(dict.fromkeys(it.path for it in snapshot.lost_with_traceback())),
+        only_in_traceback=tuple(dict.fromkeys(holding.path for holding in snapshot.lost_with_traceback())),
     )

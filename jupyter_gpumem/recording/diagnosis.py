@@ -91,12 +91,14 @@ class Diagnosis:
 
     def findings(self) -> list[Finding]:
         """For the cell's report. Beside a warning, a note about a peak that has passed would only distract."""
-        standing = [it for it in self.standing if not any(_is_remnant(it, peak) for peak in self.passing)]
-        found = [it for it in merge(standing, self.passing) if not self.options.ignores(it)]
+        standing = [
+            finding for finding in self.standing if not any(_is_remnant(finding, peak) for peak in self.passing)
+        ]
+        found = [finding for finding in merge(standing, self.passing) if not self.options.ignores(finding)]
         if cause := self._cause:
-            found = [cause, *(it for it in found if not is_same_fault(cause, it))]
-        if any(it.severity == "warning" for it in found) and not self._keeps_notes:
-            return [it for it in found if it.standing or it.severity == "warning"]
+            found = [cause, *(finding for finding in found if not is_same_fault(cause, finding))]
+        if any(finding.severity == "warning" for finding in found) and not self._keeps_notes:
+            return [finding for finding in found if finding.standing or finding.severity == "warning"]
         return found
 
     def faint(self, cell: Cell, memory: Mapping[str, Usage]) -> list[Finding]:

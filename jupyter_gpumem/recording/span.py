@@ -44,7 +44,7 @@ class Span:
 
     @property
     def in_use(self) -> list[str]:
-        return [device for device, it in self.latest.items() if it.level or it.high_water]
+        return [device for device, reading in self.latest.items() if reading.level or reading.high_water]
 
     @property
     def since_high_s(self) -> float:

@@ -72,7 +72,7 @@ class _BlockWorkspace(Workspace):
     def enclosing(self) -> Stack:
         # Without our own frames: one that held itself would keep the user's objects until the next collection.
         return self.from_users_code(
-            [it for it in running_stack(sys._getframe(1)) if not is_ours(it[0].f_code.co_filename)]
+            [entry for entry in running_stack(sys._getframe(1)) if not is_ours(entry[0].f_code.co_filename)]
         )
 
     def from_users_code(self, stack: list[tuple[FrameType, int]]) -> list[tuple[FrameType, int]]:

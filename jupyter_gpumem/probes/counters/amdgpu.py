@@ -16,7 +16,9 @@ def amd_card(properties: Any) -> Card:
     """`properties` are torch's. The driver's list of processes is not read, so our own share stays unknown."""
     try:
         address = f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}.0"
-        total, used = (int((PCI_DEVICES / address / f"mem_info_vram_{it}").read_text()) for it in ("total", "used"))
+        total, used = (
+            int((PCI_DEVICES / address / f"mem_info_vram_{figure}").read_text()) for figure in ("total", "used")
+        )
     except (AttributeError, OSError, ValueError):  # old versions of torch do not give the address
         return Card()
     # For one partition of a card, or a chip that works in system memory, the files describe other memory than torch's.

@@ -48,11 +48,14 @@ class Nvml:
             if uuid
             else [self._ask(partial(api.nvmlDeviceGetHandleByIndex, index)) for index in indices]
         )
-        lists = [self._ask(partial(api.nvmlDeviceGetComputeRunningProcesses, it)) if it else None for it in handles]
+        lists = [
+            self._ask(partial(api.nvmlDeviceGetComputeRunningProcesses, handle)) if handle else None
+            for handle in handles
+        ]
         if not lists or None in lists:
             return None
         found: dict[int, int | None] = {}
-        for process in (it for listed in lists for it in listed or ()):
+        for process in (process for listed in lists for process in listed or ()):
             size, earlier = process.usedGpuMemory, found.get(process.pid, 0)
             found[process.pid] = None if size is None or earlier is None else earlier + size
         is_wsl = "microsoft" in platform.release().lower()  # where the list is empty, whatever runs
@@ -66,7 +69,7 @@ class Nvml:
             return first, os.fsdecode(self._ask(partial(api.nvmlDeviceGetName, part)) or ""), self._generation(whole)
         for index in range(self._ask(lambda: api.nvmlDeviceGetCount()) or 0):
             handle = self._ask(partial(api.nvmlDeviceGetHandleByIndex, index))
-            uuid, name = (self._ask(partial(it, handle)) for it in (api.nvmlDeviceGetUUID, api.nvmlDeviceGetName))
+            uuid, name = (self._ask(partial(query, handle)) for query in (api.nvmlDeviceGetUUID, api.nvmlDeviceGetName))
             uuid, name = os.fsdecode(uuid or ""), os.fsdecode(name or "")  # an old binding gives bytes
             if first == str(index) or (first.startswith("GPU-") and uuid.startswith(first)):
                 return uuid, name, self._generation(handle)

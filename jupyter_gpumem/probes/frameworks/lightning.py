@@ -24,7 +24,7 @@ _MIXED_TYPES = {"16-mixed": "float16", "bf16-mixed": "bfloat16"}
 class LightningReader(Reader):
     def typed_steps(self, holding: Holding, root_kind: str) -> tuple[Step, ...]:
         keys = tuple(step.key for step in holding.steps)
-        way = next((it for it in _WAYS_TO_THE_MODULE if keys[: len(it)] == it), None)
+        way = next((way for way in _WAYS_TO_THE_MODULE if keys[: len(way)] == way), None)
         return (Step(True, "lightning_module"), *holding.steps[len(way) :]) if way else holding.steps
 
     def read_failure(self, facts: Facts, stack: Stack, describer: Describer) -> Facts:

@@ -40,8 +40,10 @@ def _open_figures() -> list[list[object]]:
         renderer = variables(canvas.get("renderer"))
         panels = list(variables(canvas.get("figure")).get("_localaxes", ()))
         pixels = int(renderer.get("width", 0)) * int(renderer.get("height", 0))
-        artists = [variables(it) for axes in panels for it in variables(axes).get("_children", [])[:_MOST_ARTISTS]]
-        data = [it[name] for it in artists for name in _DATA if it.get(name) is not None]
+        artists = [
+            variables(child) for axes in panels for child in variables(axes).get("_children", [])[:_MOST_ARTISTS]
+        ]
+        data = [artist[name] for artist in artists for name in _DATA if artist.get(name) is not None]
         found.append([Opaque(id(manager), pixels * _PIXEL_BYTES + max(1, len(panels)) * _AXES_BYTES), *data])
     return found
 

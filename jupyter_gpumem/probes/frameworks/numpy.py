@@ -85,7 +85,7 @@ def _extent(array: Any, ndarray: Any) -> list[Storage]:
     if not ndarray.flags.__get__(array).forc:
         steps = zip(ndarray.shape.__get__(array), ndarray.strides.__get__(array), strict=True)
         reaches = [(length - 1) * stride for length, stride in steps]
-        address += sum(it for it in reaches if it < 0)
+        address += sum(reach for reach in reaches if reach < 0)
         size = sum(map(abs, reaches)) + ndarray.itemsize.__get__(array)
     return [(address, size, RAM)]
 

@@ -29,7 +29,7 @@ class PandasReader(Reader):
         if any(type(name) not in (str, int) for name in names) or len(set(names)) < len(names):
             return []
         found = ((name, _narrower(column, deadline)) for name, column in zip(names, _columns(value), strict=True))
-        return [replace(it, column=name, position=at) for at, (name, it) in enumerate(found) if it]
+        return [replace(column, column=name, position=at) for at, (name, column) in enumerate(found) if column]
 
     def are_equal(self, one: Any, other: Any, describer: Describer, deadline: Deadline) -> bool:
         if not type(one) is type(other) is sys.modules["pandas"].DataFrame or one.shape != other.shape:
@@ -40,8 +40,8 @@ class PandasReader(Reader):
             if _differ(first, second)
         )
         columns = zip(_columns(one), _columns(other), strict=True)
-        return all(it.nlevels == 1 for it in (*one.axes, *other.axes)) and all(
-            _equal(*it, deadline) for part in (axes, columns) for it in part
+        return all(axis.nlevels == 1 for axis in (*one.axes, *other.axes)) and all(
+            _equal(*pair, deadline) for part in (axes, columns) for pair in part
         )
 
 
@@ -64,10 +64,10 @@ def _narrower(column: Any, deadline: Deadline) -> Narrowing | None:
     pandas, name = sys.modules["pandas"], str(column.dtype.name)
     if name not in ("object", "str", "string"):
         return narrower_array(column, deadline) if type(column) is sys.modules["numpy"].ndarray else None
-    if not all(_is_text(column[it]) for it in deadline.slices(len(column))):
+    if not all(_is_text(column[rows]) for rows in deadline.slices(len(column))):
         return None
     # Of an object column, only its pointers are sure to go: equal texts are often one object already.
-    pieces = (pandas.unique(column[it]).tolist() for it in deadline.slices(len(column), PIECE // 4))
+    pieces = (pandas.unique(column[rows]).tolist() for rows in deadline.slices(len(column), PIECE // 4))
     return as_category(
         name, column.nbytes, len(column), ([text for text in piece if type(text) is str] for piece in pieces)
     )
@@ -80,7 +80,7 @@ def _equal(one: Any, other: Any, deadline: Deadline) -> bool:
     if type(one) is sys.modules["numpy"].ndarray and not is_object:
         return equal_arrays(one, other, deadline)
     wrap = sys.modules["pandas"].arrays.NumpyExtensionArray if type(one) is sys.modules["numpy"].ndarray else None
-    pairs = ((one[it], other[it]) for it in deadline.slices(len(one)))
+    pairs = ((one[rows], other[rows]) for rows in deadline.slices(len(one)))
     return all(
         (not is_object or (_is_text(first) and _is_text(second)))
         and (wrap(first).equals(wrap(second)) if wrap else first.equals(second))

@@ -33,22 +33,26 @@ class PolarsReader(Reader):
         if type(value) is not sys.modules["polars"].DataFrame:
             return None
         found = ((column.name, _narrower(column, deadline)) for column in value.get_columns())
-        return [replace(it, column=name, position=at) for at, (name, it) in enumerate(found) if it]
+        return [replace(column, column=name, position=at) for at, (name, column) in enumerate(found) if column]
 
     def are_equal(self, one: Any, other: Any, describer: Describer, deadline: Deadline) -> bool:
         polars = sys.modules["polars"]
         if not type(one) is type(other) is polars.DataFrame or (one.shape, one.schema) != (other.shape, other.schema):
             return False
-        return polars.Object not in one.dtypes and all(one[it].equals(other[it]) for it in deadline.slices(len(one)))
+        return polars.Object not in one.dtypes and all(
+            one[rows].equals(other[rows]) for rows in deadline.slices(len(one))
+        )
 
 
 def _narrower(column: Any, deadline: Deadline) -> Narrowing | None:
-    name, pieces = str(column.dtype).lower(), (column[it] for it in deadline.slices(len(column)))
+    name, pieces = str(column.dtype).lower(), (column[rows] for rows in deadline.slices(len(column)))
     if name == "string":  # the characters are left out, since short texts lie inside their views
         distinct = (piece.unique().to_list() for piece in pieces)
         return as_category(name, _VIEW_BYTES * len(column), len(column), distinct, _CODE_BYTES)
     if name == "float64":  # to polars, NaN is the greatest number
-        return narrower_float(len(column), (piece.drop_nulls().drop_nans() for piece in pieces), lambda it: it.sort())
+        return narrower_float(
+            len(column), (piece.drop_nulls().drop_nans() for piece in pieces), lambda piece: piece.sort()
+        )
     ranges = ((piece.min(), piece.max()) for piece in pieces if piece.null_count() < len(piece))
     return narrower_integer(name, 8 if name.endswith("64") else 4, len(column), ranges)
 

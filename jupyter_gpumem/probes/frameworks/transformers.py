@@ -103,7 +103,7 @@ def _transformer(config: object, describer: Describer) -> Transformer | None:
     if (text := describer.get(config, "text_config")) is not None:
         config = text
     size = {
-        field: next((it for name in names if type(it := describer.get(config, name)) is int), 0)
+        field: next((value for name in names if type(value := describer.get(config, name)) is int), 0)
         for field, names in _SIZES.items()
     }
     if not (size["layers"] and size["hidden"] and size["heads"]):
@@ -176,14 +176,23 @@ def _own_loss(trainer: object, describer: Describer) -> str | None:
 def _loading(stack: Stack, describer: Describer) -> Job | None:
     """`from_pretrained` has the whole model before it has any weights. A constructor has only the config."""
     built = [locals_in([frame], _PACKAGE, "from_pretrained", "_from_config", "__init__") for frame in stack]
-    model = next(filter(None, (describer.model(it.get("model")) for it in built if "cls" in it)), None)
-    part = next((it["self"] for it in built if describer.is_a(it.get("self"), _PACKAGE, "PreTrainedModel")), None)
+    model = next(
+        filter(None, (describer.model(variables.get("model")) for variables in built if "cls" in variables)), None
+    )
+    part = next(
+        (
+            variables["self"]
+            for variables in built
+            if describer.is_a(variables.get("self"), _PACKAGE, "PreTrainedModel")
+        ),
+        None,
+    )
     if model is not None:
         return Loading(model.kind, model, model.transformer, model.dtype, model.hub_name)
     if part is None:
         return None
-    begun = (describer.model(it.get("self")) for it in built)
-    dtype = next((it.dtype for it in begun if it and it.parameters), "float32")
+    begun = (describer.model(variables.get("self")) for variables in built)
+    dtype = next((model.dtype for model in begun if model and model.parameters), "float32")
     config, kind = describer.get(part, "config"), describer.kinds.of(part).name
     return Loading(kind, None, _transformer(config, describer), dtype, _hub_name(config, describer))
 
@@ -229,7 +238,9 @@ def _decoding(stack: Stack, describer: Describer) -> Job | None:
     """A model's call that was given the cache of earlier calls."""
     call = locals_in(stack, _PACKAGE, "forward")
     model, ids = describer.model(call.get("self")), describer.describe(call.get("input_ids"))
-    layers = describer.get(next((it for it in call.values() if describer.is_a(it, _PACKAGE, "Cache")), None), "layers")
+    layers = describer.get(
+        next((argument for argument in call.values() if describer.is_a(argument, _PACKAGE, "Cache")), None), "layers"
+    )
     keys = describer.describe(describer.get(layers[0], "keys")) if type(layers) is list and layers else None
     if not (model and isinstance(ids, Array) and isinstance(keys, Array)) or len(keys.shape) != 4 or keys.has_graph:
         return None
@@ -239,11 +250,11 @@ def _decoding(stack: Stack, describer: Describer) -> Job | None:
 
 def _evaluation(stack: Stack, describer: Describer) -> Job | None:
     loop = locals_in(stack, _PACKAGE, "evaluation_loop")
-    gathered = describer.arrays([describer.get(loop.get("all_preds"), it) for it in ("tensors", "arrays")])
+    gathered = describer.arrays([describer.get(loop.get("all_preds"), name) for name in ("tensors", "arrays")])
     if not gathered:
         return None
     rows = describer.length(loop.get("eval_dataset"))
-    return Evaluation(_trainer(loop.get("self"), describer), max(gathered, key=lambda it: it.bytes), rows)
+    return Evaluation(_trainer(loop.get("self"), describer), max(gathered, key=lambda array: array.bytes), rows)
 
 
 def _training(stack: Stack, describer: Describer) -> Job | None:

@@ -93,11 +93,11 @@ class Attribution:
 
     def _untouched_bytes(self, tally: Tally) -> int:
         untouched = self._ledger.untouched
-        return sum(untouched[it] for it in untouched.keys() & tally.blocks.keys())
+        return sum(untouched[address] for address in untouched.keys() & tally.blocks.keys())
 
     def _progress(self, graphs: Graphs) -> dict[str, Any]:
         """How far the step in the live graphs has come, and what it began with."""
-        first = min(graphs.saver.values(), key=lambda it: graphs.age(it[0]), default=None)
+        first = min(graphs.saver.values(), key=lambda entry: graphs.age(entry[0]), default=None)
         sizes = (self._ledger.blocks[address][0] for address in graphs.saver if address not in self._data)
         return {
             "first_input": first[1] if first else None,
@@ -298,7 +298,7 @@ class Attribution:
             _, shape, node = max(group)
             found[device].append(Activation(graphs.operation(node), sum(size for size, _, _ in group), shape))
         return {
-            device: tuple(sorted(operations, key=lambda it: -it.bytes)[:_MOST_OPERATIONS])
+            device: tuple(sorted(operations, key=lambda part: -part.bytes)[:_MOST_OPERATIONS])
             for device, operations in found.items()
         }
 

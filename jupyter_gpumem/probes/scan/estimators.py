@@ -77,7 +77,7 @@ def _has_weights(mapping: Any, depth: int) -> bool:
     weights = sum(1 for key, value in items if _WEIGHT_KEY.search(key) and _is_array(value))
     if 2 * weights > len(items):
         return True
-    return depth > 1 and any(_has_weights(it, depth - 1) for _, it in items if issubclass(type(it), dict))
+    return depth > 1 and any(_has_weights(member, depth - 1) for _, member in items if issubclass(type(member), dict))
 
 
 def _is_array(value: object) -> bool:

@@ -92,8 +92,8 @@ class Kinds:
         forms: list[tuple[Any, Form]] = [(base, Form.SKIP) for base in _NEVER_ENTERED]
         forms += [(base, Form.COLLECTION) for base in (list, tuple, deque, set, frozenset)]
         forms += [(dict, Form.MAPPING), (types.FunctionType, Form.FUNCTION), (type, Form.CLASS)]
-        self._library_types = {id(it.base): it for it in library_types}
-        self._forms = {key: it.form for key, it in self._library_types.items()}
+        self._library_types = {id(library_type.base): library_type for library_type in library_types}
+        self._forms = {key: library_type.form for key, library_type in self._library_types.items()}
         self._forms.update({id(base): form for base, form in forms})
         self.known.update({id(atom): Kind(Form.ATOM, atom.__name__) for atom in _ATOMS})
         self.known[id(Opaque)] = Kind(Form.OPAQUE, "")
@@ -108,7 +108,7 @@ class Kinds:
 
     def bases_of(self, form: Form) -> list[type]:
         """The libraries' types that have this form."""
-        return [it.base for it in self._library_types.values() if it.form is form]
+        return [library_type.base for library_type in self._library_types.values() if library_type.form is form]
 
     def is_users_module(self, name: object) -> bool:
         return type(name) is str and name in self._user_modules
@@ -118,7 +118,9 @@ class Kinds:
 
     def _sort(self, cls: type) -> Kind:
         bases = _mro(cls)
-        if any(it.partition(".")[0] in self._machinery for it in set(map(_module_of, bases)) - _DATA_IN_MACHINERY):
+        if any(
+            module.partition(".")[0] in self._machinery for module in set(map(_module_of, bases)) - _DATA_IN_MACHINERY
+        ):
             return Kind(Form.SKIP, _name(cls))
         base = next((base for base in bases if id(base) in self._forms), None)
         kind = Kind(self._forms.get(id(base), Form.OBJECT), _name(cls), self.is_users(cls), _basic_size(cls), base)
@@ -127,7 +129,9 @@ class Kinds:
             variables = class_variables(ancestor)
             if "__slots__" in variables:
                 slots += [
-                    (name, it.__get__) for name, it in variables.items() if type(it) is types.MemberDescriptorType
+                    (name, descriptor.__get__)
+                    for name, descriptor in variables.items()
+                    if type(descriptor) is types.MemberDescriptorType
                 ]
         kind.slots, kind.has_dict = tuple(slots), bool(_dict_offset(cls))
         return kind
@@ -163,7 +167,7 @@ def table(variables: dict[Any, Any], name: str) -> dict[Any, Any]:
 
 def ancestry(cls: type) -> list[tuple[str, str]]:
     """The package and the name of the class, and of each that it extends."""
-    return [(_module_of(it).partition(".")[0], _name(it)) for it in _mro(cls)]
+    return [(_module_of(base).partition(".")[0], _name(base)) for base in _mro(cls)]
 
 
 def inherited(cls: type, name: str) -> object:

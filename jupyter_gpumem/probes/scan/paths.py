@@ -23,7 +23,10 @@ class Routes(NamedTuple):
 
 def routes(value: object, addresses: Collection[int], readers: Sequence[Reader], budget_s: float) -> Routes:
     """The paths below `value`. One ends at a model, an array, or where no name goes further."""
-    deadline, kinds = clock.thread_time() + budget_s, Kinds(it for reader in readers for it in reader.types())
+    deadline, kinds = (
+        clock.thread_time() + budget_s,
+        Kinds(library_type for reader in readers for library_type in reader.types()),
+    )
     found, truncated = [], False
     pending: deque[tuple[tuple[Step, ...], object, int]] = deque([((), value, 0)])
     seen = {id(value)}
@@ -31,13 +34,13 @@ def routes(value: object, addresses: Collection[int], readers: Sequence[Reader],
         steps, current, size = pending.popleft()
         left_s = deadline - clock.thread_time()
         parts = _named_parts(current, kinds) if len(steps) < _LONGEST_PATH else []
-        parts = [(step, it) for step, it in parts if id(it) not in seen]
+        parts = [(step, part) for step, part in parts if id(part) not in seen]
         reach: Counter[int] = Counter()
         if parts and left_s <= 0:
             truncated = True
         elif parts:
             snapshot = scan(
-                [(Root(str(at)), it) for at, (_, it) in enumerate(parts)], readers, budget_s=left_s, thorough=True
+                [(Root(str(at)), part) for at, (_, part) in enumerate(parts)], readers, budget_s=left_s, thorough=True
             )
             truncated |= snapshot.truncated
             for part in snapshot.parts:
@@ -58,10 +61,10 @@ def routes(value: object, addresses: Collection[int], readers: Sequence[Reader],
 def _named_parts(value: Any, kinds: Kinds) -> list[tuple[Step, object]]:
     kind = kinds.of(value)
     if kind.form in (Form.OBJECT, Form.OPTIMIZER) and kind.name not in ("DataFrame", "Series"):
-        return [(Step(True, name), it) for name, it in variables_of(value, kind).items() if type(name) is str]
+        return [(Step(True, name), member) for name, member in variables_of(value, kind).items() if type(name) is str]
     if kind.form is Form.MAPPING and all(type(key) in (str, int) for key in dict.keys(value)):
         is_record = dict.__len__(value) <= 4 * _MOST_ITEMS
-        return [(Step(False, key), it) for key, it in dict.items(value)] if is_record else []
+        return [(Step(False, key), member) for key, member in dict.items(value)] if is_record else []
     if kind.base in (list, tuple) and kind.base.__len__(value) <= _MOST_ITEMS:
-        return [(Step(False, at), it) for at, it in enumerate(kind.base.__iter__(value))]
+        return [(Step(False, at), member) for at, member in enumerate(kind.base.__iter__(value))]
     return []

@@ -66,7 +66,9 @@ def sized(container: Any, kind: Kind, kinds: Kinds, sift: bool) -> Sized | None:
             return None
     odd = _odd_members(container, kind, picked, kinds) if sift else []
     apart = set(map(id, odd))
-    return Sized(scaled([size for it, size in zip(picked, sizes, strict=True) if id(it) not in apart], length), odd)
+    return Sized(
+        scaled([size for member, size in zip(picked, sizes, strict=True) if id(member) not in apart], length), odd
+    )
 
 
 def scaled(sizes: list[float], length: int) -> int:
@@ -116,9 +118,9 @@ def _odd_members(container: Any, kind: Kind, picked: list[Any], kinds: Kinds) ->
     unusual = {key for key in unusual if key not in kinds.known or kinds.known[key].form is not Form.ATOM}
     odd = [item for item in items if id(type(item)) in unusual] if unusual else []
     for key in (types - unusual) & _WITH_LENGTH:
-        lengths = sorted(len(it) for it in picked if id(type(it)) == key)
+        lengths = sorted(len(member) for member in picked if id(type(member)) == key)
         least = max(_LONG, _MUCH_LONGER * lengths[len(lengths) // 2] if lengths else 0)
         alike = items if len(types) == 1 else list(compress(items, map(key.__eq__, map(id, map(type, items)))))
         if max(map(len, alike)) > least:
-            odd += [it for it in alike if len(it) > least]
+            odd += [container for container in alike if len(container) > least]
     return odd

@@ -62,7 +62,7 @@ def scan(
         for reader in readers:
             entered.enter_context(reader.reading())
         recent = [tensor for reader in readers for tensor in reader.recent_tensors()] if in_flight else []
-        ledger, kinds = Ledger(), Kinds(it for reader in readers for it in reader.types())
+        ledger, kinds = Ledger(), Kinds(library_type for reader in readers for library_type in reader.types())
         root_of: dict[Task, Root] = {}
 
         def walks(group: Iterable[tuple[Root, object]], left_out: Collection[int] = ()) -> list[Task]:
@@ -79,9 +79,9 @@ def scan(
             return root.kind == "local" or root.name in first
 
         own = [root for root in roots if not root[0].is_pin]
-        left = _take_turns(walks(it for it in own if is_first(it[0])), started + budget_s * _FIRST_ROOTS_UNTIL)
+        left = _take_turns(walks(entry for entry in own if is_first(entry[0])), started + budget_s * _FIRST_ROOTS_UNTIL)
         deadline = started + budget_s * _OBJECTS_UNTIL
-        left = _take_turns(walks(it for it in own if not is_first(it[0])), deadline, left)
+        left = _take_turns(walks(entry for entry in own if not is_first(entry[0])), deadline, left)
         # Later, so that small objects count for the user's variable and not for IPython's cache.
         deadline = max(deadline, clock.thread_time()) + budget_s * (_PINS_SHARE if rescued is None else 1)
         outputs = walks(root for root in roots if root[0].kind == "output")
@@ -108,7 +108,9 @@ def scan(
             deadline = max(started + budget_s * _GRAPHS_UNTIL, clock.thread_time() + least_s)
             entered.callback(graphs.leave, is_whole=False)
             complete &= not _take_turns([graphs.run(tally.tips) for tally in holding], deadline)
-            unnamed = [it for it in recent if id(it) not in ledger.tensors and not graphs.has_node_of(it)]
+            unnamed = [
+                tensor for tensor in recent if id(tensor) not in ledger.tensors and not graphs.has_node_of(tensor)
+            ]
             if unnamed and complete:
                 named_tensors = set(ledger.tensors)
                 complete &= not _take_turns(walks([(TEMPORARIES, unnamed)]), deadline)
@@ -123,8 +125,8 @@ def scan(
         readable = graphs is None or not graphs.unread
         snapshot = Attribution(ledger, graphs, started + budget_s).snapshot(not complete, readable)
         if complete and wants_cycles and wants_cycles(snapshot):
-            named = (it for it in ledger.tallies if it.root != TEMPORARIES)
-            blocks = {at for it in named for at in it.blocks}.union(*(graphs.saved.values() if graphs else ()))
+            named = (tally for tally in ledger.tallies if tally.root != TEMPORARIES)
+            blocks = {at for tally in named for at in tally.blocks}.union(*(graphs.saved.values() if graphs else ()))
             snapshot = replace(snapshot, cycles=find_cycles(ledger, named_tensors, blocks, kinds, readers))
         if reached is not None:
             reached.update(ledger.tensors)
@@ -132,7 +134,7 @@ def scan(
         if rescued is not None:
             rescued += [model for _, model in sole]
         paths = frozenset(path_text(root, ()) for root in unfinished)
-        return replace(snapshot, sole_models=tuple(it for it, _ in sole), unfinished=paths)
+        return replace(snapshot, sole_models=tuple(tally for tally, _ in sole), unfinished=paths)
 
 
 def _take_turns(tasks: list[Task], deadline: float, begun: Iterable[Task] = ()) -> deque[Task]:

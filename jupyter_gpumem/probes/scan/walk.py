@@ -112,7 +112,7 @@ class Walk:
             self.unnamed(list(variables.values()), position)
         elif variables:
             items = list(variables.items())
-            self.named([(Step(True, name) if type(name) is str else None, it) for name, it in items], position)
+            self.named([(Step(True, name) if type(name) is str else None, member) for name, member in items], position)
 
     def unnamed(self, values: Iterable[Any], position: Position) -> None:
         """Go on to objects that no path could name. They count for the present holder."""
@@ -184,10 +184,12 @@ class Walk:
         named = position.steps is not None and length <= _FEW
         if named and kind.form is Form.MAPPING:
             split = Split.CONTAINERS if position.split is Split.ALL else Split.LATER
-            items = [(Step(False, key) if type(key) in (str, int) else None, it) for key, it in dict.items(container)]
+            items = [
+                (Step(False, key) if type(key) in (str, int) else None, member) for key, member in dict.items(container)
+            ]
             self.named(items, position._replace(split=split))
         elif named and position.split is Split.LATER and kind.base in (list, tuple):
-            self.named([(Step(False, i), it) for i, it in enumerate(kind.base.__iter__(container))], position)
+            self.named([(Step(False, i), member) for i, member in enumerate(kind.base.__iter__(container))], position)
         elif length:
             self.unnamed(plain_data.members(container, kind), position)
         if kind.form is Form.MAPPING and length and type(next(dict.__iter__(container))) not in (str, int):

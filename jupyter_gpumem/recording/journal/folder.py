@@ -104,7 +104,7 @@ class Folder:
                             if stat.S_ISREG(facts.st_mode) and facts.st_uid == getattr(os, "geteuid", int)():
                                 yield Path(entry.path), facts.st_mtime
 
-        return sorted((it for it in found() if it[0] not in own_paths), key=lambda it: -it[1])
+        return sorted((entry for entry in found() if entry[0] not in own_paths), key=lambda entry: -entry[1])
 
 
 def _claim(path: Path) -> bool:

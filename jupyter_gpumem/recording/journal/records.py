@@ -68,7 +68,10 @@ def header(process: Header) -> bytes:
 def finished(number: int, report: Report) -> bytes:
     cell = report.cell
     facts = {**_identity(cell.execution_count, cell.started, cell.id), "status": cell.status, "seconds": cell.seconds}
-    memory = {device: {"before": it.before, "after": it.after, "peak": it.peak} for device, it in report.memory.items()}
+    memory = {
+        device: {"before": usage.before, "after": usage.after, "peak": usage.peak}
+        for device, usage in report.memory.items()
+    }
     return _line({"n": number, "finished": {"cell": facts, "memory": memory}})
 
 

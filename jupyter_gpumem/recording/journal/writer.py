@@ -45,7 +45,9 @@ class Writer:
         """On the sampler's thread, which goes on while the cell's thread is inside a long call."""
         if (run := self._run) is not None:
             latest = run.span.latest.items()
-            has_risen = any((it.footprint or it.level) >= self._marks.get(device, 0) for device, it in latest)
+            has_risen = any(
+                (reading.footprint or reading.level) >= self._marks.get(device, 0) for device, reading in latest
+            )
             if has_risen or run.span.seconds >= self._due_s:
                 self._guarded(self._count)
 
@@ -98,7 +100,7 @@ class Writer:
             return
         now = Counters(run.span.seconds, self._recorder.memory(run), _available_bytes())
         file.update("counters", records.counters(self._number, now))
-        levels = {device: it.footprint or it.level for device, it in run.span.latest.items()}
+        levels = {device: reading.footprint or reading.level for device, reading in run.span.latest.items()}
         self._marks = {device: level + max(MIB, level * _RISE) for device, level in levels.items()}
         self._due_s = run.span.seconds + _INTERVAL_S
         if (rise := run.span.peak(RAM) - run.span.before(RAM)) >= self._lines_due_bytes:
@@ -114,8 +116,12 @@ class Writer:
 def _at_start(run: Run, earlier: Mapping[str, Usage]) -> dict[str, dict[str, object]]:
     """With the limits of the cell before, since reading them anew is too dear for every trivial cell."""
     memory: dict[str, dict[str, object]] = {}
-    for device, it in run.span.latest.items():
-        memory[device] = {"before": it.level, "after": it.level, "rss" if device == RAM else "reserved": it.footprint}
+    for device, reading in run.span.latest.items():
+        memory[device] = {
+            "before": reading.level,
+            "after": reading.level,
+            "rss" if device == RAM else "reserved": reading.footprint,
+        }
         if known := earlier.get(device):
             memory[device].update(limit=known.limit, limit_source=known.limit_source)
     return memory

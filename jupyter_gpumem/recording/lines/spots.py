@@ -46,7 +46,7 @@ class Spots:
     def spot(self, filename: str, line: int, in_notebook: bool) -> Spot | None:
         if filename.startswith("<timed "):
             # `%time` compiles its one line under the same name, and the frame around it has the true line.
-            is_whole_cell = any(it.startswith("%%time") for it in split_lines(self._sources.cells[-1].text))
+            is_whole_cell = any(text.startswith("%%time") for text in split_lines(self._sources.cells[-1].text))
             filename = "<timed exec>" if is_whole_cell else ""
         match = self._sources.match(filename, in_notebook)
         return Spot(match.code, match.line(line)) if match and (filename, line) not in self._outside else None
@@ -131,10 +131,12 @@ class Spots:
 def follows_operator(place: Place) -> bool:
     """Whether an operator on an earlier line ran with no call since. The lock it held is given up only at a call."""
     call = place.innermost
-    if call is None or call.offset < 0 or any(has_begun(it.code, it.offset) for it in place.below):
+    if call is None or call.offset < 0 or any(has_begun(call.code, call.offset) for call in place.below):
         return False
     line = line_of(call.code, call.offset)
-    for instruction in reversed([it for it in dis.get_instructions(call.code) if it.offset < call.offset]):
+    for instruction in reversed(
+        [instruction for instruction in dis.get_instructions(call.code) if instruction.offset < call.offset]
+    ):
         if line_of(call.code, instruction.offset) == line:
             continue
         if instruction.opname.startswith("CALL"):

@@ -161,8 +161,11 @@ class ChildWatch:
             if variables.get("i") and workers:  # the workers of one loader share its dataset
                 lists, started_at = workers[-1].lists, workers[-1].started_at
             else:
-                scopes = [self._workspace.namespace, *(locals_of(it) for it, _ in stack if self._is_notebooks(it))]
-                names = {id(it): name for scope in scopes for name, it in list(scope.items()) if _is_a_name(name)}
+                scopes = [
+                    self._workspace.namespace,
+                    *(locals_of(caller) for caller, _ in stack if self._is_notebooks(caller)),
+                ]
+                names = {id(value): name for scope in scopes for name, value in list(scope.items()) if _is_a_name(name)}
                 lists = long_lists(variables["self"]._dataset, variables["loader"], names)
                 started_at = next(reversed(self._workspace.user_stack(stack)), None)
             self._workers = [*workers, _Worker(weakref.ref(process), lists, started_at)]
@@ -181,13 +184,23 @@ def _copied(workers: dict[int, _Worker], sizes: dict[int, int | None]) -> list[C
     found: dict[str, CopiedList] = {}
     for pid, worker in workers.items():
         room = sizes[pid] or 0
-        for it in worker.lists:
+        for shared_list in worker.lists:
             # The sample can overstate, and a worker has copied no more than it owns.
-            if size := min(room, copied_bytes(pid, it.spots)):
+            if size := min(room, copied_bytes(pid, shared_list.spots)):
                 room -= size
-                count, total = (found[it.path].workers, found[it.path].bytes) if it.path in found else (0, 0)
-                found[it.path] = CopiedList(
-                    it.path, it.kind, it.item_kind, it.length, count + 1, total + size, worker.started_at
+                count, total = (
+                    (found[shared_list.path].workers, found[shared_list.path].bytes)
+                    if shared_list.path in found
+                    else (0, 0)
+                )
+                found[shared_list.path] = CopiedList(
+                    shared_list.path,
+                    shared_list.kind,
+                    shared_list.item_kind,
+                    shared_list.length,
+                    count + 1,
+                    total + size,
+                    worker.started_at,
                 )
     return list(found.values())
 

@@ -62,7 +62,7 @@ class Pacer:
 
     def is_slight(self, room_bytes: int) -> bool:
         """Whether the cell is young and has taken little, and nobody waits for its report."""
-        is_small = all(self.rise(it) < _SMALL_SHARE * room_bytes for it in self._span.latest)
+        is_small = all(self.rise(device) < _SMALL_SHARE * room_bytes for device in self._span.latest)
         return is_small and not self._thorough and self._span.seconds < _FIRST_REPEAT_S
 
     def is_one_pass(self, snapshot: Snapshot) -> bool:
@@ -71,8 +71,10 @@ class Pacer:
         if snapshot.truncated or not snapshot.saved_bytes or any(graph.passes != 1 for graph in graphs):
             return False
         saved = total(part for part in snapshot.parts if part.is_graph)
-        rises = {it: self.rise(it) for it in self._span.latest}
-        return all(abs(rise - saved.get(it, 0)) <= max(rise, self._first_bytes) / 4 for it, rise in rises.items())
+        rises = {device: self.rise(device) for device in self._span.latest}
+        return all(
+            abs(rise - saved.get(device, 0)) <= max(rise, self._first_bytes) / 4 for device, rise in rises.items()
+        )
 
     def scanned(self, cost_s: float, snapshot: Snapshot, has_warned: bool, room_bytes: int) -> None:
         piles_up = any(holding.graph and holding.graph.passes != 1 for holding in snapshot.holdings)

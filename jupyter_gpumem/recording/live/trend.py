@@ -43,11 +43,11 @@ class Trend:
         sizes |= {
             (finding.holder, finding.device): finding.bytes for finding in findings if finding.holder and finding.bytes
         }
-        droppable = {device: it.droppable or 0 for device, it in memory.items()}
+        droppable = {device: reading.droppable or 0 for device, reading in memory.items()}
         bounded = sum(holding.owned.get(RAM, 0) for holding in snapshot.holdings if _is_bounded(holding))
         self._points.append(_Point(seconds, snapshot.levels, sizes, droppable, bounded))
         warnings = filter(None, (self._warning(device, usage, findings) for device, usage in memory.items()))
-        return min(warnings, key=lambda it: it.seconds_left, default=None)
+        return min(warnings, key=lambda warning: warning.seconds_left, default=None)
 
     @property
     def is_about_to_end(self) -> bool:

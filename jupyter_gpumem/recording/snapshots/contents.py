@@ -27,7 +27,7 @@ def with_narrowings(
     snapshot: Snapshot, workspace: Workspace, least_bytes: int, budget_s: float, names: Collection[str] | None
 ) -> Snapshot:
     """Of the variables in `names`, or of all."""
-    holdings = [it for it in _readable(snapshot, least_bytes) if names is None or it.root.name in names]
+    holdings = [holding for holding in _readable(snapshot, least_bytes) if names is None or holding.root.name in names]
     if not holdings:
         return snapshot
     readers, deadline, found = workspace.readers.loaded(), Deadline(budget_s), []
@@ -47,12 +47,14 @@ def with_narrowings(
 
 def with_copies(snapshot: Snapshot, workspace: Workspace, budget_s: float) -> Snapshot:
     alike: defaultdict[object, list[Holding]] = defaultdict(list)
-    for holding in (it for it in _readable(snapshot, _LEAST_COPY_BYTES) if not it.steps):
+    for holding in (holding for holding in _readable(snapshot, _LEAST_COPY_BYTES) if not holding.steps):
         alike[holding.kind, holding.arrays, holding.capacity, holding.length, holding.weight_bytes].append(holding)
     readers, deadline, namespace = workspace.readers.loaded(), Deadline(budget_s), workspace.namespace
     copies: dict[str, frozenset[str]] = {}
     with describing(readers) as describer, suppress(OutOfTime):
-        for one, other in (pair for group in alike.values() for pair in combinations((it.path for it in group), 2)):
+        for one, other in (
+            pair for group in alike.values() for pair in combinations((holding.path for holding in group), 2)
+        ):
             deadline.check()
             with _contained(workspace.on_problem):
                 if other not in copies and _equal(
@@ -68,7 +70,8 @@ def _readable(snapshot: Snapshot, least_bytes: int) -> list[Holding]:
         holding for holding in snapshot.holdings if holding.root.kind == "global" and holding.owned_bytes >= least_bytes
     )
     return sorted(
-        (holding for holding in holdings if not holding.graph and not holding.is_error), key=lambda it: -it.owned_bytes
+        (holding for holding in holdings if not holding.graph and not holding.is_error),
+        key=lambda holding: -holding.owned_bytes,
     )
 
 

@@ -23,11 +23,13 @@ def with_earlier_findings(
     is_asked: bool,
 ) -> list[Finding]:
     """`found` are those of the `partial` scan, and `untouched` the variables that the cell does not mention."""
-    kept = [it for it in earlier if not _has_ended(it, previous, partial, untouched)]
+    kept = [finding for finding in earlier if not _has_ended(finding, previous, partial, untouched)]
     if is_asked:  # a rerun may follow, and what showed that to be safe is out of date
-        kept = [replace(it, fixes=tuple(replace(fix, is_lossless=False) for fix in it.fixes)) for it in kept]
+        kept = [
+            replace(finding, fixes=tuple(replace(fix, is_lossless=False) for fix in finding.fixes)) for finding in kept
+        ]
     # The earlier scan saw more. But a cell that mentions the holder may be a new run of the one that a fix would edit.
-    unchanged = [it for it in kept if _variable(it) in untouched or _is_seen_in_part(it, found)]
+    unchanged = [finding for finding in kept if _variable(finding) in untouched or _is_seen_in_part(finding, found)]
     return merge(merge(unchanged, found), kept)
 
 
@@ -44,15 +46,15 @@ def _is_seen_to_be_empty(finding: Finding, partial: Snapshot) -> bool:
     holder = _path(finding)
     if holder is None or partial.nodes is None or any(is_within(holder, root) for root in partial.unfinished):
         return False
-    own = {at for at, it in enumerate(partial.holdings) if is_within(holder, path_text(it.root, ()))}
+    own = {at for at, holding in enumerate(partial.holdings) if is_within(holder, path_text(holding.root, ()))}
     reached = sum(part.bytes for part in partial.parts if not part.holders.isdisjoint(own))
     return 2 * reached < (finding.bytes or 0)
 
 
 def _is_seen_in_part(finding: Finding, found: Sequence[Finding]) -> bool:
     """Whether the partial scan has the same fault at the same line, and less of its memory."""
-    same = (it for it in found if it.key == finding.key and it.location == finding.location)
-    return any((it.bytes or 0) < (finding.bytes or 0) for it in same)
+    same = (other for other in found if other.key == finding.key and other.location == finding.location)
+    return any((other.bytes or 0) < (finding.bytes or 0) for other in same)
 
 
 def _path(finding: Finding) -> str | None:

@@ -20,11 +20,15 @@ def with_deleted_variables(
     """`mentioned` are the words of the cell that ran in between."""
     if before is None:
         return now
-    deleted = {it.name: it for it in before.deleted if not (it.is_deleted and it.name in namespace)}
-    deleted.update({it.name: it for it in _newly_deleted(before, namespace, mentioned)})
+    deleted = {
+        variable.name: variable
+        for variable in before.deleted
+        if not (variable.is_deleted and variable.name in namespace)
+    }
+    deleted.update({variable.name: variable for variable in _newly_deleted(before, namespace, mentioned)})
     if not deleted:
         return now
-    old_parts, new_parts = ({at: part for part in it.parts for at in part.blocks} for it in (before, now))
+    old_parts, new_parts = ({at: part for part in snapshot.parts for at in part.blocks} for snapshot in (before, now))
     graphs = {_key(holding) for holding in before.holdings if holding.graph and holding.root.name not in mentioned}
     continuity: dict[tuple[int, int], bool] = {}
 
@@ -43,7 +47,7 @@ def with_deleted_variables(
         return old is not None and continuity[id(old), id(new)]
 
     def followed(variable: DeletedVariable) -> DeletedVariable:
-        own = {at for at, it in enumerate(now.holdings) if it.root == Root(variable.name)}
+        own = {at for at, holding in enumerate(now.holdings) if holding.root == Root(variable.name)}
         alive: Blocks = {
             at: size
             for at, size in (*variable.kept.items(), *variable.likely.items())
@@ -54,7 +58,7 @@ def with_deleted_variables(
         }
         return replace(variable, kept=kept, likely={at: size for at, size in alive.items() if at not in kept})
 
-    found = [it for it in map(followed, deleted.values()) if it.is_deleted or it.kept]
+    found = [variable for variable in map(followed, deleted.values()) if variable.is_deleted or variable.kept]
     return replace(now, deleted=tuple(found[-_MOST_REMEMBERED:]))
 
 
@@ -71,7 +75,7 @@ def _newly_deleted(
             variables[name].identity != id(namespace[name]) if name in variables else name in mentioned
         )
 
-    names = {at: it.root.name for at, it in enumerate(before.holdings) if it.root.kind == "global"}
+    names = {at: holding.root.name for at, holding in enumerate(before.holdings) if holding.root.kind == "global"}
     gone = {at: name for at, name in names.items() if is_gone(name)}
     parts: defaultdict[str, list[Part]] = defaultdict(list)
     for part in before.parts if gone else ():
@@ -97,5 +101,5 @@ def _key(holding: Holding) -> object:
 
 def _is_longer_registry(holding: Holding, earlier: Iterable[Holding]) -> bool:
     """A collection of optimizers that has gained one, and so is taken to have kept the others."""
-    same = (it for it in earlier if (it.path, it.identity) == (holding.path, holding.identity))
-    return holding.has_lone_optimizer and any(0 < (it.length or 0) < (holding.length or 0) for it in same)
+    same = (other for other in earlier if (other.path, other.identity) == (holding.path, holding.identity))
+    return holding.has_lone_optimizer and any(0 < (other.length or 0) < (holding.length or 0) for other in same)

@@ -49,16 +49,16 @@ def failure_facts(
     stack: Stack, users: Sequence[Frame | None], traceback: TracebackType | None, readers: Sequence[Reader]
 ) -> Facts:
     """`users` has each frame of `stack` as the user sees it, and None for a library's."""
-    own = [(at, frame, it) for at, ((frame, _), it) in enumerate(zip(stack, users, strict=True)) if it]
+    own = [(at, frame, place) for at, ((frame, _), place) in enumerate(zip(stack, users, strict=True)) if place]
     below = [frame for frame, _ in stack[own[-1][0] + 1 if own else 0 :]]
     with describing(readers) as describer:
         frames = tuple(
-            _mentioned(it.code, it.line, [locals_of(frame), frame.f_globals], describer)
+            _mentioned(place.code, place.line, [locals_of(frame), frame.f_globals], describer)
             if min(number, len(own) - number) < _MOST_FRAMES
             else {}
-            for number, (_, frame, it) in enumerate(own)
+            for number, (_, frame, place) in enumerate(own)
         )
-        calls = tuple(_library_call(it, describer) for it in _at_both_ends(below))
+        calls = tuple(_library_call(frame, describer) for frame in _at_both_ends(below))
         aliases = {}
         if own:
             _, last, user = own[-1]
@@ -67,7 +67,7 @@ def failure_facts(
             notebook=frames[0] if frames else {},
             frames=frames,
             span=_span(traceback, *own[-1][1:]) if own else None,
-            functions=tuple(dict.fromkeys(it.f_code.co_name for it in below)),
+            functions=tuple(dict.fromkeys(frame.f_code.co_name for frame in below)),
             operands=Operands(calls, aliases),
             installed=frozenset(fix for fix in _FOR_FIXES if PathFinder.find_spec(fix)),
             has_old_torchao=_has_old_torchao(),
@@ -96,8 +96,8 @@ def _mentioned(code: Code, line: int, scopes: Sequence[Mapping[str, Any]], descr
     """The values in the function around a line, or else in the whole cell. Those nearest to the line come first."""
     if (parsed := parse(code.text)) is None:
         return {}
-    nodes = [it for it in walk(function_at(parsed.tree, line) or parsed.tree) if isinstance(it, PATHS)]
-    paths = {keys: node for node in sorted(nodes, key=lambda it: abs(it.lineno - line)) if (keys := _keys(node))}
+    nodes = [node for node in walk(function_at(parsed.tree, line) or parsed.tree) if isinstance(node, PATHS)]
+    paths = {keys: node for node in sorted(nodes, key=lambda node: abs(node.lineno - line)) if (keys := _keys(node))}
     found = {}
     for (name, *steps), node in islice(paths.items(), _MOST_PATHS):
         start = next((scope[str(name)] for scope in scopes if name in scope), None)
@@ -129,7 +129,7 @@ def _library_call(frame: FrameType, describer: Describer) -> LibraryCall:
     return LibraryCall(
         function=code.co_name,
         owner=describer.kinds.of(variables["self"]).name if "self" in variables else "",
-        parameters=tuple(it for it in code.co_varnames[: code.co_argcount] if it != "self"),
+        parameters=tuple(name for name in code.co_varnames[: code.co_argcount] if name != "self"),
         arrays=arrays,
         numbers={name: variables[name] for name in named if type(variables.get(name)) is int},
     )

@@ -32,7 +32,7 @@ class FailedMaking:
 
 def failed_making(stacks: Sequence[Stack], readers: Sequence[Reader]) -> FailedMaking | None:
     """`stacks` has the frames of each error in a chain, the last raised first. None if no model was being made."""
-    kinds = Kinds(it for reader in readers for it in reader.types())
+    kinds = Kinds(library_type for reader in readers for library_type in reader.types())
     parts: set[FrameType] = set()
     older: list[object] = []
     above: list[list[FrameType]] = []
@@ -51,7 +51,7 @@ def failed_making(stacks: Sequence[Stack], readers: Sequence[Reader]) -> FailedM
     if not parts:
         return None
     older += [value for frames in above for frame in frames for value in locals_of(frame).values()]
-    is_untrained = not is_fit and not any(_may_have_trained(it, kinds) for it in above)
+    is_untrained = not is_fit and not any(_may_have_trained(frame, kinds) for frame in above)
     return FailedMaking(frozenset(parts), older, is_untrained)
 
 
@@ -88,7 +88,7 @@ def _is_users(frame: FrameType, kinds: Kinds) -> bool:
 def _may_have_trained(frames: list[FrameType], kinds: Kinds) -> bool:
     """By the names in the code that these frames have run, and in the user's functions that those stand for."""
     frames = [frame for frame in frames if _is_users(frame, kinds) or not _only_passes_on(frame)]
-    first = next((at for at, it in enumerate(frames) if _is_users(it, kinds)), len(frames))
+    first = next((at for at, frame in enumerate(frames) if _is_users(frame, kinds)), len(frames))
     frames = frames[first:]
     if any(not _is_users(frame, kinds) for frame in frames[: _last_of_users(frames, kinds)]):
         return True  # a library that calls the user's code, as a sweep does, may have done so before
@@ -115,7 +115,7 @@ def _only_passes_on(frame: FrameType) -> bool:
 
 
 def _last_of_users(frames: list[FrameType], kinds: Kinds) -> int:
-    return max((at for at, it in enumerate(frames) if _is_users(it, kinds)), default=0)
+    return max((at for at, frame in enumerate(frames) if _is_users(frame, kinds)), default=0)
 
 
 def _names_so_far(frame: FrameType, callee: FrameType | None) -> list[str]:

@@ -59,7 +59,9 @@ class FailedRun:
 
     def scan(self, roots: Roots, scan_roots: Callable[..., Snapshot], budget_s: float) -> Snapshot:
         snapshot = self._scan(roots, scan_roots, budget_s)
-        if (call := self._collecting(Kinds(it for reader in self.readers for it in reader.types()))) is None:
+        if (
+            call := self._collecting(Kinds(library_type for reader in self.readers for library_type in reader.types()))
+        ) is None:
             return snapshot
         freed = Holding(_FREED, steps=(), kind="list", identity=0, length=None, owned={}, freed_in=call)
         return replace(snapshot, holdings=(*snapshot.holdings, freed))
@@ -67,7 +69,9 @@ class FailedRun:
     def _scan(self, roots: Roots, scan_roots: Callable[..., Snapshot], budget_s: float) -> Snapshot:
         deadline = clock.thread_time() + budget_s
         with describing(self.readers) as describer:
-            describer.kinds = Kinds((it for reader in self.readers for it in reader.types()), enters_logging=True)
+            describer.kinds = Kinds(
+                (library_type for reader in self.readers for library_type in reader.types()), enters_logging=True
+            )
             piles = self._below_variables(roots, describer, budget_s * _SEARCH_SHARE)
         started, reached = clock.thread_time(), set[int]()
         snapshot = scan_roots(budget_s=deadline - started, piles=piles, reached=reached)
@@ -97,7 +101,7 @@ class FailedRun:
         frames: list[FrameType] = []
         for frame, _ in self.stack:
             is_apart = bool(frames) and frame.f_back is not frames[-1]
-            callers = [it for it, _ in running_stack(frame.f_back)] if is_apart else []
+            callers = [caller for caller, _ in running_stack(frame.f_back)] if is_apart else []
             if is_apart and frames[-1] in callers:
                 frames += callers[callers.index(frames[-1]) + 1 :]
             frames.append(frame)
@@ -131,7 +135,7 @@ class FailedRun:
         found += search.below(variables, budget_s)
         arguments = self._arguments(step, describer.kinds)
         found = [(place, items) for place, items in found if self._may_be_pile(place, items, search, describer)]
-        found.sort(key=lambda it: (not it[1].example.has_graph, -it[1].bytes))
+        found.sort(key=lambda entry: (not entry[1].example.has_graph, -entry[1].bytes))
         examples = [(place, items.example) for place, items in found[:_MOST_PILES]]
         joined = [(place, array) for place, array in search.large_arrays if self._is_being_joined(array)]
         top_level = next((frame for frame in self._frames if is_top_level(frame)), None)
@@ -202,17 +206,17 @@ class FailedRun:
         """`frame` is the one whose variable leads to it."""
         if not place.root.in_library:
             owners = set(map(id, place.owners))
-            at_work = (it for it, variables in self._frames.items() if id(variables.get("self")) in owners)
-            frame = next((it for it in at_work if it not in self.users), None)
+            at_work = (frame for frame, variables in self._frames.items() if id(variables.get("self")) in owners)
+            frame = next((frame for frame in at_work if frame not in self.users), None)
         is_being_moved = self._has_one_in_ram(example, describer)
         call = self._call_around(frame) if frame else None
         return Pile(example, _owner(place, describer), is_being_moved=is_being_moved, call=call)
 
     def _call_around(self, frame: FrameType) -> LibraryCall:
         above = self._all_frames[: self._all_frames.index(frame) + 1]
-        callers = [at for at, it in enumerate(above) if it in self.users]
+        callers = [at for at, caller in enumerate(above) if caller in self.users]
         # A decorator's frame takes only `*args`, and has no name that the user knows.
-        called = next((it for it in above[callers[-1] + 1 :] if it.f_code.co_argcount), frame)
+        called = next((callee for callee in above[callers[-1] + 1 :] if callee.f_code.co_argcount), frame)
         return LibraryCall(called.f_code.co_name, caller=len(callers) - 1)
 
     def _collecting(self, kinds: Kinds) -> LibraryCall | None:

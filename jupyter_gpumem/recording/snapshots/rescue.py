@@ -19,7 +19,7 @@ def rescue_the_rest(
     roots: Sequence[tuple[Root, object]], readers: Sequence[Reader], rescued: list[object], budget_s: float
 ) -> list[SoleModel]:
     """Adds to `rescued`, which has what the scan has found, and gives a record for each addition."""
-    staying = [(root, value) for root, value in roots if not root.is_pin] + [(_RESCUED, it) for it in rescued]
+    staying = [(root, value) for root, value in roots if not root.is_pin] + [(_RESCUED, value) for value in rescued]
     search = ModelSearch(readers, (value for _, value in staying), deadline=clock.thread_time() + budget_s)
     pins = [(root, value) for root, value in roots if root.is_pin and root.making != "part"]
     searched = [(root, value, search.below(value)) for root, value in pins]

@@ -181,8 +181,8 @@ class Workspace:
         making = failed_making(stacks, readers)
         if making is None:
             return [*self._locals(ended, "traceback"), (TRACEBACK, errors)]
-        parts = self._locals([it for it in ended if it[0] in making.parts], "traceback")
-        older = [*self._locals([it for it in ended if it[0] not in making.parts], "traceback")]
+        parts = self._locals([entry for entry in ended if entry[0] in making.parts], "traceback")
+        older = [*self._locals([entry for entry in ended if entry[0] not in making.parts], "traceback")]
         older.append((TRACEBACK, making.older))
         return [
             *((replace(root, making="part"), value) for root, value in parts),

@@ -34,12 +34,17 @@ def holders(snapshot: Snapshot) -> list[Holder]:
         least = max(MIB, sum(holding.owned_bytes for holding in holdings) // 10)
         apart = [holding for holding in holdings if holding.steps and holding.owned_bytes >= least]
         rest = [holding for holding in holdings if not holding.steps or holding.owned_bytes < least]
-        found += [_holder(it.path, it.kind, [it], snapshot) for it in apart]
+        found += [_holder(holding.path, holding.kind, [holding], snapshot) for holding in apart]
         if rest:
             found.append(
-                _holder(path_text(root, ()), next((it.kind for it in rest if not it.steps), ""), rest, snapshot)
+                _holder(
+                    path_text(root, ()),
+                    next((holding.kind for holding in rest if not holding.steps), ""),
+                    rest,
+                    snapshot,
+                )
             )
-    return sorted((it for it in found if it.bytes >= _SMALLEST_BYTES), key=lambda it: -it.bytes)
+    return sorted((holder for holder in found if holder.bytes >= _SMALLEST_BYTES), key=lambda holder: -holder.bytes)
 
 
 def _holder(path: str, kind: str, holdings: list[Holding], snapshot: Snapshot) -> Holder:
@@ -63,5 +68,6 @@ def breakdown(snapshot: Snapshot, device: str, total: int | None) -> Breakdown:
 def unexplained(snapshot: Snapshot, memory: Mapping[str, Usage]) -> dict[str, int | None]:
     reached = snapshot.reached
     return {
-        device: None if it.after is None else max(0, it.after - reached.get(device, 0)) for device, it in memory.items()
+        device: None if usage.after is None else max(0, usage.after - reached.get(device, 0))
+        for device, usage in memory.items()
     }

@@ -31,7 +31,7 @@ class Unexplained:
 
     def settled(self, snapshot: Snapshot, previous: Snapshot | None, span: Span, was_searched: bool) -> Snapshot:
         """Notes the search, and adds how much of the cell's growth is still unexplained."""
-        in_cycles = sum((Counter(it.amounts) for it in snapshot.cycles), Counter[str]())
+        in_cycles = sum((Counter(cycle.amounts) for cycle in snapshot.cycles), Counter[str]())
         if was_searched:
             self._has_searched, self._has_found = True, in_cycles.total() >= self._options.warn_above // 2
             for device, rest in _rest(snapshot, snapshot.levels).items():
@@ -52,6 +52,6 @@ class Unexplained:
 
 def _rest(snapshot: Snapshot, levels: Amounts) -> dict[str, int]:
     """Fresh garbage looks like a value in flight, so those count as unexplained unless they are part of a graph."""
-    unnamed = {at for at, it in enumerate(snapshot.holdings) if it.root.kind == "temporary"}
+    unnamed = {at for at, holding in enumerate(snapshot.holdings) if holding.root.kind == "temporary"}
     named = total(part for part in snapshot.parts if part.is_graph or not part.holders <= unnamed)
     return {device: level - named.get(device, 0) for device, level in levels.items()}

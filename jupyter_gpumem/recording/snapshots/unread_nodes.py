@@ -26,14 +26,17 @@ def with_estimates(snapshot: Snapshot, last: Snapshot | None, span: Span) -> Sna
         before = _unexplained(last, device) if last else span.before_without_imports(device)
         grown = _unexplained(snapshot, device) - before
         scale[device] = min(max(0, grown) / max(1, size), _MOST_TIMES_THE_OUTPUTS)
-    parts = [replace(it, bytes=round(it.bytes * scale[it.device])) for it in snapshot.unread]
+    parts = [replace(unread, bytes=round(unread.bytes * scale[unread.device])) for unread in snapshot.unread]
 
     reach: Counter[int] = Counter()
     for part in parts:
         reach.update(dict.fromkeys(part.holders, part.bytes))
     holdings = list(snapshot.holdings)
     for part in parts:
-        at = min(part.holders, key=lambda it: (holdings[it].root.is_pin, -reach[it], len(holdings[it].steps), it))
+        at = min(
+            part.holders,
+            key=lambda index: (holdings[index].root.is_pin, -reach[index], len(holdings[index].steps), index),
+        )
         owner = holdings[at]
         owned = {**owner.owned, part.device: owner.owned.get(part.device, 0) + part.bytes}
         holdings[at] = replace(owner, owned=owned, owned_graph_bytes=owner.owned_graph_bytes + part.bytes)

@@ -31,8 +31,8 @@ class JaxCounters(Backend):
 
     def read(self) -> dict[str, Reading]:
         return {
-            device: Reading(it["bytes_in_use"], None, it.get("peak_bytes_in_use"))
-            for device, it in _statistics().items()
+            device: Reading(stats["bytes_in_use"], None, stats.get("peak_bytes_in_use"))
+            for device, stats in _statistics().items()
         }
 
     def describe(self, device: str, reading: Reading, fresh: bool) -> Usage:

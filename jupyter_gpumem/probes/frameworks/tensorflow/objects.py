@@ -103,10 +103,10 @@ def _layer(walk: Walk, layer: object, kind: Kind, position: Position) -> None:
     # In training, these layers give another result, or have another effect, when they run again.
     position.tally.stateful |= not variables.keys().isdisjoint(("seed_generator", "_random_generator", "moving_mean"))
     if kind.is_users:  # what it keeps beside its weights
-        public = {name: it for name, it in variables.items() if name[:1] != "_" and type(it) not in _TRIVIAL}
+        public = {name: value for name, value in variables.items() if name[:1] != "_" and type(value) not in _TRIVIAL}
         walk.attributes(public, position)
     is_keras = not _LAYER_PARTS.isdisjoint(variables)
-    walk.unnamed([it for name, it in variables.items() if name in _LAYER_PARTS or not is_keras], position)
+    walk.unnamed([value for name, value in variables.items() if name in _LAYER_PARTS or not is_keras], position)
 
 
 def _optimizer(walk: Walk, optimizer: object, kind: Kind, position: Position) -> None:
@@ -161,7 +161,7 @@ def mark_gradients(ledger: Ledger) -> None:
                 for block in tally.blocks
                 if block in ledger.shapes and ledger.roles.get(block) is not Role.GRADIENTS
             ]
-            shapes = Counter(ledger.shapes[it] for it in dense)
-            is_state = any(ledger.roles.get(it) is Role.OPTIMIZER for it in dense)
+            shapes = Counter(ledger.shapes[address] for address in dense)
+            is_state = any(ledger.roles.get(address) is Role.OPTIMIZER for address in dense)
             if len(shapes) > 1 and shapes <= weights and not is_state:
                 ledger.roles.update(dict.fromkeys(dense, Role.GRADIENTS))

@@ -24,7 +24,7 @@ class Tapes:
         self._input: tuple[int, ...] | None = None  # of this cell's latest forward pass
 
     def sized(self, snapshot: Snapshot) -> Snapshot:
-        tapes = [at for at, it in enumerate(snapshot.holdings) if it.has_tape]
+        tapes = [at for at, holding in enumerate(snapshot.holdings) if holding.has_tape]
         call = snapshot.facts and snapshot.facts.outermost
         forward = call if call and call.model.library == "keras" else None
         shape = forward.inputs[0].shape if forward else self._input
@@ -36,7 +36,9 @@ class Tapes:
             if not (tapes or forward) or snapshot.running:
                 self._levels, self._reached, self._settled = levels, reached, {}
             return replace(snapshot, saved_bytes=None) if tapes and not snapshot.running else snapshot
-        device = main_device({name: it.parameters for name, it in snapshot.breakdown.items() if name != RAM})
+        device = main_device(
+            {name: breakdown.parameters for name, breakdown in snapshot.breakdown.items() if name != RAM}
+        )
         size = ((levels + self._reached) - (self._levels + reached))[device]
         if not tapes:
             in_flight = Holding(TEMPORARIES, (), "", 0, None, {device: size})

@@ -93,7 +93,9 @@ class Torch:
 
     def grads(self, leaves: list[Any], gate: Gate) -> list[Any]:
         sound = [not self._may_be_stale(leaf) for leaf in leaves]
-        found = iter(gate.read(list(compress(leaves, sound)), lambda it: map(self._grad, chain.from_iterable(it))))
+        found = iter(
+            gate.read(list(compress(leaves, sound)), lambda tables: map(self._grad, chain.from_iterable(tables)))
+        )
         return [next(found) if is_sound else None for is_sound in sound]
 
     def shape(self, tensor: Any) -> tuple[int, ...]:
@@ -166,7 +168,7 @@ class Torch:
         if not issubclass(type(module), self._c.ScriptModule):
             return [], []
         parameters, buffers = self._c.ParameterDict(module).items(), self._c.BufferDict(module).items()
-        return [it for _, it in parameters], [it for _, it in buffers]
+        return [parameter for _, parameter in parameters], [buffer for _, buffer in buffers]
 
     def saved_names(self, kind: type) -> tuple[str, ...]:
         if kind not in self._saved_names:
@@ -199,17 +201,20 @@ class Torch:
         """The data and the unpack hook of each. A slot points into the node, so it must not outlast the read."""
         get, key = attrgetter(name), (type(node), name)
         if key not in self._is_list:
-            self._is_list[key] = gate.read(node, lambda it: map(type, map(get, it))) == [tuple]
+            self._is_list[key] = gate.read(node, lambda nodes: map(type, map(get, nodes))) == [tuple]
         if self._is_list[key]:
-            return gate.read(node, lambda it: map(_CONTENTS, filter(None, chain.from_iterable(map(get, it)))))
-        return gate.read(node, lambda it: map(_CONTENTS, filter(None, map(get, it))))
+            return gate.read(node, lambda nodes: map(_CONTENTS, filter(None, chain.from_iterable(map(get, nodes)))))
+        return gate.read(node, lambda nodes: map(_CONTENTS, filter(None, map(get, nodes))))
 
     def outputs(self, node: Any) -> list[tuple[int, str]]:
         """The size and device of each tensor that a node's operation returned, from the shapes that it noted."""
-        noted = (it for it in getattr(node, "_input_metadata", ()) if not it.is_nested_tensor)
+        noted = (metadata for metadata in getattr(node, "_input_metadata", ()) if not metadata.is_nested_tensor)
         return [
-            (math.prod(it.shape) * it.dtype.itemsize, RAM if it.device.type == "cpu" else str(it.device))
-            for it in noted
+            (
+                math.prod(metadata.shape) * metadata.dtype.itemsize,
+                RAM if metadata.device.type == "cpu" else str(metadata.device),
+            )
+            for metadata in noted
         ]
 
     def types_behind(self, tips: list[Any], most_nodes: int) -> set[str]:
@@ -217,8 +222,8 @@ class Torch:
         nodes = list(tips)
         for node in islice(nodes, most_nodes):
             nodes += [earlier for earlier, _ in node.next_functions if earlier is not None]
-        noted = (it for node in nodes for it in getattr(node, "_input_metadata", ()))
-        return {str(it.dtype).removeprefix("torch.") for it in noted}
+        noted = (metadata for node in nodes for metadata in getattr(node, "_input_metadata", ()))
+        return {str(metadata.dtype).removeprefix("torch.") for metadata in noted}
 
     def _is_spent(self, node: Any, empty: list[str], gate: Gate) -> bool:
         # An empty slot is either freed or was never needed. Only a freed one raises, and that is slow, so ask once.

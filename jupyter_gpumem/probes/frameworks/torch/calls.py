@@ -48,7 +48,7 @@ def _in_order(entry: dict[str, Any], below: Stack) -> list[Any]:
 
 def _listed(arguments: list[Any], main: Array, describer: Describer) -> int:
     for argument in (argument for argument in arguments if type(argument) in (list, tuple)):
-        items = [describer.describe(it) for it in (*argument[:1], *argument[-1:])]
+        items = [describer.describe(element) for element in (*argument[:1], *argument[-1:])]
         if items[:1] == [main] and isinstance(items[1], Array) and len(items[1].shape) == len(main.shape):
             return len(argument)
     return 0
@@ -68,7 +68,7 @@ def read_failure(facts: Facts, stack: Stack, torch: Torch, describer: Describer)
         outermost=outermost or facts.outermost,
         innermost=calls[-1] if calls else None,
         builds_graph=bool(tips),
-        half_type=next((it for it in _HALF_TYPES if it in types), ""),
+        half_type=next((dtype for dtype in _HALF_TYPES if dtype in types), ""),
         is_checkpointed=any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in stack),
         job=facts.job or loading,
         has_bfloat16=torch.has_bfloat16(),
@@ -112,6 +112,6 @@ def _loading(stack: Stack, torch: Torch, describer: Describer) -> Loading | None
 
 def _was_making_parameter(frame: FrameType) -> bool:
     """Whether the statement that failed had looked up `Parameter`, to call it."""
-    before = [it for it in dis.get_instructions(frame.f_code) if it.offset < frame.f_lasti]
-    statement = takewhile(lambda it: not it.opname.startswith("STORE_"), reversed(before))
-    return any(it.argval == "Parameter" for it in statement)
+    before = [instruction for instruction in dis.get_instructions(frame.f_code) if instruction.offset < frame.f_lasti]
+    statement = takewhile(lambda instruction: not instruction.opname.startswith("STORE_"), reversed(before))
+    return any(instruction.argval == "Parameter" for instruction in statement)

@@ -21,7 +21,9 @@ def narrowings(tensor: Any, torch: Torch, deadline: Deadline) -> list[Narrowing]
         return None
     if torch.array(tensor).dtype != "float64":
         return []
-    found = narrower_float(len(flat), (flat[it] for it in deadline.slices(len(flat))), lambda it: it.sort().values)
+    found = narrower_float(
+        len(flat), (flat[rows] for rows in deadline.slices(len(flat))), lambda piece: piece.sort().values
+    )
     return [found] if found else []
 
 
@@ -29,22 +31,26 @@ def are_equal(one: Any, other: Any, torch: Torch, kinds: Kinds, deadline: Deadli
     if type(one) is not type(other):
         return False
     is_model = kinds.of(one).base is torch.module_type
-    first, second = (_tensors(it, kinds) if is_model else [it] for it in (one, other))
+    first, second = (_tensors(value, kinds) if is_model else [value] for value in (one, other))
     if not first or len(first) != len(second):
         return False
     return all(_equal(*pair, torch, deadline) for pair in zip(first, second, strict=True))
 
 
 def _tensors(model: object, kinds: Kinds) -> list[Any]:
-    tables = (table(it, name) for _, _, it in layers_of(model, kinds, set()) for name in ("_parameters", "_buffers"))
-    return [tensor for it in tables for tensor in it.values() if tensor is not None]
+    tables = (
+        table(variables, name)
+        for _, _, variables in layers_of(model, kinds, set())
+        for name in ("_parameters", "_buffers")
+    )
+    return [tensor for members in tables for tensor in members.values() if tensor is not None]
 
 
 def _equal(one: Any, other: Any, torch: Torch, deadline: Deadline) -> bool:
     first, second = _flat(one, torch), _flat(other, torch)
     if first is None or second is None or torch.array(first) != torch.array(second) or one.shape != other.shape:
         return False
-    return all(first[it].equal(second[it]) for it in deadline.slices(len(first), _PIECE))
+    return all(first[rows].equal(second[rows]) for rows in deadline.slices(len(first), _PIECE))
 
 
 def _flat(tensor: Any, torch: Torch) -> Any:

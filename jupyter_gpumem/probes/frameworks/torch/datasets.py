@@ -57,18 +57,18 @@ def long_lists(dataset: object, loader: object, names: Mapping[int, str]) -> lis
             if id(inner) not in seen and len(seen) < _MOST_OBJECTS and form in (*_CONTAINERS, Form.OBJECT):
                 seen.add(id(inner))
                 pending.append((inner, names.get(id(inner), inner_path) if form is Form.OBJECT else inner_path))
-    return sorted(found, key=lambda it: -it.bytes)[:_MOST_LISTS]
+    return sorted(found, key=lambda member: -member.bytes)[:_MOST_LISTS]
 
 
 def _parts(value: Any, kind: Kind, path: str) -> Iterator[tuple[str, Any]]:
     if kind.form is Form.MAPPING:
         items = islice(dict.items(value), _WIDEST)
-        yield from ((f"{path}{Step(False, key)}", it) for key, it in items if type(key) in (str, int))
+        yield from ((f"{path}{Step(False, key)}", member) for key, member in items if type(key) in (str, int))
     elif kind.base in (list, tuple):
-        yield from ((f"{path}[{at}]", it) for at, it in enumerate(islice(kind.base.__iter__(value), _WIDEST)))
+        yield from ((f"{path}[{at}]", member) for at, member in enumerate(islice(kind.base.__iter__(value), _WIDEST)))
     elif kind.form is Form.OBJECT:
         variables = islice(variables_of(value, kind).items(), _WIDEST)
-        yield from ((f"{path}.{name}", it) for name, it in variables if type(name) is str)
+        yield from ((f"{path}.{name}", member) for name, member in variables if type(name) is str)
         # In a notebook, `__getitem__` often reads a global.
         for reader in map(class_variables(type(value)).get, _READERS if kind.is_users else ()):
             if type(reader) is FunctionType:

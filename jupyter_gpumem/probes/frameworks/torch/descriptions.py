@@ -24,8 +24,8 @@ def describe(value: Any, torch: Torch, describer: Describer) -> Described | None
     if kind.base is torch.module_type:
         return _model(value, torch, describer)
     if kind.base is torch.optimizer_type:
-        wrapped = (describer.get(value, it) for it in ("optimizer", "_optimizer"))  # by accelerate or Lightning
-        return _optimizer(next((it for it in wrapped if it is not None), value), describer)
+        wrapped = (describer.get(value, name) for name in ("optimizer", "_optimizer"))  # by accelerate or Lightning
+        return _optimizer(next((inner for inner in wrapped if inner is not None), value), describer)
     if describer.is_a(value, "torch", "DataLoader"):
         batch = describer.get(value, "batch_size") or describer.get(value, "batch_sampler", "batch_size")
         dataset = describer.get(value, "dataset")
@@ -74,24 +74,26 @@ def _model(module: object, torch: Torch, describer: Describer) -> Model:
     for array, _ in weights.values():
         on[array.device] += array.bytes
         dtypes[array.dtype] += array.bytes
-    own = [it for _, _, it in layers]
+    own = [attributes for _, _, attributes in layers]
     return Model(
         kinds.of(module).name,
-        parameters=sum(math.prod(it.shape) for it, _ in weights.values()),
+        parameters=sum(math.prod(weight.shape) for weight, _ in weights.values()),
         bytes=on.total(),
         dtype=max(dtypes, key=dtypes.__getitem__, default="float32"),
         on={device: size for device, size in on.items() if device != "meta"},
-        trainable_bytes=sum(it.bytes for it, _ in weights.values() if it.has_graph),
-        largest=max((it for _, it in weights.values()), key=lambda it: it.bytes, default=None),
+        trainable_bytes=sum(weight.bytes for weight, _ in weights.values() if weight.has_graph),
+        largest=max((layer_name for _, layer_name in weights.values()), key=lambda weight: weight.bytes, default=None),
         matrix_sides=sides,
         out_features=outputs,
         recurrent_width=recurrent,
         depth=depth,
         spatial_axes=spatial_axes,
         is_training=own[0].get("training") is True,
-        is_time_first=any(it.get("batch_first") is False for it in own),
+        is_time_first=any(attributes.get("batch_first") is False for attributes in own),
         is_checkpointed=any(
-            it.get(name) is True for it in own for name in ("gradient_checkpointing", "activation_checkpointing")
+            attributes.get(name) is True
+            for attributes in own
+            for name in ("gradient_checkpointing", "activation_checkpointing")
         ),
         layer=describe_layer(module, torch, kinds) if describer.with_layers else None,
     )
@@ -101,8 +103,8 @@ def _optimizer(optimizer: object, describer: Describer) -> Optimizer | None:
     groups = describer.get(optimizer, "param_groups")
     if type(groups) is not list or not groups or type(first := groups[0]) is not dict:
         return None
-    weights = [it for group in groups if type(group) is dict for it in group.get("params", ())]
-    arrays = [it for it in map(describer.describe, weights) if isinstance(it, Array) and it.has_graph]
+    weights = [weight for group in groups if type(group) is dict for weight in group.get("params", ())]
+    arrays = [weight for weight in map(describer.describe, weights) if isinstance(weight, Array) and weight.has_graph]
     is_default = "foreach" in first and first["foreach"] is None and first.get("fused") is not True
     return Optimizer(
         describer.kinds.of(optimizer).name,

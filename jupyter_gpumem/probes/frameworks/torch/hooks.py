@@ -16,7 +16,7 @@ def count_hooks(table: dict[Any, Any], kinds: Kinds, found: dict[str, int]) -> N
     """Raise each function name's count in `found` to the number of its copies in one module's table."""
     codes = filter(None, (_code_of(hook, kinds) for hook in list(dict.values(table))))
     # A cell that is run again compiles the same function anew, so copies are told by their instructions.
-    for (name, _, _), copies in Counter((it.co_name, it.co_code, it.co_names) for it in codes).items():
+    for (name, _, _), copies in Counter((code.co_name, code.co_code, code.co_names) for code in codes).items():
         found[name] = max(found.get(name, 0), copies)
 
 

@@ -96,11 +96,12 @@ class TorchObjects:
         _note_layer(walk.ledger, kind, variables, position.tally.root)
         # A module has a dozen flags and empty tables, which are not worth a visit each.
         others = {
-            name: it
+            name: attribute
             for name in filterfalse(_IS_STANDARD, list(variables))
-            if (key := id(type(it := variables.get(name)))) not in _MAY_BE_TRIVIAL or (key in _TABLES and it)
+            if (key := id(type(attribute := variables.get(name)))) not in _MAY_BE_TRIVIAL
+            or (key in _TABLES and attribute)
         }
-        for hooks in [it for it in map(others.get, HOOK_TABLES) if type(it) is OrderedDict] if others else ():
+        for hooks in [hooks for hooks in map(others.get, HOOK_TABLES) if type(hooks) is OrderedDict] if others else ():
             state.hooked = True
             count_hooks(hooks, walk.kinds, walk.ledger.hooks)
         parameters, buffers = self._torch.scripted_tensors(variables["_c"]) if "_c" in variables else ([], [])
@@ -121,7 +122,7 @@ class TorchObjects:
                 self._tensor(walk, buffer, found, position)
                 state.stateful |= training and self._torch.keeps_changing(buffer)
         # A wrapper may keep a method of the model inside it, and that is no name for the model.
-        if methods := [others.pop(name) for name, it in list(others.items()) if type(it) is MethodType]:
+        if methods := [others.pop(name) for name, value in list(others.items()) if type(value) is MethodType]:
             walk.unnamed(methods, position)
         if others:
             walk.attributes(others, position)
@@ -149,7 +150,7 @@ class TorchObjects:
                     self._tensor(walk, weight, found, as_weight)
                     walk.ledger.optimized.update(address for address, _, _ in self._torch.storages(weight))
         walk.unnamed(list(state.values()), position._replace(role=Role.OPTIMIZER))
-        walk.unnamed([it for name, it in variables.items() if name not in ("param_groups", "state")], position)
+        walk.unnamed([value for name, value in variables.items() if name not in ("param_groups", "state")], position)
 
 
 def _note_layer(ledger: Ledger, kind: Kind, variables: dict[Any, Any], root: Root) -> None:
@@ -166,4 +167,4 @@ def _note_layer(ledger: Ledger, kind: Kind, variables: dict[Any, Any], root: Roo
 
 
 def _drops_out(variables: dict[Any, Any]) -> bool:
-    return any(type(it) is float and it > 0 for it in map(variables.get, ("p", "dropout")))
+    return any(type(rate) is float and rate > 0 for rate in map(variables.get, ("p", "dropout")))

@@ -53,7 +53,7 @@ class OldSlots:
                 (found,) = gate.read(node, partial(map, attrgetter(name)))
             except RuntimeError:  # a list of tensors raises once it is freed
                 return [], True
-            slots = [it for it in (found if type(found) is tuple else (found,)) if it is not None]
+            slots = [tensor for tensor in (found if type(found) is tuple else (found,)) if tensor is not None]
             if slots and (self._no_tensor is None or any(_pointer(slot, _HOOKS_OFFSET) for slot in slots)):
                 kept.append(UNREAD)
             elif any(_pointer(slot, _DATA_OFFSET) != self._no_tensor for slot in slots):
@@ -68,7 +68,7 @@ class OldSlots:
         with self._torch._C._DisableTorchDispatch():  # a subclass would be asked for a detached copy
             get = attrgetter(name.removeprefix("_raw").replace("_saved_tensors", "saved_tensors"))
             (found,) = gate.read(node, partial(map, get))
-        return [it for it in (found if type(found) is tuple else (found,)) if it is not None]
+        return [tensor for tensor in (found if type(found) is tuple else (found,)) if tensor is not None]
 
     def _is_spent(self, node: Any, empty: list[str], gate: Gate) -> bool:
         # An empty slot is either freed or was never needed. Only a freed one raises, and that is slow, so ask once.

@@ -82,9 +82,12 @@ def _may_free(code: Any, instruction: int) -> bool:
     if not _GRADIENT_NAMES.isdisjoint(code.co_names) and _sets_gradient(code, instruction):
         return True
     by_name = "setattr" in code.co_names or "delattr" in code.co_names
-    return by_name and any(type(it) is str and it in _GRADIENT_NAMES for it in code.co_consts)
+    return by_name and any(type(constant) is str and constant in _GRADIENT_NAMES for constant in code.co_consts)
 
 
 def _sets_gradient(code: Any, instruction: int) -> bool:
-    reached = [it for it in dis.get_instructions(code) if it.offset <= instruction][-1:]
-    return any(it.opname in ("STORE_ATTR", "DELETE_ATTR") and it.argval in _GRADIENT_NAMES for it in reached)
+    reached = [operation for operation in dis.get_instructions(code) if operation.offset <= instruction][-1:]
+    return any(
+        operation.opname in ("STORE_ATTR", "DELETE_ATTR") and operation.argval in _GRADIENT_NAMES
+        for operation in reached
+    )

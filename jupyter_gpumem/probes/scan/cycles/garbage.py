@@ -40,7 +40,7 @@ def unreachable(suspects: list[Any], kinds: Kinds, reached: Container[int]) -> d
 
     Whatever is left out of the search counts as a reference from outside, so the answer errs towards "reachable".
     """
-    objects = list({id(it): it for it in suspects}.values())
+    objects = list({id(suspect): suspect for suspect in suspects}.values())
     suspects.clear()
     edges = _follow(objects, kinds, reached)
     inner = Counter(chain.from_iterable(edges.values()))
@@ -50,10 +50,10 @@ def unreachable(suspects: list[Any], kinds: Kinds, reached: Container[int]) -> d
     alive = [key for key, count in counts.items() if count - own > inner[key]]
     seen = set(alive)
     for key in alive:
-        fresh = [it for it in dict.fromkeys(edges.get(key, ())) if it not in seen]
+        fresh = [target for target in dict.fromkeys(edges.get(key, ())) if target not in seen]
         seen.update(fresh)
         alive += fresh
-    return {id(it): it for it in objects if id(it) not in seen}
+    return {id(candidate): candidate for candidate in objects if id(candidate) not in seen}
 
 
 def _follow(objects: list[Any], kinds: Kinds, reached: Container[int]) -> dict[int, list[int]]:
@@ -64,11 +64,11 @@ def _follow(objects: list[Any], kinds: Kinds, reached: Container[int]) -> dict[i
             break
         inner = [] if type(one) is FrameType and is_running(one) else list(filter(gc.is_tracked, gc.get_referents(one)))
         edges[id(one)] = list(map(id, inner))
-        for it in inner:
-            is_new = id(it) not in known and id(it) not in reached
-            if is_new and kinds.of(it).form not in (Form.SKIP, Form.CLASS) and not is_namespace(it):
-                known.add(id(it))
-                objects.append(it)
+        for referent in inner:
+            is_new = id(referent) not in known and id(referent) not in reached
+            if is_new and kinds.of(referent).form not in (Form.SKIP, Form.CLASS) and not is_namespace(referent):
+                known.add(id(referent))
+                objects.append(referent)
     return edges
 
 

@@ -28,17 +28,21 @@ def find_cycles(
     named: Ledger, tensors: Container[int], blocks: Container[int], kinds: Kinds, readers: Sequence[Reader]
 ) -> tuple[Cycle, ...]:
     """`tensors` and `blocks` are those that the roots reach."""
-    sorted_types = [(it, kinds.of_type(it)) for it in tracked_types()]
-    wanted = {id(it) for it, kind in sorted_types if kind.form in (Form.TENSOR, Form.MODEL, Form.OPTIMIZER)}
-    wanted |= {id(it) for it, kind in sorted_types if kind.is_users and kind.form is not Form.CLASS}
+    sorted_types = [(cls, kinds.of_type(cls)) for cls in tracked_types()]
+    wanted = {id(cls) for cls, kind in sorted_types if kind.form in (Form.TENSOR, Form.MODEL, Form.OPTIMIZER)}
+    wanted |= {id(cls) for cls, kind in sorted_types if kind.is_users and kind.form is not Form.CLASS}
     objects = tracked_objects(wanted | {id(FrameType), id(FunctionType)})
-    lost = [it for it in objects if kinds.of(it).form is Form.TENSOR and id(it) not in tensors]
-    circles = [it for reader in readers for it in reader.circles(lost)]
-    suspects = [it for it in objects if id(it) not in named.counted and _is_suspect(it, kinds)]
+    lost = [
+        candidate for candidate in objects if kinds.of(candidate).form is Form.TENSOR and id(candidate) not in tensors
+    ]
+    circles = [circle for reader in readers for circle in reader.circles(lost)]
+    suspects = [
+        candidate for candidate in objects if id(candidate) not in named.counted and _is_suspect(candidate, kinds)
+    ]
     del objects, lost
     ids = list(map(id, suspects))
     garbage = unreachable(suspects, kinds, named.counted)
-    circles += _among_objects([garbage[it] for it in ids if it in garbage], garbage, kinds)
+    circles += _among_objects([garbage[identity] for identity in ids if identity in garbage], garbage, kinds)
     return tuple(_sized(circles[:_MOST_KINDS], blocks, kinds, readers))
 
 
@@ -51,7 +55,7 @@ def _is_suspect(value: Any, kinds: Kinds) -> bool:
 def _among_objects(lost: list[Any], garbage: Container[int], kinds: Kinds) -> Iterator[Circle]:
     """The kinds of object that lead back to themselves, the user's own first. Any other only hangs on such a circle."""
     groups: defaultdict[str, list[Any]] = defaultdict(list)
-    for value in sorted(lost, key=lambda it: not kinds.of(it).is_users):
+    for value in sorted(lost, key=lambda member: not kinds.of(member).is_users):
         code = value.__code__ if type(value) is FunctionType else value.f_code if type(value) is FrameType else None
         groups[f"{code.co_name}()" if code else kinds.of(value).name].append(value)
     for name, group in groups.items():
@@ -60,8 +64,8 @@ def _among_objects(lost: list[Any], garbage: Container[int], kinds: Kinds) -> It
                 attributes = variables_of(one, kinds.of(one)).items()
                 ways = (
                     key
-                    for key, it in attributes
-                    if type(key) is str and id(it) in garbage and leads_to(it, one, garbage)
+                    for key, value in attributes
+                    if type(key) is str and id(value) in garbage and leads_to(value, one, garbage)
                 )
                 yield Circle("objects", name, next(ways, None), len(group), group)
                 break
@@ -75,8 +79,8 @@ def _sized(circles: list[Circle], known: Container[int], kinds: Kinds, readers: 
         before, tallies = set(ledger.blocks), len(ledger.tallies)
         _finish(Walk(ledger, kinds, thorough=False).run(Root(circle.kind, "library"), circle.objects), deadline)
         if graphs:
-            _finish(graphs.run([it for tally in ledger.tallies[tallies:] for it in tally.tips]), deadline)
-        amounts = Counter({RAM: sum(it.loose_bytes for it in ledger.tallies[tallies:])})
+            _finish(graphs.run([tip for tally in ledger.tallies[tallies:] for tip in tally.tips]), deadline)
+        amounts = Counter({RAM: sum(tally.loose_bytes for tally in ledger.tallies[tallies:])})
         for address, (size, device) in ledger.blocks.items():
             amounts[device] += size * (address not in before and address not in known)
         yield Cycle(circle.way, circle.kind, circle.attribute, circle.number, dict(+amounts))

@@ -17,12 +17,12 @@ def sole_models(ledger: Ledger, truncated: bool) -> list[tuple[SoleModel, object
     if not ledger.pinned_estimators and not any(model.root.is_pin for model in ledger.met_models):
         return []
     search = _Search(ledger)
-    estimators = [it for it in ledger.pinned_estimators if _is_wanted(it.tallies[0], ledger)]
+    estimators = [estimator for estimator in ledger.pinned_estimators if _is_wanted(estimator.tallies[0], ledger)]
     # An estimator may have a network inside, and a `state_dict` shares the weights of its network.
     return [
-        *search.estimators([it for it in estimators if not it.is_dict]),
+        *search.estimators([estimator for estimator in estimators if not estimator.is_dict]),
         *search.networks(truncated),
-        *search.estimators([it for it in estimators if it.is_dict]),
+        *search.estimators([estimator for estimator in estimators if estimator.is_dict]),
     ]
 
 
@@ -46,15 +46,15 @@ class _Search:
             for state in states:
                 self._weights[state].add(address)
         own = [model for model in ledger.met_models if not model.root.is_pin]
-        self._seen = {id(it.model) for it in own} | ledger.own_estimators
-        self._taken = {address for it in own for address in self._weights[it]}
-        self._in_variables = {address for it in ledger.tallies if not it.root.is_pin for address in it.blocks}
+        self._seen = {id(sighting.model) for sighting in own} | ledger.own_estimators
+        self._taken = {address for sighting in own for address in self._weights[sighting]}
+        self._in_variables = {address for tally in ledger.tallies if not tally.root.is_pin for address in tally.blocks}
 
     def networks(self, truncated: bool) -> Iterator[tuple[SoleModel, object]]:
         pinned = [
             model for model in self._ledger.met_models if model.root.is_pin and _is_wanted(model.tally, self._ledger)
         ]
-        for state in sorted(pinned, key=lambda it: (-len(self._weights[it]), it.steps is None)):
+        for state in sorted(pinned, key=lambda sighting: (-len(self._weights[sighting]), sighting.steps is None)):
             new = self._weights[state] - self._taken
             if id(state.model) not in self._seen and (new or (truncated and not self._weights[state])):
                 path = None if state.steps is None else path_text(state.root, state.steps)
@@ -63,18 +63,18 @@ class _Search:
                 self._taken |= new
 
     def estimators(self, pinned: list[Estimator]) -> Iterator[tuple[SoleModel, object]]:
-        for estimator in sorted(pinned, key=lambda it: (-len(it.members), it.steps is None)):
+        for estimator in sorted(pinned, key=lambda estimator: (-len(estimator.members), estimator.steps is None)):
             tallies, root = estimator.tallies, estimator.tallies[0].root
-            blocks = {address for it in tallies for address in it.blocks}
+            blocks = {address for tally in tallies for address in tally.blocks}
             new = blocks - self._taken - self._in_variables
             if id(estimator.value) in self._seen or not self._is_only_copy(estimator, blocks, new):
                 continue
             model = SoleModel(
                 estimator.kind,
-                self._bytes(new) + sum(it.loose_bytes for it in tallies),
+                self._bytes(new) + sum(tally.loose_bytes for tally in tallies),
                 root,
                 path=None if estimator.steps is None else path_text(root, estimator.steps),
-                is_sized=not any(it.has_native_memory for it in tallies),
+                is_sized=not any(tally.has_native_memory for tally in tallies),
             )
             yield model, estimator.value
             self._seen.update([id(estimator.value), *estimator.members])

@@ -30,8 +30,8 @@ class ModelSearch:
     def __init__(self, readers: Sequence[Reader], staying: Iterable[object], deadline: float) -> None:
         """It does not look into what is `staying`."""
         self._readers, self._deadline = readers, deadline
-        self._kinds = Kinds(it for reader in readers for it in reader.types())
-        self._seen = {id(it): it for it in staying}  # the objects keep their ids taken
+        self._kinds = Kinds(library_type for reader in readers for library_type in reader.types())
+        self._seen = {id(value): value for value in staying}  # the objects keep their ids taken
 
     def below(self, value: object) -> list[object] | None:
         """What may be a model, and is not inside another. None if time or memory has run out first."""
@@ -56,7 +56,11 @@ class ModelSearch:
         for type_id, example in dict(zip(type_ids, objects, strict=True)).items():
             if self._kinds.of(example).form in _DEAD_ENDS:
                 continue
-            new = {id(it): it for it in compress(objects, map(type_id.__eq__, type_ids)) if id(it) not in self._seen}
+            new = {
+                id(value): value
+                for value in compress(objects, map(type_id.__eq__, type_ids))
+                if id(value) not in self._seen
+            }
             self._seen.update(new)
             if new:
                 yield list(new.values())
@@ -68,18 +72,24 @@ class ModelSearch:
             found += alike
             return []
         if form is Form.MAPPING:
-            return self._enter_dicts([it for it in alike if not is_namespace(it)], found)
+            return self._enter_dicts([mapping for mapping in alike if not is_namespace(mapping)], found)
         if form in _DATA:
-            return [item for it in alike for reader in self._readers for item in reader.objects_in(it)]
+            return [item for array in alike for reader in self._readers for item in reader.objects_in(array)]
         if form is Form.FUNCTION:
-            return [part for it in alike for part in (it.__closure__, it.__defaults__, it.__kwdefaults__, it.__dict__)]
+            return [
+                part
+                for function in alike
+                for part in (function.__closure__, function.__defaults__, function.__kwdefaults__, function.__dict__)
+            ]
         if cls is FrameType:
-            return [value for it in alike if not is_running(it) for value in kept_by(it)]
+            return [value for generator in alike if not is_running(generator) for value in kept_by(generator)]
         return gc.get_referents(*alike)
 
     def _enter_dicts(self, dicts: list[Any], found: list[object]) -> list[Any]:
         inner = gc.get_referents(*dicts)
         examples = dict(zip(map(id, map(type, inner)), inner, strict=True)).values()
-        if any(self._kinds.of(it).form in (*_DATA, Form.OBJECT) for it in examples):  # or none can have weights
-            found += [it for it in dicts if holds_weights(it, self._kinds.of(it))]
+        if any(
+            self._kinds.of(example).form in (*_DATA, Form.OBJECT) for example in examples
+        ):  # or none can have weights
+            found += [mapping for mapping in dicts if holds_weights(mapping, self._kinds.of(mapping))]
         return inner

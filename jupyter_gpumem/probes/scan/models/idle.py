@@ -11,11 +11,11 @@ from jupyter_gpumem.probes.scan.ledger import Ledger, Role
 
 def idle_models(ledger: Ledger, graphs: Graphs | None, order: list[int]) -> tuple[IdleModel, ...]:
     """`order` has each node before those that it was computed from."""
-    models = [it for it in ledger.tallies if it.is_model and it.blocks and not it.root.is_pin]
+    models = [tally for tally in ledger.tallies if tally.is_model and tally.blocks and not tally.root.is_pin]
     idle = {model.identity: model for model in models if ledger.optimized.isdisjoint(model.blocks)}
     if not idle or not ledger.optimizers:
         return ()
-    owners = {address: identity for identity, it in idle.items() for address in it.blocks}
+    owners = {address: identity for identity, tally in idle.items() for address in tally.blocks}
     saved = _saved_for_one_model(ledger, graphs, order, owners) if graphs else Counter()
     training = {id(model.model) for model in ledger.met_models if model.training}
     found = []
@@ -34,13 +34,13 @@ def _saved_for_one_model(ledger: Ledger, graphs: Graphs, order: list[int], owner
         return Counter()
     for node in reversed(order):
         if node not in source:
-            sources = {source.get(it, 0) for it in graphs.inputs[node]}
+            sources = {source.get(earlier, 0) for earlier in graphs.inputs[node]}
             source[node] = sources.pop() if len(sources) == 1 else 0
     saver: dict[int, int] = {}
     for node, addresses in graphs.saved.items():
         for address in addresses:
             saver[address] = model if saver.get(address, model := source.get(node, 0)) == model else 0
-    named = {address for it in ledger.tallies if not it.tips for address in it.blocks}
+    named = {address for tally in ledger.tallies if not tally.tips for address in tally.blocks}
     saved = Counter[int]()
     for address, model in saver.items():
         if address not in named and ledger.roles.get(address) is Role.ACTIVATIONS:

@@ -53,12 +53,12 @@ def is_making_a_list(frame: FrameType, offset: int, callee: FrameType | None) ->
     """By a comprehension, or as `list(results)` does from an iterator. Such a list has no name until it is complete."""
     instructions = list(dis.get_instructions(frame.f_code))
     ends = [end for start, end in _loops(instructions).items() if start <= offset <= end]
-    before_end = {after.offset: it.opname for it, after in pairwise(instructions)}
+    before_end = {after.offset: instruction.opname for instruction, after in pairwise(instructions)}
     if any(before_end[end] in _COLLECTS for end in ends):
         return True
     if callee is None or not (callee.f_code.co_flags & inspect.CO_GENERATOR or callee.f_code.co_name == "__next__"):
         return False
-    running = [it.opname for it in instructions if it.offset <= offset][-1]
+    running = [instruction.opname for instruction in instructions if instruction.offset <= offset][-1]
     return running == "LIST_EXTEND" or ("CALL" in running and not {"list", "tuple"}.isdisjoint(frame.f_code.co_names))
 
 

@@ -35,11 +35,21 @@ def stray_owners(
         if not level or clock.thread_time() > deadline:
             return
         stop_if_cancelled()
-        above = [it for it in gc.get_referrers(*level) if it is not level and id(it) not in seen]
-        above = [it for it in above if type(it) is not FrameType and kinds.of(it).form is not Form.SKIP]
+        above = [
+            referrer for referrer in gc.get_referrers(*level) if referrer is not level and id(referrer) not in seen
+        ]
+        above = [
+            referrer
+            for referrer in above
+            if type(referrer) is not FrameType and kinds.of(referrer).form is not Form.SKIP
+        ]
         yield [root for owner in above for root in _roots(owner, seen, kinds)]
         seen.update(map(id, above))
-        level = tuple([it for it in above if not is_namespace(it) and not issubclass(type(it), type)][:_WIDEST_LEVEL])
+        level = tuple(
+            [referrer for referrer in above if not is_namespace(referrer) and not issubclass(type(referrer), type)][
+                :_WIDEST_LEVEL
+            ]
+        )
         above.clear()  # or it would be among the next referrers
 
 
@@ -49,7 +59,9 @@ def _examples(device: str, reached: Container[int], describer: Describer) -> tup
     for cls in classes:
         classes += type.__subclasses__(cls)
     families: defaultdict[tuple[bool, object], list[tuple[int, object]]] = defaultdict(list)
-    for tensor in [it for it in tracked_objects(set(map(id, classes))) if id(it) not in reached][-_MOST_TENSORS:]:
+    for tensor in [instance for instance in tracked_objects(set(map(id, classes))) if id(instance) not in reached][
+        -_MOST_TENSORS:
+    ]:
         if isinstance(array := describer.describe(tensor), Array) and array.device == device:
             families[array.has_graph, family(array)].append((array.bytes, tensor))
     examples: list[object] = []

@@ -30,7 +30,7 @@ def read_apart(candidates: Sequence[Candidate]) -> set[int]:
 
 def walks_of(candidates: Sequence[Candidate], ledger: Ledger, readers: Sequence[Reader]) -> dict[Iterator[None], Root]:
     """For those that the scan has so far counted as part of something else, or has not met."""
-    kinds = Kinds((it for reader in readers for it in reader.types()), enters_logging=True)
+    kinds = Kinds((library_type for reader in readers for library_type in reader.types()), enters_logging=True)
     walks = {}
     for place, pile in candidates:
         if _tally_of(place, ledger) is not None:
@@ -70,7 +70,9 @@ def mark(candidates: Sequence[Candidate], ledger: Ledger) -> None:
 
 
 def _tally_of(place: Place, ledger: Ledger) -> Tally | None:
-    return next((it for it in ledger.tallies if it.identity == id(place.value) and it.root == place.root), None)
+    return next(
+        (tally for tally in ledger.tallies if tally.identity == id(place.value) and tally.root == place.root), None
+    )
 
 
 def _has_piled_storages(tally: Tally, ledger: Ledger) -> bool:

@@ -42,7 +42,9 @@ class TorchCuda(Backend):
     def read(self) -> dict[str, Reading]:
         readings = self._readings()
         # torch reads the variable at its first allocation, so it does nothing if the counters have moved.
-        is_uncounted = self._kind == "cuda" and readings and not any(it.high_water for it in readings.values())
+        is_uncounted = (
+            self._kind == "cuda" and readings and not any(reading.high_water for reading in readings.values())
+        )
         if is_uncounted and os.environ.get(_NO_CACHE, "0") != "0":
             raise RuntimeError(f"torch counts nothing while {_NO_CACHE} is set")
         return readings

@@ -63,7 +63,7 @@ class History:
             self._switch_off()
         peaks = {}
         for index, trace in enumerate(snapshot["device_traces"]):
-            segments = [it for it in snapshot["segments"] if it["device"] == index]
+            segments = [segment for segment in snapshot["segments"] if segment["device"] == index]
             is_whole = len(trace) < MOST_ENTRIES
             found = replay(trace, segments, self._first_blocks if is_whole else {})
             # No size is ever too high, so if they add up to torch's own total, each is right and none is missing.

@@ -55,7 +55,7 @@ def _changes(trace: Sequence[Entry], segments: Sequence[Segment], first_blocks: 
     changes = [0] * len(trace)
     freed_at: dict[int, int] = {}  # by address, the entry that frees a block whose size is not known yet
     is_padded = not any(segment["is_expandable"] for segment in segments) and all(
-        it["action"] != "segment_map" for it in trace
+        event["action"] != "segment_map" for event in trace
     )
     for at in reversed(range(len(trace))):
         action, address, size = trace[at]["action"], trace[at].get("addr", 0), trace[at]["size"]

@@ -24,7 +24,7 @@ def circles_among(tensors: list[Any], torch: Torch, gate: Gate) -> Iterator[Circ
                 gradient = torch.grad(tensor, gate)
                 gradients += [(tensor, gradient)] if gradient is not None and torch.grad_fn(gradient) else []
         elif node is not None and type(node).__dictoffset__:
-            names = (name for name, it in list(node.__dict__.items()) if _contains(it, tensor))
+            names = (name for name, value in list(node.__dict__.items()) if _contains(value, tensor))
             if name := next(names, None):
                 outputs[type(node).__name__.removesuffix("Backward"), name].append(tensor)
     if gradients:
@@ -43,7 +43,7 @@ def circle_swaps(torch: Torch, spared: Container[int]) -> list[Swap]:
 
     `spared` are the ids of tensors that are in use, whose gradients may yet be differentiated.
     """
-    tensors = tracked_objects({id(it) for it in tracked_types() if issubclass(it, torch.tensor_type)})
+    tensors = tracked_objects({id(cls) for cls in tracked_types() if issubclass(cls, torch.tensor_type)})
     swaps = []
     for circle in circles_among([tensor for tensor in tensors if id(tensor) not in spared], torch, Gate()):
         for found in circle.objects:
@@ -59,7 +59,7 @@ def circle_swaps(torch: Torch, spared: Container[int]) -> list[Swap]:
 
 def _without(value: Any, tensor: Any) -> Any:
     if type(value) is dict:
-        return {key: _without(it, tensor) for key, it in value.items()}
+        return {key: _without(member, tensor) for key, member in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_without(it, tensor) for it in value)
+        return type(value)(_without(member, tensor) for member in value)
     return tensor.detach() if value is tensor else value

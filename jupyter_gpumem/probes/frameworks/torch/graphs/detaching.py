@@ -79,7 +79,7 @@ class Detaching:
                 return tensor
             gradient = self._torch.grad(tensor, Gate()) if tensor.retains_grad else None
         twin = tensor.detach()
-        vars(twin).update({name: it for name, it in vars(tensor).items() if name not in vars(twin)})
+        vars(twin).update({name: value for name, value in vars(tensor).items() if name not in vars(twin)})
         if gradient is not None:
             twin.grad = gradient.detach()
         self.count += 1
@@ -120,7 +120,7 @@ def tuple_like(old: Any, items: list[Any]) -> Any:
     twin = tuple.__new__(type(old), items)
     if type(old).__dictoffset__:
         replaced = {id(item): new for item, new in zip(tuple.__iter__(old), items, strict=True)}
-        vars(twin).update({name: replaced.get(id(it), it) for name, it in vars(old).items()})
+        vars(twin).update({name: replaced.get(id(value), value) for name, value in vars(old).items()})
     return twin
 
 

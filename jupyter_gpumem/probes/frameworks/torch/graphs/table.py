@@ -149,7 +149,11 @@ class TorchGraphs(Graphs):
                     found.append(value)
                 elif len(pending) < _MOST_HIDDEN and (form in _SEARCHED or value is start):
                     inner = (value.__closure__ or ()) if form is Form.FUNCTION else gc.get_referents(value)
-                    fresh = [it for it in inner if id(it) not in seen and self._kinds.of(it).form is not Form.SKIP]
+                    fresh = [
+                        referent
+                        for referent in inner
+                        if id(referent) not in seen and self._kinds.of(referent).form is not Form.SKIP
+                    ]
                     seen.update(map(id, fresh))
                     pending += fresh
             self._hidden[id(start)] = (start, found)
