@@ -14,6 +14,7 @@ from jupyter_gpumem.probes.scan_thread import stop_if_cancelled
 PIECE = 2**17  # values at a time, so that no temporary result is larger than 1 MiB
 MOST_CATEGORIES = 2**15 - 1
 
+# The name and bytes of each type, its least value, and the first value that is too great for it.
 _INTEGERS = (
     ("int8", 1, -(2**7), 2**7),
     ("uint8", 1, 0, 2**8),
@@ -27,7 +28,7 @@ _SORTED_PIECES = 4
 
 
 class OutOfTime(Exception):
-    """What has been read so far shows nothing, since a range from some rows is no range."""
+    """What has been read so far is of no use, since the other rows may lie outside its range."""
 
 
 class Deadline:
@@ -51,12 +52,10 @@ def narrower_integer(dtype: str, item_bytes: int, length: int, ranges: Iterable[
         return None
     ends = [bound for pair in ranges for bound in pair]
     low, high = min(ends, default=0), max(ends, default=0)
-    fitting = (
-        integer_type
-        for integer_type in _INTEGERS
-        if integer_type[2] <= low and high < integer_type[3] and integer_type[1] < item_bytes
-    )
-    return next((Narrowing(dtype, name, (item_bytes - size) * length) for name, size, _, _ in fitting), None)
+    for name, size, least, beyond in _INTEGERS:
+        if least <= low and high < beyond and size < item_bytes:
+            return Narrowing(dtype, name, (item_bytes - size) * length)
+    return None
 
 
 def narrower_float(length: int, parts: Iterable[Any], ordered: Callable[[Any], Any]) -> Narrowing | None:
@@ -64,7 +63,8 @@ def narrower_float(length: int, parts: Iterable[Any], ordered: Callable[[Any], A
 
     Sorting is slow, so only some pieces are searched for close values. Values on a fine grid show in any of them.
     """
-    stride, is_crowded, piece = max(1, length // PIECE // _SORTED_PIECES), False, None
+    stride = max(1, length // PIECE // _SORTED_PIECES)
+    is_crowded, piece = False, None
     for number, piece in enumerate(parts):
         size = abs(piece)
         if ((size > _EXACT_IN_FLOAT32) | ((size < _SMALLEST_IN_FLOAT32) & (size > 0))).any():

@@ -7,8 +7,8 @@ from typing import Any
 
 from jupyter_gpumem.model.facts.values import Array, Described, Lengths, Model
 from jupyter_gpumem.model.sizes import median
-from jupyter_gpumem.probes.scan.kinds import Form, Kinds, ancestry, table, variables_of
-from jupyter_gpumem.probes.scan.reader import Reader
+from jupyter_gpumem.probes.scan.kinds import Form, ancestry, table, variables_of
+from jupyter_gpumem.probes.scan.reader import Reader, kinds_for
 from jupyter_gpumem.probes.scan_thread import stop_if_cancelled
 
 _TABLES = ("_modules", "_parameters", "_buffers", "data")  # of a torch module, and of a UserDict
@@ -19,9 +19,9 @@ _WIDEST = 32
 class Describer:
     """Lives for one scan, and holds what it has described for as long."""
 
-    def __init__(self, readers: Sequence[Reader], with_layers: bool = True) -> None:
+    def __init__(self, readers: Sequence[Reader], *, with_layers: bool = True) -> None:
         self._readers, self.with_layers = readers, with_layers
-        self.kinds = Kinds(library_type for reader in readers for library_type in reader.types())
+        self.kinds = kinds_for(readers)
         self._models: dict[int, tuple[object, Model]] = {}
 
     def describe(self, value: object) -> Described | None:
@@ -55,9 +55,10 @@ class Describer:
         return found if isinstance(found, Model) else None
 
     def arrays(self, value: object) -> tuple[Array, ...]:
-        found = list(self._arrays(value, 0))
-        main = next((at for at, array in enumerate(found) if len(array.shape) > 1), 0)  # not labels, nor time steps
-        return (*found[main : main + 1], *found[:main], *found[main + 1 :])
+        arrays = list(self._arrays(value, 0))
+        # The main one is the first with several axes, which labels and time steps do not have.
+        main = next((at for at, array in enumerate(arrays) if len(array.shape) > 1), 0)
+        return (*arrays[main : main + 1], *arrays[:main], *arrays[main + 1 :])
 
     def length(self, dataset: Any) -> int | None:
         """The number of samples, where that can be read without running the data set's code."""
@@ -67,10 +68,11 @@ class Describer:
         if self.is_a(dataset, "torch", "Subset"):
             return self.length(self.get(dataset, "indices"))
         if self.is_a(dataset, "datasets", "Dataset"):  # after a selection, a table of indices says which rows it has
-            tables = (self.get(dataset, name, "table") for name in ("_indices", "_data"))
-            return next(
-                (int(candidate.num_rows) for candidate in tables if self.is_a(candidate, "", "Table")), None
-            )  # Arrow's, in C
+            for name in ("_indices", "_data"):
+                rows = self.get(dataset, name, "table")
+                if self.is_a(rows, "", "Table"):  # Arrow's, in C
+                    return int(rows.num_rows)
+            return None
         is_tensors = self.is_a(dataset, "torch", "TensorDataset") and not kind.is_users
         if kind.form in (Form.TENSOR, Form.ARRAY) or is_tensors:
             arrays = self.arrays(self.get(dataset, "tensors") if is_tensors else dataset)
@@ -84,8 +86,8 @@ class Describer:
         base = self.kinds.of(dataset).base
         if base not in (list, tuple) or not 0 < base.__len__(dataset) <= _MOST_SAMPLES:
             return None
-        found = [length for part in list(base.__iter__(dataset)) if (length := self._length(part)) is not None]
-        return Lengths(round(median(found)), max(found)) if len(found) == base.__len__(dataset) else None
+        lengths = [length for sample in list(base.__iter__(dataset)) if (length := self._length(sample)) is not None]
+        return Lengths(round(median(lengths)), max(lengths)) if len(lengths) == base.__len__(dataset) else None
 
     def _length(self, sample: Any, depth: int = 0) -> int | None:
         if self.kinds.of(sample).form in (Form.TENSOR, Form.ARRAY):

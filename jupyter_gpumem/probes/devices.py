@@ -45,7 +45,7 @@ class Devices:
         self._pooled_bytes = cached_bytes
         gpu_bytes = sum(reading.footprint or 0 for reading in readings.values())
         try:
-            ram = self._ram.read(exact, cached_bytes, gpu_bytes)
+            ram = self._ram.read(exact=exact, cached_bytes=cached_bytes, gpu_bytes=gpu_bytes)
         except OSError as error:  # no file descriptor left, for one
             self._on_problem("The RAM counters", error)
             return readings
@@ -70,7 +70,7 @@ class Devices:
                 return ram(limit=limit.bytes, limit_source=limit.source)
             backend = self._backend_of[device]
             others = (other.reserves_the_card for other in list(self._backend_of.values()) if other is not backend)
-            usage = backend.describe(device, reading, fresh)
+            usage = backend.describe(device, reading, fresh=fresh)
             return replace(usage, shared_with=next(filter(None, others), None), returnable=returnable)
         except Exception as error:
             self._on_problem(f"The limit of {device}", error)
@@ -106,7 +106,8 @@ class Devices:
         return max(0, self._kept(device, reading) - self._stuck.get(device, 0))
 
     def _kept(self, device: str, reading: Reading) -> int:
-        return max(0, (reading.footprint or 0) - reading.level - self._pooled_bytes * (device == RAM))
+        pooled_bytes = self._pooled_bytes if device == RAM else 0
+        return max(0, (reading.footprint or 0) - reading.level - pooled_bytes)
 
     def close(self) -> None:
         self.followed_peaks()

@@ -122,10 +122,10 @@ def describe_failure(error: BaseException, in_use: Collection[str] = ()) -> Fail
     requested = size("(?:(?:[Tt]ried|trying) to allocate|memory allocating|Requested +:|Invalid buffer size:) SIZE")
     shape, dtype, array_bytes = _array(cause, text)
     return Failure(
-        _device_of(cause, text, in_use),
-        requested or array_bytes,
-        allocated,
-        cached,
+        device=_device_of(cause, text, in_use),
+        requested_bytes=requested or array_bytes,
+        allocated_bytes=allocated,
+        cached_bytes=cached,
         is_certain=not re.search(_PROBABLE, text),
         can_expand_segments=_can_expand_segments(text),
         allocator_settings=_allocator_settings(),
@@ -137,18 +137,10 @@ def describe_failure(error: BaseException, in_use: Collection[str] = ()) -> Fail
 
 def _device_of(error: BaseException, text: str, in_use: Collection[str]) -> str | None:
     """None for an accelerator that neither the text nor the counters name. Each framework numbers its own devices."""
-
-    def only(kind: str) -> str | None:
-        devices = [device for device in in_use if device.startswith(kind)]
-        return devices[0] if len(devices) == 1 else None
-
     if type(error).__module__.startswith("cupy"):  # a MemoryError, in the words of XLA
-        return only("cuda:")
+        return _only_device("cuda:", in_use)
     if not _type_names(error).isdisjoint(("ResourceExhaustedError", "InternalError")) or re.search(_OF_XLA, text):
-        kind = "jax:" if "RuntimeError" in _type_names(error) else "gpu:"
-        if named := re.findall(r"device:(CPU|GPU):(\d+)", text):  # of a copy, the last is where it goes
-            return RAM if named[-1][0] == "CPU" else f"gpu:{named[-1][1]}"
-        return only(kind) if "GPU" in text or any(device.startswith(kind) for device in in_use) else RAM
+        return _device_of_tensorflow_or_jax(error, text, in_use)
     index = re.search(r"GPU:? ?(\d+)|on device (\d+)", text)
     number = (index[1] or index[2]) if index else None
     if re.search(_OF_MPS, text):
@@ -156,8 +148,23 @@ def _device_of(error: BaseException, text: str, in_use: Collection[str]) -> str 
     if "XPU" in text:
         return f"xpu:{number or 0}"
     if re.search("CUDA|HIP|CUBLAS|CUDNN|Allocation on device|GPU", text) and "HOST_ALLOCATION" not in text:
-        return f"cuda:{number}" if number else only("cuda:")
+        return f"cuda:{number}" if number else _only_device("cuda:", in_use)
     return RAM
+
+
+def _device_of_tensorflow_or_jax(error: BaseException, text: str, in_use: Collection[str]) -> str | None:
+    if named := re.findall(r"device:(CPU|GPU):(\d+)", text):
+        processor, number = named[-1]  # the text about a copy names its target last
+        return RAM if processor == "CPU" else f"gpu:{number}"
+    prefix = "jax:" if "RuntimeError" in _type_names(error) else "gpu:"
+    if "GPU" in text or any(device.startswith(prefix) for device in in_use):
+        return _only_device(prefix, in_use)
+    return RAM
+
+
+def _only_device(prefix: str, in_use: Collection[str]) -> str | None:
+    devices = [device for device in in_use if device.startswith(prefix)]
+    return devices[0] if len(devices) == 1 else None
 
 
 def _can_expand_segments(text: str) -> bool:
@@ -171,14 +178,13 @@ def _can_expand_segments(text: str) -> bool:
 def _allocator_settings() -> str:
     """Only newer versions of torch tell. The environment may have been changed too late to count."""
     read = module_variables(sys.modules.get("torch._C")).get("_accelerator_getAllocatorSettings")
-    text = (
-        read() if read else next((os.environ[setting] for setting in _ALLOCATOR_SETTINGS if setting in os.environ), "")
-    )
+    from_environment = (os.environ[name] for name in _ALLOCATOR_SETTINGS if name in os.environ)
+    text = read() if read else next(from_environment, "")
     return re.sub(r"[^\w:,.\[\]>]", "", text)
 
 
 def _allocator_setter() -> str:
-    """torch has no public one. From 2.10 on, the older of the two warns."""
+    """The function that changes the settings. torch has no public one, and from 2.10 on the older of these warns."""
     if "_accelerator_setAllocatorSettings" in module_variables(sys.modules.get("torch._C")):
         return "torch._C._accelerator_setAllocatorSettings"
     return "torch.cuda.memory._set_allocator_settings"
@@ -193,5 +199,6 @@ def _array(error: BaseException, text: str) -> tuple[tuple[int, ...] | None, str
     match = re.search(r"tensor with shape ?\[([\d,]+)\] and type (\w+)", text)
     if match is None or match[2] not in _TENSORFLOW_TYPES:
         return None, None, None
-    shape, (name, item_bytes) = tuple(map(int, match[1].split(","))), _TENSORFLOW_TYPES[match[2]]
+    shape = tuple(map(int, match[1].split(",")))
+    name, item_bytes = _TENSORFLOW_TYPES[match[2]]
     return shape, name, math.prod(shape) * item_bytes

@@ -72,7 +72,7 @@ def package_of(frame: FrameType) -> str:
 
 def locals_in(stack: Stack, package: str, *functions: str) -> dict[str, Any]:
     """The variables of the outermost call of one of that package's functions. Empty if there is none."""
-    frames = (caller for caller, _ in stack if caller.f_code.co_name in functions and package_of(caller) == package)
+    frames = (frame for frame, _ in stack if frame.f_code.co_name in functions and package_of(frame) == package)
     return next(map(locals_of, frames), {})
 
 
@@ -91,12 +91,13 @@ def _reads_own_locals(code: CodeType) -> bool:
     if _READS_OWN_LOCALS.isdisjoint(code.co_names):
         return False
     steps = [instruction for instruction in dis.get_instructions(code) if instruction.opname != "EXTENDED_ARG"]
-    return any(
-        one.argval in _READS_OWN_LOCALS
-        for before, one, after in zip([steps[0], *steps], steps, steps[1:], strict=False)
-        if one.opcode in dis.hasname and before.argval != "@py_builtins"
-        if not (one.argval == "vars" and after.opname.startswith("LOAD_") and after.opname != "LOAD_CONST")
-    )
+    for before, step, after in zip([steps[0], *steps], steps, steps[1:], strict=False):
+        if step.opcode not in dis.hasname or before.argval == "@py_builtins":
+            continue
+        has_argument = step.argval == "vars" and after.opname.startswith("LOAD_") and after.opname != "LOAD_CONST"
+        if step.argval in _READS_OWN_LOCALS and not has_argument:
+            return True
+    return False
 
 
 def running_stack(frame: FrameType | None) -> list[tuple[FrameType, int]]:

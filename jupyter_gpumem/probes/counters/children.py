@@ -47,15 +47,16 @@ def own_bytes_of_children() -> dict[int, int | None]:
 
 
 def copied_bytes(pid: int, spots: Iterable[tuple[int, int]]) -> int:
-    """Of some addresses and the bytes that each stands for, those on pages that a forked child no longer shares.
+    """The bytes on pages that a forked child no longer shares. 0 where the system does not tell.
 
-    0 where the system does not tell.
+    Each of `spots` is an address, with the bytes that it stands for.
     """
     total = 0
     with suppress(OSError, struct.error), open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
         for address, size in spots:
             (flags,) = _ENTRY.unpack(os.pread(pagemap.fileno(), _ENTRY.size, address // PAGESIZE * _ENTRY.size))
-            total += size * (flags & _PRESENT_AND_EXCLUSIVE == _PRESENT_AND_EXCLUSIVE)
+            if flags & _PRESENT_AND_EXCLUSIVE == _PRESENT_AND_EXCLUSIVE:
+                total += size
     return total
 
 

@@ -38,9 +38,8 @@ def reachable_ram(configured: int | None, rss: int) -> int:
 
 @cache
 def _fixed_limit() -> Limit:
-    return min(
-        [Limit(psutil.virtual_memory().total, "machine"), *cgroup_limits(Path("/"))], key=lambda limit: limit.bytes
-    )
+    limits = [Limit(psutil.virtual_memory().total, "machine"), *cgroup_limits(Path("/"))]
+    return min(limits, key=lambda limit: limit.bytes)
 
 
 def cgroup_limits(root: Path) -> Iterator[Limit]:

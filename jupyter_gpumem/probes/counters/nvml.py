@@ -29,9 +29,8 @@ class Nvml:
             return Card()
         api = self._api
         # The first version of this query counts the driver's reserve as used, and nvidia-smi does not.
-        memory = self._ask(lambda: api.nvmlDeviceGetMemoryInfo(handle, version=api.nvmlMemory_v2)) or self._ask(
-            lambda: api.nvmlDeviceGetMemoryInfo(handle)
-        )
+        memory = self._ask(lambda: api.nvmlDeviceGetMemoryInfo(handle, version=api.nvmlMemory_v2))
+        memory = memory or self._ask(lambda: api.nvmlDeviceGetMemoryInfo(handle))
         if memory is None or not memory.total:
             return Card()
         processes = self._ask(lambda: api.nvmlDeviceGetComputeRunningProcesses(handle)) or ()
@@ -43,23 +42,23 @@ class Nvml:
         """The bytes of each process, on one card or on all. None if NVML does not answer, or cannot list them."""
         api = self._started()
         indices = range(self._ask(lambda: api.nvmlDeviceGetCount()) or 0)
-        handles = (
-            [self._handle(uuid)]
-            if uuid
-            else [self._ask(partial(api.nvmlDeviceGetHandleByIndex, index)) for index in indices]
-        )
+        if uuid:
+            handles = [self._handle(uuid)]
+        else:
+            handles = [self._ask(partial(api.nvmlDeviceGetHandleByIndex, index)) for index in indices]
         lists = [
             self._ask(partial(api.nvmlDeviceGetComputeRunningProcesses, handle)) if handle else None
             for handle in handles
         ]
         if not lists or None in lists:
             return None
-        found: dict[int, int | None] = {}
-        for process in (process for listed in lists for process in listed or ()):
-            size, earlier = process.usedGpuMemory, found.get(process.pid, 0)
-            found[process.pid] = None if size is None or earlier is None else earlier + size
+        sizes: dict[int, int | None] = {}
+        for processes in lists:
+            for process in processes or ():
+                size, earlier = process.usedGpuMemory, sizes.get(process.pid, 0)
+                sizes[process.pid] = None if size is None or earlier is None else earlier + size
         is_wsl = "microsoft" in platform.release().lower()  # where the list is empty, whatever runs
-        return None if is_wsl and not found else found
+        return None if is_wsl and not sizes else sizes
 
     def first_visible(self) -> tuple[str, str, int | None] | None:
         """The UUID, name and generation of the card that CUDA would take. Asking CUDA itself would fix its choice."""

@@ -61,7 +61,7 @@ class Ram:
         self.heap_counts = 0  # how often the free lists have been walked
         self._trimmed_bytes = 0  # from the heaps of other threads
 
-    def read(self, exact: bool = True, cached_bytes: int = 0, gpu_bytes: int = 0) -> Reading:
+    def read(self, *, exact: bool = True, cached_bytes: int = 0, gpu_bytes: int = 0) -> Reading:
         """Bytes in use are RSS less the freed blocks that malloc keeps resident, and less a framework's `cached_bytes`.
 
         Counting those takes long on a fragmented heap. Unless `exact`, a recent count is used again, and RSS that

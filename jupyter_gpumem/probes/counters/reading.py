@@ -57,7 +57,7 @@ class Backend(ABC):
         """By device. Empty until the user's code has started the runtime. Called often, and from any thread."""
 
     @abstractmethod
-    def describe(self, device: str, reading: Reading, fresh: bool) -> Usage:
+    def describe(self, device: str, reading: Reading, *, fresh: bool) -> Usage:
         """The limit and the other figures that do not come from readings over time."""
 
     @abstractmethod

@@ -41,7 +41,8 @@ class Readers:
         ]
         for library in libraries:
             if library.name not in self._made:
-                module = import_module(f"{__name__}.{library.name}" + ".reader" * library.ispkg)
+                name = f"{library.name}.reader" if library.ispkg else library.name
+                module = import_module(f"{__name__}.{name}")
                 self._made[library.name] = module.READER()
         return [self._made[library.name] for library in libraries]
 

@@ -9,7 +9,7 @@ from types import FrameType, FunctionType
 from typing import Any, Literal
 
 from jupyter_gpumem.model.facts.jobs import Facts, Loading
-from jupyter_gpumem.model.facts.tasks import Autoencoder, Pipeline, Task
+from jupyter_gpumem.model.facts.tasks import Autoencoder, Pipeline
 from jupyter_gpumem.model.facts.values import Array, Model
 from jupyter_gpumem.probes.frames import Stack, locals_in, locals_of, package_of
 from jupyter_gpumem.probes.scan.kinds import Form, inherited, table, variables_of
@@ -26,10 +26,10 @@ class DiffusersReader(Reader):
     def read_failure(self, facts: Facts, stack: Stack, describer: Describer) -> Facts:
         pipeline, autoencoder = _pipeline(stack, describer), _autoencoder(stack, describer)
         if pipeline and pipeline.is_being_moved and pipeline.parts:
-            whole = _as_one_model(pipeline)
-            facts = replace(facts, phase="loading", job=Loading(whole.kind, whole, dtype=whole.dtype))
-        found: list[Task | None] = [pipeline, autoencoder]
-        return replace(facts, tasks=(*facts.tasks, *filter(None, found)))
+            model = _as_one_model(pipeline)
+            facts = replace(facts, phase="loading", job=Loading(model.kind, model, dtype=model.dtype))
+        tasks = [task for task in (pipeline, autoencoder) if task]
+        return replace(facts, tasks=(*facts.tasks, *tasks))
 
 
 def _as_one_model(pipeline: Pipeline) -> Model:
@@ -71,7 +71,7 @@ def _pipeline(stack: Stack, describer: Describer) -> Pipeline | None:
 
 
 def _arguments(stack: Stack) -> dict[str, Any]:
-    """Of the last frame, in the order of its parameters.
+    """The arguments of the last frame, in the order of its parameters.
 
     A pipeline's `__call__` rebinds them, and uses `locals()`, so its own cannot be read. The `no_grad` around it has
     them as they came.
@@ -157,7 +157,7 @@ def _autoencoder(stack: Stack, describer: Describer) -> Autoencoder | None:
 
 
 def _paths_to(target: object, above: Stack, describer: Describer) -> tuple[tuple[str, ...], str]:
-    """Those from the code that called it, and one from the notebook."""
+    """The paths to `target` from the code that called it, and one path from the notebook."""
     callers: list[FrameType] = [frame for frame, _ in above if package_of(frame) not in _WRAPPERS]
     if not callers:
         return (), ""

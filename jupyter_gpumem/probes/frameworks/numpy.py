@@ -42,7 +42,8 @@ class NumpyReader(Reader):
     def narrowings(self, value: Any, describer: Describer, deadline: Deadline) -> list[Narrowing] | None:
         if type(value) is not sys.modules["numpy"].ndarray:  # a subclass may map a file, or mask values
             return None
-        return [*filter(None, [narrower_array(value, deadline)])]
+        narrowing = narrower_array(value, deadline)
+        return [narrowing] if narrowing else []
 
     def are_equal(self, one: Any, other: Any, describer: Describer, deadline: Deadline) -> bool:
         return type(one) is type(other) is sys.modules["numpy"].ndarray and equal_arrays(one, other, deadline)

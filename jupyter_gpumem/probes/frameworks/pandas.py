@@ -28,25 +28,26 @@ class PandasReader(Reader):
         names = list(value.columns)
         if any(type(name) not in (str, int) for name in names) or len(set(names)) < len(names):
             return []
-        found = ((name, _narrower(column, deadline)) for name, column in zip(names, _columns(value), strict=True))
-        return [replace(column, column=name, position=at) for at, (name, column) in enumerate(found) if column]
+        narrowings = []
+        for position, (name, column) in enumerate(zip(names, _columns(value), strict=True)):
+            if narrowing := _narrower(column, deadline):
+                narrowings.append(replace(narrowing, column=name, position=position))
+        return narrowings
 
     def are_equal(self, one: Any, other: Any, describer: Describer, deadline: Deadline) -> bool:
         if not type(one) is type(other) is sys.modules["pandas"].DataFrame or one.shape != other.shape:
             return False
-        axes = (
-            (first.array, second.array)
-            for first, second in zip(one.axes, other.axes, strict=True)
-            if _differ(first, second)
-        )
+        if any(axis.nlevels != 1 for axis in (*one.axes, *other.axes)):
+            return False
+        for first, second in zip(one.axes, other.axes, strict=True):
+            if _may_differ(first, second) and not _equal(first.array, second.array, deadline):
+                return False
         columns = zip(_columns(one), _columns(other), strict=True)
-        return all(axis.nlevels == 1 for axis in (*one.axes, *other.axes)) and all(
-            _equal(*pair, deadline) for part in (axes, columns) for pair in part
-        )
+        return all(_equal(first, second, deadline) for first, second in columns)
 
 
-def _differ(one: Any, other: Any) -> bool:
-    """False where that is plain without reading them. The values of a range would first have to be made."""
+def _may_differ(one: Any, other: Any) -> bool:
+    """False for two axes that are equal without being read. The values of a range would first have to be made."""
     return not (one.is_(other) or (type(one) is type(other) is sys.modules["pandas"].RangeIndex and one.equals(other)))
 
 
@@ -68,9 +69,8 @@ def _narrower(column: Any, deadline: Deadline) -> Narrowing | None:
         return None
     # Of an object column, only its pointers are sure to go: equal texts are often one object already.
     pieces = (pandas.unique(column[rows]).tolist() for rows in deadline.slices(len(column), PIECE // 4))
-    return as_category(
-        name, column.nbytes, len(column), ([text for text in piece if type(text) is str] for piece in pieces)
-    )
+    texts = ([text for text in piece if type(text) is str] for piece in pieces)
+    return as_category(name, column.nbytes, len(column), texts)
 
 
 def _equal(one: Any, other: Any, deadline: Deadline) -> bool:
@@ -80,12 +80,15 @@ def _equal(one: Any, other: Any, deadline: Deadline) -> bool:
     if type(one) is sys.modules["numpy"].ndarray and not is_object:
         return equal_arrays(one, other, deadline)
     wrap = sys.modules["pandas"].arrays.NumpyExtensionArray if type(one) is sys.modules["numpy"].ndarray else None
-    pairs = ((one[rows], other[rows]) for rows in deadline.slices(len(one)))
-    return all(
-        (not is_object or (_is_text(first) and _is_text(second)))
-        and (wrap(first).equals(wrap(second)) if wrap else first.equals(second))
-        for first, second in pairs
-    )
+    for rows in deadline.slices(len(one)):
+        first, second = one[rows], other[rows]
+        if is_object and not (_is_text(first) and _is_text(second)):
+            return False
+        if wrap:
+            first, second = wrap(first), wrap(second)
+        if not first.equals(second):
+            return False
+    return True
 
 
 READER = PandasReader

@@ -12,7 +12,7 @@ from jupyter_gpumem.probes.scan.reader import Describer, Reader
 
 class PeftReader(Reader):
     def typed_steps(self, holding: Holding, root_kind: str) -> tuple[Step, ...]:
-        """A wrapper hands on the reading of attributes, and not their setting. So only a collection is named by it."""
+        """A wrapper forwards reads of attributes, but not assignments. So only a collection gets the shorter path."""
         keys = [step.key for step in holding.steps[:3]]
         is_inside = root_kind.startswith("PeftModel") and keys[:2] == ["base_model", "model"] and len(keys) == 3
         return holding.steps[2:] if is_inside and keys[2] != "model" and holding.length is not None else holding.steps
@@ -21,9 +21,8 @@ class PeftReader(Reader):
         """A wrapper is described as the model inside it, which also has the adapter's weights."""
         if describer.is_a(value, "peft", "PeftModel"):
             tuner = describer.get(value, "base_model")
-            inner = describer.model(
-                describer.get(tuner, "model") if describer.is_a(tuner, "peft", "BaseTuner") else tuner
-            )
+            wrapped = describer.get(tuner, "model") if describer.is_a(tuner, "peft", "BaseTuner") else tuner
+            inner = describer.model(wrapped)
             return replace(inner or model, adapter=_adapter(describer.get(tuner, "peft_config"), describer))
         configs = describer.get(value, "peft_config")
         return model if configs is None else replace(model, adapter=_adapter(configs, describer))

@@ -32,16 +32,19 @@ class PolarsReader(Reader):
     def narrowings(self, value: Any, describer: Describer, deadline: Deadline) -> list[Narrowing] | None:
         if type(value) is not sys.modules["polars"].DataFrame:
             return None
-        found = ((column.name, _narrower(column, deadline)) for column in value.get_columns())
-        return [replace(column, column=name, position=at) for at, (name, column) in enumerate(found) if column]
+        narrowings = []
+        for position, column in enumerate(value.get_columns()):
+            if narrowing := _narrower(column, deadline):
+                narrowings.append(replace(narrowing, column=column.name, position=position))
+        return narrowings
 
     def are_equal(self, one: Any, other: Any, describer: Describer, deadline: Deadline) -> bool:
         polars = sys.modules["polars"]
         if not type(one) is type(other) is polars.DataFrame or (one.shape, one.schema) != (other.shape, other.schema):
             return False
-        return polars.Object not in one.dtypes and all(
-            one[rows].equals(other[rows]) for rows in deadline.slices(len(one))
-        )
+        if polars.Object in one.dtypes:
+            return False
+        return all(one[rows].equals(other[rows]) for rows in deadline.slices(len(one)))
 
 
 def _narrower(column: Any, deadline: Deadline) -> Narrowing | None:
@@ -50,9 +53,8 @@ def _narrower(column: Any, deadline: Deadline) -> Narrowing | None:
         distinct = (piece.unique().to_list() for piece in pieces)
         return as_category(name, _VIEW_BYTES * len(column), len(column), distinct, _CODE_BYTES)
     if name == "float64":  # to polars, NaN is the greatest number
-        return narrower_float(
-            len(column), (piece.drop_nulls().drop_nans() for piece in pieces), lambda piece: piece.sort()
-        )
+        numbers = (piece.drop_nulls().drop_nans() for piece in pieces)
+        return narrower_float(len(column), numbers, lambda piece: piece.sort())
     ranges = ((piece.min(), piece.max()) for piece in pieces if piece.null_count() < len(piece))
     return narrower_integer(name, 8 if name.endswith("64") else 4, len(column), ranges)
 
@@ -83,7 +85,7 @@ def _column(walk: Walk, column: Any, position: Position) -> None:
 
 
 def _null_mask_bytes(column: Any) -> int:
-    """The estimate includes them, and they lie elsewhere."""
+    """polars' estimate includes the mask of nulls, which lies apart from the values."""
     return int(column.estimated_size() % column.len())
 
 

@@ -46,7 +46,9 @@ def _is_extension(data_type: object) -> bool:
 def _array(walk: Walk, array: Any, kind: Kind, position: Position) -> None:
     position.tally.arrays += 1
     share = _share_in_view(array)
-    for buffer in (buffer for buffer in kind.base.buffers(array) if buffer is not None):
+    for buffer in kind.base.buffers(array):
+        if buffer is None:
+            continue
         for storage in _storages(buffer):
             # A buffer that cannot be written may map a file, whose other pages the system can drop.
             viewed = round(storage[1] * share) if buffer.is_mutable else None

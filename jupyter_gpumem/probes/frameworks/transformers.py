@@ -102,24 +102,21 @@ def _takes_label_count(cls: type) -> bool:
 def _transformer(config: object, describer: Describer) -> Transformer | None:
     if (text := describer.get(config, "text_config")) is not None:
         config = text
-    size = {
-        field: next((value for name in names if type(value := describer.get(config, name)) is int), 0)
-        for field, names in _SIZES.items()
-    }
+    size = {field: _first_integer(config, names, describer) for field, names in _SIZES.items()}
     if not (size["layers"] and size["hidden"] and size["heads"]):
         return None
     activation = describer.get(config, "hidden_act") or describer.get(config, "hidden_activation")
     window, kinds = describer.get(config, "sliding_window"), describer.get(config, "layer_types")
     all_slide = kinds is None or (type(kinds) is list and "full_attention" not in kinds)
     return Transformer(
-        size["layers"],
-        size["hidden"],
-        size["heads"],
-        size["key_heads"] or (1 if describer.get(config, "multi_query") is True else size["heads"]),
-        size["head_size"] or size["hidden"] // size["heads"],
-        size["intermediate"] or 4 * size["hidden"],
-        size["vocabulary"],
-        size["experts"] or 1,
+        layers=size["layers"],
+        hidden=size["hidden"],
+        heads=size["heads"],
+        key_heads=size["key_heads"] or (1 if describer.get(config, "multi_query") is True else size["heads"]),
+        head_size=size["head_size"] or size["hidden"] // size["heads"],
+        intermediate=size["intermediate"] or 4 * size["hidden"],
+        vocabulary=size["vocabulary"],
+        experts=size["experts"] or 1,
         is_gated=activation in ("silu", "swish") or describer.get(config, "rms_norm_eps") is not None,
         is_tied=describer.get(config, "tie_word_embeddings") is not False,
         is_eager=describer.get(config, "_attn_implementation_internal") == "eager",
@@ -128,23 +125,34 @@ def _transformer(config: object, describer: Describer) -> Transformer | None:
     )
 
 
+def _first_integer(config: object, names: tuple[str, ...], describer: Describer) -> int:
+    """0 if the config has none under any of these names."""
+    for name in names:
+        if type(value := describer.get(config, name)) is int:
+            return value
+    return 0
+
+
 def _trainer(trainer: object, describer: Describer) -> Trainer:
     def argument(name: str) -> Any:
         return describer.get(trainer, "args", name)
 
     optimizer = describer.describe(describer.get(trainer, "optimizer"))
     batch, accumulation = argument("per_device_train_batch_size"), argument("gradient_accumulation_steps")
-    return Trainer(
-        _PACKAGE,
-        describer.model(describer.get(trainer, "model")),
-        optimizer if isinstance(optimizer, Optimizer) else None,
-        batch if type(batch) is int else None,
-        accumulation if type(accumulation) is int else 1,
-        describer.lengths(describer.get(trainer, "train_dataset")),
-        mixed=next((dtype for name, dtype in _MIXED_TYPES.items() if argument(name) is True), ""),
-        gathers=describer.get(trainer, "compute_metrics") is not None
+    gathers = (
+        describer.get(trainer, "compute_metrics") is not None
         and describer.get(trainer, "preprocess_logits_for_metrics") is None
-        and argument("batch_eval_metrics") is not True,
+        and argument("batch_eval_metrics") is not True
+    )
+    return Trainer(
+        library=_PACKAGE,
+        model=describer.model(describer.get(trainer, "model")),
+        optimizer=optimizer if isinstance(optimizer, Optimizer) else None,
+        batch=batch if type(batch) is int else None,
+        accumulation=accumulation if type(accumulation) is int else 1,
+        lengths=describer.lengths(describer.get(trainer, "train_dataset")),
+        mixed=next((dtype for name, dtype in _MIXED_TYPES.items() if argument(name) is True), ""),
+        gathers=gathers,
         samples=describer.length(describer.get(trainer, "train_dataset")),
         own_loss=_own_loss(trainer, describer),
         arguments=describer.kinds.of(describer.get(trainer, "args")).name,
@@ -175,26 +183,19 @@ def _own_loss(trainer: object, describer: Describer) -> str | None:
 
 def _loading(stack: Stack, describer: Describer) -> Job | None:
     """`from_pretrained` has the whole model before it has any weights. A constructor has only the config."""
-    built = [locals_in([frame], _PACKAGE, "from_pretrained", "_from_config", "__init__") for frame in stack]
-    model = next(
-        filter(None, (describer.model(variables.get("model")) for variables in built if "cls" in variables)), None
-    )
-    part = next(
-        (
-            variables["self"]
-            for variables in built
-            if describer.is_a(variables.get("self"), _PACKAGE, "PreTrainedModel")
-        ),
-        None,
-    )
-    if model is not None:
-        return Loading(model.kind, model, model.transformer, model.dtype, model.hub_name)
+    calls = [locals_in([frame], _PACKAGE, "from_pretrained", "_from_config", "__init__") for frame in stack]
+    for call in calls:
+        if "cls" in call and (model := describer.model(call.get("model"))):
+            return Loading(model.kind, model, transformer=model.transformer, dtype=model.dtype, hub_name=model.hub_name)
+    owners = [call.get("self") for call in calls]
+    part = next((owner for owner in owners if describer.is_a(owner, _PACKAGE, "PreTrainedModel")), None)
     if part is None:
         return None
-    begun = (describer.model(variables.get("self")) for variables in built)
-    dtype = next((model.dtype for model in begun if model and model.parameters), "float32")
+    dtype = next((begun.dtype for begun in map(describer.model, owners) if begun and begun.parameters), "float32")
     config, kind = describer.get(part, "config"), describer.kinds.of(part).name
-    return Loading(kind, None, _transformer(config, describer), dtype, _hub_name(config, describer))
+    return Loading(
+        kind, transformer=_transformer(config, describer), dtype=dtype, hub_name=_hub_name(config, describer)
+    )
 
 
 def _generation(stack: Stack, describer: Describer) -> Job | None:
@@ -207,30 +208,32 @@ def _generation(stack: Stack, describer: Describer) -> Job | None:
     def number(value: object) -> int:
         return value if type(value) is int else 0
 
-    most, new = number(setting("max_length")), number(setting("max_new_tokens"))
-    if not (model and isinstance(ids, Array) and len(ids.shape) == 2 and most) or setting("use_cache") is False:
+    max_length, max_new_tokens = number(setting("max_length")), number(setting("max_new_tokens"))
+    if not (model and isinstance(ids, Array) and len(ids.shape) == 2 and max_length) or setting("use_cache") is False:
         return None
     offered = module_variables(sys.modules.get(f"{_PACKAGE}.generation.configuration_utils"))
     encoded = describer.arrays(describer.get(loop.get("model_kwargs"), "encoder_outputs"))
-    read = encoded[0].shape[1] if encoded and len(encoded[0].shape) == 3 else 0  # each row has its keys in the cache
+    # Each row also has the keys of the encoder's tokens in the cache.
+    encoder_tokens = encoded[0].shape[1] if encoded and len(encoded[0].shape) == 3 else 0
     is_plain = setting("cache_implementation") in (None, "dynamic")
     beams, answers = max(1, number(setting("num_beams"))), max(1, number(setting("num_return_sequences")))
-    given = number(locals_in(stack, _PACKAGE, "generate").get("input_ids_length"))
-    given = given or (most - new if new else ids.shape[1])
+    given_tokens = number(locals_in(stack, _PACKAGE, "generate").get("input_ids_length"))
+    if not given_tokens:
+        given_tokens = max_length - max_new_tokens if max_new_tokens else ids.shape[1]
     return Generation(
         model,
         prompts=ids.shape[0] // max(beams, answers),
         rows=ids.shape[0],
-        prompt_tokens=read or given,
-        tokens=read + max(ids.shape[1], number(loop.get("cur_len"))),
-        most_tokens=read + most,
+        prompt_tokens=encoder_tokens or given_tokens,
+        tokens=encoder_tokens + max(ids.shape[1], number(loop.get("cur_len"))),
+        most_tokens=encoder_tokens + max_length,
         can_offload=is_plain and "offloaded" in offered.get("ALL_CACHE_IMPLEMENTATIONS", ()),
         is_sampling=setting("do_sample") is True,
         beams=beams,
         answers=answers,
-        new_tokens=most - given,
-        max_length=most,
-        fewest_new_tokens=max(0, number(setting("min_length")) - given),
+        new_tokens=max_length - given_tokens,
+        max_length=max_length,
+        fewest_new_tokens=max(0, number(setting("min_length")) - given_tokens),
     )
 
 
@@ -238,14 +241,17 @@ def _decoding(stack: Stack, describer: Describer) -> Job | None:
     """A model's call that was given the cache of earlier calls."""
     call = locals_in(stack, _PACKAGE, "forward")
     model, ids = describer.model(call.get("self")), describer.describe(call.get("input_ids"))
-    layers = describer.get(
-        next((argument for argument in call.values() if describer.is_a(argument, _PACKAGE, "Cache")), None), "layers"
-    )
+    cache = next((argument for argument in call.values() if describer.is_a(argument, _PACKAGE, "Cache")), None)
+    layers = describer.get(cache, "layers")
     keys = describer.describe(describer.get(layers[0], "keys")) if type(layers) is list and layers else None
     if not (model and isinstance(ids, Array) and isinstance(keys, Array)) or len(keys.shape) != 4 or keys.has_graph:
         return None
     rows, tokens = keys.shape[0], keys.shape[2]
-    return Generation(model, rows, rows, ids.shape[-1], tokens, 0, is_by_hand=True) if tokens > ids.shape[-1] else None
+    if tokens <= ids.shape[-1]:
+        return None
+    return Generation(
+        model, prompts=rows, rows=rows, prompt_tokens=ids.shape[-1], tokens=tokens, most_tokens=0, is_by_hand=True
+    )
 
 
 def _evaluation(stack: Stack, describer: Describer) -> Job | None:

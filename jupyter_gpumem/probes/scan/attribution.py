@@ -6,7 +6,7 @@ A set of holders is a bit mask here, so one sweep down the graph tells all who r
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -29,16 +29,7 @@ class Attribution:
     def __init__(self, ledger: Ledger, graphs: Graphs | None, deadline: float) -> None:
         self._ledger, self._graphs, self._deadline = ledger, graphs, deadline
         self._sizes = {tally: sum(ledger.blocks[block][0] for block in tally.blocks) for tally in ledger.tallies}
-        self._tallies = [
-            tally
-            for tally, size in self._sizes.items()
-            if tally.tips
-            or tally.is_model
-            or tally.has_tape
-            or tally.has_native_memory
-            or size + tally.loose_bytes >= _SMALLEST_HOLDING_BYTES
-            or (tally.capacity and self._untouched_bytes(tally))
-        ]
+        self._tallies = self._tallies_worth_a_holding()
         self._order = graphs.order() if graphs else []
         self._node_masks = self._spread_over_nodes(graphs) if graphs else []
         self._node_bytes = graphs.bytes_by(self._node_masks) if graphs else Counter()
@@ -46,18 +37,11 @@ class Attribution:
         self._owned_graph = [0] * len(self._tallies)
         self._unviewed = [0] * len(self._tallies)
         self._pinned = [0] * len(self._tallies)
-        # A graph saves its input, which may be a slice of the whole data set. That is data, not an activation.
-        self._data = {
-            address
-            for tally in (self._tallies if graphs and graphs.saver else ())
-            if not tally.tips and _precedence(tally) == 0
-            for address in tally.blocks
-            if ledger.roles.get(address) is Role.ACTIVATIONS
-        }
+        self._data = self._data_among_activations() if graphs and graphs.saver else set()
 
-    def snapshot(self, truncated: bool, saved_is_known: bool) -> Snapshot:
-        held, behind_graphs = self._parts()
-        parts = (*held, *behind_graphs)
+    def snapshot(self, *, truncated: bool, saved_is_known: bool) -> Snapshot:
+        direct, behind_graphs = self._parts()
+        parts = (*direct, *behind_graphs)
         reach: Counter[int] = Counter()
         for part in parts:
             if part.is_graph:
@@ -78,7 +62,7 @@ class Attribution:
             unread=self._unread(self._graphs) if self._graphs else (),
             nodes=nodes,
             saved_bytes=saved if known else None,
-            breakdown=self._breakdown(known),
+            breakdown=self._breakdown(saved_is_known=known),
             activations=self._activations(self._graphs) if self._graphs and known else {},
             model_names=frozenset(self._ledger.model_names),
             optimizers=frozenset(self._ledger.optimizers),
@@ -90,6 +74,26 @@ class Attribution:
             unreadable=tuple(sorted(self._ledger.unreadable)),
             **progress,
         )
+
+    def _tallies_worth_a_holding(self) -> list[Tally]:
+        return [
+            tally
+            for tally, size in self._sizes.items()
+            if tally.tips
+            or tally.is_model
+            or tally.has_tape
+            or tally.has_native_memory
+            or size + tally.loose_bytes >= _SMALLEST_HOLDING_BYTES
+            or (tally.capacity and self._untouched_bytes(tally))
+        ]
+
+    def _data_among_activations(self) -> set[int]:
+        """A graph saves its input, which may be a slice of the whole data set. That is data, not an activation."""
+        roles = self._ledger.roles
+        without_graph = (tally for tally in self._tallies if not tally.tips and _precedence(tally) == 0)
+        return {
+            address for tally in without_graph for address in tally.blocks if roles.get(address) is Role.ACTIVATIONS
+        }
 
     def _untouched_bytes(self, tally: Tally) -> int:
         untouched = self._ledger.untouched
@@ -118,21 +122,8 @@ class Attribution:
 
     def _parts(self) -> tuple[list[Part], list[Part]]:
         """What some path reaches directly, and what lies only behind graphs."""
-        # Lists of indices and not masks: with many thousands of variables, each mask would be that many bits long.
-        direct: dict[int, tuple[int, ...]] = {}
-        for at, tally in enumerate(self._tallies):
-            own = (at,)
-            for address in tally.blocks:
-                direct[address] = direct[address] + own if address in direct else own
-        through_graph: defaultdict[int, int] = defaultdict(int)
-        if self._graphs:
-            for node, addresses in self._graphs.saved.items():
-                for address in addresses:
-                    through_graph[address] |= self._node_masks[node]
-            for node, addresses in self._graphs.weights.items():
-                for address in addresses:
-                    if address not in direct:  # the graph alone keeps the weights of a deleted model
-                        through_graph[address] |= self._node_masks[node]
+        direct = self._direct_holders()
+        through_graph = self._holders_through(self._graphs, direct) if self._graphs else {}
         sums: Counter[tuple[tuple[int, ...], int, str, bool]] = Counter()
         blocks: defaultdict[object, dict[int, int]] = defaultdict(dict)
         for address in direct.keys() | through_graph.keys():
@@ -146,34 +137,49 @@ class Attribution:
             sums[(), mask, RAM, True] += size
         for at, tally in enumerate(self._tallies):
             sums[(at,), 0, RAM, False] += tally.loose_bytes
-        held: list[Part] = []
+        reached_directly: list[Part] = []
         behind_graphs: list[Part] = []
         for (holders, mask, device, is_graph), size in sums.items():
             if size and (holders or mask):
                 larger = blocks[holders, mask, device, is_graph]
                 part = Part(frozenset((*holders, *_bits(mask))), device, size, is_graph, larger)
-                (held if holders else behind_graphs).append(part)
-        return held, behind_graphs
+                (reached_directly if holders else behind_graphs).append(part)
+        return reached_directly, behind_graphs
+
+    def _direct_holders(self) -> dict[int, tuple[int, ...]]:
+        """The indices of the tallies that have each block, by its address."""
+        # Lists of indices and not masks: with many thousands of variables, each mask would be that many bits long.
+        direct: dict[int, tuple[int, ...]] = {}
+        for at, tally in enumerate(self._tallies):
+            own = (at,)
+            for address in tally.blocks:
+                direct[address] = direct[address] + own if address in direct else own
+        return direct
+
+    def _holders_through(self, graphs: Graphs, direct: Container[int]) -> dict[int, int]:
+        """The mask of the tallies whose graphs keep each block, by its address."""
+        masks: defaultdict[int, int] = defaultdict(int)
+        for node, addresses in graphs.saved.items():
+            for address in addresses:
+                masks[address] |= self._node_masks[node]
+        for node, addresses in graphs.weights.items():
+            for address in addresses:
+                if address not in direct:  # the graph alone keeps the weights of a deleted model
+                    masks[address] |= self._node_masks[node]
+        return masks
 
     def _unread(self, graphs: Graphs) -> tuple[Part, ...]:
         sums: Counter[tuple[int, str]] = Counter()
         for node, outputs in graphs.unread.items():
             for size, device in outputs:
                 sums[self._node_masks[node], device] += size
-        return tuple(Part(frozenset(_bits(mask)), device, size, True) for (mask, device), size in sums.items() if mask)
+        return tuple(
+            Part(frozenset(_bits(mask)), device, size, is_graph=True) for (mask, device), size in sums.items() if mask
+        )
 
     def _share_out_blocks(self) -> None:
         """A model owns its weights, and a collection its items. A small view owns nothing that is held whole."""
-
-        def rank(at: int) -> tuple[int, ...]:
-            tally = self._tallies[at]
-            is_variable = tally.arrays == 1 and not tally.steps
-            is_collection = (tally.length or 0) > 2 or tally.pile is not None
-            standing = (tally.is_model, tally.is_optimizer, is_collection, is_variable, True).index(True)
-            depth = len(tally.steps) if tally.is_model else 0
-            return (_precedence(tally), standing, tally.pile is None, depth, -self._sizes[tally], len(tally.steps))
-
-        ranked = sorted(range(len(self._tallies)), key=rank)
+        ranked = sorted(range(len(self._tallies)), key=self._rank_for_blocks)
         taken: set[int] = set()
         # Several views may cover a storage together, as a training and a test split do.
         in_view: Counter[int] = Counter()
@@ -190,9 +196,26 @@ class Attribution:
                         if viewed < size:
                             unviewed = max(0, size - max(viewed, in_view[address]))
                             self._unviewed[at] += unviewed
-                            self._pinned[at] += 2 * unviewed > size
+                            if 2 * unviewed > size:
+                                self._pinned[at] += 1
         for at, tally in enumerate(self._tallies):
             self._owned[at][RAM] += tally.loose_bytes
+
+    def _rank_for_blocks(self, at: int) -> tuple[int, ...]:
+        """Of the tallies that have a block, the one with the lowest rank owns it."""
+        tally = self._tallies[at]
+        if tally.is_model:
+            standing = 0
+        elif tally.is_optimizer:
+            standing = 1
+        elif (tally.length or 0) > 2 or tally.pile is not None:  # a collection
+            standing = 2
+        elif tally.arrays == 1 and not tally.steps:  # a variable that is one array
+            standing = 3
+        else:
+            standing = 4
+        depth = len(tally.steps) if tally.is_model else 0
+        return (_precedence(tally), standing, tally.pile is None, depth, -self._sizes[tally], len(tally.steps))
 
     def _share_out_graphs(self, parts: list[Part], reach: Counter[int]) -> None:
         def rank(at: int) -> tuple[int, ...]:
@@ -202,7 +225,8 @@ class Attribution:
         for part in parts:
             owner = min(part.holders, key=rank)
             self._owned[owner][part.device] += part.bytes
-            self._owned_graph[owner] += part.bytes * part.is_graph
+            if part.is_graph:
+                self._owned_graph[owner] += part.bytes
 
     def _graph_facts(self, graphs: Graphs, reach: Counter[int]) -> dict[int, GraphFacts]:
         facts, nodes_by_mask = {}, Counter(self._node_masks)
@@ -272,7 +296,7 @@ class Attribution:
             pile=tally.pile,
         )
 
-    def _breakdown(self, saved_is_known: bool) -> dict[str, Breakdown]:
+    def _breakdown(self, *, saved_is_known: bool) -> dict[str, Breakdown]:
         sums: defaultdict[str, list[int]] = defaultdict(lambda: [0] * len(Role))
         for address, (size, device) in self._ledger.blocks.items():
             role = Role.OTHER if address in self._data else self._ledger.roles.get(address, Role.OTHER)
@@ -282,7 +306,11 @@ class Attribution:
         unread = self._ledger.has_unread_gradients
         return {
             device: Breakdown(
-                parameters, None if unread else gradients, optimizer, activations if saved_is_known else None, other
+                parameters=parameters,
+                gradients=None if unread else gradients,
+                optimizer=optimizer,
+                activations=activations if saved_is_known else None,
+                other=other,
             )
             for device, (parameters, gradients, optimizer, activations, other) in sums.items()
         }
@@ -293,13 +321,13 @@ class Attribution:
             size, device = self._ledger.blocks[address]
             if address not in self._data:
                 groups[device, type(graphs.nodes[node])].append((size, shape, node))
-        found: defaultdict[str, list[Activation]] = defaultdict(list)
+        by_device: defaultdict[str, list[Activation]] = defaultdict(list)
         for (device, _), group in groups.items():
             _, shape, node = max(group)
-            found[device].append(Activation(graphs.operation(node), sum(size for size, _, _ in group), shape))
+            by_device[device].append(Activation(graphs.operation(node), sum(size for size, _, _ in group), shape))
         return {
-            device: tuple(sorted(operations, key=lambda part: -part.bytes)[:_MOST_OPERATIONS])
-            for device, operations in found.items()
+            device: tuple(sorted(operations, key=lambda activation: -activation.bytes)[:_MOST_OPERATIONS])
+            for device, operations in by_device.items()
         }
 
 

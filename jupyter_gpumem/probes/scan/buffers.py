@@ -29,7 +29,10 @@ def settle(ledger: Ledger) -> None:
             if is_mapped or (size >= _SMALLEST_CHECKED_BYTES and role not in _ALWAYS_WRITTEN):
                 stop_if_cancelled()
                 known = pages.resident_bytes(start, size, is_filled=role is Role.PARAMETERS and not is_mapped)
-                resident = known if known is not None else 0 if is_mapped else size
+                if known is not None:
+                    resident = known
+                elif is_mapped:
+                    resident = 0
             for address in members[1:]:
                 merged[address] = start
                 _absorb(ledger, start, address)
@@ -38,8 +41,14 @@ def settle(ledger: Ledger) -> None:
             ledger.ends.append(end)
             if resident < size:
                 partial.add(start)
-                ledger.untouched[start] = (size - resident) * (not is_mapped and role is Role.OTHER)
-    for tally in ledger.tallies if merged or partial else ():
+                ledger.untouched[start] = size - resident if not is_mapped and role is Role.OTHER else 0
+    if merged or partial:
+        _update_tallies(ledger, merged, partial)
+
+
+def _update_tallies(ledger: Ledger, merged: dict[int, int], partial: set[int]) -> None:
+    """Move each tally's views to the merged blocks, and cut them down to what is resident."""
+    for tally in ledger.tallies:
         for address in merged.keys() & tally.blocks.keys():
             viewed, start = tally.blocks.pop(address), merged[address]
             tally.blocks[start] = tally.blocks.get(start, 0) + viewed

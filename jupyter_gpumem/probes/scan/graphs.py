@@ -40,10 +40,10 @@ class Graphs(ABC):
         """The size of the nodes themselves, without what they save. `labels` has one for each node."""
         examples = dict(zip(map(type, self.nodes), count()))
         sizes = {kind: NODE_BYTES + SLOT_BYTES * min(self.slots(at), MOST_SLOTS) for kind, at in examples.items()}
-        found = Counter[int]()
+        totals = Counter[int]()
         for (label, kind), number in Counter(zip(labels, map(type, self.nodes), strict=False)).items():
-            found[label] += number * sizes[kind]
-        return found
+            totals[label] += number * sizes[kind]
+        return totals
 
     def order(self) -> list[int]:
         """Every node before those that it was computed from."""
@@ -64,7 +64,7 @@ class Graphs(ABC):
         """Enter all nodes behind `tips`. Yields at once, and then whenever its turn is over."""
 
     @abstractmethod
-    def leave(self, is_whole: bool) -> None:
+    def leave(self, *, is_whole: bool) -> None:
         """Called when the walk ends or is cut short, so that the graphs can still be freed."""
 
     @abstractmethod

@@ -118,13 +118,14 @@ class Kinds:
 
     def _sort(self, cls: type) -> Kind:
         bases = _mro(cls)
-        if any(
-            module.partition(".")[0] in self._machinery for module in set(map(_module_of, bases)) - _DATA_IN_MACHINERY
-        ):
+        modules = set(map(_module_of, bases)) - _DATA_IN_MACHINERY
+        if any(module.partition(".")[0] in self._machinery for module in modules):
             return Kind(Form.SKIP, _name(cls))
         base = next((base for base in bases if id(base) in self._forms), None)
-        kind = Kind(self._forms.get(id(base), Form.OBJECT), _name(cls), self.is_users(cls), _basic_size(cls), base)
-        kind.library, slots = self._library_types.get(id(base)), []
+        form = self._forms.get(id(base), Form.OBJECT)
+        kind = Kind(form, _name(cls), is_users=self.is_users(cls), size=_basic_size(cls), base=base)
+        kind.library = self._library_types.get(id(base))
+        slots = []
         for ancestor in bases:
             variables = class_variables(ancestor)
             if "__slots__" in variables:

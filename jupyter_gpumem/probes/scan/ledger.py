@@ -55,7 +55,7 @@ class Estimator:
     kind: str
     steps: tuple[Step, ...] | None
     is_dict: bool
-    tallies: list[Tally]  # which have all that lies inside it, and nothing else
+    tallies: list[Tally]  # together they have all that lies inside it, and nothing else
     members: dict[int, bool | None] = field(default_factory=dict)  # by id, whether each estimator in it is fitted
 
 
@@ -89,7 +89,7 @@ class Tally:
     errors: Tally | None = None  # for the frames of the exceptions that are stored here
     is_fitted: bool = False
     has_native_memory: bool = False
-    estimator: Estimator | None = None  # that it is part of
+    estimator: Estimator | None = None  # the one that this path is part of
     pile: Pile | None = None
 
 
@@ -163,7 +163,8 @@ class Ledger:
 
     def open_tally(self, root: Root, steps: tuple[Step, ...], value: object, kind: Kind) -> Tally:
         length = kind.base.__len__(value) if kind.form in (Form.COLLECTION, Form.MAPPING) else None
-        tally = Tally(root, steps, kind.name, id(value), length, kind.form is Form.MODEL, kind.form is Form.OPTIMIZER)
+        is_model, is_optimizer = kind.form is Form.MODEL, kind.form is Form.OPTIMIZER
+        tally = Tally(root, steps, kind.name, id(value), length, is_model, is_optimizer)
         if kind.base is deque:
             tally.capacity = deque.maxlen.__get__(value)
         elif type(value) is _CACHED_FUNCTION:
@@ -173,7 +174,7 @@ class Ledger:
             self.note_estimator(value, kind, tally, steps)
         return tally
 
-    def is_estimator(self, value: object, kind: Kind, may_be_dict: bool) -> bool:
+    def is_estimator(self, value: object, kind: Kind, *, may_be_dict: bool) -> bool:
         """Whether it is a model that no reader knows."""
         if kind.form is Form.MAPPING:
             return may_be_dict and estimators.holds_weights(value, kind)
@@ -201,7 +202,7 @@ class Ledger:
             tally.estimator.members[id(value)] = is_fitted
 
     def errors_of(self, tally: Tally) -> Tally:
-        """Apart from the rest of its holder, since the errors' text could take their place."""
+        """The tally for the frames of stored errors. They count apart, since the errors' text could replace them."""
         if tally.is_error or tally.root.is_pin:
             return tally
         if tally.errors is None:

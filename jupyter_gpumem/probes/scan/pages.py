@@ -27,10 +27,10 @@ class Pages:
         if self._file is not None:
             os.close(self._file)
 
-    def resident_bytes(self, address: int, size: int, is_filled: bool = False) -> int | None:
+    def resident_bytes(self, address: int, size: int, *, is_filled: bool = False) -> int | None:
         """None where the system does not tell. Above 64 MiB it is worked out from evenly spread samples.
 
-        A buffer that `is_filled` as a whole or not at all, as a weight is, is shown to be there by one look.
+        `is_filled` says that the buffer is written as a whole or not at all, as a weight is. One sample then suffices.
         """
         first = address // PAGESIZE
         pages = (address + size - 1) // PAGESIZE - first + 1

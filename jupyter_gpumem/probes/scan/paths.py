@@ -6,10 +6,11 @@ from collections import Counter, deque
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.paths import Root, Step
 from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.scan.kinds import Form, Kinds, variables_of
-from jupyter_gpumem.probes.scan.reader import Reader
+from jupyter_gpumem.probes.scan.reader import Reader, kinds_for
 from jupyter_gpumem.probes.scan.scanner import scan
 
 _LONGEST_PATH = 6
@@ -23,10 +24,7 @@ class Routes(NamedTuple):
 
 def routes(value: object, addresses: Collection[int], readers: Sequence[Reader], budget_s: float) -> Routes:
     """The paths below `value`. One ends at a model, an array, or where no name goes further."""
-    deadline, kinds = (
-        clock.thread_time() + budget_s,
-        Kinds(library_type for reader in readers for library_type in reader.types()),
-    )
+    deadline, kinds = clock.thread_time() + budget_s, kinds_for(readers)
     found, truncated = [], False
     pending: deque[tuple[tuple[Step, ...], object, int]] = deque([((), value, 0)])
     seen = {id(value)}
@@ -39,23 +37,34 @@ def routes(value: object, addresses: Collection[int], readers: Sequence[Reader],
         if parts and left_s <= 0:
             truncated = True
         elif parts:
-            snapshot = scan(
-                [(Root(str(at)), part) for at, (_, part) in enumerate(parts)], readers, budget_s=left_s, thorough=True
-            )
+            roots = [(Root(str(index)), part) for index, (_, part) in enumerate(parts)]
+            snapshot = scan(roots, readers, budget_s=left_s, thorough=True)
             truncated |= snapshot.truncated
-            for part in snapshot.parts:
-                if shared := sum(block for at, block in part.blocks.items() if at in addresses):
-                    reach.update(
-                        dict.fromkeys({int(snapshot.holdings[holder].root.name) for holder in part.holders}, shared)
-                    )
-        # Every item of a list of weights would be a path, and the list says as much.
-        is_list_of_arrays = all(kinds.of(parts[at][1]).form in (Form.TENSOR, Form.ARRAY) for at in reach)
-        if not reach or (is_list_of_arrays and len(reach) > 1 and kinds.of(current).form is Form.COLLECTION):
-            found += [(steps, size)] * bool(steps)
-            continue
-        seen.update(id(parts[at][1]) for at in reach)
-        pending += [((*steps, parts[at][0]), parts[at][1], shared) for at, shared in reach.most_common()]
+            reach = _bytes_reached(snapshot, addresses)
+        if reach and not _is_list_of_arrays(current, [parts[index][1] for index in reach], kinds):
+            for index, reached_bytes in reach.most_common():
+                step, part = parts[index]
+                seen.add(id(part))
+                pending.append(((*steps, step), part, reached_bytes))
+        elif steps:
+            found.append((steps, size))
     return Routes(found, truncated)
+
+
+def _bytes_reached(snapshot: Snapshot, addresses: Collection[int]) -> Counter[int]:
+    """How much of those blocks each root reaches. The roots are named after their indices."""
+    reach: Counter[int] = Counter()
+    for part in snapshot.parts:
+        if shared_bytes := sum(size for address, size in part.blocks.items() if address in addresses):
+            indices = {int(snapshot.holdings[holder].root.name) for holder in part.holders}
+            reach.update(dict.fromkeys(indices, shared_bytes))
+    return reach
+
+
+def _is_list_of_arrays(container: object, items: list[object], kinds: Kinds) -> bool:
+    """Every item of a list of weights would be a path, and the list says as much."""
+    are_arrays = all(kinds.of(item).form in (Form.TENSOR, Form.ARRAY) for item in items)
+    return are_arrays and len(items) > 1 and kinds.of(container).form is Form.COLLECTION
 
 
 def _named_parts(value: Any, kinds: Kinds) -> list[tuple[Step, object]]:

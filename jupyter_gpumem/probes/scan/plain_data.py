@@ -52,7 +52,7 @@ def sample(container: Any, kind: Kind, count: int = _SAMPLE) -> list[Any]:
     return list(islice(members(container, kind), count))
 
 
-def sized(container: Any, kind: Kind, kinds: Kinds, sift: bool) -> Sized | None:
+def sized(container: Any, kind: Kind, kinds: Kinds, *, sift: bool) -> Sized | None:
     """None if its items lead to tensors or arrays. With `sift`, each item is checked for being unlike the sample."""
     length, picked = kind.base.__len__(container), sample(container, kind)
     sizes = item_sizes(picked, kinds)
@@ -66,9 +66,8 @@ def sized(container: Any, kind: Kind, kinds: Kinds, sift: bool) -> Sized | None:
             return None
     odd = _odd_members(container, kind, picked, kinds) if sift else []
     apart = set(map(id, odd))
-    return Sized(
-        scaled([size for member, size in zip(picked, sizes, strict=True) if id(member) not in apart], length), odd
-    )
+    usual_sizes = [size for item, size in zip(picked, sizes, strict=True) if id(item) not in apart]
+    return Sized(scaled(usual_sizes, length), odd)
 
 
 def scaled(sizes: list[float], length: int) -> int:
@@ -122,5 +121,5 @@ def _odd_members(container: Any, kind: Kind, picked: list[Any], kinds: Kinds) ->
         least = max(_LONG, _MUCH_LONGER * lengths[len(lengths) // 2] if lengths else 0)
         alike = items if len(types) == 1 else list(compress(items, map(key.__eq__, map(id, map(type, items)))))
         if max(map(len, alike)) > least:
-            odd += [container for container in alike if len(container) > least]
+            odd += [item for item in alike if len(item) > least]
     return odd

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
@@ -18,7 +18,7 @@ from jupyter_gpumem.probes.scan.graphs import Graphs
 from jupyter_gpumem.probes.scan.kinds import Kinds, LibraryType
 from jupyter_gpumem.probes.scan.ledger import Ledger
 
-OnSteps = Callable[[int, bool], None]  # takes their number, and whether they are being taken at this moment
+OnSteps = Callable[[int, bool], None]  # takes the number of steps, and whether they are being taken right now
 
 
 class Circle(NamedTuple):
@@ -86,7 +86,7 @@ class Reader:
         return ()
 
     def outermost_call(self, stack: Stack, describer: Describer) -> Call | None:
-        """Of a model with weights, that is under way in these frames."""
+        """The outermost call in these frames of a model that has weights."""
         return None
 
     def typed_steps(self, holding: Holding, root_kind: str) -> tuple[Step, ...]:
@@ -102,7 +102,7 @@ class Reader:
         return []
 
     def narrowings(self, value: Any, describer: Describer, deadline: Deadline) -> list[Narrowing] | None:
-        """From all of its values, which are read in small pieces. None for a value that is not this library's."""
+        """The narrower types that fit all its data, which is read in small pieces. None if it is not this library's."""
         return None
 
     def are_equal(self, one: Any, other: Any, describer: Describer, deadline: Deadline) -> bool:
@@ -124,3 +124,17 @@ class Reader:
     def with_hidden_memory(self, snapshot: Snapshot) -> Snapshot:
         """Add what the library keeps where no walk can follow, as estimated from the counters in `snapshot`."""
         return snapshot
+
+
+def kinds_for(readers: Sequence[Reader], *, enters_logging: bool = False) -> Kinds:
+    """A table of kinds that knows the types of these readers' libraries."""
+    library_types = (library_type for reader in readers for library_type in reader.types())
+    return Kinds(library_types, enters_logging=enters_logging)
+
+
+def graphs_for(readers: Sequence[Reader], ledger: Ledger, kinds: Kinds) -> Graphs | None:
+    """An empty table from the first reader whose library has autograd graphs."""
+    for reader in readers:
+        if graphs := reader.graphs(ledger, kinds):
+            return graphs
+    return None

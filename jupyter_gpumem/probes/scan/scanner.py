@@ -7,37 +7,38 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from jupyter_gpumem.model.evidence import Snapshot
+from jupyter_gpumem.model.evidence import Cycle, Snapshot
 from jupyter_gpumem.model.paths import TEMPORARIES, Root, path_text
 from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.scan.attribution import Attribution
 from jupyter_gpumem.probes.scan.buffers import settle
 from jupyter_gpumem.probes.scan.cycles.search import find_cycles
-from jupyter_gpumem.probes.scan.kinds import Form, Kinds
+from jupyter_gpumem.probes.scan.graphs import Graphs
+from jupyter_gpumem.probes.scan.kinds import Form
 from jupyter_gpumem.probes.scan.ledger import Ledger
 from jupyter_gpumem.probes.scan.models import sole_models
 from jupyter_gpumem.probes.scan.piles.tallies import Candidate, mark, read_apart, walks_of
-from jupyter_gpumem.probes.scan.reader import Reader
+from jupyter_gpumem.probes.scan.reader import Reader, graphs_for, kinds_for
 from jupyter_gpumem.probes.scan.walk import Walk
 from jupyter_gpumem.probes.scan_thread import stop_if_cancelled
 
-# Of the budget, when each stage must be over. The rest is for adding up.
+# Shares of the budget: when each stage must be over, or how long it may take. The rest is for adding up.
 _FIRST_ROOTS_UNTIL = 0.3
 _OBJECTS_UNTIL = 0.45
 _PINS_SHARE = 0.05
 _PILES_SHARE = 0.3
 _GRAPHS_UNTIL = 0.7
-_GRACE_S = (
-    0.05  # past a stage's end, a task still gets one whole turn for this long, and after that only its first step
-)
+# For this long past a stage's end, a task still gets one whole turn. After that it gets only its first step.
+_GRACE_S = 0.05
 _MOST_GRAPH_HOLDERS = 1024
 _AMPLE_BUDGET_S = 1.0
 
 Task = Iterator[None]
+Roots = Sequence[tuple[Root, object]]
 
 
 def scan(
-    roots: Sequence[tuple[Root, object]],
+    roots: Roots,
     readers: Sequence[Reader],
     *,
     budget_s: float,
@@ -62,79 +63,135 @@ def scan(
         for reader in readers:
             entered.enter_context(reader.reading())
         recent = [tensor for reader in readers for tensor in reader.recent_tensors()] if in_flight else []
-        ledger, kinds = Ledger(), Kinds(library_type for reader in readers for library_type in reader.types())
-        root_of: dict[Task, Root] = {}
-
-        def walks(group: Iterable[tuple[Root, object]], left_out: Collection[int] = ()) -> list[Task]:
-            is_ample = budget_s >= _AMPLE_BUDGET_S
-            tasks = {
-                Walk(ledger, kinds, thorough, is_ample and root.name in first, left_out).run(root, value): root
-                for root, value in group
-                if kinds.of(value).form is not Form.SKIP and id(value) not in left_out
-            }
-            root_of.update(tasks)
-            return list(tasks)
-
-        def is_first(root: Root) -> bool:
-            return root.kind == "local" or root.name in first
-
-        own = [root for root in roots if not root[0].is_pin]
-        left = _take_turns(walks(entry for entry in own if is_first(entry[0])), started + budget_s * _FIRST_ROOTS_UNTIL)
-        deadline = started + budget_s * _OBJECTS_UNTIL
-        left = _take_turns(walks(entry for entry in own if not is_first(entry[0])), deadline, left)
-        # Later, so that small objects count for the user's variable and not for IPython's cache.
-        deadline = max(deadline, clock.thread_time()) + budget_s * (_PINS_SHARE if rescued is None else 1)
-        outputs = walks(root for root in roots if root[0].kind == "output")
-        frames = walks((root for root in roots if root[0].kind == "traceback"), left_out=read_apart(piles))
-        left += _take_turns([*outputs, *frames], deadline)
-        if piles:
-            root_of.update(tasks := walks_of(piles, ledger, readers))
-            left += _take_turns(list(tasks), clock.thread_time() + budget_s * _PILES_SHARE)
-        unfinished = {root_of[task] for task in left}
-        complete = not left
+        stages = _Stages(readers, started, budget_s, first, thorough=thorough)
+        stages.walk_objects(roots, piles, is_rescue=rescued is not None)
+        ledger = stages.ledger
 
         for reader in readers:
             reader.assign_roles(ledger)
         settle(ledger)
         mark(piles, ledger)
 
-        named_tensors = ledger.tensors
-        graphs = next(filter(None, (reader.graphs(ledger, kinds) for reader in readers)), None)
-        if graphs:
-            holding = [tally for tally in ledger.tallies if tally.tips]
-            for tally in holding[_MOST_GRAPH_HOLDERS:]:
-                complete, tally.tips = False, []
-            least_s = budget_s * (_GRAPHS_UNTIL - _OBJECTS_UNTIL - _PINS_SHARE)
-            deadline = max(started + budget_s * _GRAPHS_UNTIL, clock.thread_time() + least_s)
+        if graphs := graphs_for(readers, ledger, stages.kinds):
             entered.callback(graphs.leave, is_whole=False)
-            complete &= not _take_turns([graphs.run(tally.tips) for tally in holding], deadline)
-            unnamed = [
-                tensor for tensor in recent if id(tensor) not in ledger.tensors and not graphs.has_node_of(tensor)
-            ]
-            if unnamed and complete:
-                named_tensors = set(ledger.tensors)
-                complete &= not _take_turns(walks([(TEMPORARIES, unnamed)]), deadline)
-                in_flight_tally = ledger.tallies[-1]
-                complete &= not _take_turns([graphs.run(in_flight_tally.tips)], deadline)
-                # A tensor that only a graph keeps still has its Python object, so it is among the recent ones.
-                for address in graphs.saver:
-                    in_flight_tally.blocks.pop(address, None)
-            graphs.leave(is_whole=complete)
-            if not complete:  # graphs share their nodes, so any of them may go on where another's walk has stopped
-                unfinished.update(tally.root for tally in holding)
-        readable = graphs is None or not graphs.unread
-        snapshot = Attribution(ledger, graphs, started + budget_s).snapshot(not complete, readable)
-        if complete and wants_cycles and wants_cycles(snapshot):
-            named = (tally for tally in ledger.tallies if tally.root != TEMPORARIES)
-            blocks = {at for tally in named for at in tally.blocks}.union(*(graphs.saved.values() if graphs else ()))
-            snapshot = replace(snapshot, cycles=find_cycles(ledger, named_tensors, blocks, kinds, readers))
+            stages.walk_graphs(graphs, recent)
+
+        truncated = not stages.is_complete
+        is_readable = graphs is None or not graphs.unread
+        deadline = started + budget_s
+        snapshot = Attribution(ledger, graphs, deadline).snapshot(truncated=truncated, saved_is_known=is_readable)
+        if not truncated and wants_cycles and wants_cycles(snapshot):
+            snapshot = replace(snapshot, cycles=stages.search_cycles(graphs))
         if reached is not None:
             reached.update(ledger.tensors)
-        sole = sole_models(ledger, not complete)
-        if rescued is not None:
-            rescued += [model for _, model in sole]
-        paths = frozenset(path_text(root, ()) for root in unfinished)
-        return replace(snapshot, sole_models=tuple(tally for tally, _ in sole), unfinished=paths)
+        snapshot = _with_sole_models(snapshot, ledger, rescued)
+        return replace(snapshot, unfinished=frozenset(path_text(root, ()) for root in stages.unfinished))
+
+
+class _Stages:
+    """The walks of one scan, each within its share of the budget. It refers to live objects."""
+
+    def __init__(
+        self, readers: Sequence[Reader], started: float, budget_s: float, first: Collection[str], *, thorough: bool
+    ) -> None:
+        self._readers, self._started, self._budget_s = readers, started, budget_s
+        self._first, self._thorough = first, thorough
+        self.ledger, self.kinds = Ledger(), kinds_for(readers)
+        self.is_complete = True
+        self.unfinished: set[Root] = set()
+        self._root_of: dict[Task, Root] = {}
+        self._named_tensors = self.ledger.tensors  # the ids of those that a root reaches
+        self._in_flight: list[object] = []  # the recent tensors that neither a root nor a graph reaches
+
+    def walk_objects(self, roots: Roots, piles: Sequence[Candidate], *, is_rescue: bool) -> None:
+        left = self._walk_variables([entry for entry in roots if not entry[0].is_pin])
+        # The pins come later, so that small objects count for the user's variable and not for IPython's cache.
+        left += self._walk_pins(roots, piles, share=1 if is_rescue else _PINS_SHARE)
+        if piles:
+            tasks = walks_of(piles, self.ledger, self._readers)
+            self._root_of.update(tasks)
+            left += _take_turns(list(tasks), clock.thread_time() + self._budget_s * _PILES_SHARE)
+        self.unfinished = {self._root_of[task] for task in left}
+        self.is_complete = not left
+
+    def walk_graphs(self, graphs: Graphs, recent: list[object]) -> None:
+        holders = [tally for tally in self.ledger.tallies if tally.tips]
+        for tally in holders[_MOST_GRAPH_HOLDERS:]:
+            tally.tips = []
+            self.is_complete = False
+        least_s = self._budget_s * (_GRAPHS_UNTIL - _OBJECTS_UNTIL - _PINS_SHARE)
+        deadline = max(self._time_at(_GRAPHS_UNTIL), clock.thread_time() + least_s)
+        self._finish([graphs.run(tally.tips) for tally in holders], deadline)
+
+        known = self.ledger.tensors
+        self._in_flight = [tensor for tensor in recent if id(tensor) not in known and not graphs.has_node_of(tensor)]
+        if self._in_flight and self.is_complete:
+            self._walk_in_flight(graphs, deadline)
+        graphs.leave(is_whole=self.is_complete)
+        if not self.is_complete:
+            # Graphs share their nodes, so any of them may go on where another's walk has stopped.
+            self.unfinished.update(tally.root for tally in holders)
+
+    def search_cycles(self, graphs: Graphs | None) -> tuple[Cycle, ...]:
+        named = (tally for tally in self.ledger.tallies if tally.root != TEMPORARIES)
+        blocks = {address for tally in named for address in tally.blocks}
+        if graphs:
+            blocks.update(*graphs.saved.values())
+        return find_cycles(self.ledger, self._named_tensors, blocks, self.kinds, self._readers)
+
+    def _walk_variables(self, variables: Roots) -> deque[Task]:
+        """Gives the walks that did not finish."""
+        early = self._walks(entry for entry in variables if self._has_head_start(entry[0]))
+        left = _take_turns(early, self._time_at(_FIRST_ROOTS_UNTIL))
+        others = self._walks(entry for entry in variables if not self._has_head_start(entry[0]))
+        return _take_turns(others, self._time_at(_OBJECTS_UNTIL), begun=left)
+
+    def _has_head_start(self, root: Root) -> bool:
+        return root.kind == "local" or root.name in self._first
+
+    def _walk_pins(self, roots: Roots, piles: Sequence[Candidate], share: float) -> deque[Task]:
+        """Gives the walks that did not finish."""
+        deadline = max(self._time_at(_OBJECTS_UNTIL), clock.thread_time()) + self._budget_s * share
+        outputs = self._walks(entry for entry in roots if entry[0].kind == "output")
+        frames = self._walks((entry for entry in roots if entry[0].kind == "traceback"), left_out=read_apart(piles))
+        return _take_turns([*outputs, *frames], deadline)
+
+    def _walk_in_flight(self, graphs: Graphs, deadline: float) -> None:
+        self._named_tensors = set(self.ledger.tensors)
+        self._finish(self._walks([(TEMPORARIES, self._in_flight)]), deadline)
+        tally = self.ledger.tallies[-1]
+        self._finish([graphs.run(tally.tips)], deadline)
+        # A tensor that only a graph keeps still has its Python object, so it is among the recent ones.
+        for address in graphs.saver:
+            tally.blocks.pop(address, None)
+
+    def _walks(self, roots: Iterable[tuple[Root, object]], left_out: Collection[int] = ()) -> list[Task]:
+        is_ample = self._budget_s >= _AMPLE_BUDGET_S
+        tasks = []
+        for root, value in roots:
+            if self.kinds.of(value).form is Form.SKIP or id(value) in left_out:
+                continue
+            is_fresh = is_ample and root.name in self._first
+            walk = Walk(self.ledger, self.kinds, thorough=self._thorough, is_fresh=is_fresh, left_out=left_out)
+            task = walk.run(root, value)
+            self._root_of[task] = root
+            tasks.append(task)
+        return tasks
+
+    def _finish(self, tasks: list[Task], deadline: float) -> None:
+        if _take_turns(tasks, deadline):
+            self.is_complete = False
+
+    def _time_at(self, share: float) -> float:
+        """When that share of the budget is used up."""
+        return self._started + self._budget_s * share
+
+
+def _with_sole_models(snapshot: Snapshot, ledger: Ledger, rescued: list[object] | None) -> Snapshot:
+    sole = sole_models(ledger, truncated=snapshot.truncated)
+    if rescued is not None:
+        rescued += [model for _, model in sole]
+    return replace(snapshot, sole_models=tuple(record for record, _ in sole))
 
 
 def _take_turns(tasks: list[Task], deadline: float, begun: Iterable[Task] = ()) -> deque[Task]:

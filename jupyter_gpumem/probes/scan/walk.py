@@ -39,7 +39,7 @@ Children = Iterable[tuple[Step | None, Any]]
 
 class Walk:
     def __init__(
-        self, ledger: Ledger, kinds: Kinds, thorough: bool, is_fresh: bool = False, left_out: Iterable[int] = ()
+        self, ledger: Ledger, kinds: Kinds, *, thorough: bool, is_fresh: bool = False, left_out: Iterable[int] = ()
     ) -> None:
         """A root that `is_fresh` was just used, and there is time to go through its long containers.
 
@@ -47,7 +47,10 @@ class Walk:
         """
         self.ledger, self.kinds = ledger, kinds
         self._sample_above = 2048 if thorough else 128
-        self._sift_up_to = sys.maxsize if thorough else 1_000_000 if is_fresh else 20_000
+        if thorough:
+            self._sift_up_to = sys.maxsize
+        else:
+            self._sift_up_to = 1_000_000 if is_fresh else 20_000
         self._seen = set(left_out)
         self._queue: deque[tuple[Children, Position]] = deque()
         self._put_off: dict[Callable[[Walk, list[Any]], None], list[Any]] = {}
@@ -176,20 +179,20 @@ class Walk:
         if kind.has_dict:
             self.attributes(variables_of(container, kind), position._replace(split=Split.LATER))
         sifts = length <= self._sift_up_to
-        if length > self._sample_above and (sized := plain_data.sized(container, kind, self.kinds, sifts)):
+        if length > self._sample_above and (sized := plain_data.sized(container, kind, self.kinds, sift=sifts)):
             self.ledger.hold_scattered(tally, id(container), sized.bytes + plain_data.own_size(container, kind))
             self.unnamed(sized.odd, position)
             return
         self._loose(container, kind, tally)
-        named = position.steps is not None and length <= _FEW
-        if named and kind.form is Form.MAPPING:
+        is_record = position.steps is not None and length <= _FEW
+        if is_record and kind.form is Form.MAPPING:
             split = Split.CONTAINERS if position.split is Split.ALL else Split.LATER
             items = [
-                (Step(False, key) if type(key) in (str, int) else None, member) for key, member in dict.items(container)
+                (Step(False, key) if type(key) in (str, int) else None, item) for key, item in dict.items(container)
             ]
             self.named(items, position._replace(split=split))
-        elif named and position.split is Split.LATER and kind.base in (list, tuple):
-            self.named([(Step(False, i), member) for i, member in enumerate(kind.base.__iter__(container))], position)
+        elif is_record and position.split is Split.LATER and kind.base in (list, tuple):
+            self.named([(Step(False, at), item) for at, item in enumerate(kind.base.__iter__(container))], position)
         elif length:
             self.unnamed(plain_data.members(container, kind), position)
         if kind.form is Form.MAPPING and length and type(next(dict.__iter__(container))) not in (str, int):

@@ -31,11 +31,11 @@ class JaxCounters(Backend):
 
     def read(self) -> dict[str, Reading]:
         return {
-            device: Reading(stats["bytes_in_use"], None, stats.get("peak_bytes_in_use"))
+            device: Reading(stats["bytes_in_use"], high_water=stats.get("peak_bytes_in_use"))
             for device, stats in _statistics().items()
         }
 
-    def describe(self, device: str, reading: Reading, fresh: bool) -> Usage:
+    def describe(self, device: str, reading: Reading, *, fresh: bool) -> Usage:
         remark = (
             f"{device}: arrays take {format_size(reading.level)}. `nvidia-smi` shows more, because JAX reserves most of"
             " the card when it starts, unless `XLA_PYTHON_CLIENT_PREALLOCATE` is `false`."

@@ -53,10 +53,10 @@ class TensorFlowCounters(Backend):
         readings = {}
         for index in range(context.num_gpus() if context else 0):
             info = context.get_memory_info(f"GPU:{index}")
-            readings[f"gpu:{index}"] = Reading(info["current"], None, info["peak"])
+            readings[f"gpu:{index}"] = Reading(info["current"], high_water=info["peak"])
         return readings
 
-    def describe(self, device: str, reading: Reading, fresh: bool) -> Usage:
+    def describe(self, device: str, reading: Reading, *, fresh: bool) -> Usage:
         context = _started_context()
         # One card can be split into several logical devices, each with a limit of its own.
         logical = [

@@ -22,10 +22,10 @@ _LONGEST_PIPELINE = 50
 
 
 def read_loop(facts: Facts, stack: Stack, describer: Describer) -> Facts:
-    found = _running_call(stack)
-    if found is None:
+    running = _running_call(stack)
+    if running is None:
         return facts
-    function, parameters, arguments = found
+    function, parameters, arguments = running
     model = describe_model(arguments.get("self"), describer.kinds)
     if model is None:
         return facts
@@ -68,7 +68,7 @@ def _running_call(stack: Stack) -> tuple[str, tuple[str, ...], dict[str, Any]] |
 
 
 def _first(data: Any) -> Any:
-    """Of a model's several inputs, or of the inputs and their labels."""
+    """The first of a model's several inputs, or the inputs without their labels."""
     while type(data) in (dict, list, tuple) and data:
         data = next(iter(data.values() if type(data) is dict else data))
     return data
@@ -93,7 +93,7 @@ def _batch_size(data: object, describer: Describer) -> int | None:
 
 
 def _sample(data: Any, model: object, describer: Describer) -> Array:
-    """As far as its shape is fixed. The data are not read, since that would use a batch up."""
+    """One sample, as far as its shape is fixed. The data are not read, since that would use a batch up."""
     shape = None
     if describer.is_a(data, "tensorflow", "DatasetV2") and not describer.kinds.of(data).is_users:
         spec = _first(data.element_spec)

@@ -93,9 +93,9 @@ def variable_buffer(variables: dict[str, Any]) -> Buffer | None:
     handle, shape, dtype = (variables.get(name) for name in ("_handle", "_shape", "_dtype"))
     if handle is None or shape is None or dtype is None or variables.get("_in_graph_mode"):
         return None
-    return (
-        Buffer(id(handle), _size(shape, dtype), _device(handle.device), (*shape,)) if shape.is_fully_defined() else None
-    )
+    if not shape.is_fully_defined():
+        return None
+    return Buffer(id(handle), _size(shape, dtype), _device(handle.device), (*shape,))
 
 
 def _layer(walk: Walk, layer: object, kind: Kind, position: Position) -> None:
@@ -154,14 +154,14 @@ def _hold(ledger: Ledger, tally: Tally, buffer: Buffer, role: Role) -> None:
 def mark_gradients(ledger: Ledger) -> None:
     """TensorFlow's gradients are plain tensors. A list whose shapes are all those of weights is taken for them."""
     weights = Counter(shape for address, shape in ledger.shapes.items() if address in ledger.models)
-    for tally in ledger.tallies if weights else ():
-        if (tally.length or 0) > 1 and ledger.models.keys().isdisjoint(tally.blocks):
-            dense = [
-                block
-                for block in tally.blocks
-                if block in ledger.shapes and ledger.roles.get(block) is not Role.GRADIENTS
-            ]
-            shapes = Counter(ledger.shapes[address] for address in dense)
-            is_state = any(ledger.roles.get(address) is Role.OPTIMIZER for address in dense)
-            if len(shapes) > 1 and shapes <= weights and not is_state:
-                ledger.roles.update(dict.fromkeys(dense, Role.GRADIENTS))
+    if not weights:
+        return
+    roles = ledger.roles
+    for tally in ledger.tallies:
+        if (tally.length or 0) <= 1 or not ledger.models.keys().isdisjoint(tally.blocks):
+            continue
+        dense = [block for block in tally.blocks if block in ledger.shapes and roles.get(block) is not Role.GRADIENTS]
+        shapes = Counter(ledger.shapes[block] for block in dense)
+        is_state = any(roles.get(block) is Role.OPTIMIZER for block in dense)
+        if len(shapes) > 1 and shapes <= weights and not is_state:
+            roles.update(dict.fromkeys(dense, Role.GRADIENTS))

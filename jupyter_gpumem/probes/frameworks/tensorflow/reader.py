@@ -47,7 +47,8 @@ class TensorFlowReader(Reader):
             yield
         finally:
             after = steps_so_far(variables.values())
-            on_steps(sum(max(0, count - before.get(optimizer, 0)) for optimizer, count in after.items()), False)
+            steps = sum(max(0, count - before.get(optimizer, 0)) for optimizer, count in after.items())
+            on_steps(steps, False)
 
     def with_hidden_memory(self, snapshot: Snapshot) -> Snapshot:
         return self._tapes.sized(snapshot)

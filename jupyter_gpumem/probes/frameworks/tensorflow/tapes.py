@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import replace
 
 from jupyter_gpumem.model.evidence import Snapshot, main_device, total
+from jupyter_gpumem.model.facts.jobs import Call
 from jupyter_gpumem.model.holdings import Holding, Part
 from jupyter_gpumem.model.paths import TEMPORARIES
 from jupyter_gpumem.model.report import RAM, Breakdown
@@ -25,30 +26,42 @@ class Tapes:
 
     def sized(self, snapshot: Snapshot) -> Snapshot:
         tapes = [at for at, holding in enumerate(snapshot.holdings) if holding.has_tape]
-        call = snapshot.facts and snapshot.facts.outermost
-        forward = call if call and call.model.library == "keras" else None
+        forward = _keras_call(snapshot)
         shape = forward.inputs[0].shape if forward else self._input
         self._input = shape if snapshot.running else None
         levels, reached = Counter(snapshot.levels_without_imports), Counter(total(snapshot.parts))
         if snapshot.truncated:
             reached |= self._reached
-        if self._levels is None or not (tapes or forward):
-            if not (tapes or forward) or snapshot.running:
-                self._levels, self._reached, self._settled = levels, reached, {}
-            return replace(snapshot, saved_bytes=None) if tapes and not snapshot.running else snapshot
-        device = main_device(
-            {name: breakdown.parameters for name, breakdown in snapshot.breakdown.items() if name != RAM}
-        )
+        if not (tapes or forward) or (self._levels is None and snapshot.running):
+            # Later growth is measured from here.
+            self._levels, self._reached, self._settled = levels, reached, {}
+            return snapshot
+        if self._levels is None:
+            return replace(snapshot, saved_bytes=None) if tapes else snapshot
+        device = _device_of_weights(snapshot)
         size = ((levels + self._reached) - (self._levels + reached))[device]
         if not tapes:
-            in_flight = Holding(TEMPORARIES, (), "", 0, None, {device: size})
-            part = Part(frozenset([len(snapshot.holdings)]), device, size, is_graph=False)
-            return replace(snapshot, holdings=(*snapshot.holdings, in_flight), parts=(*snapshot.parts, part))
+            return _with_values_in_flight(snapshot, device, size)
         identity = snapshot.holdings[tapes[0]].identity
         size = min(size, self._settled.get(identity, size))
         if not snapshot.running:
             self._settled = {identity: size}
         return replace(_with_tape(snapshot, tapes, device, size), first_input=snapshot.first_input or shape)
+
+
+def _keras_call(snapshot: Snapshot) -> Call | None:
+    call = snapshot.facts.outermost if snapshot.facts else None
+    return call if call and call.model.library == "keras" else None
+
+
+def _device_of_weights(snapshot: Snapshot) -> str:
+    return main_device({device: parts.parameters for device, parts in snapshot.breakdown.items() if device != RAM})
+
+
+def _with_values_in_flight(snapshot: Snapshot, device: str, size: int) -> Snapshot:
+    in_flight = Holding(TEMPORARIES, steps=(), kind="", identity=0, length=None, owned={device: size})
+    part = Part(frozenset([len(snapshot.holdings)]), device, size, is_graph=False)
+    return replace(snapshot, holdings=(*snapshot.holdings, in_flight), parts=(*snapshot.parts, part))
 
 
 def _with_tape(snapshot: Snapshot, tapes: list[int], device: str, size: int) -> Snapshot:

@@ -81,7 +81,7 @@ class Torch:
             frames.skip_code(code)
 
     def grad_fn(self, tensor: Any) -> Any:
-        """Of a view that may have been changed in place, its base's: torch would rebuild its own, and may warn."""
+        """A view that may have changed in place gives its base's node: torch would rebuild its own, and may warn."""
         return self._grad_fn(self.view_base(tensor) if self._may_be_stale(tensor) else tensor)
 
     def _may_be_stale(self, tensor: Any) -> bool:
@@ -93,10 +93,9 @@ class Torch:
 
     def grads(self, leaves: list[Any], gate: Gate) -> list[Any]:
         sound = [not self._may_be_stale(leaf) for leaf in leaves]
-        found = iter(
-            gate.read(list(compress(leaves, sound)), lambda tables: map(self._grad, chain.from_iterable(tables)))
-        )
-        return [next(found) if is_sound else None for is_sound in sound]
+        sound_leaves = list(compress(leaves, sound))
+        gradients = iter(gate.read(sound_leaves, lambda lists: map(self._grad, chain.from_iterable(lists))))
+        return [next(gradients) if is_sound else None for is_sound in sound]
 
     def shape(self, tensor: Any) -> tuple[int, ...]:
         """A nested tensor's rows differ in length, so it has 0 for each."""
@@ -108,13 +107,13 @@ class Torch:
         base = self._base
         device = base.device.__get__(tensor)
         return Array(
-            self.shape(tensor),
-            str(base.dtype.__get__(tensor)).removeprefix("torch."),
-            base.element_size(tensor),
-            RAM if device.type == "cpu" else str(device),
-            "torch",
-            self.requires_grad(tensor),
-            str(base.layout.__get__(tensor)) in _SPARSE_PARTS,
+            shape=self.shape(tensor),
+            dtype=str(base.dtype.__get__(tensor)).removeprefix("torch."),
+            item_bytes=base.element_size(tensor),
+            device=RAM if device.type == "cpu" else str(device),
+            library="torch",
+            has_graph=self.requires_grad(tensor),
+            is_sparse=str(base.layout.__get__(tensor)) in _SPARSE_PARTS,
         )
 
     def default_dtype(self) -> str:
@@ -151,7 +150,7 @@ class Torch:
                 return [(self._torch.ops.mkldnn.data_ptr(tensor), self.viewed_bytes(tensor), RAM)]
             parts = _SPARSE_PARTS.get(str(self._base.layout.__get__(tensor)), ())
             plain = self._base.detach(tensor) if parts else None  # reading a part would otherwise build a node
-            return [found for name in parts for found in self.storages(getattr(self._base, name)(plain))]
+            return [storage for name in parts for storage in self.storages(getattr(self._base, name)(plain))]
         except (RuntimeError, NotImplementedError, TypeError):
             return []
 
@@ -208,14 +207,12 @@ class Torch:
 
     def outputs(self, node: Any) -> list[tuple[int, str]]:
         """The size and device of each tensor that a node's operation returned, from the shapes that it noted."""
-        noted = (metadata for metadata in getattr(node, "_input_metadata", ()) if not metadata.is_nested_tensor)
-        return [
-            (
-                math.prod(metadata.shape) * metadata.dtype.itemsize,
-                RAM if metadata.device.type == "cpu" else str(metadata.device),
-            )
-            for metadata in noted
-        ]
+        outputs = []
+        for noted in getattr(node, "_input_metadata", ()):
+            if not noted.is_nested_tensor:
+                size = math.prod(noted.shape) * noted.dtype.itemsize
+                outputs.append((size, RAM if noted.device.type == "cpu" else str(noted.device)))
+        return outputs
 
     def types_behind(self, tips: list[Any], most_nodes: int) -> set[str]:
         """The types of what the nearest operations of those graphs have returned."""

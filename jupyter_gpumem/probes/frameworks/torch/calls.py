@@ -47,9 +47,12 @@ def _in_order(entry: dict[str, Any], below: Stack) -> list[Any]:
 
 
 def _listed(arguments: list[Any], main: Array, describer: Describer) -> int:
-    for argument in (argument for argument in arguments if type(argument) in (list, tuple)):
-        items = [describer.describe(element) for element in (*argument[:1], *argument[-1:])]
-        if items[:1] == [main] and isinstance(items[1], Array) and len(items[1].shape) == len(main.shape):
+    """The length of the list of like arrays that begins with `main`. 0 if no argument is such a list."""
+    for argument in arguments:
+        if type(argument) not in (list, tuple) or not argument:
+            continue
+        first, last = describer.describe(argument[0]), describer.describe(argument[-1])
+        if first == main and isinstance(last, Array) and len(last.shape) == len(main.shape):
             return len(argument)
     return 0
 
@@ -76,7 +79,7 @@ def read_failure(facts: Facts, stack: Stack, torch: Torch, describer: Describer)
 
 
 def _phase(stack: Stack, describer: Describer) -> tuple[Phase | None, int]:
-    """With the number of the frame in which it began. Without one, that of the last frame."""
+    """The phase, and the index of the frame in which it began. Without a phase, the index is the last frame's."""
     found: tuple[Phase | None, int] = (None, len(stack) - 1)
     for at, (frame, _) in enumerate(stack):
         function = frame.f_code.co_name

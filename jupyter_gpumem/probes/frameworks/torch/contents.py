@@ -21,10 +21,9 @@ def narrowings(tensor: Any, torch: Torch, deadline: Deadline) -> list[Narrowing]
         return None
     if torch.array(tensor).dtype != "float64":
         return []
-    found = narrower_float(
-        len(flat), (flat[rows] for rows in deadline.slices(len(flat))), lambda piece: piece.sort().values
-    )
-    return [found] if found else []
+    pieces = (flat[rows] for rows in deadline.slices(len(flat)))
+    narrowing = narrower_float(len(flat), pieces, lambda piece: piece.sort().values)
+    return [narrowing] if narrowing else []
 
 
 def are_equal(one: Any, other: Any, torch: Torch, kinds: Kinds, deadline: Deadline) -> bool:
@@ -38,12 +37,11 @@ def are_equal(one: Any, other: Any, torch: Torch, kinds: Kinds, deadline: Deadli
 
 
 def _tensors(model: object, kinds: Kinds) -> list[Any]:
-    tables = (
-        table(variables, name)
-        for _, _, variables in layers_of(model, kinds, set())
-        for name in ("_parameters", "_buffers")
-    )
-    return [tensor for members in tables for tensor in members.values() if tensor is not None]
+    tensors = []
+    for _, _, variables in layers_of(model, kinds, set()):
+        for name in ("_parameters", "_buffers"):
+            tensors += [tensor for tensor in table(variables, name).values() if tensor is not None]
+    return tensors
 
 
 def _equal(one: Any, other: Any, torch: Torch, deadline: Deadline) -> bool:

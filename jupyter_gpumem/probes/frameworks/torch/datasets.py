@@ -57,7 +57,7 @@ def long_lists(dataset: object, loader: object, names: Mapping[int, str]) -> lis
             if id(inner) not in seen and len(seen) < _MOST_OBJECTS and form in (*_CONTAINERS, Form.OBJECT):
                 seen.add(id(inner))
                 pending.append((inner, names.get(id(inner), inner_path) if form is Form.OBJECT else inner_path))
-    return sorted(found, key=lambda member: -member.bytes)[:_MOST_LISTS]
+    return sorted(found, key=lambda long_list: -long_list.bytes)[:_MOST_LISTS]
 
 
 def _parts(value: Any, kind: Kind, path: str) -> Iterator[tuple[str, Any]]:

@@ -23,6 +23,7 @@ _SETTINGS = (
 )
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _CONTAINERS = "torch.nn.modules.container"
+_SEQUENTIAL_FORWARD = (_CONTAINERS, "Sequential.forward")
 _DEEPEST = 40  # a module can contain itself
 _UNIGNORED = -100  # the default of a loss's `ignore_index`
 
@@ -36,10 +37,7 @@ def _describe(module: object, torch: Torch, kinds: Kinds, around: tuple[int, ...
     variables = variables_of(module, kind)
     defined_in, library_kind = library_class(type(module), kinds)
     forward = inherited(type(module), "forward")
-    if type(forward) is FunctionType and (forward.__module__, forward.__qualname__) == (
-        _CONTAINERS,
-        "Sequential.forward",
-    ):
+    if type(forward) is FunctionType and (forward.__module__, forward.__qualname__) == _SEQUENTIAL_FORWARD:
         defined_in, library_kind = _CONTAINERS, "Sequential"  # such as torchvision's `Conv2dNormActivation`
     inner = {name: part for name, part in table(variables, "_modules").items() if kinds.of(part).form is Form.MODEL}
     around = (*around, id(module))
@@ -55,7 +53,7 @@ def _describe(module: object, torch: Torch, kinds: Kinds, around: tuple[int, ...
         parts=parts,
         settings=_settings(variables, is_users=kind.is_users),
         shapes=_shapes(variables, torch, kinds) if kind.is_users else {},
-        is_random=variables.get("training") is True and _drops_out(variables, library_kind, kind.is_users),
+        is_random=variables.get("training") is True and _drops_out(variables, library_kind, is_users=kind.is_users),
         is_summed=type(reduction := variables.get("reduction")) is str and reduction == "sum",
         is_altered=is_endless or is_replaced or _has_hooks(variables, kinds),
     )
@@ -69,8 +67,8 @@ def _one_of_each_sort(parts: dict[str, Layer]) -> dict[str, Layer]:
     return distinct
 
 
-def _settings(variables: dict[Any, Any], is_users: bool) -> dict[str, int | bool | None]:
-    """Of a user's layer also each flag, and each attribute that is None, since those decide its branches."""
+def _settings(variables: dict[Any, Any], *, is_users: bool) -> dict[str, int | bool | None]:
+    """A user's layer also gives each flag and each attribute that is None, since those decide its branches."""
     found = {name: variables[name] for name in (*_SETTINGS, "training") if type(variables.get(name)) in (int, bool)}
     if is_users:
         attributes = {**table(variables, "_modules"), **variables}
@@ -94,7 +92,7 @@ def _shapes(variables: dict[Any, Any], torch: Torch, kinds: Kinds) -> dict[str, 
     return found
 
 
-def _drops_out(variables: dict[Any, Any], library_kind: str, is_users: bool) -> bool:
+def _drops_out(variables: dict[Any, Any], library_kind: str, *, is_users: bool) -> bool:
     """Libraries call the rate `p`, `dropout`, `attention_dropout`, `drop_prob` or `layerdrop`."""
     if library_kind == "RReLU":
         return True

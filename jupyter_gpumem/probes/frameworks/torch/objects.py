@@ -87,6 +87,7 @@ class TorchObjects:
             walk.ledger.hold(position.tally, storage, position.role)
 
     def _model(self, walk: Walk, module: object, kind: Kind, position: Position) -> None:
+        """In one piece, since it runs for every layer of every model in each scan."""
         variables, position = variables_of(module, kind), position.in_model(module, kind, walk.ledger)
         state = position.model
         assert state is not None
@@ -94,6 +95,7 @@ class TorchObjects:
         state.training |= training
         position.tally.has_model = True
         _note_layer(walk.ledger, kind, variables, position.tally.root)
+
         # A module has a dozen flags and empty tables, which are not worth a visit each.
         others = {
             name: attribute
@@ -101,40 +103,43 @@ class TorchObjects:
             if (key := id(type(attribute := variables.get(name)))) not in _MAY_BE_TRIVIAL
             or (key in _TABLES and attribute)
         }
-        for hooks in [hooks for hooks in map(others.get, HOOK_TABLES) if type(hooks) is OrderedDict] if others else ():
-            state.hooked = True
-            count_hooks(hooks, walk.kinds, walk.ledger.hooks)
+        for hooks in map(others.get, HOOK_TABLES) if others else ():
+            if type(hooks) is OrderedDict:
+                state.hooked = True
+                count_hooks(hooks, walk.kinds, walk.ledger.hooks)
+
         parameters, buffers = self._torch.scripted_tensors(variables["_c"]) if "_c" in variables else ([], [])
         as_weight = Position(position.tally, position.steps, position.split, Role.PARAMETERS, state, position.item)
         for parameter in (*parameters, *table(variables, "_parameters").values()):
-            if (found := walk.kinds.of(parameter)).form is Form.TENSOR:
-                self._tensor(walk, parameter, found, as_weight)
+            if (parameter_kind := walk.kinds.of(parameter)).form is Form.TENSOR:
+                self._tensor(walk, parameter, parameter_kind, as_weight)
         if buffers:
             walk.unnamed(buffers, position)
         if packed := packed_weight_bytes(variables, walk.kinds):
             walk.ledger.hold_scattered(position.tally, id(module), packed, role=Role.PARAMETERS)
         for name, buffer in list(table(variables, "_buffers").items()):
-            if (found := walk.kinds.of(buffer)).form is not Form.TENSOR:
+            if (buffer_kind := walk.kinds.of(buffer)).form is not Form.TENSOR:
                 continue
             if self._torch.grad_fn(buffer) is not None:
                 others[name], state.stateful = buffer, True
             else:
-                self._tensor(walk, buffer, found, position)
+                self._tensor(walk, buffer, buffer_kind, position)
                 state.stateful |= training and self._torch.keeps_changing(buffer)
+
         # A wrapper may keep a method of the model inside it, and that is no name for the model.
         if methods := [others.pop(name) for name, value in list(others.items()) if type(value) is MethodType]:
             walk.unnamed(methods, position)
         if others:
             walk.attributes(others, position)
-        inner = variables.get("_modules")  # TorchScript wraps that table
-        is_wrapped = not issubclass(type(inner), dict)
-        if (
-            submodules := table(variables_of(inner, walk.kinds.of(inner)), "_python_modules")
-            if is_wrapped
-            else table(variables, "_modules")
-        ):
-            keyed = kind.name == "ModuleDict"
-            steps = [Step(False, int(n)) if n.isdecimal() else Step(not keyed, n) for n in submodules]
+
+        inner = variables.get("_modules")
+        if issubclass(type(inner), dict):
+            submodules = table(variables, "_modules")
+        else:  # TorchScript wraps that table
+            submodules = table(variables_of(inner, walk.kinds.of(inner)), "_python_modules")
+        if submodules:
+            is_attribute = kind.name != "ModuleDict"
+            steps = [Step(False, int(name)) if name.isdecimal() else Step(is_attribute, name) for name in submodules]
             walk.named(list(zip(steps, submodules.values(), strict=True)), position)
 
     def _optimizer(self, walk: Walk, optimizer: object, kind: Kind, position: Position) -> None:
@@ -146,8 +151,8 @@ class TorchObjects:
         for group in groups if type(groups) is list else ():
             weights = group.get("params") if type(group) is dict else None
             for weight in weights if type(weights) is list else ():
-                if (found := walk.kinds.of(weight)).form is Form.TENSOR:
-                    self._tensor(walk, weight, found, as_weight)
+                if (weight_kind := walk.kinds.of(weight)).form is Form.TENSOR:
+                    self._tensor(walk, weight, weight_kind, as_weight)
                     walk.ledger.optimized.update(address for address, _, _ in self._torch.storages(weight))
         walk.unnamed(list(state.values()), position._replace(role=Role.OPTIMIZER))
         walk.unnamed([value for name, value in variables.items() if name not in ("param_groups", "state")], position)

@@ -53,7 +53,7 @@ class OldSlots:
                 (found,) = gate.read(node, partial(map, attrgetter(name)))
             except RuntimeError:  # a list of tensors raises once it is freed
                 return [], True
-            slots = [tensor for tensor in (found if type(found) is tuple else (found,)) if tensor is not None]
+            slots = [slot for slot in (found if type(found) is tuple else (found,)) if slot is not None]
             if slots and (self._no_tensor is None or any(_pointer(slot, _HOOKS_OFFSET) for slot in slots)):
                 kept.append(UNREAD)
             elif any(_pointer(slot, _DATA_OFFSET) != self._no_tensor for slot in slots):

@@ -19,10 +19,8 @@ def packed_weight_bytes(variables: dict[Any, Any], kinds: Kinds) -> int:
         return 0
     dtype = variables_of(packed, kinds.of(packed)).get("dtype", variables.get("dtype"))
     item_bytes = _ITEM_BYTES.get(str(dtype), 1) if kinds.of(dtype).name == "dtype" else 1
-    return round(
-        item_bytes
-        * _elements({name: value for name, value in variables.items() if type(value) in (int, bool, str, tuple)})
-    )
+    sizes = {name: value for name, value in variables.items() if type(value) in (int, bool, str, tuple)}
+    return round(item_bytes * _elements(sizes))
 
 
 def _elements(sizes: dict[str, Any]) -> int:

@@ -86,8 +86,8 @@ def _may_free(code: Any, instruction: int) -> bool:
 
 
 def _sets_gradient(code: Any, instruction: int) -> bool:
-    reached = [operation for operation in dis.get_instructions(code) if operation.offset <= instruction][-1:]
-    return any(
-        operation.opname in ("STORE_ATTR", "DELETE_ATTR") and operation.argval in _GRADIENT_NAMES
-        for operation in reached
-    )
+    reached = [step for step in dis.get_instructions(code) if step.offset <= instruction]
+    if not reached:
+        return False
+    running = reached[-1]
+    return running.opname in ("STORE_ATTR", "DELETE_ATTR") and running.argval in _GRADIENT_NAMES

@@ -30,7 +30,10 @@ def tracked_objects(type_ids: Collection[int]) -> list[Any]:
 
 
 def _between(objects: list[Any], reading: Any) -> Any:
-    """One chain of C calls, so that no other thread runs while `objects` has some that it may still be building."""
+    """Fills `objects` with all that the collector knows, yields from `reading`, and empties the list again.
+
+    It is one chain of C calls, so no other thread runs while the list has objects that it may still be building.
+    """
     fill, empty = map(objects.extend, map(gc.get_objects, (None,))), map(list.clear, [objects])
     return chain(filter(None, fill), reading, filter(None, empty))
 
@@ -43,11 +46,11 @@ def unreachable(suspects: list[Any], kinds: Kinds, reached: Container[int]) -> d
     objects = list({id(suspect): suspect for suspect in suspects}.values())
     suspects.clear()
     edges = _follow(objects, kinds, reached)
-    inner = Counter(chain.from_iterable(edges.values()))
+    inner_references = Counter(chain.from_iterable(edges.values()))
     objects.append(object())  # shows how many references the counting itself takes
     counts = dict(zip(map(id, objects), map(sys.getrefcount, objects), strict=True))
-    own = counts.pop(id(objects.pop()))
-    alive = [key for key, count in counts.items() if count - own > inner[key]]
+    our_references = counts.pop(id(objects.pop()))
+    alive = [key for key, count in counts.items() if count - our_references > inner_references[key]]
     seen = set(alive)
     for key in alive:
         fresh = [target for target in dict.fromkeys(edges.get(key, ())) if target not in seen]
@@ -57,7 +60,7 @@ def unreachable(suspects: list[Any], kinds: Kinds, reached: Container[int]) -> d
 
 
 def _follow(objects: list[Any], kinds: Kinds, reached: Container[int]) -> dict[int, list[int]]:
-    """Adds what they lead to, and gives the ids that each refers to."""
+    """Extends `objects` by what they lead to, and gives the ids that each of them refers to."""
     known, edges = set(map(id, objects)), {}
     for one in objects:
         if len(objects) > _MOST_OBJECTS:
@@ -77,11 +80,7 @@ def leads_to(start: object, goal: object, garbage: Container[int]) -> bool:
     for one in found:
         if one is goal or len(found) > _MOST_ON_A_WAY:
             return one is goal
-        fresh = {
-            id(referent): referent
-            for referent in gc.get_referents(one)
-            if id(referent) in garbage and id(referent) not in seen
-        }
+        fresh = {id(inner): inner for inner in gc.get_referents(one) if id(inner) in garbage and id(inner) not in seen}
         seen.update(fresh)
         found += fresh.values()
     return False

@@ -15,7 +15,7 @@ from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.scan.cycles.garbage import leads_to, tracked_objects, tracked_types, unreachable
 from jupyter_gpumem.probes.scan.kinds import Form, Kinds, variables_of
 from jupyter_gpumem.probes.scan.ledger import Ledger
-from jupyter_gpumem.probes.scan.reader import Circle, Reader
+from jupyter_gpumem.probes.scan.reader import Circle, Reader, graphs_for
 from jupyter_gpumem.probes.scan.walk import Walk
 from jupyter_gpumem.probes.scan_thread import stop_if_cancelled
 
@@ -32,13 +32,9 @@ def find_cycles(
     wanted = {id(cls) for cls, kind in sorted_types if kind.form in (Form.TENSOR, Form.MODEL, Form.OPTIMIZER)}
     wanted |= {id(cls) for cls, kind in sorted_types if kind.is_users and kind.form is not Form.CLASS}
     objects = tracked_objects(wanted | {id(FrameType), id(FunctionType)})
-    lost = [
-        candidate for candidate in objects if kinds.of(candidate).form is Form.TENSOR and id(candidate) not in tensors
-    ]
+    lost = [value for value in objects if kinds.of(value).form is Form.TENSOR and id(value) not in tensors]
     circles = [circle for reader in readers for circle in reader.circles(lost)]
-    suspects = [
-        candidate for candidate in objects if id(candidate) not in named.counted and _is_suspect(candidate, kinds)
-    ]
+    suspects = [value for value in objects if id(value) not in named.counted and _is_suspect(value, kinds)]
     del objects, lost
     ids = list(map(id, suspects))
     garbage = unreachable(suspects, kinds, named.counted)
@@ -56,34 +52,42 @@ def _among_objects(lost: list[Any], garbage: Container[int], kinds: Kinds) -> It
     """The kinds of object that lead back to themselves, the user's own first. Any other only hangs on such a circle."""
     groups: defaultdict[str, list[Any]] = defaultdict(list)
     for value in sorted(lost, key=lambda member: not kinds.of(member).is_users):
-        code = value.__code__ if type(value) is FunctionType else value.f_code if type(value) is FrameType else None
-        groups[f"{code.co_name}()" if code else kinds.of(value).name].append(value)
+        if type(value) is FunctionType:
+            name = f"{value.__code__.co_name}()"
+        elif type(value) is FrameType:
+            name = f"{value.f_code.co_name}()"
+        else:
+            name = kinds.of(value).name
+        groups[name].append(value)
     for name, group in groups.items():
         for one in group[:_EXAMPLES]:
             if any(leads_to(referent, one, garbage) for referent in gc.get_referents(one) if id(referent) in garbage):
-                attributes = variables_of(one, kinds.of(one)).items()
-                ways = (
-                    key
-                    for key, value in attributes
-                    if type(key) is str and id(value) in garbage and leads_to(value, one, garbage)
-                )
-                yield Circle("objects", name, next(ways, None), len(group), group)
+                yield Circle("objects", name, _attribute_leading_back(one, garbage, kinds), len(group), group)
                 break
+
+
+def _attribute_leading_back(owner: object, garbage: Container[int], kinds: Kinds) -> str | None:
+    for name, value in variables_of(owner, kinds.of(owner)).items():
+        if type(name) is str and id(value) in garbage and leads_to(value, owner, garbage):
+            return name
+    return None
 
 
 def _sized(circles: list[Circle], known: Container[int], kinds: Kinds, readers: Sequence[Reader]) -> Iterator[Cycle]:
     """Each byte counts for the first circle that reaches it."""
     ledger, deadline = Ledger(), clock.thread_time() + _BUDGET_S
-    graphs = next(filter(None, (reader.graphs(ledger, kinds) for reader in readers)), None)
+    graphs = graphs_for(readers, ledger, kinds)
     for circle in circles:
-        before, tallies = set(ledger.blocks), len(ledger.tallies)
+        earlier_blocks, first_tally = set(ledger.blocks), len(ledger.tallies)
         _finish(Walk(ledger, kinds, thorough=False).run(Root(circle.kind, "library"), circle.objects), deadline)
+        tallies = ledger.tallies[first_tally:]
         if graphs:
-            _finish(graphs.run([tip for tally in ledger.tallies[tallies:] for tip in tally.tips]), deadline)
-        amounts = Counter({RAM: sum(tally.loose_bytes for tally in ledger.tallies[tallies:])})
+            _finish(graphs.run([tip for tally in tallies for tip in tally.tips]), deadline)
+        amounts = Counter({RAM: sum(tally.loose_bytes for tally in tallies)})
         for address, (size, device) in ledger.blocks.items():
-            amounts[device] += size * (address not in before and address not in known)
-        yield Cycle(circle.way, circle.kind, circle.attribute, circle.number, dict(+amounts))
+            is_new = address not in earlier_blocks and address not in known
+            amounts[device] += size if is_new else 0
+        yield Cycle(circle.way, circle.kind, circle.attribute, count=circle.number, amounts=dict(+amounts))
     if graphs:
         graphs.leave(is_whole=False)
 

@@ -12,8 +12,11 @@ from jupyter_gpumem.probes.scan.ledger import Estimator, Ledger, ModelState, Rol
 _MOST_WRITES_TO_LOAD = 4  # of each weight: a layer's own start values, its library's, and then a checkpoint's
 
 
-def sole_models(ledger: Ledger, truncated: bool) -> list[tuple[SoleModel, object]]:
-    """Each with the model itself. One whose weights are all part of another, or of the user's own, is none."""
+def sole_models(ledger: Ledger, *, truncated: bool) -> list[tuple[SoleModel, object]]:
+    """A record of each, with the model itself.
+
+    A model does not count if all its weights are part of another model, or of one that the user's variables have.
+    """
     if not ledger.pinned_estimators and not any(model.root.is_pin for model in ledger.met_models):
         return []
     search = _Search(ledger)
@@ -21,7 +24,7 @@ def sole_models(ledger: Ledger, truncated: bool) -> list[tuple[SoleModel, object
     # An estimator may have a network inside, and a `state_dict` shares the weights of its network.
     return [
         *search.estimators([estimator for estimator in estimators if not estimator.is_dict]),
-        *search.networks(truncated),
+        *search.networks(truncated=truncated),
         *search.estimators([estimator for estimator in estimators if estimator.is_dict]),
     ]
 
@@ -45,16 +48,15 @@ class _Search:
         for address, states in ledger.models.items():
             for state in states:
                 self._weights[state].add(address)
-        own = [model for model in ledger.met_models if not model.root.is_pin]
-        self._seen = {id(sighting.model) for sighting in own} | ledger.own_estimators
-        self._taken = {address for sighting in own for address in self._weights[sighting]}
+        own = [state for state in ledger.met_models if not state.root.is_pin]
+        self._seen = {id(state.model) for state in own} | ledger.own_estimators
+        self._taken = {address for state in own for address in self._weights[state]}
         self._in_variables = {address for tally in ledger.tallies if not tally.root.is_pin for address in tally.blocks}
 
-    def networks(self, truncated: bool) -> Iterator[tuple[SoleModel, object]]:
-        pinned = [
-            model for model in self._ledger.met_models if model.root.is_pin and _is_wanted(model.tally, self._ledger)
-        ]
-        for state in sorted(pinned, key=lambda sighting: (-len(self._weights[sighting]), sighting.steps is None)):
+    def networks(self, *, truncated: bool) -> Iterator[tuple[SoleModel, object]]:
+        ledger = self._ledger
+        pinned = [state for state in ledger.met_models if state.root.is_pin and _is_wanted(state.tally, ledger)]
+        for state in sorted(pinned, key=lambda state: (-len(self._weights[state]), state.steps is None)):
             new = self._weights[state] - self._taken
             if id(state.model) not in self._seen and (new or (truncated and not self._weights[state])):
                 path = None if state.steps is None else path_text(state.root, state.steps)

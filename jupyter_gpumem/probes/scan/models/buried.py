@@ -14,8 +14,8 @@ from typing import Any
 from jupyter_gpumem.probes import clock
 from jupyter_gpumem.probes.frames import is_running, kept_by
 from jupyter_gpumem.probes.scan.estimators import holds_weights, is_estimator_class
-from jupyter_gpumem.probes.scan.kinds import Form, Kinds, is_namespace
-from jupyter_gpumem.probes.scan.reader import Reader
+from jupyter_gpumem.probes.scan.kinds import Form, is_namespace
+from jupyter_gpumem.probes.scan.reader import Reader, kinds_for
 from jupyter_gpumem.probes.scan_thread import stop_if_cancelled
 
 _AT_ONCE = 4096
@@ -30,8 +30,8 @@ class ModelSearch:
     def __init__(self, readers: Sequence[Reader], staying: Iterable[object], deadline: float) -> None:
         """It does not look into what is `staying`."""
         self._readers, self._deadline = readers, deadline
-        self._kinds = Kinds(library_type for reader in readers for library_type in reader.types())
-        self._seen = {id(value): value for value in staying}  # the objects keep their ids taken
+        self._kinds = kinds_for(readers)
+        self._seen = {id(value): value for value in staying}  # holding an object keeps its id from being reused
 
     def below(self, value: object) -> list[object] | None:
         """What may be a model, and is not inside another. None if time or memory has run out first."""
@@ -56,11 +56,8 @@ class ModelSearch:
         for type_id, example in dict(zip(type_ids, objects, strict=True)).items():
             if self._kinds.of(example).form in _DEAD_ENDS:
                 continue
-            new = {
-                id(value): value
-                for value in compress(objects, map(type_id.__eq__, type_ids))
-                if id(value) not in self._seen
-            }
+            alike = compress(objects, map(type_id.__eq__, type_ids))
+            new = {id(value): value for value in alike if id(value) not in self._seen}
             self._seen.update(new)
             if new:
                 yield list(new.values())
@@ -76,20 +73,22 @@ class ModelSearch:
         if form in _DATA:
             return [item for array in alike for reader in self._readers for item in reader.objects_in(array)]
         if form is Form.FUNCTION:
-            return [
-                part
-                for function in alike
-                for part in (function.__closure__, function.__defaults__, function.__kwdefaults__, function.__dict__)
-            ]
+            return _kept_by_functions(alike)
         if cls is FrameType:
-            return [value for generator in alike if not is_running(generator) for value in kept_by(generator)]
+            return [value for frame in alike if not is_running(frame) for value in kept_by(frame)]
         return gc.get_referents(*alike)
 
     def _enter_dicts(self, dicts: list[Any], found: list[object]) -> list[Any]:
         inner = gc.get_referents(*dicts)
         examples = dict(zip(map(id, map(type, inner)), inner, strict=True)).values()
-        if any(
-            self._kinds.of(example).form in (*_DATA, Form.OBJECT) for example in examples
-        ):  # or none can have weights
+        may_have_weights = any(self._kinds.of(example).form in (*_DATA, Form.OBJECT) for example in examples)
+        if may_have_weights:
             found += [mapping for mapping in dicts if holds_weights(mapping, self._kinds.of(mapping))]
         return inner
+
+
+def _kept_by_functions(functions: list[Any]) -> list[Any]:
+    parts: list[Any] = []
+    for function in functions:
+        parts += (function.__closure__, function.__defaults__, function.__kwdefaults__, function.__dict__)
+    return parts

@@ -6,25 +6,37 @@ from collections import Counter
 
 from jupyter_gpumem.model.holdings import IdleModel
 from jupyter_gpumem.probes.scan.graphs import Graphs
-from jupyter_gpumem.probes.scan.ledger import Ledger, Role
+from jupyter_gpumem.probes.scan.ledger import Ledger, Role, Tally
 
 
 def idle_models(ledger: Ledger, graphs: Graphs | None, order: list[int]) -> tuple[IdleModel, ...]:
     """`order` has each node before those that it was computed from."""
-    models = [tally for tally in ledger.tallies if tally.is_model and tally.blocks and not tally.root.is_pin]
-    idle = {model.identity: model for model in models if ledger.optimized.isdisjoint(model.blocks)}
+    idle = _unoptimized_models(ledger)
     if not idle or not ledger.optimizers:
         return ()
     owners = {address: identity for identity, tally in idle.items() for address in tally.blocks}
     saved = _saved_for_one_model(ledger, graphs, order, owners) if graphs else Counter()
-    training = {id(model.model) for model in ledger.met_models if model.training}
-    found = []
+    training = {id(state.model) for state in ledger.met_models if state.training}
+    models = []
     for identity, tally in idle.items():
         gradients = sum(ledger.blocks[block][0] for block in tally.blocks if ledger.roles.get(block) is Role.GRADIENTS)
         if gradients or saved[identity]:
             _, device = max(ledger.blocks[block] for block in tally.blocks)
-            found.append(IdleModel(identity, identity in training, gradients, saved[identity], device))
-    return tuple(found)
+            model = IdleModel(
+                identity,
+                is_training=identity in training,
+                gradient_bytes=gradients,
+                graph_bytes=saved[identity],
+                device=device,
+            )
+            models.append(model)
+    return tuple(models)
+
+
+def _unoptimized_models(ledger: Ledger) -> dict[int, Tally]:
+    """The user's models of which no optimizer has a weight, by their identity."""
+    models = [tally for tally in ledger.tallies if tally.is_model and tally.blocks and not tally.root.is_pin]
+    return {model.identity: model for model in models if ledger.optimized.isdisjoint(model.blocks)}
 
 
 def _saved_for_one_model(ledger: Ledger, graphs: Graphs, order: list[int], owners: dict[int, int]) -> Counter[int]:
@@ -36,10 +48,11 @@ def _saved_for_one_model(ledger: Ledger, graphs: Graphs, order: list[int], owner
         if node not in source:
             sources = {source.get(earlier, 0) for earlier in graphs.inputs[node]}
             source[node] = sources.pop() if len(sources) == 1 else 0
-    saver: dict[int, int] = {}
+    saver: dict[int, int] = {}  # by address, the model that a block is saved for; 0 if there are several
     for node, addresses in graphs.saved.items():
+        model = source.get(node, 0)
         for address in addresses:
-            saver[address] = model if saver.get(address, model := source.get(node, 0)) == model else 0
+            saver[address] = model if saver.get(address, model) == model else 0
     named = {address for tally in ledger.tallies if not tally.tips for address in tally.blocks}
     saved = Counter[int]()
     for address, model in saver.items():

@@ -46,13 +46,14 @@ def like_items(container: Any, describer: Describer) -> Items | None:
         return None
     items = [arrays for item in sample if (arrays := arrays_in(item, describer))]
     families = Counter(family(arrays[0]) for arrays in items)
-    usual, alike = families.most_common(1)[0]
+    usual, usual_count = families.most_common(1)[0]
     sizes = [sum(array.bytes for array in arrays) for arrays in items]
-    if alike < max(FEWEST_ITEMS, _LEAST_ALIKE * len(items)) or max(sizes) > _LARGEST_SHARE * sum(sizes):
+    are_alike = usual_count >= max(FEWEST_ITEMS, _LEAST_ALIKE * len(items))
+    if not are_alike or max(sizes) > _LARGEST_SHARE * sum(sizes):
         return None
     typical = next(arrays for arrays in items if family(arrays[0]) == usual)
     large = [array for array in typical if 2 * array.bytes >= typical[0].bytes]
-    return Items(length, typical[0], len(large), sum(sizes) * length // len(sample))
+    return Items(length, example=typical[0], arrays_each=len(large), bytes=sum(sizes) * length // len(sample))
 
 
 def family(array: Array) -> tuple[str, int, str]:

@@ -58,12 +58,12 @@ class PileSearch:
         return found
 
     def is_one_for_each_layer(self, items: Items) -> bool:
-        """As a KV cache is, and as the hidden states of one pass are, which begin with the embeddings."""
+        """A KV cache has one item for each layer. The hidden states of one pass have one more, for the embeddings."""
         is_flat = items.arrays_each <= _MOST_ARRAYS_OF_A_LAYER
         return is_flat and not self._depths.isdisjoint((items.number, items.number - 1))
 
     def is_one_for_each_weight(self, items: Items) -> bool:
-        """As a list of gradients is, or an average of the weights."""
+        """A list of gradients has one item for each weight, and so has an average of the weights."""
         return items.arrays_each == 1 and items.example.shape in self._weights and items.number <= self._weights.total()
 
     def _parts(self, place: Place) -> list[Place]:
@@ -79,8 +79,8 @@ class PileSearch:
         elif kind.form in ARRAYS:
             if isinstance(array := describer.describe(value), Array) and array.bytes >= self._least_bytes:
                 self.large_arrays.append((place, array))
-        elif kind.form in CONTAINERS and (items := like_items(value, describer)):
-            return items
+        elif kind.form in CONTAINERS:
+            return like_items(value, describer)
         return None
 
     def _note_model(self, variables: dict[str, object]) -> None:

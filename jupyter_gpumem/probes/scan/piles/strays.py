@@ -35,22 +35,18 @@ def stray_owners(
         if not level or clock.thread_time() > deadline:
             return
         stop_if_cancelled()
-        above = [
-            referrer for referrer in gc.get_referrers(*level) if referrer is not level and id(referrer) not in seen
-        ]
-        above = [
-            referrer
-            for referrer in above
-            if type(referrer) is not FrameType and kinds.of(referrer).form is not Form.SKIP
-        ]
+        above = [owner for owner in gc.get_referrers(*level) if owner is not level and id(owner) not in seen]
+        above = [owner for owner in above if type(owner) is not FrameType and kinds.of(owner).form is not Form.SKIP]
         yield [root for owner in above for root in _roots(owner, seen, kinds)]
         seen.update(map(id, above))
-        level = tuple(
-            [referrer for referrer in above if not is_namespace(referrer) and not issubclass(type(referrer), type)][
-                :_WIDEST_LEVEL
-            ]
-        )
+        level = _next_level(above)
         above.clear()  # or it would be among the next referrers
+
+
+def _next_level(owners: list[Any]) -> tuple[object, ...]:
+    """The search does not go above a module or a class, whose variables already name what they hold."""
+    unnamed = [owner for owner in owners if not is_namespace(owner) and not issubclass(type(owner), type)]
+    return tuple(unnamed[:_WIDEST_LEVEL])
 
 
 def _examples(device: str, reached: Container[int], describer: Describer) -> tuple[object, ...]:
@@ -59,9 +55,8 @@ def _examples(device: str, reached: Container[int], describer: Describer) -> tup
     for cls in classes:
         classes += type.__subclasses__(cls)
     families: defaultdict[tuple[bool, object], list[tuple[int, object]]] = defaultdict(list)
-    for tensor in [instance for instance in tracked_objects(set(map(id, classes))) if id(instance) not in reached][
-        -_MOST_TENSORS:
-    ]:
+    strays = [tensor for tensor in tracked_objects(set(map(id, classes))) if id(tensor) not in reached]
+    for tensor in strays[-_MOST_TENSORS:]:
         if isinstance(array := describer.describe(tensor), Array) and array.device == device:
             families[array.has_graph, family(array)].append((array.bytes, tensor))
     examples: list[object] = []

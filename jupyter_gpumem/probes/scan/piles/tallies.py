@@ -12,7 +12,7 @@ from jupyter_gpumem.probes.scan.kinds import Kinds
 from jupyter_gpumem.probes.scan.ledger import Ledger, Role, Tally
 from jupyter_gpumem.probes.scan.piles.items import CONTAINERS, FEWEST_ITEMS
 from jupyter_gpumem.probes.scan.piles.search import Place
-from jupyter_gpumem.probes.scan.reader import Reader
+from jupyter_gpumem.probes.scan.reader import Reader, kinds_for
 from jupyter_gpumem.probes.scan.walk import Walk
 
 _LONG = 4096
@@ -29,8 +29,8 @@ def read_apart(candidates: Sequence[Candidate]) -> set[int]:
 
 
 def walks_of(candidates: Sequence[Candidate], ledger: Ledger, readers: Sequence[Reader]) -> dict[Iterator[None], Root]:
-    """For those that the scan has so far counted as part of something else, or has not met."""
-    kinds = Kinds((library_type for reader in readers for library_type in reader.types()), enters_logging=True)
+    """A walk for each candidate that the scan has so far counted as part of something else, or has not met."""
+    kinds = kinds_for(readers, enters_logging=True)
     walks = {}
     for place, pile in candidates:
         if _tally_of(place, ledger) is not None:
@@ -70,9 +70,10 @@ def mark(candidates: Sequence[Candidate], ledger: Ledger) -> None:
 
 
 def _tally_of(place: Place, ledger: Ledger) -> Tally | None:
-    return next(
-        (tally for tally in ledger.tallies if tally.identity == id(place.value) and tally.root == place.root), None
-    )
+    for tally in ledger.tallies:
+        if tally.identity == id(place.value) and tally.root == place.root:
+            return tally
+    return None
 
 
 def _has_piled_storages(tally: Tally, ledger: Ledger) -> bool:

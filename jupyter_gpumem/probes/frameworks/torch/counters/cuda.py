@@ -37,14 +37,12 @@ class TorchCuda(Backend):
         self._history = History()
         self._count: int | None = None
         self._properties: dict[int, Any] = {}
-        self._cards: dict[int, tuple[float, int, Card]] = {}
+        self._cards: dict[int, tuple[float, int, Card]] = {}  # with when it was read, and the reserved bytes then
 
     def read(self) -> dict[str, Reading]:
         readings = self._readings()
         # torch reads the variable at its first allocation, so it does nothing if the counters have moved.
-        is_uncounted = (
-            self._kind == "cuda" and readings and not any(reading.high_water for reading in readings.values())
-        )
+        is_uncounted = self._kind == "cuda" and readings and not any(gpu.high_water for gpu in readings.values())
         if is_uncounted and os.environ.get(_NO_CACHE, "0") != "0":
             raise RuntimeError(f"torch counts nothing while {_NO_CACHE} is set")
         return readings
@@ -66,12 +64,12 @@ class TorchCuda(Backend):
             )
         return readings
 
-    def describe(self, device: str, reading: Reading, fresh: bool) -> Usage:
+    def describe(self, device: str, reading: Reading, *, fresh: bool) -> Usage:
         cuda, index, reserved = _started(self._module), int(device.partition(":")[2]), reading.footprint or 0
         if index not in self._properties:
             self._properties[index] = cuda.get_device_properties(index)
         properties = self._properties[index]
-        card = self._card(index, reserved, fresh)
+        card = self._card(index, reserved, fresh=fresh)
         context = others = None
         if card.used is not None and card.ours is not None and reserved <= card.ours <= card.used:
             context, others = card.ours - reserved, card.used - card.ours
@@ -111,7 +109,9 @@ class TorchCuda(Backend):
 
     def processes(self, device: str) -> dict[int, int | None]:
         uuid = getattr(self._properties.get(int(device.partition(":")[2])), "uuid", None)
-        return (self._nvml.processes(str(uuid)) or {}) if uuid and self._kind == "cuda" and not _is_rocm() else {}
+        if not uuid or self._kind != "cuda" or _is_rocm():
+            return {}
+        return self._nvml.processes(str(uuid)) or {}
 
     def empty_cache(self) -> None:
         if cuda := _started(self._module):
@@ -120,7 +120,7 @@ class TorchCuda(Backend):
             if self._kind == "cuda" and (empty_pinned := getattr(sys.modules["torch"]._C, "_host_emptyCache", None)):
                 empty_pinned()
 
-    def _card(self, index: int, reserved: int, fresh: bool) -> Card:
+    def _card(self, index: int, reserved: int, *, fresh: bool) -> Card:
         now, known = clock.monotonic(), self._cards.get(index)
         if fresh or known is None or known[1] != reserved or now - known[0] > _CARD_MAX_AGE_S:
             known = self._cards[index] = (now, reserved, self._ask_driver(self._properties[index]))

@@ -65,12 +65,12 @@ class History:
         for index, trace in enumerate(snapshot["device_traces"]):
             segments = [segment for segment in snapshot["segments"] if segment["device"] == index]
             is_whole = len(trace) < MOST_ENTRIES
-            found = replay(trace, segments, self._first_blocks if is_whole else {})
+            replayed = replay(trace, segments, self._first_blocks if is_whole else {})
             # No size is ever too high, so if they add up to torch's own total, each is right and none is missing.
-            is_exact = found.allocated_bytes == _allocated_between(self._first.get(index), readings.get(index))
+            is_exact = replayed.allocated_bytes == _allocated_between(self._first.get(index), readings.get(index))
             if index in readings:
-                highs = new_highs(trace, found.changes) if is_whole else ()
-                peaks[index] = Peak(found.peak_bytes, is_exact, highs, ram_bytes=len(trace) * _ENTRY_BYTES)
+                highs = new_highs(trace, replayed.changes) if is_whole else ()
+                peaks[index] = Peak(replayed.peak_bytes, is_exact, highs, ram_bytes=len(trace) * _ENTRY_BYTES)
         has_allocated = any(
             entry["action"] in ("alloc", "oom") for trace in snapshot["device_traces"] for entry in trace
         )

@@ -48,7 +48,7 @@ class TorchMps(Backend):
         mps, device = started
         return {device: Reading(mps.current_allocated_memory(), mps.driver_allocated_memory(), _peak())}
 
-    def describe(self, device: str, reading: Reading, fresh: bool) -> Usage:
+    def describe(self, device: str, reading: Reading, *, fresh: bool) -> Usage:
         ratio, source = _DEFAULT_RATIO, "device"
         with suppress(KeyError, ValueError):
             ratio, source = float(os.environ[_RATIO_SETTING]), _RATIO_SETTING

@@ -54,14 +54,12 @@ def _changes(trace: Sequence[Entry], segments: Sequence[Segment], first_blocks: 
     borders = sorted([*last_blocks, *(segment["address"] + segment["total_size"] for segment in segments)])
     changes = [0] * len(trace)
     freed_at: dict[int, int] = {}  # by address, the entry that frees a block whose size is not known yet
-    is_padded = not any(segment["is_expandable"] for segment in segments) and all(
-        event["action"] != "segment_map" for event in trace
-    )
+    is_padded = not _has_expandable_segments(trace, segments)
     for at in reversed(range(len(trace))):
         action, address, size = trace[at]["action"], trace[at].get("addr", 0), trace[at]["size"]
         if action == "alloc":
             _remove(borders, address)
-            changes[at] = last_blocks.pop(address, 0) or _block_size(address, size, borders, is_padded)
+            changes[at] = last_blocks.pop(address, 0) or _block_size(address, size, borders, is_padded=is_padded)
             if address in freed_at:
                 changes[freed_at.pop(address)] = -changes[at]
         elif action == "free_requested":
@@ -78,7 +76,13 @@ def _changes(trace: Sequence[Entry], segments: Sequence[Segment], first_blocks: 
     return changes
 
 
-def _block_size(address: int, requested: int, borders: list[int], is_padded: bool) -> int:
+def _has_expandable_segments(trace: Sequence[Entry], segments: Sequence[Segment]) -> bool:
+    if any(segment["is_expandable"] for segment in segments):
+        return True
+    return any(entry["action"] == "segment_map" for entry in trace)
+
+
+def _block_size(address: int, requested: int, borders: list[int], *, is_padded: bool) -> int:
     size, following = _rounded(requested), bisect_right(borders, address)
     if not is_padded or size <= _SMALL_BYTES or following == len(borders):
         return size

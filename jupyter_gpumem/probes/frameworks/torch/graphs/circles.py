@@ -17,12 +17,15 @@ from jupyter_gpumem.probes.scan.reader import Circle
 
 def circles_among(tensors: list[Any], torch: Torch, gate: Gate) -> Iterator[Circle]:
     gradients, outputs = [], defaultdict(list)
-    for tensor in (tensor for tensor in tensors if issubclass(type(tensor), torch.tensor_type)):
+    for tensor in tensors:
+        if not issubclass(type(tensor), torch.tensor_type):
+            continue
         node = torch.grad_fn(tensor)
         if node is None and torch.requires_grad(tensor):
             with suppress(Busy):
                 gradient = torch.grad(tensor, gate)
-                gradients += [(tensor, gradient)] if gradient is not None and torch.grad_fn(gradient) else []
+                if gradient is not None and torch.grad_fn(gradient):
+                    gradients.append((tensor, gradient))
         elif node is not None and type(node).__dictoffset__:
             names = (name for name, value in list(node.__dict__.items()) if _contains(value, tensor))
             if name := next(names, None):
@@ -34,26 +37,29 @@ def circles_among(tensors: list[Any], torch: Torch, gate: Gate) -> Iterator[Circ
 
 
 def _contains(value: Any, tensor: Any) -> bool:
-    items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else (value,)
-    return any(item is tensor for item in list(items))
+    if type(value) is dict:
+        return any(item is tensor for item in list(value.values()))
+    if type(value) in (list, tuple):
+        return any(item is tensor for item in list(value))
+    return value is tensor
 
 
 def circle_swaps(torch: Torch, spared: Container[int]) -> list[Swap]:
-    """What would give each the same numbers without the graph. Only for `%gpumem detach --cycles`.
+    """The swaps that break each circle, by the same numbers without their graph. Only for `%gpumem detach --cycles`.
 
     `spared` are the ids of tensors that are in use, whose gradients may yet be differentiated.
     """
     tensors = tracked_objects({id(cls) for cls in tracked_types() if issubclass(cls, torch.tensor_type)})
     swaps = []
     for circle in circles_among([tensor for tensor in tensors if id(tensor) not in spared], torch, Gate()):
-        for found in circle.objects:
+        for member in circle.objects:
             if circle.way == "gradient":
-                tensor, gradient = found
+                tensor, gradient = member
                 swaps.append(Swap(setattr, tensor, "grad", gradient, gradient.detach()))
             else:
-                variables = found.grad_fn.__dict__
+                variables = member.grad_fn.__dict__
                 old = variables[circle.attribute]
-                swaps.append(Swap(setitem, variables, circle.attribute, old, _without(old, found)))
+                swaps.append(Swap(setitem, variables, circle.attribute, old, _without(old, member)))
     return swaps
 
 

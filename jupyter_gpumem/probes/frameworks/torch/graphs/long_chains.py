@@ -27,11 +27,9 @@ def cut_into_stretches(nodes: Sequence[Any], inputs: Sequence[Sequence[int]]) ->
     for at, edges in enumerate(inputs):
         # A node that every stretch uses, such as a cached cast of a weight, ends its path: it needs no link.
         crossing = [edge for edge in edges if stretches[edge] != stretches[at] and not is_leaf[edge]]
-        crossing = [
-            node for node in crossing if not inputs[node] or not all(is_leaf[earlier] for earlier in inputs[node])
-        ]
+        crossing = [edge for edge in crossing if not inputs[edge] or not all(is_leaf[node] for node in inputs[edge])]
         if crossing and KEY not in (metadata := nodes[at].metadata):
-            link: tuple[Any, ...] = tuple(nodes[node] for node in crossing)
+            link: tuple[Any, ...] = tuple(nodes[edge] for edge in crossing)
             for _ in range(_WRAPPINGS):
                 link = (link,)
             metadata[KEY] = link

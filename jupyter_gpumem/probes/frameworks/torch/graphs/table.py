@@ -62,7 +62,7 @@ class TorchGraphs(Graphs):
                 if visited % _TURN == 0:
                     yield
 
-    def leave(self, is_whole: bool) -> None:
+    def leave(self, *, is_whole: bool) -> None:
         if not self._has_left and len(self.nodes) > (_LONG if is_whole else _TURN):
             cut_into_stretches(self.nodes, self.inputs)
         self._has_left = True
@@ -93,7 +93,7 @@ class TorchGraphs(Graphs):
     def is_addition(self, at: int) -> bool:
         return self.operation(at) in ("Add", "Stack", "Cat")
 
-    def _read(self, at: int, node: Any, is_leaf: bool) -> None:
+    def _read(self, at: int, node: Any, *, is_leaf: bool) -> None:
         torch = self._torch
         if is_leaf and type(node).__name__ == "AccumulateGrad":
             self._leaf(at, node.variable)
@@ -150,9 +150,7 @@ class TorchGraphs(Graphs):
                 elif len(pending) < _MOST_HIDDEN and (form in _SEARCHED or value is start):
                     inner = (value.__closure__ or ()) if form is Form.FUNCTION else gc.get_referents(value)
                     fresh = [
-                        referent
-                        for referent in inner
-                        if id(referent) not in seen and self._kinds.of(referent).form is not Form.SKIP
+                        part for part in inner if id(part) not in seen and self._kinds.of(part).form is not Form.SKIP
                     ]
                     seen.update(map(id, fresh))
                     pending += fresh
