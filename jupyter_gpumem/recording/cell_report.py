@@ -70,20 +70,20 @@ def cell_report(
 
 def _near_peak(device: str, usage: Usage, run: Run, last: Snapshot | None) -> Snapshot | None:
     """The snapshot that came closest to the cell's peak, if it saw at least half of the rise."""
-    seen = [
-        candidate
-        for candidate in (last, run.highest.get(device))
-        if candidate and candidate.nodes is not None and device in candidate.levels
+    scans = [
+        scan for scan in (last, run.highest.get(device)) if scan and scan.nodes is not None and device in scan.levels
     ]
-    best = max(seen, key=lambda candidate: candidate.levels[device], default=None)
-    if best is None or usage.peak is None or usage.peak - best.levels[device] > max(8 * MIB, (usage.rise or 0) // 2):
+    best = max(scans, key=lambda scan: scan.levels[device], default=None)
+    if best is None or usage.peak is None:
         return None
-    return best
+    missed_bytes = usage.peak - best.levels[device]
+    return best if missed_bytes <= max(8 * MIB, (usage.rise or 0) // 2) else None
 
 
 def out_of_memory(snapshot: Snapshot, findings: Sequence[Finding], described: OutOfMemory | None) -> OutOfMemory:
     """`described` is what the advisor has found out about the request."""
-    failure, first = snapshot.failure or Failure(RAM), next((finding for finding in findings if finding.cause), None)
+    failure = snapshot.failure or Failure(RAM)
+    first = next((finding for finding in findings if finding.cause), None)
     return replace(
         described or OutOfMemory(),
         device=failure.device or (first.device if first else None),

@@ -39,11 +39,11 @@ class Diagnosis:
         self.standing: tuple[Finding, ...] = ()  # at that snapshot
         self.passing: list[Finding] = []  # in the present cell, each as it was at its largest
         self.failure: OutOfMemory | None = None  # what the present cell asked for in vain
-        self._cause: Finding | None = None  # of that
+        self._cause: Finding | None = None  # of that failure
         self.last_failed: Failed | None = None  # in any cell, and until a retry has got it through
         self._trained_cells: set[int | None] = set()
         self._seconds: dict[int, float] = {}  # of each cell that was scanned
-        self._keeps_notes = False  # the present cell has asked for some
+        self._keeps_notes = False  # the present cell has asked for notes
 
     def begin_cell(self) -> None:
         self.passing, self.failure, self._cause, self._keeps_notes = [], None, None, False
@@ -71,11 +71,20 @@ class Diagnosis:
             self._seconds[cell.execution_count] = cell.seconds
         self._keeps_notes |= recent_cells is not None
         advice = self._advise(
-            snapshot, self.snapshot, self.standing, cell, memory, is_asked, recent_cells=recent_cells, lines=lines
+            snapshot,
+            self.snapshot,
+            self.standing,
+            cell,
+            memory,
+            is_asked=is_asked,
+            recent_cells=recent_cells,
+            lines=lines,
         )
         findings, self.failure, self._cause = advice.findings, advice.failure, advice.cause
         if snapshot.truncated and self.snapshot:
-            findings = with_earlier_findings(findings, self.standing, self.snapshot, snapshot, untouched, is_asked)
+            findings = with_earlier_findings(
+                findings, self.standing, self.snapshot, snapshot, untouched, is_asked=is_asked
+            )
         self.snapshot, self.standing = snapshot, tuple(finding for finding in findings if finding.standing)
         self.passing = merge([finding for finding in findings if not finding.standing], self.passing)
 
@@ -112,6 +121,7 @@ class Diagnosis:
         standing: tuple[Finding, ...],
         cell: Cell,
         memory: Mapping[str, Usage],
+        *,
         is_asked: bool = False,
         least_bytes: int | None = None,
         recent_cells: int | None = None,

@@ -22,7 +22,7 @@ _LARGEST_FILE_LINES = 5000
 
 
 class TypedKeys:
-    """The plain words that some cell has as a string, an attribute or a keyword. A key that is none came from data."""
+    """The plain words that some cell has as a string, an attribute or a keyword. Any other key came from data."""
 
     def __init__(self, cells: list[Code]) -> None:
         self._cells = cells
@@ -101,11 +101,11 @@ class Sources:
 
     def frame(self, frame: FrameType, line: int, in_notebook: bool) -> Frame | None:
         """None unless the frame runs a cell, a function from one, or one of the user's files."""
-        match = self.match(frame.f_code.co_filename, in_notebook)
+        match = self.match(frame.f_code.co_filename, in_notebook=in_notebook)
         function = "<module>" if is_top_level(frame) else frame.f_code.co_name
         return Frame(match.code, match.line(line), function) if match else None
 
-    def match(self, filename: str, in_notebook: bool) -> Match | None:
+    def match(self, filename: str, *, in_notebook: bool) -> Match | None:
         matches = self._matches  # the sampler's thread asks too, and the cell may end meanwhile
         if filename not in matches:
             found = self._match_cell(filename) if in_notebook else None
@@ -142,8 +142,10 @@ class Sources:
 
 def lines_above_body(text: str) -> int:
     """The blank lines and cell magics at the top of a cell."""
-    is_body = (line.strip() and not line.lstrip().startswith("%%") for line in split_lines(text))
-    return next((at for at, yes in enumerate(is_body) if yes), 0)
+    for index, line in enumerate(split_lines(text)):
+        if line.strip() and not line.lstrip().startswith("%%"):
+            return index
+    return 0
 
 
 def _lines_above(compiled: list[str], text: str) -> int | None:

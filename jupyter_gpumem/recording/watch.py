@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import sys
 from dataclasses import replace
 from itertools import dropwhile
@@ -15,7 +14,7 @@ from jupyter_gpumem.probes.user_code import is_ours, is_user_file
 from jupyter_gpumem.recording.options import Options
 from jupyter_gpumem.recording.recorder import Recorder
 from jupyter_gpumem.recording.snapshots.roots import Workspace
-from jupyter_gpumem.recording.sources import Sources
+from jupyter_gpumem.recording.sources import Sources, file_code
 
 _WORKER_ENTRIES = ("_bootstrap", "_run_as_rank")
 
@@ -78,12 +77,14 @@ class _BlockWorkspace(Workspace):
     def from_users_code(self, stack: list[tuple[FrameType, int]]) -> list[tuple[FrameType, int]]:
         # A forked worker still has its parent's frames, and maybe a launcher of ours, above its own.
         forks = [at for at, (frame, _) in enumerate(stack) if frame.f_code.co_name in _WORKER_ENTRIES]
-        stack = list(dropwhile(lambda entry: not self._is_users(entry[0]), stack[forks[-1] + 1 if forks else 0 :]))
+        if forks:
+            stack = stack[forks[-1] + 1 :]
+        stack = list(dropwhile(lambda entry: not self._is_users(entry[0]), stack))
         if stack and stack[0][0].f_globals is not self.namespace:
             # A fixture or a callback began the block, so the code in it need not be in a file that was read.
             file = stack[0][0].f_code.co_filename
             if all(code.file != file for code in self.sources.cells):
-                self.sources.add(_code_of(stack[0][0]))
+                self.sources.add(file_code(file))
         return stack
 
     def _is_users(self, frame: FrameType) -> bool:
@@ -101,13 +102,7 @@ def _workspace(caller: FrameType, notebook: Workspace | None) -> tuple[Workspace
     top = next((frame for frame in frames if is_user_file(frame.f_code.co_filename)), caller)
     if is_ours(top.f_code.co_filename):  # a worker that we launched, before the user's function is called
         return _BlockWorkspace({}), Code("")
-    return _BlockWorkspace(top.f_globals), _code_of(top)
-
-
-def _code_of(frame: FrameType) -> Code:
-    file = frame.f_code.co_filename
-    linecache.checkcache(file)
-    return Code("".join(linecache.getlines(file)), file=file)
+    return _BlockWorkspace(top.f_globals), file_code(top.f_code.co_filename)
 
 
 def _for_a_script(finding: Finding) -> Finding:

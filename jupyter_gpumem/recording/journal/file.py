@@ -84,7 +84,7 @@ def _write_at(descriptor: int, data: bytes, offset: int) -> int:
     return os.pwrite(descriptor, data, offset)
 
 
-def lock(descriptor: int, exclusive: bool) -> None:
+def lock(descriptor: int, *, exclusive: bool) -> None:
     """Raises OSError if it cannot be had. Unlike `flock`, this kind of lock does not pass to a forked worker."""
     if sys.platform == "win32":
         raise OSError("no locks")

@@ -78,7 +78,8 @@ class Folder:
                     problem = f"An earlier kernel's crash record in {short_path(self.path)} cannot be read: {error}."
                 continue
             if contents and contents.crash:
-                crash = crash if not _claim(path) else crash or contents.crash
+                if _claim(path):
+                    crash = crash or contents.crash
             elif contents:  # it ended between two cells
                 with suppress(OSError):
                     path.unlink()
@@ -104,7 +105,8 @@ class Folder:
                             if stat.S_ISREG(facts.st_mode) and facts.st_uid == getattr(os, "geteuid", int)():
                                 yield Path(entry.path), facts.st_mtime
 
-        return sorted((entry for entry in found() if entry[0] not in own_paths), key=lambda entry: -entry[1])
+        journals = [(path, changed) for path, changed in found() if path not in own_paths]
+        return sorted(journals, key=lambda journal: -journal[1])
 
 
 def _claim(path: Path) -> bool:
@@ -125,7 +127,7 @@ def _is_in_use(path: Path) -> bool:
         return False
 
 
-def _read_if_dead(path: Path, whole: bool = True) -> Contents | None:
+def _read_if_dead(path: Path, *, whole: bool = True) -> Contents | None:
     """None while its kernel lives, or may. The lock tells across containers and hosts, and the process id here."""
     with path.open("rb") as file:
         try:
@@ -140,7 +142,8 @@ def _read_if_dead(path: Path, whole: bool = True) -> Contents | None:
             return None
         contents = records.parse(first)
         is_here = contents.header.host == platform.node()
-        if _is_alive(contents.header) if is_here else not has_locks:
+        may_be_alive = _is_alive(contents.header) if is_here else not has_locks
+        if may_be_alive:
             return None
         return records.parse(first + file.read(_MOST_READ_BYTES)) if whole else contents
 

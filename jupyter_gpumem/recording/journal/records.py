@@ -16,6 +16,7 @@ from jupyter_gpumem.model.sharing import shared_finding, shared_holder, shared_l
 FORMAT = 1
 MOST_RECORD_BYTES = 2**17
 _MOST_LINE_CHARS = 200
+_DAMAGED = "Part of the crash record was damaged, so these may not be the last figures."
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -100,7 +101,7 @@ def seen(number: int, body: bytes) -> bytes:
 
 
 def seen_body(found: Seen) -> bytes:
-    """Apart from its number, so that it can be used again for each cell while nothing changes."""
+    """A scan's record without the cell's number, so that it can be used again for each cell while nothing changes."""
     found = replace(
         found,
         holders=tuple(shared_holder(holder, found.typed_keys) for holder in found.holders),
@@ -129,19 +130,21 @@ def parse(data: bytes) -> Contents:
     number = max(records["running"], default=0)
     if number <= max(records["finished"], default=0):
         return Contents(process, done, None, damaged)
-    last, scans = records["counters"].get(number, [Counters()])[-1], records["seen"].get(number, [Seen()])
+    last_counters = records["counters"].get(number, [Counters()])[-1]
+    scans = records["seen"].get(number, [Seen()])
+    last_scan = scans[-1]
     report = Report(
-        replace(records["running"][number][-1], status="killed", seconds=last.seconds),
-        last.memory,
-        scans[-1].graph,
-        holders=scans[-1].holders,
+        replace(records["running"][number][-1], status="killed", seconds=last_counters.seconds),
+        last_counters.memory,
+        last_scan.graph,
+        holders=last_scan.holders,
         lines=records["rises"].get(number, [Rises()])[-1].lines,
-        truncated=scans[-1].truncated,
-        findings=scans[-1].findings,
-        typed_keys=scans[-1].typed_keys,
-        problems=("Part of the crash record was damaged, so these may not be the last figures.",) * damaged,
+        truncated=last_scan.truncated,
+        findings=last_scan.findings,
+        typed_keys=last_scan.typed_keys,
+        problems=(_DAMAGED,) if damaged else (),
     )
-    return Contents(process, done, Crash(report, done, scans[0].holders, last.available_bytes), damaged)
+    return Contents(process, done, Crash(report, done, scans[0].holders, last_counters.available_bytes), damaged)
 
 
 def _header(line: bytes) -> Header:
@@ -178,7 +181,7 @@ def _memory(memory: Mapping[str, Usage]) -> dict[str, object]:
 
 
 def _for_the_next_kernel(finding: Finding) -> Finding:
-    """There the memory is gone, so nothing is left to release."""
+    """In the next kernel the memory is gone, so nothing is left to release."""
     fixes = (replace(fix, run=None, release=(), rerun=()) for fix in finding.fixes)
     return replace(finding, fixes=tuple(fixes), standing=False)
 

@@ -74,15 +74,16 @@ class Writer:
         if (run := self._recorder.run) is None:
             return
         last = self._recorder.reports[-1] if self._recorder.reports else Report(run.cell(), {})
-        if (found := (last.holders, last.findings, last.graph.nodes, last.truncated)) != self._standing[0]:
+        state = (last.holders, last.findings, last.graph.nodes, last.truncated)
+        if state != self._standing[0]:
             standing = Seen(
-                last.graph,
-                last.holders,
-                tuple(finding for finding in last.findings if finding.standing),
-                last.truncated,
-                last.typed_keys,
+                graph=last.graph,
+                holders=last.holders,
+                findings=tuple(finding for finding in last.findings if finding.standing),
+                truncated=last.truncated,
+                typed_keys=last.typed_keys,
             )
-            self._standing = (found, records.seen_body(standing))
+            self._standing = (state, records.seen_body(standing))
         self._number += 1
         line = records.running(self._number, run.code, run.started, _at_start(run, last.memory))
         file.begin(line + records.seen(self._number, self._standing[1]))

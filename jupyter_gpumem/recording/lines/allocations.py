@@ -25,7 +25,12 @@ def lines_of(device: str, peak: Peak, spots: Spots, started: float) -> list[Line
                 break
     return [
         Line(
-            spots.location(spot), device, sizes.total(), main_call(sizes), is_exact=peak.is_exact, seconds=seconds[spot]
+            spots.location(spot),
+            device,
+            bytes=sizes.total(),
+            call=main_call(sizes),
+            is_exact=peak.is_exact,
+            seconds=seconds[spot],
         )
         for spot, sizes in calls.items()
     ]

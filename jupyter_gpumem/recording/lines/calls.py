@@ -16,6 +16,7 @@ from jupyter_gpumem.recording.lines.spots import Place
 
 _WRAPPERS = re.compile(r"wrap|decorat|^inner|^new_forward$|^error_handler$|_magic$")
 _PUBLIC_METHODS = ("__init__", "__call__", "__getitem__", "__next__")
+_OPERATORS = (ast.BinOp, ast.AugAssign, ast.Compare, ast.Subscript)
 _MAIN_SHARE = 0.4  # of a line's bytes, for one call to be named
 _PACKAGE = re.compile(r"-packages[/\\](\w+)")
 
@@ -47,17 +48,12 @@ def sampled_call(statement: ast.stmt | None, place: Place, classes: Mapping[str,
 
 
 def call_on_stack(statement: ast.stmt | None, below: Sequence[StackEntry], classes: Mapping[str, type]) -> str | None:
-    """Such a stack has neither columns nor classes, so the statement has to tell which of its calls it was."""
+    """An allocator's stack has neither columns nor classes, so the statement has to tell which of its calls it was."""
     nodes = list(ast.walk(statement)) if statement is not None and not hasattr(statement, "body") else []
     calls = [node for node in nodes if isinstance(node, ast.Call)]
     public = next((entry for entry in below if _is_public(entry.function)), None)
     if public is None:
-        has_operator = any(
-            isinstance(node, (ast.BinOp, ast.AugAssign, ast.Compare, ast.Subscript))
-            for node in nodes
-            if not _is_constant(node)
-        )
-        return _as_written(calls[0], classes) if len(calls) == 1 and not has_operator else None
+        return _as_written(calls[0], classes) if len(calls) == 1 and not _has_operator(nodes) else None
     names = set()
     for call in calls:
         match call.func:
@@ -69,6 +65,10 @@ def call_on_stack(statement: ast.stmt | None, below: Sequence[StackEntry], class
         return names.pop()
     package = _PACKAGE.search(public.filename)
     return f"{package[1]}.{public.function}" if package and public.function != "forward" else public.function
+
+
+def _has_operator(nodes: list[ast.AST]) -> bool:
+    return any(isinstance(node, _OPERATORS) for node in nodes if not _is_constant(node))
 
 
 def _is_constant(node: ast.AST) -> bool:

@@ -26,7 +26,8 @@ class Search:
         """`is_idle` and `since_rise_s` are about the time since the rise before this sample."""
         if self.is_on:
             self._samples += 1
-            self._caught += is_caught
+            if is_caught:
+                self._caught += 1
         # The second half of one allocation follows the first at once, and is no sign that the waiting has ended.
         if since_rise_s > _LONGEST_PAUSE_S or (not is_idle and since_rise_s > _BRIEF_S):
             self._rises = self._bytes = 0

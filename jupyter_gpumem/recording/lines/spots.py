@@ -43,24 +43,25 @@ class Spots:
         self._statements: dict[Spot, list[ast.stmt]] = {}
         self._locations: dict[Spot, Location] = {}
 
-    def spot(self, filename: str, line: int, in_notebook: bool) -> Spot | None:
+    def spot(self, filename: str, line: int, *, in_notebook: bool) -> Spot | None:
         if filename.startswith("<timed "):
             # `%time` compiles its one line under the same name, and the frame around it has the true line.
             is_whole_cell = any(text.startswith("%%time") for text in split_lines(self._sources.cells[-1].text))
             filename = "<timed exec>" if is_whole_cell else ""
-        match = self._sources.match(filename, in_notebook)
+        match = self._sources.match(filename, in_notebook=in_notebook)
         return Spot(match.code, match.line(line)) if match and (filename, line) not in self._outside else None
 
     def place(self, position: Position) -> Place:
         spots, innermost, last = [], None, -1
         calls = calls_of(position)
         for at, call in enumerate(calls):
-            if not self._sources.match(call.code.co_filename, call.in_notebook) and not call.in_notebook:
+            filename = call.code.co_filename
+            if not self._sources.match(filename, in_notebook=call.in_notebook) and not call.in_notebook:
                 continue
             # A cell magic is one call that stands for all lines of its cell.
             if "run_cell_magic" in call.code.co_names:
                 continue
-            if spot := self.spot(call.code.co_filename, line_of(call.code, call.offset), call.in_notebook):
+            if spot := self.spot(filename, line_of(call.code, call.offset), in_notebook=call.in_notebook):
                 spots.append(spot)
                 innermost, last = call, at
             elif call.in_notebook:  # code that `%time` or `exec` runs
@@ -131,12 +132,11 @@ class Spots:
 def follows_operator(place: Place) -> bool:
     """Whether an operator on an earlier line ran with no call since. The lock it held is given up only at a call."""
     call = place.innermost
-    if call is None or call.offset < 0 or any(has_begun(call.code, call.offset) for call in place.below):
+    if call is None or call.offset < 0 or any(has_begun(callee.code, callee.offset) for callee in place.below):
         return False
     line = line_of(call.code, call.offset)
-    for instruction in reversed(
-        [instruction for instruction in dis.get_instructions(call.code) if instruction.offset < call.offset]
-    ):
+    earlier = [instruction for instruction in dis.get_instructions(call.code) if instruction.offset < call.offset]
+    for instruction in reversed(earlier):
         if line_of(call.code, instruction.offset) == line:
             continue
         if instruction.opname.startswith("CALL"):

@@ -68,7 +68,8 @@ class Tally:
         if culprit := self._culprit(rise):
             target = self._target(culprit)
             loop = self._loop_of(culprit.spots)
-            (self._loops[loop].caught if loop else self._placed)[target] += rise.bytes
+            amounts = self._loops[loop].caught if loop else self._placed
+            amounts[target] += rise.bytes
             if loop and rise.start.spots != rise.end.spots:
                 self._loops[loop].moved_bytes += rise.bytes
             self._note_time(rise, target.spot, loop)

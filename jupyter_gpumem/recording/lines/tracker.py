@@ -178,7 +178,7 @@ class LineTracker:
                 start_place, end_place = spots.place(start.position), spots.place(end.position)
                 if start_place.is_ours and (end_place.is_ours or size < _SCAN_BYTES):  # what a scan takes is no line's
                     continue
-                is_seen = device == RAM and not is_counted_late  # as RAM is, while it grows
+                is_seen = device == RAM and not is_counted_late  # only RAM can be seen while it grows
                 rise = Rise(
                     size,
                     end.seconds,

@@ -27,7 +27,7 @@ from jupyter_gpumem.probes.counters.children import (
     highest_of_ended_children,
     own_bytes_of_children,
 )
-from jupyter_gpumem.probes.frames import locals_of, running_stack
+from jupyter_gpumem.probes.frames import Stack, locals_of, running_stack
 from jupyter_gpumem.recording.options import Options
 from jupyter_gpumem.recording.snapshots.roots import Workspace
 
@@ -93,9 +93,10 @@ class ChildWatch:
         """From the sampler's thread."""
         now = clock.monotonic()
         if now >= self._due:
-            interval_s, share = (
-                (_GUARDED_INTERVAL_S, _GUARDED_TIME_SHARE) if self._options.guard else (_INTERVAL_S, _TIME_SHARE)
-            )
+            if self._options.guard:
+                interval_s, share = _GUARDED_INTERVAL_S, _GUARDED_TIME_SHARE
+            else:
+                interval_s, share = _INTERVAL_S, _TIME_SHARE
             self._due = now + interval_s
             self._credit_s = min(_MOST_CREDIT_S, self._credit_s + (now - self._credited) * share)
             self._credited = now
@@ -161,19 +162,18 @@ class ChildWatch:
             if variables.get("i") and workers:  # the workers of one loader share its dataset
                 lists, started_at = workers[-1].lists, workers[-1].started_at
             else:
-                scopes = [
-                    self._workspace.namespace,
-                    *(locals_of(caller) for caller, _ in stack if self._is_notebooks(caller)),
-                ]
-                names = {id(value): name for scope in scopes for name, value in list(scope.items()) if _is_a_name(name)}
+                names = self._names_by_id(stack)
                 lists = long_lists(variables["self"]._dataset, variables["loader"], names)
                 started_at = next(reversed(self._workspace.user_stack(stack)), None)
             self._workers = [*workers, _Worker(weakref.ref(process), lists, started_at)]
             if not self._log.had_children:
                 self._log.had_children, self._credit_s = True, _MOST_CREDIT_S
 
-    def _is_notebooks(self, frame: FrameType) -> bool:
-        return frame.f_globals is self._workspace.namespace
+    def _names_by_id(self, stack: Stack) -> dict[int, str]:
+        """The variables of the notebook and of its running functions."""
+        namespace = self._workspace.namespace
+        scopes = [namespace, *(locals_of(frame) for frame, _ in stack if frame.f_globals is namespace)]
+        return {id(value): name for scope in scopes for name, value in list(scope.items()) if _is_a_name(name)}
 
 
 def _is_a_name(name: object) -> bool:
@@ -181,28 +181,26 @@ def _is_a_name(name: object) -> bool:
 
 
 def _copied(workers: dict[int, _Worker], sizes: dict[int, int | None]) -> list[CopiedList]:
-    found: dict[str, CopiedList] = {}
+    by_path: dict[str, CopiedList] = {}
     for pid, worker in workers.items():
         room = sizes[pid] or 0
-        for shared_list in worker.lists:
+        for long_list in worker.lists:
             # The sample can overstate, and a worker has copied no more than it owns.
-            if size := min(room, copied_bytes(pid, shared_list.spots)):
-                room -= size
-                count, total = (
-                    (found[shared_list.path].workers, found[shared_list.path].bytes)
-                    if shared_list.path in found
-                    else (0, 0)
-                )
-                found[shared_list.path] = CopiedList(
-                    shared_list.path,
-                    shared_list.kind,
-                    shared_list.item_kind,
-                    shared_list.length,
-                    count + 1,
-                    total + size,
-                    worker.started_at,
-                )
-    return list(found.values())
+            size = min(room, copied_bytes(pid, long_list.spots))
+            if not size:
+                continue
+            room -= size
+            so_far = by_path.get(long_list.path)
+            by_path[long_list.path] = CopiedList(
+                path=long_list.path,
+                kind=long_list.kind,
+                item_kind=long_list.item_kind,
+                length=long_list.length,
+                workers=so_far.workers + 1 if so_far else 1,
+                bytes=so_far.bytes + size if so_far else size,
+                started_at=worker.started_at,
+            )
+    return list(by_path.values())
 
 
 @cache

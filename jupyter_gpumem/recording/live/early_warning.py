@@ -95,7 +95,9 @@ class Outlook:
         if not is_due:
             return
         seconds_left = max(0, limit - mark.used) / pace.bytes_per_second
-        warning = EarlyWarning(RAM, None, round(pace.bytes_per_second), seconds_left, limit)
+        warning = EarlyWarning(
+            RAM, holder=None, bytes_per_second=round(pace.bytes_per_second), seconds_left=seconds_left, limit=limit
+        )
         by_holder = self._by_holder
         if mark.children - start.children >= _CHILDREN_SHARE * (mark.used - start.used):
             warning = replace(warning, is_in_children=True, running=self._lines.running_at())

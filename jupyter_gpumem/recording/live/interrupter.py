@@ -79,7 +79,7 @@ def is_good_moment(stack: Stack) -> bool:
     """`stack` starts at the user's outermost frame. A magic such as `%%capture` runs a whole cell further in."""
     files = [frame.f_code.co_filename for frame, _ in stack]
     namespace = stack[0][0].f_globals
-    cells = [at for at, (caller, _) in enumerate(stack) if caller.f_globals is namespace and is_top_level(caller)]
+    cells = [at for at, (frame, _) in enumerate(stack) if frame.f_globals is namespace and is_top_level(frame)]
     in_cell = files[max(cells, default=0) :]
     if any(map(is_ours, in_cell)) or _is_in(files, _HALF_BUILT) or _is_in(in_cell, _LOCKING):
         return False

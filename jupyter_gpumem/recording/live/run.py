@@ -47,7 +47,13 @@ class Run:
     def cell(self, status: Status = "ok") -> Cell:
         code = self.code
         return Cell(
-            code.execution_count, status, self.span.seconds, self.started, code.cell_id, code.text, code.is_whole
+            code.execution_count,
+            status,
+            seconds=self.span.seconds,
+            started=self.started,
+            id=code.cell_id,
+            source=code.text,
+            is_whole=code.is_whole,
         )
 
     def add_scan(self, snapshot: Snapshot) -> None:

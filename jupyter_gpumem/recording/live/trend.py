@@ -43,7 +43,7 @@ class Trend:
         sizes |= {
             (finding.holder, finding.device): finding.bytes for finding in findings if finding.holder and finding.bytes
         }
-        droppable = {device: reading.droppable or 0 for device, reading in memory.items()}
+        droppable = {device: usage.droppable or 0 for device, usage in memory.items()}
         bounded = sum(holding.owned.get(RAM, 0) for holding in snapshot.holdings if _is_bounded(holding))
         self._points.append(_Point(seconds, snapshot.levels, sizes, droppable, bounded))
         warnings = filter(None, (self._warning(device, usage, findings) for device, usage in memory.items()))
@@ -79,19 +79,10 @@ class Trend:
         # Reading a mapped file raises RSS too, but the system takes those pages back when it needs them.
         if 2 * (last.droppable.get(device, 0) - first.droppable.get(device, 0)) > growth:
             return None
-        grown = {
-            path: size - first.sizes.get((path, on), size) for (path, on), size in last.sizes.items() if on == device
-        }
-        fault = next(
-            (
-                finding
-                for finding in findings
-                if finding.device == device and 2 * grown.get(finding.holder or "", 0) >= growth
-            ),
-            None,
-        )
-        holder = fault.holder if fault else max(grown, key=grown.__getitem__, default=None)
-        if growth <= 0 or holder is None or 2 * grown[holder] < growth or last.seconds <= before.seconds:
+        if growth <= 0 or last.seconds <= before.seconds:
+            return None
+        holder, fault = _main_grower(device, first, last, findings)
+        if holder is None:
             return None
         rate = growth / (last.seconds - first.seconds)
         is_slowing = (last.levels[device] - before.levels[device]) / (last.seconds - before.seconds) < rate / 2
@@ -99,7 +90,24 @@ class Trend:
         share = _SHARE_WITH_A_FAULT if fault and fault.severity == "warning" else _SHARE_WITHOUT
         if is_slowing or usage.change < share * (left + usage.change):
             return None
-        return EarlyWarning(device, holder, round(rate), left / rate, usage.limit, fault)
+        return EarlyWarning(
+            device, holder, bytes_per_second=round(rate), seconds_left=left / rate, limit=usage.limit, finding=fault
+        )
+
+
+def _main_grower(
+    device: str, first: _Point, last: _Point, findings: Sequence[Finding]
+) -> tuple[str | None, Finding | None]:
+    """A holder that explains at least half of the growth, with its finding. One that has a finding is preferred."""
+    growth = last.levels[device] - first.levels[device]
+    grown = {path: size - first.sizes.get((path, on), size) for (path, on), size in last.sizes.items() if on == device}
+    for finding in findings:
+        if finding.device == device and 2 * grown.get(finding.holder or "", 0) >= growth:
+            return finding.holder, finding
+    holder = max(grown, key=grown.__getitem__, default=None)
+    if holder is None or 2 * grown[holder] < growth:
+        return None, None
+    return holder, None
 
 
 def _is_bounded(holding: Holding) -> bool:

@@ -21,18 +21,23 @@ def with_own_holders(reports: Sequence[Report], at: int) -> tuple[Report, list[s
     if end == at:
         return report, []
     start = next((index for index in reversed(range(at)) if reports[index].is_scanned), -1)
-    old, new = (
-        {(holder.path, holder.function, holder.device): holder for holder in one.holders}
-        for one in (report, reports[end])
-    )
+    earlier, later = reports[start + 1 : at + 1], reports[at + 1 : end + 1]
+    old, new = _holders_by_key(report), _holders_by_key(reports[end])
     holders: list[Holder] = []
     unplaced = []
     for key in {**old, **new}:
         change = abs(_bytes(new, key) - _bytes(old, key))
-        came_later = _came_later(key, change, reports[start + 1 : at + 1], reports[at + 1 : end + 1], start < 0)
-        unplaced += [key[0]] * (came_later is None)
-        holders += filter(None, [(new if came_later is False else old).get(key)])
+        came_later = _came_later(key, change, earlier, later, is_first=start < 0)
+        if came_later is None:
+            unplaced.append(key[0])
+        holder = new.get(key) if came_later is False else old.get(key)
+        if holder:
+            holders.append(holder)
     return replace(report, holders=tuple(sorted(holders, key=lambda holder: -holder.bytes))), unplaced
+
+
+def _holders_by_key(report: Report) -> dict[_Key, Holder]:
+    return {(holder.path, holder.function, holder.device): holder for holder in report.holders}
 
 
 def _bytes(holders: dict[_Key, Holder], key: _Key) -> int:
@@ -40,22 +45,39 @@ def _bytes(holders: dict[_Key, Holder], key: _Key) -> int:
 
 
 def _came_later(
-    key: _Key, change: int, earlier: Sequence[Report], later: Sequence[Report], is_first: bool
+    key: _Key, change: int, earlier: Sequence[Report], later: Sequence[Report], *, is_first: bool
 ) -> bool | None:
-    """By which cells name the holder, or else by the counters. `is_first` says that no scan came before them."""
+    """Whether the `later` cells made the change, and not the `earlier` ones. None if that cannot be told.
+
+    It goes by which cells name the holder, or else by the counters. `is_first` says that no scan came before them.
+    """
     if not change:
         return False
-    name, device = re.split(r"[.[]", key[0])[0], key[2]
-    sides = [[report for report in side if not is_own_command(report.cell.source)] for side in (earlier, later)]
-    if not sides[1]:
+    path, _, device = key
+    name = re.split(r"[.[]", path)[0]
+    earlier, later = _without_commands(earlier), _without_commands(later)
+    if not later:
         return False
-    naming = [[report for report in side if name in identifiers(report.cell.source)] for side in sides]
-    named = list(map(bool, naming))
-    suspects = naming if any(named) else sides
-    could = [
-        2 * sum(abs(report.memory[device].change or 0) for report in side if device in report.memory) >= change
-        for side in suspects
-    ]
-    if is_first and not any(name in bound_names(report.cell.source or "") for side in sides for report in side):
-        return None if named[1] and could[1] else False  # it is older than the recording
-    return next((signs[1] for signs in (named, could) if signs[0] != signs[1]), None)
+    naming_earlier, naming_later = _naming(name, earlier), _naming(name, later)
+    if is_first and not any(name in bound_names(report.cell.source or "") for report in (*earlier, *later)):
+        # The variable is older than the recording.
+        return None if naming_later and _could_explain(naming_later, device, change) else False
+    if bool(naming_earlier) != bool(naming_later):
+        return bool(naming_later)
+    could_earlier = _could_explain(naming_earlier or earlier, device, change)
+    could_later = _could_explain(naming_later or later, device, change)
+    return could_later if could_earlier != could_later else None
+
+
+def _without_commands(reports: Sequence[Report]) -> list[Report]:
+    return [report for report in reports if not is_own_command(report.cell.source)]
+
+
+def _naming(name: str, reports: Sequence[Report]) -> list[Report]:
+    return [report for report in reports if name in identifiers(report.cell.source)]
+
+
+def _could_explain(reports: Sequence[Report], device: str, change: int) -> bool:
+    """Whether the counters moved by at least half of the change in these cells."""
+    moved_bytes = sum(abs(report.memory[device].change or 0) for report in reports if device in report.memory)
+    return 2 * moved_bytes >= change

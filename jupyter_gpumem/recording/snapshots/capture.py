@@ -33,7 +33,7 @@ def capture(
 
     def wants_cycles(found: Snapshot) -> bool:
         nonlocal was_searched
-        was_searched = unexplained.wants_search(found, span, bool(running), is_asked=thorough)
+        was_searched = unexplained.wants_search(found, span, is_running=bool(running), is_asked=thorough)
         return was_searched
 
     found = workspace.scan(
@@ -51,5 +51,6 @@ def capture(
     snapshot = replace(found, levels=levels, imported_bytes=imported_bytes)
     for reader in workspace.readers.loaded():
         snapshot = reader.with_hidden_memory(snapshot)
-    snapshot = unexplained.settled(with_estimates(snapshot, previous, span), previous, span, was_searched)
+    snapshot = with_estimates(snapshot, previous, span)
+    snapshot = unexplained.settled(snapshot, previous, span, was_searched=was_searched)
     return snapshot if running else with_deleted_variables(snapshot, previous, workspace.namespace, mentioned)

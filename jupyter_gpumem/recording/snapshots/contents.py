@@ -10,7 +10,7 @@ from itertools import combinations
 from typing import Any
 
 from jupyter_gpumem.model.evidence import Snapshot
-from jupyter_gpumem.model.facts.contents import Contents
+from jupyter_gpumem.model.facts.contents import Contents, Narrowing
 from jupyter_gpumem.model.facts.values import Array
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.probes.contents import Deadline, OutOfTime
@@ -30,49 +30,64 @@ def with_narrowings(
     holdings = [holding for holding in _readable(snapshot, least_bytes) if names is None or holding.root.name in names]
     if not holdings:
         return snapshot
-    readers, deadline, found = workspace.readers.loaded(), Deadline(budget_s), []
+    readers, deadline, contents = workspace.readers.loaded(), Deadline(budget_s), []
     with describing(readers) as describer, suppress(OutOfTime):
         for holding in holdings:
             with _contained(workspace.on_problem):
                 value = _value(holding, workspace, describer)
                 array = describer.describe(value)
-                # Pages that were never touched have no values yet, and those of a file would be read into RAM.
-                if isinstance(array, Array) and (array.is_frame or 10 * holding.owned_bytes >= 9 * array.bytes):
-                    narrowings = next(
-                        filter(None, (reader.narrowings(value, describer, deadline) for reader in readers)), []
-                    )
-                    found += [Contents(holding.path, array.library, tuple(narrowings))] * bool(narrowings)
-    return replace(snapshot, contents=tuple(found))
+                if not isinstance(array, Array) or not _is_resident(array, holding):
+                    continue
+                if narrowings := _narrowings(value, readers, describer, deadline):
+                    contents.append(Contents(holding.path, array.library, tuple(narrowings)))
+    return replace(snapshot, contents=tuple(contents))
+
+
+def _is_resident(array: Array, holding: Holding) -> bool:
+    """Pages that were never touched have no values yet, and those of a file would be read into RAM."""
+    return array.is_frame or 10 * holding.owned_bytes >= 9 * array.bytes
+
+
+def _narrowings(value: Any, readers: Sequence[Reader], describer: Describer, deadline: Deadline) -> list[Narrowing]:
+    for reader in readers:
+        if narrowings := reader.narrowings(value, describer, deadline):
+            return narrowings
+    return []
 
 
 def with_copies(snapshot: Snapshot, workspace: Workspace, budget_s: float) -> Snapshot:
-    alike: defaultdict[object, list[Holding]] = defaultdict(list)
-    for holding in (holding for holding in _readable(snapshot, _LEAST_COPY_BYTES) if not holding.steps):
-        alike[holding.kind, holding.arrays, holding.capacity, holding.length, holding.weight_bytes].append(holding)
+    groups = _alike_variables(snapshot)
+    pairs = (pair for names in groups for pair in combinations(names, 2))
     readers, deadline, namespace = workspace.readers.loaded(), Deadline(budget_s), workspace.namespace
     copies: dict[str, frozenset[str]] = {}
     with describing(readers) as describer, suppress(OutOfTime):
-        for one, other in (
-            pair for group in alike.values() for pair in combinations((holding.path for holding in group), 2)
-        ):
+        for one, other in pairs:
             deadline.check()
+            if other in copies:
+                continue
             with _contained(workspace.on_problem):
-                if other not in copies and _equal(
-                    namespace.get(one), namespace.get(other), readers, describer, deadline
-                ):
+                if _equal(namespace.get(one), namespace.get(other), readers, describer, deadline):
                     equal = copies.get(one, frozenset([one])) | {other}
                     copies.update(dict.fromkeys(equal, equal))
     return replace(snapshot, copies={name: equal - {name} for name, equal in copies.items()})
 
 
+def _alike_variables(snapshot: Snapshot) -> list[list[str]]:
+    """The names of the large variables, in groups that the scan cannot tell apart."""
+    groups: defaultdict[object, list[str]] = defaultdict(list)
+    for holding in _readable(snapshot, _LEAST_COPY_BYTES):
+        if not holding.steps:
+            key = (holding.kind, holding.arrays, holding.capacity, holding.length, holding.weight_bytes)
+            groups[key].append(holding.path)
+    return list(groups.values())
+
+
 def _readable(snapshot: Snapshot, least_bytes: int) -> list[Holding]:
-    holdings = (
-        holding for holding in snapshot.holdings if holding.root.kind == "global" and holding.owned_bytes >= least_bytes
-    )
-    return sorted(
-        (holding for holding in holdings if not holding.graph and not holding.is_error),
-        key=lambda holding: -holding.owned_bytes,
-    )
+    """The holdings whose values are worth reading, largest first."""
+    variables = (holding for holding in snapshot.holdings if holding.root.kind == "global")
+    large = (holding for holding in variables if holding.owned_bytes >= least_bytes)
+    plain = (holding for holding in large if not holding.graph and not holding.is_error)
+    return sorted(plain, key=lambda holding: -holding.owned_bytes)
 
 
 def _value(holding: Holding, workspace: Workspace, describer: Describer) -> Any:

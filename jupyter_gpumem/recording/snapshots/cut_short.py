@@ -20,17 +20,20 @@ def with_earlier_findings(
     previous: Snapshot,
     partial: Snapshot,
     untouched: Collection[str],
+    *,
     is_asked: bool,
 ) -> list[Finding]:
     """`found` are those of the `partial` scan, and `untouched` the variables that the cell does not mention."""
     kept = [finding for finding in earlier if not _has_ended(finding, previous, partial, untouched)]
     if is_asked:  # a rerun may follow, and what showed that to be safe is out of date
-        kept = [
-            replace(finding, fixes=tuple(replace(fix, is_lossless=False) for fix in finding.fixes)) for finding in kept
-        ]
+        kept = [_no_longer_lossless(finding) for finding in kept]
     # The earlier scan saw more. But a cell that mentions the holder may be a new run of the one that a fix would edit.
     unchanged = [finding for finding in kept if _variable(finding) in untouched or _is_seen_in_part(finding, found)]
     return merge(merge(unchanged, found), kept)
+
+
+def _no_longer_lossless(finding: Finding) -> Finding:
+    return replace(finding, fixes=tuple(replace(fix, is_lossless=False) for fix in finding.fixes))
 
 
 def _has_ended(finding: Finding, previous: Snapshot, partial: Snapshot, untouched: Collection[str]) -> bool:

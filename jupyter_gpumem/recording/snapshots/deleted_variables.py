@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 
 from jupyter_gpumem.model.evidence import Snapshot
-from jupyter_gpumem.model.holdings import Blocks, DeletedVariable, Holding, Part
+from jupyter_gpumem.model.holdings import DeletedVariable, Holding, Part
 from jupyter_gpumem.model.paths import Root
 from jupyter_gpumem.model.sizes import MIB
 
@@ -28,38 +28,65 @@ def with_deleted_variables(
     deleted.update({variable.name: variable for variable in _newly_deleted(before, namespace, mentioned)})
     if not deleted:
         return now
-    old_parts, new_parts = ({at: part for part in snapshot.parts for at in part.blocks} for snapshot in (before, now))
-    graphs = {_key(holding) for holding in before.holdings if holding.graph and holding.root.name not in mentioned}
-    continuity: dict[tuple[int, int], bool] = {}
+    follower = _Follower(before, now, mentioned)
+    remembered = [
+        variable for variable in map(follower.follow, deleted.values()) if variable.is_deleted or variable.kept
+    ]
+    return replace(now, deleted=tuple(remembered[-_MOST_REMEMBERED:]))
 
-    def is_continuous(old: Part | None, new: Part) -> bool:
+
+class _Follower:
+    """Tells which blocks of a deleted variable have lasted from one snapshot to the next."""
+
+    def __init__(self, before: Snapshot, now: Snapshot, mentioned: Collection[str]) -> None:
+        self._before, self._now, self._mentioned = before, now, mentioned
+        self._old_parts, self._new_parts = _parts_by_address(before), _parts_by_address(now)
+        self._untouched_graphs = {
+            _key(holding) for holding in before.holdings if holding.graph and holding.root.name not in mentioned
+        }
+        self._continuity: dict[tuple[int, int], bool] = {}  # by the ids of the old part and the new one
+
+    def follow(self, variable: DeletedVariable) -> DeletedVariable:
+        own = {index for index, holding in enumerate(self._now.holdings) if holding.root == Root(variable.name)}
+        alive = {}
+        for address, size in (*variable.kept.items(), *variable.likely.items()):
+            part = self._new_parts.get(address)
+            if part is not None and part.blocks[address] == size and own.isdisjoint(part.holders):
+                alive[address] = size
+        kept, likely = {}, {}
+        for address, size in alive.items():
+            if address in variable.kept and self._is_continuous(address):
+                kept[address] = size
+            else:
+                likely[address] = size
+        return replace(variable, kept=kept, likely=likely)
+
+    def _is_continuous(self, address: int) -> bool:
         """Whether a holder has had the block throughout, so that its address cannot have been given out again."""
-        if old is not None and (id(old), id(new)) not in continuity:
-            witnesses = {_key(before.holdings[at]) for at in old.holders}
-            holders = [now.holdings[at] for at in new.holders]
-            # A graph is not listed for the weights that a model has, but it cannot have come by them since.
-            witnesses |= graphs
-            continuity[id(old), id(new)] = any(
-                (_key(holder) in witnesses and (holder.length is None or holder.root.name not in mentioned))
-                or _is_longer_registry(holder, (before.holdings[at] for at in old.holders))
-                for holder in holders
-            ) and all(_key(holder) in witnesses for holder in holders if holder.is_model)
-        return old is not None and continuity[id(old), id(new)]
+        old, new = self._old_parts.get(address), self._new_parts[address]
+        if old is None:
+            return False
+        pair = (id(old), id(new))
+        if pair not in self._continuity:
+            self._continuity[pair] = self._have_lasting_holder(old, new)
+        return self._continuity[pair]
 
-    def followed(variable: DeletedVariable) -> DeletedVariable:
-        own = {at for at, holding in enumerate(now.holdings) if holding.root == Root(variable.name)}
-        alive: Blocks = {
-            at: size
-            for at, size in (*variable.kept.items(), *variable.likely.items())
-            if at in new_parts and new_parts[at].blocks[at] == size and own.isdisjoint(new_parts[at].holders)
-        }
-        kept = {
-            at: alive[at] for at in alive if at in variable.kept and is_continuous(old_parts.get(at), new_parts[at])
-        }
-        return replace(variable, kept=kept, likely={at: size for at, size in alive.items() if at not in kept})
+    def _have_lasting_holder(self, old: Part, new: Part) -> bool:
+        old_holders = [self._before.holdings[index] for index in old.holders]
+        new_holders = [self._now.holdings[index] for index in new.holders]
+        # A graph is not listed for the weights that a model has, but it cannot have come by them since.
+        witnesses = {_key(holder) for holder in old_holders} | self._untouched_graphs
+        if any(holder.is_model and _key(holder) not in witnesses for holder in new_holders):
+            return False
+        for holder in new_holders:
+            may_be_refilled = holder.length is not None and holder.root.name in self._mentioned
+            if (_key(holder) in witnesses and not may_be_refilled) or _is_longer_registry(holder, old_holders):
+                return True
+        return False
 
-    found = [variable for variable in map(followed, deleted.values()) if variable.is_deleted or variable.kept]
-    return replace(now, deleted=tuple(found[-_MOST_REMEMBERED:]))
+
+def _parts_by_address(snapshot: Snapshot) -> dict[int, Part]:
+    return {address: part for part in snapshot.parts for address in part.blocks}
 
 
 def _newly_deleted(
@@ -70,29 +97,43 @@ def _newly_deleted(
     }
 
     def is_gone(name: str) -> bool:
+        if name not in namespace:
+            return True
+        if name in variables:
+            return variables[name].identity != id(namespace[name])
         # An object that holds everything in its attributes has no holding of its own, and so no known identity.
-        return name not in namespace or (
-            variables[name].identity != id(namespace[name]) if name in variables else name in mentioned
-        )
+        return name in mentioned
 
-    names = {at: holding.root.name for at, holding in enumerate(before.holdings) if holding.root.kind == "global"}
-    gone = {at: name for at, name in names.items() if is_gone(name)}
+    deleted = []
+    for name, parts in _parts_of_variables(before, is_gone).items():
+        size = sum(part.bytes for part in parts)
+        if size >= MIB:
+            variable = DeletedVariable(
+                name,
+                is_deleted=name not in namespace,
+                was_model=name in variables and variables[name].is_model,
+                bytes=size,
+                kept={address: block_bytes for part in parts for address, block_bytes in part.blocks.items()},
+                likely={},
+            )
+            deleted.append(variable)
+    return deleted
+
+
+def _parts_of_variables(snapshot: Snapshot, is_wanted: Callable[[str], bool]) -> dict[str, list[Part]]:
+    """What each of the notebook's wanted variables reaches, by its name."""
+    names = {
+        index: holding.root.name
+        for index, holding in enumerate(snapshot.holdings)
+        if holding.root.kind == "global" and is_wanted(holding.root.name)
+    }
+    if not names:
+        return {}
     parts: defaultdict[str, list[Part]] = defaultdict(list)
-    for part in before.parts if gone else ():
-        for name in {gone[at] for at in part.holders if at in gone}:
+    for part in snapshot.parts:
+        for name in {names[index] for index in part.holders if index in names}:
             parts[name].append(part)
-    return [
-        DeletedVariable(
-            name,
-            name not in namespace,
-            name in variables and variables[name].is_model,
-            size,
-            {at: block for part in reached for at, block in part.blocks.items()},
-            {},
-        )
-        for name, reached in parts.items()
-        if (size := sum(part.bytes for part in reached)) >= MIB
-    ]
+    return parts
 
 
 def _key(holding: Holding) -> object:

@@ -33,48 +33,56 @@ _FIRST_TORCHAO_FOR_PEFT = (0, 16)
 
 def running_facts(stack: Stack, readers: Sequence[Reader]) -> Facts:
     with describing(readers, with_layers=False) as describer:
-        return Facts(
-            outermost=next(filter(None, (reader.outermost_call(stack, describer) for reader in readers)), None)
-        )
+        for reader in readers:
+            if call := reader.outermost_call(stack, describer):
+                return Facts(outermost=call)
+        return Facts()
 
 
 def peak_facts(cell: Code, namespace: Mapping[str, Any], readers: Sequence[Reader]) -> Facts:
     with describing(readers) as describer:
-        return Facts(
-            _mentioned(cell, 0, [namespace], describer), operands=Operands(aliases=_aliases(cell, [namespace]))
-        )
+        variables = _mentioned(cell, 0, [namespace], describer)
+        return Facts(variables, operands=Operands(aliases=_aliases(cell, [namespace])))
 
 
 def failure_facts(
     stack: Stack, users: Sequence[Frame | None], traceback: TracebackType | None, readers: Sequence[Reader]
 ) -> Facts:
     """`users` has each frame of `stack` as the user sees it, and None for a library's."""
-    own = [(at, frame, place) for at, ((frame, _), place) in enumerate(zip(stack, users, strict=True)) if place]
-    below = [frame for frame, _ in stack[own[-1][0] + 1 if own else 0 :]]
+    own = [(frame, user) for (frame, _), user in zip(stack, users, strict=True) if user]
+    last_own = max((index for index, user in enumerate(users) if user), default=-1)
+    below = [frame for frame, _ in stack[last_own + 1 :]]
     with describing(readers) as describer:
-        frames = tuple(
-            _mentioned(place.code, place.line, [locals_of(frame), frame.f_globals], describer)
-            if min(number, len(own) - number) < _MOST_FRAMES
-            else {}
-            for number, (_, frame, place) in enumerate(own)
-        )
+        frames = _variables_by_frame(own, describer)
         calls = tuple(_library_call(frame, describer) for frame in _at_both_ends(below))
-        aliases = {}
+        aliases, span = {}, None
         if own:
-            _, last, user = own[-1]
-            aliases = _aliases(user.code, [locals_of(last), last.f_globals])
+            last_frame, last_user = own[-1]
+            aliases = _aliases(last_user.code, [locals_of(last_frame), last_frame.f_globals])
+            span = _span(traceback, last_frame, last_user)
         facts = Facts(
             notebook=frames[0] if frames else {},
             frames=frames,
-            span=_span(traceback, *own[-1][1:]) if own else None,
+            span=span,
             functions=tuple(dict.fromkeys(frame.f_code.co_name for frame in below)),
             operands=Operands(calls, aliases),
-            installed=frozenset(fix for fix in _FOR_FIXES if PathFinder.find_spec(fix)),
+            installed=frozenset(package for package in _FOR_FIXES if PathFinder.find_spec(package)),
             has_old_torchao=_has_old_torchao(),
         )
         for reader in readers:
             facts = reader.read_failure(facts, stack, describer)
     return facts
+
+
+def _variables_by_frame(own: list[tuple[FrameType, Frame]], describer: Describer) -> tuple[Variables, ...]:
+    """The frames in the middle of a deep stack get none."""
+    frames: list[Variables] = []
+    for index, (frame, user) in enumerate(own):
+        if min(index, len(own) - index) < _MOST_FRAMES:
+            frames.append(_mentioned(user.code, user.line, [locals_of(frame), frame.f_globals], describer))
+        else:
+            frames.append({})
+    return tuple(frames)
 
 
 def _has_old_torchao() -> bool:
@@ -85,11 +93,11 @@ def _has_old_torchao() -> bool:
 
 
 @contextmanager
-def describing(readers: Sequence[Reader], with_layers: bool = True) -> Iterator[Describer]:
+def describing(readers: Sequence[Reader], *, with_layers: bool = True) -> Iterator[Describer]:
     with ExitStack() as entered:
         for reader in readers:
             entered.enter_context(reader.reading())
-        yield Describer(readers, with_layers)
+        yield Describer(readers, with_layers=with_layers)
 
 
 def _mentioned(code: Code, line: int, scopes: Sequence[Mapping[str, Any]], describer: Describer) -> Variables:
@@ -143,7 +151,7 @@ def _may_be_operand(value: object, describer: Describer) -> bool:
 
 
 def _aliases(code: Code, scopes: Sequence[Mapping[str, Any]]) -> dict[str, str]:
-    """The own names of the functions that the code calls by another."""
+    """The real name of each function that the code calls under another name."""
     parsed = parse(code.text)
     calls = nodes_of(ast.Call, parsed.tree) if parsed else []
     aliases = {}
@@ -160,10 +168,9 @@ def _keys(node: ast.expr) -> tuple[str | int, ...]:
     match node:
         case ast.Name(name):
             return (name,)
-        case ast.Attribute(owner, key) | ast.Subscript(owner, ast.Constant(str(key) | int(key))) if keys := _keys(
-            owner
-        ):
-            return (*keys, key)
+        case ast.Attribute(owner, key) | ast.Subscript(owner, ast.Constant(str(key) | int(key))):
+            keys = _keys(owner)
+            return (*keys, key) if keys else ()
     return ()
 
 

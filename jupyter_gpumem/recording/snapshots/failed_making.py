@@ -12,7 +12,7 @@ from typing import Any
 
 from jupyter_gpumem.probes.frames import Stack, is_running, locals_of, package_of
 from jupyter_gpumem.probes.scan.kinds import Form, Kinds, class_variables
-from jupyter_gpumem.probes.scan.reader import Reader
+from jupyter_gpumem.probes.scan.reader import Reader, kinds_for
 from jupyter_gpumem.probes.user_code import module_variables
 
 _LOADERS = {"from_pretrained", "from_config", "_from_config", "from_single_file", "load_from_checkpoint"}
@@ -32,7 +32,7 @@ class FailedMaking:
 
 def failed_making(stacks: Sequence[Stack], readers: Sequence[Reader]) -> FailedMaking | None:
     """`stacks` has the frames of each error in a chain, the last raised first. None if no model was being made."""
-    kinds = Kinds(library_type for reader in readers for library_type in reader.types())
+    kinds = kinds_for(readers)
     parts: set[FrameType] = set()
     older: list[object] = []
     above: list[list[FrameType]] = []
@@ -51,7 +51,7 @@ def failed_making(stacks: Sequence[Stack], readers: Sequence[Reader]) -> FailedM
     if not parts:
         return None
     older += [value for frames in above for frame in frames for value in locals_of(frame).values()]
-    is_untrained = not is_fit and not any(_may_have_trained(frame, kinds) for frame in above)
+    is_untrained = not is_fit and not any(_may_have_trained(frames, kinds) for frames in above)
     return FailedMaking(frozenset(parts), older, is_untrained)
 
 
@@ -72,7 +72,10 @@ def _given(frames: list[FrameType]) -> list[object]:
     """The arguments of the first frame, but for an object that is being constructed."""
     code, variables = frames[0].f_code, locals_of(frames[0])
     count = code.co_argcount + code.co_kwonlyargcount
-    count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    if code.co_flags & inspect.CO_VARARGS:
+        count += 1
+    if code.co_flags & inspect.CO_VARKEYWORDS:
+        count += 1
     if code.co_name == "deepcopy":  # its other arguments hold the parts that are already copied
         count = 1
     arguments = [variables.get(name) for name in code.co_varnames[:count]]
@@ -119,7 +122,10 @@ def _last_of_users(frames: list[FrameType], kinds: Kinds) -> int:
 
 
 def _names_so_far(frame: FrameType, callee: FrameType | None) -> list[str]:
-    """Without the call that is under way, whose own frame shows how far it has come. In a loop, all names."""
+    """The names in the code that the frame has run, or all its names if it is in a loop.
+
+    The call that is under way is left out, since its own frame shows how far it has come.
+    """
     code, last = frame.f_code, frame.f_lasti
     steps = list(dis.get_instructions(code))
     if any(step.opcode in (*dis.hasjrel, *dis.hasjabs) and step.argval <= last < step.offset for step in steps):
@@ -143,7 +149,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def _functions_of(value: Any, kinds: Kinds) -> list[FunctionType]:
-    """Those of the user's that code can run by using `value`. To make a model runs only its constructor."""
+    """The user's functions that code can run by using `value`. A model's class runs only its constructor."""
     members: list[Any]
     if type(value) is FunctionType:
         members = [value]

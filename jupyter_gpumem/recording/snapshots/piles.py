@@ -23,15 +23,15 @@ from jupyter_gpumem.probes.scan.piles.loops import LoopVariables, failed_offsets
 from jupyter_gpumem.probes.scan.piles.search import PileSearch, Place
 from jupyter_gpumem.probes.scan.piles.strays import stray_owners
 from jupyter_gpumem.probes.scan.piles.tallies import Candidate
-from jupyter_gpumem.probes.scan.reader import Reader
+from jupyter_gpumem.probes.scan.reader import Reader, kinds_for
 from jupyter_gpumem.recording.snapshots.facts import describing
 
 Roots = Sequence[tuple[Root, object]]
 
-# Of the scan's budget. The first is spent once on the user's variables, and once on the frames.
+# Shares of the scan's budget. The first is spent once on the user's variables, and once on the frames.
 _SEARCH_SHARE = 0.07
 _STRAYS_SHARE = 0.35
-# Of the memory that was in use.
+# Shares of the memory that was in use.
 _SMALLEST_PILE = 0.02
 _SMALLEST_JOINED = 0.125
 _MUCH_UNEXPLAINED = 0.25
@@ -59,9 +59,8 @@ class FailedRun:
 
     def scan(self, roots: Roots, scan_roots: Callable[..., Snapshot], budget_s: float) -> Snapshot:
         snapshot = self._scan(roots, scan_roots, budget_s)
-        if (
-            call := self._collecting(Kinds(library_type for reader in self.readers for library_type in reader.types()))
-        ) is None:
+        call = self._collecting(kinds_for(self.readers))
+        if call is None:
             return snapshot
         freed = Holding(_FREED, steps=(), kind="list", identity=0, length=None, owned={}, freed_in=call)
         return replace(snapshot, holdings=(*snapshot.holdings, freed))
@@ -69,9 +68,7 @@ class FailedRun:
     def _scan(self, roots: Roots, scan_roots: Callable[..., Snapshot], budget_s: float) -> Snapshot:
         deadline = clock.thread_time() + budget_s
         with describing(self.readers) as describer:
-            describer.kinds = Kinds(
-                (library_type for reader in self.readers for library_type in reader.types()), enters_logging=True
-            )
+            describer.kinds = kinds_for(self.readers, enters_logging=True)
             piles = self._below_variables(roots, describer, budget_s * _SEARCH_SHARE)
         started, reached = clock.thread_time(), set[int]()
         snapshot = scan_roots(budget_s=deadline - started, piles=piles, reached=reached)
@@ -124,12 +121,7 @@ class FailedRun:
 
     def _below_variables(self, roots: Roots, describer: Describer, budget_s: float) -> list[Candidate]:
         step = self._frames_of_the_step(describer.kinds)
-        frame_of: dict[Root, FrameType] = {}
-        variables: list[tuple[Root, object]] = []
-        for outer in (frame for frame in self._frames if frame not in step):
-            for root, value in self._variables_of(outer, roots):
-                frame_of.setdefault(root, outer)
-                variables.append((root, value))
+        variables, frame_of = self._variables_around(step, roots)
         search = PileSearch(describer, least_bytes=round(_SMALLEST_JOINED * self._in_use))
         found = search.below([(root, value) for root, value in roots if not root.is_pin], budget_s)
         found += search.below(variables, budget_s)
@@ -148,6 +140,18 @@ class FailedRun:
                 pile = self._pile(place, example, frame, describer)
                 candidates.append(Candidate(place, replace(pile, is_renewed=place.root.name in loops.renewed)))
         return candidates
+
+    def _variables_around(self, step: list[FrameType], roots: Roots) -> tuple[Roots, dict[Root, FrameType]]:
+        """The variables of the frames outside the step, and the outermost frame that has each."""
+        variables: list[tuple[Root, object]] = []
+        frame_of: dict[Root, FrameType] = {}
+        for frame in self._frames:
+            if frame in step:
+                continue
+            for root, value in self._variables_of(frame, roots):
+                variables.append((root, value))
+                frame_of.setdefault(root, frame)
+        return variables, frame_of
 
     def _variables_of(self, frame: FrameType, roots: Roots) -> Iterator[tuple[Root, object]]:
         function = frame.f_code.co_name
@@ -220,7 +224,10 @@ class FailedRun:
         return LibraryCall(called.f_code.co_name, caller=len(callers) - 1)
 
     def _collecting(self, kinds: Kinds) -> LibraryCall | None:
-        """The user's own comprehensions are in the source."""
+        """The library's call that was making a list, which the error has freed.
+
+        The user's own comprehensions are left out, since the source shows them.
+        """
         if self._in_use < _MOSTLY_FREED * self.levels.get(self._device, 0) and self._device != RAM:
             return None
         frames, step = list(self._frames), self._frames_of_the_step(kinds)
@@ -250,7 +257,7 @@ class FailedRun:
 
 
 def _outlasts_a_step(place: Place, loops: LoopVariables, kinds: Kinds) -> bool:
-    """An object's attribute does. A library's local does only if a loop carries it from turn to turn."""
+    """An object's attribute outlasts a step. A library's local does only if a loop carries it from turn to turn."""
     if place.root.name in loops.carried:
         return True
     if kinds.of(place.value).form in ARRAYS:

@@ -63,17 +63,12 @@ class Workspace:
 
         readers = self.readers.loaded()
         errors = self.errors() if error is None else [error, *self.errors()]
-        stacks = [failed_stack(traceback_of(link)) for link in chain(errors[0])] if errors else []
+        stacks = _stacks_of(errors[0]) if errors else []
         failed = [entry for stack in stacks for entry in stack]
         live = running or enclosing
-        roots = [
-            *self._locals(live, "local"),
-            *sorted(self._variables(), key=lambda root: root[0].name not in first),
-            *self._file_variables(),
-            *(root for reader in readers for root in reader.roots()),
-            *self.outputs(),
-            *(self._error_roots(errors, stacks, readers) if errors else ()),
-        ]
+        roots = self._roots(live, first, readers)
+        if errors:
+            roots += self._error_roots(errors, stacks, readers)
         scan_roots = partial(
             scan,
             roots,
@@ -88,7 +83,7 @@ class Workspace:
         if error is not None and failure and levels:
             from jupyter_gpumem.recording.snapshots.piles import FailedRun
 
-            users = {frame for frame, line in failed if self.user_stack([(frame, line)])}
+            users = self._users_frames(failed)
             found = FailedRun(error, failure, levels, failed, users, readers).scan(roots, scan_roots, budget_s)
         else:
             found = scan_roots(budget_s=budget_s)
@@ -97,11 +92,9 @@ class Workspace:
 
             missed = rescue_the_rest(roots, readers, rescued, budget_s)
             found = replace(found, sole_models=(*found.sole_models, *missed))
-        facts = (
-            self._facts(error if failure else None, failed, running, readers)
-            if failure or has_peaked or running
-            else None
-        )
+        facts = None
+        if failure or has_peaked or running:
+            facts = self._facts(error if failure else None, failed, running, readers)
         return replace(
             found,
             holdings=_as_typed(found.holdings, readers),
@@ -126,10 +119,11 @@ class Workspace:
         stack = self.from_users_code(failed_stack(traceback_of(error)))
         if not stack and isinstance(error, SyntaxError):
             self.sources.stop(0)
-        tops = [frame for frame in stack if is_top_level(frame[0])]
-        for frame in self.user_stack(tops)[:1] if tops and tops[0] is stack[0] else ():
-            if frame.code is self.sources.cells[-1]:
-                self.sources.stop(frame.line)
+        if not stack or not is_top_level(stack[0][0]):
+            return
+        frames = self.user_stack([(frame, line) for frame, line in stack if is_top_level(frame)])
+        if frames and frames[0].code is self.sources.cells[-1]:
+            self.sources.stop(frames[0].line)
 
     def enclosing(self) -> Stack:
         """The user's frames that outlive the recorded code. A cell has none."""
@@ -155,6 +149,9 @@ class Workspace:
             found.append(found[-1] if is_magic else user)
         return tuple(reversed(found))
 
+    def _users_frames(self, stack: Stack) -> set[FrameType]:
+        return {frame for frame, line in stack if self.user_stack([(frame, line)])}
+
     def _facts(
         self, error: BaseException | None, failed: Stack, running: Stack, readers: Sequence[Reader]
     ) -> Facts | None:
@@ -173,6 +170,16 @@ class Workspace:
             self.on_problem("Reading the shapes", fault)
             return None
 
+    def _roots(self, live: Stack, first: Collection[str], readers: Sequence[Reader]) -> Roots:
+        """All but those that a stored error keeps."""
+        return [
+            *self._locals(live, "local"),
+            *sorted(self._variables(), key=lambda entry: entry[0].name not in first),
+            *self._file_variables(),
+            *(root for reader in readers for root in reader.roots()),
+            *self.outputs(),
+        ]
+
     def _error_roots(self, errors: list[BaseException], stacks: Sequence[Stack], readers: Sequence[Reader]) -> Roots:
         """The variables of the user's failed functions, and the errors themselves."""
         from jupyter_gpumem.recording.snapshots.failed_making import failed_making
@@ -181,9 +188,10 @@ class Workspace:
         making = failed_making(stacks, readers)
         if making is None:
             return [*self._locals(ended, "traceback"), (TRACEBACK, errors)]
-        parts = self._locals([entry for entry in ended if entry[0] in making.parts], "traceback")
-        older = [*self._locals([entry for entry in ended if entry[0] not in making.parts], "traceback")]
-        older.append((TRACEBACK, making.older))
+        in_making = [(frame, line) for frame, line in ended if frame in making.parts]
+        others = [(frame, line) for frame, line in ended if frame not in making.parts]
+        parts = self._locals(in_making, "traceback")
+        older = [*self._locals(others, "traceback"), (TRACEBACK, making.older)]
         return [
             *((replace(root, making="part"), value) for root, value in parts),
             *((replace(root, making="untrained" if making.is_untrained else None), value) for root, value in older),
@@ -201,7 +209,9 @@ class Workspace:
     def _file_variables(self) -> Iterable[tuple[Root, object]]:
         for module in user_modules():
             variables = module_variables(sys.modules.get(module))
-            for name, value in list(variables.items()) if variables is not self.namespace else ():
+            if variables is self.namespace:
+                continue
+            for name, value in list(variables.items()):
                 if not name.startswith("__"):
                     yield Root(name, "module", module=module), value
 
@@ -214,7 +224,13 @@ class Workspace:
                         yield Root(name, kind, frame.f_code.co_name), value
 
 
+def _stacks_of(error: BaseException) -> list[Stack]:
+    """The frames of the error, and of each error that it carries."""
+    return [failed_stack(traceback_of(link)) for link in chain(error)]
+
+
 def _as_typed(holdings: tuple[Holding, ...], readers: Sequence[Reader]) -> tuple[Holding, ...]:
+    """The holdings with their paths as a user would type them."""
     kinds = {holding.root: holding.kind for holding in holdings if not holding.steps}
 
     def typed(holding: Holding) -> Holding:

@@ -9,11 +9,7 @@ from typing import TYPE_CHECKING
 
 from jupyter_gpumem.model.evidence import Snapshot, main_device
 from jupyter_gpumem.model.paths import Root, path_text
-from jupyter_gpumem.model.report import (
-    Breakdown,
-    Holder,
-    Usage,
-)
+from jupyter_gpumem.model.report import Breakdown, Holder, Usage
 from jupyter_gpumem.model.sizes import MIB
 
 if TYPE_CHECKING:
@@ -36,14 +32,8 @@ def holders(snapshot: Snapshot) -> list[Holder]:
         rest = [holding for holding in holdings if not holding.steps or holding.owned_bytes < least]
         found += [_holder(holding.path, holding.kind, [holding], snapshot) for holding in apart]
         if rest:
-            found.append(
-                _holder(
-                    path_text(root, ()),
-                    next((holding.kind for holding in rest if not holding.steps), ""),
-                    rest,
-                    snapshot,
-                )
-            )
+            kind = next((holding.kind for holding in rest if not holding.steps), "")
+            found.append(_holder(path_text(root, ()), kind, rest, snapshot))
     return sorted((holder for holder in found if holder.bytes >= _SMALLEST_BYTES), key=lambda holder: -holder.bytes)
 
 
@@ -54,8 +44,15 @@ def _holder(path: str, kind: str, holdings: list[Holding], snapshot: Snapshot) -
     is_known = snapshot.saved_bytes is not None or not any(holding.graph for holding in holdings)
     graph_bytes = sum(holding.owned_graph_bytes for holding in holdings) if is_known else None
     root = holdings[0].root
-    kind = "" if root.kind == "temporary" or (root.kind == "traceback" and not root.function) else kind
-    return Holder(path, sum(amounts.values()), main_device(amounts), graph_bytes, kind, root.function)
+    is_variable = root.kind != "temporary" and (root.kind != "traceback" or root.function)
+    return Holder(
+        path,
+        bytes=sum(amounts.values()),
+        device=main_device(amounts),
+        graph_bytes=graph_bytes,
+        kind=kind if is_variable else "",
+        function=root.function,
+    )
 
 
 def breakdown(snapshot: Snapshot, device: str, total: int | None) -> Breakdown:

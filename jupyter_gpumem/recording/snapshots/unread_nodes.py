@@ -26,7 +26,7 @@ def with_estimates(snapshot: Snapshot, last: Snapshot | None, span: Span) -> Sna
         before = _unexplained(last, device) if last else span.before_without_imports(device)
         grown = _unexplained(snapshot, device) - before
         scale[device] = min(max(0, grown) / max(1, size), _MOST_TIMES_THE_OUTPUTS)
-    parts = [replace(unread, bytes=round(unread.bytes * scale[unread.device])) for unread in snapshot.unread]
+    parts = [replace(part, bytes=round(part.bytes * scale[part.device])) for part in snapshot.unread]
 
     reach: Counter[int] = Counter()
     for part in parts:
