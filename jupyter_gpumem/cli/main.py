@@ -86,7 +86,7 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
         from jupyter_gpumem.cli.reading import read_notebook
 
         notebook = read_notebook(options.notebook)
-        _check_outputs(options.notebook, [it for it in (options.json, options.html) if it], options.force)
+        _check_outputs(options.notebook, [path for path in (options.json, options.html) if path], options.force)
     except CannotRun as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
     from jupyter_gpumem.cli.run import Outputs, run

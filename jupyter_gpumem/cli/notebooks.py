@@ -25,7 +25,7 @@ def read_ipynb(data: bytes) -> Any:
     try:
         _keep_only_code(stored)
         notebook = nbformat.convert(nbformat.versions[version].to_notebook_json(stored), 4)
-        if any(not isinstance(it["source"], str) for it in notebook["cells"]):
+        if any(not isinstance(cell["source"], str) for cell in notebook["cells"]):
             raise TypeError
     except KeyError as error:
         raise ValueError(f"a cell or worksheet in it has no {error}") from None
@@ -38,8 +38,8 @@ def _keep_only_code(stored: dict[str, Any]) -> None:
     """nbformat would refuse the whole notebook for one broken output."""
     sheets = [stored] if "cells" in stored else stored["worksheets"]
     for sheet in sheets:
-        code = (it for it in sheet["cells"] if it["cell_type"] == "code")
-        sheet["cells"] = [{**it, "outputs": [], "attachments": {}} for it in code]
+        code = (cell for cell in sheet["cells"] if cell["cell_type"] == "code")
+        sheet["cells"] = [{**cell, "outputs": [], "attachments": {}} for cell in code]
     for part in (stored, *(cell for sheet in sheets for cell in sheet["cells"])):
         if not isinstance(part.get("metadata"), dict):
             part["metadata"] = {}

@@ -25,15 +25,15 @@ class _Peak(NamedTuple):
 
 
 def summary(reports: Sequence[Report]) -> str:
-    peaks = [f"{it.label} {format_peak(it.usage)}" for it in _highest(reports)]
+    peaks = [f"{peak.label} {format_peak(peak.usage)}" for peak in _highest(reports)]
     return f"Peak: {', '.join(peaks)}." if peaks else ""
 
 
 def over(reports: Sequence[Report], max_peak: int | None) -> list[str]:
     return [
-        f"{it.label} peaked at {format_peak(it.usage)} in cell [{it.cell}], over --max-peak {format_size(max_peak)}"
-        for it in _highest(reports)
-        if max_peak is not None and it.bytes > max_peak
+        f"{peak.label} peaked at {format_peak(peak.usage)} in cell [{peak.cell}], over --max-peak {format_size(max_peak)}"
+        for peak in _highest(reports)
+        if max_peak is not None and peak.bytes > max_peak
     ]
 
 

@@ -128,7 +128,7 @@ def _tell(outcome: session.Outcome, source: Source, results: Results) -> None:
         return
     results.reports.append(report)
     new = results.announced.add(report)
-    results.warnings += sum(it.severity == "warning" for it in new)
+    results.warnings += sum(finding.severity == "warning" for finding in new)
     share = without_code if source == "none" else shared
     if outcome.crash:
         shown = crash_text(replace(outcome.crash, report=share(report) if source == "none" else report), "The kernel")
@@ -144,7 +144,9 @@ def _tell(outcome: session.Outcome, source: Source, results: Results) -> None:
 def _figures(report: Report | None) -> str:
     if report is None:
         return "not recorded"
-    changes = (f"{device_label(name)} {format_change(it.change)}" for name, it in wording.used_devices(report).items())
+    changes = (
+        f"{device_label(name)} {format_change(usage.change)}" for name, usage in wording.used_devices(report).items()
+    )
     status, seconds = report.cell.status, report.cell.seconds
     return ", ".join([*[status] * (status != "ok"), *([] if seconds is None else [f"{seconds:.1f} s"]), *changes])
 

@@ -39,7 +39,7 @@ def read_script(data: bytes) -> Any:
     whole, text = text, _with_inner_marks_hidden(text)
     if _JUPYTEXT_HEADER.match(text):
         return _with_jupytext(text)
-    head = [line for line, _ in takewhile(lambda it: it[1] or not _CELL_MARK.match(it[0]), _lines(text))]
+    head = [line for line, _ in takewhile(lambda entry: entry[1] or not _CELL_MARK.match(entry[0]), _lines(text))]
     has_code = any(line.strip() and not line.lstrip().startswith("#") for line in head)
     if len(head) == len(text.split("\n")):
         if not has_code:
@@ -55,7 +55,7 @@ def read_script(data: bytes) -> Any:
 
 def _refuse_unclosed_string(text: str) -> None:
     """It would swallow the cell marks after it, and Jupytext can take minutes over such a cell."""
-    in_string = [it for _, it in _lines(text + "\n")]
+    in_string = [is_inside for _, is_inside in _lines(text + "\n")]
     if in_string[-1]:
         line = len(in_string) - in_string[::-1].index(False)
         raise ValueError(f"the string that starts at line {line} is never closed")

@@ -33,7 +33,9 @@ def changed_lines(original: str | None, source: str) -> list[DiffLine]:
     old, new = old[start:], new[start:]
     end = max(0, _same_lines(old[::-1], new[::-1]) - _CONTEXT_LINES)
     old, new = old[: len(old) - end], new[: len(new) - end]
-    matcher = difflib.SequenceMatcher(None, [it.strip() for it in old], [it.strip() for it in new], len(old) > _LONG)
+    matcher = difflib.SequenceMatcher(
+        None, [line.strip() for line in old], [line.strip() for line in new], len(old) > _LONG
+    )
     lines: list[tuple[DiffLine, bool]] = []
     for tag, old_start, old_end, new_start, new_end in matcher.get_opcodes():
         if tag == "equal":
@@ -42,8 +44,8 @@ def changed_lines(original: str | None, source: str) -> list[DiffLine]:
             shown = {*moved[:_MOST_INDENTED_LINES], *moved[-1:]}
             lines += [(DiffLine(" ", after), at in shown) for at, (_, after) in enumerate(pairs)]
         else:
-            lines += [(DiffLine("-", it), True) for it in old[old_start:old_end]]
-            lines += [(DiffLine("+", it), True) for it in new[new_start:new_end]]
+            lines += [(DiffLine("-", line), True) for line in old[old_start:old_end]]
+            lines += [(DiffLine("+", line), True) for line in new[new_start:new_end]]
     found: list[DiffLine] = []
     for at, (line, _) in enumerate(lines):
         if any(changed for _, changed in lines[max(0, at - _CONTEXT_LINES) : at + _CONTEXT_LINES + 1]):

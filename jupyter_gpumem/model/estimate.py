@@ -45,7 +45,7 @@ class ModuleShare:
     @property
     def sizes(self) -> tuple[int, ...]:
         """Weights, gradients, optimizer, activations and the rest."""
-        return tuple(it or 0 for it in astuple(self.parts))
+        return tuple(size or 0 for size in astuple(self.parts))
 
 
 @dataclass(frozen=True, slots=True)

@@ -160,9 +160,11 @@ class Snapshot:
 
     def keepers(self, part: Part) -> frozenset[int]:
         """Its holders, and for a model's weights and gradients also the graphs that lead to them, as a loss's does."""
-        models = {it.root.name for at in part.holders if (it := self.holdings[at]).is_model and part.blocks}
+        models = {holding.root.name for at in part.holders if (holding := self.holdings[at]).is_model and part.blocks}
         graphs = enumerate(self.holdings) if models else ()
-        return part.holders.union(at for at, it in graphs if it.graph and not it.graph.models.isdisjoint(models))
+        return part.holders.union(
+            at for at, holding in graphs if holding.graph and not holding.graph.models.isdisjoint(models)
+        )
 
     def shows_training_since(self, earlier: Snapshot) -> bool:
         """Whether a gradient is new, or weights were written more often than loading takes. False shows nothing."""
@@ -172,8 +174,8 @@ class Snapshot:
             not earlier.truncated
             and not self.truncated
             and any(
-                it.gradient_mark not in (0, old.gradient_mark) or it.weight_writes - old.weight_writes > it.arrays
-                for it, old in pairs
+                now.gradient_mark not in (0, old.gradient_mark) or now.weight_writes - old.weight_writes > now.arrays
+                for now, old in pairs
             )
         )
 
@@ -191,7 +193,7 @@ class Snapshot:
             for frame in frames
             if (frame.is_model and frame.root in sole) or frame.kind in self.optimizers
         }
-        return [it for identity, it in found.items() if identity not in kept]
+        return [value for identity, value in found.items() if identity not in kept]
 
 
 def total(parts: Iterable[Part]) -> dict[str, int]:

@@ -149,7 +149,7 @@ class SoleModel:
     def free_name(self, taken: Container[str]) -> str:
         """A variable to bind it to, which overwrites none of `taken`."""
         wish = self.path if self.path and self.path.isidentifier() and not self.path.startswith("_") else "model"
-        return next(it for it in chain([wish], (f"{wish}_{number}" for number in count(2))) if it not in taken)
+        return next(name for name in chain([wish], (f"{wish}_{number}" for number in count(2))) if name not in taken)
 
 
 @dataclass(frozen=True, slots=True)

@@ -79,8 +79,10 @@ def masked_line(line: str) -> str:
 
 def masked_sentence(text: str, typed_keys: Container[str]) -> str:
     """A key in a path may be data, such as a person's name. Only those among `typed_keys` stay."""
-    text = _KEY.sub(lambda it: it[0] if (key := _key(it)) in typed_keys or key in _COMMON else f"[{MASK}]", text)
-    return escaped(re.sub("`([^`]+)`", lambda it: f"`{masked_code(it[1])}`", text))
+    text = _KEY.sub(
+        lambda match: match[0] if (key := _key(match)) in typed_keys or key in _COMMON else f"[{MASK}]", text
+    )
+    return escaped(re.sub("`([^`]+)`", lambda match: f"`{masked_code(match[1])}`", text))
 
 
 def keys_in(text: str) -> Iterator[str]:
@@ -136,7 +138,7 @@ def short_path(file: str | os.PathLike[str]) -> str:
 
 def escaped(text: str) -> str:
     """With control characters spelled out, so that no terminal obeys them."""
-    return _CONTROL.sub(lambda it: ascii(it[0])[1:-1], text)
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def _key(match: re.Match[str]) -> str:

@@ -19,7 +19,7 @@ def warnings_ignored(module: str = "") -> Iterator[None]:
     try:
         yield
     finally:
-        filters[:] = [it for it in filters if it is not ours]
+        filters[:] = [entry for entry in filters if entry is not ours]
 
 
 @contextmanager

@@ -26,7 +26,7 @@ def shared(report: Report, title: bool = False, plan: bool = False) -> Report:
     """With `title`, the cell's source is its first line, and `plan` keeps the line with the model's name."""
     keys, failure = report.typed_keys, report.out_of_memory
     if failure:
-        lost, line = tuple(_path(it, keys) for it in failure.only_in_traceback), failure.plan if plan else None
+        lost, line = tuple(_path(path, keys) for path in failure.only_in_traceback), failure.plan if plan else None
         failure = replace(
             failure,
             only_in_traceback=lost,
@@ -42,8 +42,8 @@ def shared(report: Report, title: bool = False, plan: bool = False) -> Report:
         lines=tuple(map(shared_line, report.lines)),
         problems=tuple(masked_sentence(problem, keys) for problem in report.problems),
         out_of_memory=failure,
-        resolved=tuple(_shared_outcome(it, keys) for it in report.resolved),
-        unresolved=tuple(_shared_outcome(it, keys) for it in report.unresolved),
+        resolved=tuple(_shared_outcome(outcome, keys) for outcome in report.resolved),
+        unresolved=tuple(_shared_outcome(outcome, keys) for outcome in report.unresolved),
     )
 
 
@@ -87,7 +87,7 @@ def shared_finding(finding: Finding, keys: Container[str]) -> Finding:
         why=masked_sentence(finding.why, keys),
         holder=finding.holder and _path(finding.holder, keys),
         other_holders=tuple(_path(holder, keys) for holder in finding.other_holders),
-        deleted=tuple(_path(it, keys) for it in finding.deleted),
+        deleted=tuple(_path(path, keys) for path in finding.deleted),
         location=_shared_location(finding.location),
         fixes=tuple(_shared_fix(fix, keys) for fix in finding.fixes),
     )
@@ -140,7 +140,9 @@ def without_code(report: Report) -> Report:
 def _names_only(sentence: str, holders: Container[str | None]) -> str:
     """A sentence may quote a piece of the user's code."""
     return re.sub(
-        r"`([^`]+)`", lambda it: it[0] if it[1] in holders or _NAME.fullmatch(it[1]) else f"`{MASK}`", sentence
+        r"`([^`]+)`",
+        lambda match: match[0] if match[1] in holders or _NAME.fullmatch(match[1]) else f"`{MASK}`",
+        sentence,
     )
 
 

@@ -67,7 +67,7 @@ def empty_card(card: Card) -> Room:
 
 
 def smallest_card(step: Step, needs_bfloat16: bool = False) -> str | None:
-    cards = (it for it in COMMON if has_bfloat16(it.generation) or not needs_bfloat16)
+    cards = (card for card in COMMON if has_bfloat16(card.generation) or not needs_bfloat16)
     return next((card.name for card in cards if empty_card(card).fits_easily(step)), None)
 
 

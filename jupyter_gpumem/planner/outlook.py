@@ -53,7 +53,9 @@ def largest_length(trace: Callable[[int], Step], lengths: Lengths, room: Room) -
     # The answer is among the lengths from the longest that is known to fit, to the shortest that is known not to.
     low, high = (lengths.asked, lengths.most + 1) if room.fits(step) else (0, lengths.asked)
     for _ in range(_MOST_TRIES):
-        between = [it for it in (*range(lengths.unit, lengths.most, lengths.unit), lengths.most) if low < it < high]
+        between = [
+            length for length in (*range(lengths.unit, lengths.most, lengths.unit), lengths.most) if low < length < high
+        ]
         if not between or (length := _next_length(steps, between, low, room)) is None:
             return low
         try:
@@ -70,7 +72,7 @@ def _next_length(steps: dict[int, Step], between: list[int], low: int, room: Roo
         ((length, step),) = steps.items()
         standing = min(step.standing_bytes, step.peak_bytes - 1)
         guess = length * (room.easy_bytes - standing) / (step.peak_bytes - standing)
-        return min(between, key=lambda it: abs(it - guess))
+        return min(between, key=lambda length: abs(length - guess))
 
     def promised(position: int) -> Step:
         length = between[position - 1]

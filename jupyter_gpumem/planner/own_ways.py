@@ -32,7 +32,9 @@ class OwnWays:
     def __init__(self, tracer: Tracer, sizes: Mapping[str, Any], batch_name: str | None, batch: int) -> None:
         self.batch, self.is_real = batch, tracer.measure
         self._tracer, self._sizes, self._batch_name = tracer, sizes, batch_name
-        self._length = next((it for it in _LENGTHS + _SIDES if type(sizes.get(it)) is int and sizes[it] > 1), None)
+        self._length = next(
+            (name for name in _LENGTHS + _SIDES if type(sizes.get(name)) is int and sizes[name] > 1), None
+        )
         self._checkpointing = checkpointing(tracer.model) if tracer.optimizer is not None else None
         self._device = "cuda" if tracer.for_cuda else tracer.device.type
         self._low = torch.bfloat16 if self._device == "cpu" else torch.float16
@@ -42,16 +44,22 @@ class OwnWays:
 
     def find(self, step: Step, room: Room | None, progress: Progress) -> dict[str, Any]:
         """The combinations that fit, if the step does not. Then each of the common savings alone."""
-        self._has_state = 4 * sum(it.size_bytes for it in step.state) > sum(it.size_bytes for it in step.resident)
+        self._has_state = 4 * sum(block.size_bytes for block in step.state) > sum(
+            block.size_bytes for block in step.resident
+        )
         ways, advice = [], ""
         with progress() as say, libraries_silenced():
             if room and not room.fits_easily(step):
                 self._say = say
-                ways = [search.as_way(self, it, room) for it in search.search(self, room, step.peak_bytes)]
+                ways = [search.as_way(self, found, room) for found in search.search(self, room, step.peak_bytes)]
                 advice = "" if ways or room.fits(step) else self._when_nothing_fits()
             options = set(self.options())
-            alone = [it for it in _ALONE if frozenset({it}) in options and it not in (way.kind for way in ways)]
-            ways += [self._alone(it, room) for it in alone]
+            alone = [
+                saving
+                for saving in _ALONE
+                if frozenset({saving}) in options and saving not in (way.kind for way in ways)
+            ]
+            ways += [self._alone(saving, room) for saving in alone]
         return {"ways": tuple(ways), "advice": advice}
 
     def _alone(self, kind: str, room: Room | None) -> Way:
@@ -83,10 +91,10 @@ class OwnWays:
         )
 
     def least_bytes(self, savings: Savings) -> int:
-        step = next(it for it in self._traced.values() if isinstance(it, Step))
+        step = next(traced for traced in self._traced.values() if isinstance(traced, Step))
         gradients = (one_pass for one_pass in step.passes if one_pass.role == "gradients")
         return sum(
-            it.size_bytes for it in (*step.resident, *gradients, *(() if "adafactor" in savings else step.state))
+            block.size_bytes for block in (*step.resident, *gradients, *(() if "adafactor" in savings else step.state))
         )
 
     def trace(self, savings: Savings, batch: int) -> Step:
@@ -112,7 +120,9 @@ class OwnWays:
     @cached_property
     def _adafactor(self) -> torch.optim.Optimizer:
         assert self._tracer.optimizer is not None
-        return torch.optim.Adafactor([it for group in self._tracer.optimizer.param_groups for it in group["params"]])
+        return torch.optim.Adafactor(
+            [parameter for group in self._tracer.optimizer.param_groups for parameter in group["params"]]
+        )
 
     def _sizes_with(self, savings: Savings, batch: int) -> dict[str, Any]:
         sizes = {**self._sizes, **self._shortened(savings)}
@@ -132,7 +142,7 @@ class OwnWays:
             yield
 
     def describe(self, savings: Savings, part: int) -> Way:
-        words = [self._words(it, savings, part) for it in in_order(savings - {"shortest"})]
+        words = [self._words(saving, savings, part) for saving in in_order(savings - {"shortest"})]
         optimizer = self._tracer.optimizer
         loop = OwnLoop(
             savings=savings,

@@ -37,7 +37,7 @@ class Estimate:
         return isinstance(other, Estimate) and self.to_dict() == other.to_dict()
 
     def _with(self, *names: str) -> Prediction:
-        for group in [it for it in self._later if set(it) & set(names)]:
+        for group in [group for group in self._later if set(group) & set(names)]:
             self._known = replace(self._known, **self._later[group]())
             del self._later[group]  # only now, so that work which was interrupted is taken up again
         return self._known

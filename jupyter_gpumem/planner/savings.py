@@ -28,7 +28,7 @@ def that_change_the_job(savings: Savings) -> Savings:
 
 
 def cost_of(savings: Savings) -> str:
-    return " ".join(_ROWS[it].cost for it in in_order(savings) if it in _ROWS)
+    return " ".join(_ROWS[saving].cost for saving in in_order(savings) if saving in _ROWS)
 
 
 def written(name: str) -> str:

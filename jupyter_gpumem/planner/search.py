@@ -48,7 +48,7 @@ class Trial(NamedTuple):
 def combinations(*choices: Iterable[str]) -> Iterator[Savings]:
     """None or one from each choice. "a+b" stands for two savings that go together."""
     for picked in product(*(["", *choice] for choice in choices)):
-        yield frozenset(kind for it in picked for kind in it.split("+") if kind)
+        yield frozenset(kind for choice in picked for kind in choice.split("+") if kind)
 
 
 def search(subject: Subject, room: Room, peak_bytes: int) -> list[Trial]:
@@ -57,12 +57,12 @@ def search(subject: Subject, room: Room, peak_bytes: int) -> list[Trial]:
     enough: list[Savings] = []
     ranked = sorted(filter(None, subject.options()), key=rank)
     for changes, members in groupby(ranked, that_change_the_job):
-        if any(that_change_the_job(it) <= changes for it in enough) or (enough and "shortest" in changes):
+        if any(that_change_the_job(fitting) <= changes for fitting in enough) or (enough and "shortest" in changes):
             continue
         family = [member for member in members if subject.least_bytes(member) <= room.bytes]
         for savings in family if _has_hope(subject, family, room) else ():
             # Of the ways that change the job alike, the first is the one to take.
-            if any(it <= savings or (changes and that_change_the_job(it) == changes) for it in enough):
+            if any(fitting <= savings or (changes and that_change_the_job(fitting) == changes) for fitting in enough):
                 continue
             trial = _attempt(subject, savings, room)
             if trial is None or trial.step.peak_bytes >= 0.99 * peak_bytes:  # it could fit only by a lucky layout
@@ -79,8 +79,12 @@ def search(subject: Subject, room: Room, peak_bytes: int) -> list[Trial]:
 
 def _has_hope(subject: Subject, family: list[Savings], room: Room) -> bool:
     """Whether all its savings together fit. Mixed precision copies the weights, so it can also take more."""
-    fullest = [it for it in family if not any(it < other and other - it != {"mixed-precision"} for other in family)]
-    trials = (_attempt(subject, it, None, part=1) for it in fullest)
+    fullest = [
+        savings
+        for savings in family
+        if not any(savings < other and other - savings != {"mixed-precision"} for other in family)
+    ]
+    trials = (_attempt(subject, savings, None, part=1) for savings in fullest)
     # Where they cannot be traced together, some of them still may be.
     return any(trial is None or trial.step.peak_bytes <= room.bytes for trial in trials)
 
@@ -130,7 +134,7 @@ def as_way(subject: Subject, trial: Trial, room: Room | None) -> Way:
 def last_resort(subject: Subject) -> tuple[Trial, str | None] | None:
     """Where nothing fits: the leanest combination that keeps the samples whole, and the smallest card for it."""
     options = [option for option in subject.options() if option and not option & {"shorter", "mixed-precision"}]
-    options.sort(key=lambda it: (subject.least_bytes(it), -rank(it)))
+    options.sort(key=lambda savings: (subject.least_bytes(savings), -rank(savings)))
     trial = next(filter(None, (_attempt(subject, option, None, part=1) for option in options[:_MOST])), None)
     return (trial, smallest_card(trial.step)) if trial else None
 

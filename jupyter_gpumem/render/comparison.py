@@ -17,10 +17,10 @@ def comparison(first: Report, second: Report, most_holders: int, unplaced: Seque
 
     The holders in `unplaced` changed between two scans, and it is unknown in which cell.
     """
-    columns = [f"After [{it.cell.execution_count}]" for it in (first, second)]
+    columns = [f"After [{report.cell.execution_count}]" for report in (first, second)]
     totals: list[tuple[str, ...]] = []
     for device in {**wording.used_devices(first), **wording.used_devices(second)}:
-        before, after = (it.memory[device].after if device in it.memory else 0 for it in (first, second))
+        before, after = (report.memory[device].after if device in report.memory else 0 for report in (first, second))
         change = None if before is None or after is None else after - before
         totals.append((device_label(device), format_size(before), format_size(after), format_change(change)))
     parts: list[str | Table] = [Table(("Memory", *columns, "Change"), totals, (1, 2, 3))]
@@ -32,7 +32,7 @@ def comparison(first: Report, second: Report, most_holders: int, unplaced: Seque
     bounds = [min(its.values()) if len(its) >= most_holders else 0 for its in sizes]
     changes = {key: sizes[1].get(key, bounds[1]) - sizes[0].get(key, bounds[0]) for key in {**sizes[0], **sizes[1]}}
     rows: list[tuple[str, ...]] = []
-    for key in sorted(changes, key=lambda it: -abs(changes[it])):
+    for key in sorted(changes, key=lambda key: -abs(changes[key])):
         hidden = [key not in its and bound > 0 for its, bound in zip(sizes, bounds, strict=True)]
         is_unknown = (hidden[0] and changes[key] < 0) or (hidden[1] and changes[key] > 0)
         if abs(changes[key]) >= _LEAST_CHANGE_BYTES and not is_unknown:
@@ -44,7 +44,7 @@ def comparison(first: Report, second: Report, most_holders: int, unplaced: Seque
     if first.truncated or second.truncated:
         parts.append("A scan reached its time budget, so some sizes are lower bounds.")
     if unplaced:
-        names = ", ".join(f"`{it}`" for it in unplaced)
+        names = ", ".join(f"`{name}`" for name in unplaced)
         parts.append(f"Left out, since no scan shows in which of these cells the size changed: {names}.")
     return parts
 

@@ -37,7 +37,7 @@ def crash_html(crash: Crash, lead: str = "The last kernel") -> str:
 
 def _shared(crash: Crash) -> Crash:
     """An earlier version's journal has whole cells."""
-    before = tuple(shared_holder(it, crash.report.typed_keys) for it in crash.holders_before)
+    before = tuple(shared_holder(holder, crash.report.typed_keys) for holder in crash.holders_before)
     return replace(crash, report=shared(crash.report, title=True), holders_before=before)
 
 
@@ -101,22 +101,26 @@ def _growth(crash: Crash) -> list[str]:
     for device, usage in report.memory.items():
         if (usage.change or 0) >= _WORTH_TELLING_BYTES:
             lines.append(f"The cell had added {format_size(usage.change)} {on_device(device)}.")
-    before = {(it.path, it.function): it.bytes for it in crash.holders_before}
+    before = {(holder.path, holder.function): holder.bytes for holder in crash.holders_before}
     grown = [
         holder
         for holder in report.holders
         if holder.bytes - before.get((holder.path, holder.function), 0) >= _WORTH_TELLING_BYTES
     ]
     if grown:
-        holder = max(grown, key=lambda it: it.bytes - before.get((it.path, it.function), 0))
+        holder = max(grown, key=lambda holder: holder.bytes - before.get((holder.path, holder.function), 0))
         name = f"`{holder.path}`" + (f" in `{holder.function}()`" if holder.function else "")
         lines.append(f"{name} had grown to at least {format_size(holder.bytes)} {on_device(holder.device)}.")
     if crash.ran_out:
         largest = next((holder for holder in report.holders if holder.device == RAM), None)
         if largest and largest not in grown and largest.bytes >= _WORTH_TELLING_BYTES:
             lines.append(f"The largest known holder was `{largest.path}`, with {format_size(largest.bytes)}.")
-        earlier = [(it.memory[RAM].change or 0, it.cell.execution_count) for it in crash.finished if RAM in it.memory]
-        added, count = max(earlier, key=lambda it: it[0], default=(0, None))
+        earlier = [
+            (report.memory[RAM].change or 0, report.cell.execution_count)
+            for report in crash.finished
+            if RAM in report.memory
+        ]
+        added, count = max(earlier, key=lambda growth: growth[0], default=(0, None))
         if count and added >= max(_WORTH_TELLING_BYTES, crash.ram.change or 0):
             lines.append(f"Before it, cell [{count}] had added {format_size(added)} in RAM.")
     return [" ".join(lines)]

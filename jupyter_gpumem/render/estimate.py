@@ -81,9 +81,9 @@ def module_rows(prediction: Prediction) -> list[tuple[str, tuple[int, ...]]]:
     """The largest modules, each with its bytes for each of `ROLES`, and then the rest together."""
     modules = prediction.modules
     shown = [module for module in modules[:_MOST_MODULES] if 200 * module.bytes >= prediction.peak_bytes]
-    rows = [(it.name + f" ({it.count} layers)" * (it.count > 1), it.sizes) for it in shown]
+    rows = [(row.name + f" ({row.count} layers)" * (row.count > 1), row.sizes) for row in shown]
     if rest := modules[len(shown) :]:
-        rows.append(("all others", tuple(map(sum, zip(*(it.sizes for it in rest), strict=True)))))
+        rows.append(("all others", tuple(map(sum, zip(*(row.sizes for row in rest), strict=True)))))
     return rows
 
 
@@ -108,7 +108,7 @@ def _remarks(prediction: Prediction, way: Way) -> str:
 
 
 def _codes(way: Way) -> list[tuple[str, str]]:
-    return [it for it in (("With Trainer", way.trainer_code), ("In plain torch", way.torch_code)) if it[1]]
+    return [entry for entry in (("With Trainer", way.trainer_code), ("In plain torch", way.torch_code)) if entry[1]]
 
 
 def _notes(prediction: Prediction) -> list[str]:
@@ -139,12 +139,12 @@ def _aligned(rows: _Rows) -> str:
 
 def as_text(prediction: Prediction) -> str:
     ways = [
-        f"{number}. {it.title}: {', '.join(filter(None, [format_size(it.peak_bytes), _verdict(it)]))}\n"
-        + indent(_remarks(prediction, it), "   ")
-        for number, it in enumerate(prediction.ways, 1)
+        f"{number}. {way.title}: {', '.join(filter(None, [format_size(way.peak_bytes), _verdict(way)]))}\n"
+        + indent(_remarks(prediction, way), "   ")
+        for number, way in enumerate(prediction.ways, 1)
     ]
     needed = prediction.ways[:1] if prediction.fits is False or prediction.tight else ()
-    codes = [f"Way 1. {title}:\n\n{indent(code, '    ')}" for it in needed for title, code in _codes(it)]
+    codes = [f"Way 1. {title}:\n\n{indent(code, '    ')}" for way in needed for title, code in _codes(way)]
     others = "The code of the other ways is in `ways`, or in the JSON." * (bool(codes) and len(ways) > 1)
     paragraphs = [
         headline(prediction),

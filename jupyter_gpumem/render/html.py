@@ -135,7 +135,7 @@ def table_html(table: wording.Table) -> str:
         )
         return f'<tr style="background:none">{"".join(made)}</tr>'
 
-    rows = row(table.header, "th", f"border-bottom:{_RULE}") + "".join(row(it, "td", "") for it in table.rows)
+    rows = row(table.header, "th", f"border-bottom:{_RULE}") + "".join(row(cells, "td", "") for cells in table.rows)
     style = "border-collapse:collapse;margin:8px 0;font-size:12px;color:inherit;table-layout:auto"
     return f'<table style="{style}">{rows}</table>'
 

@@ -68,7 +68,7 @@ class Ranks:
         """Each once, for the rank on which it is largest."""
         found = [(rank, warning) for rank, report in self._known.items() for warning in _warnings_of(report)]
         distinct: dict[str, tuple[int, Finding]] = {}
-        for rank, finding in sorted(found, key=lambda it: -(it[1].bytes or 0)):
+        for rank, finding in sorted(found, key=lambda pair: -(pair[1].bytes or 0)):
             distinct.setdefault(finding.key, (rank, finding))
         return list(distinct.values())
 
@@ -97,7 +97,7 @@ def _by_peak(reports: Mapping[int, Report], on_gpu: bool) -> tuple[int, str] | N
     """The rank furthest from the median. Of two that are equally far, the higher is the one that runs out first."""
     peaks = {}
     for rank, report in reports.items():
-        figures = [it.peak for device, it in report.memory.items() if (device != RAM) == on_gpu]
+        figures = [usage.peak for device, usage in report.memory.items() if (device != RAM) == on_gpu]
         if None not in figures and report.memory:
             peaks[rank] = sum(filter(None, figures))
     if len(peaks) < 2:

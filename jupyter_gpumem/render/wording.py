@@ -89,7 +89,9 @@ def next_steps(fix: Fix, number: int | None = None) -> str:
         commands = [f"`{command}`" for command in commands_of(fix)]
     if commands:
         steps.append(f"Run {', then '.join(commands)}{' to get the memory back' if only_frees(fix) else ''}.")
-    cells = [f"the corrected {it}" if it in changed else f"{it} again" for it in map("cell [{}]".format, fix.rerun)]
+    cells = [
+        f"the corrected {cell}" if cell in changed else f"{cell} again" for cell in map("cell [{}]".format, fix.rerun)
+    ]
     if cells:
         steps.append(f"Run {', then '.join(cells)}.")
     return " ".join([*steps, fix.remark]).strip()
@@ -125,13 +127,13 @@ def fix_hint(findings: Iterable[Finding]) -> str:
 
 def used_devices(report: Report) -> dict[str, Usage]:
     """Devices first, without those that this process has never used."""
-    used = {name: it for name, it in report.memory.items() if name != RAM and (it.reserved or it.peak)}
+    used = {name: usage for name, usage in report.memory.items() if name != RAM and (usage.reserved or usage.peak)}
     return used | ({RAM: report.memory[RAM]} if RAM in report.memory else {})
 
 
 def headline(report: Report, now: bool = False) -> str:
     """What changed, the largest holder where no finding names one, and why other tools may show no fall."""
-    has_fallen = any((it.change or 0) <= -16 * MIB for it in report.memory.values())
+    has_fallen = any((usage.change or 0) <= -16 * MIB for usage in report.memory.values())
     kept = kept_memory(report.memory) if (now or has_fallen or report.resolved) and not report.out_of_memory else ""
     return _what_changed(report, now) + f" {kept} {RETURN_COMMAND}" * bool(kept)
 
@@ -149,7 +151,7 @@ def _what_changed(report: Report, now: bool) -> str:
     devices, cell = used_devices(report), report.cell
     if now:
         text = "In use now: " + ", ".join(
-            f"{device_label(name)} {format_size(it.after)}" for name, it in devices.items()
+            f"{device_label(name)} {format_size(usage.after)}" for name, usage in devices.items()
         )
     else:
         ending = f" {_ENDINGS[cell.status]}" if cell.status in _ENDINGS else ""
@@ -182,8 +184,8 @@ def unaccounted(report: Report, only: str | None = None) -> str:
     """Empty unless much of the memory is held by nothing that a scan can see. `only` is the one device to look at."""
     if report.truncated:
         return ""
-    grown = {it: size for it, size in report.unexplained_change.items() if only in (None, it)}
-    amounts = [f"{format_size(size)} of the growth {on_device(it)}" for it, size in grown.items()]
+    grown = {device: size for device, size in report.unexplained_change.items() if only in (None, device)}
+    amounts = [f"{format_size(size)} of the growth {on_device(device)}" for device, size in grown.items()]
     for device, usage in used_devices(report).items():
         rest = report.unexplained.get(device) or 0
         if (
@@ -259,12 +261,16 @@ def _since_the_failure(report: Report) -> list[str]:
 
 def memory_table(report: Report, now: bool) -> Table:
     rows: list[tuple[str, ...]] = []
-    for device, it in used_devices(report).items():
+    for device, usage in used_devices(report).items():
         if report.out_of_memory and device == _accounted_device(report) != RAM:  # samples can miss that moment
-            it = replace(it, peak=max(it.peak or 0, sum(report.out_of_memory.shares.values())))
-        source = f" ({it.limit_source})" if it.limit_source not in (None, "device", "machine") else ""
-        figures = (format_size(it.after),) if now else (format_size(it.before), format_size(it.after), format_peak(it))
-        rows.append((device_label(device), *figures, format_size(it.limit) + source))
+            usage = replace(usage, peak=max(usage.peak or 0, sum(report.out_of_memory.shares.values())))
+        source = f" ({usage.limit_source})" if usage.limit_source not in (None, "device", "machine") else ""
+        figures = (
+            (format_size(usage.after),)
+            if now
+            else (format_size(usage.before), format_size(usage.after), format_peak(usage))
+        )
+        rows.append((device_label(device), *figures, format_size(usage.limit) + source))
     header = ("Memory", *(("In use",) if now else ("Before", "After", "Peak")), "Limit")
     return Table(header, rows, tuple(range(1, len(header))))
 
@@ -344,9 +350,9 @@ def gaps(report: Report) -> list[str]:
     if report.truncated and not scan_failed(report):
         lines.append("The scan reached its time budget, so sizes are lower bounds.")
     if report.unreadable:
-        kinds = ", ".join(f"`{it}`" for it in report.unreadable[:5])
+        kinds = ", ".join(f"`{name}`" for name in report.unreadable[:5])
         lines.append(f"Some objects could not be read, so their sizes are missing: {kinds}.")
-    if any(it and it.gradients is None for it in report.breakdown.values()):
+    if any(parts and parts.gradients is None for parts in report.breakdown.values()):
         lines.append("Another thread was training, so gradients and saved tensors could not be read safely.")
     return [*lines, *report.problems]
 
@@ -354,7 +360,7 @@ def gaps(report: Report) -> list[str]:
 def caught_errors(report: Report) -> list[tuple[str, bool]]:
     """For each device on which allocations failed without ending the cell, and whether they left memory behind."""
     lines = []
-    for device, usage in ((name, it) for name, it in report.memory.items() if it.caught_errors):
+    for device, usage in ((name, usage) for name, usage in report.memory.items() if usage.caught_errors):
         count = usage.caught_errors or 0
         text = f"This cell went on after {count} out-of-memory error{'s' * (count > 1)} on {device}."
         rules = ("traceback-pins", "reference-cycle")
@@ -363,9 +369,13 @@ def caught_errors(report: Report) -> list[tuple[str, bool]]:
             for finding in report.findings
             if finding.rule in rules and finding.device == device and finding.standing
         ]
-        found = [it for it in found if it.holder != "sys.last_traceback" and 2 * (usage.change or 0) >= (it.bytes or 0)]
+        found = [
+            finding
+            for finding in found
+            if finding.holder != "sys.last_traceback" and 2 * (usage.change or 0) >= (finding.bytes or 0)
+        ]
         if found:
-            size = format_size(sum(it.bytes or 0 for it in found))
+            size = format_size(sum(finding.bytes or 0 for finding in found))
             text += f" The failed tries have left {size} behind ({found[0].rule})."
         elif grown := report.unexplained_change.get(device):
             text += (
@@ -410,7 +420,9 @@ def _children(children: Children) -> str:
 
 def activations(operations: Iterable[Activation]) -> str:
     return ", ".join(
-        f"{it.operation} {list(it.shape)} {format_size(it.bytes)}" for it in list(operations)[:3] if it.bytes >= MIB
+        f"{made.operation} {list(made.shape)} {format_size(made.bytes)}"
+        for made in list(operations)[:3]
+        if made.bytes >= MIB
     )
 
 

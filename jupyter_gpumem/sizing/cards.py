@@ -87,8 +87,8 @@ def _plain(name: str) -> str:
 
 
 # A name with no size means the smaller model.
-_BY_NAME = {_plain(it.name.partition("-")[0]): it for it in reversed(COMMON + _OTHERS)}
-_BY_NAME |= {_plain(it.name): it for it in COMMON + _OTHERS}
+_BY_NAME = {_plain(card.name.partition("-")[0]): card for card in reversed(COMMON + _OTHERS)}
+_BY_NAME |= {_plain(card.name): card for card in COMMON + _OTHERS}
 _BY_NAME["g4"] = _BY_NAME["pro6000"]  # Colab's name for it
 
 
@@ -114,7 +114,7 @@ def _one_card(memory: object) -> Card:
         if card := _BY_NAME.get(_plain(memory)):
             return card
         # It suggests no card, since one with a like name can have many times the memory.
-        names = ", ".join(sorted(it.name for it in COMMON + _OTHERS))
+        names = ", ".join(sorted(card.name for card in COMMON + _OTHERS))
         raise ValueError(f"{memory!r:.60} is not a known card. Give its size, as in '24GiB', or one of {names}.")
     size = parse_size(memory)
     if size < _LEAST_BYTES and not str(memory).strip()[-1].isalpha():

@@ -25,7 +25,7 @@ def is_request(size: int, requested: int | None, device: str) -> bool:
 
 
 def broadcast(*shapes: Shape) -> Shape | None:
-    sizes = [set(it) - {1} for it in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)]
+    sizes = [set(lengths) - {1} for lengths in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)]
     return None if any(len(size) > 1 for size in sizes) else tuple(min(size, default=1) for size in reversed(sizes))
 
 

@@ -26,4 +26,4 @@ class Contents:
 
     @property
     def saved_bytes(self) -> int:
-        return sum(it.saved_bytes for it in self.narrowings)
+        return sum(narrowing.saved_bytes for narrowing in self.narrowings)

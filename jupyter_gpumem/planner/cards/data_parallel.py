@@ -53,7 +53,7 @@ def sharded(step: Step, model: Any, cards: int) -> Step:
     def shard(block: Block) -> Block:
         return replace(block, size_bytes=-(-block.size_bytes // cards))
 
-    paths = [path for path, it in model.named_modules() if type(it).__name__ in model._no_split_modules]
+    paths = [path for path, module in model.named_modules() if type(module).__name__ in model._no_split_modules]
     root, layers = _Unit(), {path: _Unit() for path in paths}
     for block in step.resident:
         if block.role == "parameters":
@@ -73,7 +73,9 @@ def sharded(step: Step, model: Any, cards: int) -> Step:
 
 
 def _in_order(layers: dict[str, _Unit], phase: str) -> list[_Unit]:
-    return sorted((it for it in layers.values() if it.moments[phase]), key=lambda it: it.moments[phase][0])
+    return sorted(
+        (layer for layer in layers.values() if layer.moments[phase]), key=lambda layer: layer.moments[phase][0]
+    )
 
 
 def _whole(size: int, phase: str, born: float, died: float) -> Block:

@@ -15,7 +15,10 @@ def literal(value: object) -> str:
 
 def keywords(settings: dict[str, Any]) -> list[str]:
     """A config's keys are the user's text, so one that is no name must not pass for code."""
-    return [f"{key}={literal(it)}" if key.isidentifier() else f"**{literal({key: it})}" for key, it in settings.items()]
+    return [
+        f"{key}={literal(value)}" if key.isidentifier() else f"**{literal({key: value})}"
+        for key, value in settings.items()
+    ]
 
 
 def call(start: str, *arguments: str) -> str:

@@ -30,7 +30,9 @@ class OwnLoop:
 
     def _call(self) -> str:
         """A value that is not a plain number is left to a variable of the keyword's name."""
-        values = {name: literal(it) if type(it) in (int, float, bool) else name for name, it in self.sizes.items()}
+        values = {
+            name: literal(size) if type(size) in (int, float, bool) else name for name, size in self.sizes.items()
+        }
         return f"step({', '.join(f'{name}={value}' for name, value in values.items())})"
 
     def _forward(self, line: str) -> list[str]:

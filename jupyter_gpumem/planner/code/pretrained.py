@@ -64,7 +64,9 @@ class PretrainedCode:
         usual = {}
         with suppress(Exception):  # some configs have no defaults
             usual = type(config)().to_dict()
-        own = {key: it for key, it in config.to_dict().items() if key not in _NO_SIZES and usual.get(key) != it}
+        own = {
+            key: value for key, value in config.to_dict().items() if key not in _NO_SIZES and usual.get(key) != value
+        }
         own |= {"num_labels": config.num_labels} if self.classifies else {}
         own |= {"attn_implementation": "eager"} if config._attn_implementation == "eager" else {}
         return call("config = transformers.AutoConfig.for_model", literal(config.model_type), *keywords(own))

@@ -22,14 +22,16 @@ _DOUBT = 0.03  # of the peak, added for what this leaves out
 
 def quantized_sizes(model: Any, packing: Packing) -> dict[int, int]:
     """By the id of each weight that transformers quantizes: those of linear layers, except for the output's."""
-    layers = [it for name, it in model.named_modules() if isinstance(it, (torch.nn.Linear, Conv1D))]
+    layers = [module for name, module in model.named_modules() if isinstance(module, (torch.nn.Linear, Conv1D))]
     wide_names = ("lora_", "classifier", "vae.", "safety_checker.", *packing.spared)
-    named = [it for name, it in model.named_modules() if any(part in name for part in wide_names)]
+    named = [module for name, module in model.named_modules() if any(part in name for part in wide_names)]
     models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-    spared = {*named, *(it.get_output_embeddings() for it in models), *chain(*map(kept_in_float32, models))}
+    spared = {*named, *(part.get_output_embeddings() for part in models), *chain(*map(kept_in_float32, models))}
     weights = [layer.weight for layer in layers if layer not in spared]
     if packing.has_experts:
-        weights += [it for name, it in model.named_parameters() if ".experts." in name and it.ndim == 3]
+        weights += [
+            parameter for name, parameter in model.named_parameters() if ".experts." in name and parameter.ndim == 3
+        ]
     return {id(weight): round(weight.numel() * packing.weight_bytes) for weight in weights}
 
 
@@ -57,7 +59,7 @@ def with_8_bit_state(step: Step, model: Any, spares_embeddings: bool) -> Step:
     embeddings = {
         id(module.weight) for module in model.modules() if spares_embeddings and isinstance(module, torch.nn.Embedding)
     }
-    places = {it.tensor: it.place for it in step.resident}
+    places = {block.tensor: block.place for block in step.resident}
     state = []
     for weight in (parameter for parameter in model.parameters() if id(parameter) in step.trained):
         is_wide = weight.numel() < _LEAST_PACKED_STATE or id(weight) in embeddings
@@ -68,18 +70,18 @@ def with_8_bit_state(step: Step, model: Any, spares_embeddings: bool) -> Step:
 
 def quantized(step: Step, model: Any, sizes: Mapping[int, int], bits: int) -> Step:
     """The step may be one card's, which has only some of the weights in `sizes`."""
-    layers = [it for it in step.resident if it.tensor in sizes]
+    layers = [block for block in step.resident if block.tensor in sizes]
     places = {layer.place for layer in layers}
     products = [
         one_pass for one_pass in step.passes if one_pass.place in places and one_pass.operation in ("mm", "addmm")
     ]
     # A layer's weight is unpacked for each product. With 8 bits its result comes as int32 first, and is then converted.
     unpacked = 2 * max((layer.size_bytes for layer in layers), default=0)
-    scratch = unpacked + max((it.size_bytes for it in products), default=0) * (3 if bits == 8 else 1)
+    scratch = unpacked + max((block.size_bytes for block in products), default=0) * (3 if bits == 8 else 1)
     if bits == 8 and step.trained:
-        rows = max((it.shape[0] for it in products if it.phase == "forward"), default=0)
+        rows = max((block.shape[0] for block in products if block.phase == "forward"), default=0)
         scratch += rows * _input_widths(model, {layer.tensor for layer in layers}) * 4
-    resident = [it.resized(sizes[it.tensor], ()) if it.tensor in sizes else it for it in step.resident]
+    resident = [block.resized(sizes[block.tensor], ()) if block.tensor in sizes else block for block in step.resident]
     doubt = round(_DOUBT * replace(step, resident=resident).peak_bytes)
     return replace(step, resident=[*resident, Block(scratch + doubt, "other")])
 

@@ -100,7 +100,7 @@ class Traces:
         # Padding takes a mask. But where shared keys are not fused, that mask leads round a larger table of scores.
         if shares_keys(built.model) and not self._kernels.fuses_groups:
             unpadded = self._scaled(built, recipe.passes, batch, is_padded=False)
-            step = max(step, unpadded, key=lambda it: it.peak_bytes)
+            step = max(step, unpadded, key=lambda step: step.peak_bytes)
         return self._completed(built, step, recipe, in_trainer=True)
 
     def _scaled(self, built: Built, passes: Passes, batch: int, is_padded: bool) -> Step:
@@ -114,7 +114,7 @@ class Traces:
         if self._kind.loops_over_samples:
             return None
         sides = {passes.length, *(side for parameter in built.model.parameters() for side in parameter.shape)}
-        prime = next(it for it in _PRIMES if all(side % it for side in sides if side))
+        prime = next(prime for prime in _PRIMES if all(side % prime for side in sides if side))
         # A kernel may refuse so large a batch, or the model may work through it in parts.
         with suppress(TraceError), built.tracer.keeping_whole(prime):
             step = self._traced(built, passes, prime, is_padded)

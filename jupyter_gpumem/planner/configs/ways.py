@@ -43,7 +43,9 @@ class JobWays:
         self._trained_weights = sum(
             parameter.numel() for parameter in kind.trained_part(model).parameters() if parameter.requires_grad
         )
-        self._packed = {it: quantized_sizes(model, it) for it in (*ON_LOADING.values(), job.packing) if it}
+        self._packed = {
+            packing: quantized_sizes(model, packing) for packing in (*ON_LOADING.values(), job.packing) if packing
+        }
         # An adapter leaves convolutions as they are, and so does quantization.
         linear_weights = sum(self._packed[ON_LOADING[8]].values())
         self._is_linear = 2 * linear_weights > sum(self._weights.values()) or not kind.may_convolve

@@ -35,7 +35,7 @@ class Words:
 
     def title(self) -> str:
         job = self.job
-        weights = sum(it.numel() for name, it in self.model.named_parameters() if "lora_" not in name)
+        weights = sum(parameter.numel() for name, parameter in self.model.named_parameters() if "lora_" not in name)
         form = job.packing.name if job.packing else job.dtype
         name = f"{self.kind.name(self.source, self.model)} ({counted(weights)} weights in {form})"
         if not job.trains:

@@ -83,7 +83,7 @@ def config_of_pipeline(pipe: Any) -> PipelineConfig:
         models={name: _part(part) for name, part in present.items() if isinstance(part, torch.nn.Module)},
         schedulers={name: _part(part) for name, part in present.items() if "scheduler" in name},
         tokenizers=tuple(name for name in present if name.startswith("tokenizer")),
-        settings={name: it for name, it in pipe.config.items() if name not in pipe.components and name[0] != "_"},
+        settings={name: value for name, value in pipe.config.items() if name not in pipe.components and name[0] != "_"},
     )
 
 

@@ -53,7 +53,7 @@ def recipe_of(job: Job, savings: Savings, half: str, length_is_side: bool) -> Re
     is_halved = bool(savings & HALVINGS)
     # Gradients in float16 underflow without the loss scaling that comes with mixed precision.
     is_mixed = "mixed-precision" in savings or (is_halved and half == "float16" and job.trains)
-    packing = next((it for bits, it in ON_LOADING.items() if f"{bits}-bit" in savings), job.packing)
+    packing = next((packing for bits, packing in ON_LOADING.items() if f"{bits}-bit" in savings), job.packing)
     optimizer = "adafactor" if "adafactor" in savings else "adamw_fused" if "fused" in savings else job.optimizer
     passes = Passes(
         trains=job.trains,
@@ -71,5 +71,5 @@ def recipe_of(job: Job, savings: Savings, half: str, length_is_side: bool) -> Re
         packing=packing,
         optimizer=optimizer,
         parallel="fsdp" if "fsdp" in savings else job.parallel,
-        offload=next((it for it in _OFFLOADS if it in savings), ""),
+        offload=next((offload for offload in _OFFLOADS if offload in savings), ""),
     )

@@ -39,12 +39,14 @@ def _pretrained_kind(config: Any) -> Pretrained:
         mapping = getattr(transformers, f"MODEL_FOR_{kind.mapping}_MAPPING")
         if type(config) in mapping and kind.takes(config):
             found = mapping[type(config)]
-            classes[kind] = {it.__name__ for it in (found if isinstance(found, (tuple, list)) else [found])}
+            classes[kind] = {
+                model_class.__name__ for model_class in (found if isinstance(found, (tuple, list)) else [found])
+            }
     saved = [kind for kind, names in classes.items() if names.intersection(config.architectures or ())]
     is_decoder = getattr(config, "is_decoder", False)
     usual = [cls for cls in classes if cls is not CLASSIFIER and not (cls is MASKED and is_decoder)]
     if getattr(config, "is_encoder_decoder", False):  # its decoder alone would pass for a causal model
-        usual = [it for it in usual if it in (SPEECH, SEQUENCES)]
+        usual = [kind for kind in usual if kind in (SPEECH, SEQUENCES)]
     if not saved + usual:
         raise PlanError(
             f"A {config.model_type or type(config).__name__} model is no language or vision-language model, no image"

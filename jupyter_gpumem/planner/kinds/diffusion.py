@@ -113,7 +113,7 @@ class Diffusion(Kind):
 
     def offloaded(self, step: Step, model: Any, recipe: Recipe) -> Step:
         if recipe.offload == "sequential-offload":
-            sizes = {it.tensor: it.size_bytes for it in step.resident}
+            sizes = {block.tensor: block.size_bytes for block in step.resident}
             layers = (
                 sum(sizes.get(id(parameter), 0) for parameter in layer.parameters(recurse=False))
                 for layer in model.modules()
@@ -157,7 +157,9 @@ def _denoiser(model: Any) -> str:
 def _pipeline(config: PipelineConfig, model: Any) -> Any:
     """Without the safety checker, which reads the pixels. Its weights count, and its pass is small."""
     arguments = inspect.signature(config.kind.__init__).parameters
-    parts: dict[str, Any] = {name: None for name, it in list(arguments.items())[1:] if it.default is it.empty}
+    parts: dict[str, Any] = {
+        name: None for name, argument in list(arguments.items())[1:] if argument.default is argument.empty
+    }
     parts |= {name: value for name, value in config.settings.items() if name in arguments}
     parts |= {name: part for name, part in model.items() if name != "safety_checker"}
     parts |= {name: kind.from_config(settings) for name, (kind, settings) in config.schedulers.items()}

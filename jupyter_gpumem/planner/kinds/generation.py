@@ -56,7 +56,7 @@ def whole_run(trace: Callable[[int, int], Step], new_tokens: int) -> Step:
         blocks += _repeated(first, last, count)
     end = int(max(block.born for block in blocks)) + 1
     passes = [replace(block, died=min(block.died, end)) for block in blocks]
-    return replace(start, passes=passes, workspaces=[replace(it, born=1.5) for it in start.workspaces])
+    return replace(start, passes=passes, workspaces=[replace(workspace, born=1.5) for workspace in start.workspaces])
 
 
 def _by_token(step: Step) -> list[Block]:

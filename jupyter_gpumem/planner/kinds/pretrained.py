@@ -130,7 +130,7 @@ def from_config(loader: Any, config: Any, dtype: torch.dtype, as_loaded: bool) -
     config = copy.deepcopy(config)
     if config._attn_implementation not in ("eager", "sdpa"):  # any other is a package, or a kernel from the hub
         config._attn_implementation = None
-    for name in [it for it in vars(config) if it.endswith("layerdrop")]:
+    for name in [name for name in vars(config) if name.endswith("layerdrop")]:
         setattr(config, name, 0.0)  # the step that skips no layer is the largest
     if issubclass(loader, transformers.PreTrainedModel):
         model = loader._from_config(config, dtype=dtype)

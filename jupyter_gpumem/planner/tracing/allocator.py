@@ -132,7 +132,7 @@ class _Run(NamedTuple):
         ends = []  # of the segments, after each step
         for number in range(_STEPS_WITH_OUTPUTS if self.passes.outputs else _STEPS):
             gradients = allocator.play(self.passes if number else self.first)
-            for span in (it for script in self.later for it in allocator.play(script)):
+            for span in (peak for script in self.later for peak in allocator.play(script)):
                 allocator.give_back(span)
             if number == 0:
                 allocator.play(self.state)
@@ -150,7 +150,7 @@ def _runs(step: Step) -> list[_Run]:
     first = _script(step.passes, step.workspaces, step.end_of_forward)
     cold = _Run(_script(step.resident), first, passes, later, _script(step.state), _script(step.update))
     # Tying or converting a weight leaves a free segment of its size.
-    spare = Block(max((it.size_bytes for it in step.resident), default=0), "other", born=1, died=2)
+    spare = Block(max((block.size_bytes for block in step.resident), default=0), "other", born=1, died=2)
     untidy = cold._replace(loading=_script([*step.resident, spare]))
     return [untidy, cold, cold._replace(loading=_script(step.resident, step.workspaces), first=passes)]
 

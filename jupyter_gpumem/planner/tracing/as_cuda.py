@@ -93,7 +93,7 @@ def _attention(
         query, key, value, mask = map_tensors(
             lambda tensor: tensor.to(low) if tensor.is_floating_point() else tensor, (query, key, value, mask)
         )
-    has_dense_rows = all(it.stride(-1) == 1 for it in (query, key, value, mask) if it is not None)
+    has_dense_rows = all(tensor.stride(-1) == 1 for tensor in (query, key, value, mask) if tensor is not None)
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, -torch.inf)
     grouped = enable_gqa and query.shape[-3] != key.shape[-3]
@@ -114,7 +114,7 @@ def _attention(
                 mask = functional.pad(mask, (0, _MASK_ALIGNMENT - mask.shape[-1] % _MASK_ALIGNMENT))[..., :keys]
             mask = mask.expand(*query.shape[:-1], keys)
         if grouped and not _FUSES_GROUPS:  # this torch's operation cannot go back through shared keys
-            key, value = (_for_each_head(it, query.shape[1]) for it in (key, value))
+            key, value = (_for_each_head(tensor, query.shape[1]) for tensor in (key, value))
         training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value))
         efficient = torch.ops.aten._scaled_dot_product_efficient_attention
         return efficient(query, key, value, mask, training, dropout_p, is_causal, scale=scale)[0]  # type: ignore[no-any-return]
@@ -138,7 +138,7 @@ def _unfused_attention(
 ) -> torch.Tensor:
     """torch's own fallback works in float32 too, but on CPU tensors it would take the CPU's dropout."""
     dtype, root = query.dtype, (query.shape[-1] ** -0.5 if scale is None else scale) ** 0.5
-    wide = [it.float() if dtype in _HALF else it for it in (query, key, value)]
+    wide = [tensor.float() if dtype in _HALF else tensor for tensor in (query, key, value)]
     scaled, keys, values = wide[0] * root, wide[1], wide[2]
     if is_causal:
         mask = scaled.new_full((query.shape[-2], key.shape[-2]), -torch.inf).triu_(1)

@@ -44,7 +44,9 @@ class FileGuard:
         self._made: set[str] = set()
         by_id = {id(function): function for function in _TARGETS}
         # Many modules have these functions under a name of their own, IPython's `open` among them.
-        tables = [module_variables(it) for name, it in list(sys.modules.items()) if name not in (os.name, "_io")]
+        tables = [
+            module_variables(module) for name, module in list(sys.modules.items()) if name not in (os.name, "_io")
+        ]
         self._aliases = [(table, name) for table in tables for name in _ALIASES if id(table.get(name)) in by_id]
 
     def enter(self, exits: ExitStack) -> None:

@@ -42,8 +42,8 @@ class Places:
         name = folded_path or self._root
         self._repeats[name] += 1
         for part in module.modules() if is_whole else [module]:
-            for it in (part, *part.parameters(recurse=False), *part.buffers(recurse=False)):
-                self._names.setdefault(id(it), (name, path))
+            for member in (part, *part.parameters(recurse=False), *part.buffers(recurse=False)):
+                self._names.setdefault(id(member), (name, path))
         children = [] if is_whole else list(module.named_children())
         alike = Counter(_kind(child) for key, child in children if key.isdecimal())
         for key, child in children:

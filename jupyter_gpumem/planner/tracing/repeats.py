@@ -91,23 +91,23 @@ def _describe(value: Any, inputs: list[FakeTensor]) -> object:
     if kind in _PLAIN:
         return kind, value
     if kind in (list, tuple):
-        return tuple([_describe(it, inputs) for it in value])
+        return tuple([_describe(element, inputs) for element in value])
     _check(value)
-    twin = next((at for at, it in enumerate(inputs[:4]) if it is value), None)
+    twin = next((at for at, tensor in enumerate(inputs[:4]) if tensor is value), None)
     inputs.append(value)
     return value.shape, value.stride(), value.storage_offset(), value.dtype, value.fake_device, twin
 
 
 def _recipe(result: Any, inputs: list[FakeTensor]) -> Any:
     if type(result) in (list, tuple):
-        return type(result)(_recipe(it, inputs) for it in result)
+        return type(result)(_recipe(element, inputs) for element in result)
     if result is None:
         return None
     _check(result)
-    if (same := next((at for at, it in enumerate(inputs) if it is result), None)) is not None:
+    if (same := next((at for at, tensor in enumerate(inputs) if tensor is result), None)) is not None:
         return _Input(same)
     storage, shape, strides = result.untyped_storage(), result.shape, result.stride()
-    shares = next((at for at, it in enumerate(inputs) if it.untyped_storage() is storage), None)
+    shares = next((at for at, tensor in enumerate(inputs) if tensor.untyped_storage() is storage), None)
     span = result.numel() and 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if shares is None and storage.nbytes() != span * result.element_size():
         raise _Unusual
@@ -118,7 +118,7 @@ def _make(mode: FakeTensorMode, recipe: Any, inputs: list[FakeTensor]) -> Any:
     if type(recipe) is _Input:
         return inputs[recipe.position]
     if type(recipe) is not _Made:
-        return recipe and type(recipe)(_make(mode, it, inputs) for it in recipe)
+        return recipe and type(recipe)(_make(mode, element, inputs) for element in recipe)
     if recipe.shares is None:
         return fake_of(mode, *recipe[:4])
     with no_dispatch():

@@ -101,7 +101,7 @@ class Step:
 
     @cached_property
     def _parts(self) -> list[Step]:
-        return [replace(it, accumulates=self.accumulates, other_cards=()) for it in (self, *self.other_cards)]
+        return [replace(card, accumulates=self.accumulates, other_cards=()) for card in (self, *self.other_cards)]
 
     def cards(self) -> list[Step]:
         """The part of each."""
@@ -138,7 +138,7 @@ class Step:
     def standing_bytes(self) -> int:
         """What does not grow with the batch: the weights, their gradients, and all that the optimizer takes."""
         gradients = (one_pass for one_pass in self.passes if one_pass.role == "gradients")
-        return sum(it.size_bytes for it in (*self.resident, *self.state, *gradients)) + highest(self.update)[0]
+        return sum(block.size_bytes for block in (*self.resident, *self.state, *gradients)) + highest(self.update)[0]
 
     @property
     def traced_peak_bytes(self) -> int:
@@ -160,7 +160,7 @@ class Step:
             (last and last.phase) or "forward",
             _breakdown(live),
             tuple(Activation(operation, size, shape) for (operation, shape), size in groups.most_common(5)),
-            tuple(sorted((module for module in modules if module.bytes), key=lambda it: -it.bytes)),
+            tuple(sorted((module for module in modules if module.bytes), key=lambda part: -part.bytes)),
         )
 
 

@@ -139,8 +139,10 @@ class Tracer:
 
     def check_nothing_is_left(self) -> None:
         """After the last trace."""
-        if left := {it._cdata for it in (reference() for reference in self._fakes) if it is not None}:
-            refuse_leftovers(self.step, lambda it: type(it) is fake_tensor.FakeTensor and storage_key(it) in left)
+        if left := {storage._cdata for storage in (reference() for reference in self._fakes) if storage is not None}:
+            refuse_leftovers(
+                self.step, lambda value: type(value) is fake_tensor.FakeTensor and storage_key(value) in left
+            )
 
     @contextmanager
     def _sandbox(self, optimizer: torch.optim.Optimizer | None, *, real: bool) -> Iterator[tuple[Tracker, StandIns]]:
@@ -156,7 +158,9 @@ class Tracer:
             tracker.whole_side = self._whole_side
             exits.callback(setattr, self, "_tracker", None)
             self._tracker = tracker
-            exits.callback(lambda: self._fakes.extend(it for it in tracker.fakes if it() is not None))
+            exits.callback(
+                lambda: self._fakes.extend(reference for reference in tracker.fakes if reference() is not None)
+            )
             if self.surroundings is not None:
                 self.surroundings.protect(exits)
                 tracker.old_arrays = self.surroundings.arrays.ranges
@@ -178,7 +182,7 @@ class Tracer:
         is_tensor = isinstance(result, torch.Tensor)
         if self.optimizer is None:
             results = tensors_in(list(result.values()) if isinstance(result, Mapping) else result)
-            self.built_a_graph |= any(it.grad_fn for it in results)
+            self.built_a_graph |= any(result.grad_fn for result in results)
             return bool(is_tensor and result.requires_grad and result.numel() == 1)
         if not is_tensor:
             hint = " Return its `.loss`." if hasattr(result, "loss") else ""
@@ -233,9 +237,11 @@ class Tracer:
                     f"The step of {name} cannot be traced: {reason}. Omit optimizer to predict the rest."
                 ) from None
             state = {
-                storage_key(it): Block(it.untyped_storage().nbytes(), "optimizer", place=places.get(id(key), OUTSIDE))
-                for key, it in _state(optimizer)
-                if it.device == self.device
+                storage_key(tensor): Block(
+                    tensor.untyped_storage().nbytes(), "optimizer", place=places.get(id(key), OUTSIDE)
+                )
+                for key, tensor in _state(optimizer)
+                if tensor.device == self.device
             }
             scratch = [replace(block) for block in tracker.blocks[first:] if block.died != NEVER]
         return list(state.values()), scratch

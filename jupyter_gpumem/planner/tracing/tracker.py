@@ -197,7 +197,7 @@ class Tracker(TorchDispatchMode):
         block = self.block_of(value)
         if not block or (block.phase, block.operation) != ("backward", "add"):
             return False
-        weights = (getattr(it, "variable", None) for it, _ in node.next_functions)
+        weights = (getattr(function, "variable", None) for function, _ in node.next_functions)
         return any(weight is not None and weight.shape == value.shape for weight in weights)
 
     def _is_new(self, storage: Any) -> bool:

@@ -22,7 +22,7 @@ def figure(prediction: Prediction) -> Any:
     unit, factor = ("GiB", GIB) if prediction.peak_bytes > 4 * GIB else ("MiB", MIB)
     names = [escape(name, quote=False) for name, _ in rows]  # plotly reads tags in a label
     chart = go.Figure(layout={"template": "none"})
-    for role, colour, *sizes in zip(ROLES, _COLOURS, *(it for _, it in rows), strict=True):
+    for role, colour, *sizes in zip(ROLES, _COLOURS, *(sizes for _, sizes in rows), strict=True):
         if any(sizes):
             hover = f"{role}: %{{x:.2f}} {unit}<extra></extra>"
             amounts = [size / factor for size in sizes]

@@ -40,7 +40,7 @@ class Answer:
 
     @property
     def facts(self) -> list[str]:
-        return [it for it in (self.request, self.account, self.holders) if it]
+        return [sentence for sentence in (self.request, self.account, self.holders) if sentence]
 
     @property
     def fix(self) -> Fix | None:
@@ -52,7 +52,7 @@ class Answer:
 
     @property
     def closing(self) -> list[str]:
-        return [it for it in (*self.cautions, *self.gaps, self.plan) if it]
+        return [sentence for sentence in (*self.cautions, *self.gaps, self.plan) if sentence]
 
     @property
     def more(self) -> str:
@@ -81,7 +81,7 @@ def _whole_answer(report: Report, is_late: bool) -> Answer:
     failure = report.out_of_memory or OutOfMemory()
     cause = sentences.cause_of(report)
     finding = cause or next((finding for finding in report.findings if finding.severity == "warning"), None)
-    others = tuple(it for it in report.findings if it is not finding and not _is_about_this_traceback(it))
+    others = tuple(other for other in report.findings if other is not finding and not _is_about_this_traceback(other))
     if cause and cause.location and failure.location == replace(cause.location, text=None):
         failure = replace(failure, location=None)  # the finding shows it
     headline = (_what_happened(report, failure, is_late), sentences.doubt(failure), sentences.cause(report, failure))

@@ -57,12 +57,12 @@ def details(retry: Retry) -> Iterator[str]:
     """The sentences between the headline and the edit."""
     if retry.ending not in ("skipped", "may-have-skipped"):
         yield from _tried(retry.tries)
-    if steps := sum(it.steps for it in retry.tries[:-1] if it.status != "ok"):
+    if steps := sum(attempt.steps for attempt in retry.tries[:-1] if attempt.status != "ok"):
         yield f"The earlier tries took {steps:,} training step{'s' if steps > 1 else ''}, which nothing has undone."
     yield from retry.remarks
     if retry.ending == "no-fix":
-        yield from (f"A fix could not be tried, since {it}." for it in retry.refusals)
-        yield from (f"Left to do by hand: {it}." for it in retry.untried)
+        yield from (f"A fix could not be tried, since {refusal}." for refusal in retry.refusals)
+        yield from (f"Left to do by hand: {title}." for title in retry.untried)
     if not retry.is_put_back:
         yield "The settings could not be put back. Run the cells that make them again."
     elif not retry.kept.title and retry.ending != "fixed" and retry.tries:
@@ -86,13 +86,13 @@ def next_step(retry: Retry) -> str:
 
 
 def _tried(tries: Sequence[Try]) -> Iterator[str]:
-    for (name, failed_size), group in groupby(tries, key=lambda it: (it.size_name, it.failed_size)):
+    for (name, failed_size), group in groupby(tries, key=lambda attempt: (attempt.size_name, attempt.failed_size)):
         if not name:
-            yield from (f"“{it.title}” {_result(it)}." for it in group if it.status != "ok")
+            yield from (f"“{attempt.title}” {_result(attempt)}." for attempt in group if attempt.status != "ok")
             continue
         parts = []
         for result, alike in groupby(group, key=_result):
-            parts.append(f"{wording.listed([f'{it.size:,}' for it in alike])} {result}")
+            parts.append(f"{wording.listed([f'{attempt.size:,}' for attempt in alike])} {result}")
         yield f"The {name} was {failed_size:,}. In its place, {', and '.join(parts)}."
 
 

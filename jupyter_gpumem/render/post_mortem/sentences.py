@@ -112,7 +112,7 @@ def largest_holders(report: Report, failure: OutOfMemory) -> str:
 def held_by_traceback(failure: OutOfMemory, cause: Finding | None = None) -> str:
     if not failure.only_in_traceback:
         return ""
-    names = ", ".join(f"`{it}`" for it in failure.only_in_traceback)
+    names = ", ".join(f"`{name}`" for name in failure.only_in_traceback)
     dropped = ", which a retry drops" if cause and any(fix.can_retry for fix in cause.fixes) else ""
     return f"Only the error's traceback holds {names}{dropped}. A plain `{FREE}` keeps such a model, but no optimizer."
 

@@ -45,19 +45,19 @@ class Edits:
 
     def move_to(self, wanted: tuple[Applied, ...], evidence: Evidence) -> Move:
         """It raises CannotRewrite before it has changed anything."""
-        gone = [it.trial for it in reversed(self.applied) if it not in wanted]
-        new = [it.trial for it in wanted if it not in self.applied]
+        gone = [applied.trial for applied in reversed(self.applied) if applied not in wanted]
+        new = [applied.trial for applied in wanted if applied not in self.applied]
         # The same fix with another size has nothing to take back, and nothing to do twice.
-        staying = {(it.first, it.undo) for it in gone} & {(it.first, it.undo) for it in new}
-        undo = [line for it in gone if (it.first, it.undo) not in staying for line in it.undo]
-        first = [line for it in new if (it.first, it.undo) not in staying for line in it.first]
-        for code in (code for it in new for code in it.sources):
+        staying = {(trial.first, trial.undo) for trial in gone} & {(trial.first, trial.undo) for trial in new}
+        undo = [line for trial in gone if (trial.first, trial.undo) not in staying for line in trial.undo]
+        first = [line for trial in new if (trial.first, trial.undo) not in staying for line in trial.first]
+        for code in (code for trial in new for code in trial.sources):
             self._typed.setdefault(_key(code), self._sources.latest(code))
         change = Trial(
             sources=self._texts_for(wanted),
             first=tuple(first),
-            changed=tuple(name for it in (*gone, *new) for name in it.changed),
-            release=tuple(name for it in new for name in it.release),
+            changed=tuple(name for trial in (*gone, *new) for name in trial.changed),
+            release=tuple(name for trial in new for name in trial.release),
         )
         replay = replay_of(self._brought_up_to_date(evidence), change)
         for code, text in change.sources.items():
@@ -74,8 +74,10 @@ class Edits:
                 edits.append(Edit(typed.execution_count, text, typed.text, typed.cell_id))
             else:
                 diff += difflib.unified_diff(_lines(typed.text), _lines(text), typed.file or "", typed.file or "")
-        fix = _joined([it.fix for it in self.applied])
-        return replace(fix, edits=tuple(sorted(edits, key=lambda it: it.execution_count)), diff="".join(diff) or None)
+        fix = _joined([applied.fix for applied in self.applied])
+        return replace(
+            fix, edits=tuple(sorted(edits, key=lambda edit: edit.execution_count)), diff="".join(diff) or None
+        )
 
     def _texts_for(self, wanted: Sequence[Applied]) -> dict[Code, str]:
         """Of the cells and files that differ from how they are now."""
@@ -102,7 +104,7 @@ def _joined(fixes: Sequence[Fix]) -> Fix:
     if not fixes:
         return Fix("")
     first, *others = (fix.title for fix in fixes)
-    title = ", and ".join([first, *(it[0].lower() + it[1:] for it in others)])
+    title = ", and ".join([first, *(other[0].lower() + other[1:] for other in others)])
     worst = min((fix.keeps_results for fix in fixes), key=[False, None, True].index)
     reasons = dict.fromkeys(fix.reason for fix in fixes if fix.keeps_results is worst and fix.reason)
     return Fix(title, worst, ", and ".join(reasons))

@@ -46,7 +46,7 @@ def end(context: Context, search: Search, runner: Runner, first: Failed, ending:
         is_put_back=is_put_back,
         remarks=tuple(search.remarks),
         refusals=tuple(dict.fromkeys(search.refusals)),
-        untried=tuple(it.title for it in untried(search.failed)),
+        untried=tuple(fix.title for fix in untried(search.failed)),
     )
     if search.is_at_last_try and search.result:
         _follow_up(context, search, retry)
@@ -94,7 +94,9 @@ def _follow_up(context: Context, search: Search, retry: Retry) -> None:
 
 def _show(context: Context, retry: Retry) -> None:
     keys = context.typed_keys
-    headline, *details = (masked_sentence(it, keys) for it in (retries.headline(retry), *retries.details(retry)))
+    headline, *details = (
+        masked_sentence(sentence, keys) for sentence in (retries.headline(retry), *retries.details(retry))
+    )
     fix = shared_finding(Finding(retry.rule, "note", "", fixes=(retry.kept,)), keys).fixes[0]
     changes = [(name, essential_lines(lines)) for name, lines in changes_of(fix)]
     parts = (headline, details, fix if fix.title else None, changes, retries.next_step(retry))

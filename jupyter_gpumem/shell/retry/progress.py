@@ -21,7 +21,7 @@ def changed_nothing(before: Failed, after: Failed) -> bool:
     if one is None or other is None or one.requested_bytes is None:
         return False
     is_same_request = (one.device, one.requested_bytes) == (other.device, other.requested_bytes)
-    in_use = [sum(it.failure.shares.values()) for it in (before, after)]
+    in_use = [sum(failed.failure.shares.values()) for failed in (before, after)]
     return is_same_request and _point(before) == _point(after) and isclose(*in_use, rel_tol=_SAME_USE)
 
 
@@ -40,7 +40,7 @@ def is_other_work(before: Failed, after: Failed, size: Size, tried: int) -> bool
     sizes = [trial.size for trial in trials if trial and trial.size]
     if after.cause.rule != before.cause.rule:
         return not sizes or sizes[0].failed != tried
-    if any(it.failed == tried for it in sizes):
+    if any(later.failed == tried for later in sizes):
         return False
     is_same_job = type(after.evidence.facts.job) is type(before.evidence.facts.job)
     return bool(sizes) and not (is_same_job and _line(before) == _line(after) and sizes[0].name == size.name)

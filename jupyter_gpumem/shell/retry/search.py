@@ -171,7 +171,9 @@ class Search:
         if status == "interrupted":
             raise _Ended("interrupted")
         if status == "error":
-            is_known = sum(it.error_kind == result.error_kind for it in self.tries) > 1  # so no one fix causes it
+            is_known = (
+                sum(attempt.error_kind == result.error_kind for attempt in self.tries) > 1
+            )  # so no one fix causes it
             if is_past or has_worked or is_known:
                 raise _Ended("error")
             self._runner.show_error()
@@ -204,10 +206,10 @@ def _steps_to_repeat(result: Result, cell: Code) -> int:
 
 
 def _state(applied: Sequence[Applied]) -> object:
-    texts = {(code.execution_count, code.file): text for it in applied for code, text in it.trial.sources.items()}
-    return texts, {line for it in applied for line in it.trial.first}
+    texts = {(code.execution_count, code.file): text for step in applied for code, text in step.trial.sources.items()}
+    return texts, {line for step in applied for line in step.trial.first}
 
 
 def untried(failed: Failed) -> list[Fix]:
     """The fixes that are only words."""
-    return [it for it in (failed.cause.fixes if failed.cause else ()) if failed.evidence.trials.of(it) is None]
+    return [fix for fix in (failed.cause.fixes if failed.cause else ()) if failed.evidence.trials.of(fix) is None]

@@ -19,7 +19,7 @@ _MOST_SEARCHED = 500_000
 def refuse_leftovers(step: Callable[..., Any], is_left: Callable[[object], bool]) -> None:
     """Raises TraceError with the variables that still lead to a fake tensor."""
     scopes = (getattr(step, "__globals__", {}), module_variables(sys.modules.get("__main__")))
-    variables = {name: it for scope in scopes for name, it in list(scope.items()) if not name.startswith("_")}
+    variables = {name: value for scope in scopes for name, value in list(scope.items()) if not name.startswith("_")}
     if names := [f"`{name}`" for name in _holders(variables, is_left)]:
         raise TraceError(
             f"The step left a fake tensor, which has no values, in {', '.join(names)}, and it could not be taken back."
@@ -28,7 +28,7 @@ def refuse_leftovers(step: Callable[..., Any], is_left: Callable[[object], bool]
 
 
 def _holders(variables: dict[str, Any], is_left: Callable[[object], bool]) -> Iterator[str]:
-    kinds, seen = Kinds(), {id(it) for it in variables.values()}
+    kinds, seen = Kinds(), {id(value) for value in variables.values()}
     pending = deque(variables.items())
     found: set[str] = set()
     while pending:
@@ -40,7 +40,7 @@ def _holders(variables: dict[str, Any], is_left: Callable[[object], bool]) -> It
         elif form not in (Form.SKIP, Form.ATOM) and len(seen) < _MOST_SEARCHED and not _is_scope(value, kinds):
             fresh = [referent for referent in gc.get_referents(value) if id(referent) not in seen]
             seen.update(map(id, fresh))
-            pending += [(name, it) for it in fresh]
+            pending += [(name, value) for value in fresh]
 
 
 def _is_scope(value: Any, kinds: Kinds) -> bool:
