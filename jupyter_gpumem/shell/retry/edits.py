@@ -25,14 +25,14 @@ class Applied(NamedTuple):
 
     @property
     def is_final(self) -> bool:
-        """It has changed the user's objects, and no code takes that back."""
+        """Whether the fix changes the user's objects, and has no code that takes this back."""
         return not self.trial.undo and any(not line.startswith("%gpumem") for line in self.trial.first)
 
 
 class Move(NamedTuple):
     """The code that takes the kernel from one set of fixes to another, in the order of its running."""
 
-    undo: list[str]  # it may fail, where the try has not come far enough to make what it takes back
+    undo: list[str]  # may fail, if the try ended before it made the objects that these lines name
     first: list[str]
     replay: Replay
 
@@ -44,20 +44,18 @@ class Edits:
         self.applied: tuple[Applied, ...] = ()
 
     def move_to(self, wanted: tuple[Applied, ...], evidence: Evidence) -> Move:
-        """It raises CannotRewrite before it has changed anything."""
-        gone = [applied.trial for applied in reversed(self.applied) if applied not in wanted]
-        new = [applied.trial for applied in wanted if applied not in self.applied]
-        # The same fix with another size has nothing to take back, and nothing to do twice.
-        staying = {(trial.first, trial.undo) for trial in gone} & {(trial.first, trial.undo) for trial in new}
-        undo = [line for trial in gone if (trial.first, trial.undo) not in staying for line in trial.undo]
-        first = [line for trial in new if (trial.first, trial.undo) not in staying for line in trial.first]
-        for code in (code for trial in new for code in trial.sources):
-            self._typed.setdefault(_key(code), self._sources.latest(code))
+        """If it raises CannotRewrite, nothing has changed."""
+        dropped = [applied.trial for applied in reversed(self.applied) if applied not in wanted]
+        added = [applied.trial for applied in wanted if applied not in self.applied]
+        undo, first = _live_code(dropped, added)
+        for trial in added:
+            for code in trial.sources:
+                self._typed.setdefault(_key(code), self._sources.latest(code))
         change = Trial(
             sources=self._texts_for(wanted),
             first=tuple(first),
-            changed=tuple(name for trial in (*gone, *new) for name in trial.changed),
-            release=tuple(name for trial in new for name in trial.release),
+            changed=tuple(name for trial in (*dropped, *added) for name in trial.changed),
+            release=tuple(name for trial in added for name in trial.release),
         )
         replay = replay_of(self._brought_up_to_date(evidence), change)
         for code, text in change.sources.items():
@@ -67,20 +65,22 @@ class Edits:
 
     def to_keep(self) -> Fix:
         """All the edits together, against what the user has typed."""
-        pairs = [(typed, self._sources.latest(typed).text) for typed in self._typed.values()]
-        edits, diff = [], list[str]()
-        for typed, text in (pair for pair in pairs if pair[0].text != pair[1]):
+        edits: list[Edit] = []
+        diff: list[str] = []
+        for typed in self._typed.values():
+            text = self._sources.latest(typed).text
+            if text == typed.text:
+                continue
             if typed.execution_count is not None:
                 edits.append(Edit(typed.execution_count, text, typed.text, typed.cell_id))
             else:
                 diff += difflib.unified_diff(_lines(typed.text), _lines(text), typed.file or "", typed.file or "")
+        edits.sort(key=lambda edit: edit.execution_count)
         fix = _joined([applied.fix for applied in self.applied])
-        return replace(
-            fix, edits=tuple(sorted(edits, key=lambda edit: edit.execution_count)), diff="".join(diff) or None
-        )
+        return replace(fix, edits=tuple(edits), diff="".join(diff) or None)
 
     def _texts_for(self, wanted: Sequence[Applied]) -> dict[Code, str]:
-        """Of the cells and files that differ from how they are now."""
+        """The new text of each cell and file that must change for the wanted fixes."""
         texts = {key: code.text for key, code in self._typed.items()}
         for applied in wanted:
             texts |= {_key(code): text for code, text in applied.trial.sources.items()}
@@ -99,8 +99,23 @@ class Edits:
         return replace(frame, code=code, line=line_after_edit(frame.code.text, code.text, frame.line))
 
 
+def _live_code(dropped: Sequence[Trial], added: Sequence[Trial]) -> tuple[list[str], list[str]]:
+    """The lines that undo the dropped fixes in the kernel, and the lines that set up the added ones."""
+    # The same fix with another size has nothing to take back, and nothing to do twice.
+    staying = {(trial.first, trial.undo) for trial in dropped} & {(trial.first, trial.undo) for trial in added}
+    undo: list[str] = []
+    first: list[str] = []
+    for trial in dropped:
+        if (trial.first, trial.undo) not in staying:
+            undo += trial.undo
+    for trial in added:
+        if (trial.first, trial.undo) not in staying:
+            first += trial.first
+    return undo, first
+
+
 def _joined(fixes: Sequence[Fix]) -> Fix:
-    """Its verdict on the results is the worst of theirs."""
+    """One fix that stands for them all. Its `keeps_results` is the worst of theirs."""
     if not fixes:
         return Fix("")
     first, *others = (fix.title for fix in fixes)

@@ -26,7 +26,6 @@ _OWN_MISTAKES = (NameError, FileNotFoundError)
 
 def end(context: Context, search: Search, runner: Runner, first: Failed, ending: Ending, cell_result: Any) -> None:
     """`first` is the failure that the retry began with, and `cell_result` IPython's record of the command's cell."""
-    recorder = context.recorder
     error = runner.error if ending in ("worked", "error") else None
     if error is not None:
         runner.show_error()
@@ -48,14 +47,8 @@ def end(context: Context, search: Search, runner: Runner, first: Failed, ending:
         refusals=tuple(dict.fromkeys(search.refusals)),
         untried=tuple(fix.title for fix in untried(search.failed)),
     )
-    if search.is_at_last_try and search.result:
-        _follow_up(context, search, retry)
-    elif search.failed is first and not kept.title:
-        recorder.diagnosis.last_failed = first
-    else:  # the next retry begins with a diagnosis of its own
-        context.open_findings.close_causes(search.cell)
-        recorder.diagnosis.last_failed = search.failed._replace(cause=None, is_current=False)
-    recorder.tell("finish")
+    _update_findings(context, search, first, retry)
+    context.recorder.tell("finish")
     _show(context, retry)
     if ending != "fixed" and cell_result is not None:
         stop = KeyboardInterrupt() if ending == "interrupted" else RuntimeError(retries.headline(retry))
@@ -73,6 +66,18 @@ def _put_back(search: Search, runner: Runner, ending: Ending) -> bool:
         runner.error = None
 
 
+def _update_findings(context: Context, search: Search, first: Failed, retry: Retry) -> None:
+    """Brings the open findings up to date, and the failure that another retry would begin with."""
+    diagnosis = context.recorder.diagnosis
+    if search.is_at_last_try and search.result:
+        _follow_up(context, search, retry)
+    elif search.failed is first and not retry.kept.title:
+        diagnosis.last_failed = first
+    else:  # the next retry begins with a diagnosis of its own
+        context.open_findings.close_causes(search.cell)
+        diagnosis.last_failed = search.failed._replace(cause=None, is_current=False)
+
+
 def _follow_up(context: Context, search: Search, retry: Retry) -> None:
     """The kernel is as the last try has left it, so that try counts as the cell's run."""
     recorder = context.recorder
@@ -88,15 +93,22 @@ def _follow_up(context: Context, search: Search, retry: Retry) -> None:
         recorder.diagnosis.last_failed = None
     if retry.ending == "fixed":
         usage = report.memory.get(retry.device, Usage())
-        outcome = Outcome(retry.rule, None, None, usage.peak, retry.device, "limit", usage.peak_exact)
+        outcome = Outcome(
+            retry.rule,
+            holder=None,
+            bytes_before=None,
+            bytes_after=usage.peak,
+            device=retry.device,
+            measure="limit",
+            is_exact=usage.peak_exact,
+        )
         recorder.reports[-1] = replace(report, resolved=(outcome, *report.resolved))
 
 
 def _show(context: Context, retry: Retry) -> None:
     keys = context.typed_keys
-    headline, *details = (
-        masked_sentence(sentence, keys) for sentence in (retries.headline(retry), *retries.details(retry))
-    )
+    headline = masked_sentence(retries.headline(retry), keys)
+    details = [masked_sentence(sentence, keys) for sentence in retries.details(retry)]
     fix = shared_finding(Finding(retry.rule, "note", "", fixes=(retry.kept,)), keys).fixes[0]
     changes = [(name, essential_lines(lines)) for name, lines in changes_of(fix)]
     parts = (headline, details, fix if fix.title else None, changes, retries.next_step(retry))
@@ -107,7 +119,7 @@ def _show(context: Context, retry: Retry) -> None:
 
 
 def _give_true_lines(context: Context, edits: Sequence[Edit]) -> None:
-    """Only those that have changed, since an output must not repeat what else a cell has."""
+    """Gives the changed lines unmasked, and no others, since an output must not repeat the rest of a cell."""
     lines = []
     for edit in edits:
         added = [line.text for line in changed_lines(edit.original, edit.source) if line.mark == "+"]

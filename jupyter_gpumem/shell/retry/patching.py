@@ -44,11 +44,12 @@ def run_in_file(part: Part) -> None:
     file = part.origin.file if part.origin else None
     if file is None:
         raise ValueError("This code is not from a file.")
-    every = map(module_variables, list(sys.modules.values()))
-    modules = list({id(variables): variables for variables in every if variables.get("__file__") == file}.values())
+    namespaces = map(module_variables, list(sys.modules.values()))
+    # One module can be in `sys.modules` under several names.
+    modules = {id(variables): variables for variables in namespaces if variables.get("__file__") == file}
     if not modules:
         raise ImportError(f"{file} is not imported, so it cannot be changed in memory.")
-    for variables in modules:
+    for variables in modules.values():
         old = dict(variables)
         has_lazy_annotations = variables.get("annotations") is __future__.annotations
         flags = __future__.annotations.compiler_flag if has_lazy_annotations else 0
@@ -60,7 +61,9 @@ def run_in_file(part: Part) -> None:
 def _update_importers(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
     """After `from settings import BATCH`, another of the user's files has its own name for the old value."""
     replaced = [name for name, value in old.items() if name in new and new[name] is not value]
-    for module, file in user_modules().items() if replaced else ():
+    if not replaced:
+        return
+    for module, file in user_modules().items():
         variables = module_variables(sys.modules.get(module))
         for name, alias in _imports_from(file, old["__name__"], replaced):
             if alias in variables and variables[alias] is old[name]:
@@ -68,16 +71,18 @@ def _update_importers(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
 
 
 def _imports_from(file: str, module: str, names: list[str]) -> Iterator[tuple[str, str]]:
-    """Those of the names that the file takes from the module, each with what it calls it."""
+    """Which of `names` the file imports from the module, each with the name that it has in that file."""
     parsed = parse("".join(linecache.getlines(file)))
-    for node in ast.walk(parsed.tree) if parsed else ():
+    if not parsed:
+        return
+    for node in ast.walk(parsed.tree):
         if isinstance(node, ast.ImportFrom) and f".{module}".endswith(f".{node.module}"):
             for alias in node.names:
                 yield from ((name, alias.asname or name) for name in names if alias.name in (name, "*"))
 
 
 def _graft(old: object, new: object) -> bool:
-    """Whether `old` now does what `new` does."""
+    """Puts the code of `new` into `old`. Says whether that was possible."""
     if isinstance(old, FunctionType) and isinstance(new, FunctionType):
         return _graft_function(old, new)
     if isinstance(old, type) and isinstance(new, type):
@@ -127,11 +132,9 @@ def _graft_class(old: type, new: type) -> bool:
 
 
 def _functions_in(attribute: object) -> list[FunctionType]:
-    """Those of a method or a property, with any that decorators have wrapped."""
+    """The functions of a method or a property, with any that decorators have wrapped."""
     if isinstance(attribute, property):
-        return [
-            function for part in (attribute.fget, attribute.fset, attribute.fdel) for function in _functions_in(part)
-        ]
+        return [*_functions_in(attribute.fget), *_functions_in(attribute.fset), *_functions_in(attribute.fdel)]
     if isinstance(attribute, (staticmethod, classmethod)):
         return _functions_in(attribute.__func__)
     if isinstance(attribute, FunctionType):

@@ -26,6 +26,7 @@ def changed_nothing(before: Failed, after: Failed) -> bool:
 
 
 def _point(failed: Failed) -> object:
+    """A value that is equal for two failures at the same point of the work."""
     snapshot, facts = failed.evidence.snapshot, failed.evidence.facts
     layer = facts.innermost and (facts.innermost.model.kind, facts.innermost.model.bytes)
     functions = [*(frame.function for frame in snapshot.stack), *facts.functions]
@@ -40,10 +41,11 @@ def is_other_work(before: Failed, after: Failed, size: Size, tried: int) -> bool
     sizes = [trial.size for trial in trials if trial and trial.size]
     if after.cause.rule != before.cause.rule:
         return not sizes or sizes[0].failed != tried
-    if any(later.failed == tried for later in sizes):
+    if not sizes or any(later.failed == tried for later in sizes):
         return False
     is_same_job = type(after.evidence.facts.job) is type(before.evidence.facts.job)
-    return bool(sizes) and not (is_same_job and _line(before) == _line(after) and sizes[0].name == size.name)
+    is_same_size = is_same_job and _line(before) == _line(after) and sizes[0].name == size.name
+    return not is_same_size
 
 
 def _line(failed: Failed) -> object:
@@ -61,14 +63,16 @@ def has_skipped_the_step(failed: Failed, report: Report) -> bool:
 
 
 def statement_lines(cell: Code, line: int) -> range:
-    """Of the top-level statement around that line."""
+    """The lines of the top-level statement that contains `line`."""
     parsed = parse(cell.text)
     around = statements_at(parsed.tree, line) if parsed else []
-    return range(around[0].lineno, (around[0].end_lineno or line) + 1) if around else range(line, line + 1)
+    if not around:
+        return range(line, line + 1)
+    return range(around[0].lineno, (around[0].end_lineno or line) + 1)
 
 
 def failed_lines(failed: Failed, cell: Code) -> range:
-    """Where the top-level statement that has failed is in the cell, as that is edited now."""
+    """The lines that the failed top-level statement has in `cell`, which may have been edited since."""
     frame = failed.evidence.snapshot.stack[0]
     lines = statement_lines(frame.code, frame.line)
     first, last = (line_after_edit(frame.code.text, cell.text, line) for line in (lines[0], lines[-1]))

@@ -34,7 +34,7 @@ class Result:
 
 
 class Runner:
-    def __init__(self, context: Context, cell: Code, guards_ram: bool) -> None:
+    def __init__(self, context: Context, cell: Code, *, guards_ram: bool) -> None:
         """With `guards_ram` the guard is on, since the system can grant a smaller request and then kill the kernel."""
         self._context, self._cell, self._guards_ram = context, cell, guards_ram
         self._shell, self._recorder = context.shell, context.recorder
@@ -50,10 +50,12 @@ class Runner:
         self._recorder.devices.empty_caches()
 
     def run(self, move: Move) -> Result:
-        recorder, rest = self._recorder, move.replay.rest
+        recorder = self._recorder
+        rest = move.replay.rest
         self._make_room(move)
         recorder.finish()  # the command's own cell, if this is the first try
-        earlier_failure, steps = recorder.diagnosis.last_failed, Counter[int | None]()
+        earlier_failure = recorder.diagnosis.last_failed
+        steps = Counter[int | None]()
         self._context.notices.begin_cell(self._shell.display_pub)
         with self._guard():
             recorder.start(self._sources.take_out(self._cell), thorough=True, outside=self._outside)
@@ -82,13 +84,13 @@ class Runner:
         return self._prepare(move)
 
     def show_error(self) -> None:
-        """As IPython would have. That also hands it to `%debug`."""
+        """Shows the try's error as IPython would have, which also hands it to `%debug`."""
         if (error := self.error) is not None:
             traceback = error.__traceback__
             self._shell.showtraceback((type(error), error, traceback), running_compiled_code=True)
 
     def _make_room(self, move: Move) -> None:
-        """Before the recording begins, so that what a fix frees is no part of the peak."""
+        """This runs before the recording begins, so that what a fix frees is no part of the peak."""
         self.error = None
         for code in move.undo:
             self._run_part(Part(code))
@@ -103,7 +105,7 @@ class Runner:
     def _prepare(self, move: Move) -> bool:
         return self.error is None and all(map(self._run_part, move.replay.before))
 
-    def _run_part(self, part: Part, shows_value: bool = False) -> bool:
+    def _run_part(self, part: Part, *, shows_value: bool = False) -> bool:
         """Says whether it ended without an error."""
         if part.origin is not None and part.origin.file is not None:
             try:
@@ -146,13 +148,15 @@ class Runner:
             yield
 
     def _running_line(self) -> int | None:
-        """This frame stays out of the stack, which would keep it, and with it the user's frames, in a circle."""
+        """The line of the cell's top-level code that is running now."""
         workspace = self._recorder.workspace
+        # A stack that had this frame too would form a reference cycle with it, and keep the user's frames alive.
         stack = workspace.from_users_code(running_stack(sys._getframe(1)))
         frames = workspace.user_stack([entry for entry in stack if is_top_level(entry[0])])
-        return next(
-            (frame.line for frame in frames[::-1] if frame.code.execution_count == self._cell.execution_count), None
-        )
+        for frame in reversed(frames):
+            if frame.code.execution_count == self._cell.execution_count:
+                return frame.line
+        return None
 
 
 def _with_true_line_numbers(part: Part) -> str:

@@ -46,10 +46,10 @@ class Search:
         self.tries: list[Try] = []
         self.remarks: list[str] = []
         self.refusals: list[str] = []
-        self._latest = failed  # in the failed cell, with whatever edits
+        self._latest = failed  # the latest failure of the cell, whichever edits it had
         self._kept: tuple[Applied, ...] = ()  # the fixes with which work has been done
         self._kept_result: Result | None = None
-        self._seen: list[object] = []
+        self._seen: list[object] = []  # the `_state` of each try
         self._may_have_skipped = False  # a turn of a loop, in any try
 
     @property
@@ -72,7 +72,7 @@ class Search:
         return "no-fix"
 
     def put_back(self) -> bool:
-        """All but the fixes that work has been done with, or that cannot be undone. Says whether that went well."""
+        """Undoes the fixes, except those that have done work or cannot be undone. Says whether that went well."""
         if self.edits.applied == self._kept:
             return True
         try:
@@ -90,13 +90,13 @@ class Search:
             self.failed = self._latest
         while finding := finding or self.failed.cause:
             try:
-                self._mend(self.failed, finding, self._kept, is_shown)
+                self._mend(self.failed, finding, self._kept, is_shown=is_shown)
                 return
             except _Passed:
                 self.failed, finding, is_shown = self._latest, None, False
 
-    def _mend(self, failed: Failed, finding: Finding, below: tuple[Applied, ...], is_shown: bool = False) -> None:
-        """It returns only if no fix has helped."""
+    def _mend(self, failed: Failed, finding: Finding, below: tuple[Applied, ...], *, is_shown: bool = False) -> None:
+        """Tries each fix of the finding on top of the fixes `below`. Returns only if none has helped."""
         for fix in finding.fixes:
             if (trial := failed.evidence.trials.of(fix)) is None:
                 continue
@@ -157,28 +157,24 @@ class Search:
         return self._judge(result)
 
     def _judge(self, result: Result) -> Failed | None:
+        """Gives the failure to go on from, as `_try` does, or ends the search."""
         status, cell = result.report.cell.status, self.cell
-        lines, line = failed_lines(self.failed, cell), result.line or 0
-        is_past = line >= lines.stop
-        is_long = not is_past and (result.report.cell.seconds or 0) > _LONG_SECONDS
-        has_worked = is_long or _steps_to_repeat(result, cell) > _FEW_STEPS
+        statement = failed_lines(self.failed, cell)
+        stopped_at = result.line or 0
+        is_past = stopped_at >= statement.stop
+        has_worked = (not is_past and _is_long(result)) or _steps_to_repeat(result, cell) > _FEW_STEPS
         if status == "ok" or is_past or has_worked:
             self._kept, self._kept_result = self.edits.applied, result
-        if status == "ok" and has_skipped_the_step(self.failed, result.report):
-            raise _Ended("skipped")
         if status == "ok":
-            raise _Ended("may-have-skipped" if self._may_have_skipped else "fixed")
+            raise _Ended(self._ending_without_error(result))
         if status == "interrupted":
             raise _Ended("interrupted")
         if status == "error":
-            is_known = (
-                sum(attempt.error_kind == result.error_kind for attempt in self.tries) > 1
-            )  # so no one fix causes it
-            if is_past or has_worked or is_known:
+            if is_past or has_worked or self._is_repeated_error(result):
                 raise _Ended("error")
             self._runner.show_error()
             return None
-        if result.failed is None or line < lines.start:  # it ran out in the code that prepares the try
+        if result.failed is None or stopped_at < statement.start:  # it ran out in the code that prepares the try
             return None
         self._latest = result.failed
         if has_worked:
@@ -187,9 +183,21 @@ class Search:
             raise _Passed
         return result.failed
 
+    def _ending_without_error(self, result: Result) -> Ending:
+        if has_skipped_the_step(self.failed, result.report):
+            return "skipped"
+        return "may-have-skipped" if self._may_have_skipped else "fixed"
 
-def _halvings(size: Size, is_ram: bool) -> Iterator[int]:
-    """The first that fits is at least half of the largest that does. In RAM a near miss can kill the kernel."""
+    def _is_repeated_error(self, result: Result) -> bool:
+        """Whether an earlier try has ended with the same kind of error, so that no single fix is its cause."""
+        return sum(attempt.error_kind == result.error_kind for attempt in self.tries) > 1
+
+
+def _halvings(size: Size, *, is_ram: bool) -> Iterator[int]:
+    """The sizes to try, largest first. The first that fits is at least half of the largest that would.
+
+    In RAM they start at the guess, since a near miss there can kill the kernel.
+    """
     number, most = (size.guess, size.guess) if is_ram else (size.failed, size.most)
     if most >= number:  # the failed size itself, where another change in the same fix may be enough
         yield number
@@ -199,17 +207,29 @@ def _halvings(size: Size, is_ram: bool) -> Iterator[int]:
             yield number
 
 
+def _is_long(result: Result) -> bool:
+    return (result.report.cell.seconds or 0) > _LONG_SECONDS
+
+
 def _steps_to_repeat(result: Result, cell: Code) -> int:
-    """Those of the statement that has stopped, which another try would start over."""
+    """The optimizer steps of the statement that has stopped, which another try would start over."""
     lines = statement_lines(cell, result.line) if result.line else range(0)
     return sum(count for line, count in result.steps.items() if line is None or line in lines)
 
 
-def _state(applied: Sequence[Applied]) -> object:
-    texts = {(code.execution_count, code.file): text for step in applied for code, text in step.trial.sources.items()}
-    return texts, {line for step in applied for line in step.trial.first}
+def _state(fixes: Sequence[Applied]) -> object:
+    """A value that is equal for two sets of fixes that would run the same code."""
+    texts = {}
+    live_code: set[str] = set()
+    for applied in fixes:
+        for code, text in applied.trial.sources.items():
+            texts[code.execution_count, code.file] = text
+        live_code.update(applied.trial.first)
+    return texts, live_code
 
 
 def untried(failed: Failed) -> list[Fix]:
     """The fixes that are only words."""
-    return [fix for fix in (failed.cause.fixes if failed.cause else ()) if failed.evidence.trials.of(fix) is None]
+    if not failed.cause:
+        return []
+    return [fix for fix in failed.cause.fixes if failed.evidence.trials.of(fix) is None]
