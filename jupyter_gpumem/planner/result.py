@@ -37,7 +37,8 @@ class Estimate:
         return isinstance(other, Estimate) and self.to_dict() == other.to_dict()
 
     def _with(self, *names: str) -> Prediction:
-        for group in [group for group in self._later if set(group) & set(names)]:
+        pending = [group for group in self._later if set(group) & set(names)]
+        for group in pending:
             self._known = replace(self._known, **self._later[group]())
             del self._later[group]  # only now, so that work which was interrupted is taken up again
         return self._known
@@ -61,11 +62,11 @@ class Estimate:
         from IPython.core.getipython import get_ipython
         from IPython.display import display
 
-        whole, on_colab = self._with(*_FIELDS), is_colab(get_ipython())
-        display({"text/plain": estimate.as_text(whole), "text/html": estimate.as_html(whole)}, raw=True)
+        prediction, on_colab = self._with(*_FIELDS), is_colab(get_ipython())
+        display({"text/plain": estimate.as_text(prediction), "text/html": estimate.as_html(prediction)}, raw=True)
         if not hasattr(get_ipython(), "kernel"):
             return
-        if whole.curve:
-            display(batch_chart.bundle(whole, on_colab), raw=True)
-        if len(whole.modules) > 1:
-            display(module_chart.bundle(whole, on_colab), raw=True)
+        if prediction.curve:
+            display(batch_chart.bundle(prediction, on_colab=on_colab), raw=True)
+        if len(prediction.modules) > 1:
+            display(module_chart.bundle(prediction, on_colab=on_colab), raw=True)

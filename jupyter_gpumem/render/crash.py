@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 
 from jupyter_gpumem.model.crash import Crash
 from jupyter_gpumem.model.findings import for_a_new_kernel
-from jupyter_gpumem.model.report import RAM, Finding
+from jupyter_gpumem.model.report import RAM, Finding, Holder
 from jupyter_gpumem.model.sharing import shared, shared_holder
 from jupyter_gpumem.model.sizes import MIB, format_size, on_device
 from jupyter_gpumem.render import html, text
 from jupyter_gpumem.render.labels import clip, first_line
 from jupyter_gpumem.render.lines import line_sentence
+from jupyter_gpumem.render.wording import holder_name
 
 _WORTH_TELLING_BYTES = 32 * MIB
 _TOLD_LINES = 2
@@ -36,7 +38,7 @@ def crash_html(crash: Crash, lead: str = "The last kernel") -> str:
 
 
 def _shared(crash: Crash) -> Crash:
-    """An earlier version's journal has whole cells."""
+    """Masked, since a journal that an earlier version wrote has whole cells."""
     before = tuple(shared_holder(holder, crash.report.typed_keys) for holder in crash.holders_before)
     return replace(crash, report=shared(crash.report, title=True), holders_before=before)
 
@@ -54,7 +56,7 @@ def _headline(crash: Crash, lead: str) -> str:
 
 
 def _facts(crash: Crash) -> list[str]:
-    lines = [_which_cell(crash), _cause(crash), *_growth(crash), *_lines(crash)]
+    lines = [_which_cell(crash), _cause(crash), _growth(crash), *_lines(crash)]
     if crash.ran_out and not any(finding.fixes for finding in _findings(crash)):
         lines.append(
             "Before you run it again, `del` what is no longer needed, or work on a smaller part of the data at a time."
@@ -96,31 +98,37 @@ def _lines(crash: Crash) -> list[str]:
     return [line_sentence(line, crash.report.cell) for line in lines[:_TOLD_LINES]]
 
 
-def _growth(crash: Crash) -> list[str]:
-    report, lines = crash.report, []
-    for device, usage in report.memory.items():
-        if (usage.change or 0) >= _WORTH_TELLING_BYTES:
-            lines.append(f"The cell had added {format_size(usage.change)} {on_device(device)}.")
-    before = {(holder.path, holder.function): holder.bytes for holder in crash.holders_before}
-    grown = [
-        holder
-        for holder in report.holders
-        if holder.bytes - before.get((holder.path, holder.function), 0) >= _WORTH_TELLING_BYTES
+def _growth(crash: Crash) -> str:
+    report = crash.report
+    sentences = [
+        f"The cell had added {format_size(usage.change)} {on_device(device)}."
+        for device, usage in report.memory.items()
+        if (usage.change or 0) >= _WORTH_TELLING_BYTES
     ]
+    before = {(holder.path, holder.function): holder.bytes for holder in crash.holders_before}
+
+    def added_bytes(holder: Holder) -> int:
+        return holder.bytes - before.get((holder.path, holder.function), 0)
+
+    grown = [holder for holder in report.holders if added_bytes(holder) >= _WORTH_TELLING_BYTES]
     if grown:
-        holder = max(grown, key=lambda holder: holder.bytes - before.get((holder.path, holder.function), 0))
-        name = f"`{holder.path}`" + (f" in `{holder.function}()`" if holder.function else "")
-        lines.append(f"{name} had grown to at least {format_size(holder.bytes)} {on_device(holder.device)}.")
+        most_grown = max(grown, key=added_bytes)
+        size = f"{format_size(most_grown.bytes)} {on_device(most_grown.device)}"
+        sentences.append(f"{holder_name(most_grown)} had grown to at least {size}.")
     if crash.ran_out:
-        largest = next((holder for holder in report.holders if holder.device == RAM), None)
-        if largest and largest not in grown and largest.bytes >= _WORTH_TELLING_BYTES:
-            lines.append(f"The largest known holder was `{largest.path}`, with {format_size(largest.bytes)}.")
-        earlier = [
-            (report.memory[RAM].change or 0, report.cell.execution_count)
-            for report in crash.finished
-            if RAM in report.memory
-        ]
-        added, count = max(earlier, key=lambda growth: growth[0], default=(0, None))
-        if count and added >= max(_WORTH_TELLING_BYTES, crash.ram.change or 0):
-            lines.append(f"Before it, cell [{count}] had added {format_size(added)} in RAM.")
-    return [" ".join(lines)]
+        sentences += _what_else_filled_ram(crash, grown)
+    return " ".join(sentences)
+
+
+def _what_else_filled_ram(crash: Crash, grown: list[Holder]) -> Iterator[str]:
+    largest = next((holder for holder in crash.report.holders if holder.device == RAM), None)
+    if largest and largest not in grown and largest.bytes >= _WORTH_TELLING_BYTES:
+        yield f"The largest known holder was `{largest.path}`, with {format_size(largest.bytes)}."
+    earlier = [
+        (report.memory[RAM].change or 0, report.cell.execution_count)
+        for report in crash.finished
+        if RAM in report.memory
+    ]
+    added, count = max(earlier, key=lambda growth: growth[0], default=(0, None))
+    if count and added >= max(_WORTH_TELLING_BYTES, crash.ram.change or 0):
+        yield f"Before it, cell [{count}] had added {format_size(added)} in RAM."

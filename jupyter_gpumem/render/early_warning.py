@@ -15,7 +15,7 @@ _INTERRUPT = (
 
 
 def early_warning_sentence(warning: EarlyWarning) -> str:
-    """Its holder has yet to be masked."""
+    """The caller has to mask the holder's path in it."""
     limit = format_size(warning.limit)
     if warning.seconds_left:
         outlook = f"At this rate the limit of {limit} is reached in about {_duration(warning.seconds_left)}."
@@ -25,7 +25,7 @@ def early_warning_sentence(warning: EarlyWarning) -> str:
 
 
 def advice(warning: EarlyWarning) -> str:
-    """A GPU that runs out only raises an error."""
+    """None is needed for a GPU, which only raises an error when it runs out."""
     return _INTERRUPT if warning.device == RAM else ""
 
 

@@ -6,8 +6,9 @@ import re
 from html import escape
 from textwrap import indent
 
-from jupyter_gpumem.model.estimate import Budget, Prediction, Way, as_many
+from jupyter_gpumem.model.estimate import Budget, ModuleShare, Prediction, Way, as_many
 from jupyter_gpumem.model.sizes import format_size, on_device
+from jupyter_gpumem.render.labels import aligned
 
 ROLES = ("Weights", "Gradients", "Optimizer", "Activations", "Scratch")
 
@@ -26,6 +27,7 @@ _COLOURS = {
 }
 _CELL = "padding:2px 12px 2px 0;vertical-align:top;background:none;max-width:none;text-align:"
 _MOST_MODULES = 8
+_SMALLEST_MODULE_PARTS = 200  # a module with less than 1/200 of the peak gets no row of its own
 _COMPUTED = "This figure is computed, and not traced."
 _TIGHT = (
     "Tight means that padding, a few other tensors or the gaps between tensors may be too much. The gaps shrink if you"
@@ -38,9 +40,8 @@ def headline(prediction: Prediction) -> str:
     cards = prediction.budget.cards if prediction.budget else 1
     planned = "on a GPU" if cards == 1 else "on the fullest GPU"
     where = planned if prediction.device == "cuda" else on_device(prediction.device)
-    line = (
-        f"{prediction.job}{f' at {sizes}' * bool(sizes)} peaks at about {format_size(prediction.peak_bytes)} {where}."
-    )
+    job = f"{prediction.job} at {sizes}" if sizes else prediction.job
+    line = f"{job} peaks at about {format_size(prediction.peak_bytes)} {where}."
     if budget := prediction.budget:
         verdict = {True: "fits", False: "does not fit", None: "may or may not fit"}[prediction.fits]
         line += f" It {verdict} {_within(budget)}"
@@ -80,21 +81,29 @@ def _parts(prediction: Prediction) -> _Rows:
 def module_rows(prediction: Prediction) -> list[tuple[str, tuple[int, ...]]]:
     """The largest modules, each with its bytes for each of `ROLES`, and then the rest together."""
     modules = prediction.modules
-    shown = [module for module in modules[:_MOST_MODULES] if 200 * module.bytes >= prediction.peak_bytes]
-    rows = [(row.name + f" ({row.count} layers)" * (row.count > 1), row.sizes) for row in shown]
+    shown = [
+        module for module in modules[:_MOST_MODULES] if _SMALLEST_MODULE_PARTS * module.bytes >= prediction.peak_bytes
+    ]
+    rows = [(_module_name(module), module.sizes) for module in shown]
     if rest := modules[len(shown) :]:
-        rows.append(("all others", tuple(map(sum, zip(*(row.sizes for row in rest), strict=True)))))
+        rows.append(("all others", tuple(map(sum, zip(*(module.sizes for module in rest), strict=True)))))
     return rows
+
+
+def _module_name(module: ModuleShare) -> str:
+    return f"{module.name} ({module.count} layers)" if module.count > 1 else module.name
 
 
 def _modules(prediction: Prediction) -> _Rows:
     rows = module_rows(prediction)
-    used = [at for at in range(len(ROLES)) if any(sizes[at] for _, sizes in rows)]
-    body = [
-        [name, *(format_size(sizes[at]) if sizes[at] else "" for at in used), format_size(sum(sizes))]
-        for name, sizes in rows
-    ]
-    return [["By module", *(ROLES[at] for at in used), "Total"], *body] if len(rows) > 1 else []
+    if len(rows) <= 1:
+        return []
+    used = [role for role in range(len(ROLES)) if any(sizes[role] for _, sizes in rows)]
+    table = [["By module", *(ROLES[role] for role in used), "Total"]]
+    for name, sizes in rows:
+        cells = [format_size(sizes[role]) if sizes[role] else "" for role in used]
+        table.append([name, *cells, format_size(sum(sizes))])
+    return table
 
 
 def _verdict(way: Way) -> str:
@@ -104,11 +113,15 @@ def _verdict(way: Way) -> str:
 def _remarks(prediction: Prediction, way: Way) -> str:
     if way.peak_bytes is not None and way.peak_bytes >= 0.99 * prediction.peak_bytes:
         return "It does not lower this peak."
-    return " ".join(filter(None, [way.how, way.cost, _COMPUTED * way.computed]))
+    sentences = [text for text in (way.how, way.cost) if text]
+    if way.computed:
+        sentences.append(_COMPUTED)
+    return " ".join(sentences)
 
 
 def _codes(way: Way) -> list[tuple[str, str]]:
-    return [entry for entry in (("With Trainer", way.trainer_code), ("In plain torch", way.torch_code)) if entry[1]]
+    codes = {"With Trainer": way.trainer_code, "In plain torch": way.torch_code}
+    return [(title, code) for title, code in codes.items() if code]
 
 
 def _notes(prediction: Prediction) -> list[str]:
@@ -126,37 +139,29 @@ def _notes(prediction: Prediction) -> list[str]:
 
 
 def _aligned(rows: _Rows) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = (
-        "  ".join(
-            text.rjust(width) if at else text.ljust(width)
-            for at, (text, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in rows
-    )
-    return "\n".join(line.rstrip() for line in lines)
+    """The first column to the left, and the others to the right."""
+    return aligned(rows, right=range(1, len(rows[0]))) if rows else ""
 
 
 def as_text(prediction: Prediction) -> str:
-    ways = [
-        f"{number}. {way.title}: {', '.join(filter(None, [format_size(way.peak_bytes), _verdict(way)]))}\n"
-        + indent(_remarks(prediction, way), "   ")
-        for number, way in enumerate(prediction.ways, 1)
-    ]
-    needed = prediction.ways[:1] if prediction.fits is False or prediction.tight else ()
-    codes = [f"Way 1. {title}:\n\n{indent(code, '    ')}" for way in needed for title, code in _codes(way)]
-    others = "The code of the other ways is in `ways`, or in the JSON." * (bool(codes) and len(ways) > 1)
-    paragraphs = [
-        headline(prediction),
-        prediction.advice,
-        "\n".join(["Ways out:", *ways]) * bool(ways),
-        _aligned(_parts(prediction)),
-        _aligned(_modules(prediction)),
-        "\n".join(_notes(prediction)),
-        *codes,
-        others,
-    ]
+    paragraphs = [headline(prediction), prediction.advice]
+    if prediction.ways:
+        ways = (_way_text(prediction, number, way) for number, way in enumerate(prediction.ways, 1))
+        paragraphs.append("\n".join(["Ways out:", *ways]))
+    paragraphs += [_aligned(_parts(prediction)), _aligned(_modules(prediction)), "\n".join(_notes(prediction))]
+    if prediction.ways and (prediction.fits is False or prediction.tight):
+        codes = _codes(prediction.ways[0])
+        paragraphs += [f"Way 1. {title}:\n\n{indent(code, '    ')}" for title, code in codes]
+        if codes and len(prediction.ways) > 1:
+            paragraphs.append("The code of the other ways is in `ways`, or in the JSON.")
     return "\n\n".join(filter(None, paragraphs))
+
+
+def _way_text(prediction: Prediction, number: int, way: Way) -> str:
+    line = f"{number}. {way.title}: {format_size(way.peak_bytes)}"
+    if verdict := _verdict(way):
+        line += f", {verdict}"
+    return f"{line}\n{indent(_remarks(prediction, way), '   ')}"
 
 
 def _marked_up(text: str) -> str:
@@ -168,32 +173,33 @@ def _table(rows: _Rows) -> str:
     for number, row in enumerate(rows):
         tag = "td" if number else "th"
         cells = (
-            f"<{tag} style='{_CELL}{'right' if at else 'left'};white-space:nowrap'>{escape(text)}</{tag}>"
-            for at, text in enumerate(row)
+            f"<{tag} style='{_CELL}{'right' if column else 'left'};white-space:nowrap'>{escape(text)}</{tag}>"
+            for column, text in enumerate(row)
         )
         body += f"<tr style='background:none'>{''.join(cells)}</tr>"
     return f"<table style='margin:8px 0;border-collapse:collapse;table-layout:auto'>{body}</table>" if rows else ""
 
 
 def _way_html(prediction: Prediction, way: Way) -> str:
-    verdict = _verdict(way) and f", <b style='color:{_COLOURS[_verdict(way)]}'>{_verdict(way)}</b>"
+    verdict = _verdict(way)
+    coloured = f", <b style='color:{_COLOURS[verdict]}'>{verdict}</b>" if verdict else ""
     codes = "".join(
         f"<details><summary style='cursor:pointer'>{title}</summary>"
         f"<pre style='margin:4px 0;padding:6px;background:rgba(128,128,128,.12)'>{escape(code)}</pre></details>"
         for title, code in _codes(way)
     )
     return (
-        f"<li style='margin-bottom:6px'><b>{escape(way.title)}</b>: {format_size(way.peak_bytes)}{verdict}"
+        f"<li style='margin-bottom:6px'><b>{escape(way.title)}</b>: {format_size(way.peak_bytes)}{coloured}"
         f"<div>{_marked_up(_remarks(prediction, way))}</div>{codes}</li>"
     )
 
 
 def as_html(prediction: Prediction) -> str:
-    ways = "".join(_way_html(prediction, way) for way in prediction.ways)
-    return (
-        f"<div class='gpumem-estimate'><div><b>{escape(headline(prediction))}</b></div>"
-        + f"<div style='margin-top:8px'>{_marked_up(prediction.advice)}</div>" * bool(prediction.advice)
-        + f"<div style='margin-top:8px'>Ways out:</div><ol style='margin:4px 0'>{ways}</ol>" * bool(ways)
-        + f"{_table(_parts(prediction))}{_table(_modules(prediction))}"
-        f"<div style='opacity:.75'>{_marked_up(' '.join(_notes(prediction)))}</div></div>"
-    )
+    parts = [f"<div><b>{escape(headline(prediction))}</b></div>"]
+    if prediction.advice:
+        parts.append(f"<div style='margin-top:8px'>{_marked_up(prediction.advice)}</div>")
+    if ways := "".join(_way_html(prediction, way) for way in prediction.ways):
+        parts.append(f"<div style='margin-top:8px'>Ways out:</div><ol style='margin:4px 0'>{ways}</ol>")
+    parts += [_table(_parts(prediction)), _table(_modules(prediction))]
+    parts.append(f"<div style='opacity:.75'>{_marked_up(' '.join(_notes(prediction)))}</div>")
+    return f"<div class='gpumem-estimate'>{''.join(parts)}</div>"

@@ -22,6 +22,7 @@ from jupyter_gpumem.render.post_mortem.sentences import post_mortem
 _MONO = "font-family:var(--jp-code-font-family,monospace);font-size:12px"
 _TINT = "rgba(127,127,127,.12)"
 _WASH = "rgba(127,127,127,.06)"
+_FAINT = "opacity:.85"
 _RULE = "1px solid rgba(127,127,127,.35)"
 _ACCENTS = {"warning": "var(--jp-warn-color1,#f57c00)", "note": "var(--jp-brand-color1,#1976d2)"}
 _GOOD = "var(--jp-success-color1,#388e3c)"
@@ -34,15 +35,15 @@ _FIGURES = "Memory figures and largest holders"
 def report_html(report: Report, now: bool = False, hint: str = "") -> str:
     """With `now` it tells the present state and not a cell's change."""
     report = shared(report, plan=True)
-    figures = _figures(report, now)
+    figures = _figures(report, now=now)
     if any(finding.severity == "warning" for finding in report.findings) and not report.out_of_memory:
         figures = _folded(_FIGURES, figures)
     return page(
         outcomes_html(report),
-        _headline(wording.headline(report, now)),
+        _headline(wording.headline(report, now=now)),
         *map(paragraph, post_mortem(report)),
         _findings(report.findings),
-        paragraph(hint, "opacity:.85") * bool(hint),
+        _hint(hint),
         figures,
     )
 
@@ -63,21 +64,21 @@ def answer_html(answer: Answer, is_late: bool = False) -> str:
     return page(
         outcomes_html(report),
         _headline(answer.headline),
-        *(paragraph(line, "opacity:.85") for line in answer.facts),
+        *(paragraph(line, _FAINT) for line in answer.facts),
         card,
         *map(paragraph, answer.closing),
         *(_folded(title, content) for title, content in folds.items() if content),
     )
 
 
-def _figures(report: Report, now: bool) -> str:
-    remarks = (paragraph(line, "opacity:.85") for line in wording.remarks(report, now))
-    tables = [*wording.tables(report, now), *line_tables(report, now)]
+def _figures(report: Report, *, now: bool) -> str:
+    remarks = (paragraph(line, _FAINT) for line in wording.remarks(report, now=now))
+    tables = [*wording.tables(report, now=now), *line_tables(report, now=now)]
     return "".join([*map(table_html, tables), *remarks])
 
 
 def findings_html(findings: Sequence[Finding], lead: str = "", hint: str = "") -> str:
-    return page(_headline(lead) if lead else "", _findings(findings), paragraph(hint, "opacity:.85") * bool(hint))
+    return page(_headline(lead) if lead else "", _findings(findings), _hint(hint))
 
 
 def retry_html(
@@ -86,6 +87,7 @@ def retry_html(
     kept: Fix | None,
     changes: Sequence[tuple[str, list[DiffLine]]],
     step: str,
+    *,
     is_good: bool,
 ) -> str:
     parts = [_headline(headline), *map(paragraph, details)]
@@ -123,17 +125,17 @@ def inline(text: str) -> str:
 
 
 def paragraph(text: str, style: str = "", label: str = "") -> str:
-    return f'<div style="margin:3px 0;{style}">{f"<b>{escape(label)}</b> " if label else ""}{inline(text)}</div>'
+    lead = f"<b>{escape(label)}</b> " if label else ""
+    return f'<div style="margin:3px 0;{style}">{lead}{inline(text)}</div>'
 
 
 def table_html(table: wording.Table) -> str:
     def row(cells: tuple[str, ...], tag: str, style: str) -> str:
-        sides = ("right" if at in table.numeric else "left" for at in range(len(cells)))
-        made = (
-            f'<{tag} style="text-align:{side};padding:1px 18px 1px 0;{style}">{inline(cell)}</{tag}>'
-            for cell, side in zip(cells, sides, strict=True)
-        )
-        return f'<tr style="background:none">{"".join(made)}</tr>'
+        content = ""
+        for column, cell in enumerate(cells):
+            side = "right" if column in table.numeric else "left"
+            content += f'<{tag} style="text-align:{side};padding:1px 18px 1px 0;{style}">{inline(cell)}</{tag}>'
+        return f'<tr style="background:none">{content}</tr>'
 
     rows = row(table.header, "th", f"border-bottom:{_RULE}") + "".join(row(cells, "td", "") for cells in table.rows)
     style = "border-collapse:collapse;margin:8px 0;font-size:12px;color:inherit;table-layout:auto"
@@ -142,6 +144,10 @@ def table_html(table: wording.Table) -> str:
 
 def _headline(text: str) -> str:
     return paragraph(text, "font-size:14px;font-weight:600")
+
+
+def _hint(text: str) -> str:
+    return paragraph(text, _FAINT) if text else ""
 
 
 def _findings(findings: Sequence[Finding]) -> str:
@@ -171,15 +177,15 @@ def _card(severity: Severity, content: str) -> str:
 
 def _diagnosis(finding: Finding) -> str:
     tag = f'<span style="{_MONO};opacity:.7;font-weight:400;white-space:nowrap">{escape(finding.rule)}</span>'
-    label = ("⚠ Warning" if finding.severity == "warning" else "Note") + f" {finding.number}" * bool(finding.number)
+    label = "⚠ Warning" if finding.severity == "warning" else "Note"
+    if finding.number:
+        label += f" {finding.number}"
     parts = [f'<div style="font-weight:600;font-size:14px">{label}: {inline(finding.message)} {tag}</div>']
     if (location := finding.location) is not None:
-        code = (
-            f' <span style="{_MONO};background:{_TINT};padding:1px 3px">{escape(location.text)}</span>'
-            if location.text
-            else ""
-        )
-        parts.append(f'<div style="margin:3px 0"><b>Where:</b> {escape(wording.where(location))}{code}</div>')
+        place = escape(wording.where(location))
+        if location.text:
+            place += f' <span style="{_MONO};background:{_TINT};padding:1px 3px">{escape(location.text)}</span>'
+        parts.append(f'<div style="margin:3px 0"><b>Where:</b> {place}</div>')
     if finding.why:
         first, *rest = finding.why.split("\n")
         parts += [paragraph(first, label="Why:"), *map(paragraph, rest)]
@@ -209,7 +215,7 @@ def _change(fix: Fix, changes: Sequence[tuple[str, list[DiffLine]]]) -> str:
             parts.append(paragraph(f"In {name}:"))
         parts.append(_code("".join(map(_diff_line, lines))))
         if note := wording.masking_note(lines):
-            parts.append(paragraph(note, "opacity:.85"))
+            parts.append(paragraph(note, _FAINT))
     return "".join(parts) + plain_code(wording.runnable(fix.example))
 
 

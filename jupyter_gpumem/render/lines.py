@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import compress
+
 from jupyter_gpumem.model.report import Cell, Line, Report
 from jupyter_gpumem.model.sizes import MIB, device_label, format_size, on_device
 from jupyter_gpumem.render.labels import clip
@@ -11,7 +14,7 @@ _CODE_CHARS = 56
 _REST_SHARE, _LEAST_REST_BYTES = 0.1, 16 * MIB  # of the rise, above which the table says what its lines leave out
 
 
-def line_tables(report: Report, now: bool = False) -> list[Table]:
+def line_tables(report: Report, *, now: bool = False) -> list[Table]:
     """One for each device. With `now`, the lines are those of the cell that failed, whose rise is not known here."""
     tables = []
     for device in dict.fromkeys(line.device for line in report.lines):
@@ -22,11 +25,13 @@ def line_tables(report: Report, now: bool = False) -> list[Table]:
         if rise and rest >= max(_LEAST_REST_BYTES, _REST_SHARE * rise):
             rows.append(("other or unknown lines", f"about {format_size(rest)}", "", ""))
         header = (f"Raised the {device_label(device)} peak", "By", "Inside", "Code")
-        filled = [at for at in range(len(header)) if any(row[at] for row in rows)]
-        tables.append(
-            Table(tuple(header[at] for at in filled), [tuple(row[at] for at in filled) for row in rows], numeric=(1,))
-        )
+        tables.append(_without_empty_columns(header, rows))
     return tables
+
+
+def _without_empty_columns(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+    is_filled = [any(column) for column in zip(*rows, strict=True)]
+    return Table(tuple(compress(header, is_filled)), [tuple(compress(row, is_filled)) for row in rows], numeric=(1,))
 
 
 def line_sentence(line: Line, cell: Cell) -> str:

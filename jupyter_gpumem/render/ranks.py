@@ -51,24 +51,23 @@ class Ranks:
         # When one rank fails, those that wait for it end with an error of their own, or are stopped.
         for status, how in _FAILURES.items():
             failed = [rank for rank, report in known.items() if report.cell.status == status]
-            if len(failed) == 1 < len(self.reports):
+            if len(failed) == 1 and len(self.reports) > 1:
                 return failed[0], how
         silent = [rank for rank in self.reports if rank not in known]
         if len(silent) == 1 and known:
             return silent[0], "it gave no report, so it may have been killed"
         if len(known) < 2:
             return None, ""
-        rules = {rank: {warning.rule for warning in _warnings_of(report)} for rank, report in known.items()}
         for rank, finding in self._warnings():
-            if sum(finding.rule in its for its in rules.values()) == 1:
+            if sum(_warns_of(report, finding.rule) for report in known.values()) == 1:
                 return rank, f"only there, {finding.message}"
         return _by_peak(known, on_gpu=True) or _by_peak(known, on_gpu=False) or (None, "")
 
     def _warnings(self) -> list[tuple[int, Finding]]:
         """Each once, for the rank on which it is largest."""
-        found = [(rank, warning) for rank, report in self._known.items() for warning in _warnings_of(report)]
+        warnings = [(rank, warning) for rank, report in self._known.items() for warning in _warnings_of(report)]
         distinct: dict[str, tuple[int, Finding]] = {}
-        for rank, finding in sorted(found, key=lambda pair: -(pair[1].bytes or 0)):
+        for rank, finding in sorted(warnings, key=lambda pair: -(pair[1].bytes or 0)):
             distinct.setdefault(finding.key, (rank, finding))
         return list(distinct.values())
 
@@ -86,14 +85,18 @@ class Ranks:
                 peak = format_peak(usage)
                 rows.append((label, status, device_label(device), format_change(usage.change), peak, warnings))
                 label = status = warnings = ""
-        return Table(("Rank", "Status", "Memory", "Change", "Peak", "Warnings"), rows, (3, 4))
+        return Table(("Rank", "Status", "Memory", "Change", "Peak", "Warnings"), rows, numeric=(3, 4))
 
 
 def _warnings_of(report: Report) -> list[Finding]:
     return [finding for finding in report.findings if finding.severity == "warning"]
 
 
-def _by_peak(reports: Mapping[int, Report], on_gpu: bool) -> tuple[int, str] | None:
+def _warns_of(report: Report, rule: str) -> bool:
+    return any(warning.rule == rule for warning in _warnings_of(report))
+
+
+def _by_peak(reports: Mapping[int, Report], *, on_gpu: bool) -> tuple[int, str] | None:
     """The rank furthest from the median. Of two that are equally far, the higher is the one that runs out first."""
     peaks = {}
     for rank, report in reports.items():
@@ -108,5 +111,6 @@ def _by_peak(reports: Mapping[int, Report], on_gpu: bool) -> tuple[int, str] | N
     gap = min((peaks[odd] - peak for peak in others), key=abs)
     if abs(gap) < max(_LEAST_DIFFERENCE_BYTES, _LEAST_DIFFERENCE_SHARE * min(peaks.values())):
         return None
-    side, where = "above" if gap > 0 else "below", "GPU" if on_gpu else "RAM"
+    side = "above" if gap > 0 else "below"
+    where = "GPU" if on_gpu else "RAM"
     return odd, f"its {where} peak is {format_size(abs(gap))} {side} that of any other rank"

@@ -8,6 +8,7 @@ from jupyter_gpumem.model.diff import DiffLine, changes_of
 from jupyter_gpumem.model.report import Finding, Fix, Report
 from jupyter_gpumem.model.sharing import shared
 from jupyter_gpumem.render import wording
+from jupyter_gpumem.render.labels import aligned
 from jupyter_gpumem.render.lines import line_tables
 from jupyter_gpumem.render.outcomes import outcome_lines
 from jupyter_gpumem.render.post_mortem.answer import Answer
@@ -18,9 +19,9 @@ def report_text(report: Report, now: bool = False) -> str:
     """With `now` it tells the present state and not a cell's change."""
     report = shared(report, plan=True)
     sections = ["\n".join(line for _, line in outcome_lines(report))]
-    sections += [wording.headline(report, now), "\n".join(post_mortem(report)), *map(finding_text, report.findings)]
-    tables = [*wording.tables(report, now), *line_tables(report, now)]
-    sections += [*map(table_text, tables), "\n".join(wording.remarks(report, now))]
+    sections += [wording.headline(report, now=now), "\n".join(post_mortem(report)), *map(finding_text, report.findings)]
+    tables = [*wording.tables(report, now=now), *line_tables(report, now=now)]
+    sections += [*map(table_text, tables), "\n".join(wording.remarks(report, now=now))]
     return "\n\n".join(filter(None, sections))
 
 
@@ -91,13 +92,5 @@ def parts_text(parts: Sequence[str | wording.Table]) -> str:
 
 
 def table_text(table: wording.Table) -> str:
-    rows = [table.header, *([cell.replace("`", "") for cell in row] for row in table.rows)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    fitted = (
-        (
-            cell.rjust(width) if at in table.numeric else cell.ljust(width)
-            for at, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in rows
-    )
-    return "\n".join("  ".join(cells).rstrip() for cells in fitted)
+    rows = [[cell.replace("`", "") for cell in row] for row in table.rows]
+    return aligned([table.header, *rows], right=table.numeric)

@@ -53,6 +53,7 @@ def keeps_results(fix: Fix) -> str:
 
 
 def listed(items: Sequence[str]) -> str:
+    """Such as "a, b and c"."""
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
@@ -83,22 +84,23 @@ def next_steps(fix: Fix, number: int | None = None) -> str:
     if is_masked(fix.run):
         steps.append(f"Run the code that `{fix_command(number)}` gives. It has text that is not shown here.")
         return " ".join([*steps, fix.remark]).strip()
-    if code_to_run(fix):
-        commands = [*(f"`{command}`" for command in commands_of(replace(fix, run=None))), "the code below"]
-    else:
-        commands = [f"`{command}`" for command in commands_of(fix)]
-    if commands:
-        steps.append(f"Run {', then '.join(commands)}{' to get the memory back' if only_frees(fix) else ''}.")
-    cells = [
-        f"the corrected {cell}" if cell in changed else f"{cell} again" for cell in map("cell [{}]".format, fix.rerun)
-    ]
-    if cells:
-        steps.append(f"Run {', then '.join(cells)}.")
+    if commands := _named_commands(fix):
+        purpose = " to get the memory back" if only_frees(fix) else ""
+        steps.append(f"Run {', then '.join(commands)}{purpose}.")
+    if cells := [f"cell [{count}]" for count in fix.rerun]:
+        reruns = (f"the corrected {cell}" if cell in changed else f"{cell} again" for cell in cells)
+        steps.append(f"Run {', then '.join(reruns)}.")
     return " ".join([*steps, fix.remark]).strip()
 
 
+def _named_commands(fix: Fix) -> list[str]:
+    if code_to_run(fix):
+        return [*(f"`{command}`" for command in commands_of(replace(fix, run=None))), "the code below"]
+    return [f"`{command}`" for command in commands_of(fix)]
+
+
 def code_to_run(fix: Fix) -> str:
-    """Its `run`, if that is too long to stand in a sentence."""
+    """The fix's `run`, if that is too long to stand in a sentence."""
     run = fix.run or ""
     return run if "\n " in run or len(run) > _LONGEST_INLINE_CODE else ""
 
@@ -115,27 +117,38 @@ def masking_note(lines: Iterable[DiffLine]) -> str:
 
 def fix_hint(findings: Iterable[Finding]) -> str:
     """For an output in a live notebook. A saved output has only a masked diff."""
-    numbers = [
-        finding.number
-        for finding in findings
-        if finding.number and any(name.startswith("cell [") for fix in finding.fixes[:1] for name, _ in changes_of(fix))
-    ]
+    numbers = [finding.number for finding in findings if finding.number and _edits_a_cell(finding)]
     if len(numbers) > 1:
         return "`%gpumem fix N` gives the whole corrected cell for finding N."
     return f"`%gpumem fix {numbers[0]}` gives the whole corrected cell." if numbers else ""
 
 
+def _edits_a_cell(finding: Finding) -> bool:
+    return bool(finding.fixes) and any(name.startswith("cell [") for name, _ in changes_of(finding.fixes[0]))
+
+
 def used_devices(report: Report) -> dict[str, Usage]:
-    """Devices first, without those that this process has never used."""
+    """The devices that this process has used, and then RAM."""
     used = {name: usage for name, usage in report.memory.items() if name != RAM and (usage.reserved or usage.peak)}
-    return used | ({RAM: report.memory[RAM]} if RAM in report.memory else {})
+    if RAM in report.memory:
+        used[RAM] = report.memory[RAM]
+    return used
 
 
-def headline(report: Report, now: bool = False) -> str:
+def headline(report: Report, *, now: bool = False) -> str:
     """What changed, the largest holder where no finding names one, and why other tools may show no fall."""
+    sentences = [_in_use_now(report) if now else _what_changed(report)]
+    has_warning = any(finding.severity == "warning" for finding in report.findings)
+    if not (has_warning or report.cell.status == "killed" or report.out_of_memory):
+        if report.holders:
+            largest = report.holders[0]
+            sentences.append(f"The largest holder is {holder_name(largest)}, with {format_size(largest.bytes)}.")
+        if not report.findings:
+            sentences.append(_no_finding(report))
     has_fallen = any((usage.change or 0) <= -16 * MIB for usage in report.memory.values())
-    kept = kept_memory(report.memory) if (now or has_fallen or report.resolved) and not report.out_of_memory else ""
-    return _what_changed(report, now) + f" {kept} {RETURN_COMMAND}" * bool(kept)
+    if (now or has_fallen or report.resolved) and not report.out_of_memory and (kept := kept_memory(report.memory)):
+        sentences += [kept, RETURN_COMMAND]
+    return " ".join(sentences)
 
 
 def cell_name(cell: Cell) -> str:
@@ -147,37 +160,33 @@ def ran_out(failure: OutOfMemory) -> str:
     return text if failure.device == RAM else f"{text} on {failure.device or 'a GPU'}"
 
 
-def _what_changed(report: Report, now: bool) -> str:
+def _what_changed(report: Report) -> str:
     devices, cell = used_devices(report), report.cell
-    if now:
-        text = "In use now: " + ", ".join(
-            f"{device_label(name)} {format_size(usage.after)}" for name, usage in devices.items()
-        )
-    else:
-        ending = f" {_ENDINGS[cell.status]}" if cell.status in _ENDINGS else ""
-        if failure := report.out_of_memory:
-            ending = f" {ran_out(failure)}"
-            if failure.device != RAM:  # a figure for RAM beside it would read as blame
-                devices.pop(RAM, None)
-        changes = ", ".join(_change(name, usage) for name, usage in devices.items())
-        text = f"{cell_name(cell)}{ending}"
-        if changes:
-            text += f": {changes}"
-    if (
-        any(finding.severity == "warning" for finding in report.findings)
-        or cell.status == "killed"
-        or report.out_of_memory
-    ):
-        return f"{text}."
-    largest = (
-        f" The largest holder is {holder_name(report.holders[0])}, with {format_size(report.holders[0].bytes)}."
-        if report.holders
-        else ""
-    )
-    is_partial = report.truncated or report.unreadable or (report.graph.nodes and report.graph.saved_bytes is None)
-    verdict = "No waste found in the part that could be scanned." if is_partial else "No waste found."
-    verdict = NOT_SCANNED if scan_failed(report) else unaccounted(report) or verdict
-    return f"{text}.{largest}" + ("" if report.findings else f" {verdict}")
+    text = cell_name(cell)
+    if failure := report.out_of_memory:
+        text += f" {ran_out(failure)}"
+        if failure.device != RAM:  # a figure for RAM beside it would read as blame
+            devices.pop(RAM, None)
+    elif cell.status in _ENDINGS:
+        text += f" {_ENDINGS[cell.status]}"
+    changes = ", ".join(_change(name, usage) for name, usage in devices.items())
+    return f"{text}: {changes}." if changes else f"{text}."
+
+
+def _in_use_now(report: Report) -> str:
+    amounts = (f"{device_label(name)} {format_size(usage.after)}" for name, usage in used_devices(report).items())
+    return f"In use now: {', '.join(amounts)}."
+
+
+def _no_finding(report: Report) -> str:
+    if scan_failed(report):
+        return NOT_SCANNED
+    if text := unaccounted(report):
+        return text
+    has_unread_graph = report.graph.nodes and report.graph.saved_bytes is None
+    if report.truncated or report.unreadable or has_unread_graph:
+        return "No waste found in the part that could be scanned."
+    return "No waste found."
 
 
 def unaccounted(report: Report, only: str | None = None) -> str:
@@ -187,18 +196,18 @@ def unaccounted(report: Report, only: str | None = None) -> str:
     grown = {device: size for device, size in report.unexplained_change.items() if only in (None, device)}
     amounts = [f"{format_size(size)} of the growth {on_device(device)}" for device, size in grown.items()]
     for device, usage in used_devices(report).items():
+        if device == RAM or device in grown or only not in (None, device):
+            continue
         rest = report.unexplained.get(device) or 0
-        if (
-            device != RAM
-            and only in (None, device)
-            and device not in report.unexplained_change
-            and rest >= max(256 * MIB, (usage.after or 0) // 2)
-        ):
+        if rest >= max(256 * MIB, (usage.after or 0) // 2):
             amounts.append(f"{format_size(rest)} {on_device(device)}")
+    if not amounts:
+        return ""
+    example = "as a new import does" if RAM in grown else "for instance as a workspace"
     return (
         f"No waste found in your variables, but they do not explain {' and '.join(amounts)}."
-        f" A library may hold that, {'as a new import does' if RAM in grown else 'for instance as a workspace'}."
-    ) * bool(amounts)
+        f" A library may hold that, {example}."
+    )
 
 
 def scan_failed(report: Report) -> bool:
@@ -223,10 +232,11 @@ def _change(device: str, usage: Usage) -> str:
     return text
 
 
-def tables(report: Report, now: bool = False) -> list[Table]:
+def tables(report: Report, *, now: bool = False) -> list[Table]:
     device = _accounted_device(report)
     holders = _holders_after_failure(report, device) if device else holder_table(report.holders[:_SHOWN_HOLDERS])
-    return [table for table in (memory_table(report, now), _breakdown_table(report, now), holders) if table.rows]
+    candidates = (memory_table(report, now=now), _breakdown_table(report, now=now), holders)
+    return [table for table in candidates if table.rows]
 
 
 def _accounted_device(report: Report) -> str | None:
@@ -243,11 +253,11 @@ def _holders_after_failure(report: Report, device: str) -> Table:
     rest = (report.memory[device].after or 0) - sum(holder.bytes for holder in holders)
     if rows and rest > 0:
         rows.append(("all else", "", format_size(rest)))
-    return Table((f"Held now {on_device(device)} by", "Type", "Size"), rows, (2,))
+    return Table((f"Held now {on_device(device)} by", "Type", "Size"), rows, numeric=(2,))
 
 
 def _since_the_failure(report: Report) -> list[str]:
-    """Leads from the post-mortem's total to that of the tables."""
+    """Explains why the post-mortem has a larger total than the tables."""
     if report.out_of_memory is None or (device := _accounted_device(report)) is None:
         return []
     then, now = sum(report.out_of_memory.shares.values()), report.memory[device].after or 0
@@ -259,23 +269,21 @@ def _since_the_failure(report: Report) -> list[str]:
     return [f"{device}: {format_size(then)} was in use at the failure, and {format_size(now)} is in use now."]
 
 
-def memory_table(report: Report, now: bool) -> Table:
+def memory_table(report: Report, *, now: bool) -> Table:
     rows: list[tuple[str, ...]] = []
     for device, usage in used_devices(report).items():
-        if report.out_of_memory and device == _accounted_device(report) != RAM:  # samples can miss that moment
+        if report.out_of_memory and device != RAM and device == _accounted_device(report):
+            # Samples can miss the moment of the failure.
             usage = replace(usage, peak=max(usage.peak or 0, sum(report.out_of_memory.shares.values())))
         source = f" ({usage.limit_source})" if usage.limit_source not in (None, "device", "machine") else ""
-        figures = (
-            (format_size(usage.after),)
-            if now
-            else (format_size(usage.before), format_size(usage.after), format_peak(usage))
-        )
+        after = format_size(usage.after)
+        figures = (after,) if now else (format_size(usage.before), after, format_peak(usage))
         rows.append((device_label(device), *figures, format_size(usage.limit) + source))
-    header = ("Memory", *(("In use",) if now else ("Before", "After", "Peak")), "Limit")
-    return Table(header, rows, tuple(range(1, len(header))))
+    header = ("Memory", "In use", "Limit") if now else ("Memory", "Before", "After", "Peak", "Limit")
+    return Table(header, rows, numeric=tuple(range(1, len(header))))
 
 
-def _breakdown_table(report: Report, now: bool) -> Table:
+def _breakdown_table(report: Report, *, now: bool) -> Table:
     def row(label: str, parts: Breakdown) -> tuple[str, ...]:
         sizes = (parts.parameters, parts.gradients, parts.optimizer, parts.activations, parts.other)
         return (label, *(format_size(size) if size != 0 else "0" for size in sizes))
@@ -289,7 +297,8 @@ def _breakdown_table(report: Report, now: bool) -> Table:
             rows.append(row(f"{device_label(device)} now", parts))
         if at_peak and not now and _peaked(usage) and at_peak.parameters + (at_peak.activations or 0) >= MIB:
             rows.append(row(f"{device_label(device)} at peak", at_peak))
-    return Table(("Made of", "Parameters", "Gradients", "Optimizer", "Activations", "Other"), rows, (1, 2, 3, 4, 5))
+    header = ("Made of", "Parameters", "Gradients", "Optimizer", "Activations", "Other")
+    return Table(header, rows, numeric=(1, 2, 3, 4, 5))
 
 
 def _peaked(usage: Usage) -> bool:
@@ -304,27 +313,20 @@ def holder_table(holders: Iterable[Holder]) -> Table:
         (holder_name(holder), holder.kind, device_label(holder.device), format_size(holder.bytes), graph(holder))
         for holder in holders
     ]
-    columns = 5 if any(row[4] for row in rows) else 4
-    return Table(
-        ("Held by", "Type", "Where", "Size", "Of which graph")[:columns], [row[:columns] for row in rows], (3, 4)
-    )
+    header = ("Held by", "Type", "Where", "Size", "Of which graph")
+    if any(row[-1] for row in rows):
+        return Table(header, rows, numeric=(3, 4))
+    return Table(header[:-1], [row[:-1] for row in rows], numeric=(3, 4))
 
 
 def holder_name(holder: Holder) -> str:
     return f"`{holder.path}`" + (f" in `{holder.function}()`" if holder.function else "")
 
 
-def remarks(report: Report, now: bool = False) -> list[str]:
+def remarks(report: Report, *, now: bool = False) -> list[str]:
     lines = _since_the_failure(report)
-    graph = report.graph
-    if graph.nodes or graph.peak_saved_bytes:
-        text = f"Autograd graph: {graph.nodes or 0:,} nodes, which save {format_size(graph.saved_bytes)} for backward"
-        text = text if graph.nodes else "Autograd graph: none is alive now"
-        if graph.saved_bytes and not graph.nodes:
-            text = f"A GradientTape saves about {format_size(graph.saved_bytes)} for its gradient"
-        if (graph.peak_saved_bytes or 0) > (graph.saved_bytes or 0) + MIB:
-            text += f"; during the cell it saved at least {format_size(graph.peak_saved_bytes)}"
-        lines.append(f"{text}.")
+    if report.graph.nodes or report.graph.peak_saved_bytes:
+        lines.append(_graph_remark(report))
     for device, usage in used_devices(report).items():
         operations = report.activations_at_peak.get(device) if _peaked(usage) else report.activations.get(device)
         if operations and operations[0].bytes >= 4 * MIB:
@@ -336,6 +338,19 @@ def remarks(report: Report, now: bool = False) -> list[str]:
     elif not _accounted_device(report):
         lines += unexplained_lines(report)
     return [*lines, *children_lines(report), *gaps(report)]
+
+
+def _graph_remark(report: Report) -> str:
+    graph = report.graph
+    if graph.nodes:
+        text = f"Autograd graph: {graph.nodes:,} nodes, which save {format_size(graph.saved_bytes)} for backward"
+    elif graph.saved_bytes:
+        text = f"A GradientTape saves about {format_size(graph.saved_bytes)} for its gradient"
+    else:
+        text = "Autograd graph: none is alive now"
+    if (graph.peak_saved_bytes or 0) > (graph.saved_bytes or 0) + MIB:
+        text += f"; during the cell it saved at least {format_size(graph.peak_saved_bytes)}"
+    return f"{text}."
 
 
 def children_lines(report: Report) -> list[str]:
@@ -358,32 +373,38 @@ def gaps(report: Report) -> list[str]:
 
 
 def caught_errors(report: Report) -> list[tuple[str, bool]]:
-    """For each device on which allocations failed without ending the cell, and whether they left memory behind."""
+    """A sentence for each device on which the cell survived a failed allocation, and whether memory was left behind."""
     lines = []
-    for device, usage in ((name, usage) for name, usage in report.memory.items() if usage.caught_errors):
-        count = usage.caught_errors or 0
-        text = f"This cell went on after {count} out-of-memory error{'s' * (count > 1)} on {device}."
-        rules = ("traceback-pins", "reference-cycle")
-        found = [
-            finding
-            for finding in report.findings
-            if finding.rule in rules and finding.device == device and finding.standing
-        ]
-        found = [
-            finding
-            for finding in found
-            if finding.holder != "sys.last_traceback" and 2 * (usage.change or 0) >= (finding.bytes or 0)
-        ]
-        if found:
-            size = format_size(sum(finding.bytes or 0 for finding in found))
-            text += f" The failed tries have left {size} behind ({found[0].rule})."
-        elif grown := report.unexplained_change.get(device):
-            text += (
-                f" It has left {format_size(grown)} behind that no variable reaches. If the failed tries hold that,"
-                " `gc.collect()` after each frees it."
-            )
-        lines.append((text, bool(found or report.unexplained_change.get(device))))
+    for device, usage in report.memory.items():
+        if count := usage.caught_errors:
+            errors = "errors" if count > 1 else "error"
+            text = f"This cell went on after {count} out-of-memory {errors} on {device}."
+            left_behind = _left_behind(report, device)
+            lines.append((f"{text} {left_behind}", True) if left_behind else (text, False))
     return lines
+
+
+def _left_behind(report: Report, device: str) -> str:
+    """What the cell's failed allocations have left on the device. Empty if nothing shows that they have left any."""
+    growth = report.memory[device].change or 0
+    findings = [
+        finding
+        for finding in report.findings
+        if finding.rule in ("traceback-pins", "reference-cycle")
+        and finding.device == device
+        and finding.standing
+        and finding.holder != "sys.last_traceback"
+        and growth >= (finding.bytes or 0) / 2
+    ]
+    if findings:
+        size = format_size(sum(finding.bytes or 0 for finding in findings))
+        return f"The failed tries have left {size} behind ({findings[0].rule})."
+    if grown := report.unexplained_change.get(device):
+        return (
+            f"It has left {format_size(grown)} behind that no variable reaches. If the failed tries hold that,"
+            " `gc.collect()` after each frees it."
+        )
+    return ""
 
 
 def spill(device: str, usage: Usage) -> str:
@@ -408,21 +429,21 @@ def unexplained_lines(report: Report) -> list[str]:
 
 
 def _children(children: Children) -> str:
-    def counted(count: int, one: str, many: str) -> list[str]:
-        return [f"{count} {one if count == 1 else many}"] * bool(count)
-
     workers = children.workers or 0
-    who = counted(workers, "DataLoader worker", "DataLoader workers")
-    who += counted((children.count or 0) - workers, "child process", "child processes")
+    others = (children.count or 0) - workers
+    who = []
+    if workers:
+        who.append("1 DataLoader worker" if workers == 1 else f"{workers} DataLoader workers")
+    if others:
+        who.append("1 child process" if others == 1 else f"{others} child processes")
     amount = "an unknown amount" if children.peak is None else f"at least {format_size(children.peak)}"
     return f"{' and '.join(who)} used {amount} of RAM, on top of these figures."
 
 
 def activations(operations: Iterable[Activation]) -> str:
+    shown = [activation for activation in list(operations)[:3] if activation.bytes >= MIB]
     return ", ".join(
-        f"{made.operation} {list(made.shape)} {format_size(made.bytes)}"
-        for made in list(operations)[:3]
-        if made.bytes >= MIB
+        f"{activation.operation} {list(activation.shape)} {format_size(activation.bytes)}" for activation in shown
     )
 
 

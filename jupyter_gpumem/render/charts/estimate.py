@@ -52,10 +52,11 @@ def figure(prediction: Prediction) -> Any:
 
 def _drawing(prediction: Prediction) -> str:
     unit, factor, top = _axis(prediction)
-    end, left, right, floor = prediction.curve[-1].batch, 60, _WIDTH - 20, _HEIGHT - 40
+    last_batch = prediction.curve[-1].batch
+    left, right, floor = 60, _WIDTH - 20, _HEIGHT - 40
 
     def x(batch: float) -> float:
-        return round(left + (right - left) * batch / end, 1)
+        return round(left + (right - left) * batch / last_batch, 1)
 
     def y(size_bytes: float) -> float:
         return round(floor - (floor - 10) * size_bytes / top, 1)
@@ -67,7 +68,7 @@ def _drawing(prediction: Prediction) -> str:
     for tick in _ticks(top / factor):
         shapes.append(f'<path d="M{left} {y(tick * factor)}H{right}" stroke="{_GRID}"/>')
         shapes.append(text(left - 6, y(tick * factor) + 4, f"{tick} {unit}", "end"))
-    shapes += [text(x(tick), floor + 16, tick) for tick in _ticks(end)]
+    shapes += [text(x(tick), floor + 16, tick) for tick in _ticks(last_batch)]
     points = " ".join(f"{x(point.batch)},{y(point.peak_bytes)}" for point in prediction.curve)
     shapes.append(f'<polyline points="{points}" fill="none" stroke="{BLUE}" stroke-width="2"/>')
     own_x, own_y = x(prediction.batch or 0), y(prediction.peak_bytes)
@@ -86,6 +87,6 @@ def _ticks(top: float) -> range:
     return range(0, int(top) + 1, next(stride for stride in strides if top / stride <= 7))
 
 
-def bundle(prediction: Prediction, on_colab: bool) -> dict[str, Any]:
+def bundle(prediction: Prediction, *, on_colab: bool) -> dict[str, Any]:
     rows = (f"batch {point.batch}: {format_size(point.peak_bytes)}" for point in prediction.curve)
     return chart_bundle(figure(prediction), _drawing(prediction), "\n".join(rows), on_colab)

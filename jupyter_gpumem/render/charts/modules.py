@@ -42,8 +42,8 @@ def _drawing(prediction: Prediction) -> str:
     rows = module_rows(prediction)
     scale = (_WIDTH - _LEFT - 70) / max(1, *(sum(sizes) for _, sizes in rows))
     shapes = [
-        f'<text x="{_LEFT + 82 * at}" y="14" fill="{colour}">■ {role}</text>'
-        for at, (role, colour) in enumerate(zip(ROLES, _COLOURS, strict=True))
+        f'<text x="{_LEFT + 82 * index}" y="14" fill="{colour}">■ {role}</text>'
+        for index, (role, colour) in enumerate(zip(ROLES, _COLOURS, strict=True))
     ]
     for number, (name, sizes) in enumerate(rows):
         x, y = float(_LEFT), _TOP + _ROW * number
@@ -55,6 +55,6 @@ def _drawing(prediction: Prediction) -> str:
     return svg_image("".join(shapes), _WIDTH, _TOP + _ROW * len(rows), "What each module has at the peak")
 
 
-def bundle(prediction: Prediction, on_colab: bool) -> dict[str, Any]:
+def bundle(prediction: Prediction, *, on_colab: bool) -> dict[str, Any]:
     lines = (f"{name}: {format_size(sum(sizes))}" for name, sizes in module_rows(prediction))
     return chart_bundle(figure(prediction), _drawing(prediction), "\n".join(lines), on_colab)

@@ -14,7 +14,7 @@ from jupyter_gpumem.render.outcomes import outcome_lines
 from jupyter_gpumem.render.post_mortem import sentences
 from jupyter_gpumem.render.post_mortem.changes import essential_lines, is_incomplete
 
-# Apart from code. What the user must know before they act is never left out, even where that takes more.
+# The limits do not count code. What the user must know before they act is never left out, even beyond the limits.
 MOST_LINES = 20
 MOST_CHARS = 1200
 
@@ -69,7 +69,7 @@ class Answer:
 
 def answer_to(report: Report, is_late: bool = False) -> Answer:
     """For a report with `out_of_memory`. It `is_late` if the error came before the extension was loaded."""
-    answer = _whole_answer(shared(report, plan=True), is_late)
+    answer = _whole_answer(shared(report, plan=True), is_late=is_late)
     for shorter in _shorter_forms(answer):
         if _fits(answer):
             break
@@ -77,14 +77,18 @@ def answer_to(report: Report, is_late: bool = False) -> Answer:
     return answer
 
 
-def _whole_answer(report: Report, is_late: bool) -> Answer:
+def _whole_answer(report: Report, *, is_late: bool) -> Answer:
     failure = report.out_of_memory or OutOfMemory()
     cause = sentences.cause_of(report)
     finding = cause or next((finding for finding in report.findings if finding.severity == "warning"), None)
     others = tuple(other for other in report.findings if other is not finding and not _is_about_this_traceback(other))
     if cause and cause.location and failure.location == replace(cause.location, text=None):
         failure = replace(failure, location=None)  # the finding shows it
-    headline = (_what_happened(report, failure, is_late), sentences.doubt(failure), sentences.cause(report, failure))
+    headline = (
+        _what_happened(report, failure, is_late=is_late),
+        sentences.doubt(failure),
+        sentences.cause(report, failure),
+    )
     return Answer(
         report=replace(report, findings=others),
         headline=" ".join(filter(None, headline)),
@@ -104,7 +108,7 @@ def _is_about_this_traceback(finding: Finding) -> bool:
     return finding.standing and (finding.severity, finding.holder) == ("note", _TRACEBACK)
 
 
-def _what_happened(report: Report, failure: OutOfMemory, is_late: bool) -> str:
+def _what_happened(report: Report, failure: OutOfMemory, *, is_late: bool) -> str:
     subject = "The last code that failed" if is_late else wording.cell_name(report.cell)
     return f"{subject} {wording.ran_out(failure)}."
 
@@ -122,21 +126,24 @@ def _next_step(finding: Finding | None) -> str:
 
 
 def _with_retry(finding: Finding) -> str:
-    retry = " ".join(
-        filter(None, ["Run `%gpumem retry`, which tries until the cell fits.", finding.fixes[0].retry_remark])
-    )
-    return f"{retry} To do it by hand, run `{wording.fix_command(finding.number)}`."
+    steps = ["Run `%gpumem retry`, which tries until the cell fits."]
+    if remark := finding.fixes[0].retry_remark:
+        steps.append(remark)
+    steps.append(f"To do it by hand, run `{wording.fix_command(finding.number)}`.")
+    return " ".join(steps)
 
 
 def _without_retry(finding: Finding) -> str:
     fix = finding.fixes[0]
     frees = sentences.FREE in (fix.run or "")
+    free_first = "" if frees else sentences.FREE_FIRST
     if needs_new_cell(fix):
-        steps = [_by_command(finding, fix), "" if frees else sentences.FREE_FIRST]
+        steps = [_by_command(finding, fix), free_first]
     elif fix.rerun:
-        steps = [_by_hand(fix if frees else replace(fix, run=f"{fix.run or ''}\n{sentences.FREE}".strip()))]
+        freeing = fix if frees else replace(fix, run=f"{fix.run or ''}\n{sentences.FREE}".strip())
+        steps = [_by_hand(freeing)]
     else:
-        steps = [*_without_second_try(finding, fix), "" if frees else sentences.FREE_FIRST]
+        steps = [*_without_second_try(finding, fix), free_first]
     return " ".join(filter(None, [*steps, fix.remark]))
 
 
@@ -174,7 +181,8 @@ def _by_hand(fix: Fix) -> str:
     if commands := wording.commands_of(fix):
         steps.append("run " + wording.listed([f"`{command}`" for command in commands]))
     cells = wording.listed([f"[{count}]" for count in fix.rerun])
-    steps.append(f"{'then ' if steps else ''}run cell{'s' if len(fix.rerun) > 1 else ''} {cells} again")
+    rerun = f"run cells {cells} again" if len(fix.rerun) > 1 else f"run cell {cells} again"
+    steps.append(f"then {rerun}" if steps else rerun)
     text = ", ".join(steps)
     return f"{text[0].upper()}{text[1:]}."
 

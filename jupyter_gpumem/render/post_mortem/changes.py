@@ -14,8 +14,13 @@ _GAP = DiffLine("…", "")
 
 def essential_lines(lines: Sequence[DiffLine]) -> list[DiffLine]:
     """Masked text is left out wherever the change does not touch it, so that nobody copies it."""
-    kept = [_GAP if line.mark == " " and MASK in line.text else line for line in _narrowed(map(_bare, lines))]
-    kept = [line for at, line in enumerate(kept) if line != _GAP or (at > 0 and kept[at - 1] != _GAP)]
+    kept: list[DiffLine] = []
+    for line in _narrowed(map(_bare, lines)):
+        is_gap = line == _GAP or (line.mark == " " and MASK in line.text)
+        if not is_gap:
+            kept.append(line)
+        elif kept and kept[-1] != _GAP:
+            kept.append(_GAP)
     while kept and (kept[-1] == _GAP or (kept[-1].mark == " " and not kept[-1].text.strip())):
         kept.pop()
     if len(kept) > _MOST_LINES:
@@ -38,11 +43,13 @@ def _narrowed(lines: Iterable[DiffLine]) -> Iterator[DiffLine]:
     """A masked line that is replaced by one statement is cut down to the arguments that differ."""
     for is_change, group in groupby(lines, key=lambda line: line.mark in "+-"):
         block = list(group)
-        removed, added = ([line.text for line in block if line.mark == mark] for mark in "-+")
+        removed = [line.text for line in block if line.mark == "-"]
+        added = [line.text for line in block if line.mark == "+"]
         is_one_statement = bool(added) and all(text.endswith(",") for text in added[:-1])
         if is_change and len(removed) == 1 and is_one_statement and MASK in "".join(added):
             old, new = _differing_parts(removed[0], " ".join([added[0], *(text.strip() for text in added[1:])]))
-            block = block if MASK in new else [DiffLine("-", old), DiffLine("+", new)]
+            if MASK not in new:
+                block = [DiffLine("-", old), DiffLine("+", new)]
         yield from block
 
 

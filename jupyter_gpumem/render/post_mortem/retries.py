@@ -18,7 +18,7 @@ _RESULTS = {
 
 
 def next_try(tries: Sequence[Try]) -> str:
-    """The last of them is about to begin."""
+    """The last of `tries` is about to begin."""
     *earlier, coming = tries
     lead = f"That {_result(earlier[-1])}. " if earlier else ""
     return f"{lead}Try {len(tries)}: {coming.title}."
@@ -28,10 +28,7 @@ def headline(retry: Retry) -> str:
     cell = f"cell [{retry.execution_count}]"
     last = retry.tries[-1] if retry.tries else Try("")
     if retry.ending == "fixed":
-        usage = retry.report.memory.get(retry.device, Usage()) if retry.report else Usage()
-        peak = f", with a peak of {wording.format_peak(usage)}" if usage.peak else ""
-        limit = f" of the {format_size(usage.limit)} {on_device(retry.device)}" if peak and usage.limit else ""
-        return f"fixed[{retry.rule}]: {cell.capitalize()} has run to its end{peak}{limit}."
+        return f"fixed[{retry.rule}]: {cell.capitalize()} has run to its end{_with_peak(retry)}."
     if retry.ending == "skipped":
         return (
             f"{cell.capitalize()} has ended, but took no memory {on_device(retry.device)}, so the code that failed has"
@@ -51,6 +48,14 @@ def headline(retry: Retry) -> str:
         doubt = " The edit below may be its cause." if retry.may_be_harmful else ""
         return f"The last try of {cell} did not run out of memory, but ended with `{last.error_kind}`.{doubt}"
     return f"The retry did not get {cell} through."
+
+
+def _with_peak(retry: Retry) -> str:
+    usage = retry.report.memory.get(retry.device, Usage()) if retry.report else Usage()
+    if not usage.peak:
+        return ""
+    limit = f" of the {format_size(usage.limit)} {on_device(retry.device)}" if usage.limit else ""
+    return f", with a peak of {wording.format_peak(usage)}{limit}"
 
 
 def details(retry: Retry) -> Iterator[str]:
@@ -92,11 +97,12 @@ def _tried(tries: Sequence[Try]) -> Iterator[str]:
             continue
         parts = []
         for result, alike in groupby(group, key=_result):
-            parts.append(f"{wording.listed([f'{attempt.size:,}' for attempt in alike])} {result}")
+            sizes = [f"{attempt.size:,}" for attempt in alike]
+            parts.append(f"{wording.listed(sizes)} {result}")
         yield f"The {name} was {failed_size:,}. In its place, {', and '.join(parts)}."
 
 
-def _result(one: Try) -> str:
-    if one.status == "error":
-        return f"ended with `{one.error_kind}`"
-    return _RESULTS.get(one.status or "", "ran until the interrupt")
+def _result(attempt: Try) -> str:
+    if attempt.status == "error":
+        return f"ended with `{attempt.error_kind}`"
+    return _RESULTS.get(attempt.status or "", "ran until the interrupt")

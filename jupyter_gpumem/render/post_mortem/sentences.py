@@ -89,13 +89,15 @@ def account(report: Report, failure: OutOfMemory) -> str:
     if failure.device is None or (usage := report.memory.get(failure.device)) is None:
         return ""
     limit = f" of {format_size(usage.limit)}" if usage.limit else ""
-    limit += " of RAM" if failure.device == RAM else ""
+    labels = dict(_SHARES)
+    if failure.device == RAM:
+        limit += " of RAM"
+        labels["other"] = "unexplained (with Python and its libraries)"
     total = sum(failure.shares.values())
     if not total:
         return f"{format_size(usage.metered)}{limit} is now in use."
     if usage.limit and total < _SLIGHT_SHARE * usage.limit:
         return f"Only {format_size(total)}{limit} was in use."
-    labels = _SHARES | ({"other": "unexplained (with Python and its libraries)"} if failure.device == RAM else {})
     large = {labels.get(name, name): size for name, size in failure.shares.items() if size >= _CRUMB_SHARE * total}
     parts = [f"{label} {format_size(size)}" for label, size in sorted(large.items(), key=lambda part: -part[1])]
     if (rest := total - sum(large.values())) >= _ROUNDING_SHARE * total:
@@ -128,18 +130,25 @@ def cause(report: Report, failure: OutOfMemory) -> str:
         return NOT_SCANNED
     if failure.cause in _CAUSES:
         return f"The {'likely ' if failure.other_cause else ''}cause is {_CAUSES[failure.cause]}."
+    return _unknown_cause(report, failure)
+
+
+def _unknown_cause(report: Report, failure: OutOfMemory) -> str:
     usage = report.memory.get(failure.device or "")
-    variables = (
-        holder for holder in report.holders if holder.kind and not holder.function
-    )  # and not the failed functions' own
-    held = sum(variable.bytes for variable in variables if variable.device == failure.device)
-    if usage and usage.limit and (failure.requested_bytes or 0) > usage.limit:
+    limit = usage.limit if usage else None
+    if limit and (failure.requested_bytes or 0) > limit:
         return "The request is larger than the whole memory, so freeing some cannot help. Work on smaller pieces."
     has_warning = any(finding.severity == "warning" for finding in report.findings)
     unknown = _UNKNOWN if usage and not has_warning else "The cause is unknown."
-    if usage and usage.limit and 2 * held > usage.limit:
+    if limit and _variable_bytes(report, failure.device) > limit / 2:
         return (
             f"{unknown} Your variables fill most of the memory, so delete those that you no longer need."
             " `%gpumem unused` helps to find them."
         )
     return " ".join(filter(None, [unknown, unaccounted(report, failure.device)]))
+
+
+def _variable_bytes(report: Report, device: str | None) -> int:
+    """What the user's variables hold there, without the locals of the functions that failed."""
+    variables = (holder for holder in report.holders if holder.kind and not holder.function)
+    return sum(variable.bytes for variable in variables if variable.device == device)
