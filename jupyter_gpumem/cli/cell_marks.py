@@ -15,7 +15,7 @@ _TAGS = re.compile(r"\btags\s*=")
 
 
 def marks_inside_statements(lines: Sequence[tuple[str, bool]]) -> Iterator[int]:
-    """Their indexes. `lines` has each line with whether it begins inside a string."""
+    """The indexes of those lines. `lines` has each line with whether it begins inside a string."""
     mark, start = "", 0  # of the present cell
     for at, (line, in_string) in enumerate(lines):
         if in_string or not _MARK.match(line):
@@ -30,7 +30,7 @@ def marks_inside_statements(lines: Sequence[tuple[str, bool]]) -> Iterator[int]:
             yield at
 
 
-def _goes_on(cell: list[str], mark: str, following: str, may_be_broken: bool) -> bool:
+def _goes_on(cell: list[str], mark: str, following: str, *, may_be_broken: bool) -> bool:
     """Whether the line of code that follows the mark belongs to the cell's last statement."""
     if not following or not any(map(_is_code, cell)):
         return False

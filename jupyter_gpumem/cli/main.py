@@ -43,7 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     parser = _parser()
     options = parser.parse_args(arguments)
-    return {"plan": _plan, "run": _run, "kernels": _kernels}.get(options.command, _switch)(parser, options)
+    commands = {"plan": _plan, "run": _run, "kernels": _kernels, "enable": _switch, "disable": _switch}
+    return commands[options.command](parser, options)
 
 
 def _kernels(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
@@ -69,15 +70,15 @@ def _switch(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int
 
 def _plan(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
     try:
-        said = start(options.model, in_log, **keywords(options))
-        print(json.dumps(said.to_dict(), indent=2) if options.json else repr(said))
+        plan = start(options.model, in_log, **keywords(options))
+        print(json.dumps(plan.to_dict(), indent=2) if options.json else repr(plan))
     except PlanError as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
     except KeyboardInterrupt:
         parser.exit(130, f"{parser.prog}: stopped.\n")
-    if said.fits is None and said.budget is not None:
+    if plan.fits is None and plan.budget is not None:
         return 2
-    return int(said.fits is False)
+    return 1 if plan.fits is False else 0
 
 
 def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
@@ -86,14 +87,15 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
         from jupyter_gpumem.cli.reading import read_notebook
 
         notebook = read_notebook(options.notebook)
-        _check_outputs(options.notebook, [path for path in (options.json, options.html) if path], options.force)
+        paths = [path for path in (options.json, options.html) if path]
+        _check_outputs(options.notebook, paths, force=options.force)
     except CannotRun as error:
         parser.exit(2, f"{parser.prog}: {error}\n")
     from jupyter_gpumem.cli.run import Outputs, run
 
     # CI cancels a job with SIGTERM. The kernel must end with us, and the reports so far are still worth writing.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    outputs = Outputs(options.json, options.html, options.source, options.force)
+    outputs = Outputs(json=options.json, html=options.html, source=options.source, force=options.force)
     return run(notebook, options.kernel, outputs, max_peak=options.max_peak, max_wait_s=options.max_wait)
 
 
@@ -151,7 +153,7 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
 
 
-def _check_outputs(notebook: Path, outputs: list[Path], force: bool) -> None:
+def _check_outputs(notebook: Path, outputs: list[Path], *, force: bool) -> None:
     from jupyter_gpumem.render.export import check_replaceable
 
     if len({os.path.realpath(output) for output in outputs}) < len(outputs):

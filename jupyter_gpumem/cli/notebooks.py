@@ -21,7 +21,8 @@ def read_ipynb(data: bytes) -> Any:
         raise ValueError("it is JSON, but not a notebook")
     if (version := stored.get("nbformat", 4)) not in (2, 3, 4):
         raise ValueError(f"it has nbformat {version!r:.20}, and only 2 to 4 are known")
-    stored["nbformat"] = version = 4 if "cells" in stored else min(version, 3)
+    version = 4 if "cells" in stored else min(version, 3)
+    stored["nbformat"] = version
     try:
         _keep_only_code(stored)
         notebook = nbformat.convert(nbformat.versions[version].to_notebook_json(stored), 4)

@@ -30,10 +30,13 @@ def summary(reports: Sequence[Report]) -> str:
 
 
 def over(reports: Sequence[Report], max_peak: int | None) -> list[str]:
+    if max_peak is None:
+        return []
+    limit = format_size(max_peak)
     return [
-        f"{peak.label} peaked at {format_peak(peak.usage)} in cell [{peak.cell}], over --max-peak {format_size(max_peak)}"
+        f"{peak.label} peaked at {format_peak(peak.usage)} in cell [{peak.cell}], over --max-peak {limit}"
         for peak in _highest(reports)
-        if max_peak is not None and peak.bytes > max_peak
+        if peak.bytes > max_peak
     ]
 
 
@@ -59,12 +62,13 @@ def _highest(reports: Sequence[Report]) -> list[_Peak]:
 
 
 def _peaks(report: Report) -> Iterator[tuple[str, _Peak]]:
+    children_peak = (report.children.peak or 0) if report.children else 0
     for device, usage in used_devices(report).items():
-        label, children = (
-            device_label(device),
-            max(usage.children or 0, (report.children and report.children.peak) or 0),
-        )
-        if usage.peak is not None:
-            if device == RAM and children >= MIB:
-                label, usage = "RAM with child processes", replace(usage, peak=usage.peak + children, peak_exact=False)
-            yield device, _Peak(label, usage, report.cell.execution_count)
+        if usage.peak is None:
+            continue
+        label = device_label(device)
+        children_bytes = max(usage.children or 0, children_peak)
+        if device == RAM and children_bytes >= MIB:
+            label = "RAM with child processes"
+            usage = replace(usage, peak=usage.peak + children_bytes, peak_exact=False)
+        yield device, _Peak(label, usage, report.cell.execution_count)

@@ -5,9 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,22 +53,29 @@ def run(notebook: Notebook, kernel: str | None, outputs: Outputs, max_peak: int 
         results.stopped = f"cannot run {notebook.path}: {error}"
     except KeyboardInterrupt:
         results.stopped = f"{notebook.path} was interrupted."
-    problems = [results.stopped]
+    problems = [results.stopped] if results.stopped else []
     if max_peak is not None and results.unseen:
         problems.append(f"--max-peak cannot be checked: {'; '.join(results.unseen)}.")
     if results.reports or not results.stopped:
-        for path, content in ((outputs.json, history_json), (outputs.html, history_page)):
-            problems.append(_save(path, partial(content, results.reports, outputs.source), outputs.force))
-    count = results.warnings
-    faults = [f"{count} warning{'s' * (count > 1)}"] * bool(count)
-    faults += [*results.out_of_memory, *peaks.over(results.reports, max_peak)]
+        problems += _save(results.reports, outputs)
+    faults = _faults(results, max_peak)
     if faults:
         print(f"{notebook.path}: {'; '.join(faults)}.", flush=True)
-    elif not any(problems):
+    elif not problems:
         print(f"{notebook.path}: no warning. {peaks.summary(results.reports)}".strip())
-    for problem in filter(None, problems):
+    for problem in problems:
         complain(problem)
-    return NOT_RUN if any(problems) else FAILED if faults else PASSED
+    if problems:
+        return NOT_RUN
+    return FAILED if faults else PASSED
+
+
+def _faults(results: Results, max_peak: int | None) -> list[str]:
+    """The reasons for the exit status `FAILED`."""
+    faults = []
+    if results.warnings:
+        faults.append("1 warning" if results.warnings == 1 else f"{results.warnings} warnings")
+    return [*faults, *results.out_of_memory, *peaks.over(results.reports, max_peak)]
 
 
 def complain(message: str) -> None:
@@ -79,16 +84,16 @@ def complain(message: str) -> None:
 
 def _run_cells(notebook: Notebook, kernel: str | None, source: Source, max_wait_s: float, results: Results) -> None:
     with session.start(notebook, kernel, _say, max_wait_s) as running:
-        for at, cell in enumerate(notebook.cells):
-            name = f"cell [{at + 1}]"
-            _say(f"[{at + 1}/{len(notebook.cells)}] ", end="")
+        for index, cell in enumerate(notebook.cells):
+            name = f"cell [{index + 1}]"
+            _say(f"[{index + 1}/{len(notebook.cells)}] ", end="")
             try:
-                outcome = running.run(at)
+                outcome = running.run(index)
             except BaseException:
                 _say("")
                 raise
             # Only now is it known whether the cell is code. It may be a pasted token.
-            title = cell_title(Cell(at + 1, status="error" if outcome.has_raised else "ok", source=cell.source))
+            title = cell_title(Cell(index + 1, status="error" if outcome.has_raised else "ok", source=cell.source))
             _say(f"{'' if source == 'none' else clip(title, 50)}  ({_figures(outcome.report)})")
             _tell(outcome, source, results)
             if gap := peaks.unseen(outcome.report, cell.source):
@@ -144,20 +149,28 @@ def _tell(outcome: session.Outcome, source: Source, results: Results) -> None:
 def _figures(report: Report | None) -> str:
     if report is None:
         return "not recorded"
-    changes = (
-        f"{device_label(name)} {format_change(usage.change)}" for name, usage in wording.used_devices(report).items()
-    )
-    status, seconds = report.cell.status, report.cell.seconds
-    return ", ".join([*[status] * (status != "ok"), *([] if seconds is None else [f"{seconds:.1f} s"]), *changes])
+    figures: list[str] = []
+    if report.cell.status != "ok":
+        figures.append(report.cell.status)
+    if report.cell.seconds is not None:
+        figures.append(f"{report.cell.seconds:.1f} s")
+    for device, usage in wording.used_devices(report).items():
+        figures.append(f"{device_label(device)} {format_change(usage.change)}")
+    return ", ".join(figures)
 
 
-def _save(path: Path | None, content: Callable[[], str], force: bool) -> str | None:
-    try:
-        if path is not None:
-            write_whole(path, content(), force)
-    except OSError as error:
-        return f"cannot write {path}: {(cause := error.strerror or str(error))[:1].lower()}{cause[1:]}."
-    return None
+def _save(reports: list[Report], outputs: Outputs) -> list[str]:
+    """Writes the files that were asked for, and gives a sentence for each that could not be written."""
+    problems = []
+    for path, content in ((outputs.json, history_json), (outputs.html, history_page)):
+        if path is None:
+            continue
+        try:
+            write_whole(path, content(reports, outputs.source), outputs.force)
+        except OSError as error:
+            cause = error.strerror or str(error)
+            problems.append(f"cannot write {path}: {cause[:1].lower()}{cause[1:]}.")
+    return problems
 
 
 def _say(line: str, end: str = "\n") -> None:

@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Iterator
 from importlib.util import decode_source
-from itertools import takewhile
 from typing import Any
 
 import jupytext
@@ -36,21 +35,30 @@ def read_script(data: bytes) -> Any:
     encoding = json.detect_encoding(data)
     text = decode_source(data) if encoding.startswith("utf-8") else data.decode(encoding).replace("\r\n", "\n")
     _refuse_unclosed_string(text)
-    whole, text = text, _with_inner_marks_hidden(text)
+    original, text = text, _with_inner_marks_hidden(text)
     if _JUPYTEXT_HEADER.match(text):
         return _with_jupytext(text)
-    head = [line for line, _ in takewhile(lambda entry: entry[1] or not _CELL_MARK.match(entry[0]), _lines(text))]
+    head = _lines_before_first_mark(text)
     has_code = any(line.strip() and not line.lstrip().startswith("#") for line in head)
     if len(head) == len(text.split("\n")):
         if not has_code:
             return new_notebook()
-        return new_notebook(cells=[new_code_cell(_uncommented(whole.rstrip("\n"), _OUR_MAGIC))])
+        return new_notebook(cells=[new_code_cell(_uncommented(original.rstrip("\n"), _OUR_MAGIC))])
     notebook = _with_jupytext(_BANNER.sub(rf"\1{_NO_MARK}", text), comment_magics=False)
     if not has_code and notebook.cells and notebook.cells[0].source in "\n".join(head):  # a licence, for one
         del notebook.cells[0]
     for cell in notebook.cells:
         cell.source = _uncommented(cell.source, _WELL_KNOWN_MAGIC)
     return notebook
+
+
+def _lines_before_first_mark(text: str) -> list[str]:
+    head = []
+    for line, in_string in _lines(text):
+        if not in_string and _CELL_MARK.match(line):
+            break
+        head.append(line)
+    return head
 
 
 def _refuse_unclosed_string(text: str) -> None:
@@ -87,10 +95,11 @@ def _with_jupytext(text: str, **options: object) -> Any:
 
 
 def _uncommented(source: str, magic: re.Pattern[str]) -> str:
-    return "\n".join(
-        found[1] + found[2] if not in_string and (found := magic.fullmatch(line)) else line
-        for line, in_string in _lines(source)
-    )
+    lines = []
+    for line, in_string in _lines(source):
+        match = None if in_string else magic.fullmatch(line)
+        lines.append(match[1] + match[2] if match else line)
+    return "\n".join(lines)
 
 
 def _lines(text: str) -> Iterator[tuple[str, bool]]:

@@ -48,7 +48,7 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one cell."""
+    """How the run of one cell ended."""
 
     report: Report | None = None  # None if the cell unloaded the extension
     error: str | None = None  # in one line, unless the cell is tagged as one that raises
@@ -64,12 +64,13 @@ class Session:
         self._client, self._journals, self._report_file = client, scratch / _JOURNALS, scratch / "report.json"
         self._process = getattr(getattr(client.km, "provisioner", None), "process", None)
 
-    def run(self, at: int) -> Outcome:
-        cell, error, traceback = self._client.nb.cells[at], None, ""
+    def run(self, index: int) -> Outcome:
+        cell = self._client.nb.cells[index]
+        error, traceback = None, ""
         try:
             self.load()  # again for each cell, since one may have unloaded it
             try:
-                self._client.execute_cell(cell, at)
+                self._client.execute_cell(cell, index)
             except CellExecutionError as failure:
                 error = f"{failure.ename}: {failure.evalue}".strip(": \n").splitlines()[0]
                 shown = (line for output in cell.outputs if output.output_type == "error" for line in output.traceback)
@@ -80,7 +81,7 @@ class Session:
             return Outcome(self._report(cell.execution_count), error, traceback, has_raised=has_raised)
         except DeadKernelError:
             crash = Folder(self._journals).last_crash()
-            report = crash.report if crash else Report(Cell(at + 1, "killed"), {})
+            report = crash.report if crash else Report(Cell(index + 1, "killed"), {})
             report = replace(report, cell=replace(report.cell, source=cell.source))
             return Outcome(report, death=self._ending(), crash=crash)
 

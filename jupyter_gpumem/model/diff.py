@@ -17,7 +17,7 @@ _MOST_INDENTED_LINES = 12
 
 
 Mark = Literal[" ", "+", "-", "…"]
-_MARKS: dict[str, Mark] = {argument: argument for argument in get_args(Mark)}
+_MARKS: dict[str, Mark] = {mark: mark for mark in get_args(Mark)}
 
 
 class DiffLine(NamedTuple):
@@ -33,29 +33,41 @@ def changed_lines(original: str | None, source: str) -> list[DiffLine]:
     old, new = old[start:], new[start:]
     end = max(0, _same_lines(old[::-1], new[::-1]) - _CONTEXT_LINES)
     old, new = old[: len(old) - end], new[: len(new) - end]
+    return _near_changes(_compared(old, new))
+
+
+def _compared(old: list[str], new: list[str]) -> list[tuple[DiffLine, bool]]:
+    """Every line of the diff, and whether it is to be shown as a change."""
     matcher = difflib.SequenceMatcher(
-        None, [line.strip() for line in old], [line.strip() for line in new], len(old) > _LONG
+        a=[line.strip() for line in old], b=[line.strip() for line in new], autojunk=len(old) > _LONG
     )
     lines: list[tuple[DiffLine, bool]] = []
     for tag, old_start, old_end, new_start, new_end in matcher.get_opcodes():
+        before, after = old[old_start:old_end], new[new_start:new_end]
         if tag == "equal":
-            pairs = list(zip(old[old_start:old_end], new[new_start:new_end], strict=True))
-            moved = [at for at, (before, after) in enumerate(pairs) if before != after]
+            moved = [index for index, line in enumerate(after) if line != before[index]]
             shown = {*moved[:_MOST_INDENTED_LINES], *moved[-1:]}
-            lines += [(DiffLine(" ", after), at in shown) for at, (_, after) in enumerate(pairs)]
+            lines += [(DiffLine(" ", line), index in shown) for index, line in enumerate(after)]
         else:
-            lines += [(DiffLine("-", line), True) for line in old[old_start:old_end]]
-            lines += [(DiffLine("+", line), True) for line in new[new_start:new_end]]
-    found: list[DiffLine] = []
-    for at, (line, _) in enumerate(lines):
-        if any(changed for _, changed in lines[max(0, at - _CONTEXT_LINES) : at + _CONTEXT_LINES + 1]):
-            found.append(line)
-        elif found and found[-1].mark != "…":
-            found.append(DiffLine("…", ""))
-    return found[:-1] if found and found[-1].mark == "…" else found
+            lines += [(DiffLine("-", line), True) for line in before]
+            lines += [(DiffLine("+", line), True) for line in after]
+    return lines
+
+
+def _near_changes(lines: list[tuple[DiffLine, bool]]) -> list[DiffLine]:
+    """The changes and their context, with one `…` for each stretch between them."""
+    kept: list[DiffLine] = []
+    for index, (line, _) in enumerate(lines):
+        around = lines[max(0, index - _CONTEXT_LINES) : index + _CONTEXT_LINES + 1]
+        if any(is_change for _, is_change in around):
+            kept.append(line)
+        elif kept and kept[-1].mark != "…":
+            kept.append(DiffLine("…", ""))
+    return kept[:-1] if kept and kept[-1].mark == "…" else kept
 
 
 def _same_lines(one: list[str], other: list[str]) -> int:
+    """How many lines at the start are the same in both."""
     return sum(takewhile(bool, map(eq, one, other)))
 
 
@@ -65,7 +77,7 @@ def _masked_changes(original: str | None, source: str) -> tuple[str, ...]:
 
 
 def preview_of(fix: Fix) -> str | None:
-    """Its masked diffs. Each starts with a line `@ NAME`, and every other line with its mark."""
+    """The fix's masked diffs. Each starts with a line `@ NAME`, and every other line with its mark."""
     lines = []
     for edit in fix.edits:
         lines += [f"@ cell [{edit.execution_count}]", *_masked_changes(edit.original, edit.source)]
@@ -75,7 +87,8 @@ def preview_of(fix: Fix) -> str | None:
         if line.startswith("+++ ") and before.startswith("--- "):
             lines.append(f"@ {short_path(line[4:])}")
         elif line.startswith(("+", "-")) and not (line.startswith("--- ") and after.startswith("+++ ")):
-            lines += ["…"] * (not before.startswith(("+", "-")) and not lines[-1].startswith("@"))
+            if not before.startswith(("+", "-")) and not lines[-1].startswith("@"):
+                lines.append("…")
             lines.append(line[0] + masked_line(line[1:]))
     return "\n".join(lines) or None
 

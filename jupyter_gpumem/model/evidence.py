@@ -160,40 +160,37 @@ class Snapshot:
 
     def keepers(self, part: Part) -> frozenset[int]:
         """Its holders, and for a model's weights and gradients also the graphs that lead to them, as a loss's does."""
-        models = {holding.root.name for at in part.holders if (holding := self.holdings[at]).is_model and part.blocks}
+        holders = (self.holdings[index] for index in part.holders)
+        models = {holding.root.name for holding in holders if holding.is_model and part.blocks}
         graphs = enumerate(self.holdings) if models else ()
         return part.holders.union(
-            at for at, holding in graphs if holding.graph and not holding.graph.models.isdisjoint(models)
+            index for index, holding in graphs if holding.graph and not holding.graph.models.isdisjoint(models)
         )
 
     def shows_training_since(self, earlier: Snapshot) -> bool:
         """Whether a gradient is new, or weights were written more often than loading takes. False shows nothing."""
+        if earlier.truncated or self.truncated:
+            return False
         before = {(holding.identity, holding.path): holding for holding in earlier.holdings}
-        pairs = ((holding, old) for holding in self.holdings if (old := before.get((holding.identity, holding.path))))
-        return (
-            not earlier.truncated
-            and not self.truncated
-            and any(
-                now.gradient_mark not in (0, old.gradient_mark) or now.weight_writes - old.weight_writes > now.arrays
-                for now, old in pairs
-            )
-        )
+        for holding in self.holdings:
+            if old := before.get((holding.identity, holding.path)):
+                has_new_gradient = holding.gradient_mark not in (0, old.gradient_mark)
+                if has_new_gradient or holding.weight_writes - old.weight_writes > holding.arrays:
+                    return True
+        return False
 
     def lost_with_traceback(self) -> list[Holding]:
         """The models and optimizers that only the frames of the last exception hold."""
         kept = {holding.identity for holding in self.holdings if not holding.root.is_pin}
-        frames = (
-            holding
-            for holding in self.holdings
-            if holding.root.kind == "traceback" and holding.root.function and not holding.root.making
-        )
         sole = {model.root for model in self.sole_models}  # a layer of a model that has a name is none of them
-        found = {
-            frame.identity: frame
-            for frame in frames
-            if (frame.is_model and frame.root in sole) or frame.kind in self.optimizers
-        }
-        return [value for identity, value in found.items() if identity not in kept]
+        lost = {}
+        for holding in self.holdings:
+            root = holding.root
+            if root.kind != "traceback" or not root.function or root.making or holding.identity in kept:
+                continue
+            if (holding.is_model and root in sole) or holding.kind in self.optimizers:
+                lost[holding.identity] = holding
+        return list(lost.values())
 
 
 def total(parts: Iterable[Part]) -> dict[str, int]:

@@ -140,16 +140,15 @@ class SoleModel:
     @property
     def named(self) -> str:
         function = f" in `{self.root.function}()`" if self.root.function else ""
-        return (
-            f"`{self.path}`{function} ({self.kind})"
-            if self.path
-            else f"the {self.kind} in `{self.root.name}`{function}"
-        )
+        if self.path:
+            return f"`{self.path}`{function} ({self.kind})"
+        return f"the {self.kind} in `{self.root.name}`{function}"
 
     def free_name(self, taken: Container[str]) -> str:
         """A variable to bind it to, which overwrites none of `taken`."""
         wish = self.path if self.path and self.path.isidentifier() and not self.path.startswith("_") else "model"
-        return next(name for name in chain([wish], (f"{wish}_{number}" for number in count(2))) if name not in taken)
+        names = chain([wish], (f"{wish}_{number}" for number in count(2)))
+        return next(name for name in names if name not in taken)
 
 
 @dataclass(frozen=True, slots=True)
@@ -166,12 +165,14 @@ class IdleModel:
 def some_models(models: Sequence[SoleModel]) -> str:
     """The first by name, and the number of the others."""
     others = len(models) - 1
-    return models[0].named + (f" and of {others} more model{'s' if others > 1 else ''}" if others else "")
+    if not others:
+        return models[0].named
+    return f"{models[0].named} and of {others} more model{'s' if others > 1 else ''}"
 
 
 def common_path(holdings: Sequence[Holding]) -> str:
     """The first one's path, cut back to where its siblings under the same variable branch off."""
     first = holdings[0]
     columns = zip(*(holding.steps for holding in holdings if holding.root == first.root), strict=False)
-    shared = next((at for at, column in enumerate(columns) if len(set(column)) > 1), None)
+    shared = next((depth for depth, column in enumerate(columns) if len(set(column)) > 1), None)
     return path_text(first.root, first.steps[:shared])

@@ -79,10 +79,13 @@ def masked_line(line: str) -> str:
 
 def masked_sentence(text: str, typed_keys: Container[str]) -> str:
     """A key in a path may be data, such as a person's name. Only those among `typed_keys` stay."""
-    text = _KEY.sub(
-        lambda match: match[0] if (key := _key(match)) in typed_keys or key in _COMMON else f"[{MASK}]", text
-    )
-    return escaped(re.sub("`([^`]+)`", lambda match: f"`{masked_code(match[1])}`", text))
+
+    def masked_subscript(subscript: re.Match[str]) -> str:
+        key = _key(subscript)
+        return subscript[0] if key in typed_keys or key in _COMMON else f"[{MASK}]"
+
+    text = _KEY.sub(masked_subscript, text)
+    return escaped(re.sub("`([^`]+)`", lambda code: f"`{masked_code(code[1])}`", text))
 
 
 def keys_in(text: str) -> Iterator[str]:
@@ -133,7 +136,9 @@ def short_path(file: str | os.PathLike[str]) -> str:
         here = home
     if path.is_relative_to(here) and here not in home.parents:
         return escaped(str(path.relative_to(here)))
-    return escaped(str("~" / path.relative_to(home) if path.is_relative_to(home) else Path(MASK, path.name)))
+    if path.is_relative_to(home):
+        return escaped(str("~" / path.relative_to(home)))
+    return escaped(str(Path(MASK, path.name)))
 
 
 def escaped(text: str) -> str:
@@ -158,21 +163,31 @@ def _masked_piece(piece: re.Match[str]) -> str:
         return piece["setting"] + MASK
     if name := piece["long_name"]:
         return MASK if any(map(_looks_random, name.split("_"))) else name
-    text = piece["short"]
+    return _masked_string(piece)
+
+
+def _masked_string(piece: re.Match[str]) -> str:
+    """For a string in single or double quotes, and not in triple ones."""
+    text, quote = piece["short"], piece["mark"]
     if text in _COMMON or _HARMLESS.fullmatch(text) or (_PLAIN_KEY.fullmatch(text) and _is_key(piece)):
         return piece[0]
     if re.fullmatch(_BATCH_FLAG, text) or _follows_batch_flag(piece):
         return piece[0]
     if "\n" not in text and (option := _BATCH_OPTION.search(text)):
-        parts = (text[: option.start()] and MASK, option[0], text[option.end() :] and MASK)
-        return piece["mark"] + " ".join(filter(None, parts)) + piece["mark"]
-    return piece["mark"] + _blanked(text) + piece["mark"]
+        before = f"{MASK} " if option.start() > 0 else ""
+        after = f" {MASK}" if option.end() < len(text) else ""
+        return quote + before + option[0] + after + quote
+    return quote + _blanked(text) + quote
 
 
 def _follows_batch_flag(string: re.Match[str]) -> bool:
     """As in `["--batch-size", "64"]`."""
-    before = string.string[max(0, string.start() - 80) : string.start()]
+    before = _text_before(string)
     return bool(re.fullmatch(r"\d{1,6}", string["short"]) and re.search(rf"""["']{_BATCH_FLAG}["'],\s*\Z""", before))
+
+
+def _text_before(match: re.Match[str]) -> str:
+    return match.string[max(0, match.start() - 80) : match.start()]
 
 
 def _looks_random(letters: str) -> bool:
@@ -181,7 +196,8 @@ def _looks_random(letters: str) -> bool:
 
 def _is_key(string: re.Match[str]) -> bool:
     """In a subscript, or before a dict's colon."""
-    before, after = string.string[max(0, string.start() - 80) : string.start()], string.string[string.end() :][:1]
+    before = _text_before(string)
+    after = string.string[string.end() :][:1]
     if after == "]":
         return bool(re.search(r"[\w\])]\[\Z", before)) and not re.search(r"\b(in|return|else|and|or|yield)\[\Z", before)
     return after == ":" and before.rstrip().endswith(("{", ","))

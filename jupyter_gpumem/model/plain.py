@@ -33,11 +33,7 @@ def _build(kind: Any, data: Any, where: str) -> Any:
     if origin in (Union, types.UnionType):  # always `X | None`
         return None if data is None else _build(arguments[0], data, where)
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(data, Mapping):
-        hints = _hints(kind)
-        try:
-            return kind(**{key: _build(hints[key], data[key], f"{where}.{key}") for key in hints if key in data})
-        except TypeError as error:
-            raise ValueError(f"{where} is incomplete: {error}") from None
+        return _build_record(kind, data, where)
     if origin is Mapping and isinstance(data, Mapping):
         return {key: _build(arguments[1], item, f"{where}.{key}") for key, item in data.items()}
     if origin is tuple and isinstance(data, list):
@@ -45,3 +41,11 @@ def _build(kind: Any, data: Any, where: str) -> Any:
     if (origin is Literal and data in arguments) or type(data) is kind or (kind is float and type(data) is int):
         return data
     raise ValueError(f"{where} cannot be {data!r:.60}")
+
+
+def _build_record(kind: Any, data: Mapping[str, Any], where: str) -> Any:
+    hints = _hints(kind)
+    try:
+        return kind(**{key: _build(hints[key], data[key], f"{where}.{key}") for key in hints if key in data})
+    except TypeError as error:
+        raise ValueError(f"{where} is incomplete: {error}") from None

@@ -22,16 +22,15 @@ _SURELY_CODE = re.compile(
 )
 
 
-def shared(report: Report, title: bool = False, plan: bool = False) -> Report:
+def shared(report: Report, *, title: bool = False, plan: bool = False) -> Report:
     """With `title`, the cell's source is its first line, and `plan` keeps the line with the model's name."""
     keys, failure = report.typed_keys, report.out_of_memory
     if failure:
-        lost, line = tuple(_path(path, keys) for path in failure.only_in_traceback), failure.plan if plan else None
         failure = replace(
             failure,
-            only_in_traceback=lost,
+            only_in_traceback=tuple(_path(path, keys) for path in failure.only_in_traceback),
             location=_shared_location(failure.location),
-            plan=line,
+            plan=failure.plan if plan else None,
             other_cause=failure.other_cause and masked_sentence(failure.other_cause, keys),
         )
     return replace(
@@ -68,8 +67,11 @@ def title_of(source: str | None) -> str:
     if first[:1].isalpha() and '"""' not in first and "'''" not in first:  # every cell pays for its title
         code = first.removesuffix("\r")
     lines = [line.strip() for line in masked_code(code).split("\n")]
-    telling = (line for line in lines if line.strip(f"{MASK}'\"") and not line.startswith(("%%", "#")))
-    return next(telling, next((line for line in reversed(lines) if line.startswith("%%")), ""))[:_TITLE_CHARS]
+    for line in lines:
+        if line.strip(f"{MASK}'\"") and not line.startswith(("%%", "#")):
+            return line[:_TITLE_CHARS]
+    cell_magics = [line for line in lines if line.startswith("%%")]
+    return cell_magics[-1][:_TITLE_CHARS] if cell_magics else ""
 
 
 def shared_line(line: Line) -> Line:
@@ -93,8 +95,11 @@ def shared_finding(finding: Finding, keys: Container[str]) -> Finding:
     )
 
 
-def _shared_location(at: Location | None) -> Location | None:
-    return at and replace(at, file=at.file and short_path(at.file), text=at.text and masked_line(at.text))
+def _shared_location(location: Location | None) -> Location | None:
+    if location is None:
+        return None
+    file = location.file and short_path(location.file)
+    return replace(location, file=file, text=location.text and masked_line(location.text))
 
 
 def _shared_fix(fix: Fix, keys: Container[str]) -> Fix:
@@ -139,11 +144,12 @@ def without_code(report: Report) -> Report:
 
 def _names_only(sentence: str, holders: Container[str | None]) -> str:
     """A sentence may quote a piece of the user's code."""
-    return re.sub(
-        r"`([^`]+)`",
-        lambda match: match[0] if match[1] in holders or _NAME.fullmatch(match[1]) else f"`{MASK}`",
-        sentence,
-    )
+
+    def masked(quoted: re.Match[str]) -> str:
+        is_name = quoted[1] in holders or _NAME.fullmatch(quoted[1])
+        return quoted[0] if is_name else f"`{MASK}`"
+
+    return re.sub(r"`([^`]+)`", masked, sentence)
 
 
 def _finding_without_code(finding: Finding) -> Finding:

@@ -47,9 +47,15 @@ def format_size(size_bytes: int | None) -> str:
     for name, factor in reversed(_BINARY.items()):
         amount = size_bytes / factor
         if abs(amount) >= 0.9995:
-            digits = 2 if abs(amount) < 9.995 else 1 if abs(amount) < 99.95 else 0
-            return f"{amount:.{digits}f} {name}"
+            return f"{amount:.{_decimals(abs(amount))}f} {name}"
     return f"{size_bytes} B"
+
+
+def _decimals(amount: float) -> int:
+    """How many give three significant digits, after rounding."""
+    if amount < 9.995:
+        return 2
+    return 1 if amount < 99.95 else 0
 
 
 def format_change(change_bytes: int | None) -> str:

@@ -119,6 +119,8 @@ def _one_card(memory: object) -> Card:
     size = parse_size(memory)
     if size < _LEAST_BYTES and not str(memory).strip()[-1].isalpha():
         number = str(memory).strip()
-        meant = f"'RTX {number}' or " * (number in _BY_NAME) + f"'{number}{'GiB' if size < 1000 else 'MiB'}'"
+        meant = f"'{number}GiB'" if size < 1000 else f"'{number}MiB'"
+        if number in _BY_NAME:
+            meant = f"'RTX {number}' or {meant}"
         raise ValueError(f"memory={number} has no unit, and would be {number} bytes. Did you mean {meant}?")
     return Card("", size)

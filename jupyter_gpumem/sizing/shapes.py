@@ -25,8 +25,11 @@ def is_request(size: int, requested: int | None, device: str) -> bool:
 
 
 def broadcast(*shapes: Shape) -> Shape | None:
-    sizes = [set(lengths) - {1} for lengths in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)]
-    return None if any(len(size) > 1 for size in sizes) else tuple(min(size, default=1) for size in reversed(sizes))
+    last_axis_first = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+    axes = [set(lengths) - {1} for lengths in last_axis_first]
+    if any(len(lengths) > 1 for lengths in axes):
+        return None
+    return tuple(min(lengths, default=1) for lengths in reversed(axes))
 
 
 def product(left: Shape, right: Shape) -> Shape | None:
@@ -34,7 +37,11 @@ def product(left: Shape, right: Shape) -> Shape | None:
     if not left or not right or left[-1] != right[-2 if len(right) > 1 else 0]:
         return None
     batch = broadcast(left[:-2], right[:-2])
-    return None if batch is None else (*batch, *left[-2:-1], *right[-1:] * (len(right) > 1))
+    if batch is None:
+        return None
+    rows = left[-2:-1]  # none if `left` is a vector
+    columns = right[-1:] if len(right) > 1 else ()
+    return (*batch, *rows, *columns)
 
 
 def with_axis(shape: Shape, at: int) -> Shape:

@@ -34,12 +34,16 @@ def cached_tokens(config: Transformer, tokens: int) -> int:
 
 
 def batch_that_fits(batch: int, room: float, whole: float, divides: bool = False) -> int:
-    """From 1 to `batch`, whose step takes `whole`. With `divides`, a divisor of it where one is near."""
+    """A batch from 1 to `batch` that fits into `room`, where the step of `batch` takes `whole` bytes.
+
+    With `divides`, it is a divisor of `batch` where one is near.
+    """
     if whole <= room:
         return batch
     most = max(1, math.floor(batch * max(0, room) / max(1, whole)))
     power = 1 << (most.bit_length() - 1)
+    rounded = most if most < 8 else power
     if not divides or (most >= 8 and batch % power == 0):
-        return most if most < 8 else power
-    parts = range(math.ceil(batch / most), 2 * batch // most + 1)
-    return next((batch // part for part in parts[:1000] if batch % part == 0), most if most < 8 else power)
+        return rounded
+    part_counts = range(math.ceil(batch / most), 2 * batch // most + 1)
+    return next((batch // parts for parts in part_counts[:1000] if batch % parts == 0), rounded)

@@ -37,24 +37,37 @@ class Standing:
 def state_copies(optimizer: Optimizer) -> float:
     name = optimizer.kind.lower()
     copies = next((count for part, count in _STATE_COPIES.items() if part in name), 1)
-    return copies + optimizer.has_momentum + optimizer.is_amsgrad
+    if optimizer.has_momentum:
+        copies += 1
+    if optimizer.is_amsgrad:
+        copies += 1
+    return copies
 
 
 def for_training(model: Model, optimizer: Optimizer | None) -> Standing:
     if optimizer is None:
         return Standing(model.bytes, model.trainable_bytes)
-    trained, largest = optimizer.weight_bytes, min(optimizer.weight_bytes, model.largest.bytes if model.largest else 0)
+    return Standing(
+        weights=model.bytes,
+        gradients=max(optimizer.weight_bytes, model.trainable_bytes),
+        state=round(state_copies(optimizer) * optimizer.weight_bytes),
+        update=_update_bytes(model, optimizer),
+    )
+
+
+def _update_bytes(model: Model, optimizer: Optimizer) -> int:
     if "adafactor" in optimizer.kind.lower():
-        update = 3 * largest
-    else:
-        update = trained if optimizer.is_foreach and state_copies(optimizer) > optimizer.has_momentum else 0
-    return Standing(model.bytes, max(trained, model.trainable_bytes), round(state_copies(optimizer) * trained), update)
+        largest_bytes = model.largest.bytes if model.largest else 0
+        return 3 * min(optimizer.weight_bytes, largest_bytes)
+    momentum_copies = 1 if optimizer.has_momentum else 0
+    has_other_state = state_copies(optimizer) > momentum_copies
+    return optimizer.weight_bytes if optimizer.is_foreach and has_other_state else 0
 
 
 def with_lora(model: Model, weight_bytes: int) -> Standing:
     """An adapter in float32 on every linear layer, trained with AdamW."""
     adapter = 4 * LORA_RANK * model.matrix_sides
-    return Standing(weight_bytes + adapter, adapter, 2 * adapter, adapter)
+    return Standing(weights=weight_bytes + adapter, gradients=adapter, state=2 * adapter, update=adapter)
 
 
 def bytes_to_load(job: Loading) -> int:
@@ -67,6 +80,8 @@ def bytes_to_load(job: Loading) -> int:
 def parameters_of(config: Transformer) -> int:
     """For a model that could not be built. Biases and norms are left out."""
     attention = 2 * config.hidden * config.head_size * (config.heads + config.key_heads)
-    feed_forward = (3 if config.is_gated else 2) * config.hidden * config.intermediate * config.experts
-    embeddings = config.vocabulary * config.hidden * (1 if config.is_tied else 2)
+    matrices = 3 if config.is_gated else 2
+    feed_forward = matrices * config.hidden * config.intermediate * config.experts
+    tables = 1 if config.is_tied else 2
+    embeddings = tables * config.vocabulary * config.hidden
     return config.depth * (attention + feed_forward) + embeddings
