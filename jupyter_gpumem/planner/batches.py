@@ -15,7 +15,7 @@ _ROUNDS = 8
 
 
 class Batches:
-    def __init__(self, trace: Callable[[int], Step], is_real: bool = False) -> None:
+    def __init__(self, trace: Callable[[int], Step], *, is_real: bool = False) -> None:
         self._trace_anew, self._is_real = trace, is_real
         self.traced: dict[int, Step] = {}
 

@@ -42,9 +42,9 @@ class Room(NamedTuple):
 
     def _holds(self, step: Step) -> bool:
         # The gaps between tensors turn on details that no model has, so a layout that only just works is not trusted.
-        passing = max(0, step.peak_bytes - step.standing_bytes)
-        less = self.bytes - int(passing * (1 - USABLE_SHARE))
-        return not self.on_cuda or runs_within(step, (less, self.bytes, self.budget.usable_bytes))
+        transient_bytes = max(0, step.peak_bytes - step.standing_bytes)
+        reduced_bytes = self.bytes - int(transient_bytes * (1 - USABLE_SHARE))
+        return not self.on_cuda or runs_within(step, (reduced_bytes, self.bytes, self.budget.usable_bytes))
 
     @property
     def easy_bytes(self) -> int:
@@ -53,20 +53,19 @@ class Room(NamedTuple):
     def fits_easily(self, step: Step) -> bool:
         if step.peak_bytes > self.easy_bytes:
             return False
-        return not self.on_cuda or (
-            all(runs_within(card, [self.easy_bytes]) for card in step.cards()) and self.fits(step)
-        )
+        if not self.on_cuda:
+            return True
+        return all(runs_within(card, [self.easy_bytes]) for card in step.cards()) and self.fits(step)
 
 
 def empty_card(card: Card) -> Room:
     overhead = overhead_of(card.name)
     source = f"an empty {card.name or 'card of that size'}, less {format_size(overhead)} for CUDA itself"
-    return Room(
-        Budget(card.bytes, max(0, card.bytes - overhead), source, card.name, card.number), True, card.generation
-    )
+    budget = Budget(card.bytes, max(0, card.bytes - overhead), source, card=card.name, cards=card.number)
+    return Room(budget, generation=card.generation)
 
 
-def smallest_card(step: Step, needs_bfloat16: bool = False) -> str | None:
+def smallest_card(step: Step, *, needs_bfloat16: bool = False) -> str | None:
     cards = (card for card in COMMON if has_bfloat16(card.generation) or not needs_bfloat16)
     return next((card.name for card in cards if empty_card(card).fits_easily(step)), None)
 
@@ -85,7 +84,7 @@ def room_on(device: torch.device, held_bytes: int) -> Room:
     others = max(0, torch.cuda.memory_allocated(device) - held_bytes)
     usable = min(allowed, free + torch.cuda.memory_reserved(device)) - others
     budget = Budget(allowed, max(0, usable), f"{device}, {_IN_USE}")
-    return Room(budget, True, torch.cuda.get_device_properties(device).major)
+    return Room(budget, generation=torch.cuda.get_device_properties(device).major)
 
 
 def room_on_this_gpu() -> Room | None:
@@ -99,7 +98,7 @@ def room_on_this_gpu() -> Room | None:
         return None
     usable = max(0, card.total - overhead_of(name) - (card.used or 0))
     source = f"this machine's {name}, less {format_size(overhead_of(name))} for CUDA itself and what is in use"
-    return Room(Budget(card.total, usable, source), True, generation or 0)
+    return Room(Budget(card.total, usable, source), generation=generation or 0)
 
 
 def generation_here() -> int | None:

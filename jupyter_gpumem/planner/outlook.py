@@ -52,17 +52,19 @@ def largest_length(trace: Callable[[int], Step], lengths: Lengths, room: Room) -
     steps = {lengths.asked: step}
     # The answer is among the lengths from the longest that is known to fit, to the shortest that is known not to.
     low, high = (lengths.asked, lengths.most + 1) if room.fits(step) else (0, lengths.asked)
+    candidates = (*range(lengths.unit, lengths.most, lengths.unit), lengths.most)
     for _ in range(_MOST_TRIES):
-        between = [
-            length for length in (*range(lengths.unit, lengths.most, lengths.unit), lengths.most) if low < length < high
-        ]
+        between = [length for length in candidates if low < length < high]
         if not between or (length := _next_length(steps, between, low, room)) is None:
             return low
         try:
             steps[length] = trace(length)
         except TraceError:
             return None
-        low, high = (length, high) if room.fits(steps[length]) else (low, length)
+        if room.fits(steps[length]):
+            low = length
+        else:
+            high = length
     return low or None
 
 
@@ -72,7 +74,7 @@ def _next_length(steps: dict[int, Step], between: list[int], low: int, room: Roo
         ((length, step),) = steps.items()
         standing = min(step.standing_bytes, step.peak_bytes - 1)
         guess = length * (room.easy_bytes - standing) / (step.peak_bytes - standing)
-        return min(between, key=lambda length: abs(length - guess))
+        return min(between, key=lambda candidate: abs(candidate - guess))
 
     def promised(position: int) -> Step:
         length = between[position - 1]

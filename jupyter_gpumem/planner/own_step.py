@@ -56,7 +56,7 @@ class OwnStep:
         name = next((name for name in _BATCH_NAMES if name in parameters), "batch")
         _check_call(self.tracer.step, {**sizes, name: 1})
         self._note_surroundings(sizes)
-        batches = Batches(lambda size: self.tracer.trace({**sizes, name: size}), self.tracer.measure)
+        batches = Batches(lambda size: self.tracer.trace({**sizes, name: size}), is_real=self.tracer.measure)
         batch = batches.largest(self.room, _MOST_TRACED)
         self.tracer.check_nothing_is_left()
         if batch is None:
@@ -69,10 +69,10 @@ class OwnStep:
         tracer, room = self.tracer, self.room
         _check_call(tracer.step, sizes)
         name = next((name for name in _BATCH_NAMES if name in sizes), None)
-        batch = _whole(name, sizes[name]) if name else 1
+        batch = _checked_batch(name, sizes[name]) if name else 1
         self._note_surroundings(sizes)
         ways = OwnWays(tracer, sizes, name, batch)
-        batches = Batches(partial(ways.trace, frozenset()), tracer.measure)
+        batches = Batches(partial(ways.trace, frozenset()), is_real=tracer.measure)
         step = batches.at(batch)
         more: dict[str, Any] = {"room_bytes": room.bytes if room else None}
         if name:
@@ -87,7 +87,7 @@ class OwnStep:
         return Estimate(
             Prediction(
                 peak_bytes=step.peak_bytes,
-                device="cuda" if tracer.as_cuda else RAM if tracer.device.type == "cpu" else str(tracer.device),
+                device=_device_name(tracer),
                 sizes={name: _brief(value) for name, value in sizes.items()},
                 batch=None if name is None else batch,
                 budget=room.budget if room else None,
@@ -132,6 +132,12 @@ class OwnStep:
             yield "To compare batch sizes and ways out, let the step take `batch`."
 
 
+def _device_name(tracer: Tracer) -> str:
+    if tracer.as_cuda:
+        return "cuda"
+    return RAM if tracer.device.type == "cpu" else str(tracer.device)
+
+
 def _room(tracer: Tracer, card: Card | None, ram_limit_bytes: int | None) -> Room | None:
     if card:
         return empty_card(card) if tracer.for_cuda else Room(Budget(card.bytes, card.bytes, "as given"), on_cuda=False)
@@ -164,7 +170,7 @@ def _check_call(step: Callable[..., Any], sizes: dict[str, Any]) -> None:
         raise TypeError(f"step cannot be called as step({', '.join(f'{n}=...' for n in sizes)}): {error}.") from None
 
 
-def _whole(name: str, value: Any) -> int:
+def _checked_batch(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= operator.index(value) <= MOST:
         raise ValueError(f"{name} must be a whole number from 1 to {MOST:,}, not {_brief(value)}.")
     return operator.index(value)

@@ -32,34 +32,31 @@ class OwnWays:
     def __init__(self, tracer: Tracer, sizes: Mapping[str, Any], batch_name: str | None, batch: int) -> None:
         self.batch, self.is_real = batch, tracer.measure
         self._tracer, self._sizes, self._batch_name = tracer, sizes, batch_name
-        self._length = next(
-            (name for name in _LENGTHS + _SIDES if type(sizes.get(name)) is int and sizes[name] > 1), None
-        )
+        lengths = (name for name in _LENGTHS + _SIDES if type(sizes.get(name)) is int and sizes[name] > 1)
+        self._length = next(lengths, None)
         self._checkpointing = checkpointing(tracer.model) if tracer.optimizer is not None else None
         self._device = "cuda" if tracer.for_cuda else tracer.device.type
-        self._low = torch.bfloat16 if self._device == "cpu" else torch.float16
+        self._half_type = torch.bfloat16 if self._device == "cpu" else torch.float16
         self._traced: dict[tuple[Savings, int], Step | str] = {}
         self._say: Say = lambda text: None
         self._has_state = False
 
     def find(self, step: Step, room: Room | None, progress: Progress) -> dict[str, Any]:
         """The combinations that fit, if the step does not. Then each of the common savings alone."""
-        self._has_state = 4 * sum(block.size_bytes for block in step.state) > sum(
-            block.size_bytes for block in step.resident
-        )
+        state_bytes = sum(block.size_bytes for block in step.state)
+        self._has_state = state_bytes > sum(block.size_bytes for block in step.resident) / 4
         ways, advice = [], ""
         with progress() as say, libraries_silenced():
             if room and not room.fits_easily(step):
                 self._say = say
-                ways = [search.as_way(self, found, room) for found in search.search(self, room, step.peak_bytes)]
-                advice = "" if ways or room.fits(step) else self._when_nothing_fits()
+                ways = [search.as_way(self, trial, room) for trial in search.search(self, room, step.peak_bytes)]
+                if not ways and not room.fits(step):
+                    advice = self._when_nothing_fits()
             options = set(self.options())
-            alone = [
-                saving
-                for saving in _ALONE
-                if frozenset({saving}) in options and saving not in (way.kind for way in ways)
-            ]
-            ways += [self._alone(saving, room) for saving in alone]
+            listed = {way.kind for way in ways}
+            for saving in _ALONE:
+                if frozenset({saving}) in options and saving not in listed:
+                    ways.append(self._alone(saving, room))
         return {"ways": tuple(ways), "advice": advice}
 
     def _alone(self, kind: str, room: Room | None) -> Way:
@@ -80,22 +77,32 @@ class OwnWays:
 
     def options(self) -> Iterator[Savings]:
         tracer, optimizer = self._tracer, self._tracer.optimizer
+        choices = []
+        if self.batch > 1:
+            choices.append(["smaller-batch" if optimizer is None else "accumulation"])
+        if self._checkpointing:
+            choices.append(["checkpointing"])
+        if any(parameter.dtype is torch.float32 for parameter in tracer.model.parameters()):
+            choices.append(["mixed-precision"])
+        choices.append(list(self._other_optimizers()))
+        if self._length:
+            choices.append(["shorter", "shorter+shortest"])
+        return search.combinations(*choices)
+
+    def _other_optimizers(self) -> Iterator[str]:
+        optimizer = self._tracer.optimizer
         is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
-        can_fuse = optimizer is not None and is_adam and tracer.for_cuda and not optimizer.defaults["fused"]
-        return search.combinations(
-            ["smaller-batch" if optimizer is None else "accumulation"] * (self.batch > 1),
-            ["checkpointing"] * bool(self._checkpointing),
-            ["mixed-precision"] * any(parameter.dtype is torch.float32 for parameter in tracer.model.parameters()),
-            ["fused"] * can_fuse + ["adafactor"] * self._has_state,
-            ["shorter", "shorter+shortest"] * bool(self._length),
-        )
+        if optimizer is not None and is_adam and self._tracer.for_cuda and not optimizer.defaults["fused"]:
+            yield "fused"
+        if self._has_state:
+            yield "adafactor"
 
     def least_bytes(self, savings: Savings) -> int:
         step = next(traced for traced in self._traced.values() if isinstance(traced, Step))
-        gradients = (one_pass for one_pass in step.passes if one_pass.role == "gradients")
-        return sum(
-            block.size_bytes for block in (*step.resident, *gradients, *(() if "adafactor" in savings else step.state))
-        )
+        blocks = [*step.resident, *(block for block in step.passes if block.role == "gradients")]
+        if "adafactor" not in savings:
+            blocks += step.state
+        return sum(block.size_bytes for block in blocks)
 
     def trace(self, savings: Savings, batch: int) -> Step:
         """With no savings, the step's own errors come through as they are."""
@@ -120,9 +127,8 @@ class OwnWays:
     @cached_property
     def _adafactor(self) -> torch.optim.Optimizer:
         assert self._tracer.optimizer is not None
-        return torch.optim.Adafactor(
-            [parameter for group in self._tracer.optimizer.param_groups for parameter in group["params"]]
-        )
+        groups = self._tracer.optimizer.param_groups
+        return torch.optim.Adafactor([parameter for group in groups for parameter in group["params"]])
 
     def _sizes_with(self, savings: Savings, batch: int) -> dict[str, Any]:
         sizes = {**self._sizes, **self._shortened(savings)}
@@ -130,7 +136,7 @@ class OwnWays:
 
     def _shortened(self, savings: Savings) -> dict[str, int]:
         name = self._length
-        return {name: search.shortened(self._sizes[name], savings, name in _SIDES)} if name else {}
+        return {name: search.shortened(self._sizes[name], savings, is_side=name in _SIDES)} if name else {}
 
     @contextmanager
     def _variant(self, savings: Savings) -> Iterator[None]:
@@ -138,7 +144,7 @@ class OwnWays:
             if "checkpointing" in savings and self._checkpointing:
                 exits.enter_context(self._checkpointing.variant())
             if "mixed-precision" in savings:
-                exits.enter_context(torch.autocast(self._device, dtype=self._low))
+                exits.enter_context(torch.autocast(self._device, dtype=self._half_type))
             yield
 
     def describe(self, savings: Savings, part: int) -> Way:
@@ -151,7 +157,7 @@ class OwnWays:
             optimizer_class="" if optimizer is None else type(optimizer).__name__,
             checkpointing=self._checkpointing.code if self._checkpointing else (),
             device=self._device,
-            half_type=self._low,
+            half_type=self._half_type,
         )
         title = search.title_of(title for title, _ in words)
         return Way("", title, " ".join(how for _, how in words), torch_code=loop.code())
@@ -166,8 +172,10 @@ class OwnWays:
         if kind == "checkpointing" and self._checkpointing:
             return "activation checkpointing", self._checkpointing.how
         if kind == "mixed-precision":
-            how = f'Run the forward pass under `torch.autocast("{self._device}", dtype={self._low})`'
-            return "mixed precision", how + ", with a `torch.amp.GradScaler`" * (self._device != "cpu") + "."
+            how = f'Run the forward pass under `torch.autocast("{self._device}", dtype={self._half_type})`'
+            if self._device != "cpu":
+                how += ", with a `torch.amp.GradScaler`"
+            return "mixed precision", f"{how}."
         if kind == "fused":
             return "fused optimizer", f"Make the optimizer with `{written(kind)}`."
         if kind == "adafactor":

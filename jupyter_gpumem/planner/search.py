@@ -53,37 +53,52 @@ def combinations(*choices: Iterable[str]) -> Iterator[Savings]:
 
 def search(subject: Subject, room: Room, peak_bytes: int) -> list[Trial]:
     """A combination is left out if a part of it fits easily, or if it changes the job more than one that does."""
-    found: list[Trial] = []
-    enough: list[Savings] = []
+    trials: list[Trial] = []
+    enough: list[Savings] = []  # the combinations that fit easily
     ranked = sorted(filter(None, subject.options()), key=rank)
     for changes, members in groupby(ranked, that_change_the_job):
-        if any(that_change_the_job(fitting) <= changes for fitting in enough) or (enough and "shortest" in changes):
+        if _changes_too_much(changes, enough):
             continue
         family = [member for member in members if subject.least_bytes(member) <= room.bytes]
-        for savings in family if _has_hope(subject, family, room) else ():
-            # Of the ways that change the job alike, the first is the one to take.
-            if any(fitting <= savings or (changes and that_change_the_job(fitting) == changes) for fitting in enough):
+        if not _has_hope(subject, family, room):
+            continue
+        for savings in family:
+            if _is_needless(savings, changes, enough):
                 continue
             trial = _attempt(subject, savings, room)
             if trial is None or trial.step.peak_bytes >= 0.99 * peak_bytes:  # it could fit only by a lucky layout
                 continue
             if room.fits_easily(trial.step):
                 enough.append(savings)
-                found.append(trial)
-            elif not found and room.fits(trial.step):  # a tight way counts only as the least change of all
-                found.append(trial)
-            if len(found) == _MOST:
-                return found
-    return found
+                trials.append(trial)
+            elif not trials and room.fits(trial.step):  # a tight way counts only as the least change of all
+                trials.append(trial)
+            if len(trials) == _MOST:
+                return trials
+    return trials
+
+
+def _changes_too_much(changes: Savings, enough: list[Savings]) -> bool:
+    """Whether a combination that fits easily changes the job no more than this."""
+    if enough and "shortest" in changes:
+        return True
+    return any(that_change_the_job(fitting) <= changes for fitting in enough)
+
+
+def _is_needless(savings: Savings, changes: Savings, enough: list[Savings]) -> bool:
+    if any(fitting <= savings for fitting in enough):
+        return True
+    # Of the ways that change the job alike, the first is the one to take.
+    return bool(changes) and any(that_change_the_job(fitting) == changes for fitting in enough)
 
 
 def _has_hope(subject: Subject, family: list[Savings], room: Room) -> bool:
     """Whether all its savings together fit. Mixed precision copies the weights, so it can also take more."""
-    fullest = [
-        savings
-        for savings in family
-        if not any(savings < other and other - savings != {"mixed-precision"} for other in family)
-    ]
+
+    def has_leaner(savings: Savings) -> bool:
+        return any(savings < other and other - savings != {"mixed-precision"} for other in family)
+
+    fullest = [savings for savings in family if not has_leaner(savings)]
     trials = (_attempt(subject, savings, None, part=1) for savings in fullest)
     # Where they cannot be traced together, some of them still may be.
     return any(trial is None or trial.step.peak_bytes <= room.bytes for trial in trials)
@@ -97,7 +112,8 @@ def _attempt(subject: Subject, savings: Savings, room: Room | None, part: int | 
 
 
 def trial_of(subject: Subject, savings: Savings, room: Room | None, part: int | None = None) -> Trial:
-    batches, batch = Batches(partial(subject.trace, savings), subject.is_real), subject.batch
+    batches = Batches(partial(subject.trace, savings), is_real=subject.is_real)
+    batch = subject.batch
     if not savings & SPLITS:
         return Trial(savings, batch, batches.at(batch))
 
@@ -107,7 +123,10 @@ def trial_of(subject: Subject, savings: Savings, room: Room | None, part: int | 
 
     most = part or -(-batch // 2)
     try:
-        batches.near(1) if subject.is_real else batches.at(1)
+        if subject.is_real:
+            batches.near(1)
+        else:
+            batches.at(1)
     except TraceError:  # batch norm refuses a single sample
         most = max(2, most)
     if most > 1:
@@ -135,8 +154,10 @@ def last_resort(subject: Subject) -> tuple[Trial, str | None] | None:
     """Where nothing fits: the leanest combination that keeps the samples whole, and the smallest card for it."""
     options = [option for option in subject.options() if option and not option & {"shorter", "mixed-precision"}]
     options.sort(key=lambda savings: (subject.least_bytes(savings), -rank(savings)))
-    trial = next(filter(None, (_attempt(subject, option, None, part=1) for option in options[:_MOST])), None)
-    return (trial, smallest_card(trial.step)) if trial else None
+    for savings in options[:_MOST]:
+        if trial := _attempt(subject, savings, None, part=1):
+            return trial, smallest_card(trial.step)
+    return None
 
 
 def title_of(phrases: Iterable[str]) -> str:
@@ -148,7 +169,7 @@ def accumulated(batch: int, part: int) -> str:
     return f"batch {part}, accumulated {-(-batch // part)} times"
 
 
-def shortened(size: int, savings: Savings, is_side: bool) -> int:
+def shortened(size: int, savings: Savings, *, is_side: bool) -> int:
     """An image's side stays a multiple of 32, which patches and strides divide."""
     if "shorter" not in savings:
         return size

@@ -24,7 +24,7 @@ _GATHERED = Place("(FSDP's whole layers)")
 def replicated(step: Step, model: Any) -> Step:
     """DDP sums the gradients in buckets of its own. Before the first step it sends all weights to the other cards."""
     size = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
-    sent = Block(_most_in_flight(model), "other", "forward", 0.01, 0.02, place=_SENT)
+    sent = Block(_most_in_flight(model), "other", "forward", born=0.01, died=0.02, place=_SENT)
     return replace(step, resident=[*step.resident, Block(size, "other", place=_BUCKETS)], passes=[sent, *step.passes])
 
 
@@ -62,7 +62,10 @@ def sharded(step: Step, model: Any, cards: int) -> Step:
     for block in step.passes:
         unit = layers.get(enclosing(block.place, layers) or "", root)
         unit.moments[block.phase].append(block.born)
-        (unit.gradients if block.role == "gradients" else passes).append(block)
+        if block.role == "gradients":
+            unit.gradients.append(block)
+        else:
+            passes.append(block)
 
     end = max(block.born if block.died == NEVER else block.died for block in step.passes) + 1
     passes += _forward(root, _in_order(layers, "forward"), step.end_of_forward, end)
@@ -73,23 +76,22 @@ def sharded(step: Step, model: Any, cards: int) -> Step:
 
 
 def _in_order(layers: dict[str, _Unit], phase: str) -> list[_Unit]:
-    return sorted(
-        (layer for layer in layers.values() if layer.moments[phase]), key=lambda layer: layer.moments[phase][0]
-    )
+    active = [layer for layer in layers.values() if layer.moments[phase]]
+    return sorted(active, key=lambda layer: layer.moments[phase][0])
 
 
-def _whole(size: int, phase: str, born: float, died: float) -> Block:
-    return Block(size, "other", phase, born, died, place=_GATHERED)
+def _gathered(size: int, phase: str, born: float, died: float) -> Block:
+    return Block(size, "other", phase, born=born, died=died, place=_GATHERED)
 
 
 def _forward(root: _Unit, layers: list[_Unit], end_of_forward: float, end: float) -> Iterator[Block]:
     """Weights arrive in one flat buffer, and are copied out of it. It goes once the next one has been copied out."""
     starts = [layer.moments["forward"][0] for layer in layers] + [end_of_forward]
-    yield _whole(root.weight_bytes, "forward", 0.1, starts[0] - 0.05)
-    yield _whole(root.weight_bytes, "forward", 0.2, end)
+    yield _gathered(root.weight_bytes, "forward", 0.1, starts[0] - 0.05)
+    yield _gathered(root.weight_bytes, "forward", 0.2, end)
     for layer, start, next_start in zip(layers, starts, starts[1:], strict=False):
-        yield _whole(layer.weight_bytes, "forward", start - 0.3, next_start - 0.05)
-        yield _whole(layer.weight_bytes, "forward", start - 0.2, layer.moments["forward"][-1] + 0.1)
+        yield _gathered(layer.weight_bytes, "forward", start - 0.3, next_start - 0.05)
+        yield _gathered(layer.weight_bytes, "forward", start - 0.2, layer.moments["forward"][-1] + 0.1)
 
 
 def _backward(root: _Unit, layers: list[_Unit], start: float, end: float, cards: int) -> Iterator[Block]:
@@ -98,13 +100,12 @@ def _backward(root: _Unit, layers: list[_Unit], start: float, end: float, cards:
     fetched = start + 0.1
     for layer, its_end in zip(layers, ends, strict=False):
         its_start = layer.moments["backward"][0]
-        yield _whole(layer.weight_bytes, "backward", fetched, its_start - 0.2)
-        yield _whole(layer.weight_bytes, "backward", its_start - 0.3, its_end + 0.05)
+        yield _gathered(layer.weight_bytes, "backward", fetched, its_start - 0.2)
+        yield _gathered(layer.weight_bytes, "backward", its_start - 0.3, its_end + 0.05)
         fetched = its_start - 0.1
     for unit, its_end, next_end in zip([*layers, root], ends, [*ends[1:], end + 1], strict=True):
-        yield _whole(
-            sum(gradient.size_bytes for gradient in unit.gradients), "backward", its_end + 0.15, next_end + 0.1
-        )
+        gradient_bytes = sum(gradient.size_bytes for gradient in unit.gradients)
+        yield _gathered(gradient_bytes, "backward", its_end + 0.15, next_end + 0.1)
         for gradient in unit.gradients:
             yield replace(gradient, role="other", died=max(its_end, gradient.born) + 0.2, place=_GATHERED)
             yield replace(gradient, size_bytes=-(-gradient.size_bytes // cards), born=its_end + 0.3)

@@ -23,11 +23,9 @@ def keywords(settings: dict[str, Any]) -> list[str]:
 
 def call(start: str, *arguments: str) -> str:
     line = f"{start}({', '.join(arguments)})"
-    return (
-        line
-        if len(line) <= _WIDTH
-        else "\n".join([f"{start}(", *indented(f"{argument}," for argument in arguments), ")"])
-    )
+    if len(line) <= _WIDTH:
+        return line
+    return "\n".join([f"{start}(", *indented(f"{argument}," for argument in arguments), ")"])
 
 
 def indented(lines: Iterable[str]) -> list[str]:
@@ -39,5 +37,7 @@ def paragraphs(*parts: Iterable[str]) -> str:
 
 
 def random_floats(shape: tuple[int, ...], dtype: str) -> str:
-    arguments = [*map(str, shape), *([] if dtype == "float32" else [f"dtype=torch.{dtype}"])]
+    arguments = [str(side) for side in shape]
+    if dtype != "float32":
+        arguments.append(f"dtype=torch.{dtype}")
     return f"torch.rand({', '.join(arguments)})"

@@ -67,8 +67,10 @@ class PretrainedCode:
         own = {
             key: value for key, value in config.to_dict().items() if key not in _NO_SIZES and usual.get(key) != value
         }
-        own |= {"num_labels": config.num_labels} if self.classifies else {}
-        own |= {"attn_implementation": "eager"} if config._attn_implementation == "eager" else {}
+        if self.classifies:
+            own["num_labels"] = config.num_labels
+        if config._attn_implementation == "eager":
+            own["attn_implementation"] = "eager"
         return call("config = transformers.AutoConfig.for_model", literal(config.model_type), *keywords(own))
 
     def _adapter(self) -> Iterator[str]:

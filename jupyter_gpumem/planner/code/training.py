@@ -87,4 +87,8 @@ def _step(script: Script, loss: str, times: int) -> Iterator[str]:
         yield "del loss  # 8-bit layers keep their inputs for as long as it lives"
     update = ["scaler.step(optimizer)", "scaler.update()"] if is_scaled else ["optimizer.step()"]
     update.append("optimizer.zero_grad()")
-    yield from [f"if number % {times} == 0:", *indented(update)] if times > 1 else update
+    if times > 1:
+        yield f"if number % {times} == 0:"
+        yield from indented(update)
+    else:
+        yield from update

@@ -19,12 +19,14 @@ from jupyter_gpumem.planner.tracing.interrupts import interrupts_deferred
 from jupyter_gpumem.planner.tracing.stand_ins import random_state_kept
 
 
-def build(source: Source, kind: Kind, job: Job, dtype: str, as_loaded: bool, lora: int) -> tuple[Any, Any]:
+def build(source: Source, kind: Kind, job: Job, dtype: str, *, as_loaded: bool, lora: int) -> tuple[Any, Any]:
     """The model, and what to call: the part that is trained, in PEFT's wrapper if it has an adapter."""
     with interrupts_deferred(), random_state_kept(), _hub_closed(), torch.device("meta"):
-        model = kind.build(source, getattr(torch, dtype), job.trains, as_loaded)
+        model = kind.build(source, getattr(torch, dtype), trains=job.trains, as_loaded=as_loaded)
         trained = kind.trained_part(model)
-        return model, _with_adapter(trained, kind.adapter_settings(model, lora, job.lora_targets)) if lora else trained
+        if not lora:
+            return model, trained
+        return model, _with_adapter(trained, kind.adapter_settings(model, lora, job.lora_targets))
 
 
 def _with_adapter(model: Any, settings: dict[str, Any]) -> Any:

@@ -42,7 +42,7 @@ class Plan:
             kernels = kernels._replace(fuses_groups=True)
         with _apart_from_the_caller():
             self._source = source = find_source(model, say)
-            self._kind = kind = kind_of(source, asked.classifies)
+            self._kind = kind = kind_of(source, classifies=asked.classifies)
             job = checks.as_saved(asked, source, kind, generation)
             if room and job.parallel in ("ddp", "fsdp"):
                 self._room = room.beside_nccl()
@@ -70,7 +70,7 @@ class Plan:
             batch=job.batch,
             budget=room.budget if room else None,
             fits=self._fits,
-            notes=tuple(self._words.notes(room, self._is_upper_bound)),
+            notes=tuple(self._words.notes(room, is_upper_bound=self._is_upper_bound)),
             **step.at_peak()._asdict(),
         )
         later: dict[tuple[str, ...], Callable[[], dict[str, Any]]] = {
@@ -123,22 +123,16 @@ class Plan:
 
     def _margin(self) -> dict[str, Any]:
         is_wanted = not self._fits and not self._is_upper_bound
-        card = smallest_card(self._step, self._job.uses_bfloat16) if is_wanted else None
+        card = smallest_card(self._step, needs_bfloat16=self._job.uses_bfloat16) if is_wanted else None
         return {"tight": self._is_tight, "smallest_card": card}
 
     def _search(self) -> dict[str, Any]:
         if self._room is None or self._fits is None or (self._fits and not self._is_tight):
             return {}
-        trials, advice = search.search(self._ways, self._room, self._step.peak_bytes), ""
+        trials = search.search(self._ways, self._room, self._step.peak_bytes)
+        advice = ""
         if not trials and not self._fits:
-            advice = f"No combination of {'the other ' if any(self._ways.untraced()) else ''}savings fits."
-            if found := search.last_resort(self._ways):
-                trials = [found[0]]
-                advice += (
-                    f" The smallest common card for the leanest one is the {found[1]}{as_many(self._job.cards)}."
-                    if found[1]
-                    else " Even the leanest one needs more than any one common card has."
-                )
+            trials, advice = self._when_nothing_fits()
         advice = " ".join([*self._ways.untraced(), advice])
         if self._job.trains and find_spec("peft") is None:
             advice += " LoRA was not tried, because the package peft is not installed."
@@ -146,6 +140,18 @@ class Plan:
             "ways": tuple(search.as_way(self._ways, trial, self._room) for trial in trials),
             "advice": advice.strip(),
         }
+
+    def _when_nothing_fits(self) -> tuple[list[search.Trial], str]:
+        advice = f"No combination of {'the other ' if any(self._ways.untraced()) else ''}savings fits."
+        leanest = search.last_resort(self._ways)
+        if leanest is None:
+            return [], advice
+        trial, card = leanest
+        if card:
+            advice += f" The smallest common card for the leanest one is the {card}{as_many(self._job.cards)}."
+        else:
+            advice += " Even the leanest one needs more than any one common card has."
+        return [trial], advice
 
 
 @contextmanager
@@ -165,5 +171,6 @@ def _room(card: Card | None) -> Room | None:
     here = room_on_this_gpu()
     if card is None:
         return here
-    is_this_card = here and abs(here.budget.limit_bytes - card.bytes) < card.bytes / 10
-    return empty_card(card._replace(generation=here.generation) if here and is_this_card else card)
+    if here and abs(here.budget.limit_bytes - card.bytes) < card.bytes / 10:  # the size stands for this machine's card
+        card = card._replace(generation=here.generation)
+    return empty_card(card)

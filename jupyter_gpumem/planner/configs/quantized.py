@@ -17,12 +17,13 @@ from jupyter_gpumem.planner.tracing.timeline import OUTSIDE, Block, Step
 from jupyter_gpumem.sizing.packing import Packing
 
 _LEAST_PACKED_STATE = 4096  # bitsandbytes keeps the state of a smaller tensor in float32
+_LINEAR = (torch.nn.Linear, Conv1D)
 _DOUBT = 0.03  # of the peak, added for what this leaves out
 
 
 def quantized_sizes(model: Any, packing: Packing) -> dict[int, int]:
     """By the id of each weight that transformers quantizes: those of linear layers, except for the output's."""
-    layers = [module for name, module in model.named_modules() if isinstance(module, (torch.nn.Linear, Conv1D))]
+    layers = [module for _, module in model.named_modules() if isinstance(module, _LINEAR)]
     wide_names = ("lora_", "classifier", "vae.", "safety_checker.", *packing.spared)
     named = [module for name, module in model.named_modules() if any(part in name for part in wide_names)]
     models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
@@ -40,9 +41,7 @@ def widened_layers(model: Any, sizes: Container[int]) -> tuple[Any, ...]:
     layers = list(model.modules())
     if not any(isinstance(layer, (torch.nn.LayerNorm, torch.nn.GroupNorm)) for layer in layers):
         return ()
-    return tuple(
-        layer for layer in layers if isinstance(layer, (torch.nn.Linear, Conv1D)) and id(layer.weight) in sizes
-    )
+    return tuple(layer for layer in layers if isinstance(layer, _LINEAR) and id(layer.weight) in sizes)
 
 
 @contextmanager
@@ -54,14 +53,16 @@ def results_as_wide_as_inputs(layers: Iterable[Any]) -> Iterator[None]:
         yield
 
 
-def with_8_bit_state(step: Step, model: Any, spares_embeddings: bool) -> Step:
+def with_8_bit_state(step: Step, model: Any, *, spares_embeddings: bool) -> Step:
     """Each of AdamW's two averages has a byte for each weight, and a float32 for each 256. It steps in place."""
     embeddings = {
         id(module.weight) for module in model.modules() if spares_embeddings and isinstance(module, torch.nn.Embedding)
     }
     places = {block.tensor: block.place for block in step.resident}
     state = []
-    for weight in (parameter for parameter in model.parameters() if id(parameter) in step.trained):
+    for weight in model.parameters():
+        if id(weight) not in step.trained:
+            continue
         is_wide = weight.numel() < _LEAST_PACKED_STATE or id(weight) in embeddings
         size = 4 * weight.numel() if is_wide else weight.numel() + weight.numel() // 64
         state += [Block(size, "optimizer", place=places.get(id(weight), OUTSIDE)) for _ in range(2)]
@@ -72,12 +73,11 @@ def quantized(step: Step, model: Any, sizes: Mapping[int, int], bits: int) -> St
     """The step may be one card's, which has only some of the weights in `sizes`."""
     layers = [block for block in step.resident if block.tensor in sizes]
     places = {layer.place for layer in layers}
-    products = [
-        one_pass for one_pass in step.passes if one_pass.place in places and one_pass.operation in ("mm", "addmm")
-    ]
+    products = [block for block in step.passes if block.place in places and block.operation in ("mm", "addmm")]
     # A layer's weight is unpacked for each product. With 8 bits its result comes as int32 first, and is then converted.
     unpacked = 2 * max((layer.size_bytes for layer in layers), default=0)
-    scratch = unpacked + max((block.size_bytes for block in products), default=0) * (3 if bits == 8 else 1)
+    result_copies = 3 if bits == 8 else 1
+    scratch = unpacked + result_copies * max((block.size_bytes for block in products), default=0)
     if bits == 8 and step.trained:
         rows = max((block.shape[0] for block in products if block.phase == "forward"), default=0)
         scratch += rows * _input_widths(model, {layer.tensor for layer in layers}) * 4
@@ -90,7 +90,7 @@ def _input_widths(model: Any, quantized: Container[int]) -> int:
     """An 8-bit layer keeps its input, also under checkpointing. Layers side by side share one, maybe in float32."""
     widths = set()
     for name, layer in model.named_modules():
-        if isinstance(layer, (torch.nn.Linear, Conv1D)) and id(layer.weight) in quantized:
+        if isinstance(layer, _LINEAR) and id(layer.weight) in quantized:
             parent = name.removesuffix(".base_layer").rpartition(".")[0]
             widths.add((parent, layer.weight.shape[0 if isinstance(layer, Conv1D) else 1]))
     return sum(width for _, width in widths)

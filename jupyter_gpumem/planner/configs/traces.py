@@ -56,18 +56,26 @@ class Traces:
             raise TraceError(self._failures[key])
         return self._results[key]  # type: ignore[no-any-return]
 
-    def built(self, dtype: str, lora: int = 0, as_loaded: bool = False) -> Built:
+    def built(self, dtype: str, lora: int = 0, *, as_loaded: bool = False) -> Built:
         if as_loaded and not self._source.unties:
             as_loaded = dtype == "float16" and bool(kept_in_float32(self.built(self._job.dtype, self._job.lora).model))
-        return self._once(("model", dtype, lora, as_loaded), partial(self._build, dtype, lora, as_loaded))
+        return self._once(("model", dtype, lora, as_loaded), partial(self._build, dtype, lora, as_loaded=as_loaded))
 
-    def _build(self, dtype: str, lora: int, as_loaded: bool) -> Built:
-        model, called = build(self._source, self._kind, self._job, dtype, as_loaded, lora)
-        tracer = Tracer(lambda work: work(), model, None, "cuda", False, self._kernels, says_no=True)
+    def _build(self, dtype: str, lora: int, *, as_loaded: bool) -> Built:
+        model, called = build(self._source, self._kind, self._job, dtype, as_loaded=as_loaded, lora=lora)
+        tracer = Tracer(
+            lambda work: work(),
+            model,
+            optimizer=None,
+            target="cuda",
+            measure=False,
+            kernels=self._kernels,
+            says_no=True,
+        )
         return Built(source=self._source, model=model, called=called, tracer=tracer)
 
-    def _prepared(self, recipe: Recipe, as_loaded: bool) -> Built:
-        return self._placed(self._packed(self.built(recipe.dtype, recipe.lora, as_loaded), recipe), recipe)
+    def _prepared(self, recipe: Recipe, *, as_loaded: bool) -> Built:
+        return self._placed(self._packed(self.built(recipe.dtype, recipe.lora, as_loaded=as_loaded), recipe), recipe)
 
     def _packed(self, built: Built, recipe: Recipe) -> Built:
         """Quantized weights need a trace of their own only where they change the types of results."""
@@ -96,20 +104,20 @@ class Traces:
     def at_worst(self, recipe: Recipe, batch: int) -> Step:
         """For any way to run it: from a checkpoint, with padding, and in a `Trainer`, whose optimizers take more."""
         built = self._prepared(recipe, as_loaded=True)
-        step = self._scaled(built, recipe.passes, batch, self._kind.is_padded)
-        # Padding takes a mask. But where shared keys are not fused, that mask leads round a larger table of scores.
+        step = self._scaled(built, recipe.passes, batch, is_padded=self._kind.is_padded)
+        # Padding costs a mask. But where shared keys are not fused, the run without one has a larger table of scores.
         if shares_keys(built.model) and not self._kernels.fuses_groups:
             unpadded = self._scaled(built, recipe.passes, batch, is_padded=False)
-            step = max(step, unpadded, key=lambda step: step.peak_bytes)
+            step = max(step, unpadded, key=lambda candidate: candidate.peak_bytes)
         return self._completed(built, step, recipe, in_trainer=True)
 
-    def _scaled(self, built: Built, passes: Passes, batch: int, is_padded: bool) -> Step:
+    def _scaled(self, built: Built, passes: Passes, batch: int, *, is_padded: bool) -> Step:
         key = ("prime", id(built), passes, is_padded)
-        if found := self._once(key, partial(self._at_a_prime, built, passes, is_padded)):
-            return self._once((key, batch), partial(rescaled, *found, batch))
-        return self._traced(built, passes, batch, is_padded)
+        if at_prime := self._once(key, partial(self._at_a_prime, built, passes, is_padded=is_padded)):
+            return self._once((key, batch), partial(rescaled, *at_prime, batch))
+        return self._traced(built, passes, batch, is_padded=is_padded)
 
-    def _at_a_prime(self, built: Built, passes: Passes, is_padded: bool) -> tuple[Step, int] | None:
+    def _at_a_prime(self, built: Built, passes: Passes, *, is_padded: bool) -> tuple[Step, int] | None:
         """One trace serves all batch sizes, unless some side of a tensor is neither a weight's nor a multiple."""
         if self._kind.loops_over_samples:
             return None
@@ -117,30 +125,27 @@ class Traces:
         prime = next(prime for prime in _PRIMES if all(side % prime for side in sides if side))
         # A kernel may refuse so large a batch, or the model may work through it in parts.
         with suppress(TraceError), built.tracer.keeping_whole(prime):
-            step = self._traced(built, passes, prime, is_padded)
-            if all(
-                side < prime or side % prime == 0 or side in sides
-                for one_pass in step.passes
-                for side in one_pass.shape
-            ):
+            step = self._traced(built, passes, prime, is_padded=is_padded)
+            traced_sides = (side for block in step.passes for side in block.shape)
+            if all(side < prime or side % prime == 0 or side in sides for side in traced_sides):
                 return step, prime
         return None
 
-    def _traced(self, built: Built, passes: Passes, batch: int, is_padded: bool) -> Step:
+    def _traced(self, built: Built, passes: Passes, batch: int, *, is_padded: bool) -> Step:
         is_padded = is_padded or bool(passes.new_tokens)
 
         def trace() -> Step:
             self.say(_doing(passes, batch))
             with experts_as_on(self._kernels), results_as_wide_as_inputs(built.widened):
-                return self._kind.traced(built, passes, batch, is_padded)
+                return self._kind.traced(built, passes, batch, is_padded=is_padded)
 
         return self._once(("passes", id(built), passes, batch, is_padded), trace)
 
-    def _completed(self, built: Built, step: Step, recipe: Recipe, in_trainer: bool) -> Step:
+    def _completed(self, built: Built, step: Step, recipe: Recipe, *, in_trainer: bool) -> Step:
         """With all that is worked out from the passes: the optimizer, quantized weights, and where the weights lie."""
         cards = divided(step, built.device_map) if built.device_map else [step]
         if recipe.passes.trains:
-            cards = [self._updated(built, card, recipe, in_trainer) for card in cards]
+            cards = [self._updated(built, card, recipe, in_trainer=in_trainer) for card in cards]
         if recipe.packing:
             sizes = self._packed_sizes(built, recipe.packing)
             cards = [quantized(card, built.model, sizes, recipe.packing.bits) for card in cards]
@@ -151,7 +156,7 @@ class Traces:
             return sharded(step, built.model, self._job.cards)
         return self._kind.offloaded(step, built.model, recipe) if recipe.offload else step
 
-    def _updated(self, built: Built, step: Step, recipe: Recipe, in_trainer: bool) -> Step:
+    def _updated(self, built: Built, step: Step, recipe: Recipe, *, in_trainer: bool) -> Step:
         if not step.trained:
             return step
         if recipe.optimizer == "adamw_8bit":

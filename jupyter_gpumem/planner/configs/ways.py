@@ -51,7 +51,7 @@ class JobWays:
         self._is_linear = 2 * linear_weights > sum(self._weights.values()) or not kind.may_convolve
 
     def recipe(self, savings: Savings) -> Recipe:
-        return recipe_of(self._job, savings, self._half, self._kind.length_is_side)
+        return recipe_of(self._job, savings, self._half, length_is_side=self._kind.length_is_side)
 
     def options(self) -> Iterator[Savings]:
         job = self._job
@@ -143,9 +143,9 @@ class JobWays:
             has_unused_weights=recipe.parallel == "ddp" and self._has_unused_weights(recipe, part),
         )
         return Way(
-            "",
-            self._title(savings, part),
-            self._needs_of_ram(recipe),
+            kind="",
+            title=self._title(savings, part),
+            how=self._needs_of_ram(recipe),
             computed=recipe.is_computed,
             trainer_code=self._kind.trainer_code(script),
             torch_code=self._kind.torch_code(script),

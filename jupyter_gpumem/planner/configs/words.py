@@ -49,19 +49,27 @@ class Words:
             extras.append("checkpointing")
         return f"Training {name} with {' and '.join(extras)}"
 
-    def notes(self, room: Room | None, is_upper_bound: bool) -> Iterator[str]:
-        job = self.job
+    def notes(self, room: Room | None, *, is_upper_bound: bool) -> Iterator[str]:
         yield f"This assumes {'; and '.join(self._assumptions())}."
         if room is None:
             yield 'No NVIDIA GPU was found here. To see whether it fits, give a card or size as `memory`, like "T4".'
+        yield from self._notes_on_types(room)
+        yield from self._notes_on_accuracy(is_upper_bound=is_upper_bound)
+        if self.job.trains:
+            yield from self._notes_on_training()
+
+    def _notes_on_types(self, room: Room | None) -> Iterator[str]:
+        job = self.job
         if job.uses_bfloat16 and room and not has_bfloat16(room.generation):
-            yield (
-                "This takes a card that computes in bfloat16, which a T4 or a V100 does not."
-                if room.generation is None
-                else "This card does not compute in bfloat16, so float16 is faster and takes less."
-            )
+            if room.generation is None:
+                yield "This takes a card that computes in bfloat16, which a T4 or a V100 does not."
+            else:
+                yield "This card does not compute in bfloat16, so float16 is faster and takes less."
         if job.dtype == "float16" and job.trains and not job.lora:
             yield "Training weights that are in float16 mostly ends in NaN. Use mixed precision, bfloat16 or LoRA."
+
+    def _notes_on_accuracy(self, *, is_upper_bound: bool) -> Iterator[str]:
+        job = self.job
         if self.source.unties and not self.source.has_weights:
             yield "The checkpoint has an output layer of its own, which its config hides. Only the ways count that."
         if is_upper_bound:
@@ -73,13 +81,15 @@ class Words:
             yield "The quantized parts are computed, and not traced."
         if job.parallel:
             yield "What each card holds is computed from a trace on one."
-        if job.trains and self.kind is MASKED:
+
+    def _notes_on_training(self) -> Iterator[str]:
+        if self.kind is MASKED:
             yield "This trains it to fill in masked words. To classify texts, pass `classifier=True`, which takes less."
-        if job.trains and self.kind is CAUSAL and find_spec("trl"):
+        if self.kind is CAUSAL and find_spec("trl"):
             yield "TRL's `SFTTrainer` can take less, since by default it checkpoints and computes its loss in parts."
-        if job.parallel == "device_map" and job.trains and not self.asked.parallel:
+        if self.job.parallel == "device_map" and not self.asked.parallel:
             yield 'For a script that runs on each card, pass `parallel="ddp"` or `"fsdp"`.'
-        if job.trains and not torch.version.cuda and shares_keys(self.model):
+        if not torch.version.cuda and shares_keys(self.model):
             yield "This is for torch 2.14 or later. With an older one, this model's attention can take far more."
 
     def _assumptions(self) -> Iterator[str]:

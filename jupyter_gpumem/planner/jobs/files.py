@@ -95,10 +95,9 @@ def _why_not_read(name: str, chain: list[BaseException]) -> str:
     text = str(chain[0])
     if "trust_remote_code" in text:
         return needs_code(name)
-    if broken := next(
-        (cause for cause in chain if isinstance(cause, (json.JSONDecodeError, UnicodeDecodeError))), None
-    ):
-        return f"The config of {name} is not JSON in plain UTF-8, so transformers cannot read it: {broken}."
+    for cause in chain:
+        if isinstance(cause, (json.JSONDecodeError, UnicodeDecodeError)):
+            return f"The config of {name} is not JSON in plain UTF-8, so transformers cannot read it: {cause}."
     if "model_type" in text and "Unrecognized" in text:
         return f"{name} has no config.json with a `model_type`. For an adapter or a GGUF file, plan its base model."
     if "does not recognize" in text:

@@ -49,15 +49,20 @@ class Recipe:
         return bool(self.packing or self.parallel or self.offload) or self.optimizer == "adamw_8bit"
 
 
-def recipe_of(job: Job, savings: Savings, half: str, length_is_side: bool) -> Recipe:
+def recipe_of(job: Job, savings: Savings, half: str, *, length_is_side: bool) -> Recipe:
     is_halved = bool(savings & HALVINGS)
     # Gradients in float16 underflow without the loss scaling that comes with mixed precision.
     is_mixed = "mixed-precision" in savings or (is_halved and half == "float16" and job.trains)
     packing = next((packing for bits, packing in ON_LOADING.items() if f"{bits}-bit" in savings), job.packing)
-    optimizer = "adafactor" if "adafactor" in savings else "adamw_fused" if "fused" in savings else job.optimizer
+    if "adafactor" in savings:
+        optimizer = "adafactor"
+    elif "fused" in savings:
+        optimizer = "adamw_fused"
+    else:
+        optimizer = job.optimizer
     passes = Passes(
         trains=job.trains,
-        length=shortened(job.length, savings, length_is_side),
+        length=shortened(job.length, savings, is_side=length_is_side),
         image_size=job.image_size and shortened(job.image_size, savings, is_side=True),
         new_tokens=job.new_tokens,
         checkpointing=job.checkpointing or "checkpointing" in savings,

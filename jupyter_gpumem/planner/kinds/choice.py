@@ -20,7 +20,7 @@ from jupyter_gpumem.planner.kinds.vision_language import VISION_LANGUAGE
 _KINDS = (SPEECH, VISION_LANGUAGE, SEQUENCES, MASKED, CAUSAL, IMAGES, CLASSIFIER)
 
 
-def kind_of(source: Source, classifies: bool) -> Kind:
+def kind_of(source: Source, *, classifies: bool) -> Kind:
     if classifies:
         if type(source.config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             raise PlanError("transformers has no classifier of texts for this model, so leave `classifier` out.")
@@ -34,22 +34,34 @@ def kind_of(source: Source, classifies: bool) -> Kind:
 
 def _pretrained_kind(config: Any) -> Pretrained:
     """The one that the checkpoint was saved with, or else the first that its architecture has."""
+    classes = _classes_by_kind(config)
+    for kind, names in classes.items():
+        if names.intersection(config.architectures or ()):
+            return kind
+    for kind in classes:
+        if _is_usual(kind, config):
+            return kind
+    raise PlanError(
+        f"A {config.model_type or type(config).__name__} model is no language or vision-language model, no image"
+        " classifier and no Whisper. Build it on the `meta` device, and use `estimate()`."
+    )
+
+
+def _classes_by_kind(config: Any) -> dict[Pretrained, set[str]]:
+    """The kinds that take this config, each with the names of transformers' classes for it."""
     classes: dict[Pretrained, set[str]] = {}
     for kind in _KINDS:
         mapping = getattr(transformers, f"MODEL_FOR_{kind.mapping}_MAPPING")
         if type(config) in mapping and kind.takes(config):
-            found = mapping[type(config)]
-            classes[kind] = {
-                model_class.__name__ for model_class in (found if isinstance(found, (tuple, list)) else [found])
-            }
-    saved = [kind for kind, names in classes.items() if names.intersection(config.architectures or ())]
-    is_decoder = getattr(config, "is_decoder", False)
-    usual = [cls for cls in classes if cls is not CLASSIFIER and not (cls is MASKED and is_decoder)]
+            entry = mapping[type(config)]
+            models = entry if isinstance(entry, (tuple, list)) else [entry]
+            classes[kind] = {model.__name__ for model in models}
+    return classes
+
+
+def _is_usual(kind: Pretrained, config: Any) -> bool:
+    if kind is CLASSIFIER or (kind is MASKED and getattr(config, "is_decoder", False)):
+        return False
     if getattr(config, "is_encoder_decoder", False):  # its decoder alone would pass for a causal model
-        usual = [kind for kind in usual if kind in (SPEECH, SEQUENCES)]
-    if not saved + usual:
-        raise PlanError(
-            f"A {config.model_type or type(config).__name__} model is no language or vision-language model, no image"
-            " classifier and no Whisper. Build it on the `meta` device, and use `estimate()`."
-        )
-    return (saved + usual)[0]
+        return kind in (SPEECH, SEQUENCES)
+    return True

@@ -43,7 +43,7 @@ class Diffusion(Kind):
     def name(self, source: Source, model: Any) -> str:
         return str(source.config.kind.__name__)
 
-    def build(self, source: Source, dtype: torch.dtype, trains: bool, as_loaded: bool) -> Any:
+    def build(self, source: Source, dtype: torch.dtype, *, trains: bool, as_loaded: bool) -> Any:
         model = torch.nn.ModuleDict()
         for name, (kind, config) in source.config.models.items():
             if isinstance(config, transformers.PretrainedConfig):
@@ -89,12 +89,13 @@ class Diffusion(Kind):
         switches = [name for name, method in _SWITCHES.items() if hasattr(getattr(model, "vae", None), method)]
         # bitsandbytes moves its 4-bit layers only with their model, and its 8-bit ones not at all.
         offloads = {0: list(_OFFLOADS), 4: ["model-offload"], 8: []}[job.packing.bits if job.packing else 0]
-        return [*([name] for name in switches if name != "vae-slicing" or job.batch > 1), offloads]
+        choices = [[name] for name in switches if name != "vae-slicing" or job.batch > 1]
+        return [*choices, offloads]
 
     def halving(self, job: Job) -> str:
         return "half" if job.trains else "pipeline-in-half"
 
-    def run(self, built: Built, passes: Passes, batch: int, is_padded: bool) -> Any:
+    def run(self, built: Built, passes: Passes, batch: int, *, is_padded: bool) -> Any:
         model, side = built.model, passes.length
         pipe = _pipeline(built.source.config, model)
         for name in passes.switches:

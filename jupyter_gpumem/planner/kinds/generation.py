@@ -60,11 +60,13 @@ def whole_run(trace: Callable[[int, int], Step], new_tokens: int) -> Step:
 
 
 def _by_token(step: Step) -> list[Block]:
-    marks = [0, *(one_pass.born for one_pass in step.passes if one_pass.operation == MARK)]
+    marks = [0, *(block.born for block in step.passes if block.operation == MARK)]
 
     def moment(time: float) -> float:
         token = bisect_right(marks, time)
-        return token + (time - marks[token - 1]) / (marks[token] - marks[token - 1]) if token < len(marks) else NEVER
+        if token >= len(marks):
+            return NEVER
+        return token + (time - marks[token - 1]) / (marks[token] - marks[token - 1])
 
     blocks = []
     for block in step.passes:
@@ -87,7 +89,8 @@ def _of_token(blocks: list[Block], token: int) -> dict[Hashable, Block]:
     found: dict[Hashable, Block] = {}
     for block in blocks:
         if int(block.born) == token:
-            seen[kind := (block.place, block.operation, len(block.shape))] += 1
+            kind = (block.place, block.operation, len(block.shape))
+            seen[kind] += 1
             found[kind, seen[kind]] = block
     return found
 

@@ -27,7 +27,7 @@ class Images(Pretrained):
     def most_length(self, job: Job, source: Source, model: Any) -> int:
         return LARGEST_SIDE
 
-    def training_batch(self, model: Any, passes: Passes, batch: int, is_padded: bool) -> dict[str, Any]:
+    def training_batch(self, model: Any, passes: Passes, batch: int, *, is_padded: bool) -> dict[str, Any]:
         images = unknown(model, batch, channels(model.config), passes.length, passes.length, dtype=model.dtype)
         return {"pixel_values": images, "labels": unknown(model, batch)}
 

@@ -56,7 +56,7 @@ class Kind(ABC):
         return type(model).__name__
 
     @abstractmethod
-    def build(self, source: Source, dtype: torch.dtype, trains: bool, as_loaded: bool) -> Any:
+    def build(self, source: Source, dtype: torch.dtype, *, trains: bool, as_loaded: bool) -> Any:
         """On the default device. `as_loaded` asks for what `from_pretrained` gives, where `from_config` differs."""
 
     def trained_part(self, model: Any) -> Any:
@@ -94,11 +94,11 @@ class Kind(ABC):
         """Tokens take too little to count."""
         return 0
 
-    def traced(self, built: Built, passes: Passes, batch: int, is_padded: bool) -> Step:
-        return built.trace(partial(self.run, built, passes, batch, is_padded))
+    def traced(self, built: Built, passes: Passes, batch: int, *, is_padded: bool) -> Step:
+        return built.trace(partial(self.run, built, passes, batch, is_padded=is_padded))
 
     @abstractmethod
-    def run(self, built: Built, passes: Passes, batch: int, is_padded: bool) -> Any:
+    def run(self, built: Built, passes: Passes, batch: int, *, is_padded: bool) -> Any:
         """Inside a trace: the work on one batch. In training it returns the loss."""
 
     def offloaded(self, step: Step, model: Any, recipe: Recipe) -> Step:

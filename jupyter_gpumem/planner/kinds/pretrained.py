@@ -41,8 +41,8 @@ class Pretrained(Kind):
         """Whether it knows the batch of this model, which is in its table."""
         return True
 
-    def build(self, source: Source, dtype: torch.dtype, trains: bool, as_loaded: bool) -> Any:
-        model = from_config(getattr(transformers, self.loader), source.config, dtype, as_loaded)
+    def build(self, source: Source, dtype: torch.dtype, *, trains: bool, as_loaded: bool) -> Any:
+        model = from_config(getattr(transformers, self.loader), source.config, dtype, as_loaded=as_loaded)
         if as_loaded and source.unties and (output := model.get_output_embeddings()):
             output.weight = torch.nn.Parameter(torch.empty_like(output.weight))
         return model
@@ -67,27 +67,27 @@ class Pretrained(Kind):
         else:
             yield "greedy decoding, so count each further beam or answer for a prompt as one more sample"
 
-    def traced(self, built: Built, passes: Passes, batch: int, is_padded: bool) -> Step:
+    def traced(self, built: Built, passes: Passes, batch: int, *, is_padded: bool) -> Step:
         if passes.trains:
-            return super().traced(built, passes, batch, is_padded)
+            return super().traced(built, passes, batch, is_padded=is_padded)
 
         def generate(skipped: int, made: int) -> None:
             generation.generate(built.model, built.tracer.mark, self.prompts(built.model, passes, batch, skipped), made)
 
         return generation.whole_run(lambda *tokens: built.trace(partial(generate, *tokens)), passes.new_tokens)
 
-    def run(self, built: Built, passes: Passes, batch: int, is_padded: bool) -> Any:
+    def run(self, built: Built, passes: Passes, batch: int, *, is_padded: bool) -> Any:
         model = built.model.train()
         if passes.checkpointing:
             enable_checkpointing(model)
-        inputs = self.training_batch(model, passes, batch, is_padded) | self.forward_options(model, passes)
+        inputs = self.training_batch(model, passes, batch, is_padded=is_padded) | self.forward_options(model, passes)
         built.tracer.inputs = inputs
         with precision(passes):
             built.tracer.outputs = outputs = built.called(**inputs)  # as in the usual loop
         return outputs.loss
 
     @abstractmethod
-    def training_batch(self, model: Any, passes: Passes, batch: int, is_padded: bool) -> dict[str, Any]:
+    def training_batch(self, model: Any, passes: Passes, batch: int, *, is_padded: bool) -> dict[str, Any]:
         """Inside a trace."""
 
     def prompts(self, model: Any, passes: Passes, batch: int, skipped: int) -> dict[str, Any]:
@@ -125,12 +125,13 @@ class Pretrained(Kind):
         )
 
 
-def from_config(loader: Any, config: Any, dtype: torch.dtype, as_loaded: bool) -> Any:
+def from_config(loader: Any, config: Any, dtype: torch.dtype, *, as_loaded: bool) -> Any:
     """`loader` is one of the `Auto` classes, or the model's own."""
     config = copy.deepcopy(config)
     if config._attn_implementation not in ("eager", "sdpa"):  # any other is a package, or a kernel from the hub
         config._attn_implementation = None
-    for name in [name for name in vars(config) if name.endswith("layerdrop")]:
+    layer_drops = [name for name in vars(config) if name.endswith("layerdrop")]
+    for name in layer_drops:
         setattr(config, name, 0.0)  # the step that skips no layer is the largest
     if issubclass(loader, transformers.PreTrainedModel):
         model = loader._from_config(config, dtype=dtype)

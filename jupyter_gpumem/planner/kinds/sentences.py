@@ -28,11 +28,11 @@ class Sentences(Kind):
     def name(self, source: Source, model: Any) -> str:
         return f"a SentenceTransformer of {type(model).__name__}"
 
-    def build(self, source: Source, dtype: torch.dtype, trains: bool, as_loaded: bool) -> Any:
+    def build(self, source: Source, dtype: torch.dtype, *, trains: bool, as_loaded: bool) -> Any:
         # That library leaves out the decoder of T5 and its kin.
         is_halved = source.config.model_type in ("t5", "mt5", "umt5")
         loader = transformers.AutoModelForTextEncoding if is_halved else transformers.AutoModel
-        return from_config(loader, source.config, dtype, as_loaded)
+        return from_config(loader, source.config, dtype, as_loaded=as_loaded)
 
     def adapter_settings(self, model: Any, rank: int, targets: tuple[str, ...]) -> dict[str, Any]:
         return {"r": rank, **adapter_targets(model, targets)}
@@ -58,7 +58,7 @@ class Sentences(Kind):
         """Accumulation would leave each text fewer negatives. The cached loss is for one card."""
         return "cached-loss" if job.trains and not job.parallel else super().splitting(job)
 
-    def run(self, built: Built, passes: Passes, batch: int, is_padded: bool) -> Any:
+    def run(self, built: Built, passes: Passes, batch: int, *, is_padded: bool) -> Any:
         model = built.model.train(passes.trains)
         if passes.checkpointing:
             enable_checkpointing(model)

@@ -36,7 +36,7 @@ class Speech(Pretrained):
     def most_length(self, job: Job, source: Source, model: Any) -> int:
         return int(model.config.max_target_positions) if job.trains else 0
 
-    def training_batch(self, model: Any, passes: Passes, batch: int, is_padded: bool) -> dict[str, Any]:
+    def training_batch(self, model: Any, passes: Passes, batch: int, *, is_padded: bool) -> dict[str, Any]:
         return {"input_features": _sounds(model, batch), "labels": unknown(model, batch, passes.length)}
 
     def prompts(self, model: Any, passes: Passes, batch: int, skipped: int) -> dict[str, Any]:

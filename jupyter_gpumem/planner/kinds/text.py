@@ -38,7 +38,7 @@ class Text(Pretrained):
     def most_length(self, job: Job, source: Source, model: Any) -> int:
         return longest_text(model) - (0 if model.config.is_encoder_decoder else job.new_tokens)
 
-    def training_batch(self, model: Any, passes: Passes, batch: int, is_padded: bool) -> dict[str, Any]:
+    def training_batch(self, model: Any, passes: Passes, batch: int, *, is_padded: bool) -> dict[str, Any]:
         tokens = unknown(model, batch, passes.length)
         mask = {"attention_mask": unknown(model, batch, passes.length)} if is_padded else {}
         return {"input_ids": tokens, "labels": unknown(model, batch) if self.classifies else tokens, **mask}

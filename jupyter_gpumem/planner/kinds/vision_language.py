@@ -66,12 +66,12 @@ class VisionLanguage(Pretrained):
     def floats_in_sample(self, model: Any, passes: Passes) -> int:
         return math.prod(_image(model, passes.image_size).shape)
 
-    def traced(self, built: Built, passes: Passes, batch: int, is_padded: bool) -> Step:
+    def traced(self, built: Built, passes: Passes, batch: int, *, is_padded: bool) -> Step:
         with _NoBlankImages():
-            return super().traced(built, passes, batch, is_padded)
+            return super().traced(built, passes, batch, is_padded=is_padded)
 
-    def training_batch(self, model: Any, passes: Passes, batch: int, is_padded: bool) -> dict[str, Any]:
-        inputs = _inputs(model, passes, batch, passes.length, is_padded)
+    def training_batch(self, model: Any, passes: Passes, batch: int, *, is_padded: bool) -> dict[str, Any]:
+        inputs = _inputs(model, passes, batch, passes.length, is_padded=is_padded)
         return inputs | {"labels": inputs["input_ids"]}
 
     def prompts(self, model: Any, passes: Passes, batch: int, skipped: int) -> dict[str, Any]:
@@ -101,7 +101,7 @@ class VisionLanguage(Pretrained):
         return ['batch["pixel_values"] = batch["pixel_values"].flatten(0, 1)'] if _takes_patches(model) else []
 
 
-def _inputs(model: Any, passes: Passes, batch: int, length: int, is_padded: bool) -> dict[str, Any]:
+def _inputs(model: Any, passes: Passes, batch: int, length: int, *, is_padded: bool) -> dict[str, Any]:
     """The tokens have values, since the model looks for the image's among them."""
     image, token = _image(model, passes.image_size), _image_token(model.config)
     tokens = torch.tensor([token] * image.tokens + [_WORD] * length).repeat(batch, 1)
@@ -153,9 +153,8 @@ def _image(model: Any, side: int) -> _Image:
     own_side = trained_side(config)
     square = (channels(config), own_side, own_side)
     if _takes_tiles(model):
-        tiles = (
-            math.ceil(side / own_side) ** 2 + 1 if side > own_side else 1
-        )  # the last is the whole image, scaled down
+        # The last tile is the whole image, scaled down.
+        tiles = math.ceil(side / own_side) ** 2 + 1 if side > own_side else 1
         return _Image((tiles, *square), tiles * (own_side // vision.patch_size // config.scale_factor) ** 2)
     counts = (getattr(config, name, None) for name in ("mm_tokens_per_image", "image_seq_length", "num_query_tokens"))
     return _Image(square, next(filter(None, counts), None) or (own_side // vision.patch_size) ** 2)

@@ -132,8 +132,9 @@ class _Run(NamedTuple):
         ends = []  # of the segments, after each step
         for number in range(_STEPS_WITH_OUTPUTS if self.passes.outputs else _STEPS):
             gradients = allocator.play(self.passes if number else self.first)
-            for span in (peak for script in self.later for peak in allocator.play(script)):
-                allocator.give_back(span)
+            for script in self.later:
+                for span in allocator.play(script):
+                    allocator.give_back(span)
             if number == 0:
                 allocator.play(self.state)
             for span in (*allocator.play(self.update), *gradients):
@@ -148,7 +149,14 @@ def _runs(step: Step) -> list[_Run]:
     later = [_script(step.later_passes(), (), step.end_of_forward)] * 2 if step.accumulates else []
     # On a device that has not been used, the workspaces arrive in mid-step, where one can pin a large segment.
     first = _script(step.passes, step.workspaces, step.end_of_forward)
-    cold = _Run(_script(step.resident), first, passes, later, _script(step.state), _script(step.update))
+    cold = _Run(
+        loading=_script(step.resident),
+        first=first,
+        passes=passes,
+        later=later,
+        state=_script(step.state),
+        update=_script(step.update),
+    )
     # Tying or converting a weight leaves a free segment of its size.
     spare = Block(max((block.size_bytes for block in step.resident), default=0), "other", born=1, died=2)
     untidy = cold._replace(loading=_script([*step.resident, spare]))

@@ -97,27 +97,35 @@ def _attention(
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, -torch.inf)
     grouped = enable_gqa and query.shape[-3] != key.shape[-3]
-    fused = (
-        query.dim() == 4
-        and has_dense_rows
-        and query.dtype is not torch.float64
-        and all(tensor.shape[-1] * tensor.element_size() % 16 == 0 for tensor in (query, value))
-        and (query.dtype is not torch.bfloat16 or kernels.has_bfloat16)
-        and (not grouped or kernels.fuses_groups or (query.dtype in _HALF and kernels.has_bfloat16))
-    )
+    fused = has_dense_rows and _has_fused_kernel(kernels, query, value, grouped=grouped)
     with torch.autocast("cpu", enabled=False):
         if not fused:
-            return _unfused_attention(query, key, value, mask, dropout_p, is_causal, scale)
+            return _unfused_attention(query, key, value, mask, dropout_p, is_causal=is_causal, scale=scale)
         if mask is not None:
-            keys = key.shape[-2]
-            if any(stride % _MASK_ALIGNMENT for stride in mask.stride()[:-1]):
-                mask = functional.pad(mask, (0, _MASK_ALIGNMENT - mask.shape[-1] % _MASK_ALIGNMENT))[..., :keys]
-            mask = mask.expand(*query.shape[:-1], keys)
+            mask = _with_aligned_rows(mask, key.shape[-2]).expand(*query.shape[:-1], key.shape[-2])
         if grouped and not _FUSES_GROUPS:  # this torch's operation cannot go back through shared keys
             key, value = (_for_each_head(tensor, query.shape[1]) for tensor in (key, value))
         training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value))
         efficient = torch.ops.aten._scaled_dot_product_efficient_attention
         return efficient(query, key, value, mask, training, dropout_p, is_causal, scale=scale)[0]  # type: ignore[no-any-return]
+
+
+def _has_fused_kernel(kernels: Kernels, query: torch.Tensor, value: torch.Tensor, *, grouped: bool) -> bool:
+    """`grouped` says that several heads share their keys."""
+    if query.dim() != 4 or query.dtype is torch.float64:
+        return False
+    if any(tensor.shape[-1] * tensor.element_size() % 16 for tensor in (query, value)):
+        return False
+    if query.dtype is torch.bfloat16 and not kernels.has_bfloat16:
+        return False
+    has_flash_attention = query.dtype in _HALF and kernels.has_bfloat16
+    return not grouped or kernels.fuses_groups or has_flash_attention
+
+
+def _with_aligned_rows(mask: torch.Tensor, keys: int) -> torch.Tensor:
+    if any(stride % _MASK_ALIGNMENT for stride in mask.stride()[:-1]):
+        return functional.pad(mask, (0, _MASK_ALIGNMENT - mask.shape[-1] % _MASK_ALIGNMENT))[..., :keys]
+    return mask
 
 
 def _for_each_head(shared: torch.Tensor, heads: int) -> torch.Tensor:
@@ -133,6 +141,7 @@ def _unfused_attention(
     value: torch.Tensor,
     mask: torch.Tensor | None,
     dropout_p: float,
+    *,
     is_causal: bool,
     scale: float | None,
 ) -> torch.Tensor:
@@ -148,6 +157,7 @@ def _unfused_attention(
     if mask is not None:
         scores += mask
     scores = _dropout(torch.ops.aten._safe_softmax(scores, -1), dropout_p)
+    # The converted scores are dropped, but they count for the peak while the result is made.
     return (scores.to(dtype), (scores @ values).to(dtype))[1]
 
 

@@ -57,13 +57,15 @@ class FileGuard:
         if "serialize_file" in (table := module_variables(sys.modules.get("safetensors.torch"))):
             self._replace(exits, table, "serialize_file", lambda data, filename, **_: filename, only_existing=False)
 
-    def _replace(self, exits: ExitStack, table: dict[str, Any], name: str, target: Target, only_existing: bool) -> None:
+    def _replace(
+        self, exits: ExitStack, table: dict[str, Any], name: str, target: Target, *, only_existing: bool
+    ) -> None:
         original, thread, is_active = table[name], threading.get_ident(), True
 
         def guarded(*arguments: Any, **keywords: Any) -> Any:
             path = target(*arguments, **keywords) if threading.get_ident() == thread and is_active else None
             if isinstance(path, (str, bytes, os.PathLike)):
-                self._check(os.path.abspath(os.fsdecode(path)), only_existing)
+                self._check(os.path.abspath(os.fsdecode(path)), only_existing=only_existing)
             return original(*arguments, **keywords)
 
         def restore() -> None:
@@ -73,7 +75,7 @@ class FileGuard:
         exits.callback(restore)
         table[name] = guarded
 
-    def _check(self, path: str, only_existing: bool) -> None:
+    def _check(self, path: str, *, only_existing: bool) -> None:
         has_content = os.path.isdir(path) or (os.path.isfile(path) and os.path.getsize(path) > 0)
         if not only_existing or (has_content and path not in self._made):
             raise TraceError(

@@ -36,7 +36,9 @@ class Places:
             frame = frame.f_back
         return OUTSIDE
 
-    def _enter(self, module: torch.nn.Module, folded_path: str, path: str, is_repeated: bool, is_whole: bool) -> None:
+    def _enter(
+        self, module: torch.nn.Module, folded_path: str, path: str, *, is_repeated: bool, is_whole: bool
+    ) -> None:
         if id(module) in self._names:
             return
         name = folded_path or self._root
@@ -52,7 +54,8 @@ class Places:
             if is_folded:
                 key = "*" if len(alike) == 1 else f"* ({type(child).__name__})"
             is_part = is_repeated and not is_folded and not isinstance(child, _LISTS)
-            self._enter(child, f"{folded_path}.{key}".lstrip("."), childs_path, is_repeated or is_folded, is_part)
+            childs_folded_path = f"{folded_path}.{key}".lstrip(".")
+            self._enter(child, childs_folded_path, childs_path, is_repeated=is_repeated or is_folded, is_whole=is_part)
 
 
 def _kind(module: torch.nn.Module) -> object:

@@ -73,7 +73,7 @@ def run_remembered(mode: FakeTensorMode, operation: Any, arguments: Any, keyword
 
 @cache
 def _leaves_shapes(operation: Any) -> bool:
-    """Of its inputs."""
+    """Whether the operation leaves the shapes of its inputs as they are."""
     resizes = torch.Tag.inplace_view in operation.tags or any(
         argument.is_out for argument in operation._schema.arguments
     )
@@ -93,7 +93,7 @@ def _describe(value: Any, inputs: list[FakeTensor]) -> object:
     if kind in (list, tuple):
         return tuple([_describe(element, inputs) for element in value])
     _check(value)
-    twin = next((at for at, tensor in enumerate(inputs[:4]) if tensor is value), None)
+    twin = next((index for index, tensor in enumerate(inputs[:4]) if tensor is value), None)
     inputs.append(value)
     return value.shape, value.stride(), value.storage_offset(), value.dtype, value.fake_device, twin
 
@@ -104,10 +104,10 @@ def _recipe(result: Any, inputs: list[FakeTensor]) -> Any:
     if result is None:
         return None
     _check(result)
-    if (same := next((at for at, tensor in enumerate(inputs) if tensor is result), None)) is not None:
+    if (same := next((index for index, tensor in enumerate(inputs) if tensor is result), None)) is not None:
         return _Input(same)
     storage, shape, strides = result.untyped_storage(), result.shape, result.stride()
-    shares = next((at for at, tensor in enumerate(inputs) if tensor.untyped_storage() is storage), None)
+    shares = next((index for index, tensor in enumerate(inputs) if tensor.untyped_storage() is storage), None)
     span = result.numel() and 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if shares is None and storage.nbytes() != span * result.element_size():
         raise _Unusual

@@ -104,7 +104,7 @@ class Step:
         return [replace(card, accumulates=self.accumulates, other_cards=()) for card in (self, *self.other_cards)]
 
     def cards(self) -> list[Step]:
-        """The part of each."""
+        """Each card's part of the step."""
         return self._parts if self.other_cards else [self]
 
     def blocks(self) -> list[Block]:
@@ -137,7 +137,7 @@ class Step:
     @property
     def standing_bytes(self) -> int:
         """What does not grow with the batch: the weights, their gradients, and all that the optimizer takes."""
-        gradients = (one_pass for one_pass in self.passes if one_pass.role == "gradients")
+        gradients = (block for block in self.passes if block.role == "gradients")
         return sum(block.size_bytes for block in (*self.resident, *self.state, *gradients)) + highest(self.update)[0]
 
     @property
@@ -157,10 +157,10 @@ class Step:
                 groups[block.operation, block.shape] += block.size_bytes
         modules = (ModuleShare(*place, _breakdown(some)) for place, some in places.items())
         return Peak(
-            (last and last.phase) or "forward",
-            _breakdown(live),
-            tuple(Activation(operation, size, shape) for (operation, shape), size in groups.most_common(5)),
-            tuple(sorted((module for module in modules if module.bytes), key=lambda part: -part.bytes)),
+            phase=(last and last.phase) or "forward",
+            breakdown=_breakdown(live),
+            activations=tuple(Activation(operation, size, shape) for (operation, shape), size in groups.most_common(5)),
+            modules=tuple(sorted((module for module in modules if module.bytes), key=lambda module: -module.bytes)),
         )
 
 

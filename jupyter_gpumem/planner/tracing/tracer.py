@@ -139,10 +139,14 @@ class Tracer:
 
     def check_nothing_is_left(self) -> None:
         """After the last trace."""
-        if left := {storage._cdata for storage in (reference() for reference in self._fakes) if storage is not None}:
-            refuse_leftovers(
-                self.step, lambda value: type(value) is fake_tensor.FakeTensor and storage_key(value) in left
-            )
+        storages = (reference() for reference in self._fakes)
+        left = {storage._cdata for storage in storages if storage is not None}
+
+        def is_left(value: object) -> bool:
+            return type(value) is fake_tensor.FakeTensor and storage_key(value) in left
+
+        if left:
+            refuse_leftovers(self.step, is_left)
 
     @contextmanager
     def _sandbox(self, optimizer: torch.optim.Optimizer | None, *, real: bool) -> Iterator[tuple[Tracker, StandIns]]:
@@ -158,16 +162,13 @@ class Tracer:
             tracker.whole_side = self._whole_side
             exits.callback(setattr, self, "_tracker", None)
             self._tracker = tracker
-            exits.callback(
-                lambda: self._fakes.extend(reference for reference in tracker.fakes if reference() is not None)
-            )
+            exits.callback(self._note_living_fakes, tracker)
             if self.surroundings is not None:
                 self.surroundings.protect(exits)
                 tracker.old_arrays = self.surroundings.arrays.ranges
             self._files.enter(exits)
-            stand_ins = StandIns(
-                tracker, AsCuda(tracker, self._kernels) if self.as_cuda else None, exits, check_interrupt
-            )
+            as_cuda = AsCuda(tracker, self._kernels) if self.as_cuda else None
+            stand_ins = StandIns(tracker, as_cuda, exits, check_interrupt)
             stand_ins.move_into(self.model)
             if optimizer is not None:
                 stand_ins.move_into(optimizer)
@@ -177,12 +178,15 @@ class Tracer:
             exits.callback(tracker.close)
             yield tracker, stand_ins
 
+    def _note_living_fakes(self, tracker: Tracker) -> None:
+        self._fakes.extend(reference for reference in tracker.fakes if reference() is not None)
+
     def _is_loss(self, result: Any) -> bool:
         """Whether a backward pass follows. Without an optimizer, a step may return whatever it likes."""
         is_tensor = isinstance(result, torch.Tensor)
         if self.optimizer is None:
             results = tensors_in(list(result.values()) if isinstance(result, Mapping) else result)
-            self.built_a_graph |= any(result.grad_fn for result in results)
+            self.built_a_graph |= any(tensor.grad_fn for tensor in results)
             return bool(is_tensor and result.requires_grad and result.numel() == 1)
         if not is_tensor:
             hint = " Return its `.loss`." if hasattr(result, "loss") else ""
@@ -238,9 +242,9 @@ class Tracer:
                 ) from None
             state = {
                 storage_key(tensor): Block(
-                    tensor.untyped_storage().nbytes(), "optimizer", place=places.get(id(key), OUTSIDE)
+                    tensor.untyped_storage().nbytes(), "optimizer", place=places.get(id(weight), OUTSIDE)
                 )
-                for key, tensor in _state(optimizer)
+                for weight, tensor in _state(optimizer)
                 if tensor.device == self.device
             }
             scratch = [replace(block) for block in tracker.blocks[first:] if block.died != NEVER]
@@ -249,14 +253,16 @@ class Tracer:
     def held_bytes(self) -> int:
         """What the model, its gradients and the optimizer take on the device now."""
         weights, state = list(self.model.parameters()), [tensor for _, tensor in _state(self.optimizer)]
-        tensors = tensors_in([weights, [w.grad for w in weights], [*self.model.buffers(), *state]])
+        tensors = tensors_in([weights, [weight.grad for weight in weights], [*self.model.buffers(), *state]])
         present = [tensor for tensor in tensors if tensor.device == self.device and tensor.layout is torch.strided]
         return sum({storage_key(tensor): tensor.untyped_storage().nbytes() for tensor in present}.values())
 
 
 def _state(optimizer: torch.optim.Optimizer | None) -> Iterator[tuple[object, torch.Tensor]]:
     """Each tensor of the state, after the weight that it is for."""
-    for weight, state in optimizer.state.items() if optimizer is not None else ():
+    if optimizer is None:
+        return
+    for weight, state in optimizer.state.items():
         for tensor in tensors_in(list(state.values()) if isinstance(state, dict) else state):
             yield weight, tensor
 

@@ -35,6 +35,7 @@ from jupyter_gpumem.planner.tracing.workspaces import convolution_scratch, unfol
 aten = torch.ops.aten
 
 _REAL_RESULT_BYTES, _REAL_TOTAL_BYTES = 4 * MIB, 32 * MIB
+_TINY_BYTES = 1024  # a smaller result is computed even where the total is used up
 _ROLES: dict[str, Role] = {"forward": "activations", "backward": "other", "optimizer": "optimizer"}
 _DEVICE = torch.ops.prim.device.default
 _ATTENTION = aten._scaled_dot_product_efficient_attention.default
@@ -81,6 +82,13 @@ def _check_is_whole(whole_side: int, tensor: torch.Tensor, parts: Any) -> None:
 
     if has_it(tensor) and not all(map(has_it, tensors_in(parts))):
         raise TraceError("The step works through its batch in parts.")
+
+
+def _written_tensors(operation: Any, arguments: Any, keywords: dict[str, Any]) -> list[torch.Tensor]:
+    written: list[torch.Tensor] = []
+    for position, name in _written_arguments(operation):
+        written += tensors_in(arguments[position] if position < len(arguments) else keywords.get(name))
+    return written
 
 
 def _reads_a_flag(operation: Any, arguments: Any) -> bool:
@@ -136,9 +144,9 @@ class Tracker(TorchDispatchMode):
         if self._is_preparing:
             self._is_preparing, peak = False, tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
-            self.blocks.insert(0, Block(peak, "other", "forward", 0.25, 0.5, "preparing the batch"))
+            self.blocks.insert(0, Block(peak, "other", "forward", born=0.25, died=0.5, operation="preparing the batch"))
 
-    def allow(self, size: int, lasts: bool = False) -> None:
+    def allow(self, size: int, *, lasts: bool = False) -> None:
         """Count memory that an operation takes unseen. One that `lasts` is kept for the backward pass."""
         if size:
             place = self.places.running()
@@ -149,7 +157,7 @@ class Tracker(TorchDispatchMode):
 
     def mark(self) -> None:
         moment = next(self._clock)
-        self.blocks.append(Block(0, "other", self.phase, moment, moment + 0.5, MARK))
+        self.blocks.append(Block(0, "other", self.phase, born=moment, died=moment + 0.5, operation=MARK))
 
     def close(self) -> None:
         """Stop the clock, and undo what real operations did to the user's tensors and generators."""
@@ -172,22 +180,32 @@ class Tracker(TorchDispatchMode):
             result = self._run(func, args, kwargs, inputs)
             if self.whole_side and func in _CUTS:
                 _check_is_whole(self.whole_side, args[0], result)
-            # `torch.tensor` and `torch.from_numpy` show their new tensors only here.
-            fresh = func is aten.lift_fresh.default and self._is_new(result.untyped_storage())
-            if fresh or not func.is_view:
-                old = set() if fresh else set(map(storage_key, inputs))
-                for tensor in tensors_in(result):
-                    if tensor.layout is torch.strided and storage_key(tensor) not in old:
-                        self._note(tensor, func.overloadpacket.__name__.strip("_"))
+            self._note_results(func, inputs, result)
             if func is aten._softmax_backward_data.default and not self.in_ram:  # CUDA first multiplies its arguments
                 self._note(self.fake_like(result), "softmax_backward_data")
-            if self.in_ram and func in _CONVOLUTIONS:
-                self.allow(convolution_scratch([*inputs, *tensors_in(result)]))
-            elif func is aten.convolution.default and not torch.backends.cudnn.enabled:
-                self.allow(unfolded_input(args[1], result, args[0], is_transposed=args[6]))
-            elif func in _CONVOLUTIONS and not torch.backends.cudnn.enabled:
-                self.allow(unfolded_input(args[2], args[0], args[1], is_transposed=args[7]))
+            if func in _CONVOLUTIONS:
+                self.allow(self._convolution_bytes(func, args, inputs, result))
         return result
+
+    def _note_results(self, func: Any, inputs: list[torch.Tensor], result: Any) -> None:
+        # `torch.tensor` and `torch.from_numpy` show their new tensors only here.
+        is_fresh = func is aten.lift_fresh.default and self._is_new(result.untyped_storage())
+        if func.is_view and not is_fresh:
+            return
+        old = set() if is_fresh else set(map(storage_key, inputs))
+        for tensor in tensors_in(result):
+            if tensor.layout is torch.strided and storage_key(tensor) not in old:
+                self._note(tensor, func.overloadpacket.__name__.strip("_"))
+
+    def _convolution_bytes(self, func: Any, args: Any, inputs: list[torch.Tensor], result: Any) -> int:
+        """The scratch that a convolution takes inside its kernel."""
+        if self.in_ram:
+            return convolution_scratch([*inputs, *tensors_in(result)])
+        if torch.backends.cudnn.enabled:
+            return 0
+        if func is aten.convolution.default:
+            return unfolded_input(args[1], result, args[0], is_transposed=args[6])
+        return unfolded_input(args[2], args[0], args[1], is_transposed=args[7])
 
     def _is_sum_of_gradients(self, value: Any) -> bool:
         """Autograd adds to the running sum of a shared weight's gradients in place, but not under a dispatch mode."""
@@ -207,11 +225,7 @@ class Tracker(TorchDispatchMode):
         return self.in_ram and not any(start <= storage.data_ptr() < end for start, end in self.old_arrays)
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]) -> Any:
-        written = [
-            tensor
-            for position, name in _written_arguments(func)
-            for tensor in tensors_in(args[position] if position < len(args) else kwargs.get(name))
-        ]
+        written = _written_tensors(func, args, kwargs)
         all_real = not any(isinstance(tensor, FakeTensor) for tensor in inputs)
         if all_real and inputs and (func.is_view or torch.Tag.inplace_view in func.tags):
             return func(*args, **kwargs)
@@ -219,18 +233,26 @@ class Tracker(TorchDispatchMode):
             return self._attend_on_cpu(func, args, kwargs)
         if self.real or func.namespace == "profiler":
             return self._run_real(func, args, kwargs, written)
+        is_known = all_real and self._has_known_cpu_values(func, kwargs, inputs)
+        return self._run_fake_first(func, args, kwargs, written, is_known=is_known)
 
-        known = (
-            all_real
-            and all(tensor.is_cpu and storage_key(tensor) not in self._unknown for tensor in inputs)
+    def _has_known_cpu_values(self, func: Any, kwargs: dict[str, Any], inputs: list[torch.Tensor]) -> bool:
+        """Whether an operation whose inputs are all real could run on the CPU, and give true values."""
+        return (
+            all(tensor.is_cpu and storage_key(tensor) not in self._unknown for tensor in inputs)
             and (kwargs.get("device") is None or kwargs["device"].type == "cpu")
             and not kwargs.get("pin_memory")
             and func not in _CUDA_ONLY
         )
+
+    def _run_fake_first(
+        self, func: Any, args: Any, kwargs: dict[str, Any], written: list[torch.Tensor], *, is_known: bool
+    ) -> Any:
+        """With `is_known`, it then runs for real if the fake run needs the values, or shows a small result."""
         try:
             result = self._run_fake(func, args, kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException):
-            if known:
+            if is_known:
                 return self._run_real(func, args, kwargs, written)
             if self.phase == "optimizer" and func is aten._local_scalar_dense.default:
                 return 1  # Adafactor and its kin read norms, which scale the update and not its size
@@ -238,13 +260,18 @@ class Tracker(TorchDispatchMode):
                 return False
             raise
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors_in([result, written]))
-        if known and size <= _REAL_RESULT_BYTES and (size < 1024 or self._real_bytes <= _REAL_TOTAL_BYTES):
+        if is_known and self._has_room_for(size):
             return self._run_real(func, args, kwargs, written)
         for tensor in written:
             if not isinstance(tensor, FakeTensor):
                 key = storage_key(tensor)
                 self._unknown[key] = weakref.ref(tensor.untyped_storage(), partial(self._unknown.pop, key))
         return result
+
+    def _has_room_for(self, real_bytes: int) -> bool:
+        if real_bytes < _TINY_BYTES:
+            return True
+        return real_bytes <= _REAL_RESULT_BYTES and self._real_bytes <= _REAL_TOTAL_BYTES
 
     def _run_fake(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         originals = {}

@@ -24,18 +24,20 @@ def cublas_workspace(generation: int | None) -> int:
     return sum(int(size) * KIB * int(count) for size, count in chunks)
 
 
-def recurrent_workspace(function: Any, arguments: tuple[Any, ...], on_cuda: bool) -> int:
+def recurrent_workspace(function: Any, arguments: tuple[Any, ...], *, on_cuda: bool) -> int:
     """On the CPU only an LSTM of unpacked sequences is one operation."""
     is_packed = isinstance(arguments[3], (list, tuple))
     if not on_cuda and (function is not torch.lstm or is_packed):
         return 0
-    data, state = arguments[0], arguments[1 + is_packed]
+    data = arguments[0]
+    state = arguments[2] if is_packed else arguments[1]
     state = state[-1] if function is torch.lstm else state  # of all layers and directions, by sample and unit
-    rows, width = data.numel() // max(1, data.shape[-1]), (max(data.shape[-1], state.shape[-1]) + state.shape[-1]) / 2
+    rows = data.numel() // max(1, data.shape[-1])
+    width = (max(data.shape[-1], state.shape[-1]) + state.shape[-1]) / 2
     return int(RECURRENT[function] * state.shape[0] * rows * width * data.element_size())
 
 
-def unfolded_input(weight: torch.Tensor, output: torch.Tensor, data: torch.Tensor, is_transposed: bool) -> int:
+def unfolded_input(weight: torch.Tensor, output: torch.Tensor, data: torch.Tensor, *, is_transposed: bool) -> int:
     """Where cuDNN is switched off, torch lays out the window of each position of one sample as a column."""
     is_depthwise, window = weight.shape[1] == 1, weight.shape[2:].numel()
     positions = (data if is_transposed else output).shape[2:].numel()

@@ -25,11 +25,11 @@ class Holder:
     def __init__(self, values: Iterable[Any]) -> None:
         self.values = list(values)
 
-    def name(self, at: int) -> str | None:
+    def name(self, index: int) -> str | None:
         """What the user's code calls that value."""
         return None
 
-    def replace(self, at: int, value: object) -> None:
+    def replace(self, index: int, value: object) -> None:
         raise NotImplementedError
 
     def restore(self) -> None:
@@ -43,8 +43,8 @@ class Items(Holder):
         super().__init__(base.__iter__(container))
         self._container, self._base, self.can_replace = container, base, base is not set
 
-    def replace(self, at: int, value: object) -> None:
-        self._base.__setitem__(self._container, at, value)
+    def replace(self, index: int, value: object) -> None:
+        self._base.__setitem__(self._container, index, value)
 
     def restore(self) -> None:
         base = self._base
@@ -64,11 +64,11 @@ class Entries(Holder):
         self._keys = list(self._base.keys(mapping))
         super().__init__(self._base.values(mapping))
 
-    def name(self, at: int) -> str | None:
-        return str(self._keys[at]) if self._has_names else None
+    def name(self, index: int) -> str | None:
+        return str(self._keys[index]) if self._has_names else None
 
-    def replace(self, at: int, value: object) -> None:
-        self._base.__setitem__(self._mapping, self._keys[at], value)
+    def replace(self, index: int, value: object) -> None:
+        self._base.__setitem__(self._mapping, self._keys[index], value)
 
     def restore(self) -> None:
         base, mapping = self._base, self._mapping
@@ -87,11 +87,11 @@ class _Named(Holder):
         self._names = list(names)
         super().__init__(map(self._get, self._names))
 
-    def name(self, at: int) -> str | None:
-        return self._names[at]
+    def name(self, index: int) -> str | None:
+        return self._names[index]
 
-    def replace(self, at: int, value: object) -> None:
-        self._set(self._names[at], value)
+    def replace(self, index: int, value: object) -> None:
+        self._set(self._names[index], value)
 
     def restore(self) -> None:
         for name, value in zip(self._names, self.values, strict=True):

@@ -40,7 +40,7 @@ def _holders(variables: dict[str, Any], is_left: Callable[[object], bool]) -> It
         elif form not in (Form.SKIP, Form.ATOM) and len(seen) < _MOST_SEARCHED and not _is_scope(value, kinds):
             fresh = [referent for referent in gc.get_referents(value) if id(referent) not in seen]
             seen.update(map(id, fresh))
-            pending += [(name, value) for value in fresh]
+            pending += [(name, referent) for referent in fresh]
 
 
 def _is_scope(value: Any, kinds: Kinds) -> bool:

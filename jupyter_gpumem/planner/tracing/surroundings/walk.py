@@ -64,11 +64,11 @@ class Surroundings:
         exits.callback(self._restore)
         self.arrays.protect(exits)
         stand_ins: dict[int, object] = {}
-        for holder, at in self._replaced:
-            key = id(holder.values[at])
+        for holder, index in self._replaced:
+            key = id(holder.values[index])
             if key not in stand_ins:
-                stand_ins[key] = self._makers[key](holder.name(at))
-            holder.replace(at, stand_ins[key])
+                stand_ins[key] = self._makers[key](holder.name(index))
+            holder.replace(index, stand_ins[key])
 
     def _restore(self) -> None:
         for holder, _ in self._holders:
@@ -78,11 +78,11 @@ class Surroundings:
 
     def _places_of_stand_ins(self) -> Iterator[tuple[Holder, int]]:
         for holder, rank in self._holders if self._makers else ():
-            for at, value in enumerate(holder.values):
+            for index, value in enumerate(holder.values):
                 if id(value) not in self._makers:
                     continue
                 if holder.can_replace:
-                    yield holder, at
+                    yield holder, index
                 elif rank is _Rank.NAMED and iterators.is_iterator(type(value)):
                     raise iterators.refusal(None)
                 else:
@@ -92,14 +92,14 @@ class Surroundings:
         self._holders.append((holder, rank))
         if _SCALARS.issuperset(map(type, holder.values)):
             return
-        for at, value in enumerate(holder.values):
+        for index, value in enumerate(holder.values):
             if type(value) in _SCALARS or id(value) in self._seen:
                 continue
-            if len(self._seen) >= _MOST_OBJECTS and at >= _FIRST_ITEMS:
+            if len(self._seen) >= _MOST_OBJECTS and index >= _FIRST_ITEMS:
                 self.is_whole = False
                 return
             self._seen[id(value)] = value
-            self._pending[rank if at < _FIRST_ITEMS else _Rank.LATE].append(value)
+            self._pending[rank if index < _FIRST_ITEMS else _Rank.LATE].append(value)
 
     def _enter(self, value: Any, rank: _Rank) -> None:
         cls, kind = type(value), self._kinds.of(value)
