@@ -36,7 +36,7 @@ def loaded_checkpoints(evidence: Evidence, roots: set[Root], code: str) -> Itera
     """The checkpoints among the variables in `roots`, as notes of the rule `code`."""
     if not roots or not cells_with(evidence.cells, "load_state_dict"):
         return
-    for root in roots:
+    for root in sorted(roots, key=lambda root: root.name):  # of two that share a checkpoint, the first gets it
         if claim := _claim(evidence, root, code):
             yield claim
 
