@@ -225,7 +225,9 @@ def _keeps_results(fix: Fix) -> str:
 
 def _diff_line(line: DiffLine) -> str:
     mark = f'<span style="user-select:none;opacity:.7">{line.mark} </span>'
-    return f'<div style="padding:0 8px;background:{_LINE_TINTS.get(line.mark, "none")}">{mark}{escape(line.text)}</div>'
+    # A long line wraps, because the change is often at its end.
+    wrapped = "white-space:pre-wrap;overflow-wrap:anywhere;padding:0 8px 0 calc(8px + 4ch);text-indent:-4ch"
+    return f'<div style="{wrapped};background:{_LINE_TINTS.get(line.mark, "none")}">{mark}{escape(line.text)}</div>'
 
 
 def plain_code(code: str) -> str:

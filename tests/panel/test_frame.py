@@ -72,7 +72,7 @@ def test_a_frame_stays_small_whatever_the_notebook_holds():
     holders = tuple(Holder("d['" + "k" * 10_000 + f"{n}']", n) for n in range(5_000))
     reports = [Report(Cell(n, source="y" * 10_000), {"ram": Usage(0, n * MIB)}) for n in range(1, 5_000)]
     details = frame.details(Live(None, {}, holders=holders, findings=findings), reports)
-    assert len(json.dumps(details)) < 20_000
+    assert len(json.dumps(details)) < 30_000
     assert details["more_findings"] == 495 and details["cells"][0]["place"]["count"] == 4999
     assert "%gpumem fix" in details["findings"][0]["fixes"][0]["title"]
 

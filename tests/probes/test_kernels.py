@@ -1,10 +1,11 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from jupyter_gpumem.probes.kernels import _session_name
+from jupyter_gpumem.probes.kernels import _session_name, _telling_end
 from tests.support.kernel import ROOT, Kernel
 
 pytestmark = pytest.mark.kernel
@@ -42,6 +43,13 @@ def test_a_kernel_below_a_launcher_knows_itself(tmp_path):
 def test_a_notebook_on_colab_is_known_by_its_name_and_not_by_its_id():
     assert _session_name({"path": "fileId=1aB", "name": "My%20run.ipynb"}) == "My run.ipynb"
     assert _session_name({"path": "work/50%25.ipynb", "name": ""}) == "work/50%25.ipynb"
+
+
+def test_notebooks_of_one_name_get_the_folders_that_tell_them_apart():
+    folders = [Path.home(), Path("/work/cats/runs"), Path("/work/dogs/runs"), Path("/work/other")]
+    paths = [*(folder / "a.ipynb" for folder in folders), Path("/work/b.ipynb"), Path("/work/b.ipynb")]
+    names = ["~/a.ipynb", "cats/runs/a.ipynb", "dogs/runs/a.ipynb", "other/a.ipynb", "b.ipynb", "b.ipynb"]
+    assert [_telling_end(path, paths) for path in paths] == names
 
 
 @pytest.mark.cuda

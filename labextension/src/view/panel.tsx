@@ -141,10 +141,10 @@ function Body({ now, details, earlier }: { now: Now; details?: Details; earlier?
         <strong>Autograd graph:</strong> {now.graph}
       </p>
       {!details && <Hint text="Holders and findings follow shortly." />}
-      {details && (!lead || all.length > finished.length + 1) && (
+      {details && (all.length === 0 || rest.length > 0 || hidden > 0 || details.more_findings > 0) && (
         <Section title={lead ? "More findings" : "Findings"}>
           {rest.map(view)}
-          {all.length === finished.length && <Hint text={nothingFound(details)} />}
+          {all.length === 0 && <Hint text={nothingFound(details)} />}
           {details.more_findings > 0 && (
             <Hint text={`And ${details.more_findings} more. Run \`%gpumem\` to see them all.`} />
           )}

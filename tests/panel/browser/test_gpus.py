@@ -53,3 +53,21 @@ def test_a_retry_edits_an_earlier_cell_and_leaves_no_word_of_the_old_error(page,
     assert re.fullmatch("batch_size = (256|128|64)", notebook.source(2))
     [first, *_] = notebook.save().cells[3].outputs
     assert first.data["text/plain"].startswith("Try 1")
+
+
+def test_the_list_of_kernels_has_each_ones_gpu_memory(page, server, tmp_path):
+    # Each run of `with-gpu` has a card of its own, unless it is given another's ledger.
+    ledger = f"os.environ['SIMULATED_GPU_LEDGER'] = {str(tmp_path / 'ledger')!r}"
+    share = f"import os, sys; {ledger}; os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+    launcher = [ROOT / "tests/simulated-gpu/with-gpu", PYTHON, "-c", share]
+    server.add_kernel("gpu", launcher, {"SIMULATED_GPU_COUNT": "1", "SIMULATED_GPU_MIB": "4096"})
+    fill = 'import torch\ntable = torch.empty({}, dtype=torch.uint8, device="cuda")'
+    hog = server.visit(page, server.write([fill.format(2**31)], "gpu", name="hog"))
+    hog.run(0)
+    own = hog.open_beside(server.write([LOAD, fill.format(2**20)], "gpu", name="own"))
+    own.command("gpumem:open")
+    own.run(0, 1)
+    button(own.sidebar, "All my kernels").click()
+    first, second = (own.sidebar.locator(".gpumem-result p").nth(index) for index in range(2))
+    expect(first).to_have_text(re.compile(r"^hog\.ipynb\. .* GPU 2\.\d+ GiB$"))
+    expect(second).to_have_text(re.compile(r"^own\.ipynb \(this one\)\. .* GPU \d+ MiB$"))

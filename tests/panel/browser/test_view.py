@@ -40,6 +40,8 @@ def test_a_crowded_frame_fits_250_pixels_and_markup_stays_text(page):
     )
 
     panel = page.locator(".gpumem-panel")
+    expect(panel).to_contain_text("Not live")
+    page.evaluate("receive", ["comm_msg", {"comm_id": "a", "data": {"method": "custom", "content": {}}}])
     expect(panel.get_by_role("alert")).to_contain_text(f"▲ RAM is filling up: {MARKUP} grows")
     expect(panel.get_by_role("alert")).to_be_in_viewport()
     expect(panel).to_contain_text("Running [2], 1 h 6 min")

@@ -1,3 +1,6 @@
+from tests.shell.common import SETUP
+
+
 def test_export_takes_a_quoted_name(notebook, tmp_path):
     notebook.ok("password = 'hunter2'")
     path = tmp_path / "my résumé.html"
@@ -12,3 +15,11 @@ def test_export_replaces_an_earlier_report_and_no_other_file(notebook):
     assert "--force" in notebook.run("%gpumem export paper.html").stderr and "My paper" in paper.read_text()
     notebook.ok("%gpumem export paper.html --force")
     assert "Wrote 0 cells" in notebook.ok("%gpumem export paper.html").stdout
+
+
+def test_export_has_no_row_for_a_command_unless_a_finding_arose_in_it(notebook):
+    notebook.play(SETUP, "%gpumem top", "%gpumem help", "small = np.ones(9)")
+    assert "Wrote 2 cells" in notebook.ok("%gpumem export first.html").stdout
+    notebook.play("import pandas as pd\ntrips = pd.DataFrame({'riders': np.arange(2**21) % 100})", "%gpumem")
+    assert "Wrote 4 cells" in notebook.ok("%gpumem export second.html").stdout
+    assert "wide-dtype" in (notebook.folder / "second.html").read_text()

@@ -35,13 +35,13 @@ def train():
 def test_free_keeps_the_only_copy_of_a_model_and_gives_the_line_that_names_it(notebook, end):
     notebook.play(SETUP, "model = 'taken'" + TRAIN.format(end=end))
     notebook.run("train()")
-    for _ in range(2):
-        shown = notebook.ok("%gpumem free").shown
-        assert notebook.value("[it() is not None for it in alive]") == [True, False]
+    shown = notebook.ok("%gpumem free").shown
+    assert notebook.value("[it() is not None for it in alive]") == [True, False]
+    notebook.play("nn.Linear(1024, 1024), 1", "%gpumem free", "%gpumem free")  # the first line goes on working
     assert "Linear" in shown and "takes 4.00 MiB" in shown
     notebook.ok(re.search(r"run `(.+?)`", shown)[1])
     assert notebook.value("[model, model_2 is alive[0]()]") == ["taken", True]
-    assert "Kept" not in notebook.ok("%gpumem free").shown
+    assert notebook.ok("%gpumem free").shown.count("Kept") == 1
 
 
 def test_free_all_drops_the_model_and_names_each_large_result(notebook):
@@ -59,7 +59,7 @@ def test_no_fix_that_drops_the_only_copy_of_a_model_keeps_results(notebook):
     ]
     assert "the only copy of the Linear in `Out[3]` is lost" in finding["fixes"][1]["reason"]
     keep, drop = notebook.play("%gpumem free", "%gpumem").first["fixes"]
-    assert (keep["run"], drop["run"]) == (None, "%gpumem free --all") and "assign `Out[5]`" in keep["title"]
+    assert (keep["run"], drop["run"]) == (None, "%gpumem free --all") and "assign `Out[3]`" in keep["title"]
 
 
 DATA = """

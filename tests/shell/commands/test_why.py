@@ -89,3 +89,10 @@ def test_several_names_get_what_deleting_them_all_gives_back(notebook):
 def test_a_loss_is_among_the_paths_to_its_models_weights(notebook):
     notebook.play(SETUP, "model = nn.Linear(2048, 2048)\nloss = model(torch.ones(2048)).sum()")
     assert row(notebook.ok("%gpumem why model"), "loss")[1] == "16.0 MiB"
+
+
+def test_why_explains_no_path_that_does_not_exist(notebook):
+    notebook.play(SETUP, "model = nn.Linear(2048, 2048)\ntable = np.ones(2**21)")
+    assert "there is no `model.wieght` in it" in notebook.run("%gpumem why model.wieght").stderr
+    assert "is counted as part of `model`" in notebook.ok("%gpumem why model.weight").shown
+    assert "nothing under the name `table[9]`" in notebook.ok("%gpumem why table[9]").shown
