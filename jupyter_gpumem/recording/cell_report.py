@@ -26,9 +26,10 @@ from jupyter_gpumem.recording.snapshots.summary import breakdown, unexplained
 def cell_report(
     run: Run,
     last: Snapshot | None,
-    holders: tuple[Holder, ...],
+    *,
     cell: Cell,
     memory: Mapping[str, Usage],
+    holders: tuple[Holder, ...],
     findings: Sequence[Finding],
     problems: tuple[str, ...],
     failure: OutOfMemory | None,

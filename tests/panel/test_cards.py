@@ -52,7 +52,7 @@ class Session:
             is_scanned=True,
             truncated=truncated,
         )
-        return self.findings.after_cell(code, report, Snapshot(truncated=truncated), lambda: [])
+        return self.findings.after_cell(code, report, Snapshot(truncated=truncated), faint=list)
 
     def choose(self):
         self.findings.choose(name_of(self.finding), "Detach it", returns_memory=True)

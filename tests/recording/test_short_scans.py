@@ -36,3 +36,12 @@ def test_a_finding_outlasts_any_number_of_them(leaking):
 @pytest.mark.parametrize("cell", ["del scores", "scores.clear()", LEAK.replace("mean()", "mean().item()")])
 def test_a_finding_ends_when_its_memory_is_seen_to_go(leaking, cell):
     assert findings(leaking, cell) == []
+
+
+def test_a_small_cell_among_many_variables_reads_the_newest_and_the_known_holders(notebook):
+    notebook.play(MODEL, LEAK, "old = torch.ones(2**22)")
+    before = notebook.report()["findings"][0]
+    notebook.ok("globals().update({f'crowd_{number}': [number] for number in range(20_000)})")
+    assert findings(notebook, "newest = model(batches[0])") == [("missing-no-grad", "scores", before["bytes"])]
+    assert {"old", "scores", "newest"} <= {holder["path"] for holder in notebook.report()["holders"]}
+    assert not notebook.play("%gpumem").report["truncated"]

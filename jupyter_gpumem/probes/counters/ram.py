@@ -1,4 +1,8 @@
-"""The process's RAM: what is resident, and what of that is in use."""
+"""The process's RAM: what is resident, and what of that is in use.
+
+Free room that was never touched can be told from freed blocks only at the main heap's end, so the bytes in use can be a
+few MiB low.
+"""
 
 from __future__ import annotations
 

@@ -44,6 +44,7 @@ def scan(
     budget_s: float,
     thorough: bool = False,
     first: Collection[str] = (),
+    is_partial: bool = False,
     in_flight: bool = False,
     rescued: list[object] | None = None,
     wants_cycles: Callable[[Snapshot], bool] | None = None,
@@ -56,7 +57,7 @@ def scan(
     and the names in `first` have a head start. `in_flight` adds tensors that have no name yet. A list given as
     `rescued` gets the objects that the snapshot's `sole_models` stand for. `wants_cycles` judges from what the roots
     reach whether to search the rest. Each of `piles` gets a holding of its own. A set given as `reached` gets the ids
-    of the tensors that were met.
+    of the tensors that were met. `is_partial` says that `roots` are only some of them.
     """
     started = clock.thread_time()
     with ExitStack() as entered:
@@ -76,7 +77,7 @@ def scan(
             entered.callback(graphs.leave, is_whole=False)
             stages.walk_graphs(graphs, recent)
 
-        truncated = not stages.is_complete
+        truncated = is_partial or not stages.is_complete
         is_readable = graphs is None or not graphs.unread
         deadline = started + budget_s
         snapshot = Attribution(ledger, graphs, deadline).snapshot(truncated=truncated, saved_is_known=is_readable)

@@ -9,7 +9,7 @@ from itertools import count
 from jupyter_gpumem.advisor.source.own_commands import is_own_command
 from jupyter_gpumem.model.evidence import Code, Snapshot
 from jupyter_gpumem.model.findings import name_of, ranked
-from jupyter_gpumem.model.report import Finding, FindingState, Followed, Report
+from jupyter_gpumem.model.report import Finding, FindingState, Followed, Report, Usage
 from jupyter_gpumem.recording.follow_up.open_finding import OpenFinding
 from jupyter_gpumem.recording.follow_up.same_cell import Change
 from jupyter_gpumem.recording.follow_up.verdict import Verdict, held_bytes, is_held, verdict
@@ -69,26 +69,12 @@ class OpenFindings:
     ) -> Report:
         """The report, with its findings' numbers and with what the cell has resolved."""
         self.wants_caches_emptied = False
-        is_own = is_own_command(code.text)
-        current = set(map(name_of, report.findings))
         new = [finding for finding in report.findings if name_of(finding) not in self._entries]
         verdicts = []
         for name, entry in list(self._entries.items()):
-            entry.is_fresh = entry.is_fresh and is_own
-            if entry.has_done_all_steps and not is_own:  # the user has seen that, and has gone on
-                entry.chosen, entry.returns_memory = None, False
-            whole = entry.whole_cell(code)
-            if whole is None:
-                entry.note_first_part(code)
-                continue
-            is_decided = (entry.is_left_over and name not in current) or entry.is_decided_by(whole)
-            had_steps_left = entry.has_steps_left
-            entry.note_run(whole, report, self._variables)
-            if entry.returns_memory and had_steps_left and not entry.has_steps_left:
-                self.wants_caches_emptied = True
-            if is_decided and report.cell.status in ("ok", "oom"):
+            if deciding := self._note_cell(entry, code, report):
                 again = _same_fault(entry.finding, report.findings, new)
-                verdicts.append(self._decide(name, whole, again, report, snapshot, faint))
+                verdicts.append(self._decide(name, deciding, again, report, snapshot, faint))
         if told := [one for one in verdicts if one is not None]:
             resolved = tuple(one.outcome for one in told if one.is_resolved)
             unresolved = tuple(one.outcome for one in told if not one.is_resolved)
@@ -101,24 +87,35 @@ class OpenFindings:
             return report
         findings = tuple(self._take_in(finding, report, snapshot) for finding in report.findings)
         current = set(map(name_of, findings))
-        is_own = is_own_command(report.cell.source) or not report.cell.source
         for name, entry in list(self._entries.items()):
-            finding = entry.finding
-            # A peak is in only one cell's report, and the user's next command is likely to be about it.
-            entry.is_current = name in current or (entry.is_current and is_own and not finding.standing)
-            if entry.is_current:
-                entry.is_freed = False
-            elif report.is_scanned:
-                entry.is_freed = not snapshot.truncated and not is_held(finding, snapshot)
+            _note_report(entry, report, snapshot, has_finding=name in current)
             if is_asked and name in current and not entry.is_under_way:
                 entry.is_fresh = True
-            if not _is_of_use(entry) or self._options.ignores(finding):
+            if not _is_of_use(entry) or self._options.ignores(entry.finding):
                 del self._entries[name]
         ended = [name for name, entry in self._entries.items() if not entry.is_current]
         for name in ended[:-_MOST_KEPT]:
             del self._entries[name]
         self._publish()
         return replace(report, findings=findings)
+
+    def _note_cell(self, entry: OpenFinding, code: Code, report: Report) -> Code | None:
+        """Gives the whole cell's code, if this run shows whether a change has helped."""
+        if not is_own_command(code.text):
+            entry.is_fresh = False
+            if entry.has_done_all_steps:  # the user has seen that, and has gone on
+                entry.chosen, entry.returns_memory = None, False
+        whole = entry.whole_cell(code)
+        if whole is None:
+            entry.note_first_part(code)
+            return None
+        is_released = entry.is_left_over and name_of(entry.finding) not in map(name_of, report.findings)
+        is_decided = is_released or entry.is_decided_by(whole)
+        had_steps_left = entry.has_steps_left
+        entry.note_run(whole, report, self._variables)
+        if entry.returns_memory and had_steps_left and not entry.has_steps_left:
+            self.wants_caches_emptied = True
+        return whole if is_decided and report.cell.status in ("ok", "oom") else None
 
     def _decide(
         self,
@@ -187,21 +184,18 @@ class OpenFindings:
 
     def _opened(self, finding: Finding, report: Report, snapshot: Snapshot, *, is_maker: bool = False) -> OpenFinding:
         """`is_maker` says that the report's cell is known to have made the memory."""
-        cell, at, usage = report.cell, finding.location, report.memory.get(finding.device)
-        has_grown = usage is not None and 2 * (usage.change or 0) >= (finding.bytes or 0)
+        cell, at = report.cell, finding.location
         is_users = cell.is_whole and bool(cell.execution_count) and not is_own_command(cell.source)
-        is_maker = is_users and (is_maker or has_grown or not finding.standing or cell.status == "oom")
+        is_maker = is_users and (is_maker or _has_made(report, finding))
         own = {at.execution_count if at else None, cell.execution_count if is_maker else None}
         of_fixes = [{*fix.rerun, *(edit.execution_count for edit in fix.edits)} for fix in finding.fixes]
         cells = self._cells_numbered(own.union(*of_fixes))
         deciding = self._cells_numbered(own.union(*of_fixes[:1]))
-        if usage and finding.cause and (failure := report.out_of_memory):  # with what it asked for in vain
-            usage = replace(usage, peak=max(usage.peak or 0, (usage.after or 0) + (failure.requested_bytes or 0)))
         return OpenFinding(
             finding=finding,
             cells=cells,
             last=deciding[max(deciding)] if deciding and not _is_held_by_ipython(finding, snapshot) else None,
-            usage=usage if is_maker else None,
+            usage=_usage_for(finding, report) if is_maker else None,
             held_bytes=held_bytes(finding, snapshot),
             file=file_code(at.file) if at and at.file else None,
             stack=snapshot.stack if finding.cause and snapshot.failure else (),
@@ -216,6 +210,30 @@ class OpenFindings:
         in_order = [entries[id(finding)] for finding in ranked(entry.finding for entry in entries.values())]
         in_order.sort(key=lambda entry: not entry.is_current)
         self.followed = tuple(entry.followed(self._variables) for entry in in_order)
+
+
+def _has_made(report: Report, finding: Finding) -> bool:
+    usage = report.memory.get(finding.device)
+    has_grown = usage is not None and 2 * (usage.change or 0) >= (finding.bytes or 0)
+    return has_grown or not finding.standing or report.cell.status == "oom"
+
+
+def _usage_for(finding: Finding, report: Report) -> Usage | None:
+    """After running out, its peak includes what the cell asked for in vain."""
+    usage, failure = report.memory.get(finding.device), report.out_of_memory
+    if usage is None or failure is None or not finding.cause:
+        return usage
+    return replace(usage, peak=max(usage.peak or 0, (usage.after or 0) + (failure.requested_bytes or 0)))
+
+
+def _note_report(entry: OpenFinding, report: Report, snapshot: Snapshot, *, has_finding: bool) -> None:
+    # A peak is in only one cell's report, and the user's next command is likely to be about it.
+    is_own = is_own_command(report.cell.source) or not report.cell.source
+    entry.is_current = has_finding or (entry.is_current and is_own and not entry.finding.standing)
+    if entry.is_current:
+        entry.is_freed = False
+    elif report.is_scanned:
+        entry.is_freed = not snapshot.truncated and not is_held(entry.finding, snapshot)
 
 
 def _is_of_use(entry: OpenFinding) -> bool:

@@ -1,1 +1,1 @@
-"""The crash record: one small file for each kernel, which outlives a SIGKILL. See `docs/crash-record.md`."""
+"""The crash record: one small file for each kernel, which outlives a SIGKILL. `records.py` has its format."""

@@ -1,4 +1,8 @@
-"""The journal's format: one JSON record on each line. Later versions must still read it, so only add to it."""
+"""The journal's format: one JSON record on each line. Later versions must still read it, so only add to it.
+
+After the header, each line has `n`, the cell's number, and one or more of `running`, `counters`, `seen`, `rises` and
+`finished`. A `running` record with a higher `n` than every `finished` one is a crash. A reader skips unknown keys.
+"""
 
 from __future__ import annotations
 

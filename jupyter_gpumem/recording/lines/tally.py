@@ -2,6 +2,9 @@
 
 Two samples only show that memory came between them. A line gets it if it was running at both, or was caught taking
 memory. Otherwise the loop or the call that contains both samples gets it, and failing that no line does.
+
+After a call that kept the interpreter lock, another thread may run before the sampler, and the rise then gets no line
+or a later one. Memory that malloc hands out again from a large heap is noticed late, and often gets no line.
 """
 
 from __future__ import annotations

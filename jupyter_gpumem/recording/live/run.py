@@ -16,7 +16,7 @@ from jupyter_gpumem.recording.live.pacing import Pacer
 from jupyter_gpumem.recording.span import Span
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Run:
     code: Code
     thorough: bool  # the user asked for this cell's report

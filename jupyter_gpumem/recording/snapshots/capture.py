@@ -40,6 +40,7 @@ def capture(
         budget_s=budget_s,
         thorough=thorough,
         first=mentioned,
+        known={holding.root.name for holding in previous.holdings} if previous else (),
         running=running,
         enclosing=enclosing,
         error=error,

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import dropwhile
+from itertools import dropwhile, islice
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +30,9 @@ Roots = list[tuple[Root, object]]
 TRACEBACK = Root("sys.last_traceback", "traceback")
 
 _ABSENT = object()
+# Merely opening a variable takes about 12 µs, which no deadline cuts short. So a budget has room for only so many.
+_VARIABLES_PER_S = 40_000
+_FEWEST_VARIABLES = 1500
 
 
 @dataclass
@@ -49,6 +52,7 @@ class Workspace:
         budget_s: float,
         thorough: bool,
         first: Collection[str] = (),
+        known: Collection[str] = (),
         running: Stack = (),
         enclosing: Stack = (),
         error: BaseException | None = None,
@@ -58,7 +62,10 @@ class Workspace:
         wants_cycles: Callable[[Snapshot], bool] | None = None,
         has_peaked: bool = False,
     ) -> Snapshot:
-        """Scan everything, beginning with the frames and the names in `first`. The devices `in_use` hold memory."""
+        """Scan everything, beginning with the frames and the names in `first`. The devices `in_use` hold memory.
+
+        Of too many variables for the budget, it reads those in `first`, those `known` to hold memory, and the newest.
+        """
         from jupyter_gpumem.probes.scan.scanner import scan
 
         readers = self.readers.loaded()
@@ -66,7 +73,9 @@ class Workspace:
         stacks = _stacks_of(errors[0]) if errors else []
         failed = [entry for stack in stacks for entry in stack]
         live = running or enclosing
-        roots = self._roots(live, first, readers)
+        most = sys.maxsize if thorough else max(_FEWEST_VARIABLES, int(budget_s * _VARIABLES_PER_S))
+        variables, is_partial = self._variables(most, wanted={*first, *known})
+        roots = self._roots(live, sorted(variables, key=lambda entry: entry[0].name not in first), readers)
         if errors:
             roots += self._error_roots(errors, stacks, readers)
         scan_roots = partial(
@@ -75,6 +84,7 @@ class Workspace:
             readers,
             thorough=thorough,
             first=first,
+            is_partial=is_partial,
             in_flight=bool(running),
             rescued=rescued,
             wants_cycles=wants_cycles,
@@ -170,11 +180,11 @@ class Workspace:
             self.on_problem("Reading the shapes", fault)
             return None
 
-    def _roots(self, live: Stack, first: Collection[str], readers: Sequence[Reader]) -> Roots:
+    def _roots(self, live: Stack, variables: Roots, readers: Sequence[Reader]) -> Roots:
         """All but those that a stored error keeps."""
         return [
             *self._locals(live, "local"),
-            *sorted(self._variables(), key=lambda entry: entry[0].name not in first),
+            *variables,
             *self._file_variables(),
             *(root for reader in readers for root in reader.roots()),
             *self.outputs(),
@@ -198,13 +208,19 @@ class Workspace:
             (replace(TRACEBACK, making="part"), errors),
         ]
 
-    def _variables(self) -> Roots:
-        hidden = self.hidden
-        return [
-            (Root(name), value)
-            for name, value in list(self.namespace.items())
-            if type(name) is str and hidden.get(name, _ABSENT) is not value and not name.startswith("__")
-        ]
+    def _variables(self, most: int, wanted: Collection[str]) -> tuple[Roots, bool]:
+        """The newest `most` and the `wanted`, oldest first, and whether there are others."""
+        namespace, hidden = self.namespace.copy(), self.hidden
+
+        def is_users(name: object) -> bool:
+            return type(name) is str and hidden.get(name, _ABSENT) is not namespace[name] and not name.startswith("__")
+
+        newest_first = filter(is_users, reversed(namespace))
+        names = list(islice(newest_first, most))
+        is_partial = next(newest_first, None) is not None
+        if is_partial:
+            names += filter(is_users, sorted((namespace.keys() & wanted).difference(names)))
+        return [(Root(name), namespace[name]) for name in reversed(names)], is_partial
 
     def _file_variables(self) -> Iterable[tuple[Root, object]]:
         for module in user_modules():

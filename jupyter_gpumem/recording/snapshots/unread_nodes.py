@@ -1,4 +1,8 @@
-"""Sizes the parts of a graph that cannot be read, on old torch or beside a training thread, from the counters."""
+"""Sizes the parts of a graph that cannot be read, on old torch or beside a training thread, from the counters.
+
+Other growth in the same cell can inflate the estimate. A graph from before `%load_ext` has no growth to be sized from,
+so only its nodes count.
+"""
 
 from __future__ import annotations
 

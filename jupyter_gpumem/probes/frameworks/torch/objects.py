@@ -1,4 +1,7 @@
-"""Reads torch's tensors, modules and optimizers for a walk."""
+"""Reads torch's tensors, modules and optimizers for a walk.
+
+If a tensor keeps a slice of a NumPy array that has been deleted, the rest of that array stays unexplained.
+"""
 
 from __future__ import annotations
 
@@ -87,7 +90,6 @@ class TorchObjects:
             walk.ledger.hold(position.tally, storage, position.role)
 
     def _model(self, walk: Walk, module: object, kind: Kind, position: Position) -> None:
-        """In one piece, since it runs for every layer of every model in each scan."""
         variables, position = variables_of(module, kind), position.in_model(module, kind, walk.ledger)
         state = position.model
         assert state is not None
@@ -108,15 +110,7 @@ class TorchObjects:
                 state.hooked = True
                 count_hooks(hooks, walk.kinds, walk.ledger.hooks)
 
-        parameters, buffers = self._torch.scripted_tensors(variables["_c"]) if "_c" in variables else ([], [])
-        as_weight = Position(position.tally, position.steps, position.split, Role.PARAMETERS, state, position.item)
-        for parameter in (*parameters, *table(variables, "_parameters").values()):
-            if (parameter_kind := walk.kinds.of(parameter)).form is Form.TENSOR:
-                self._tensor(walk, parameter, parameter_kind, as_weight)
-        if buffers:
-            walk.unnamed(buffers, position)
-        if packed := packed_weight_bytes(variables, walk.kinds):
-            walk.ledger.hold_scattered(position.tally, id(module), packed, role=Role.PARAMETERS)
+        self._weights(walk, module, variables, position)
         for name, buffer in list(table(variables, "_buffers").items()):
             if (buffer_kind := walk.kinds.of(buffer)).form is not Form.TENSOR:
                 continue
@@ -131,16 +125,20 @@ class TorchObjects:
             walk.unnamed(methods, position)
         if others:
             walk.attributes(others, position)
+        _enter_submodules(walk, variables, kind, position)
 
-        inner = variables.get("_modules")
-        if issubclass(type(inner), dict):
-            submodules = table(variables, "_modules")
-        else:  # TorchScript wraps that table
-            submodules = table(variables_of(inner, walk.kinds.of(inner)), "_python_modules")
-        if submodules:
-            is_attribute = kind.name != "ModuleDict"
-            steps = [Step(False, int(name)) if name.isdecimal() else Step(is_attribute, name) for name in submodules]
-            walk.named(list(zip(steps, submodules.values(), strict=True)), position)
+    def _weights(self, walk: Walk, module: object, variables: Any, position: Position) -> None:
+        parameters, buffers = self._torch.scripted_tensors(variables["_c"]) if "_c" in variables else ([], [])
+        as_weight = Position(
+            position.tally, position.steps, position.split, Role.PARAMETERS, position.model, position.item
+        )
+        for parameter in (*parameters, *table(variables, "_parameters").values()):
+            if (parameter_kind := walk.kinds.of(parameter)).form is Form.TENSOR:
+                self._tensor(walk, parameter, parameter_kind, as_weight)
+        if buffers:
+            walk.unnamed(buffers, position)
+        if packed := packed_weight_bytes(variables, walk.kinds):
+            walk.ledger.hold_scattered(position.tally, id(module), packed, role=Role.PARAMETERS)
 
     def _optimizer(self, walk: Walk, optimizer: object, kind: Kind, position: Position) -> None:
         variables = variables_of(optimizer, kind)
@@ -173,3 +171,15 @@ def _note_layer(ledger: Ledger, kind: Kind, variables: dict[Any, Any], root: Roo
 
 def _drops_out(variables: dict[Any, Any]) -> bool:
     return any(type(rate) is float and rate > 0 for rate in map(variables.get, ("p", "dropout")))
+
+
+def _enter_submodules(walk: Walk, variables: Any, kind: Kind, position: Position) -> None:
+    inner = variables.get("_modules")
+    if issubclass(type(inner), dict):
+        submodules = table(variables, "_modules")
+    else:  # TorchScript wraps that table
+        submodules = table(variables_of(inner, walk.kinds.of(inner)), "_python_modules")
+    if submodules:
+        is_attribute = kind.name != "ModuleDict"
+        steps = [Step(False, int(name)) if name.isdecimal() else Step(is_attribute, name) for name in submodules]
+        walk.named(list(zip(steps, submodules.values(), strict=True)), position)

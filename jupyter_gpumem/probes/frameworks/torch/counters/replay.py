@@ -20,7 +20,7 @@ _SMALL_BYTES = MIB  # a request up to this size is never padded, and a larger on
 
 
 class Replayed(NamedTuple):
-    """The sizes are lower bounds, since some of the allocator's settings add padding that the addresses do not show."""
+    """The sizes are lower bounds, since the setting `roundup_power2_divisions` adds padding that no address shows."""
 
     peak_bytes: int
     allocated_bytes: int  # by all allocations together

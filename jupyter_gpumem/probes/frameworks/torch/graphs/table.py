@@ -1,4 +1,7 @@
-"""Walks the autograd graphs behind the tensors that a scan found. It reads nodes and installs no hook."""
+"""Walks the autograd graphs behind the tensors that a scan found. It reads nodes and installs no hook.
+
+torch hides the tensors that an in-place operation on a view has saved, so they are missing from a graph's size.
+"""
 
 from __future__ import annotations
 
