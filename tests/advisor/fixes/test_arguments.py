@@ -1,0 +1,52 @@
+import ast
+
+import pytest
+
+from jupyter_gpumem.advisor.fixes.arguments import remove_keyword, set_keyword
+from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
+from jupyter_gpumem.model.evidence import Code
+
+LONG_NAME = "weights" * 15
+
+
+def edited(call, edit, *arguments):
+    rewrite = Rewrite(Code(text=call, execution_count=1))
+    edit(rewrite, ast.parse(call).body[0].value, *arguments)
+    return rewrite.result()
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("Adam()", "Adam(fused=True)"),
+        ("Adam(weights)  # note", "Adam(weights, fused=True)  # note"),
+        ("Adam(fused=False, lr=1)", "Adam(fused=True, lr=1)"),
+        ("Adam(fused=False, **options)", "Adam(fused=True, **options)"),
+        ("Adam(\n    weights,\n    lr=1,  # note\n)", "Adam(\n    weights,\n    lr=1,  # note\n    fused=True,\n)"),
+        (f"Adam({LONG_NAME})", f"Adam({LONG_NAME},\n     fused=True)"),
+    ],
+)
+def test_a_keyword_is_set_in_the_calls_own_layout(old, new):
+    assert edited(old, set_keyword, "fused", "True") == new
+
+
+def test_no_keyword_is_added_beside_unpacked_ones():
+    with pytest.raises(CannotRewrite, match="may already pass `fused`"):
+        edited("Adam(weights, **options)", set_keyword, "fused", "True")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("Adam(weights, foreach=True)", "Adam(weights)"),
+        ("Adam(weights, foreach=True, lr=1)", "Adam(weights, lr=1)"),
+        ("Adam(\n    weights,\n    foreach=True,\n)", "Adam(\n    weights,\n)"),
+    ],
+)
+def test_a_keyword_is_removed_with_its_comma(old, new):
+    assert edited(old, remove_keyword, "foreach") == new
+
+
+def test_a_first_argument_is_not_removed():
+    with pytest.raises(CannotRewrite, match="`foreach` is the first argument"):
+        edited("Adam(foreach=True, params=weights)", remove_keyword, "foreach")
