@@ -13,7 +13,8 @@ import torch
 
 from jupyter_gpumem.advisor.advise import advise
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.model.evidence import Code, Frame
+from jupyter_gpumem.advisor.fixes.draft import Draft
+from jupyter_gpumem.model.evidence import Code, Frame, Snapshot
 from jupyter_gpumem.model.report import RAM, Cell, Usage
 from jupyter_gpumem.probes.failures import describe_failure
 from jupyter_gpumem.probes.frames import failed_stack
@@ -63,6 +64,10 @@ class Example:
         findings = _advise(self._sources(), snapshot, status="ok").findings
         (finding,) = (finding for finding in findings if finding.rule == rule)
         return finding.fixes
+
+    def draft(self):
+        """For calling a rewrite directly, where its rule would need a device. The cells do not run."""
+        return Draft(_evidence(self._sources(), Snapshot(model_names=frozenset({"net"})), status="ok"))
 
     def assert_edits(self, fix):
         assert _edits(fix) == self.expected_edits != {}, fix
@@ -153,7 +158,11 @@ def _advise(sources, snapshot, status):
     def reraise(what, error):
         raise error
 
-    evidence = Evidence(
+    return advise(_evidence(sources, snapshot, status), reraise, lambda finding: False)
+
+
+def _evidence(sources, snapshot, status):
+    return Evidence(
         snapshot=snapshot,
         warn_above=_WARN_ABOVE_BYTES,
         read_source=sources.program,
@@ -161,4 +170,3 @@ def _advise(sources, snapshot, status):
         memory={RAM: Usage(before=0, after=0, peak=0, limit=2**30)},
         cells=sources.cells,
     )
-    return advise(evidence, reraise, lambda finding: False)
