@@ -8,6 +8,6 @@ test-tensorflow: .venv-tensorflow/ready
 # tensorflow-cpu has wheels for x86-64 only. Elsewhere, plain tensorflow is the CPU build.
 .venv-tensorflow/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-tensorflow
-	.venv-tensorflow/bin/python $(PIP_INSTALL) --editable . ipykernel nbclient pytest pytest-rerunfailures \
-		pytest-xdist $(if $(filter x86_64,$(shell uname -m)),tensorflow-cpu,tensorflow)
+	.venv-tensorflow/bin/python $(PIP_INSTALL) --editable . ipykernel nbclient pytest pytest-xdist \
+		$(if $(filter x86_64,$(shell uname -m)),tensorflow-cpu,tensorflow)
 	touch $@

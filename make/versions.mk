@@ -43,5 +43,5 @@ test-old-torch: $(OLD_TORCHES:%=.venv-torch-%/ready)
 	rm -rf $(@D)
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge \
 		python=3.12 pytorch-cpu=$* pip
-	$(@D)/bin/python $(PIP_INSTALL) --editable . ipykernel pytest pytest-rerunfailures pytest-xdist
+	$(@D)/bin/python $(PIP_INSTALL) --editable . ipykernel pytest pytest-xdist
 	touch $@

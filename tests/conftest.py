@@ -37,10 +37,6 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("kernel")
         if item.get_closest_marker("tensorflow") and find_spec("tensorflow") is None:
             item.add_marker(pytest.mark.skip("TensorFlow is not installed: run `make test-tensorflow`"))
-        if any(not it.kwargs.get("reason") for it in item.iter_markers("flaky")):
-            raise pytest.UsageError(
-                f"{item.nodeid}: say why it cannot wait for its condition, with `flaky(reason=...)`"
-            )
 
 
 @pytest.hookimpl(tryfirst=True)

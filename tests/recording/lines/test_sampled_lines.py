@@ -16,10 +16,6 @@ from tests.support.kernel import MIB
 
 TAKE_IN_C = "ctypes.memset(libc.malloc(2**21), 1, 2**21)"
 
-needs_the_lock_next = pytest.mark.flaky(
-    reason="Python may give the interpreter lock to another thread first, and the rise then gets no line", reruns=15
-)
-
 
 @pytest.fixture
 def notebook(notebook):
@@ -79,18 +75,22 @@ def test_a_call_with_no_frame_is_named_by_its_class(notebook):
     assert lines(notebook) == [(count, 2, 60, "lock.acquire")]
 
 
-@needs_the_lock_next
+def lines_of_many_runs(notebook, cell):
+    """Python gives its lock to another thread first in about one run of ten, and the sampler then misses the line."""
+    for _ in range(15):
+        notebook.ok(cell)
+        yield [(line, call) for _, line, _, call in lines(notebook)]
+
+
 @pytest.mark.parametrize(("statement", "call"), [("list(ids)", "list"), ("[0] * 50_000_000", None)])
 def test_a_line_that_keeps_the_interpreter_lock_is_not_mistaken_for_the_next(notebook, statement, call):
     notebook.ok("ids = range(6_000_000)")
-    notebook.ok(f"rows = {statement}\nslow.wait()\ndel rows")
-    assert [(line, named) for _, line, _, named in lines(notebook)] == [(1, call)]
+    assert [(1, call)] in lines_of_many_runs(notebook, f"rows = {statement}\nslow.wait()\ndel rows")
 
 
-@needs_the_lock_next
 def test_after_an_operator_in_a_function_the_next_line_is_not_blamed(notebook):
-    notebook.ok("def build():\n    rows = [0] * 50_000_000\n    slow.wait()\nbuild()")
-    assert [line for _, line, _, _ in lines(notebook)] == [4]
+    cell = "def build():\n    rows = [0] * 50_000_000\n    slow.wait()\nbuild()"
+    assert [(4, None)] in lines_of_many_runs(notebook, cell)
 
 
 def test_a_rise_between_samples_of_two_lines_goes_to_neither(notebook):
