@@ -9,7 +9,7 @@ from typing import Literal
 
 from jupyter_gpumem.advisor.flow.fills import Keep
 from jupyter_gpumem.advisor.flow.program import Program, Trace, locate
-from jupyter_gpumem.advisor.flow.values import Backward, Place, Turn, Value
+from jupyter_gpumem.advisor.flow.values import Backward, Computed, Data, Forward, GraphLeaf, Place, Turn, Value
 from jupyter_gpumem.advisor.source.syntax import first_target
 from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.holdings import GraphFacts, Holding, common_path
@@ -50,7 +50,9 @@ class Member:
     def forwards(self) -> list[Value]:
         """The calls of models that built its graph, or if there are none, the operations on weights. Latest first."""
         values = [value for value in self.trace.values if value.graph and value.place] if self.trace else []
-        return [value for value in values if value.op == "forward"] or list(filter(_is_operation_on_weights, values))
+        return [value for value in values if isinstance(value, Forward)] or list(
+            filter(_is_operation_on_weights, values)
+        )
 
     @property
     def origin(self) -> Place | None:
@@ -177,7 +179,7 @@ def _case_of(group: list[Member], snapshot: Snapshot, explained: set[int], in_tr
 
 
 def _is_operation_on_weights(value: Value) -> bool:
-    return value.op == "data" and any(operand.objects[0].op == "leaf" for operand in value.inputs)
+    return isinstance(value, Data) and any(isinstance(operand.objects[0], GraphLeaf) for operand in value.inputs)
 
 
 def _is_inside_evaluation(member: Member, program: Program, snapshot: Snapshot) -> bool:
@@ -228,7 +230,7 @@ def _judge(member: Member, program: Program, snapshot: Snapshot) -> None:
     if member.backward:
         member.verdict = "needed"
         return
-    computed = (value for value in trace.values if value.graph and value.op in ("data", "forward"))
+    computed = (value for value in trace.values if value.graph and isinstance(value, Computed))
     shared = program.backward_of(computed)
     if member.facts.spent or (shared and (not shared.supposed or not member.keeps)):
         member.verdict, member.backward = "beside-training", shared

@@ -11,7 +11,7 @@ from jupyter_gpumem.advisor.analyses.batch_loops import move_in
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.fills import item_stores, repeated_stores
 from jupyter_gpumem.advisor.flow.program import is_running
-from jupyter_gpumem.advisor.flow.values import Value, freeze, upstream
+from jupyter_gpumem.advisor.flow.values import Const, Data, Forward, Instance, Value, freeze, upstream
 from jupyter_gpumem.advisor.source.identifiers import identifiers
 from jupyter_gpumem.advisor.source.syntax import COMPREHENSIONS, last_name
 from jupyter_gpumem.model.evidence import Snapshot, total
@@ -133,10 +133,10 @@ def is_moved_data(evidence: Evidence, holding: Holding) -> bool:
 
 def moves_of(items: Collection[Value]) -> list[Value]:
     """The moves to a device, in a loop, that gave these items their data. Empty if a model had a part in them."""
-    instances = [target for item in items for target in item.objects if target.op == "instance"]
+    instances = [target for item in items for target in item.objects if isinstance(target, Instance)]
     fields = [field for instance in instances for field in instance.slots.values()]
     starts = [freeze(value) for value in (*items, *fields)]
-    if any(value.op == "forward" for value in upstream(starts, lambda _: True)):
+    if any(isinstance(value, Forward) for value in upstream(starts, lambda _: True)):
         return []
     behind = upstream(starts, _is_from_one_array)
     return [value for value in behind if _is_move(value) and value.place and value.place.turns]
@@ -148,9 +148,9 @@ def _is_move(value: Value) -> bool:
 
 
 def _is_from_one_array(value: Value) -> bool:
-    if value.op != "data" or _is_move(value):
+    if not isinstance(value, Data) or _is_move(value):
         return True
-    return sum(operand.objects[0].op == "data" for operand in value.inputs) <= 1
+    return sum(isinstance(operand.objects[0], Data) for operand in value.inputs) <= 1
 
 
 def repeated_fill(evidence: Evidence, holding: Holding) -> list[Value]:
@@ -160,7 +160,7 @@ def repeated_fill(evidence: Evidence, holding: Holding) -> list[Value]:
     stack = evidence.snapshot.stack
 
     def rank(stores: list[Value]) -> tuple[bool, ...]:
-        is_empty = all(stored.op == "const" or _is_empty_literal(stored.node) for stored in stores[0].objects)
+        is_empty = all(isinstance(stored, Const) or _is_empty_literal(stored.node) for stored in stores[0].objects)
         turns = stores[0].place.turns if stores[0].place else ()
         is_item = isinstance(stores[0].node, COMPREHENSIONS)
         is_over = not any(is_running(turn.place, stack) for turn in turns)

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.fills import item_stores
 from jupyter_gpumem.advisor.flow.program import Program, Trace
-from jupyter_gpumem.advisor.flow.values import Place, Turn, Value, freeze, upstream
+from jupyter_gpumem.advisor.flow.values import Forward, GraphLeaf, Place, Stored, Turn, Value, freeze, upstream
 from jupyter_gpumem.model.holdings import Holding
 
 # Any two passes through one model share the nodes of its weights, and a loop's last value shares one pass of many.
 _LEAST_SHARE = 0.25
 _MOST_OWN_SHARE = 0.01  # of a graph that the source does not explain, for it to count as a copy of the leak
-_USES_OF_WEIGHTS = ("forward", "leaf")
+_USES_OF_WEIGHTS = (Forward, GraphLeaf)
 
 
 class Sharers(NamedTuple):
@@ -54,7 +54,7 @@ def unrelated_item(evidence: Evidence, holding: Holding) -> Place | None:
     if trace is None or not trace.keeps:
         return None
     filled = [freeze(store) for keep in trace.keeps for store in keep.stores]
-    passes = {value.node for value in upstream(filled, trace.follow) if value.op in _USES_OF_WEIGHTS}
+    passes = {value.node for value in upstream(filled, trace.follow) if isinstance(value, _USES_OF_WEIGHTS)}
     turns = _turns([trace])
     for item in _unnamed_items(program, trace.start.origin or trace.start):
         used = _passes(upstream([freeze(item)], trace.follow))
@@ -116,7 +116,9 @@ def _follows_from(evidence: Evidence, other: Holding, holders: Collection[int], 
         if one_pass not in program.trained or _is_added(one_pass, (), outer_turns):
             return False
     # What the leak's loop only started from, such as an encoder's features, is older than that loop.
-    stored_at = max((value.place.moment for value in trace.values if value.op == "store" and value.place), default=0)
+    stored_at = max(
+        (value.place.moment for value in trace.values if isinstance(value, Stored) and value.place), default=0
+    )
     return stored_at >= _start_moment(leak_traces)
 
 
@@ -135,4 +137,4 @@ def _turns(traces: Iterable[Trace]) -> list[Turn]:
 
 def _passes(values: list[Value]) -> list[Value]:
     """The calls of models, and the uses of weights, that built a graph."""
-    return [value for value in values if value.graph and value.op in _USES_OF_WEIGHTS]
+    return [value for value in values if value.graph and isinstance(value, _USES_OF_WEIGHTS)]

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence, once
 from jupyter_gpumem.advisor.flow.machine import Record
-from jupyter_gpumem.advisor.flow.values import Function, Place, Value, thawed
+from jupyter_gpumem.advisor.flow.values import Box, ClassValue, Function, Instance, Place, Value, thawed
 from jupyter_gpumem.advisor.source.graphs import reachable
 from jupyter_gpumem.advisor.source.syntax import is_call_of, last_name
 
-_CONTAINERS = ("box", "instance", "class")
+_CONTAINERS = (Box, Instance, ClassValue)
 
 
 class Use(NamedTuple):
@@ -114,7 +114,7 @@ class Uses:
         while isinstance(node, (ast.Attribute, ast.Subscript)) and not self.values_of(node):
             node = node.value
         owners = _objects(self.values_of(node))
-        return bool(owners) and all(owner.op in _CONTAINERS for owner in owners)
+        return bool(owners) and all(isinstance(owner, _CONTAINERS) for owner in owners)
 
     def _opens(self, node: ast.expr, holders: set[Value]) -> bool:
         """Whether a container is only filled, counted, or taken apart into items that the analysis follows."""
@@ -156,10 +156,10 @@ def _children(node: ast.AST) -> list[ast.AST]:
 
 def _members(holder: Value) -> set[Value]:
     """All that a container has ever had."""
-    if holder.op not in _CONTAINERS:
+    if not isinstance(holder, _CONTAINERS):
         return set()
     earlier = [*holder.cleared, *(store for _, store in holder.history or ())]
-    of_class = holder.detail.variables.values() if holder.op == "class" else ()
+    of_class = holder.cls.variables.values() if isinstance(holder, ClassValue) else ()
     return _objects([*holder.slots.values(), *holder.items, *earlier, *of_class])
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.fills import Keep
 from jupyter_gpumem.advisor.flow.program import Program
-from jupyter_gpumem.advisor.flow.values import Backward, Place, freeze, upstream
+from jupyter_gpumem.advisor.flow.values import Backward, Forward, GraphLeaf, Place, freeze, upstream
 from jupyter_gpumem.advisor.proof.early_backward import (
     nothing_else_sees_gradients,
     other_backward_through,
@@ -187,7 +187,7 @@ def _require_only_these_terms(program: Program, term: Term, backward: Backward) 
     terms = {value.origin or value for value in values}
     # Anything that joins the sum by another statement, or that it starts from, would lose its gradient.
     rest = upstream(backward.roots, lambda source: source.graph and (source.origin or source) not in terms)
-    if any(source.op in ("forward", "leaf") for source in rest):
+    if any(isinstance(source, (Forward, GraphLeaf)) for source in rest):
         raise CannotRewrite("the sum has other terms")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from jupyter_gpumem.advisor.analyses.graph_cases import Member
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.flow.values import Place, Scope, Turn, Value, upstream
+from jupyter_gpumem.advisor.flow.values import Computed, Forward, Place, Scope, Turn, Value, upstream
 from jupyter_gpumem.advisor.proof.obstacles import WouldChangeResults
 from jupyter_gpumem.advisor.proof.replay import runs_twice_alike
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
@@ -43,8 +43,8 @@ def checkpoint_each_item(draft: Draft, member: Member, turn: Turn, backward: Pla
 
 def _is_loss(forward: Value) -> bool:
     """One of torch's loss modules saves little more than its input, which checkpointing would keep all the same."""
-    is_module = isinstance(forward.detail, str) and forward.detail.endswith("Loss")
-    return is_module and any(source.op == "forward" for source in upstream(forward.inputs))
+    is_module = isinstance(forward, Computed) and forward.callee_maker.endswith("Loss")
+    return is_module and any(isinstance(source, Forward) for source in upstream(forward.inputs))
 
 
 def _outermost_call(
@@ -52,7 +52,9 @@ def _outermost_call(
 ) -> tuple[ast.Call, Place]:
     """The user's helper around the model, which covers more, unless running that twice would be wrong."""
     assert forward.place is not None
-    chosen = (forward.node, forward.place) if forward.op == "forward" and isinstance(forward.node, ast.Call) else None
+    chosen = (
+        (forward.node, forward.place) if isinstance(forward, Forward) and isinstance(forward.node, ast.Call) else None
+    )
     for call, caller, inside in _helper_calls(forward.place, turn):
         # Checkpointing replays the random state only of the devices that its arguments are on.
         misses_random_state = on_device and not inside.in_model and _moves_tensors(inside)

@@ -7,7 +7,7 @@ import ast
 from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.program import Program
-from jupyter_gpumem.advisor.flow.values import Backward, Place, Value, upstream
+from jupyter_gpumem.advisor.flow.values import Backward, Box, GraphLeaf, Place, Value, stored_expression, upstream
 from jupyter_gpumem.advisor.proof.gradients import no_second_derivative, only_these_read_gradient
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import PATHS, assigned_in, first_target, mentions
@@ -46,7 +46,7 @@ def take_gradient_off(draft: Draft, backward: Backward) -> None:
     leaves = {}
     for name in names:
         for store in place.scope.history.get(name, []):
-            if store in behind and all(stored.op == "leaf" for stored in store.objects):
+            if store in behind and all(isinstance(stored, GraphLeaf) for stored in store.objects):
                 leaves[name] = store
     if not leaves or not isinstance(place.stmt, ast.Expr) or not assigned_in(later).isdisjoint(leaves):
         raise CannotRewrite("the source does not show which tensors get those gradients")
@@ -63,7 +63,8 @@ def take_gradient_off(draft: Draft, backward: Backward) -> None:
 
 
 def detach_on_context(draft: Draft, store: Value) -> None:
-    if store.place is None or not isinstance(store.detail, PATHS) or store.objects[0].op == "box":
+    stored = stored_expression(store)
+    if store.place is None or not isinstance(stored, PATHS) or isinstance(store.objects[0], Box):
         raise CannotRewrite("the line does not store one tensor by its name")
-    draft.at(store.place).call_method(store.detail, ".detach()")
+    draft.at(store.place).call_method(stored, ".detach()")
     draft.conditions.append(no_second_derivative(draft.evidence))

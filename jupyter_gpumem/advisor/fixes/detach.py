@@ -8,7 +8,18 @@ from jupyter_gpumem.advisor.analyses.graph_cases import Member
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.fills import Keep, repeated_stores
 from jupyter_gpumem.advisor.flow.program import Program
-from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, thawed, upstream
+from jupyter_gpumem.advisor.flow.values import (
+    Box,
+    Forward,
+    GraphLeaf,
+    Place,
+    Stored,
+    Value,
+    freeze,
+    stored_expression,
+    thawed,
+    upstream,
+)
 from jupyter_gpumem.advisor.proof.conditions import change, offer
 from jupyter_gpumem.advisor.proof.copies import nothing_writes_to
 from jupyter_gpumem.advisor.proof.gradients import graph_is_unused, keeps_no_gradient
@@ -38,7 +49,7 @@ def first_keeps(program: Program, member: Member) -> list[Keep]:
     inner = [keep for keep in dict.fromkeys(repeated.values()) if keep.node not in outer and _only_logs(program, keep)]
     cut = {store for keep in inner for store in keep.stores}
     rest = upstream([trace.start], lambda source: trace.follow(source) and source not in cut)
-    has_other_graphs = any(source.op in ("forward", "leaf") for source in rest)
+    has_other_graphs = any(isinstance(source, (Forward, GraphLeaf)) for source in rest)
     return inner if inner and not has_other_graphs else member.keeps
 
 
@@ -109,7 +120,7 @@ class _Detacher:
             if self._cut_at_call(keep, member.trace.values):
                 continue
             trained = filter(self._is_own_store, self._program.trained)
-            if keep.expression is None or any(store.detail is keep.expression for store in trained):
+            if keep.expression is None or any(stored_expression(store) is keep.expression for store in trained):
                 raise CannotRewrite("the statement also serves training")
             is_attribute = any(isinstance(target, ast.Attribute) for target in getattr(keep.node, "targets", ()))
             is_item = not is_attribute and not isinstance(keep.node, ast.AugAssign)
@@ -141,7 +152,7 @@ class _Detacher:
 
         def builds(value: Value) -> bool:
             # If it picks a part of its argument, as in `outputs.loss`, the argument may be no tensor.
-            return value.op == "forward" or type(value.node) in (ast.Attribute, ast.Subscript)
+            return isinstance(value, Forward) or type(value.node) in (ast.Attribute, ast.Subscript)
 
         program = self._program
         if any(is_inside(value.place) and builds(value) for value in values):
@@ -164,7 +175,7 @@ class _Detacher:
             return  # it has no graph to free, and may have a `.grad` to lose
         if isinstance(node, ast.BinOp):
             parts = [node.left, node.right]
-        elif isinstance(node, _LITERALS) or any(target.op == "box" and target.node is node for target in objects):
+        elif isinstance(node, _LITERALS) or any(isinstance(target, Box) and target.node is node for target in objects):
             parts = _parts_of(node)
             if form == "nested":
                 self._require_literals(parts)
@@ -217,7 +228,7 @@ class _Detacher:
         return [target for value in self._program.record.values[node] for target in value.objects]
 
     def _is_own_store(self, value: Value) -> bool:
-        return value.op == "store" and value.node is self._keep.node
+        return isinstance(value, Stored) and value.node is self._keep.node
 
     def _has_graph(self, node: ast.expr) -> bool:
         return any(self._follow(freeze(value)) for value in self._program.record.values[node])
@@ -228,7 +239,8 @@ class _Detacher:
         reached = upstream(starts, lambda source: self._follow(source) and not self._is_own_store(source))
         is_fed_back = any(map(self._is_own_store, upstream(starts, self._follow)))
         return is_fed_back and all(
-            source.op not in ("forward", "leaf") and (source.inputs or source.op == "box") for source in reached
+            not isinstance(source, (Forward, GraphLeaf)) and (source.inputs or isinstance(source, Box))
+            for source in reached
         )
 
     def _always_has_graph(self, node: ast.expr) -> bool:
@@ -239,7 +251,7 @@ class _Detacher:
 
 def _form_of(objects: list[Value], measured: str) -> str:
     """The kind of container that the source shows, or else the form that the scan has `measured`."""
-    box = next((target for target in objects if target.op == "box"), None)
+    box = next((target for target in objects if isinstance(target, Box)), None)
     if box is None:
         return measured
     return _FORMS.get(type(box.node), "object" if measured == "tensor" else measured)
@@ -247,7 +259,7 @@ def _form_of(objects: list[Value], measured: str) -> str:
 
 def _is_plain_leaf(value: Value) -> bool:
     """Such as `x` after `x.requires_grad_()`. An attribute of a model may be any tensor."""
-    return value.op == "leaf" and not value.inputs
+    return isinstance(value, GraphLeaf) and not value.inputs
 
 
 def _parts_of(node: ast.expr) -> list[ast.expr]:

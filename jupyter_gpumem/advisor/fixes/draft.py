@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.steps import with_steps
-from jupyter_gpumem.advisor.flow.values import Place
+from jupyter_gpumem.advisor.flow.values import Place, is_import_of
 from jupyter_gpumem.advisor.proof.conditions import Condition, offer
 from jupyter_gpumem.advisor.source.parsing import parse, split_lines
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
@@ -35,7 +35,7 @@ class Draft:
         module, _, name = dotted.rpartition(".")
         if not self.program.is_imported(place, name, dotted):
             bound = (scope.variables.get(name) for scope in (place.scope, place.scope.top))
-            if any(value and value.objects[0].detail != dotted for value in bound):
+            if any(value and not is_import_of(value.objects[0], dotted) for value in bound):
                 raise CannotRewrite(f"`{name}` means something else here")
             self.at(place).add_import(f"from {module} import {name}" if module else f"import {name}")
 

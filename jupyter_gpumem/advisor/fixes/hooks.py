@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.flow.values import Call, Function
+from jupyter_gpumem.advisor.flow.values import Call, Function, FunctionValue
 from jupyter_gpumem.advisor.proof.obstacles import line_of
 from jupyter_gpumem.advisor.source.syntax import PATHS, FunctionNode, last_name, nodes_of, root_name, walk
 from jupyter_gpumem.model.holdings import Holding
@@ -57,9 +57,9 @@ def removal(evidence: Evidence, call: Call, function: Function) -> str | None:
     if not rivals and evidence.snapshot.hooks.keys() <= {function.name}:
         return f"{table}.clear()"
     hooks = (hook for rival in rivals for argument in rival.arguments[:1] for hook in argument.objects)
-    has_namesake = any(hook.op == "function" and hook.detail.name == function.name for hook in hooks)
+    has_namesake = any(isinstance(hook, FunctionValue) and hook.function.name == function.name for hook in hooks)
     # A partial or a callable object has no name.
-    is_named = all(hook.op == "function" for hook in call.arguments[0].objects)
+    is_named = all(isinstance(hook, FunctionValue) for hook in call.arguments[0].objects)
     if has_namesake or not is_named:
         return None
     is_ours = f'getattr(hook, "__name__", "") == "{function.name}"'

@@ -5,13 +5,25 @@ from __future__ import annotations
 import ast
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import TypeGuard
 
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.machine import Machine, carried, records_in
 from jupyter_gpumem.advisor.flow.values import (
+    Box,
+    ClassValue,
+    Computed,
+    Const,
+    Data,
+    Either,
     Function,
+    FunctionValue,
+    GraphLeaf,
+    Imported,
+    Instance,
     Keywords,
     Method,
+    Stored,
     Value,
     aliases,
     constant_key,
@@ -36,7 +48,7 @@ class Access(Machine, ABC):
     ) -> Value: ...
 
     @abstractmethod
-    def default_item(self, mapping: Value) -> Value:
+    def default_item(self, mapping: Box) -> Value:
         """What a defaultdict makes for a new key."""
 
     def key(self, node: ast.expr) -> Step | None:
@@ -45,9 +57,9 @@ class Access(Machine, ABC):
         return constant_key(self.evaluate(node))
 
     def attribute(self, owner: Value, name: str, node: ast.AST) -> Value:
-        if name == "grad" and owner.objects[0].op != "import":
+        if name == "grad" and not isinstance(owner.objects[0], Imported):
             self.note("reads-grad", node, (*owner.objects, owner))
-        elif name in vocabulary.GRAPH_ATTRIBUTES and not any(alias.op == "leaf" for alias in aliases(owner)):
+        elif name in vocabulary.GRAPH_ATTRIBUTES and not any(isinstance(alias, GraphLeaf) for alias in aliases(owner)):
             self.hand_on("grad-mode", node, [owner])
         options: list[Value] = []
         is_known = True
@@ -56,30 +68,30 @@ class Access(Machine, ABC):
                 options.append(field)
             else:
                 is_known = False
-                if target.op == "data":  # such as what `random.choice` gives
+                if isinstance(target, Data):  # such as what `random.choice` gives
                     options += _attribute_of_items(target, name)
             if computed := target.slots.get(ANY_ATTRIBUTE):
                 options.append(computed)
         if not is_known:
             part = self.derive(node, [owner], cut=name in vocabulary.CUT_ATTRIBUTES)
-            part.detail, part.maker = Method(owner, name), owner.objects[-1].maker
+            part.method, part.maker = Method(owner, name), owner.objects[-1].maker
             options.append(part)
         return self._read_from(owner, either(options), node)
 
     def _known_attribute(self, target: Value, name: str, node: ast.AST) -> Value | None:
         if field := target.slots.get(Step(True, name)):
             return field
-        if target.op in ("instance", "class") and (inherited := self._class_attribute(target, name, node)):
+        if isinstance(target, (Instance, ClassValue)) and (inherited := self._class_attribute(target, name, node)):
             return inherited
-        if target.op == "import":
-            return self._module_attribute(target.detail, name)
+        if isinstance(target, Imported):
+            return self._module_attribute(target.dotted, name)
         if target.is_model:
             is_weight = name in vocabulary.WEIGHTS
             return self.make(
-                "leaf", node, (target,), graph=is_weight, is_model=not is_weight, detail=Method(target, name)
+                GraphLeaf, node, (target,), graph=is_weight, is_model=not is_weight, method=Method(target, name)
             )
-        if target.op == "instance":
-            unseen = self.make("data", node, is_model=name in self.model_names)
+        if isinstance(target, Instance):
+            unseen = self.make(Data, node, is_model=name in self.model_names)
             self.use(target, node)
             return unseen
         return None
@@ -88,28 +100,30 @@ class Access(Machine, ABC):
         file = self.record.files.get(module)
         if file and name in file.variables:
             return file.variables[name]
-        return Value("import", detail=f"{module}.{name}", is_unseen=name in ("modules", "__dict__"))
+        return Imported(dotted=f"{module}.{name}", is_unseen=name in ("modules", "__dict__"))
 
-    def _class_attribute(self, target: Value, name: str, node: ast.AST) -> Value | None:
+    def _class_attribute(self, target: Instance | ClassValue, name: str, node: ast.AST) -> Value | None:
         """A property is run, and a method is bound to its object."""
-        member: Value | None = target.detail.find(name)
-        if member is None or member.objects[0].op != "function":
+        member = target.cls.find(name)
+        if member is None or not isinstance(member.objects[0], FunctionValue):
             return member
-        function = member.objects[0].detail
+        function = member.objects[0].function
         if not function.decorators.isdisjoint(("property", "cached_property")):
             return self.run_function(function, node, [target], {})
-        is_instance_method = target.op == "instance" and "staticmethod" not in function.decorators
+        is_instance_method = isinstance(target, Instance) and "staticmethod" not in function.decorators
         if not is_instance_method and "classmethod" not in function.decorators:
             return member
-        return self.make("function", node, (target,), detail=function, cut=True, carries=frozenset([function.node]))
+        return self.make(
+            FunctionValue, node, (target,), function=function, cut=True, carries=frozenset([function.node])
+        )
 
     def _read_from(self, record: Value, field: Value, node: ast.AST) -> Value:
         """A tensor that is read out of a stored record comes by way of that store, which a backward pass then uses."""
-        if not field.graph or not all(target.op in ("data", "forward") for target in field.objects):
+        if not field.graph or not all(isinstance(target, Computed) for target in field.objects):
             return field
-        ways = upstream([record, *record.objects[0].items], lambda value: value.op in ("store", "either"))
+        ways = upstream([record, *record.objects[0].items], lambda value: isinstance(value, (Stored, Either)))
         stores = [way for way in ways if way.had_graph and not way.graph and not _binds_name(way.node)]
-        return self.make("data", node, [field, *stores], graph=True) if stores else field
+        return self.make(Data, node, [field, *stores], graph=True) if stores else field
 
     def item(self, container: Value, key: Step | None, node: ast.AST) -> Value:
         if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice):
@@ -120,11 +134,11 @@ class Access(Machine, ABC):
                 self.put(target, key, self.default_item(target))
             if key is not None and key in target.slots:
                 options.append(target.slots[key])
-                if isinstance(key.key, str) and target.slots[key].objects[0].op == "const":
+                if isinstance(key.key, str) and isinstance(target.slots[key].objects[0], Const):
                     options += target.items  # one of them may have been stored under this key
-            elif key is not None and target.op == "box":
+            elif key is not None and isinstance(target, Box):
                 options += target.members[-1:] if key == _LAST else target.items
-            elif target.op != "const":  # the None that a variable began as
+            elif not isinstance(target, Const):  # the None that a variable began as
                 options.append(self.element(container, node))
         return self._read_from(container, either(options), node)
 
@@ -140,7 +154,7 @@ class Access(Machine, ABC):
         if not isinstance(node, (ast.Attribute, ast.Subscript)):
             return self.evaluate(node)
         owner = self.container(node.value)
-        if isinstance(node, ast.Attribute) and node.attr in vocabulary.INDEXERS and owner.objects[0].op == "data":
+        if isinstance(node, ast.Attribute) and node.attr in vocabulary.INDEXERS and isinstance(owner.objects[0], Data):
             return owner
         step = Step(True, node.attr) if isinstance(node, ast.Attribute) else self.key(node.slice)
         for target in owner.objects:
@@ -174,8 +188,8 @@ class Access(Machine, ABC):
         container = self.container(owner)
         # A property's setter has the name of its attribute.
         setter_names = ("__setattr__", step.key) if step and step.is_attribute else ("__setitem__",)
-        classes = (target.detail for target in container.objects if target.op == "instance")
-        setters = (cls.find(name) for cls in classes for name in setter_names)
+        classes = (target.cls for target in container.objects if isinstance(target, Instance))
+        setters = (cls.find(str(name)) for cls in classes for name in setter_names)
         if code := carried(filter(None, setters)):
             self.hand_on("callback", owner, [store], code)
         self.put(container, step, store)
@@ -187,25 +201,24 @@ def _attribute_of_items(container: Value, name: str) -> list[Value]:
     return [record.slots[step] for record in records if step in record.slots]
 
 
-def _is_defaultdict(value: Value) -> bool:
-    """Only a defaultdict has another value as its `detail`, which is its factory."""
-    return isinstance(value.detail, Value)
+def _is_defaultdict(value: Value) -> TypeGuard[Box]:
+    return isinstance(value, Box) and value.factory is not None
 
 
 def _add_missing_part(owner: Value, step: Step | None, node: ast.expr) -> None:
-    if owner.op in ("import", "const", "class") or _is_defaultdict(owner):
+    if isinstance(owner, (Imported, Const, ClassValue)) or _is_defaultdict(owner):
         return
     if owner.items or (step is None and owner.members) or last_name(node) in vocabulary.SHARES:
         return
     if step is None:
         owner.items.append(_new_part(owner, node))
-    elif step not in owner.slots and not (owner.op == "instance" and owner.detail.find(step.key)):
+    elif step not in owner.slots and not (isinstance(owner, Instance) and owner.cls.find(str(step.key))):
         owner.slots[step] = _new_part(owner, node)
 
 
 def _new_part(owner: Value, node: ast.expr) -> Value:
     """The part is as old as its owner, so that a write to it counts as one to the owner."""
-    return Value("box", owner.place, node, part_of=owner)
+    return Box(place=owner.place, node=node, part_of=owner)
 
 
 def _binds_name(node: ast.AST | None) -> bool:

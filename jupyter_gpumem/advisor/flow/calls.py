@@ -11,8 +11,17 @@ from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.machine import carried
 from jupyter_gpumem.advisor.flow.methods import CHANGES_RECEIVER, Methods
 from jupyter_gpumem.advisor.flow.values import (
+    Box,
     Class,
+    ClassValue,
+    Const,
+    Data,
+    Either,
     Function,
+    FunctionValue,
+    GraphLeaf,
+    Imported,
+    Instance,
     Keywords,
     Method,
     Partial,
@@ -29,7 +38,6 @@ from jupyter_gpumem.model.paths import Step
 
 _DEEPEST_CALLS = 10
 _ENTRIES = ("__call__", "forward", "call")
-_SPREAD = "spread"  # the `detail` of `*values` whose number is not known
 
 
 class Calls(Methods):
@@ -56,7 +64,7 @@ class Calls(Methods):
         if name in vocabulary.HARMLESS_MAGICS:
             return constant(None)
         self.note("outside" if name in (*vocabulary.SHELL_MAGICS, "reset") else "unknown", node)
-        return self.make("data", node, is_unseen=True)
+        return self.make(Data, node, is_unseen=True)
 
     def _arguments(self, node: ast.expr) -> list[Value]:
         value = self.evaluate(node)
@@ -65,7 +73,7 @@ class Calls(Methods):
         if _is_written_out(value) and _is_sequence(value.objects[0]):
             return list(value.objects[0].slots.values())
         self.use(value, node)
-        return [Value("either", inputs=(value,), graph=value.graph, stands_for=value.objects, detail=_SPREAD)]
+        return [Either(inputs=(value,), graph=value.graph, stands_for=value.objects, is_spread=True)]
 
     def _keywords(self, node: ast.keyword) -> Keywords:
         value = self.evaluate(node.value)
@@ -74,31 +82,30 @@ class Calls(Methods):
         return {node.arg: value}
 
     def call_value(self, callee: Value, node: ast.Call, arguments: list[Value], keywords: Keywords) -> Value:
+        targets = (target for target in callee.objects if not isinstance(target, Const))
+        return either([self._call_target(target, node, arguments, keywords) for target in targets])
+
+    def _call_target(self, target: Value, node: ast.Call, arguments: list[Value], keywords: Keywords) -> Value:
         given = [*arguments, *keywords.values()]
-        results = []
-        for target in callee.objects:
-            detail = target.detail
-            if target.op == "function":
-                results.append(self.run_function(detail, node, [*target.inputs, *arguments], keywords))
-            elif target.op == "class":
-                results.append(self._construct(detail, node, arguments, keywords))
-            elif target.op == "import" and arguments and detail.rpartition(".")[0] in vocabulary.CLASSES:
-                method = detail.rpartition(".")[2]  # as in `torch.Tensor.add(x, 1)`
-                results.append(self.call_foreign_method(arguments[0], method, node, arguments[1:], keywords))
-            elif target.op == "import":
-                results.append(self.call_library(detail, node, arguments, keywords))
-            elif target.op == "instance" and (name := next(filter(detail.find, _ENTRIES), None)):
+        match target:
+            case FunctionValue():
+                return self.run_function(target.function, node, [*target.inputs, *arguments], keywords)
+            case ClassValue():
+                return self._construct(target.cls, node, arguments, keywords)
+            case Imported():
+                owner, _, name = target.dotted.rpartition(".")
+                if arguments and owner in vocabulary.CLASSES:  # as in `torch.Tensor.add(x, 1)`
+                    return self.call_foreign_method(arguments[0], name, node, arguments[1:], keywords)
+                return self.call_library(target.dotted, node, arguments, keywords)
+            case Instance() if entry := next(filter(target.cls.find, _ENTRIES), None):
                 if target.is_model:  # for its hooks
                     self.hand_on("forward", node, given)
-                results.append(self.call_method(target, name, node, arguments, keywords))
-            elif isinstance(detail, Partial):
-                more = detail.keywords | keywords
-                results.append(self.call_value(detail.callee, node, [*detail.arguments, *arguments], more))
-            elif isinstance(detail, Method) and (target.op == "leaf" or not target.is_model):
-                results.append(self.call_method(detail.owner, detail.name, node, arguments, keywords))
-            elif target.op != "const":
-                results.append(self.call_object(target, node, given))
-        return either(results)
+                return self.call_method(target, entry, node, arguments, keywords)
+            case Data(partial=Partial() as bound):
+                return self.call_value(bound.callee, node, [*bound.arguments, *arguments], bound.keywords | keywords)
+            case GraphLeaf(method=Method() as method) | Data(method=Method() as method, is_model=False):
+                return self.call_method(method.owner, method.name, node, arguments, keywords)
+        return self.call_object(target, node, given)
 
     def call_method(
         self, receiver: Value, name: str, node: ast.Call, arguments: list[Value], keywords: Keywords
@@ -109,37 +116,35 @@ class Calls(Methods):
         known = [target for target in receiver.objects if _defines(target, name)]
         if not known:
             return either([self.call_foreign_method(receiver, name, node, arguments, keywords)])
-        others = [target for target in receiver.objects if target not in known and target.op != "const"]
+        others = [target for target in receiver.objects if target not in known and not isinstance(target, Const)]
         results = [self.call_value(self.attribute(either(known), name, node), node, arguments, keywords)]
         if others:
             results.append(self.call_foreign_method(either(others), name, node, arguments, keywords))
         return either(results)
 
-    def decorate(self, function: Value, decorators: list[ast.expr]) -> Value:
+    def decorate(self, defined: FunctionValue, decorators: list[ast.expr]) -> Value:
         """A decorator of the user's is called. One of a library is taken to leave a function that calls the old one."""
-        result = function
+        result: Value = defined
         for node in reversed(decorators):
             decorator = self.evaluate(node)
-            if all(target.op in ("function", "class", "instance") for target in decorator.objects):
+            if all(isinstance(target, (FunctionValue, ClassValue, Instance)) for target in decorator.objects):
                 result = self.call_value(decorator, ast.copy_location(ast.Call(node, [], []), node), [result], {})
             elif last_name(node) not in vocabulary.PLAIN_DECORATORS:
-                function.detail.wrapped_by = node
+                defined.function.wrapped_by = node
             elif isinstance(node, ast.Attribute) and node.attr == "setter":  # the name stays the getter's
                 result = self.evaluate(node.value)
-                result.carries |= function.carries
+                result.carries |= defined.carries
         return result
 
     def _construct(self, cls: Class, node: ast.Call, arguments: list[Value], keywords: Keywords) -> Value:
-        has_methods = any(member.objects[0].op == "function" for member in cls.variables.values())
+        has_methods = any(isinstance(member.objects[0], FunctionValue) for member in cls.variables.values())
         fields = [ast.unparse(statement.target) for statement in cls.node.body if isinstance(statement, ast.AnnAssign)]
         named = {
             Step(True, key): value for key, value in (*zip(fields, arguments, strict=False), *keywords.items()) if key
         }
         if fields and not has_methods:  # a dataclass or a named tuple, which is a record of its arguments
-            return self.make("box", node, slots=named)
-        instance = cls.latest = self.make(
-            "instance", node, detail=cls, is_model=cls.is_model, carries=_special_methods(cls)
-        )
+            return self.make(Box, node, slots=named)
+        instance = cls.latest = self.make(Instance, node, cls=cls, is_model=cls.is_model, carries=_special_methods(cls))
         if cls.find("__init__"):
             self.call_method(instance, "__init__", node, arguments, keywords)
         else:
@@ -155,13 +160,13 @@ class Calls(Methods):
         if not (is_call_of(getattr(node.func, "value", None), "super") and function and function.owner):
             return None
         method = function.owner.find_inherited(name)
-        if method is None or method.objects[0].op != "function" or not function.node.args.args:
+        if method is None or not isinstance(method.objects[0], FunctionValue) or not function.node.args.args:
             return None
-        return method.objects[0].detail, self.look_up(function.node.args.args[0].arg)
+        return method.objects[0].function, self.look_up(function.node.args.args[0].arg)
 
-    def default_item(self, mapping: Value) -> Value:
-        assert isinstance(mapping.node, ast.Call)
-        return self.call_value(mapping.detail, mapping.node, [], {})
+    def default_item(self, mapping: Box) -> Value:
+        assert mapping.factory is not None and isinstance(mapping.node, ast.Call)
+        return self.call_value(mapping.factory, mapping.node, [], {})
 
     def run_function(self, function: Function, node: ast.AST, arguments: Sequence[Value], keywords: Keywords) -> Value:
         caller, given = self.place, [*arguments, *keywords.values()]
@@ -177,7 +182,7 @@ class Calls(Methods):
             if isinstance(function.node, ast.Lambda):
                 return self.evaluate(function.node.body)
             if function.is_generator:
-                scope.yielded = self.make("box", node, detail="generator")
+                scope.yielded = self.make(Box, node, is_yielded=True)
                 self.defer(scope.yielded, function.node)
             self.run_block(function.node.body, function.place.code, caller)
         finally:
@@ -236,7 +241,7 @@ class Calls(Methods):
             self.bind(signature.vararg.arg, rest)
         if signature.kwarg:
             extra = {Step(False, key): value for key, value in keywords.items() if key and key not in names}
-            self.bind(signature.kwarg.arg, self.make("box", node, slots=extra, items=spread))
+            self.bind(signature.kwarg.arg, self.make(Box, node, slots=extra, items=spread))
 
     def _missing_argument(self, function: Function, name: str, node: ast.AST, spread: list[Value]) -> Value:
         """The value of a parameter that the call passes neither by position nor by name."""
@@ -249,14 +254,15 @@ class Calls(Methods):
 
     def _unseen_argument(self, function: Function, name: str, node: ast.AST) -> Value:
         """The argument counts as made by the caller, so that a write to it is seen outside the function."""
-        argument = Value("data", self.place.scope.caller, node)
+        argument = Data(place=self.place.scope.caller, node=node)
         default = function.defaults.get(name)
-        return either([argument, default]) if default and default.objects[0].op != "const" else argument
+        return either([argument, default]) if default and not isinstance(default.objects[0], Const) else argument
 
 
 def _split_at_spread(arguments: Sequence[Value], keywords: Keywords) -> tuple[Sequence[Value], list[Value]]:
     """The arguments whose position is known, and those that `*` or `**` may give to any parameter."""
-    known = next((index for index, argument in enumerate(arguments) if argument.detail is _SPREAD), len(arguments))
+    starred = (index for index, value in enumerate(arguments) if isinstance(value, Either) and value.is_spread)
+    known = next(starred, len(arguments))
     spread = [keywords[None]] if None in keywords else []
     return arguments[:known], [*spread, *arguments[known:]]
 
@@ -264,7 +270,7 @@ def _split_at_spread(arguments: Sequence[Value], keywords: Keywords) -> tuple[Se
 def _is_written_out(value: Value) -> bool:
     only = value.objects[0]
     is_record = any(step.is_attribute for step in only.slots)
-    return len(value.objects) == 1 and only.op == "box" and not (only.items or only.part_of or is_record)
+    return len(value.objects) == 1 and isinstance(only, Box) and not (only.items or only.part_of or is_record)
 
 
 def _is_sequence(box: Value) -> bool:
@@ -283,6 +289,6 @@ def _special_methods(cls: Class) -> frozenset[ast.AST]:
 
 
 def _defines(target: Value, name: str) -> bool:
-    if target.op == "import" or Step(True, name) in target.slots:
+    if isinstance(target, Imported) or Step(True, name) in target.slots:
         return True
-    return target.op in ("instance", "class") and target.detail.find(name) is not None
+    return isinstance(target, (Instance, ClassValue)) and target.cls.find(name) is not None

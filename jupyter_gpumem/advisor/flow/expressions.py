@@ -9,7 +9,20 @@ from collections.abc import Callable
 from typing import Any
 
 from jupyter_gpumem.advisor.flow.access import Access
-from jupyter_gpumem.advisor.flow.values import Function, Value, constant, either, is_flag, truth
+from jupyter_gpumem.advisor.flow.values import (
+    Box,
+    ClassValue,
+    Const,
+    Data,
+    Function,
+    FunctionValue,
+    Instance,
+    Value,
+    constant,
+    either,
+    is_flag,
+    truth,
+)
 from jupyter_gpumem.advisor.source.syntax import FunctionNode, has_yield, last_name, names_in, nodes_of
 
 Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
@@ -20,7 +33,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Is: operator.eq,
     ast.IsNot: operator.ne,
 }
-_NEVER_NONE = ("box", "class", "function", "instance")
+_NEVER_NONE = (Box, ClassValue, FunctionValue, Instance)
 
 
 class Expressions(Access):
@@ -113,12 +126,12 @@ class Expressions(Access):
         operand = self.evaluate(node.operand)
         holds = truth(operand)
         self.use(operand, node)
-        return Value("data", cut=True) if holds is None else constant(not holds, operand)
+        return Data(cut=True) if holds is None else constant(not holds, operand)
 
     def _yield(self, node: ast.expr, given: ast.expr, yielded: Value) -> Value:
         value = self.evaluate(given)
         yielded.items.append(value if isinstance(node, ast.Yield) else self.element(value, node))
-        return Value("data")
+        return Data()
 
     def _operation(self, node: ast.expr) -> Value:
         """Any other expression is taken to be computed from its parts."""
@@ -148,7 +161,7 @@ class Expressions(Access):
                 self._noted(link, value)
         return value
 
-    def define(self, node: FunctionNode) -> Value:
+    def define(self, node: FunctionNode) -> FunctionValue:
         signature = node.args
         pairs = [
             *zip([*signature.posonlyargs, *signature.args][::-1], signature.defaults[::-1], strict=False),
@@ -161,7 +174,7 @@ class Expressions(Access):
             node, self.place, self.place.scope, defaults=defaults, decorators=decorators, is_generator=is_generator
         )
         self.record.functions.append(function)
-        return self.make("function", node, detail=function, cut=True, carries=frozenset([node]))
+        return self.make(FunctionValue, node, function=function, cut=True, carries=frozenset([node]))
 
     def _mapping(self, node: ast.Dict) -> Value:
         box = self.box(node)
@@ -214,6 +227,8 @@ class Expressions(Access):
         compare = _COMPARISONS.get(type(node.ops[0]))
         if compare and len(sides) == 2 and all(len(side.objects) == 1 for side in sides):
             left, right = (side.objects[0] for side in sides)
-            if is_flag(right) and (left.op == "const" or left.op in _NEVER_NONE):
-                return constant(compare(left.detail, right.detail), *sides)
+            if is_flag(right) and isinstance(left, Const):
+                return constant(compare(left.literal, right.literal), *sides)
+            if is_flag(right) and isinstance(left, _NEVER_NONE):  # such an object is equal to no constant
+                return constant(compare(left, right.literal), *sides)
         return self.derive(node, sides, cut=True)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from jupyter_gpumem.advisor.flow.values import Place, Turn, Value, upstream
+from jupyter_gpumem.advisor.flow.values import FunctionValue, Place, Stored, Turn, Value, stored_expression, upstream
 
 Follow = Callable[[Value], bool]
 
@@ -26,7 +26,7 @@ class Keep:
     @property
     def expression(self) -> ast.expr | None:
         """What it stores."""
-        return self.stores[0].detail  # type: ignore[no-any-return]
+        return stored_expression(self.stores[0])
 
 
 def repeated_stores(values: Iterable[Value]) -> dict[Value, Keep]:
@@ -44,7 +44,7 @@ def repeated_stores(values: Iterable[Value]) -> dict[Value, Keep]:
 def _group_by_statement(values: Iterable[Value]) -> Iterable[list[Value]]:
     groups: defaultdict[object, list[Value]] = defaultdict(list)
     for value in values:
-        if value.op == "store" and value.place is not None and value.place.has_run:
+        if isinstance(value, Stored) and value.place is not None and value.place.has_run:
             groups[value.node, value.place.scope.calls].append(value)
     # A cell that was edited in between has another syntax tree, so there a statement is known by its text.
     lone_stores = [stores[0] for stores in groups.values() if len(stores) == 1]
@@ -86,9 +86,9 @@ def item_stores(value: Value, depth: int = 0) -> list[Value]:
     stores: list[Value] = []
     for target in value.objects:
         inner = [*target.members, *target.cleared]
-        stores += [member for member in reversed(inner) if member.op == "store" and member.place]
-        if target.op == "function" and not depth:  # a mutable default, or a closure's variable
-            function = target.detail
+        stores += [member for member in reversed(inner) if isinstance(member, Stored) and member.place]
+        if isinstance(target, FunctionValue) and not depth:  # a mutable default, or a closure's variable
+            function = target.function
             inner = list(function.defaults.values())
             if function.scope.function:
                 inner += function.scope.variables.values()

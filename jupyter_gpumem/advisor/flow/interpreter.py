@@ -14,7 +14,7 @@ from functools import partial
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.machine import Record
 from jupyter_gpumem.advisor.flow.statements import MOST_STEPS, Statements
-from jupyter_gpumem.advisor.flow.values import Backward, Function, Place, Scope, Value, constant, freeze
+from jupyter_gpumem.advisor.flow.values import Backward, Function, Instance, Place, Scope, constant, freeze
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.syntax import nodes_of
 from jupyter_gpumem.model.evidence import Code
@@ -125,7 +125,7 @@ class Interpreter(Statements):
     def _suppose_call(self, function: Function) -> None:
         owner, arguments = function.owner, []
         if owner and "staticmethod" not in function.decorators:
-            owner.latest = owner.latest or Value("instance", function.place, detail=owner, is_model=owner.is_model)
+            owner.latest = owner.latest or Instance(place=function.place, cls=owner, is_model=owner.is_model)
             arguments = [owner.latest]
         scope = Scope(function.scope, supposed=True)
         self.place = replace(function.place, scope=scope, turns=(), no_grad=False, moment=next(self.moments))

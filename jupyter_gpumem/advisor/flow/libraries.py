@@ -12,15 +12,18 @@ from jupyter_gpumem.advisor.flow.expressions import Expressions
 from jupyter_gpumem.advisor.flow.machine import carried, code_of, generators_in, records_in
 from jupyter_gpumem.advisor.flow.values import (
     Backward,
+    Box,
     Call,
+    Data,
+    GraphLeaf,
     Keywords,
-    Op,
     Partial,
     Value,
     constant,
     constant_key,
     either,
     freeze,
+    is_yielded,
     truth,
 )
 from jupyter_gpumem.advisor.source.syntax import is_switched_on
@@ -46,8 +49,8 @@ class Libraries(Expressions):
         else:
             self.hand_on("unknown", node, given)
         may_be_model = is_layer or not vocabulary.never_trains(target.maker) or target.maker.startswith(_MODEL_MAKERS)
-        result = self.derive(node, given, "forward" if may_be_model else "data")
-        result.detail = target.maker
+        result = self.forward(node, given) if may_be_model else self.derive(node, given)
+        result.callee_maker = target.maker
         return result
 
     def run_library(
@@ -81,7 +84,7 @@ class Libraries(Expressions):
         self.record.hooks.append((self.place, carried(given) or frozenset([node])))
         self.record.handed |= carried(given)
         self.note("outside", node)
-        return self.make("data", node, cut=True, maker="torch.utils.hooks.RemovableHandle")
+        return self.make(Data, node, cut=True, maker="torch.utils.hooks.RemovableHandle")
 
     def write_by_keyword(self, operands: list[Value], keywords: Keywords, node: ast.Call) -> None:
         """`inplace=True` writes to the first operand, and `out=` or `file=` to what it names."""
@@ -104,7 +107,7 @@ class Libraries(Expressions):
         if name in vocabulary.CONTAINERS and (not arguments or name == "defaultdict"):
             return self._new_container(name, node, arguments, keywords)
         if name in vocabulary.MAKES_LEAF or truth(keywords.get("requires_grad", constant(False))) is not False:
-            return self.make("leaf", node, graph=True)
+            return self.make(GraphLeaf, node, graph=True)
         if dotted == "builtins.print":
             return constant(None)
         return self._library_result(dotted, node, given)
@@ -114,12 +117,12 @@ class Libraries(Expressions):
         entries = {} if name == "deque" else keywords
         slots = {Step(has_attributes, key): value for key, value in entries.items() if key}
         factory = arguments[0] if arguments else None  # of a defaultdict
-        return self.make("box", node, slots=slots, detail=factory)
+        return self.make(Box, node, slots=slots, factory=factory)
 
     def _library_result(self, dotted: str, node: ast.Call, given: list[Value]) -> Value:
         package, name = _package_and_name(dotted)
-        op: Op = "forward" if name == "functional_call" else "data"
-        result = self.derive(node, given, op, cut=_cuts_graph(package, name, given))
+        compute = self.forward if name == "functional_call" else self.derive
+        result = compute(node, given, cut=_cuts_graph(package, name, given))
         if dotted in vocabulary.GENERATORS:
             result.generators = (result,)
         elif name[:1].isupper() or package == "itertools":  # an object that keeps the generator, such as a sampler
@@ -152,11 +155,11 @@ class Libraries(Expressions):
             return arguments[0]
         if name == "checkpoint":
             result = self.derive(node, [self.call_value(arguments[0], node, arguments[1:], {})])
-            result.detail = "checkpoint"
+            result.is_checkpointed = True
             return result
         if dotted == "functools.partial":
             result = self.derive(node, [*arguments, *keywords.values()])
-            result.detail, result.carries = Partial(arguments[0], arguments[1:], keywords), carried(arguments)
+            result.partial, result.carries = Partial(arguments[0], arguments[1:], keywords), carried(arguments)
             return result
         if vocabulary.registers_hook(name):
             return self.register_hook(node, arguments)
@@ -199,7 +202,7 @@ class Libraries(Expressions):
                 self.defer(box, node)
                 return box
             case "zip" | "enumerate":
-                box = self.zipped(arguments if name == "zip" else [Value("data", cut=True), first], node)
+                box = self.zipped(arguments if name == "zip" else [Data(cut=True), first], node)
                 box.carries = code_of(target for value in arguments for target in value.objects)
                 return box
             case "setattr" if len(arguments) == 3:
@@ -212,24 +215,24 @@ class Libraries(Expressions):
                 self.hand_on("returns", node, [first])
             case "next":
                 return self.element(first, node)
-            case "list" | "tuple" if first.objects[0].op == "box":
+            case "list" | "tuple" if isinstance(first.objects[0], Box):
                 return self._copy(first, node)
         return None
 
     def _copy(self, container: Value, node: ast.Call) -> Value:
         source, *others = container.objects
         self.use(source, node)
-        copy = self.make("box", node, slots=dict(source.slots), items=list(source.items))
+        copy = self.make(Box, node, slots=dict(source.slots), items=list(source.items))
         for other in others:
             copy.items += other.members or [other]
-        if source.detail == "generator":  # what it yields is stored for the first time here
+        if is_yielded(source):  # what it yields is stored for the first time here
             self.record.collections.append(copy)
             copy.items = [self.stored(self.element(source, node, turn), node, None) for turn in self.turns(node)]
         return copy
 
     def zipped(self, iterables: list[Value], node: ast.Call) -> Value:
         rows = [self.box(node, [self.element(iterable, node, turn) for iterable in iterables]) for turn in (0, 1)]
-        return self.make("box", node, items=rows)
+        return self.make(Box, node, items=rows)
 
     def mapped(self, function: Value, iterables: list[Value], node: ast.Call) -> Value:
         box = self.box(node)

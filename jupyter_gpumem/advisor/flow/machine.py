@@ -7,18 +7,28 @@ import builtins
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.effects import Effect, Kind
 from jupyter_gpumem.advisor.flow.values import (
     Backward,
+    Box,
     Call,
     Class,
+    ClassValue,
+    Const,
+    Data,
+    Either,
+    Forward,
     Function,
-    Op,
+    FunctionValue,
+    GraphLeaf,
+    Imported,
+    Instance,
     Place,
     Scope,
+    Stored,
     Turn,
     Value,
     aliases,
@@ -36,6 +46,7 @@ from jupyter_gpumem.model.paths import Step
 _MOST_ITEMS = 24
 _MOST_DOUBLED_LOOPS = 6
 
+Variant = TypeVar("Variant", bound=Value)
 Written = dict[tuple[int, Any], tuple[dict[Any, Value], Any, Value | None]]  # a table, a key and its old value
 
 
@@ -77,16 +88,21 @@ class Machine:
         self._last_unknown = 0  # how many effects there were right after the latest "unknown" one
         self._branches: list[Written] = []
 
-    def make(self, op: Op, node: ast.AST | None, inputs: Iterable[Value] = (), **more: Any) -> Value:
-        return Value(op, self.place, node, tuple(inputs), after=len(self.record.effects), **more)
+    def make(self, variant: type[Variant], node: ast.AST | None, inputs: Iterable[Value] = (), **more: Any) -> Variant:
+        return variant(place=self.place, node=node, inputs=tuple(inputs), after=len(self.record.effects), **more)
 
-    def derive(self, node: ast.AST, inputs: Iterable[Value], op: Op = "data", *, cut: bool = False) -> Value:
+    def derive(self, node: ast.AST, inputs: Iterable[Value], *, cut: bool = False) -> Data:
         """The result of an operation. It has a graph if an input has one, unless gradients are off."""
         frozen = tuple(map(freeze, inputs))
         cut = cut or self.place.no_grad
-        graph = not cut and (op == "forward" or any(value.graph for value in frozen))
-        is_unseen = op != "forward" and any(target.is_unseen for value in frozen for target in thawed(value))
-        return self.make(op, node, frozen, graph=graph, cut=cut, is_unseen=is_unseen)
+        graph = not cut and any(value.graph for value in frozen)
+        is_unseen = any(target.is_unseen for value in frozen for target in thawed(value))
+        return self.make(Data, node, frozen, graph=graph, cut=cut, is_unseen=is_unseen)
+
+    def forward(self, node: ast.AST, inputs: Iterable[Value], *, cut: bool = False) -> Forward:
+        """The result of a model. It has a graph whatever its inputs are, unless gradients are off."""
+        cut = cut or self.place.no_grad
+        return self.make(Forward, node, map(freeze, inputs), graph=not cut, cut=cut)
 
     def note(
         self, kind: Kind, node: ast.AST, targets: Iterable[Value] = (), code: frozenset[ast.AST] = frozenset()
@@ -98,8 +114,8 @@ class Machine:
     def may_be_outdated(self, flag: Value) -> bool:
         """Whether a constant may be something else in a later turn of a loop, or after code that was not followed."""
         present_turns = {turn.loop: turn.number for turn in self.place.turns}
-        for store in upstream([flag], lambda value: value.op in ("store", "const", "either")):
-            if store.op != "store" or store.place is None:
+        for store in upstream([flag], lambda value: isinstance(value, (Stored, Const, Either))):
+            if not isinstance(store, Stored) or store.place is None:
                 continue
             is_from_earlier_turn = any(turn.number < present_turns.get(turn.loop, 0) for turn in store.place.turns)
             is_shared = store.place.scope.function is None or _assigns_more_than_names(store.node)
@@ -133,14 +149,14 @@ class Machine:
         if generators := generators_in(values):
             self.note("random", node, generators)
 
-    def stored(self, value: Value, node: ast.AST, expression: ast.expr | None) -> Value:
-        store = self.make("store", node, (value,), graph=value.graph, detail=expression, stands_for=value.objects)
+    def stored(self, value: Value, node: ast.AST, expression: ast.expr | None) -> Stored:
+        store = self.make(Stored, node, (value,), graph=value.graph, expression=expression, stands_for=value.objects)
         store.had_graph = freeze(value).graph
         self.record.stores[node].append(store)
         return store
 
-    def box(self, node: ast.AST, values: Sequence[Value] = ()) -> Value:
-        return self.make("box", node, slots={Step(False, at): value for at, value in enumerate(values)})
+    def box(self, node: ast.AST, values: Sequence[Value] = ()) -> Box:
+        return self.make(Box, node, slots={Step(False, at): value for at, value in enumerate(values)})
 
     def look_up(self, name: str) -> Value:
         scope: Scope | None = self.place.scope.home_of(name)
@@ -151,9 +167,9 @@ class Machine:
                 return scope.variables[name]
             scope = scope.outer
         if hasattr(builtins, name):
-            return Value("import", detail=f"builtins.{name}")
+            return Imported(dotted=f"builtins.{name}")
         # Defined by code that we have not seen. It must be the same object the next time.
-        unknown = Value("data", is_model=name in self.model_names, is_unseen=True)
+        unknown = Data(is_model=name in self.model_names, is_unseen=True)
         top = self.place.scope.top
         top.variables[name] = unknown
         top.history.setdefault(name, []).append(unknown)
@@ -178,18 +194,18 @@ class Machine:
         else:
             self.change(container, store.node or self.place.stmt)
         for target in container.objects:
-            if target.op != "const":
+            if not isinstance(target, Const):
                 self._put_into(target, step, store)
 
     def _put_into(self, target: Value, step: Step | None, store: Value) -> None:
         if target.is_model:
             self.record.handed |= carried([store])
-            if target.op != "instance" and any(stored.op == "function" for stored in store.objects):
+            if not isinstance(target, Instance) and any(isinstance(stored, FunctionValue) for stored in store.objects):
                 self.record.hooks.append((self.place, carried([store])))  # as in `layer.forward = patched`
         if step is None:
             target.items = at_most([*target.items, store], _MOST_ITEMS)
-        elif target.op == "class" and step.is_attribute:
-            self.write(target.detail.variables, step.key, store)
+        elif isinstance(target, ClassValue) and step.is_attribute:
+            self.write(target.cls.variables, step.key, store)
         else:
             self.write(target.slots, step, store)
             target.history = target.history or []
@@ -244,21 +260,21 @@ class Machine:
         for source in iterable.objects:
             members = source.members
             self._go_through(iterable, source, node)
-            if turn is not None and source.op == "box" and len(members) == 2:
+            if turn is not None and isinstance(source, Box) and len(members) == 2:
                 options.append(members[turn])
-            elif source.op == "box" and members:
+            elif isinstance(source, Box) and members:
                 options += members
             else:
                 item = self.derive(node, [iterable])
                 item.is_model = source.is_model
                 item.item_of = None if source.is_model else source
                 options.append(item)
-                options += [member for member in members if member.objects[0].op in ("instance", "box")]
+                options += [member for member in members if isinstance(member.objects[0], (Instance, Box))]
         return either(options)
 
     def _go_through(self, iterable: Value, source: Value, node: ast.AST) -> None:
         self.use(source, node)
-        if source.op != "box":
+        if not isinstance(source, Box):
             self.draw([source], node)
         if source.is_unseen and not source.is_model and source.place is None and not source.inputs:
             self.note("unknown", node)
@@ -266,14 +282,14 @@ class Machine:
             self.hand_on("library", node, [source])
         if _shuffles(source.node):
             self.note("draws", node)
-        is_lazy = source.op == "box" and bool(source.carries)
-        if iterable.op == "store" and (is_lazy or is_call_of(iterable.detail, *vocabulary.USED_UP)):
+        is_lazy = isinstance(source, Box) and bool(source.carries)
+        if isinstance(iterable, Stored) and (is_lazy or is_call_of(iterable.expression, *vocabulary.USED_UP)):
             self.note("write", node, [iterable])
 
     def _note_model(self, name: str, store: Value) -> None:
         if name in self.model_names:
             for target in store.objects:
-                target.is_model |= target.op in ("data", "instance", "leaf") and not target.graph
+                target.is_model |= isinstance(target, (Data, Instance, GraphLeaf)) and not target.graph
 
 
 def carried(values: Iterable[Value]) -> frozenset[ast.AST]:
@@ -300,7 +316,9 @@ def generators_in(values: Iterable[Value]) -> tuple[Value, ...]:
 def records_in(values: Iterable[Value]) -> list[Value]:
     """The items of these containers that have attributes. A slice or a copy of a container may give them back."""
     members = (member for value in values for container in value.objects for member in container.members)
-    return [member for member in members if any(target.op == "instance" or target.slots for target in member.objects)]
+    return [
+        member for member in members if any(isinstance(target, Instance) or target.slots for target in member.objects)
+    ]
 
 
 def _shuffles(node: ast.AST | None) -> bool:

@@ -7,7 +7,22 @@ import ast
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.libraries import Libraries, written_argument
 from jupyter_gpumem.advisor.flow.machine import carried, generators_in
-from jupyter_gpumem.advisor.flow.values import Call, Keywords, Op, Value, constant, constant_key, either
+from jupyter_gpumem.advisor.flow.values import (
+    Box,
+    Call,
+    ClassValue,
+    Const,
+    Data,
+    FunctionValue,
+    GraphLeaf,
+    Instance,
+    Keywords,
+    Stored,
+    Value,
+    constant,
+    constant_key,
+    either,
+)
 from jupyter_gpumem.model.paths import Step
 
 CHANGES_RECEIVER = vocabulary.ADDS_ITEM | vocabulary.ADDS_ITEMS | {"setdefault"}
@@ -51,7 +66,7 @@ class Methods(Libraries):
             self.note("step" if name == "apply" else "mode", node, model.objects, carried(given))
             return model
         if name in vocabulary.WEIGHTS:
-            return self.make("leaf", node, (model,), graph=True)
+            return self.make(GraphLeaf, node, (model,), graph=True)
         if name in vocabulary.CHANGES_MODEL or name in CHANGES_RECEIVER:
             self.change(model, node)
         elif name in ("generate", "predict"):
@@ -61,7 +76,7 @@ class Methods(Libraries):
             is_unseen = not given or (self.is_discarded(node) and name != "forward" and self._is_unread(model, name))
             self.hand_on("library" if is_unseen else "forward", node, given, carried(given))
             if given:
-                return self.derive(node, given, "forward")
+                return self.forward(node, given)
         return self.derive(node, [model, *given], cut=True)
 
     def _is_unread(self, model: Value, name: str) -> bool:
@@ -69,11 +84,11 @@ class Methods(Libraries):
 
     def ask_for_gradients(self, tensor: Value, node: ast.AST) -> Value:
         """`x.requires_grad_()` makes each variable that refers to the tensor a leaf from here on."""
-        leaf = self.make("leaf", node, [tensor] if tensor.graph else [], graph=True)
+        leaf = self.make(GraphLeaf, node, [tensor] if tensor.graph else [], graph=True)
         scopes = [self.place.scope.top]
-        if tensor.op == "store" and tensor.place:
+        if isinstance(tensor, Stored) and tensor.place:
             scopes.append(tensor.place.scope)
-        objects = {target for target in tensor.objects if target.op != "const"}
+        objects = {target for target in tensor.objects if not isinstance(target, Const)}
         for scope in dict.fromkeys(scopes):
             names = [name for name, value in scope.variables.items() if not objects.isdisjoint(value.objects)]
             for name in names:
@@ -86,7 +101,7 @@ class Methods(Libraries):
         """The result of a method that fills, empties or reads a collection. None for any other."""
         if name in vocabulary.REMOVES or (name == "get" and not arguments):
             self.change(receiver, node)
-        if name in vocabulary.MAPS and arguments and arguments[0].objects[0].op == "function":
+        if name in vocabulary.MAPS and arguments and isinstance(arguments[0].objects[0], FunctionValue):
             self._run_method(receiver, name, node, [])
             return self.mapped(arguments[0], [receiver], node)
         if name == "clear":
@@ -127,7 +142,7 @@ class Methods(Libraries):
             key = constant_key(arguments[0]) if arguments else None
             return either([self.item(receiver, key, node), *arguments[1:]])
         if name == "items" and not arguments:
-            return self.zipped([Value("data", cut=True), receiver], node)
+            return self.zipped([Data(cut=True), receiver], node)
         if name in ("values", "copy") and _is_box(receiver):
             return receiver
         return None
@@ -147,8 +162,8 @@ class Methods(Libraries):
         elif name.endswith("_") or (is_for_effect and name not in ("zero_grad", *vocabulary.PLAIN_METHODS)):
             self.change(receiver, node)
         self.write_by_keyword([receiver], keywords, node)
-        op: Op = "forward" if is_forward else "data"
-        result = self.derive(node, [receiver, *given], op, cut=name in vocabulary.CUT_METHODS)
+        compute = self.forward if is_forward else self.derive
+        result = compute(node, [receiver, *given], cut=name in vocabulary.CUT_METHODS)
         if not is_forward and not result.graph:
             result.maker = receiver.objects[-1].maker
             result.carries = receiver.objects[-1].carries | carried(given)
@@ -167,11 +182,11 @@ class Methods(Libraries):
 
     def _run_method(self, receiver: Value, name: str, node: ast.Call, given: list[Value]) -> None:
         for target in receiver.objects:
-            is_plain = name in vocabulary.PLAIN_METHODS or target.graph or target.op == "const"
-            if target.op == "class" and name == "apply":  # an autograd Function
-                forward = target.detail.find("forward")
+            is_plain = name in vocabulary.PLAIN_METHODS or target.graph or isinstance(target, Const)
+            if isinstance(target, ClassValue) and name == "apply":  # an autograd Function
+                forward = target.cls.find("forward")
                 self.hand_on("callback", node, given, carried([forward] if forward else []))
-            elif target.op in ("instance", "class") or (target.is_unseen and not is_plain):
+            elif isinstance(target, (Instance, ClassValue)) or (target.is_unseen and not is_plain):
                 self.hand_on("unknown", node, [receiver, *given])
             elif target.maker and not is_plain:
                 self.run_library(target.maker, name, node, given, target.carries, receiver)
@@ -189,9 +204,9 @@ class Methods(Libraries):
 
 def _take_for_model(receiver: Value) -> None:
     for target in receiver.objects:
-        if target.op == "data" and not target.graph:
+        if isinstance(target, Data) and not target.graph:
             target.is_model = True
 
 
 def _is_box(value: Value) -> bool:
-    return all(target.op == "box" for target in value.objects)
+    return all(isinstance(target, Box) for target in value.objects)

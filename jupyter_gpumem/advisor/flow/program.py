@@ -12,7 +12,26 @@ from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED, TAKE_GRADIENTS, Effect, Effects, first_of
 from jupyter_gpumem.advisor.flow.fills import Follow, Keep, nearest_keeps
 from jupyter_gpumem.advisor.flow.machine import Record
-from jupyter_gpumem.advisor.flow.values import Backward, Place, Scope, Value, either, freeze, upstream
+from jupyter_gpumem.advisor.flow.values import (
+    Backward,
+    Box,
+    ClassValue,
+    Data,
+    Either,
+    FrozenContainer,
+    FunctionValue,
+    GraphLeaf,
+    Instance,
+    Place,
+    Scope,
+    Stored,
+    Value,
+    either,
+    freeze,
+    is_import_of,
+    is_none,
+    upstream,
+)
 from jupyter_gpumem.advisor.source.parsing import parse, split_lines
 from jupyter_gpumem.advisor.source.syntax import is_call_of
 from jupyter_gpumem.model.evidence import Code, Frame
@@ -43,7 +62,7 @@ class Trace:
     @cached_property
     def distance(self) -> int:
         """How many stores lie between the holder and its first keep."""
-        stores = [value for value in self.values if value.op == "store"]
+        stores = [value for value in self.values if isinstance(value, Stored)]
         for count, store in enumerate(stores):
             if self.keeps and store.node is self.keeps[0].node:
                 return count
@@ -116,14 +135,15 @@ class Program:
         parsed = parse(code.text) if code.file is None else None
         if parsed is None or statement is not parsed.tree.body[-1] or not isinstance(statement, ast.Expr):
             return False
-        objects = (target for value in self.record.values[statement.value] for target in value.objects)
         is_silenced = parsed.lines[(statement.end_lineno or 0) - 1].rstrip().endswith(";")
-        return not is_silenced and not all(target.op == "const" and target.detail is None for target in objects)
+        return not is_silenced and not all(map(is_none, self.record.values[statement.value]))
 
     @cached_property
     def training_statements(self) -> set[ast.stmt]:
         """The statements that need gradients in at least one of the ways that they are reached."""
-        places = {value.place for value in self.trained if value.graph and value.place and value.op != "leaf"}
+        places = {
+            value.place for value in self.trained if value.graph and value.place and not isinstance(value, GraphLeaf)
+        }
         places |= {backward.place for backward in self.record.backwards if not backward.supposed}
         return {outer.stmt for place in places for outer in place.chain()}
 
@@ -134,7 +154,7 @@ class Program:
 
         def is_from_outside(value: Value) -> bool:
             """A name that no cell defines, or an argument of a function that only a library calls."""
-            return value.op == "data" and (value.place is None or value.place.scope.supposed)
+            return isinstance(value, Data) and (value.place is None or value.place.scope.supposed)
 
         return any(value.graph or value.is_model or value.node in foreign or is_from_outside(value) for value in values)
 
@@ -150,8 +170,7 @@ class Program:
         stores = [store for store in top.history.get(name, ()) if store.place and store.place.moment <= place.moment]
         if name not in top.variables or not stores:
             return False
-        latest = stores[-1].objects[0]
-        return bool(latest.op == "import" and latest.detail == dotted)
+        return is_import_of(stores[-1].objects[0], dotted)
 
     def trace(self, holding: Holding, stack: Sequence[Frame] = ()) -> Trace | None:
         """Follow a holder back, along the values that are still tied to their graph."""
@@ -159,7 +178,7 @@ class Program:
         for start in map(freeze, self.candidates(holding, stack)):
             follow = partial(_keeps_graph, start)
             values = upstream([start], follow)
-            if any(value.op not in ("store", "either", "contents", "box") for value in values):
+            if any(not isinstance(value, (Stored, Either, FrozenContainer, Box)) for value in values):
                 traces.append(Trace(start, values, nearest_keeps(start, values, follow), follow))
 
         def rank(trace: Trace) -> tuple[bool, ...]:
@@ -173,8 +192,8 @@ class Program:
         if holding.root.kind == "temporary":
             return self._running_collections(stack) or self.running_passes(stack)
         values = self._values_at_path(holding, stack)
-        values += [Value("box", items=target.cleared) for value in values for target in value.objects if target.cleared]
-        values += [Value("box", items=hidden) for value in values if (hidden := _hidden_in(value))]
+        values += [Box(items=target.cleared) for value in values for target in value.objects if target.cleared]
+        values += [Box(items=hidden) for value in values if (hidden := _hidden_in(value))]
         attributes = [str(step.key) for step in holding.steps if step.is_attribute]
         if attributes and not values:  # we lost track of the owner, so go by the attribute's name
             values = _bindings(self.record.attributes.get(attributes[-1], []))
@@ -276,8 +295,8 @@ def _parts(value: Value, step: Step) -> list[Value]:
         if step in target.slots:
             stores = [store for key, store in target.history or () if key == step]
             parts += [target.slots[step], *_bindings(stores)]
-        elif step.is_attribute and target.op in ("instance", "class"):
-            if of_class := target.detail.find(step.key):
+        elif step.is_attribute and isinstance(target, (Instance, ClassValue)):
+            if of_class := target.cls.find(str(step.key)):
                 parts.append(of_class)
         elif not step.is_attribute and target.items:
             parts.append(either(target.items))
@@ -290,12 +309,12 @@ def _hidden_in(value: Value, depth: int = 0) -> list[Value]:
         return []
     hidden: list[Value] = []
     for target in value.objects:
-        if target.op == "function":
-            function = target.detail
+        if isinstance(target, FunctionValue):
+            function = target.function
             hidden += [*function.cached, *function.defaults.values()]
             if function.scope.outer:
                 hidden += function.scope.variables.values()
-        elif target.op == "instance":
+        elif isinstance(target, Instance):
             hidden += target.slots.values()
         for inner in (*target.items[-2:], *target.slots.values()):
             hidden += _hidden_in(inner, depth + 1)

@@ -11,7 +11,20 @@ from typing import cast
 
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.calls import Calls
-from jupyter_gpumem.advisor.flow.values import Class, Place, Scope, Value, constant, either, truth
+from jupyter_gpumem.advisor.flow.values import (
+    Box,
+    Class,
+    ClassValue,
+    Imported,
+    Instance,
+    Place,
+    Scope,
+    Value,
+    constant,
+    either,
+    is_yielded,
+    truth,
+)
 from jupyter_gpumem.advisor.source.syntax import last_name, own_calls
 from jupyter_gpumem.model.evidence import Code
 
@@ -121,10 +134,10 @@ class Statements(Calls):
 
     def _augment(self, node: ast.AugAssign) -> None:
         old, added = self.evaluate(node.target), self.evaluate(node.value)
-        if all(target.op == "box" for target in (*old.objects, *added.objects)):
+        if all(isinstance(target, Box) for target in (*old.objects, *added.objects)):
             self.put(old, None, self.stored(self.element(added, node), node, node.value))
         elif methods := [
-            target for target in old.objects if target.op == "instance" and target.detail.find(_in_place(node))
+            target for target in old.objects if isinstance(target, Instance) and target.cls.find(_in_place(node))
         ]:
             call = ast.copy_location(ast.Call(node.target, [node.value], []), node)
             self.assign(node.target, self.call_method(either(methods), _in_place(node), call, [added], {}), node, None)
@@ -187,7 +200,7 @@ class Statements(Calls):
             expression = item.context_expr
             manager = self.evaluate(expression)
             self._switch_grad_mode(expression)
-            if all(target.op == "instance" and target.detail.find("__exit__") for target in manager.objects):
+            if all(isinstance(target, Instance) and target.cls.find("__exit__") for target in manager.objects):
                 call = ast.copy_location(ast.Call(expression, [], []), expression)
                 exits.append(partial(self.call_method, manager, "__exit__", call, [], {}))
                 entered = self.call_method(manager, "__enter__", call, [], {})
@@ -212,7 +225,7 @@ class Statements(Calls):
 
     def _enter_other_manager(self, manager: Value, expression: ast.expr) -> Value:
         """What `as` binds, for a manager whose `__exit__` is not the user's."""
-        if all(target.detail == "generator" for target in manager.objects):
+        if all(map(is_yielded, manager.objects)):
             return self.element(manager, expression)
         if any(target.is_unseen for target in manager.objects):
             self.note("unknown", expression)
@@ -222,7 +235,7 @@ class Statements(Calls):
 
     def _class(self, node: ast.ClassDef) -> None:
         written = [base for expression in node.bases for base in self.evaluate(expression).objects]
-        bases = [base.detail for base in written if base.op == "class"]
+        bases = [base.cls for base in written if isinstance(base, ClassValue)]
         is_model = any(map(_is_model_base, written))
         start, body, known = self.place, Scope(self.place.scope), len(self.record.functions)
         self.place = replace(start, scope=body)
@@ -235,14 +248,14 @@ class Statements(Calls):
         self.record.classes.append(cls)
         for decorator in node.decorator_list:
             self.use(self.evaluate(decorator), decorator)
-        self.bind(node.name, self.make("class", node, detail=cls, cut=True))
+        self.bind(node.name, self.make(ClassValue, node, cls=cls, cut=True))
 
     def _import(self, node: ast.Import | ast.ImportFrom) -> None:
         for alias in node.names:
             if isinstance(node, ast.Import):
                 self.read_file(alias.name)
                 dotted = alias.name if alias.asname else alias.name.partition(".")[0]
-                self.bind(alias.asname or dotted, self.make("import", node, detail=dotted))
+                self.bind(alias.asname or dotted, self.make(Imported, node, dotted=dotted))
                 continue
             dotted = f"{node.module}.{alias.name}"
             file = self.read_file(node.module or "")
@@ -251,7 +264,7 @@ class Statements(Calls):
                 self.place.scope.variables.update(file.variables if file else {})
             else:
                 imported = file.variables.get(alias.name) if file else None
-                self.bind(alias.asname or alias.name, imported or self.make("import", node, detail=dotted))
+                self.bind(alias.asname or alias.name, imported or self.make(Imported, node, dotted=dotted))
 
     def _declare(self, node: ast.Global | ast.Nonlocal) -> None:
         scope = self.place.scope
@@ -286,6 +299,6 @@ def _in_place(node: ast.AugAssign) -> str:
 
 
 def _is_model_base(base: Value) -> bool:
-    if base.op == "class":
-        return bool(base.detail.is_model)
-    return base.op == "import" and (base.detail.endswith(_MODEL_BASES) or vocabulary.makes_layer(base.detail))
+    if isinstance(base, ClassValue):
+        return base.cls.is_model
+    return isinstance(base, Imported) and (base.dotted.endswith(_MODEL_BASES) or vocabulary.makes_layer(base.dotted))

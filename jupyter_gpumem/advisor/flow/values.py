@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.source.syntax import FunctionNode, last_name
@@ -13,21 +13,6 @@ from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.paths import Step
 
 _MOST_OPTIONS = 12
-
-Op = Literal[
-    "data",  # computed from its inputs
-    "leaf",  # a weight, or another tensor that asks for gradients
-    "forward",  # the result of calling a model
-    "const",
-    "import",  # `detail` is its dotted name
-    "function",
-    "class",
-    "instance",  # of one of the user's classes, which is its `detail`
-    "box",  # a list, tuple, dict or record whose items are known
-    "store",  # a value as it was put into a variable, attribute or container
-    "either",  # one of its inputs
-    "contents",  # a container with what it held at one moment
-]
 
 
 @dataclass(eq=False, slots=True)
@@ -144,15 +129,15 @@ class Class:
         return None
 
 
-@dataclass(eq=False, slots=True, repr=False)
+@dataclass(eq=False, slots=True, repr=False, kw_only=True)
 class Value:
-    op: Op
+    """What all values have. Each is of one of the subclasses below."""
+
     place: Place | None = None
     node: ast.AST | None = None  # for a store, its statement or the expression that collects
     inputs: tuple[Value, ...] = ()
     graph: bool = False  # the source shows that it is tied to an autograd graph
     cut: bool = False  # the source shows that it is not
-    detail: Any = None  # for a store, the expression that was stored; for a forward pass, the model's maker
     is_model: bool = False
     slots: dict[Step, Value] = field(default_factory=dict)  # attributes, and items under a constant key
     items: list[Value] = field(default_factory=list)  # other items
@@ -176,22 +161,110 @@ class Value:
     @property
     def members(self) -> list[Value]:
         """Its items. The attributes of a model or of an object with methods do not travel with it."""
-        is_record = self.op == "box"
+        is_record = isinstance(self, Box)
         return [*(member for step, member in self.slots.items() if is_record or not step.is_attribute), *self.items]
+
+
+@dataclass(eq=False, slots=True, repr=False, kw_only=True)
+class Computed(Value):
+    """The result of an operation on its inputs."""
+
+    callee_maker: str = ""  # the `maker` of the object that was called, such as "torch.nn.MSELoss"
+
+
+@dataclass(eq=False, slots=True, repr=False, kw_only=True)
+class Data(Computed):
+    """Any result but a model's, and any value of which nothing more is known."""
+
+    method: Method | None = None  # for an attribute
+    partial: Partial | None = None
+    is_checkpointed: bool = False  # `checkpoint` gave it
+
+
+class Forward(Computed):
+    """The result of calling a model."""
+
+    __slots__ = ()
+
+
+@dataclass(eq=False, slots=True, repr=False, kw_only=True)
+class GraphLeaf(Value):
+    """A weight, a layer, or another tensor that asks for gradients."""
+
+    method: Method | None = None  # for an attribute of a model
+
+
+@dataclass(eq=False, slots=True, repr=False, kw_only=True)
+class Const(Value):
+    literal: object
+
+
+@dataclass(eq=False, slots=True, repr=False, kw_only=True)
+class Imported(Value):
+    dotted: str  # such as "torch.nn.Linear" or "builtins.len"
+
+
+@dataclass(eq=False, slots=True, repr=False, kw_only=True)
+class FunctionValue(Value):
+    """One of the user's functions. A bound method has its object as its input."""
+
+    function: Function
+
+
+@dataclass(eq=False, slots=True, repr=False, kw_only=True)
+class ClassValue(Value):
+    """One of the user's classes."""
+
+    cls: Class
+
+
+@dataclass(eq=False, slots=True, repr=False, kw_only=True)
+class Instance(Value):
+    """An object of one of the user's classes."""
+
+    cls: Class
+
+
+@dataclass(eq=False, slots=True, repr=False, kw_only=True)
+class Box(Value):
+    """A list, tuple, dict or record whose items are known."""
+
+    is_yielded: bool = False  # a generator function gives its items
+    factory: Value | None = None  # of a defaultdict
+
+
+@dataclass(eq=False, slots=True, repr=False, kw_only=True)
+class Stored(Value):
+    """A value as it was put into a variable, attribute or container."""
+
+    expression: ast.expr | None = None  # what was stored, where the source has that as one expression
+
+
+@dataclass(eq=False, slots=True, repr=False, kw_only=True)
+class Either(Value):
+    """One of its inputs."""
+
+    is_spread: bool = False  # it stands for `*values`, whose number is not known
+
+
+class FrozenContainer(Value):
+    """A container with what it held at one moment. Its inputs are the container, and then those members."""
+
+    __slots__ = ()
 
 
 Keywords = dict[str | None, Value]  # None stands for `**more`
 
 
 class Method(NamedTuple):
-    """The `detail` of an attribute that may be called later, as `add = out.append` is."""
+    """An attribute that may be called later, as `add = out.append` is."""
 
     owner: Value
     name: str
 
 
 class Partial(NamedTuple):
-    """The `detail` of what `functools.partial` gives."""
+    """What `functools.partial` gives."""
 
     callee: Value
     arguments: list[Value]
@@ -218,16 +291,14 @@ class Backward:
 
 
 def either(options: Iterable[Value]) -> Value:
-    flat = [inner for option in options for inner in (option.inputs if option.op == "either" else (option,))]
+    flat = [inner for option in options for inner in (option.inputs if isinstance(option, Either) else (option,))]
     distinct = at_most(list(dict.fromkeys(flat)), _MOST_OPTIONS)
     if len(distinct) == 1:
         return distinct[0]
     if not distinct:
-        return Value("data")
+        return Data()
     objects = at_most(list(dict.fromkeys(target for option in distinct for target in option.objects)), _MOST_OPTIONS)
-    return Value(
-        "either", inputs=tuple(distinct), graph=any(option.graph for option in distinct), stands_for=tuple(objects)
-    )
+    return Either(inputs=tuple(distinct), graph=any(option.graph for option in distinct), stands_for=tuple(objects))
 
 
 def at_most(values: list[Value], most: int) -> list[Value]:
@@ -235,7 +306,7 @@ def at_most(values: list[Value], most: int) -> list[Value]:
     if len(values) <= most:
         return values
     old, new = values[: 1 - most], values[1 - most :]
-    classes = {target.detail for value in new for target in value.objects if target.op == "instance"}
+    classes = {target.cls for value in new for target in value.objects if isinstance(target, Instance)}
     old = [value for value in old if not all(_is_like_another(target, classes) for target in value.objects)]
     return [_merge(old), *new] if old else new
 
@@ -243,18 +314,18 @@ def at_most(values: list[Value], most: int) -> list[Value]:
 def _merge(values: list[Value]) -> Value:
     objects = [target for value in values for target in value.objects]
     has_code = any(
-        target.is_unseen or target.carries or target.op in ("import", "class", "instance") for target in objects
+        target.is_unseen or target.carries or isinstance(target, (Imported, ClassValue, Instance)) for target in objects
     )
     is_model = not has_code and all(target.is_model for target in objects)
     inputs = tuple(map(freeze, values))
     graph = any(frozen.graph for frozen in inputs)
-    return Value("data", inputs=inputs, graph=graph, is_model=is_model, is_unseen=has_code)
+    return Data(inputs=inputs, graph=graph, is_model=is_model, is_unseen=has_code)
 
 
 def _is_like_another(value: Value, classes: Collection[Class]) -> bool:
     """Such as one of many layers of one class. Unless it holds code of its own, the others show what it does."""
     parts = (target for part in value.slots.values() for target in part.objects)
-    is_twin = value.op == "instance" and value.detail in classes
+    is_twin = isinstance(value, Instance) and value.cls in classes
     return is_twin and not any(part.carries or part.is_unseen for part in parts)
 
 
@@ -268,18 +339,13 @@ def freeze(value: Value, done: dict[Value, Value] | None = None) -> Value:
         if value.stands_for:
             inputs = tuple(freeze(earlier, done) for earlier in value.inputs)
             graph = value.graph or any(frozen.graph for frozen in inputs)
-            done[value] = Value(
-                value.op,
-                value.place,
-                value.node,
-                inputs=inputs,
-                graph=graph,
-                detail=value.detail,
-                origin=value.origin or value,
-            )
+            copy = Stored(expression=value.expression) if isinstance(value, Stored) else Either()
+            copy.place, copy.node, copy.origin = value.place, value.node, value.origin or value
+            copy.inputs, copy.graph = inputs, graph
+            done[value] = copy
         elif members := value.members:
             inputs = (value, *(freeze(member, done) for member in members))
-            done[value] = Value("contents", inputs=inputs, graph=any(frozen.graph for frozen in inputs))
+            done[value] = FrozenContainer(inputs=inputs, graph=any(frozen.graph for frozen in inputs))
     return done[value]
 
 
@@ -296,14 +362,18 @@ def upstream(starts: Iterable[Value], enter: Callable[[Value], bool] = lambda va
     return found
 
 
-def handed_on(values: Iterable[Value]) -> list[Value]:
+def handed_on(values: Iterable[Value]) -> list[Stored]:
     """The stores among them, and the earlier ones of the same objects, such as a local that a function returned."""
-    return [value for value in upstream(values, lambda value: value.op in ("store", "either")) if value.op == "store"]
+    return [
+        value
+        for value in upstream(values, lambda value: isinstance(value, (Stored, Either)))
+        if isinstance(value, Stored)
+    ]
 
 
 def thawed(value: Value) -> tuple[Value, ...]:
     """The objects that a value stands for, also if it is a frozen copy."""
-    return value.inputs[:1] if value.op == "contents" else (value.origin or value).objects
+    return value.inputs[:1] if isinstance(value, FrozenContainer) else (value.origin or value).objects
 
 
 def aliases(value: Value) -> list[Value]:
@@ -314,32 +384,50 @@ def aliases(value: Value) -> list[Value]:
             found.append(alias.part_of)
         if alias.inputs and _shares_with_first_input(alias):
             found += [owner for owner in thawed(alias.inputs[0]) if owner not in found]
-    return [alias for alias in found if alias.op not in ("const", "import")]
+    return [alias for alias in found if not isinstance(alias, (Const, Imported))]
 
 
 def _shares_with_first_input(value: Value) -> bool:
-    if value.op not in ("data", "leaf"):
+    if not isinstance(value, (Data, GraphLeaf)):
         return False
     is_part = isinstance(value.node, (ast.Subscript, ast.Attribute)) or value.item_of is not None
     return is_part or last_name(value.node) in vocabulary.SHARES | vocabulary.WEIGHTS
 
 
-def constant(value: object, *inputs: Value) -> Value:
-    return Value("const", inputs=inputs, detail=value, cut=True)
+def constant(value: object, *inputs: Value) -> Const:
+    return Const(literal=value, inputs=inputs, cut=True)
+
+
+def is_none(value: Value) -> bool:
+    """Whether all that it may stand for is None."""
+    return all(isinstance(target, Const) and target.literal is None for target in value.objects)
+
+
+def is_import_of(value: Value, dotted: str) -> bool:
+    return isinstance(value, Imported) and value.dotted == dotted
+
+
+def is_yielded(value: Value) -> bool:
+    return isinstance(value, Box) and value.is_yielded
+
+
+def stored_expression(value: Value) -> ast.expr | None:
+    return value.expression if isinstance(value, Stored) else None
 
 
 def truth(value: Value) -> bool | None:
     """Whether a condition holds, if the source settles it: `run(loader, train=False)`."""
-    answers = {bool(option.detail) if is_flag(option) else None for option in value.objects}
+    answers = {bool(option.literal) if is_flag(option) else None for option in value.objects}
     return answers.pop() if len(answers) == 1 else None
 
 
 def constant_key(value: Value) -> Step | None:
     only = value.objects[0]
-    is_constant = len(value.objects) == 1 and only.op == "const" and type(only.detail) in (str, int)
-    return Step(False, only.detail) if is_constant else None
+    if len(value.objects) > 1 or not isinstance(only, Const) or isinstance(only.literal, bool):
+        return None
+    return Step(False, only.literal) if isinstance(only.literal, (str, int)) else None
 
 
-def is_flag(value: Value) -> bool:
+def is_flag(value: Value) -> TypeGuard[Const]:
     """A counter is a constant only in the first of the turns that we take, so numbers settle nothing."""
-    return value.op == "const" and type(value.detail) not in (int, float)
+    return isinstance(value, Const) and type(value.literal) not in (int, float)

@@ -9,7 +9,7 @@ from itertools import chain
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.graph_cases import Member
 from jupyter_gpumem.advisor.flow.effects import LEFT_OPEN, NOT_FOLLOWED, TAKE_GRADIENTS, Effect, Kind, first_of
-from jupyter_gpumem.advisor.flow.values import Backward, Place, Value, freeze, upstream
+from jupyter_gpumem.advisor.flow.values import Backward, Computed, GraphLeaf, Place, Value, freeze, upstream
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
 from jupyter_gpumem.advisor.proof.obstacles import (
     WouldChangeResults,
@@ -154,7 +154,7 @@ def keeps_no_gradient(evidence: Evidence, name: str, stored: Collection[Value], 
     `filled` are the containers that a hook fills. The analysis runs hooks last, so it sees no item come out.
     """
     reads = list(_gradient_reads(evidence))
-    leaves = {tensor for tensor in stored if tensor.op == "leaf"}
+    leaves = {tensor for tensor in stored if isinstance(tensor, GraphLeaf)}
     for read in reads:
         if not leaves.isdisjoint(read.targets) or _comes_from(read, filled):
             line = line_of(read.place, read.node)
@@ -184,9 +184,9 @@ def no_backward_is_due(name: str, member: Member) -> Condition:
 
 def computed_by(evidence: Evidence, statements: Collection[ast.stmt]) -> list[Value]:
     """All that would lose its graph if the statements ran under `no_grad`."""
-    computed = []
+    computed: list[Value] = []
     for value in chain.from_iterable(evidence.program.record.values.values()):
-        if not value.graph or value.op not in ("data", "forward"):
+        if not value.graph or not isinstance(value, Computed):
             continue
         if value.place and any(outer.stmt in statements for outer in value.place.chain()):
             computed.append(value)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.effects import LEFT_OPEN, Effect, Kind, first_of
 from jupyter_gpumem.advisor.flow.program import Program, line_at, locate
-from jupyter_gpumem.advisor.flow.values import Place, Scope, Value, upstream
+from jupyter_gpumem.advisor.flow.values import GraphLeaf, Place, Scope, Stored, Value, upstream
 from jupyter_gpumem.advisor.proof.conditions import Condition, unless
 from jupyter_gpumem.advisor.source.parsing import MAGIC
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
@@ -120,9 +120,9 @@ def _stores(scope: Scope, node: ast.expr) -> list[Value]:
     home: Scope | None = scope.foreign.get(name, scope)
     while home is not None and name not in home.history:
         home = home.outer
-    return [value for value in home.history[name] if value.op == "store"] if home else []
+    return [value for value in home.history[name] if isinstance(value, Stored)] if home else []
 
 
 def writes_weights(effect: Effect) -> bool:
     """Through `.data`, torch lets that happen between a forward pass and its backward."""
-    return effect.kind == "write" and any(target.op == "leaf" and target.graph for target in effect.targets)
+    return effect.kind == "write" and any(isinstance(target, GraphLeaf) and target.graph for target in effect.targets)

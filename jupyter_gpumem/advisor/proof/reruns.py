@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED, Effect, Kind, first_of
 from jupyter_gpumem.advisor.flow.machine import generators_in
-from jupyter_gpumem.advisor.flow.values import Value
+from jupyter_gpumem.advisor.flow.values import Const, Either, FunctionValue, Imported, Value
 from jupyter_gpumem.advisor.proof.obstacles import described, line_of, unread_code
 from jupyter_gpumem.advisor.source.identifiers import identifiers
 from jupyter_gpumem.advisor.source.parsing import parse
@@ -19,7 +19,7 @@ from jupyter_gpumem.model.evidence import Code
 _REPEATABLE: tuple[Kind, ...] = (
     *("callback", "forward", "returns", "gradient", "grad-mode", "reads-grad", "mode", "bind", "shows"),
 )
-_CODE = ("import", "function", "const")
+_CODE = (Imported, FunctionValue, Const)
 _SEEDS = ("manual_seed", "reset_from_seed", "seed", "set_state", "setstate")
 
 
@@ -90,7 +90,7 @@ def advanced_generators(evidence: Evidence, cell: Code) -> list[str]:
 
 
 def is_made_by(value: Value, cells: Collection[Code]) -> bool:
-    if value.op == "either":
+    if isinstance(value, Either):
         return all(is_made_by(choice, cells) for choice in value.inputs)
     return value.place is not None and value.place.top.code in cells
 
@@ -156,7 +156,7 @@ def _replaced_result(evidence: Evidence, cell: Code, later: list[Code]) -> str |
         last = stores[-1].place if stores else None
         if last is None or last.top.code not in later:
             continue
-        if any(is_made_by(store, [cell]) and store.op != "import" for store in stores):
+        if any(is_made_by(store, [cell]) and not isinstance(store, Imported) for store in stores):
             return f"that would undo what {line_of(last)} has put into `{name}`"
     return None
 
@@ -179,4 +179,4 @@ def _may_have_changed_input(evidence: Evidence, cell: Code, later: list[Code]) -
 
 def _is_data(value: Value) -> bool:
     """Whether it may be anything but an import, a function or a constant."""
-    return any(target.op not in _CODE for target in value.objects)
+    return any(not isinstance(target, _CODE) for target in value.objects)

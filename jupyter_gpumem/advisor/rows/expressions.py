@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 
 from jupyter_gpumem.advisor.flow.program import Program, line_at, location_of
-from jupyter_gpumem.advisor.flow.values import Class, Scope
+from jupyter_gpumem.advisor.flow.values import Class, Const, FunctionValue, Imported, Scope
 from jupyter_gpumem.advisor.rows import axes, layers, operations
 from jupyter_gpumem.advisor.rows.indexing import indexed
 from jupyter_gpumem.advisor.rows.operations import Arguments
@@ -163,11 +163,11 @@ class Expressions(ABC):
         if scope is None:
             return Import(f"builtins.{node.id}")
         objects = scope.variables[node.id].objects
-        if len(objects) == 1 and objects[0].op == "import":
-            return Import(objects[0].detail)
-        if len(objects) == 1 and objects[0].op == "function":
-            return Method(objects[0].detail)
-        is_number = all(target.op == "const" and type(target.detail) in (int, float) for target in objects)
+        if len(objects) == 1 and isinstance(objects[0], Imported):
+            return Import(objects[0].dotted)
+        if len(objects) == 1 and isinstance(objects[0], FunctionValue):
+            return Method(objects[0].function)
+        is_number = all(isinstance(target, Const) and type(target.literal) in (int, float) for target in objects)
         return NUMBER if is_number else Plain()
 
     def _seen(self, node: ast.expr) -> Abstract:
@@ -224,7 +224,11 @@ class Expressions(ABC):
         if layer.users_class is None:
             return None
         member = self._class_of(layer).find(name)
-        return Method(member.objects[0].detail, layer) if member and member.objects[0].op == "function" else None
+        return (
+            Method(member.objects[0].function, layer)
+            if member and isinstance(member.objects[0], FunctionValue)
+            else None
+        )
 
     def _class_of(self, layer: Layer) -> Class:
         for candidate in reversed(self.program.record.classes):

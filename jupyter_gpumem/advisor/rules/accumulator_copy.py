@@ -44,7 +44,7 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.add_in_place import add_in_place, rebuilds
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.program import Program, locate
-from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, handed_on, upstream
+from jupyter_gpumem.advisor.flow.values import Place, Stored, Value, freeze, handed_on, upstream
 from jupyter_gpumem.advisor.phrases import function_of, named
 from jupyter_gpumem.advisor.proof.conditions import offer
 from jupyter_gpumem.advisor.proof.obstacles import all_is_followed
@@ -167,7 +167,7 @@ def _gradients_of_step(store: Value, place: Place, program: Program) -> dict[str
     for name in nodes_of(ast.Name, place.stmt):
         for value in program.record.values.get(name, [])[-1:]:
             is_other_assignment = isinstance(value.node, ast.Assign) and value.node is not store.node
-            if value.op != "store" or value.place is None or not is_other_assignment:
+            if not isinstance(value, Stored) or value.place is None or not is_other_assignment:
                 continue
             is_in_loop = value.place.is_in(place.turns[-1].loop) and value.place.scope is place.scope
             if is_in_loop and _is_list_of_gradients(value):

@@ -50,7 +50,7 @@ from jupyter_gpumem.advisor.analyses.graph_cases import Case, Member
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.truncate import Carried, detach_at_edge
 from jupyter_gpumem.advisor.flow.program import Program, locate
-from jupyter_gpumem.advisor.flow.values import Backward, Place, Turn, Value, upstream
+from jupyter_gpumem.advisor.flow.values import Backward, GraphLeaf, Place, Stored, Turn, Value, upstream
 from jupyter_gpumem.advisor.phrases import function_of
 from jupyter_gpumem.advisor.proof.conditions import change, offer
 from jupyter_gpumem.advisor.proof.gradients import stops_at_state
@@ -121,7 +121,7 @@ def _edge(backward: Backward, program: Program) -> Edge | None:
         stores = [value for value in older if _is_repeated_store(value, place, turn)]
         if stores:
             others = (source for value in older if value not in stores for source in value.objects)
-            shares_more = any(other.op != "leaf" for other in others)
+            shares_more = any(not isinstance(other, GraphLeaf) for other in others)
             return Edge(backward, turn, _states(stores, program), shares_more=shares_more)
     return None
 
@@ -154,7 +154,7 @@ def _turn_numbers(place: Place, depth: int) -> list[tuple[ast.AST, int]]:
 
 
 def _is_repeated_store(value: Value, backward: Place, turn: Turn | None) -> bool:
-    return value.op == "store" and value.place is not None and _is_repeated(value.place, backward, turn)
+    return isinstance(value, Stored) and value.place is not None and _is_repeated(value.place, backward, turn)
 
 
 def _is_repeated(earlier: Place, backward: Place, turn: Turn | None) -> bool:
@@ -174,7 +174,7 @@ def _states(stores: list[Value], program: Program) -> list[Carried]:
 def _comes_from_state(edge: Edge, case: Case) -> bool:
     nodes = {state.store.node for state in edge.states}
     traces = (member.trace for member in case.members if member.trace)
-    return any(value.op == "store" and value.node in nodes for trace in traces for value in trace.values)
+    return any(isinstance(value, Stored) and value.node in nodes for trace in traces for value in trace.values)
 
 
 def _piles_up(edge: Edge, case: Case, program: Program) -> bool:

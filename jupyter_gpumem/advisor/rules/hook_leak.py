@@ -57,7 +57,17 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.hooks import TABLES, changes_the_pass, removal, trimming
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.program import Program, locate
-from jupyter_gpumem.advisor.flow.values import Call, Function, Partial, Place, Value
+from jupyter_gpumem.advisor.flow.values import (
+    Call,
+    Data,
+    Forward,
+    Function,
+    FunctionValue,
+    GraphLeaf,
+    Instance,
+    Place,
+    Value,
+)
 from jupyter_gpumem.advisor.phrases import function_of
 from jupyter_gpumem.advisor.proof.conditions import change, offer
 from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule, recalled
@@ -155,17 +165,17 @@ def _live_hooks(evidence: Evidence) -> list[Hook]:
 def _is_on_activation(registration: Call) -> bool:
     """Such a hook goes away with the step's graph."""
     receivers = registration.receiver.objects if registration.receiver else ()
-    return any(receiver.graph and receiver.op != "leaf" for receiver in receivers)
+    return any(receiver.graph and not isinstance(receiver, GraphLeaf) for receiver in receivers)
 
 
 def _functions(hook: Value) -> Iterator[Function]:
     for target in hook.objects:
-        if target.op == "function":
-            yield target.detail
-        elif target.op == "instance" and (method := target.detail.find("__call__")):
+        if isinstance(target, FunctionValue):
+            yield target.function
+        elif isinstance(target, Instance) and (method := target.cls.find("__call__")):
             yield from _functions(method)
-        elif isinstance(target.detail, Partial):
-            yield from _functions(target.detail.callee)
+        elif isinstance(target, Data) and target.partial:
+            yield from _functions(target.partial.callee)
 
 
 def _hook_that_fills(suspect: Suspect, hooks: list[Hook], evidence: Evidence) -> Hook | None:
@@ -254,7 +264,7 @@ def _position(place: Place) -> tuple[int, int]:
 
 def _passes_since(hook: Hook, program: Program) -> list[Place]:
     """The statements that run a model, from the hook's registration on, by cell and line."""
-    forwards = (value for values in program.record.values.values() for value in values if value.op == "forward")
+    forwards = (value for values in program.record.values.values() for value in values if isinstance(value, Forward))
     places = (_outside_model(value.place) for value in forwards if value.place and not value.place.scope.supposed)
     start = _position(hook.call.place)
     return sorted((place for place in places if _position(place) >= start), key=_position)

@@ -47,7 +47,20 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.fills import item_stores
 from jupyter_gpumem.advisor.flow.program import locate
-from jupyter_gpumem.advisor.flow.values import Place, Value, upstream
+from jupyter_gpumem.advisor.flow.values import (
+    Box,
+    Computed,
+    Const,
+    Either,
+    Forward,
+    FrozenContainer,
+    Instance,
+    Place,
+    Stored,
+    Value,
+    stored_expression,
+    upstream,
+)
 from jupyter_gpumem.advisor.phrases import function_of
 from jupyter_gpumem.advisor.proof.conditions import doubt, offer
 from jupyter_gpumem.advisor.proof.copies import nothing_writes_to
@@ -149,7 +162,7 @@ def _stores(holding: Holding, evidence: Evidence) -> list[Value]:
     if repeated := repeated_fill(evidence, holding):
         return repeated[:1]
     for start in evidence.program.candidates(holding, evidence.snapshot.stack):
-        if start.op == "store" and start.place:
+        if isinstance(start, Stored) and start.place:
             items = [store for store in item_stores(start) if any(map(_is_view, store.objects))]
             return items or [start]
     return []
@@ -284,14 +297,15 @@ def _targets(group: Group, evidence: Evidence) -> dict[ast.expr, Place]:
 
 def _stored_array(store: Value, evidence: Evidence, *, is_flat: bool) -> ast.expr | None:
     """The stored expression, if it is one array. `is_flat` says that the scan found one array for each store."""
-    stored: ast.expr = store.detail
+    if (stored := stored_expression(store)) is None:
+        return None
     takes_items = isinstance(store.node, ast.AugAssign) or is_call_of(store.node, "extend")
     if isinstance(stored, ast.Call) and last_name(stored) in ("list", "tuple") and len(stored.args) == 1:
         stored, takes_items = stored.args[0], True
     values = evidence.program.record.values.get(stored, [])
     if not values or last_name(stored) in _SEQUENCES:
         return None
-    if any(source.op == "const" or _is_record(source) for value in values for source in value.objects):
+    if any(isinstance(source, Const) or _is_record(source) for value in values for source in value.objects):
         return None
     return stored if _is_view(values[-1]) or (is_flat and not takes_items) else None
 
@@ -316,8 +330,9 @@ def _is_one_item(node: ast.expr, place: Place) -> bool:
 
 def _is_record(value: Value) -> bool:
     """A container or an object, also of a class that the analysis cannot see into, such as a named tuple."""
-    is_made = value.detail == "collections.namedtuple" or value.maker.rpartition(".")[2][:1].isupper()
-    return value.op in ("box", "instance") or (
+    is_named_tuple = isinstance(value, Computed) and value.callee_maker == "collections.namedtuple"
+    is_made = is_named_tuple or value.maker.rpartition(".")[2][:1].isupper()
+    return isinstance(value, (Box, Instance)) or (
         is_made and isinstance(value.node, ast.Call) and not is_call_of(value.node, *vocabulary.SHARES)
     )
 
@@ -326,7 +341,7 @@ def _leaves(container: Value) -> list[Value]:
     """The values within it that are no containers themselves."""
     leaves, pending = [], [container]
     for value in pending:
-        if value.op in ("store", "either", "contents") or _is_record(value):
+        if isinstance(value, (Stored, Either, FrozenContainer)) or _is_record(value):
             pending += [part for part in (*value.inputs, *value.slots.values(), *value.items) if part not in pending]
         else:
             leaves.append(value)
@@ -346,13 +361,13 @@ def _chain(value: Value) -> list[Value]:
     def shares(source: Value) -> bool:
         is_method = isinstance(source.node, (ast.Call, ast.Attribute)) and last_name(source.node) in vocabulary.SHARES
         is_step = isinstance(source.node, ast.Subscript) or is_method
-        return source.op in ("store", "either") or (is_step and not _is_record(source))
+        return isinstance(source, (Stored, Either)) or (is_step and not _is_record(source))
 
     return upstream([value], shares)
 
 
 def _is_view(value: Value) -> bool:
-    nodes = (source.node for source in _chain(value) if source.op != "store")
+    nodes = (source.node for source in _chain(value) if not isinstance(source, Stored))
     return any(isinstance(node, ast.Subscript) or is_call_of(node, *vocabulary.TAKES_PART) for node in nodes)
 
 
@@ -363,7 +378,7 @@ def _is_surely_an_array(value: Value) -> bool:
     axes = (axis for index in indices if isinstance(index, ast.Tuple) for axis in index.elts)
     if any(isinstance(axis, ast.Slice) or ast.unparse(axis) == "..." for axis in axes):
         return True
-    return any(source.op == "forward" for link in chain for source in link.inputs)
+    return any(isinstance(source, Forward) for link in chain for source in link.inputs)
 
 
 RULE = Rule(CODE, check, LEAK, order=55)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from jupyter_gpumem.advisor.analyses.settings.parsers import PARSES, option_sources
 from jupyter_gpumem.advisor.analyses.settings.trails import Key, Link, Site, field_read, site_of
 from jupyter_gpumem.advisor.flow.machine import Record
-from jupyter_gpumem.advisor.flow.values import Class, Scope, Value
+from jupyter_gpumem.advisor.flow.values import Class, ClassValue, Imported, Instance, Scope, Value, is_import_of
 from jupyter_gpumem.advisor.source.syntax import is_call_of, keyword
 from jupyter_gpumem.model.paths import Step
 
@@ -54,8 +54,8 @@ def field_sources(record: Record, owner: Value | None, keys: Sequence[Key], dept
 
 def has_field(owner: Value, key: Key) -> bool:
     """Whether the data flow knows that field by itself."""
-    if owner.op == "import":
-        return not owner.detail.endswith(_VIEWS)
+    if isinstance(owner, Imported):
+        return not owner.dotted.endswith(_VIEWS)
     return _own_field(owner, key) is not None and not owner.items
 
 
@@ -69,8 +69,8 @@ def _look(record: Record, inner: Source, keys: Sequence[Key], depth: int) -> lis
 
 def _own_field(owner: Value, key: Key) -> Value | None:
     found = owner.slots.get(Step(True, key)) or owner.slots.get(Step(False, key))
-    if found is None and owner.op in ("instance", "class"):
-        return owner.detail.find(key)  # type: ignore[no-any-return]
+    if found is None and isinstance(owner, (Instance, ClassValue)):
+        return owner.cls.find(str(key))
     return found
 
 
@@ -91,11 +91,11 @@ def _places_to_look(record: Record, config: Value, keys: tuple[Key, ...]) -> Ite
 
 
 def _in_origin(record: Record, config: Value, keys: tuple[Key, ...]) -> Iterator[Lead]:
-    if config.op == "import" and config.detail == "wandb.config":
+    if is_import_of(config, "wandb.config"):
         for call in reversed(record.calls):
             if call.name in ("wandb.init", "wandb.config.update"):
                 yield from _in_arguments(Site(call.node, call.place), keys)
-    elif config.op == "instance":
+    elif isinstance(config, Instance):
         yield from _in_constructor(record, config, keys)
     elif config.part_of and config.place and isinstance(config.node, ast.Attribute):
         yield config.part_of, (config.node.attr, *keys)

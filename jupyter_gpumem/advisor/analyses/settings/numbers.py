@@ -12,7 +12,7 @@ from typing import Any
 from jupyter_gpumem.advisor.analyses.settings.fields import Parameter, Source, field_sources, has_field, lineage
 from jupyter_gpumem.advisor.analyses.settings.trails import Key, Link, Site, Trail, field_read, site_of
 from jupyter_gpumem.advisor.flow.machine import Record
-from jupyter_gpumem.advisor.flow.values import Function, Place, Value
+from jupyter_gpumem.advisor.flow.values import Box, Const, Either, Function, Instance, Place, Stored, Value
 from jupyter_gpumem.advisor.source.syntax import argument, arguments_of, is_call_of, keyword, last_name
 
 _MOST_TRAILS = 12
@@ -30,7 +30,7 @@ _OPERATIONS: dict[type, Callable[[Any, Any], Any]] = {
 
 
 class Numbers:
-    def __init__(self, record: Record, instance: Value | None = None) -> None:
+    def __init__(self, record: Record, instance: Instance | None = None) -> None:
         """The data flow reads a method that only a library calls on the latest object. `instance` takes its place."""
         self.record, self.instance = record, instance
         self._known: dict[Site, list[Trail]] = {}
@@ -115,14 +115,14 @@ class Numbers:
         return None
 
     def _of_value(self, value: Value, unless_at: Site | None = None) -> list[Trail]:
-        if value.op == "either":
+        if isinstance(value, Either):
             return [trail for option in value.inputs for trail in self._of_value(option, unless_at)]
-        if value.op == "store" and value.place:
+        if isinstance(value, Stored) and value.place:
             stored = value.inputs[0]
             if isinstance(value.node, ast.AugAssign):
                 return self._of_update(value.node, value.place)
-            if isinstance(value.detail, ast.expr) and Site(value.detail, value.place).value(self.record) is stored:
-                return self.trails(Site(value.detail, value.place))
+            if value.expression and Site(value.expression, value.place).value(self.record) is stored:
+                return self.trails(Site(value.expression, value.place))
             return self._of_value(stored, unless_at)
         made = site_of(self.record, value)
         return self.trails(made) if made and made != unless_at else []
@@ -156,7 +156,7 @@ class Numbers:
 
     def _of_fallback(self, site: Site, mapping: Value) -> list[Trail]:
         """The 64 of `config.get("size", 64)`, if the source shows that the key is absent."""
-        is_absent = all(config.op == "box" and not config.items for config in mapping.objects)
+        is_absent = all(isinstance(config, Box) and not config.items for config in mapping.objects)
         if is_absent and isinstance(site.node, ast.Call) and len(site.node.args) > 1:
             return self.trails(site.part(site.node.args[-1]))
         return []
@@ -166,7 +166,7 @@ class Numbers:
         if self.instance is None or value is None or not site.place.scope.supposed:
             return False
         return all(
-            target.op == "instance" and target.detail in lineage(self.instance.detail) for target in value.objects
+            isinstance(target, Instance) and target.cls in lineage(self.instance.cls) for target in value.objects
         )
 
     def _of_parameter(self, parameter: Parameter) -> list[Trail] | None:
@@ -192,7 +192,7 @@ class Numbers:
         if not is_its_call or calling.value(self.record) is None:
             return found
         callers = {run.calls[-1] for run in self.record.scopes[function.name] if run.function is function}
-        is_literal = function.defaults[name].op == "const"
+        is_literal = isinstance(function.defaults[name], Const)
         if is_literal and (len(callers) == 1 or (function.place.code.file and not calling.place.code.file)):
             found = [trail._replace(links=()) for trail in found]
         return [trail.used_at(calling, name) for trail in found]
@@ -222,7 +222,7 @@ class Numbers:
 
 
 def _has_default(site: Site, field: Value) -> bool:
-    return isinstance(site.node, ast.Call) and field.op == "either"
+    return isinstance(site.node, ast.Call) and isinstance(field, Either)
 
 
 def _result(left: int | None, operation: ast.operator, right: int | None) -> int | None:

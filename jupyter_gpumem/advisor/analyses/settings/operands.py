@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from jupyter_gpumem.advisor.analyses.settings.trails import Site, site_of
 from jupyter_gpumem.advisor.flow.machine import Record
-from jupyter_gpumem.advisor.flow.values import Value, upstream
+from jupyter_gpumem.advisor.flow.values import Data, Either, Stored, Value, upstream
 from jupyter_gpumem.advisor.source.syntax import is_call_of, words
 
 Role = Literal["step", "addend", "factor", "divisor", "modulus"]
@@ -27,7 +27,7 @@ def operands_behind(record: Record, value: Value | None) -> list[Operand]:
     found = []
     for earlier in upstream([value], _passes_numbers_on):
         node, place = earlier.node, earlier.place
-        if earlier.op != "data" or place is None:
+        if not isinstance(earlier, Data) or place is None:
             continue
         match node:
             case ast.AugAssign(_, ast.Add(), step):
@@ -58,6 +58,6 @@ def bounds_of(record: Record, cut: Site) -> tuple[list[Operand], list[Operand]]:
 
 
 def _passes_numbers_on(value: Value) -> bool:
-    if value.op in ("store", "either") or value.item_of is not None:
+    if isinstance(value, (Stored, Either)) or value.item_of is not None:
         return True
     return isinstance(value.node, (ast.BinOp, ast.AugAssign)) or is_call_of(value.node, *_PASS_NUMBERS_ON)

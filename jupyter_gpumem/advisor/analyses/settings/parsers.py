@@ -7,7 +7,7 @@ import re
 
 from jupyter_gpumem.advisor.analyses.settings.trails import Link, Site, site_of
 from jupyter_gpumem.advisor.flow.machine import Record
-from jupyter_gpumem.advisor.flow.values import Call, Value, upstream
+from jupyter_gpumem.advisor.flow.values import Call, Const, Value, is_none, upstream
 from jupyter_gpumem.advisor.source.syntax import argument, is_call_of, keyword
 
 PARSES = ("parse_args", "parse_known_args")
@@ -59,7 +59,7 @@ def _command_lines(record: Record, parsing: Site) -> list[Value]:
     assert isinstance(parsing.node, ast.Call)
     given = argument(parsing.node, 0, "args")
     words = parsing.part(given).value(record) if given else None
-    if words is None or all(option.op == "const" and option.detail is None for option in words.objects):
+    if words is None or is_none(words):
         return record.attributes.get("argv", [])[-1:]
     return [words]
 
@@ -82,9 +82,9 @@ def _given_in(record: Record, words: Value, flags: list[str]) -> Site | Link | N
 
 
 def _string_site(record: Record, value: Value) -> Site | None:
-    if value.op != "const" or not isinstance(value.detail, str):
+    if not isinstance(value, Const) or not isinstance(value.literal, str):
         return None
-    strings = (node for node in record.values_at if isinstance(node, ast.Constant) and node.value == value.detail)
+    strings = (node for node in record.values_at if isinstance(node, ast.Constant) and node.value == value.literal)
     sites = (Site(node, place) for node in strings for place in record.values_at[node])
     return next((site for site in sites if site.value(record) is value), None)
 

@@ -22,7 +22,17 @@ from jupyter_gpumem.advisor.analyses.settings.uses import (
     stride_uses,
 )
 from jupyter_gpumem.advisor.flow.machine import Record
-from jupyter_gpumem.advisor.flow.values import Scope, Value
+from jupyter_gpumem.advisor.flow.values import (
+    Box,
+    Computed,
+    Const,
+    FunctionValue,
+    GraphLeaf,
+    Instance,
+    Scope,
+    Value,
+    stored_expression,
+)
 from jupyter_gpumem.advisor.source.syntax import Nodes, is_call_of, nodes_of
 from jupyter_gpumem.model.facts.operands import LibraryCall
 
@@ -58,7 +68,7 @@ class Path:
         value = site.value(self.record)
         if site.node in self.frames and value is not None and value.node is not site.node:
             self.uses += self._uses_at(numbers, site)  # `model.train(batch=16)` is taken to give the model back
-        if value is not None and any(target.op != "const" for target in value.objects):
+        if value is not None and any(not isinstance(target, Const) for target in value.objects):
             self.follow(numbers, [value])
             return
         for part in ast.iter_child_nodes(site.node):
@@ -103,7 +113,7 @@ class Path:
         if value.maker:
             yield from _field_uses(numbers, value)
         if site := site_of(self.record, value):
-            is_users_call = isinstance(site.node, ast.Call) and value.op in ("instance", "box")
+            is_users_call = isinstance(site.node, ast.Call) and isinstance(value, (Instance, Box))
             yield from self._uses_at(numbers, site, is_users_call=is_users_call)
 
     def _uses_at(self, numbers: Numbers, site: Site, *, is_users_call: bool = False) -> Iterator[Use]:
@@ -118,29 +128,30 @@ class Path:
                 yield from name_uses(numbers, site.part(inner))
 
     def _earlier(self, value: Value) -> Iterator[Value | None]:
-        if value.op == "const" or (value.is_model and value.op == "leaf"):
+        if isinstance(value, Const) or (value.is_model and isinstance(value, GraphLeaf)):
             return
         site = site_of(self.record, value)
-        if site and isinstance(site.node, ast.Call) and value.op in ("data", "forward"):
+        if site and isinstance(site.node, ast.Call) and isinstance(value, Computed):
             callee = site.node.func  # such as a pipeline that was made with a batch size
             parts = [callee.value if isinstance(callee, ast.Attribute) else callee]
             yield from (site.part(node).value(self.record) for node in (*parts, *self._arguments_that_serve(site.node)))
             return
         yield from (*reversed(value.inputs), *value.members)
-        if value.op == "instance" and not value.is_model:
+        if isinstance(value, Instance) and not value.is_model:
             yield from (stored for step, stored in value.slots.items() if self.serves(str(step.key)))
         if site and isinstance(site.node, ast.Subscript):
             yield site.part(site.node.slice).value(self.record)
 
     def _results_of_methods(self, value: Value) -> Iterator[tuple[Value, Numbers]]:
         """What the methods of a data module, a sampler or a sequence of batches give."""
-        if value.op != "instance":
+        if not isinstance(value, Instance):
             return
         numbers = Numbers(self.record, value)
-        for name in {name for cls in lineage(value.detail) for name in cls.variables}:
+        for name in {name for cls in lineage(value.cls) for name in cls.variables}:
             if not _GIVES_BATCHES.search(name) or not self.serves(name):
                 continue
-            methods = [method.detail for method in value.detail.find(name).objects]
+            definitions = member.objects if (member := value.cls.find(name)) else ()
+            methods = [method.function for method in definitions if isinstance(method, FunctionValue)]
             for scope in self.record.scopes.get(name, ()):
                 if scope.function in methods and (scope.supposed or self_in(scope) is value):
                     self.scopes.setdefault(scope, numbers)
@@ -151,16 +162,16 @@ class Path:
 def _field_uses(numbers: Numbers, config: Value) -> Iterator[Use]:
     """Such as `cfg.IMS_PER_BATCH = 16`, on a library's object."""
     for step, stored in config.slots.items():
-        if says_batch(str(step.key)) and stored.place and isinstance(stored.detail, ast.expr):
-            assigned = Site(stored.detail, stored.place)
+        if says_batch(str(step.key)) and stored.place and (expression := stored_expression(stored)):
+            assigned = Site(expression, stored.place)
             yield Use(Kind.NAME, assigned, numbers.trails(assigned), numbers, keyword=str(step.key))
 
 
-def _is_of_another(value: Value, instance: Value | None) -> bool:
+def _is_of_another(value: Value, instance: Instance | None) -> bool:
     """The data flow has read the methods of `instance` on the latest object of its class, which may be another."""
     if instance is None:
         return False
-    others = (cls.latest for cls in lineage(instance.detail) if cls.latest and cls.latest is not instance)
+    others = (cls.latest for cls in lineage(instance.cls) if cls.latest and cls.latest is not instance)
     return any(other is value or value in other.slots.values() for other in others)
 
 

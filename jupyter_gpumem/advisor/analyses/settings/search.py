@@ -13,7 +13,7 @@ from jupyter_gpumem.advisor.analyses.settings.paths import Path
 from jupyter_gpumem.advisor.analyses.settings.trails import Site, Trail, site_of
 from jupyter_gpumem.advisor.analyses.settings.uses import Kind, Use
 from jupyter_gpumem.advisor.flow.program import is_running
-from jupyter_gpumem.advisor.flow.values import Place
+from jupyter_gpumem.advisor.flow.values import Data, Instance, Place
 from jupyter_gpumem.advisor.source.syntax import is_call_of, last_name, nodes_of, own_expressions, words
 from jupyter_gpumem.model.facts.jobs import Training
 from jupyter_gpumem.model.facts.operands import LibraryCall
@@ -259,4 +259,4 @@ def _is_an_object(evidence: Evidence, callee: ast.expr) -> bool:
     """True for a pipeline that is called, and False for a function or a class such as `list`."""
     owner = callee.value if isinstance(callee, ast.Attribute) else callee
     values = evidence.program.record.values.get(owner, [])[-1:]
-    return any(target.op in ("data", "instance") for value in values for target in value.objects)
+    return any(isinstance(target, (Data, Instance)) for value in values for target in value.objects)

@@ -15,7 +15,7 @@ from jupyter_gpumem.advisor.analyses.settings.search import Setting, batch_loop,
 from jupyter_gpumem.advisor.analyses.settings.sharing import TRAINING_CALLS, follows, layer_sizes, numbers_of
 from jupyter_gpumem.advisor.analyses.settings.trails import Link, Site, Trail, site_of
 from jupyter_gpumem.advisor.analyses.settings.uses import Kind, first_size, rows_taken, says_batch, stride_uses
-from jupyter_gpumem.advisor.flow.values import Place
+from jupyter_gpumem.advisor.flow.values import GraphLeaf, Place
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import arguments_of, is_call_of, keyword, last_name, nodes_of
 
@@ -181,7 +181,7 @@ class Twins:
     def _reshapes_weights(self, call: Site) -> bool:
         owner = getattr(getattr(call.node, "func", None), "value", None)
         value = call.part(owner).value(self._record) if owner else None
-        return value is not None and any(target.op == "leaf" for target in value.objects)
+        return value is not None and any(isinstance(target, GraphLeaf) for target in value.objects)
 
     def _is_on_the_side(self, place: Place) -> bool:
         """True for code such as that which draws pictures now and then in a training loop."""

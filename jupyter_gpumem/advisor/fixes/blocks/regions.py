@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import Stop, stops
+from jupyter_gpumem.advisor.flow.values import Imported
 from jupyter_gpumem.advisor.shapes.calls import Call, outcome_of
 from jupyter_gpumem.advisor.shapes.evaluation import Evaluation
 from jupyter_gpumem.advisor.shapes.following import bindings, forget, outcome_of_function
@@ -145,4 +146,4 @@ def _is_from_library(evidence: Evidence, code: Code, name: str) -> bool:
     objects = [target for scope in scopes if name in scope.variables for target in scope.variables[name].objects]
     if not objects:
         return name in _USUAL_NAMES
-    return all(target.op == "import" and target.detail.partition(".")[0] in _LIBRARIES for target in objects)
+    return all(isinstance(target, Imported) and target.dotted.partition(".")[0] in _LIBRARIES for target in objects)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable, Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import calling_stop, place_of, stops
@@ -12,7 +13,7 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries import nearest_call
 from jupyter_gpumem.advisor.fixes.libraries.calls import reads_of
 from jupyter_gpumem.advisor.fixes.settings import set_argument
-from jupyter_gpumem.advisor.flow.values import Call, Function
+from jupyter_gpumem.advisor.flow.values import Call, Function, FunctionValue, Value
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import (
     FunctionNode,
@@ -161,8 +162,11 @@ def reduce_logits(draft: Draft) -> None:
 def _metrics_function(draft: Draft, trainer: Call) -> Function | None:
     given = keyword(trainer.node, "compute_metrics")
     values = draft.program.record.values.get(given, [])[-1:] if given else []
-    function = next((target.detail for value in values for target in value.objects if target.op == "function"), None)
-    return function if isinstance(function, Function) else None
+    return next(_functions_in(values), None)
+
+
+def _functions_in(values: Iterable[Value]) -> Iterator[Function]:
+    return (target.function for value in values for target in value.objects if isinstance(target, FunctionValue))
 
 
 def _has_other_users(draft: Draft, function: Function, trainer: Call) -> bool:
@@ -170,8 +174,7 @@ def _has_other_users(draft: Draft, function: Function, trainer: Call) -> bool:
     if any(not scope.supposed for scope in record.scopes.get(function.name, ()) if scope.function is function):
         return True
     for call in record.calls:
-        gets_function = any(target.detail is function for value in call.arguments for target in value.objects)
-        if gets_function and ast.dump(call.node) != ast.dump(trainer.node):
+        if function in _functions_in(call.arguments) and ast.dump(call.node) != ast.dump(trainer.node):
             return True
     return False
 

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterable, Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.flow.values import Call, Place, Value
+from jupyter_gpumem.advisor.flow.values import Box, Call, Data, Instance, Place, Value
 from jupyter_gpumem.advisor.proof.conditions import Condition, unless
 from jupyter_gpumem.advisor.proof.obstacles import WouldChangeResults, line_of
 from jupyter_gpumem.advisor.source.graphs import reachable
@@ -100,14 +100,14 @@ def _holds(figures: set[Value], values: Iterable[Value]) -> bool:
 
 
 def _tied_to(value: Value) -> list[Value]:
-    if value.op == "data" and isinstance(value.node, ast.Call) and last_name(value.node) not in _GIVE_A_PART:
+    if isinstance(value, Data) and isinstance(value.node, ast.Call) and last_name(value.node) not in _GIVE_A_PART:
         return []
     return [*value.inputs, *_kept_in(value)]
 
 
 def _kept_in(value: Value) -> list[Value]:
     """A library's object, such as `PdfPages`, is taken to be done with a figure when its call returns."""
-    return [*value.items, *value.slots.values()] if value.op in ("box", "instance") else []
+    return [*value.items, *value.slots.values()] if isinstance(value, (Box, Instance)) else []
 
 
 def _require_no_use_of_the_current_figure(later: list[Call]) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow.effects import Effect
-from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, upstream
+from jupyter_gpumem.advisor.flow.values import Forward, GraphLeaf, Place, Value, freeze, upstream
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
 from jupyter_gpumem.advisor.proof.gradients import PADDING_MASKS, may_mask_padding
 from jupyter_gpumem.advisor.proof.obstacles import WouldChangeResults, line_of
@@ -81,7 +81,7 @@ def _needs_of_a_graph(name: str, model: ModelInSource, later: list[Effect]) -> I
 
 def _brings_a_graph(value: Value) -> bool:
     """A loss such as `nn.MSELoss()` is called as a model is, and has no weights."""
-    return value.op == "leaf" or (value.op == "forward" and not str(value.detail).endswith("Loss"))
+    return isinstance(value, GraphLeaf) or (isinstance(value, Forward) and not value.callee_maker.endswith("Loss"))
 
 
 def _has_another_model(model: ModelInSource, own: list[Value]) -> bool:

@@ -9,7 +9,17 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED, first_of
 from jupyter_gpumem.advisor.flow.machine import Record
-from jupyter_gpumem.advisor.flow.values import Backward, Place, Value, upstream
+from jupyter_gpumem.advisor.flow.values import (
+    Backward,
+    Either,
+    Forward,
+    GraphLeaf,
+    Place,
+    Stored,
+    Value,
+    stored_expression,
+    upstream,
+)
 from jupyter_gpumem.advisor.proof.obstacles import unread_code, writes_weights
 from jupyter_gpumem.advisor.source.graphs import reachable
 from jupyter_gpumem.advisor.source.syntax import called_names, last_name, words
@@ -27,7 +37,7 @@ class ModelInSource:
         stores = evidence.program.candidates(holding, evidence.snapshot.stack)
         self.objects = set(reachable((stored for value in stores for stored in value.objects), _parts))
         # The analysis takes a deep copy for its original, so a copy is known only by where it was stored.
-        self.copies = set(filter(_is_copy, upstream(stores, lambda value: value.op in ("store", "either"))))
+        self.copies = set(filter(_is_copy, upstream(stores, lambda value: isinstance(value, (Stored, Either)))))
 
     def is_among(self, values: Iterable[Value]) -> bool:
         """Whether they are the model, a part of it or something that holds it."""
@@ -37,13 +47,15 @@ class ModelInSource:
         return any(any(was_model) for was_model in self._callees(call, place))
 
     def may_have_made(self, source: Value) -> bool:
-        if source.op == "leaf" and source in self.objects and not self.copies:
+        if isinstance(source, GraphLeaf) and source in self.objects and not self.copies:
             return True
-        return source.place is not None and self.may_run(source.node if source.op == "forward" else None, source.place)
+        return source.place is not None and self.may_run(
+            source.node if isinstance(source, Forward) else None, source.place
+        )
 
     def has_made(self, source: Value) -> bool:
         """Whether it has for certain. A helper's `model(x)` may stand for several models."""
-        if source.op == "leaf" or source.place is None:
+        if isinstance(source, GraphLeaf) or source.place is None:
             return self.may_have_made(source)
         return any(was_model and all(was_model) for was_model in self._callees(source.node, source.place))
 
@@ -117,11 +129,12 @@ def _with_used_weights(record: Record) -> list[Value]:
 def _parts(model: Value) -> list[Value]:
     """The layers and weights that the user's class keeps in its attributes."""
     kept = (part for slot in (*model.slots.values(), *model.items) if not _is_copy(slot) for part in slot.objects)
-    return [part for part in kept if part.is_model or part.op == "leaf"]
+    return [part for part in kept if part.is_model or isinstance(part, GraphLeaf)]
 
 
 def _is_copy(value: Value) -> bool:
-    return value.op == "store" and isinstance(value.detail, ast.expr) and "deepcopy" in called_names(value.detail)
+    stored = stored_expression(value)
+    return stored is not None and "deepcopy" in called_names(stored)
 
 
 def _leads_to(
@@ -130,7 +143,7 @@ def _leads_to(
     """Whether they are the model, a part of it or something that holds it. What it has computed is none of those."""
 
     def behind(value: Value) -> list[Value]:
-        if value.op == "forward" or (_is_copy(value) and not past_copies):
+        if isinstance(value, Forward) or (_is_copy(value) and not past_copies):
             return []
         return [*value.inputs, *value.slots.values(), *value.items] if into_holders else list(value.inputs)
 

@@ -61,7 +61,7 @@ from jupyter_gpumem.advisor.analyses.graph_cases import Case
 from jupyter_gpumem.advisor.fixes.backward_in_loop import move_backward_into_loop
 from jupyter_gpumem.advisor.fixes.checkpoint import MOST_INPUTS, checkpoint_each_item
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.flow.values import Backward, Turn
+from jupyter_gpumem.advisor.flow.values import Backward, Data, Turn
 from jupyter_gpumem.advisor.phrases import graph_finding
 from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
 from jupyter_gpumem.advisor.proof.obstacles import WouldChangeResults
@@ -100,7 +100,7 @@ def _has_waiting_passes(case: Case) -> bool:
         return False
     if facts.repeated_share < _LEAST_REPEATED_SHARE:
         return False
-    return not any(value.detail == "checkpoint" for value in lead.trace.values)
+    return not any(isinstance(value, Data) and value.is_checkpointed for value in lead.trace.values)
 
 
 def _finding(case: Case, turn: Turn, backward: Backward, evidence: Evidence) -> Finding:

@@ -11,7 +11,7 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.tape_in_loop import move_tape_into_loop
 from jupyter_gpumem.advisor.flow.fills import Keep, nearest_keeps
 from jupyter_gpumem.advisor.flow.program import Program, locate
-from jupyter_gpumem.advisor.flow.values import Place, Turn, Value, upstream
+from jupyter_gpumem.advisor.flow.values import Forward, Place, Turn, Value, upstream
 from jupyter_gpumem.advisor.phrases import function_of, named
 from jupyter_gpumem.advisor.proof.conditions import change, offer
 from jupyter_gpumem.advisor.proof.early_backward import nothing_else_sees_gradients
@@ -89,14 +89,14 @@ def _turn_number(value: Value, turn: Turn) -> int | None:
 
 
 def _forwards(values: Iterable[Value], turn: Turn) -> list[Value]:
-    return [value for value in upstream(values) if value.op == "forward" and _turn_number(value, turn) is not None]
+    return [value for value in upstream(values) if isinstance(value, Forward) and _turn_number(value, turn) is not None]
 
 
 def _are_chained(keep: Keep, turn: Turn) -> bool:
     """Steps that hand state to each other, as a decoder's do, are one forward pass."""
     own = {store.origin or store for store in keep.stores}
     later = [value for value in upstream(keep.stores) if _turn_number(value, turn) == 1]
-    if forwards := [value for value in later if value.op == "forward"]:
+    if forwards := [value for value in later if isinstance(value, Forward)]:
         return any(value.graph and _turn_number(value, turn) == 0 for value in upstream(forwards))
     earlier = upstream(later, lambda value: not value.cut and (value.origin or value) not in own)
     return any(value.graph and _turn_number(value, turn) == 0 for value in earlier) or not _adds_up(keep.node)

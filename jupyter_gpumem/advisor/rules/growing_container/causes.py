@@ -13,7 +13,19 @@ from jupyter_gpumem.advisor.fixes.libraries.torchmetrics import metric_of
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.fills import repeated_stores
 from jupyter_gpumem.advisor.flow.program import is_running, locate, location_of
-from jupyter_gpumem.advisor.flow.values import Call, Function, Place, Value, freeze, upstream
+from jupyter_gpumem.advisor.flow.values import (
+    Box,
+    Call,
+    Either,
+    Forward,
+    FrozenContainer,
+    Function,
+    Place,
+    Stored,
+    Value,
+    freeze,
+    upstream,
+)
 from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
 from jupyter_gpumem.advisor.proof.data.caches import gives_the_same_again
 from jupyter_gpumem.advisor.rules.growing_container.remedies import for_library, for_metric
@@ -34,7 +46,7 @@ from jupyter_gpumem.model.report import RAM, Fix, Location
 
 _JOINS = ("cat", "concat", "concatenate", "vstack", "hstack", "column_stack")
 _GIVE_NUMBERS = ("float", "int", "item", "tolist")
-_PASSES_ON = ("store", "either", "contents", "box")
+_PASSES_ON = (Stored, Either, FrozenContainer, Box)
 _USUAL_CACHE_SIZE = 128  # lru_cache's default
 _SMALL_CACHE_SIZE = 32
 _EACH_STEP, _EACH_RUN, _EACH_CALL = "every step", "every run of the cell", "every new call"
@@ -150,7 +162,7 @@ def _built_in_one_expression(holding: Holding, stores: list[Value], place: Place
 
 
 def _come_from_a_model(stores: list[Value]) -> bool:
-    return any(value.op == "forward" for value in upstream(stores, lambda _: True))
+    return any(isinstance(value, Forward) for value in upstream(stores, lambda _: True))
 
 
 def _rhythm(stores: list[Value]) -> str:
@@ -200,9 +212,9 @@ def _joined_onto_itself(start: Value) -> list[Value]:
             return isinstance(node.op, ast.Add) and any(isinstance(side, ast.List) for side in (node.left, node.right))
         return is_call_of(node, "append", *_JOINS)
 
-    for store in upstream([start], lambda value: value.op in ("store", "either")):
-        if store.op == "store" and any(map(is_join, store.objects)):
-            behind = upstream([freeze(store)], lambda value: value.op in _PASSES_ON or is_join(value))
+    for store in upstream([start], lambda value: isinstance(value, (Stored, Either))):
+        if isinstance(store, Stored) and any(map(is_join, store.objects)):
+            behind = upstream([freeze(store)], lambda value: isinstance(value, _PASSES_ON) or is_join(value))
             if keep := repeated_stores(behind).get(behind[0]):
                 return list(keep.stores)
             # The first step often takes another branch: `if so_far is None: so_far = new`.
@@ -285,7 +297,7 @@ def _is_of_list(call: Call) -> bool:
     sources = [source for argument in call.arguments[:1] for source in argument.objects]
     names = [last_name(source.node) for source in sources if isinstance(source.node, ast.Call)]
     is_written_out = any(
-        source.op == "box" and source.detail != "generator" and type(source.node) is not ast.GeneratorExp
+        isinstance(source, Box) and not source.is_yielded and type(source.node) is not ast.GeneratorExp
         for source in sources
     )
     return is_written_out or any(name in ("chunk", "list", "split", "tuple") for name in names)

@@ -13,7 +13,18 @@ from jupyter_gpumem.advisor.analyses.value_uses import Use, uses_in
 from jupyter_gpumem.advisor.fixes.arguments import replace_node, set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.retry import attempt
-from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, upstream
+from jupyter_gpumem.advisor.flow.values import (
+    Box,
+    Either,
+    Forward,
+    FrozenContainer,
+    Place,
+    Stored,
+    Value,
+    freeze,
+    stored_expression,
+    upstream,
+)
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, doubt, offer
 from jupyter_gpumem.advisor.proof.copies import nothing_writes_to
 from jupyter_gpumem.advisor.proof.data.readers import (
@@ -33,7 +44,7 @@ _MOVED = "the numbers stay the same, but the code that uses them must fetch them
 _REDUCE = "Reduce each item to what you need before you store it, such as its mean or a metric"
 _TO_RAM = "Move each item off the GPU as you store it, with `.cpu()`"
 _EXTRAS = {"output_hidden_states": "hidden_states", "output_attentions": "attentions"}
-_WHOLE = ("store", "either", "contents", "box")
+_WHOLE = (Stored, Either, FrozenContainer, Box)
 
 
 @dataclass(frozen=True)
@@ -48,9 +59,9 @@ class _Fill:
 
     @property
     def item(self) -> ast.expr:
-        if not isinstance(self.store.detail, ast.expr):
+        if (item := stored_expression(self.store)) is None:
             raise CannotRewrite("the source does not show what is stored")
-        return self.store.detail
+        return item
 
     @property
     def containers(self) -> list[Value]:
@@ -226,8 +237,8 @@ def _clear_each_epoch(draft: Draft, fill: _Fill, hook: ast.FunctionDef | None) -
 
 def _unread_extras(fill: _Fill) -> Fix | None:
     """A model's whole output is stored, with the states of every layer, which no cell reads."""
-    stored = upstream([freeze(fill.store)], lambda value: value.op in (*_WHOLE, "forward"))
-    output = next((value for value in stored if value.op == "forward"), None)
+    stored = upstream([freeze(fill.store)], lambda value: isinstance(value, (*_WHOLE, Forward)))
+    output = next((value for value in stored if isinstance(value, Forward)), None)
     if output is None or output.place is None or not isinstance(output.node, ast.Call):
         return None
     call, place, evidence = output.node, output.place, fill.evidence

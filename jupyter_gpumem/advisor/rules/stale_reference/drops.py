@@ -14,7 +14,21 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.growth import sharers
 from jupyter_gpumem.advisor.flow.fills import item_stores
 from jupyter_gpumem.advisor.flow.program import Program
-from jupyter_gpumem.advisor.flow.values import Place, Value, freeze, upstream
+from jupyter_gpumem.advisor.flow.values import (
+    Box,
+    ClassValue,
+    Const,
+    Data,
+    FrozenContainer,
+    FunctionValue,
+    Imported,
+    Instance,
+    Place,
+    Value,
+    freeze,
+    is_none,
+    upstream,
+)
 from jupyter_gpumem.advisor.source.identifiers import cells_with, identifiers
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.syntax import is_call_of
@@ -86,7 +100,7 @@ def holdings_of(parts: list[Part], snapshot: Snapshot) -> list[Holding]:
 
 def is_made_by_a_library(holding: Holding, program: Program) -> bool:
     """Whether a library's call made the holding's variable, as in `trainer = Trainer(model)`."""
-    return any(target.op == "data" for start in _starts(holding, program) for target in start.objects)
+    return any(isinstance(target, Data) for start in _starts(holding, program) for target in start.objects)
 
 
 def _unowned(parts: list[Part], drop: Drop, evidence: Evidence) -> list[Part]:
@@ -108,7 +122,9 @@ def _had_it_first(holding: Holding, drop: Drop, program: Program) -> bool:
     if not older or holding.weight_bytes:
         return False
     targets = (target for start in older for target in start.objects)
-    return not any(target.items or target.slots or target.op in ("function", "class") for target in targets)
+    return not any(
+        target.items or target.slots or isinstance(target, (FunctionValue, ClassValue)) for target in targets
+    )
 
 
 def _lent_it(holding: Holding, drop: Drop, program: Program) -> bool:
@@ -260,11 +276,14 @@ def _drops(program: Program) -> list[Drop]:
     drops = [_drop(name, place, old, is_deleted=True) for name, place, old in record.deletions]
     for name, stores in record.notebook.history.items():
         for old, new in pairwise(stores[-_MOST_STORES:]):
-            if not new.place or old.objects == new.objects or old.objects[0].op in ("const", "import", "function"):
+            if (
+                not new.place
+                or old.objects == new.objects
+                or isinstance(old.objects[0], (Const, Imported, FunctionValue))
+            ):
                 continue
             if all(known.old is not old for known in drops):
-                is_none = all(target.op == "const" and target.detail is None for target in new.objects)
-                drops.append(_drop(name, new.place, old, is_deleted=is_none))
+                drops.append(_drop(name, new.place, old, is_deleted=is_none(new)))
     return sorted(drops, key=_cell_and_line)[::-1]
 
 
@@ -283,7 +302,7 @@ def _starts(holding: Holding, program: Program) -> list[Value]:
 
 def _behind(value: Value) -> list[Value]:
     attributes = [
-        attribute for target in value.objects if target.op == "instance" for attribute in target.slots.values()
+        attribute for target in value.objects if isinstance(target, Instance) for attribute in target.slots.values()
     ]
     return upstream(map(freeze, [value, *attributes, *item_stores(value)]), lambda _: True)
 
@@ -296,12 +315,12 @@ def _contained(value: Value, deleted: dict[Value, Drop], depth: int = 0) -> list
     """The deleted variables that are all that `value` refers to. None if it has other data too."""
     drops: list[Drop] = []
     for target in (value.origin or value).objects:
-        target = target.inputs[0] if target.op == "contents" else target
+        target = target.inputs[0] if isinstance(target, FrozenContainer) else target
         if target in deleted:
             drops.append(deleted[target])
-        elif target.op != "const":
+        elif not isinstance(target, Const):
             is_wrapper = is_call_of(target.node, *_KEEP_THEIR_ARGUMENTS)
-            if depth > _DEEPEST or not (is_wrapper or target.op in ("box", "instance")):
+            if depth > _DEEPEST or not (is_wrapper or isinstance(target, (Box, Instance))):
                 return None
             members = target.inputs if is_wrapper else [*target.slots.values(), *target.items]
             for member in members:

@@ -10,7 +10,7 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.value_uses import uses_in
 from jupyter_gpumem.advisor.fixes.arguments import replace_node, set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.flow.values import Place, Value
+from jupyter_gpumem.advisor.flow.values import Place, Stored, Value
 from jupyter_gpumem.advisor.proof.data.narrowing import is_moderate
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import argument, is_call_of, last_name, nodes_of, words
@@ -42,9 +42,9 @@ class Origin(NamedTuple):
 
 
 def origin_of(holding: Holding, evidence: Evidence) -> Origin:
-    stores = [candidate for candidate in evidence.program.candidates(holding) if candidate.op == "store"]
+    stores = [candidate for candidate in evidence.program.candidates(holding) if isinstance(candidate, Stored)]
     store = next((store for store in stores if _is_plain_assignment(store)), None)
-    site = Site(store.place, store.detail) if store and store.place else None
+    site = Site(store.place, store.expression) if store and store.place and store.expression else None
     widening = _widening(site, evidence) if site else None
     if widening is None and stores:
         widening = _widening_in_a_function(store or stores[0], evidence)
@@ -72,12 +72,12 @@ def runs_once(node: ast.expr, evidence: Evidence) -> bool:
     return 0 < len(evidence.program.record.values.get(node, ())) <= len(runs)
 
 
-def _is_plain_assignment(store: Value) -> bool:
+def _is_plain_assignment(store: Stored) -> bool:
     """Not one part of a tuple that is unpacked."""
     node = store.node
     return (
         isinstance(node, (ast.Assign, ast.AnnAssign))
-        and node.value is store.detail
+        and node.value is store.expression
         and not any(isinstance(target, (ast.Tuple, ast.List)) for target in getattr(node, "targets", ()))
     )
 

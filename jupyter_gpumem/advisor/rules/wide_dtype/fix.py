@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.flow.values import Value, aliases
+from jupyter_gpumem.advisor.flow.values import Stored, Value, aliases
 from jupyter_gpumem.advisor.proof.conditions import offer
 from jupyter_gpumem.advisor.proof.data.narrowing import all_survive, obstacles
 from jupyter_gpumem.advisor.proof.data.readers import unfollowed_since
@@ -102,7 +102,9 @@ def _from_other_cells(evidence: Evidence, holding: Holding, store: Value) -> lis
     """What the name meant before. The cells that used it then are still in the notebook, and may run again."""
     cell = store.place.top.code if store.place else None
     history = evidence.program.record.notebook.history.get(holding.root.name, [])
-    return [value for value in history if value.op == "store" and value.place and value.place.top.code is not cell]
+    return [
+        value for value in history if isinstance(value, Stored) and value.place and value.place.top.code is not cell
+    ]
 
 
 def _write_to_its_base(evidence: Evidence, store: Value) -> str | None:
