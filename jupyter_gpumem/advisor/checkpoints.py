@@ -166,13 +166,13 @@ def _last_use(names: list[str], made: Place, evidence: Evidence) -> ast.stmt | N
     bound = {target.id for assignment in assignments for target in mentions(assignment.targets)}
     if bound != set(names):
         return None
-    uses = _reads(names, made, evidence)
+    uses = _seen_reads(names, made, evidence)
     if made.scope.function:
         uses.update(mentions(made.scope.function.node))
     return users[-1] if uses <= set(mentions(users)) else None
 
 
-def _reads(names: list[str], made: Place, evidence: Evidence) -> set[ast.Name]:
+def _seen_reads(names: list[str], made: Place, evidence: Evidence) -> set[ast.Name]:
     """Each node, in any cell or function, that was seen to read those variables of that scope."""
     stores = {store for name in names for store in made.scope.history.get(name, ())}
     return {

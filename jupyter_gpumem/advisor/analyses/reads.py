@@ -11,13 +11,13 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from jupyter_gpumem.advisor.source.graphs import reachable
-from jupyter_gpumem.advisor.source.identifiers import names_in_magics, words_of
+from jupyter_gpumem.advisor.source.identifiers import names_in_magics
+from jupyter_gpumem.advisor.source.names import assigned_by, declared_global, free_names, locals_of, walk_scope
 from jupyter_gpumem.advisor.source.own_commands import is_own_command
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.syntax import (
-    COMPREHENSIONS,
     DEFINITIONS,
-    FunctionNode,
+    Nodes,
     called_names,
     has_yield,
     is_switched_on,
@@ -31,7 +31,6 @@ from jupyter_gpumem.model.evidence import Code
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
-_READ_NAMES_IN_TEXT = words("eval exec globals locals query vars")
 _FITS = words("fit fit_generator fit_one_cycle fit_predict fit_transform fine_tune partial_fit train_on_batch")
 _FILLS = words(
     "add append appendleft extend fill insert load_state_dict load_weights put set_weights setdefault update"
@@ -61,12 +60,12 @@ def uses(cells: Sequence[Code], plain_data: Collection[str] = ()) -> list[Use]:
     return [notebook.add(cell) for cell in cells if cell.execution_count and not is_own_command(cell.text)]
 
 
-def names_read(cells: Sequence[Code], statements: Iterable[ast.AST]) -> set[str]:
+def names_read(cells: Sequence[Code], statements: Nodes) -> set[str]:
     """The notebook's variables that the statements may read after those cells, also through functions."""
     notebook = _Notebook(())
     for cell in cells:
         notebook.add(cell)
-    return notebook.closure(set().union(*map(free_names, statements)))
+    return notebook.closure(free_names(statements))
 
 
 class _Notebook:
@@ -83,13 +82,16 @@ class _Notebook:
         use.needed = names_in_magics(cell.text)
         use.read = set() if cell.stopped_at == 0 else set(use.needed)
         for top in parsed.tree.body if parsed else []:
-            has_loop = any(isinstance(node, (ast.For, ast.While)) for node in _walk_now(top))
+            has_loop = any(isinstance(node, (ast.For, ast.While)) for node in walk_scope(top))
             for statement in _simple_statements([top]):
                 # In a loop, the lines below the one that failed may have run in an earlier turn.
                 line = top.lineno if has_loop else getattr(statement, "lineno", top.lineno)
                 has_begun = cell.stopped_at is None or line <= cell.stopped_at
-                names = self._define(statement) if isinstance(statement, DEFINITIONS) else self._link(statement)
-                use.needed |= names | _bound(statement)
+                if isinstance(statement, DEFINITIONS):
+                    names, assigned = self._define(statement), assigned_by(statement.body)
+                else:
+                    names, assigned = self._link(statement), assigned_by(statement)
+                use.needed |= names | assigned
                 if has_begun:
                     use.read |= names
                     if not isinstance(statement, DEFINITIONS):
@@ -107,14 +109,14 @@ class _Notebook:
             self._makers.add(definition.name)
         if not isinstance(definition, ast.ClassDef):
             self._functions[definition.name] = definition
-        return set().union(*map(free_names, definition.decorator_list))
+        return free_names(definition.decorator_list)
 
     def _link(self, statement: ast.AST) -> set[str]:
         """Notes the code that it puts into variables, and gives the names that it reads."""
         names, called = free_names(statement), called_names(statement) - self._makers
         deferred = (node for node in ast.walk(statement) if isinstance(node, (ast.Lambda, ast.GeneratorExp)))
         code = {name for name in names - called if name in self._leads_to}.union(*map(free_names, deferred))
-        for target in _targets(statement).difference(self._plain_data) if code else ():
+        for target in _possible_keepers(statement).difference(self._plain_data) if code else ():
             self._leads_to[target] |= code
         return names
 
@@ -130,13 +132,13 @@ class _Notebook:
     def _changes(self, node: ast.AST, callers: frozenset[str]) -> Use:
         """The changes of a statement or a function's body, with those of the functions that it calls."""
         changes = Use(Code(""))
-        for inner in _walk_now(node):
+        for inner in walk_scope(node.body if isinstance(node, Function) else node):
             if isinstance(inner, (ast.Attribute, ast.Subscript)) and isinstance(inner.ctx, ast.Store):
                 changes.filled.add(root_name(inner))
             elif isinstance(inner, ast.Call):
                 self._note_call(inner, changes, callers)
         if not isinstance(node, Function):
-            bound = _bound(node)
+            bound = assigned_by(node)
             changes.filled |= bound & free_names(node)
             changes.made |= dict.fromkeys(sorted(bound - free_names(node)))
             if isinstance(value := getattr(node, "value", None), ast.Call) and _method_of(value) == "fit":
@@ -159,11 +161,11 @@ class _Notebook:
     def _note_function(self, function: Function, call: ast.Call, changes: Use, callers: frozenset[str]) -> None:
         """Adds what a call of one of the user's functions changes outside that function."""
         inner = self._changes(function, callers | {function.name})
-        declared = {name for node in nodes_of(ast.Global, function) for name in node.names} & _bound(function)
+        declared = declared_global(function) & assigned_by(function.body)
         updated: set[str] = set()  # from their old value, as in `total += x`
         for statement in _simple_statements(function.body):
-            updated |= _bound(statement) & free_names(statement)
-        own, passed = _locals_of(function), _variables_passed(function, call)
+            updated |= assigned_by(statement) & free_names(statement)
+        own, passed = locals_of(function), _variables_passed(function, call)
 
         def outside(names: set[str]) -> set[str]:
             return (names - own) | {passed[name] for name in names & passed.keys()}
@@ -177,28 +179,12 @@ def _variables_passed(function: Function, call: ast.Call) -> dict[str, str]:
     """The caller's variable for each parameter that gets one, and that the function does not bind again."""
     parameters = [parameter.arg for parameter in (*function.args.posonlyargs, *function.args.args)]
     given = dict(zip(parameters, call.args, strict=False)) | {named.arg or "": named.value for named in call.keywords}
-    rebound = _bound(function)
+    rebound = assigned_by(function.body)
     return {name: node.id for name, node in given.items() if isinstance(node, ast.Name) and name not in rebound}
 
 
 def _method_of(call: ast.Call) -> str:
     return call.func.attr if isinstance(call.func, ast.Attribute) else ""
-
-
-def _walk_now(node: ast.AST) -> Iterator[ast.AST]:
-    """Walks the node, but not the functions and classes that it only defines."""
-    later = (*DEFINITIONS, ast.Lambda)
-    return reachable(
-        [node], lambda inner: (child for child in ast.iter_child_nodes(inner) if not isinstance(child, later))
-    )
-
-
-def _bound(node: ast.AST) -> set[str]:
-    """The variables that it assigns. A comprehension's are its own."""
-    nodes = list(_walk_now(node))
-    own = set(walk([inner.target for inner in nodes if isinstance(inner, ast.comprehension)]))
-    names = (inner for inner in nodes if isinstance(inner, ast.Name) and inner not in own)
-    return {name.id for name in names if isinstance(name.ctx, ast.Store)}
 
 
 def _simple_statements(body: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -213,36 +199,6 @@ def _simple_statements(body: Iterable[ast.AST]) -> Iterator[ast.AST]:
             yield node
 
 
-def free_names(node: ast.AST) -> set[str]:
-    """The names that it reads from the notebook. A function's and a comprehension's own variables are left out."""
-    found: set[str] = set()
-    pending: list[tuple[ast.AST, frozenset[str]]] = [(node, frozenset())]
-    reads_text = not _READ_NAMES_IN_TEXT.isdisjoint(called_names(node))
-    while pending:
-        inner, own = pending.pop()
-        if isinstance(inner, FunctionNode):
-            pending += [(default, own) for default in (*inner.args.defaults, *inner.args.kw_defaults) if default]
-            own |= _locals_of(inner)
-        elif isinstance(inner, COMPREHENSIONS):
-            pending.append((inner.generators[0].iter, own))
-            targets = nodes_of(ast.Name, [generator.target for generator in inner.generators])
-            own |= {target.id for target in targets if isinstance(target.ctx, ast.Store)}
-        if isinstance(inner, ast.AugAssign):
-            found |= {root_name(inner.target)} - own
-        elif isinstance(inner, ast.Name) and isinstance(inner.ctx, ast.Load) and inner.id not in own:
-            found.add(inner.id)
-        elif reads_text and isinstance(inner, ast.Constant) and isinstance(inner.value, str):
-            found |= words_of(inner.value)
-        pending += [(child, own) for child in ast.iter_child_nodes(inner)]
-    return found
-
-
-def _locals_of(function: FunctionNode) -> set[str]:
-    parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
-    shared = {name for node in _walk_now(function) if isinstance(node, ast.Global) for name in node.names}
-    return (parameters | _bound(function)) - shared
-
-
 def _gives_code(definition: Function | ast.ClassDef) -> bool:
     """Whether what a call of it gives may run its code later."""
     if isinstance(definition, ast.ClassDef) or any(map(has_yield, definition.body)):
@@ -253,8 +209,8 @@ def _gives_code(definition: Function | ast.ClassDef) -> bool:
     return any(isinstance(node, (*DEFINITIONS, ast.Lambda, ast.GeneratorExp)) for node in walk(definition.body))
 
 
-def _targets(statement: ast.AST) -> set[str]:
-    """The variables that it binds or may put something into."""
+def _possible_keepers(statement: ast.AST) -> set[str]:
+    """The variables that may keep a function which the statement names: its targets and its methods' owners."""
     stored = {root_name(node) for node in ast.walk(statement) if isinstance(getattr(node, "ctx", None), ast.Store)}
     receivers = (node.func for node in nodes_of(ast.Call, statement) if isinstance(node.func, ast.Attribute))
     return stored | set(map(root_name, receivers))

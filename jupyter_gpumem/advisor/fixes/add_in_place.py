@@ -12,9 +12,10 @@ from collections.abc import Mapping
 from jupyter_gpumem.advisor.fixes.arguments import assigned_pairs
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Place, Scope
+from jupyter_gpumem.advisor.source.names import locals_of
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
-from jupyter_gpumem.advisor.source.syntax import assigned_in, is_call_of, last_name, mentions, names_in, nodes_of, walk
+from jupyter_gpumem.advisor.source.syntax import is_call_of, last_name, mentions, names_in, nodes_of, walk
 
 _ONLY_READS = ("zip", "enumerate", "len", "map", "map_structure", "clip_by_global_norm", "apply")
 
@@ -150,13 +151,7 @@ def _is_sole_owner(target: ast.expr, trees: list[ast.AST]) -> bool:
 def _is_read_in_a_function(draft: Draft, filled: Place, name: str) -> bool:
     """Where such a function is called, the source around the loop does not mention the variable."""
     functions = (function.node for function in draft.program.record.functions if function.scope is filled.scope)
-    return any(
-        mentions(function, name) and name not in assigned_in(function) | _parameters(function) for function in functions
-    )
-
-
-def _parameters(function: ast.AST) -> set[str]:
-    return {node.arg for node in nodes_of(ast.arg, function)}
+    return any(mentions(function, name) and name not in locals_of(function) for function in functions)
 
 
 def _drop(rewrite: Rewrite, place: Place, gradients: Place, name: str, trees: list[ast.AST]) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.reads import free_names, uses
+from jupyter_gpumem.advisor.analyses.reads import uses
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
+from jupyter_gpumem.advisor.source.names import free_names
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.model.evidence import Snapshot
 

@@ -38,7 +38,7 @@ def _unedited_use(evidence: Evidence, data: set[Value], made: Place, edited: lis
     for statement, place in record.places.items():
         if place.moment <= made.moment or ast.dump(statement) in edited_dumps:
             continue
-        for read in _reads(statement):
+        for read in _computed_with(statement):
             if not data.isdisjoint(_held_by(record.values.get(read, [])[-1:])):
                 return f"{line_of(place)} uses `{root_name(read)}` as it is"
     return None
@@ -50,7 +50,7 @@ def _held_by(values: list[Value]) -> set[Value]:
     return objects_of(source for holder in holders for source in (holder, *holder.inputs))
 
 
-def _reads(statement: ast.stmt) -> list[ast.Name]:
+def _computed_with(statement: ast.stmt) -> list[ast.Name]:
     """The names whose values it computes with. To wrap a tensor in a loader, or to ask for its size, is not that."""
     expressions = own_expressions(statement)
     harmless = {node.value for node in nodes_of(ast.Attribute, expressions) if node.attr in ("shape", "size")}

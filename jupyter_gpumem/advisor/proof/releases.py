@@ -7,10 +7,11 @@ from collections.abc import Collection, Sequence
 from itertools import takewhile
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.reads import free_names, names_read, uses
+from jupyter_gpumem.advisor.analyses.reads import names_read, uses
 from jupyter_gpumem.advisor.analyses.training import trained_model
 from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
+from jupyter_gpumem.advisor.source.names import free_names, surely_bound_by
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import FunctionNode, is_call_of, is_switched_on, nodes_of, walk
@@ -25,9 +26,9 @@ def old_model_is_not_needed(evidence: Evidence, place: Place, names: Sequence[st
         raise CannotRewrite("the code catches an error of this load, and would then go on without a model")
     left = set(names)
     for statement in _from_here_on(place):
-        if read := sorted(left & _reads(evidence, place, statement)):
+        if read := sorted(left & _read_before_bound(evidence, place, statement)):
             raise CannotRewrite(f"line {statement.lineno} still reads the old `{read[0]}`")
-        left -= _surely_bound(statement)
+        left -= surely_bound_by(statement)
     # After a load that got through, the old model is gone already.
     is_global = place.scope.home_of(names[0]).function is None
     is_still_there = is_global and evidence.snapshot.failure is not None
@@ -48,9 +49,9 @@ def checkpoint_is_not_read_again(evidence: Evidence, made: Place, last: ast.stmt
                 raise CannotRewrite(f"the code at line {inner.lineno} may read `{read[0]}` later")
     left = set(names)
     for statement in _from_here_on(made, after=last):
-        if read := sorted(left & _reads(evidence, made, statement)):
+        if read := sorted(left & _read_before_bound(evidence, made, statement)):
             raise CannotRewrite(f"line {statement.lineno} still reads `{read[0]}`")
-        left -= _surely_bound(statement)
+        left -= surely_bound_by(statement)
     obstacle = _later_reader(evidence, made, left) if made.scope.function is None else None
     return unless(f"no code reads `{sorted(names)[0]}` after that line", obstacle)
 
@@ -119,7 +120,7 @@ def _from_here_on(place: Place, after: ast.stmt | None = None) -> list[ast.stmt]
     return following
 
 
-def _reads(evidence: Evidence, place: Place, statement: ast.stmt) -> set[str]:
+def _read_before_bound(evidence: Evidence, place: Place, statement: ast.stmt) -> set[str]:
     """The names that the statement reads, without those that a block binds before it reads them.
 
     Reads by the notebook's functions count only at a cell's top level: they cannot see another function's variables.
@@ -127,10 +128,10 @@ def _reads(evidence: Evidence, place: Place, statement: ast.stmt) -> set[str]:
     is_top_level = place.scope.function is None
     if isinstance(statement, (ast.With, *_LOOPS)):
         heads = [node for node in ast.iter_child_nodes(statement) if not isinstance(node, ast.stmt)]
-        read, bound = set[str]().union(*map(free_names, heads)), set[str]()
+        read, bound = free_names(heads), set[str]()
         for inner in (*statement.body, *getattr(statement, "orelse", ())):
-            read |= _reads(evidence, place, inner) - bound
-            bound |= _surely_bound(inner)
+            read |= _read_before_bound(evidence, place, inner) - bound
+            bound |= surely_bound_by(inner)
         if is_top_level:
             read |= names_read(evidence.cells, heads)
         return read
@@ -139,14 +140,6 @@ def _reads(evidence: Evidence, place: Place, statement: ast.stmt) -> set[str]:
     if isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
         return set()  # what it reads counts where it is called
     return names_read(evidence.cells, [statement])
-
-
-def _surely_bound(statement: ast.stmt) -> set[str]:
-    if isinstance(statement, ast.With):
-        return set().union(*map(_surely_bound, statement.body))
-    if not isinstance(statement, ast.Assign):
-        return set()
-    return {node.id for node in nodes_of(ast.Name, statement.targets) if isinstance(node.ctx, ast.Store)}
 
 
 def _is_consumed(generator: ast.GeneratorExp, block: list[ast.stmt]) -> bool:

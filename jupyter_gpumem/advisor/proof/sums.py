@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from jupyter_gpumem.advisor.source.names import bound_by
 from jupyter_gpumem.advisor.source.syntax import assigned_in, first_target, last_name, nodes_of, paths_in
 
 _STACKS = ("stack", "convert_to_tensor")
@@ -116,7 +117,7 @@ class Sums:
 
 def _changed_by(statement: ast.stmt) -> set[str]:
     """An item that is set, or a method that is called for its effect, changes its owner."""
-    assigned = assigned_in(statement)
+    assigned = assigned_in(statement) | bound_by(statement)
     owners = [node.value for node in nodes_of(ast.Subscript, statement) if ast.unparse(node) in assigned]
     for node in nodes_of(ast.Expr, statement):
         if isinstance(node.value, ast.Call) and isinstance(node.value.func, ast.Attribute):

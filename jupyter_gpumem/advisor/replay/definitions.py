@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from copy import copy
 
 from jupyter_gpumem.advisor.replay.paths import Path, path_of
-from jupyter_gpumem.advisor.replay.usage import Usage, body_usage, own_usage, parameters_of
+from jupyter_gpumem.advisor.replay.usage import Usage, body_usage, own_usage
+from jupyter_gpumem.advisor.source.names import parameters_of
 from jupyter_gpumem.advisor.source.syntax import arguments_of, last_name, root_name, walk
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef

@@ -23,8 +23,9 @@ from jupyter_gpumem.advisor.replay.statements import (
     paired,
     pieces_in,
 )
-from jupyter_gpumem.advisor.replay.usage import Usage, body_usage, own_usage, parameters_of
+from jupyter_gpumem.advisor.replay.usage import Usage, body_usage, own_usage
 from jupyter_gpumem.advisor.source.identifiers import names_in_magics
+from jupyter_gpumem.advisor.source.names import parameters_of
 from jupyter_gpumem.advisor.source.own_commands import is_own_command
 from jupyter_gpumem.advisor.source.parsing import MAGIC, parse, split_lines
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite

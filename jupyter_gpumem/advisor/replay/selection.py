@@ -12,9 +12,10 @@ from jupyter_gpumem.advisor.replay.history import History
 from jupyter_gpumem.advisor.replay.paths import Path, is_within, overlaps, path_of
 from jupyter_gpumem.advisor.replay.settings import construction_of, entries_of
 from jupyter_gpumem.advisor.replay.statements import LOOPS, Statement
-from jupyter_gpumem.advisor.replay.usage import APPENDS, ERASES, Usage, parameters_of, paths_read_by
+from jupyter_gpumem.advisor.replay.usage import APPENDS, ERASES, Usage, paths_read_by
 from jupyter_gpumem.advisor.replay.work import Work, is_same_twice
 from jupyter_gpumem.advisor.source.graphs import reachable
+from jupyter_gpumem.advisor.source.names import parameters_of
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import called_names, last_name, nodes_of, words
 from jupyter_gpumem.model.evidence import Code

@@ -10,7 +10,8 @@ from itertools import pairwise
 
 from jupyter_gpumem.advisor.replay.definitions import CONSTRUCTORS, Function, bound_arguments
 from jupyter_gpumem.advisor.replay.paths import Path, overlaps, path_of
-from jupyter_gpumem.advisor.replay.usage import own_usage, parameters_of
+from jupyter_gpumem.advisor.replay.usage import own_usage
+from jupyter_gpumem.advisor.source.names import parameters_of
 from jupyter_gpumem.advisor.source.syntax import (
     argument,
     arguments_of,

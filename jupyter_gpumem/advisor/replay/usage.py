@@ -1,6 +1,7 @@
 """What one statement or function does with variables, by its own text.
 
-It goes by names, and not by the flow of values, so that it covers edited code, which has not run yet.
+It goes by names, and not by the flow of values, so that it covers edited code, which has not run yet. Unlike
+`source/names.py`, it tells single keys and attributes apart, and follows the order in which the code runs.
 """
 
 from __future__ import annotations
@@ -12,9 +13,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from jupyter_gpumem.advisor.replay.paths import Path, owner_of, path_of, viewed_by
+from jupyter_gpumem.advisor.source.names import declared_global, locals_of, parameters_of
 from jupyter_gpumem.advisor.source.syntax import (
     COMPREHENSIONS,
-    FunctionNode,
     argument,
     arguments_of,
     is_call_of,
@@ -83,12 +84,6 @@ class Usage:
         return {*self.reads, *self.arguments.values()}
 
 
-def parameters_of(function: FunctionNode) -> list[str]:
-    given = function.args
-    every = (*given.posonlyargs, *given.args, *given.kwonlyargs, given.vararg, given.kwarg)
-    return [parameter.arg for parameter in every if parameter]
-
-
 @lru_cache(maxsize=4096)
 def own_usage(node: ast.AST) -> Usage:
     """For a statement or an expression. A function's body does not count. The result is shared: do not change it."""
@@ -100,14 +95,10 @@ def own_usage(node: ast.AST) -> Usage:
 @lru_cache(maxsize=1024)
 def body_usage(function: ast.FunctionDef | ast.AsyncFunctionDef) -> Usage:
     """What one call of the function does. Its paths start at a parameter or at a global variable."""
-    shared = {(name,) for declared in nodes_of(ast.Global, function) for name in declared.names}
+    shared = {(name,) for name in declared_global(function)}
     inner = nodes_of(ast.FunctionDef, function.body)  # a nested function is taken to be called in the outer one
-    own = {
-        node.id
-        for node in nodes_of(ast.Name, function.body)
-        if isinstance(node.ctx, ast.Store) and (node.id,) not in shared
-    }
-    reader = _Reader(own.union(*map(parameters_of, inner)).difference(parameters_of(function)))
+    own = locals_of(function).union(*map(locals_of, inner))
+    reader = _Reader(own.difference(parameters_of(function), declared_global(function)))
     reader.visit_all(statement for definition in (function, *inner) for statement in definition.body)
     usage = reader.usage
     usage.binds = {path for path in usage.binds if len(path) > 1 or path in shared}

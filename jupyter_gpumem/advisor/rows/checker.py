@@ -20,6 +20,7 @@ from jupyter_gpumem.advisor.rows.values import (
     Unlisted,
     has_rows,
 )
+from jupyter_gpumem.advisor.source.names import maybe_rebound_by
 from jupyter_gpumem.advisor.source.syntax import is_call_of, last_name
 
 _DEEPEST_CALLS = 20
@@ -82,13 +83,8 @@ class Checker(Expressions):
                     return True
             except (Unlisted, Mixes) as problem:
                 self.note(statement, problem)
-                self._forget_what_it_binds(statement)
+                self.frame.variables.update({name: Unknown() for name in maybe_rebound_by(statement)})
         return False
-
-    def _forget_what_it_binds(self, statement: ast.stmt) -> None:
-        for node in ast.walk(statement):
-            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-                self.frame.variables[node.id] = Unknown()
 
     def run(self, statement: ast.stmt) -> bool:
         self._statements += 1

@@ -249,7 +249,7 @@ def _is_intended(hook: Hook, holding: Holding, evidence: Evidence) -> bool:
     """Whether the code reads all that the hook has collected, or runs the model for nothing else."""
     passes, trainings = _passes_since(hook, evidence.program), _trainings_since(hook, evidence.program)
     latest = max(map(_cell_number, [hook.call.place, *passes, *trainings]))
-    if reads := list(_reads(holding, hook, evidence)):
+    if reads := list(_reads_of_container(holding, hook, evidence)):
         return any(read.takes_all and read.cell_number >= latest for read in reads)
     return not trainings and all(_is_discarded(place.stmt) for place in passes if _cell_number(place) == latest)
 
@@ -295,7 +295,7 @@ def _is_discarded(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and last_name(statement.value) not in _ADDS
 
 
-def _reads(holding: Holding, hook: Hook, evidence: Evidence) -> Iterator[Read]:
+def _reads_of_container(holding: Holding, hook: Hook, evidence: Evidence) -> Iterator[Read]:
     """Those outside the hook. One in a function counts as the latest cell's, since any cell may call that."""
     attributes = [str(step.key) for step in holding.steps if step.is_attribute]
     name = attributes[-1] if attributes else holding.root.name
@@ -343,7 +343,7 @@ def _fix(hook: Hook, holding: Holding, path: str, evidence: Evidence, *, is_inte
     run = _removal_command(hook, evidence)
     if run and not is_intended and path == holding.path:
         # Where the code reads all that was collected, that is the user's result.
-        is_result = any(read.takes_all for read in _reads(holding, hook, evidence))
+        is_result = any(read.takes_all for read in _reads_of_container(holding, hook, evidence))
         if not is_result and (trim := trimming(holding)):
             run += f"\n{trim}"
             reason += ", and the command drops all its items but the first and the last"

@@ -62,6 +62,7 @@ from jupyter_gpumem.advisor.proof.conditions import Condition, change, offer
 from jupyter_gpumem.advisor.proof.releases import old_model_is_not_needed, only_weights_are_read
 from jupyter_gpumem.advisor.rule import WASTE, Claim, Rule, recalled
 from jupyter_gpumem.advisor.source.identifiers import identifiers
+from jupyter_gpumem.advisor.source.names import declared_global
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import assigned_in, called_names, is_call_of, names_in, nodes_of
 from jupyter_gpumem.model.evidence import Snapshot, main_device
@@ -162,7 +163,7 @@ def _old_model(evidence: Evidence, stop: Stop, device: str) -> OldModel | None:
     snapshot = evidence.snapshot
     read_names = names_in(getattr(stop.statement, "value", []))
     targets = assigned_in(stop.statement) - read_names
-    binds_globals = stop.frame.function == "<module>" or not targets.isdisjoint(_declared_global(stop.body))
+    binds_globals = stop.frame.function == "<module>" or not targets.isdisjoint(declared_global(stop.body))
     function = None if binds_globals else stop.frame.function
     replaced = _replaced_variable(snapshot, targets, function)
     root = replaced or (_unused_twin(evidence, stop) if binds_globals else None)
@@ -176,10 +177,6 @@ def _old_model(evidence: Evidence, stop: Stop, device: str) -> OldModel | None:
     if names is None:
         return None
     return OldModel(names=names, bytes=size, is_global=root.kind == "global", is_replaced=replaced is not None)
-
-
-def _declared_global(body: list[ast.stmt]) -> set[str]:
-    return {name for statement in nodes_of(ast.Global, body) for name in statement.names}
 
 
 def _replaced_variable(snapshot: Snapshot, targets: set[str], function: str | None) -> Root | None:

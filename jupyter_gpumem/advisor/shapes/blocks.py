@@ -13,12 +13,12 @@ from typing import TypeGuard
 
 from jupyter_gpumem.advisor.shapes.following import Outcomes, Visit, follow_back, new_bytes, unrepeatable_call
 from jupyter_gpumem.advisor.shapes.links import UNKNOWN, Ranked, aligned, array_of
+from jupyter_gpumem.advisor.source.names import maybe_rebound_by, uses_global
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import (
     COMPREHENSIONS,
     is_call_of,
     last_name,
-    names_in,
     nodes_of,
     own_expressions,
     walk,
@@ -154,9 +154,8 @@ class _Pass:
                 self.whole.setdefault(piece.statement, None)
 
     def _bind(self, statement: ast.stmt, pieces: list[Piece]) -> None:
-        stored = {node.id for node in nodes_of(ast.Name, statement) if not isinstance(node.ctx, ast.Load)}
         target = _target(statement)
-        for name in stored:
+        for name in maybe_rebound_by(statement):
             old = self.variables.pop(name, None)
             if old and not old.is_joined and name != target and not isinstance(statement, ast.Delete):
                 self.whole.setdefault(old.statement, statement)  # such as a loop, which may leave it as it was
@@ -320,7 +319,7 @@ def _mention_outside(region: Region, name: str) -> ast.AST | None:
         if isinstance(declaration, (ast.Global, ast.Nonlocal)) and name in declaration.names:
             return declaration
     functions = nodes_of(ast.FunctionDef, region.scope)
-    readers = [function for function in functions if reads_global(function, name)]
+    readers = [function for function in functions if uses_global(function, name)]
     may_run_later = set(nodes_of(ast.Name, [*_loops_around(region), *readers])) - _own_mentions(region, name)
     in_functions = set(nodes_of(ast.Name, functions))
     last_line = region.statements[-1].end_lineno or 0
@@ -382,12 +381,6 @@ def filled_diagonal(call: ast.expr) -> ast.Name | None:
         case ast.Call(ast.Attribute(ast.Name() as table, "fill_diagonal_"), [_], []):
             return table
     return None
-
-
-def reads_global(function: ast.FunctionDef, name: str) -> bool:
-    own = {node.arg for node in nodes_of(ast.arg, function)}
-    own |= {node.id for node in nodes_of(ast.Name, function) if isinstance(node.ctx, ast.Store)}
-    return name in names_in(function) - own
 
 
 def _target(statement: ast.stmt) -> str | None:

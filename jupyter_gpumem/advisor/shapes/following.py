@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from jupyter_gpumem.advisor.shapes.calls import Call
 from jupyter_gpumem.advisor.shapes.evaluation import Evaluation
 from jupyter_gpumem.advisor.shapes.links import UNKNOWN, Link, Operand, Outcome, array_of
+from jupyter_gpumem.advisor.source.names import maybe_rebound_by
 from jupyter_gpumem.advisor.source.syntax import nodes_of, root_name
 
 Outcomes = Mapping[ast.expr, Outcome]
@@ -75,7 +76,7 @@ def outcome_of_function(function: ast.FunctionDef, call: Call, inside: Evaluatio
     *statements, last = function.body
     if arguments is None or function.decorator_list or not isinstance(last, ast.Return) or last.value is None:
         return UNKNOWN
-    rebound = {node.id for node in nodes_of(ast.Name, function.body) if not isinstance(node.ctx, ast.Load)}
+    rebound = maybe_rebound_by(function.body)
     for name, argument in arguments.items():
         if argument.value is not None or name in rebound:
             inside.variables[name] = argument.value

@@ -1,4 +1,4 @@
-"""Small questions about a syntax tree. Every part of the advisor asks them here."""
+"""Small questions about a syntax tree. Those that depend on scope are in `names.py`."""
 
 from __future__ import annotations
 
@@ -22,9 +22,12 @@ def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+def as_list(nodes: Nodes) -> Sequence[ast.AST]:
+    return [nodes] if isinstance(nodes, ast.AST) else nodes
+
+
 def walk(nodes: Nodes) -> Iterator[ast.AST]:
-    roots = [nodes] if isinstance(nodes, ast.AST) else nodes
-    return (node for root in roots for node in ast.walk(root))
+    return (node for root in as_list(nodes) for node in ast.walk(root))
 
 
 def nodes_of(kind: type[Found], nodes: Nodes) -> list[Found]:
@@ -55,6 +58,7 @@ def called_names(nodes: Nodes) -> set[str]:
 
 
 def names_in(nodes: Nodes) -> set[str]:
+    """Each variable that is mentioned, whether it is read or bound, and in whichever scope."""
     return {node.id for node in nodes_of(ast.Name, nodes)}
 
 
@@ -64,7 +68,7 @@ def paths_in(nodes: Nodes) -> set[str]:
 
 
 def assigned_in(nodes: Nodes) -> set[str]:
-    """The paths that are bound or deleted."""
+    """The paths that are assigned or deleted, in whichever scope."""
     return {ast.unparse(node) for node in walk(nodes) if isinstance(node, PATHS) and not isinstance(node.ctx, ast.Load)}
 
 

@@ -6,8 +6,9 @@ import ast
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.proof.conditions import Condition, unless
-from jupyter_gpumem.advisor.shapes.blocks import Piece, Plan, reads_global
+from jupyter_gpumem.advisor.shapes.blocks import Piece, Plan
 from jupyter_gpumem.advisor.shapes.following import unrepeatable_call
+from jupyter_gpumem.advisor.source.names import bound_by, uses_global
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import PATHS, is_call_of, last_name, names_in, nodes_of, root_name
@@ -34,7 +35,8 @@ def _inputs_set_by(statement: ast.stmt, piece: Piece) -> set[str]:
     is_source = any(source.statement is statement for source in piece.reads.values())
     if is_source or isinstance(statement, ast.Delete):
         watched -= {last_name(read) for read in piece.reads}
-    return watched & {root_name(node) for node in nodes_of(ast.expr, statement) if _is_written(node)}
+    written = {root_name(node) for node in nodes_of(ast.expr, statement) if _is_written(node)}
+    return watched & (written | bound_by(statement))
 
 
 def _may_interfere(plan: Plan, statement: ast.stmt) -> str | None:
@@ -65,6 +67,6 @@ def no_function_reads(evidence: Evidence, names: list[str]) -> Condition:
     functions = nodes_of(ast.FunctionDef, trees)
     for name in names:
         for function in functions:
-            if reads_global(function, name):
+            if uses_global(function, name):
                 return unless(claim, f"`{function.name}()` reads `{name}`")
     return unless(claim, None)
