@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from jupyter_gpumem.advisor.source.graphs import reachable
 from jupyter_gpumem.advisor.source.identifiers import names_in_magics
+from jupyter_gpumem.advisor.source.lasting_calls import FITS
 from jupyter_gpumem.advisor.source.names import assigned_by, declared_global, free_names, locals_of, walk_scope
 from jupyter_gpumem.advisor.source.own_commands import is_own_command
 from jupyter_gpumem.advisor.source.parsing import parse
@@ -31,7 +32,7 @@ from jupyter_gpumem.model.evidence import Code
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
-_FITS = words("fit fit_generator fit_one_cycle fit_predict fit_transform fine_tune partial_fit train_on_batch")
+_FITS = FITS | {"fit_transform"}  # a fitted scaler is worth keeping too
 _FILLS = words(
     "add append appendleft extend fill insert load_state_dict load_weights put set_weights setdefault update"
 )

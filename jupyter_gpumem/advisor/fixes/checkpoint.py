@@ -9,7 +9,7 @@ from jupyter_gpumem.advisor.analyses.graph_cases import Member
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Computed, Forward, Place, Scope, Turn, Value, upstream
 from jupyter_gpumem.advisor.proof.obstacles import WouldChangeResults
-from jupyter_gpumem.advisor.proof.replay import runs_twice_alike
+from jupyter_gpumem.advisor.proof.recomputation import runs_twice_alike
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
 from jupyter_gpumem.advisor.source.syntax import assigned_in, is_call_of, keyword, names_in, nodes_of
 

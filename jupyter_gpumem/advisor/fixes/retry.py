@@ -6,15 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.training import is_before_first_step
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.fixes.steps import (
-    FREE,
-    can_free,
-    failed_cell,
-    has_optimizer_state,
-    what_is_drawn_anew,
-    what_is_repeated,
-)
+from jupyter_gpumem.advisor.fixes.steps import FREE, can_free, failed_cell, what_is_drawn_anew, what_is_repeated
 from jupyter_gpumem.advisor.flow.effects import first_of
 from jupyter_gpumem.advisor.phrases import listed, quoted
 from jupyter_gpumem.advisor.proof.conditions import Condition, suggest
@@ -105,16 +99,9 @@ def _releases_a_model(evidence: Evidence, release: Collection[str]) -> bool:
     return any(model.identity not in still_named for model in models)
 
 
-def _is_before_first_step(evidence: Evidence) -> bool:
-    """Every optimizer is one that keeps state, and none has any."""
-    snapshot = evidence.snapshot
-    keeps_state = bool(snapshot.optimizers) and all("Adam" in optimizer for optimizer in snapshot.optimizers)
-    return keeps_state and not snapshot.truncated and not has_optimizer_state(evidence)
-
-
 def _what_starts_over(evidence: Evidence, failed: Code, release: Sequence[str]) -> str:
     effects = evidence.program.effects.of_cells([failed])
-    if not first_of(effects, "step", "outside") or _is_before_first_step(evidence):
+    if not first_of(effects, "step", "outside") or is_before_first_step(evidence):
         return what_is_drawn_anew(evidence, failed)
     models = {
         holding.path

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.fixes.steps import failed_cell, has_optimizer_state
-from jupyter_gpumem.advisor.flow.effects import first_of
+from jupyter_gpumem.advisor.analyses.training import has_trained
+from jupyter_gpumem.advisor.fixes.steps import failed_cell
 from jupyter_gpumem.advisor.replay.plan import replay_of
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
@@ -54,14 +54,5 @@ def _remarks(evidence: Evidence, trial: Trial) -> Iterator[str]:
     if trial.release:
         yield f"It begins with `del {', '.join(trial.release)}`."
     yield from replay_of(evidence, trial).remarks
-    if _has_trained(evidence):
+    if (failed := failed_cell(evidence)) and has_trained(evidence, failed):
         yield "The training starts its loop over, so any steps that it had taken are taken a second time."
-
-
-def _has_trained(evidence: Evidence) -> bool:
-    cell = failed_cell(evidence)
-    if cell is None:
-        return False
-    if cell.execution_count in evidence.trained_cells:
-        return True
-    return has_optimizer_state(evidence) and first_of(evidence.program.effects.of_cells([cell]), "step") is not None

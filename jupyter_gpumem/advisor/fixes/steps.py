@@ -1,4 +1,8 @@
-"""What it takes for an edit to have effect in the live kernel, without losing or repeating any work."""
+"""What it takes for an edit to have effect in the live kernel, without losing or repeating any work.
+
+These steps are for a leak, where no cell has to run again, so only whole cells that are safe to repeat do.
+`retry.py` has those for a cell that ran out of memory.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from itertools import takewhile
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.sharers import sharers_of, unrelated_item
-from jupyter_gpumem.advisor.flow.effects import first_of
+from jupyter_gpumem.advisor.analyses.training import may_have_trained
 from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.proof.commands import no_cell_reads_the_cache
 from jupyter_gpumem.advisor.proof.reruns import advanced_generators, against_rerun, is_made_by
@@ -192,13 +196,9 @@ def failed_cell(evidence: Evidence) -> Code | None:
     return next((cell for cell in evidence.program.record.reads if cell.execution_count == count), None)
 
 
-def has_optimizer_state(evidence: Evidence) -> bool:
-    return any(breakdown.optimizer for breakdown in evidence.snapshot.breakdown.values())
-
-
 def what_is_repeated(evidence: Evidence, cell: Code) -> str:
-    effects, name = evidence.program.effects.of_cells([cell]), f"Cell [{cell.execution_count}]"
-    if cell.execution_count in evidence.trained_cells or first_of(effects, "step"):
+    name = f"Cell [{cell.execution_count}]"
+    if may_have_trained(evidence, cell):
         repeated = f"{name} starts over, so any training steps that it took before it failed are taken a second time."
     else:
         repeated = f"{name} starts over, so whatever it did before it failed is done a second time."

@@ -26,11 +26,13 @@ from jupyter_gpumem.advisor.flow.values import (
     is_yielded,
     truth,
 )
+from jupyter_gpumem.advisor.source import lasting_calls
 from jupyter_gpumem.advisor.source.syntax import is_switched_on
 from jupyter_gpumem.model.paths import Step
 
 _PASSES_OBJECTS_ON = ("builtins", "collections", "copy", "functools", "itertools", "operator", "random")
 _MODEL_MAKERS = ("keras.", "tensorflow.", "timm.", "torch.", "torchvision.models.")
+_USES_FILES = lasting_calls.WRITES_FILES | {"open"}
 _LOADS_OBJECTS = ("pickle.load", "pickle.loads", "torch.load")
 
 
@@ -67,7 +69,7 @@ class Libraries(Expressions):
 
     def note_by_name(self, dotted: str, name: str, node: ast.Call) -> None:
         package = dotted.partition(".")[0]
-        if package in vocabulary.OUTSIDE or name in vocabulary.WRITES_FILES or ".tensorboard" in dotted:
+        if package in vocabulary.OUTSIDE or name in _USES_FILES or ".tensorboard" in dotted:
             self.note("outside", node)
         elif package in vocabulary.SHOWING or dotted == "builtins.print":
             self.note("shows", node)
@@ -77,7 +79,7 @@ class Libraries(Expressions):
             package in ("albumentations", "time") or "random" in dotted.split(".") or is_switched_on(node, "generator")
         ):
             self.note("random", node)
-        elif name in vocabulary.DRAWS or (package == "torchvision" and not name):
+        elif name in lasting_calls.DRAWS or (package == "torchvision" and not name):
             self.note("draws" if package == "torch" else "random", node)
 
     def register_hook(self, node: ast.Call, given: list[Value]) -> Value:
@@ -191,7 +193,7 @@ class Libraries(Expressions):
         if name.endswith("_") or name.startswith("heap"):
             return True
         is_for_effect = self.is_discarded(node) and package not in (*vocabulary.SHOWING, "builtins")
-        return is_for_effect and name not in vocabulary.WRITES_FILES
+        return is_for_effect and name not in _USES_FILES
 
     def _call_builtin(self, name: str, node: ast.Call, arguments: list[Value]) -> Value | None:
         first = arguments[0]

@@ -23,9 +23,12 @@ from jupyter_gpumem.advisor.flow.values import (
     constant_key,
     either,
 )
+from jupyter_gpumem.advisor.source import lasting_calls
 from jupyter_gpumem.model.paths import Step
 
 CHANGES_RECEIVER = vocabulary.ADDS_ITEM | vocabulary.ADDS_ITEMS | {"setdefault"}
+
+_NO_FORWARD_PASS = vocabulary.READS_MODEL | vocabulary.PLAIN_METHODS | lasting_calls.STEPS | {"zero_grad"}
 
 
 class Methods(Libraries):
@@ -57,7 +60,7 @@ class Methods(Libraries):
     def _note_training_method(self, receiver: Value, name: str, node: ast.Call, given: list[Value]) -> None:
         if name == "zero_grad":
             self.note("clears-grad", node, receiver.objects, carried(given))
-        elif name in vocabulary.STEPS:
+        elif name in lasting_calls.STEPS:
             self.note("step", node, receiver.objects, carried(given))
 
     def _call_model_method(self, model: Value, name: str, node: ast.Call, given: list[Value]) -> Value:
@@ -71,7 +74,7 @@ class Methods(Libraries):
             self.change(model, node)
         elif name in ("generate", "predict"):
             self.note("draws", node)
-        elif name not in (*vocabulary.READS_MODEL, *vocabulary.STEPS, *vocabulary.PLAIN_METHODS, "zero_grad"):
+        elif name not in _NO_FORWARD_PASS:
             # One of its layers, or another way into its forward pass. Without an input it can be neither.
             is_unseen = not given or (self.is_discarded(node) and name != "forward" and self._is_unread(model, name))
             self.hand_on("library" if is_unseen else "forward", node, given, carried(given))

@@ -44,7 +44,6 @@ CHANGES_MODEL = words("add_module load_state_dict log log_dict register_buffer s
 OF_A_MODEL = words("eval named_parameters parameters")  # what has one of these methods is a model
 WEIGHTS = words("bias named_parameters parameters weight")
 MAKES_LEAF = words("Parameter Variable requires_grad_")
-STEPS = words("apply_gradients fit minimize step")
 
 # A function of one of these is a method of its first argument.
 CLASSES = words("builtins.dict builtins.list numpy.ndarray torch.Tensor torch.nn.Module")
@@ -70,12 +69,6 @@ PLAIN_DECORATORS = (
     function once_differentiable override property script setter staticmethod wraps
 """)
 )
-DRAWS = words("""
-    alpha_dropout bernoulli bernoulli_ cauchy_ dropout dropout1d dropout2d dropout3d exponential_ geometric_
-    gumbel_softmax kaiming_normal_ kaiming_uniform_ log_normal_ manual_seed multinomial normal normal_ orthogonal_
-    pca_lowrank poisson rand rand_like randint randint_like randn randn_like random_ random_split randperm rrelu rsample
-    rvs sample svd_lowrank trunc_normal_ uniform_ xavier_normal_ xavier_uniform_
-""")
 # Each makes a random generator with a state of its own.
 GENERATORS = words("""
     numpy.random.Generator numpy.random.RandomState numpy.random.default_rng random.Random
@@ -86,7 +79,6 @@ DRAWS_NOTHING = words("get_state getstate id initial_seed isinstance len print r
 SHOWING = words("IPython matplotlib seaborn tqdm")
 # What these do outlasts the cell: they write files, or keep a state of their own.
 OUTSIDE = words("csv h5py logging mlflow os pathlib pickle requests shutil tempfile torchmetrics wandb")
-WRITES_FILES = words("dump imsave imwrite open save savefig savez to_csv to_parquet write")
 # Nothing in these packages takes gradients, or runs code on another thread.
 NEVER_TRAINS = (
     OUTSIDE

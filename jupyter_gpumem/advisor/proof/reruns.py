@@ -1,4 +1,8 @@
-"""Whether cells can be run again, now, to give what they gave before and change nothing else."""
+"""Whether cells can be run again, now, to give what they gave before and change nothing else.
+
+These checks need the code to have run, and refuse whatever they cannot follow. `replay/` has another task: a cell that
+ran out of memory must run again in any case, and it picks the least code for that.
+"""
 
 from __future__ import annotations
 
@@ -12,21 +16,22 @@ from jupyter_gpumem.advisor.flow.machine import generators_in
 from jupyter_gpumem.advisor.flow.values import Const, Either, FunctionValue, Imported, Value
 from jupyter_gpumem.advisor.proof.obstacles import described, line_of, unread_code
 from jupyter_gpumem.advisor.source.identifiers import identifiers
+from jupyter_gpumem.advisor.source.lasting_calls import SETS_SEED
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.syntax import FunctionNode, is_call_of, names_in, walk
 from jupyter_gpumem.model.evidence import Code
 
-_REPEATABLE: tuple[Kind, ...] = (
+# A second run of a whole cell may repeat these. It sets each variable and mode again, but draws other random numbers.
+_HARMLESS_IN_A_RERUN: tuple[Kind, ...] = (
     *("callback", "forward", "returns", "gradient", "grad-mode", "reads-grad", "mode", "bind", "shows"),
 )
 _CODE = (Imported, FunctionValue, Const)
-_SEEDS = ("manual_seed", "reset_from_seed", "seed", "set_state", "setstate")
 
 
 def against_rerun(evidence: Evidence, cells: Collection[Code]) -> str | None:
     """What speaks against running the cells again. None if nothing does."""
     effects = evidence.program.effects.of_cells(cells)
-    lasting = list(_lasting(effects, cells, harmless=_REPEATABLE))
+    lasting = list(_lasting(effects, cells, harmless=_HARMLESS_IN_A_RERUN))
     if training := first_of(lasting, "backward", "step"):
         return described(training)
     if obstacle := _draws_from_generator(evidence, cells):
@@ -47,7 +52,7 @@ def against_rerun(evidence: Evidence, cells: Collection[Code]) -> str | None:
 def against_second_try(evidence: Evidence, failed: Code) -> str | None:
     """For a cell that an error has ended. It has no result to lose, but what it did so far must bear repeating."""
     effects = evidence.program.effects.of_cells([failed])
-    lasting = _lasting(effects, [failed], harmless=(*_REPEATABLE, "draws", "random"))
+    lasting = _lasting(effects, [failed], harmless=(*_HARMLESS_IN_A_RERUN, "draws", "random"))
     if obstacle := described(next(lasting, None)) or unread_code(evidence, effects):
         return obstacle
     return _draws_from_generator(evidence, [failed]) or _changed_input(evidence, [failed])
@@ -82,7 +87,7 @@ def advanced_generators(evidence: Evidence, cell: Code) -> list[str]:
     first_uses = {generator: effect for effect in reversed(draws) for generator in effect.targets}
     names = set()
     for generator, first_use in first_uses.items():
-        if is_made_by(generator, [cell]) or is_call_of(first_use.node, *_SEEDS):
+        if is_made_by(generator, [cell]) or is_call_of(first_use.node, *SETS_SEED):
             continue
         holders = (name for name, value in variables.items() if generator in generators_in([value]))
         names.add(next(holders, None) or ast.unparse(generator.node or first_use.node))

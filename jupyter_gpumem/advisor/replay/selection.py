@@ -15,13 +15,14 @@ from jupyter_gpumem.advisor.replay.statements import LOOPS, Statement
 from jupyter_gpumem.advisor.replay.usage import APPENDS, ERASES, Usage, paths_read_by
 from jupyter_gpumem.advisor.replay.work import Work, is_same_twice
 from jupyter_gpumem.advisor.source.graphs import reachable
+from jupyter_gpumem.advisor.source.lasting_calls import WRITES_FILES
 from jupyter_gpumem.advisor.source.names import parameters_of
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import called_names, last_name, nodes_of, words
 from jupyter_gpumem.model.evidence import Code
 
 _ALIKE_FOR_ANY_BATCH = words("class_indices class_names class_to_idx classes dataset num_classes")
-_MAKE_FILES = {APPENDS, ERASES, *words("makedirs mkdir save save_pretrained save_weights to_csv")}
+_MAKE_FILES = {APPENDS, ERASES, *WRITES_FILES}
 _SETTERS = ("compile", "configure", "set_")
 
 

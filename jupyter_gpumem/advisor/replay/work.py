@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.training import has_optimizer_state
 from jupyter_gpumem.advisor.flow.effects import Kind
 from jupyter_gpumem.advisor.replay.definitions import functions_in
 from jupyter_gpumem.advisor.replay.history import History
@@ -15,21 +16,14 @@ from jupyter_gpumem.advisor.replay.paths import owner_of, path_of
 from jupyter_gpumem.advisor.replay.statements import Statement
 from jupyter_gpumem.advisor.replay.usage import APPENDS, ERASES, own_usage
 from jupyter_gpumem.advisor.source.graphs import reachable
+from jupyter_gpumem.advisor.source.lasting_calls import DOWNLOADS, DRAWS_DATA, SHUFFLES, SPLITS, TRAINS
 from jupyter_gpumem.advisor.source.parsing import MAGIC
 from jupyter_gpumem.advisor.source.syntax import has_yield, is_call_of, last_name, root_name, words
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.sizes import MIB
 
-_TRAINS = words(
-    "apply_gradients backward fine_tune fit fit_generator fit_one_cycle fit_predict hyperparameter_search learn"
-    " minimize optimize partial_fit train_on_batch"
-)
 _EVALUATES = words("encode evaluate generate get_preds predict predict_generator predict_proba test validate")
-_DOWNLOADS = words("download download_url download_file extractall unpack_archive urlopen urlretrieve wget")
-_SPLITS = re.compile(r"random_split|train_test_split|\w*ShuffleSplit")
-_DRAWS = re.compile(rf"{_SPLITS.pattern}|rand\w*|sample|choice|permutation|make_(blobs|classification|regression)")
-_SHUFFLES = words("choice permutation randperm sample shuffle")
-_SEEDS = words("generator random_state seed")
+_SEED_WORDS = words("generator random_state seed")
 _LOADERS = re.compile(r"\w*Loader|\w*_?(data)?loaders?|batch|padded_batch|flow\w*")
 _SCHEDULES = re.compile(r"\w*(LR|WarmRestarts|Plateau|[sS]chedul\w*)")
 _SAME_TWICE = words("astype bfloat16 contiguous cpu cuda detach double eval float half long requires_grad_ to train")
@@ -77,7 +71,7 @@ class Work:
         paths = {holding.path for named in self._holdings.values() for holding in named if holding.kind in kinds}
         for statement in self._history.statements:
             called = statement.usage.called
-            if not called & kinds or called & _TRAINS:
+            if not called & kinds or called & TRAINS:
                 continue
             if len(statement.names) == 1 and not statement.made_class and self._runs_code(statement):
                 paths.add(statement.names[0])
@@ -125,7 +119,7 @@ class Work:
     def _shows_training(self, statement: Statement) -> bool:
         if not self._runs_code(statement):
             return False
-        if statement.usage.called & _TRAINS:
+        if statement.usage.called & TRAINS:
             return True
         if "fit_transform" not in statement.usage.called and self._has_effect(statement, "step", "backward"):
             return True
@@ -171,21 +165,21 @@ class Work:
     def downloads(self, statement: Statement) -> bool:
         """Whether it would download again. `load_dataset` and `download=True` find their files."""
         called = statement.usage.called
-        return self._runs_code(statement) and (bool(called & _DOWNLOADS) or (MAGIC in called and bool(statement.names)))
+        return self._runs_code(statement) and (bool(called & DOWNLOADS) or (MAGIC in called and bool(statement.names)))
 
     def draws_data(self, statement: Statement) -> bool:
         """It would give another split, or other numbers."""
         usage = statement.usage
-        has_seed = not _SEEDS.isdisjoint(usage.words)
-        return self._runs_code(statement) and not has_seed and any(map(_DRAWS.fullmatch, usage.called))
+        has_seed = not _SEED_WORDS.isdisjoint(usage.words)
+        return self._runs_code(statement) and not has_seed and any(map(DRAWS_DATA.fullmatch, usage.called))
 
     def splits(self, statement: Statement) -> bool:
         usage = statement.usage
-        if self.draws_data(statement) and any(map(_SPLITS.fullmatch, usage.called)):
+        if self.draws_data(statement) and any(map(SPLITS.fullmatch, usage.called)):
             return True
-        is_seeded = not _SEEDS.isdisjoint(usage.words | usage.called)
+        is_seeded = not _SEED_WORDS.isdisjoint(usage.words | usage.called)
         takes_part = "frac" in usage.words or any(name.startswith("Subset") for name in usage.called)
-        return self._runs_code(statement) and takes_part and not is_seeded and not _SHUFFLES.isdisjoint(usage.called)
+        return self._runs_code(statement) and takes_part and not is_seeded and not SHUFFLES.isdisjoint(usage.called)
 
     def makes_loader(self, statement: Statement) -> bool:
         return bool(statement.usage.writes) and any(map(_LOADERS.fullmatch, statement.usage.called))
@@ -269,11 +263,9 @@ class Work:
         if any(holding.weight_writes > _MOST_WRITES_UNTRAINED * holding.arrays for holding in holdings):
             return True
         # The user expects a cell to make its own model anew, and that has taken a step or two at most.
-        return statement.origin != failed[0].origin and self.has_optimizer_state
+        return statement.origin != failed[0].origin and self.has_finished_a_step
 
     @property
-    def has_optimizer_state(self) -> bool:
-        """Whether an optimizer has state from a step that came to its end."""
-        if self._evidence.facts.phase == "optimizer":
-            return False
-        return any(breakdown.optimizer for breakdown in self._evidence.snapshot.breakdown.values())
+    def has_finished_a_step(self) -> bool:
+        """An optimizer that fails in its first step has some state too."""
+        return self._evidence.facts.phase != "optimizer" and has_optimizer_state(self._evidence)

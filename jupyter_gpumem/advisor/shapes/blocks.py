@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeGuard
 
-from jupyter_gpumem.advisor.shapes.following import Outcomes, Visit, follow_back, new_bytes, unrepeatable_call
+from jupyter_gpumem.advisor.shapes.following import Outcomes, Visit, follow_back, new_bytes, random_or_unknown_call
 from jupyter_gpumem.advisor.shapes.links import UNKNOWN, Ranked, aligned, array_of
 from jupyter_gpumem.advisor.source.names import maybe_rebound_by, uses_global
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
@@ -264,7 +264,7 @@ class _Pass:
         """Of a statement that is a call, such as `np.fill_diagonal(table, 0)`, only the arguments count."""
         call = piece.node.value if isinstance(piece.node, ast.Expr) else None
         nodes = call.args if isinstance(call, ast.Call) else [piece.node]
-        return not any(unrepeatable_call(self.region.outcomes, node) for node in nodes)
+        return not any(random_or_unknown_call(self.region.outcomes, node) for node in nodes)
 
     def _take_in(self, visit: Visit) -> None:
         """A large variable that an earlier statement builds from smaller ones is built by the block too."""

@@ -42,8 +42,8 @@ def new_bytes(outcome: Outcome) -> int:
     return array.bytes + (outcome.link.inner_bytes if outcome.link else 0)
 
 
-def unrepeatable_call(outcomes: Outcomes, node: ast.AST) -> ast.Call | None:
-    """The first one that is random, or that is not known and so may do anything."""
+def random_or_unknown_call(outcomes: Outcomes, node: ast.AST) -> ast.Call | None:
+    """The first call that a loop over blocks may not repeat. Only those in `calls.py` are known to do nothing else."""
     calls = ((call, outcomes.get(call, UNKNOWN)) for call in nodes_of(ast.Call, node))
     return next((call for call, outcome in calls if outcome.value is None or outcome.is_random), None)
 
@@ -108,7 +108,7 @@ def _evaluate(
             return None
         expressions = [expression for _, expression in assignment]
         values = [inside.value(expression) for expression in expressions]
-        if any(unrepeatable_call(inside.outcomes, expression) for expression in expressions):
+        if any(random_or_unknown_call(inside.outcomes, expression) for expression in expressions):
             return None
         for mention in nodes_of(ast.Name, expressions):
             if mention.id in latest:

@@ -16,7 +16,7 @@ from jupyter_gpumem.advisor.phrases import quoted, rows_of
 from jupyter_gpumem.advisor.proof.conditions import doubt, offer
 from jupyter_gpumem.advisor.proof.data.tables import inputs_stay_the_same, no_function_reads
 from jupyter_gpumem.advisor.shapes.blocks import Piece, Plan, Region, plans_for
-from jupyter_gpumem.advisor.shapes.following import unrepeatable_call
+from jupyter_gpumem.advisor.shapes.following import random_or_unknown_call
 from jupyter_gpumem.advisor.shapes.links import Ranked, array_of
 from jupyter_gpumem.advisor.source.identifiers import identifiers
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
@@ -83,7 +83,7 @@ def _plans(evidence: Evidence, site: Site, node: ast.expr, table: Array, device:
     if site.is_function:
         large_bytes = min(large_bytes, _BLOCK_BYTES_IN_RAM // 4)
     outcomes = evaluate(evidence, site, statements).outcomes
-    if call := unrepeatable_call(outcomes, node):
+    if call := random_or_unknown_call(outcomes, node):
         return [CannotRewrite(f"`{last_name(call)}()` on line {call.lineno} may give something else for a block")]
     region = Region(statements=statements, scope=site.scope, outcomes=outcomes, large_bytes=large_bytes)
     return list(plans_for(region, node))

@@ -7,7 +7,7 @@ import ast
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.proof.conditions import Condition, unless
 from jupyter_gpumem.advisor.shapes.blocks import Piece, Plan
-from jupyter_gpumem.advisor.shapes.following import unrepeatable_call
+from jupyter_gpumem.advisor.shapes.following import random_or_unknown_call
 from jupyter_gpumem.advisor.source.names import bound_by, uses_global
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
@@ -43,7 +43,7 @@ def _may_interfere(plan: Plan, statement: ast.stmt) -> str | None:
     if any(isinstance(node, (ast.Return, ast.Break, ast.Continue)) for node in ast.walk(statement)):
         return f"line {statement.lineno} may leave early"
     for call in nodes_of(ast.Call, statement):
-        if not is_call_of(call, *_ONLY_READ) and unrepeatable_call(plan.region.outcomes, call) is call:
+        if not is_call_of(call, *_ONLY_READ) and random_or_unknown_call(plan.region.outcomes, call) is call:
             return f"`{last_name(call)}()` on line {call.lineno} may change its inputs"
     return None
 

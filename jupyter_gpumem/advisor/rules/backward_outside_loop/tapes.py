@@ -15,7 +15,7 @@ from jupyter_gpumem.advisor.flow.values import Forward, Place, Turn, Value, upst
 from jupyter_gpumem.advisor.phrases import function_of, named
 from jupyter_gpumem.advisor.proof.conditions import change, offer
 from jupyter_gpumem.advisor.proof.early_backward import nothing_else_sees_gradients
-from jupyter_gpumem.advisor.proof.replay import runs_twice_alike
+from jupyter_gpumem.advisor.proof.recomputation import runs_twice_alike
 from jupyter_gpumem.advisor.rule import Claim
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import is_switched_on, last_name

@@ -10,7 +10,6 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.growth import moves_of, repeated_fill
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries.torchmetrics import metric_of
-from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.fills import repeated_stores
 from jupyter_gpumem.advisor.flow.program import is_running, locate, location_of
 from jupyter_gpumem.advisor.flow.values import (
@@ -29,6 +28,7 @@ from jupyter_gpumem.advisor.flow.values import (
 from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
 from jupyter_gpumem.advisor.proof.data.caches import gives_the_same_again
 from jupyter_gpumem.advisor.rules.growing_container.remedies import for_library, for_metric
+from jupyter_gpumem.advisor.source import lasting_calls
 from jupyter_gpumem.advisor.source.identifiers import cells_with
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import (
@@ -145,7 +145,7 @@ def _is_made_longer(holding: Holding, store: ast.AST | None) -> bool:
     if not isinstance(store, ast.Call) or holding.arrays == 1:
         return False
     method = last_name(store)
-    return method not in vocabulary.STEPS and not method.endswith("_")
+    return method not in lasting_calls.STEPS and not method.endswith("_")
 
 
 def _built_in_one_expression(holding: Holding, stores: list[Value], place: Place, evidence: Evidence) -> Cause | None:

@@ -24,7 +24,8 @@ from jupyter_gpumem.advisor.proof.obstacles import (
 from jupyter_gpumem.advisor.source.syntax import arguments_of
 
 _CLAIM = "each pass gives the same when it is computed again, and does nothing else"
-_REPEATABLE: tuple[Kind, ...] = ("callback", "forward", "returns", "draws", "grad-mode")
+# Checkpointing winds torch's random numbers back. But unlike a cell, the call runs again in the midst of other code.
+_HARMLESS_IN_BACKWARD: tuple[Kind, ...] = ("callback", "forward", "returns", "draws", "grad-mode")
 _ONLY_REPEATED: tuple[Kind, ...] = ("write", "bind", "shows", "outside")  # unless the call reads what they change
 
 _PlaceTest = Callable[[Place], bool]
@@ -42,7 +43,9 @@ def runs_twice_alike(evidence: Evidence, call: ast.Call, turn: Turn, backward: P
     inside = set(scopes)
     is_between = _test_for_between_runs(turn, backward, inside)
 
-    lasting = [effect for effect in effects if effect.kind not in _REPEATABLE and not _is_local(effect, inside)]
+    lasting = [
+        effect for effect in effects if effect.kind not in _HARMLESS_IN_BACKWARD and not _is_local(effect, inside)
+    ]
     unrepeatable = (effect for effect in lasting if effect.kind not in _ONLY_REPEATED)
     if difference := (
         _changed_model(program, is_between)
