@@ -91,7 +91,7 @@ def _in_comprehension(evidence: Evidence, size: int, device: str) -> UnfinishedL
 
 
 def _kind_of_items(evidence: Evidence, stop: Stop, item: ast.expr, device: str) -> Items:
-    values = [freeze(value) for value in evidence.program.record.values.get(item, [])[-1:]]
+    values = [freeze(value) for value in evidence.program.record.latest(item)]
     if device != RAM and moves_of(values):
         return "moved data"
     if not any(value.graph for value in values):

@@ -10,10 +10,12 @@ from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.facts.jobs import Training
 from jupyter_gpumem.model.holdings import Holding
 from jupyter_gpumem.model.report import RAM, Breakdown, Usage
-from jupyter_gpumem.model.sizes import MIB
+from jupyter_gpumem.model.sizes import GIB, MIB
 
 _ROUNDING_BYTES = 8 * MIB  # the error gives its figures to three or four digits
 _WORKSPACE_BYTES = 64 * MIB  # the most that cuBLAS keeps, in no tensor
+LARGEST_CONTEXT_BYTES = 2 * GIB  # the most that a CUDA context is taken to use, outside the allocator
+
 _LARGE_SHARE = 0.25  # of what was taken; a part of this size can be the cause of a failure
 _SLIGHT_SHARE = 0.1  # a leak that is smaller than this is ruled out as the cause
 

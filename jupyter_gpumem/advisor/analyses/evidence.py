@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, wraps
 from itertools import takewhile
@@ -15,7 +15,7 @@ from jupyter_gpumem.advisor.source.identifiers import identifiers
 from jupyter_gpumem.advisor.trials import Trials
 from jupyter_gpumem.model.evidence import Code, Frame, Snapshot
 from jupyter_gpumem.model.facts.jobs import Facts
-from jupyter_gpumem.model.holdings import Holding
+from jupyter_gpumem.model.holdings import Holding, Part
 from jupyter_gpumem.model.paths import Root
 from jupyter_gpumem.model.report import RAM, Cell, Finding, Line, Location, Usage
 
@@ -118,8 +118,13 @@ def once(analysis: Callable[[Evidence], Result]) -> Callable[[Evidence], Result]
 
 
 def _reach(snapshot: Snapshot) -> Counter[Root]:
+    return bytes_by_root(snapshot, (part for part in snapshot.parts if not part.is_graph))
+
+
+def bytes_by_root(snapshot: Snapshot, parts: Iterable[Part]) -> Counter[Root]:
+    """How much of those parts each variable leads to. Shared bytes count for each."""
     reach: Counter[Root] = Counter()
-    for part in (part for part in snapshot.parts if not part.is_graph):
-        for root in {snapshot.holdings[at].root for at in part.holders}:
+    for part in parts:
+        for root in {snapshot.holdings[index].root for index in part.holders}:
             reach[root] += part.bytes
     return reach

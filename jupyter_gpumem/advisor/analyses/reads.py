@@ -85,7 +85,8 @@ class _Notebook:
         for top in parsed.tree.body if parsed else []:
             has_loop = any(isinstance(node, (ast.For, ast.While)) for node in walk_scope(top))
             for statement in _simple_statements([top]):
-                # In a loop, the lines below the one that failed may have run in an earlier turn.
+                # In a loop, the lines below the one that failed may have run in an earlier turn. This errs
+                # toward "read" more than `Place.has_run`, which asks only about the loops around a statement.
                 line = top.lineno if has_loop else getattr(statement, "lineno", top.lineno)
                 has_begun = cell.stopped_at is None or line <= cell.stopped_at
                 if isinstance(statement, DEFINITIONS):

@@ -241,7 +241,7 @@ def _wants_no_gradients(evidence: Evidence) -> bool:
     if stop is None or call is None or call.model.library != "torch" or not is_plain_call:
         return False
     program = evidence.program
-    results = [value for node in own_expressions(stop.statement) for value in program.record.values.get(node, [])[-1:]]
+    results = [value for node in own_expressions(stop.statement) for value in program.record.latest(node)]
     is_dropped = bool(results) and all(result.cut for result in results)
     is_trained = stop.statement in program.training_statements or "backward" in called_names(stop.body)
     return (call.model.is_training is False or is_dropped) and not is_trained

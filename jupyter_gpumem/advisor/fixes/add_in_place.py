@@ -9,13 +9,20 @@ import ast
 import copy
 from collections.abc import Mapping
 
-from jupyter_gpumem.advisor.fixes.arguments import assigned_pairs
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Place, Scope
 from jupyter_gpumem.advisor.source.names import locals_of
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
-from jupyter_gpumem.advisor.source.syntax import is_call_of, last_name, mentions, names_in, nodes_of, walk
+from jupyter_gpumem.advisor.source.syntax import (
+    assigned_pairs,
+    is_call_of,
+    last_name,
+    mentions,
+    names_in,
+    nodes_of,
+    walk,
+)
 
 _ONLY_READS = ("zip", "enumerate", "len", "map", "map_structure", "clip_by_global_norm", "apply")
 

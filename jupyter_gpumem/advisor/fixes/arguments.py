@@ -1,4 +1,4 @@
-"""Changes the arguments of a call, and finds the parts of calls and assignments that several rewrites need."""
+"""Changes the arguments of a call."""
 
 from __future__ import annotations
 
@@ -8,19 +8,6 @@ from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
 from jupyter_gpumem.advisor.source.syntax import keyword
 
 _LONGEST_LINE = 110
-
-
-def receiver_of(call: ast.Call) -> ast.expr:
-    """`model` for `model.to(device)`. For a call that is no method's, what is called."""
-    return call.func.value if isinstance(call.func, ast.Attribute) else call.func
-
-
-def assigned_pairs(statement: ast.Assign) -> list[tuple[ast.expr, ast.expr]]:
-    """Each target with its value: `(a, x)` and `(b, y)` for `a, b = x, y`."""
-    target, value = statement.targets[0], statement.value
-    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
-        return list(zip(target.elts, value.elts, strict=False))
-    return [(target, value)]
 
 
 def replace_node(rewrite: Rewrite, node: ast.expr, text: str) -> None:

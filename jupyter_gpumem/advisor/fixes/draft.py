@@ -11,7 +11,7 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.steps import with_steps
 from jupyter_gpumem.advisor.flow.values import Place, is_import_of
 from jupyter_gpumem.advisor.proof.conditions import Condition, offer
-from jupyter_gpumem.advisor.source.parsing import parse, split_lines
+from jupyter_gpumem.advisor.source.parsing import bare_lines, parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.report import Edit, Fix
@@ -86,4 +86,4 @@ def _cells_that_use(place: Place) -> set[Code]:
 
 
 def _lines(text: str) -> list[str]:
-    return [line.rstrip("\r\n") + "\n" for line in split_lines(text)]
+    return [f"{line}\n" for line in bare_lines(text)]

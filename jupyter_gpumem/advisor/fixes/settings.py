@@ -48,11 +48,6 @@ def set_argument(draft: Draft, call: ast.Call, place: Place, name: str, new: int
     _set(draft, trails or [Trail.of(Link(site, keyword=name))], old, new)
 
 
-def set_number(draft: Draft, node: ast.expr, place: Place, new: int, *, old: int | None = None) -> None:
-    """Make an expression come to `new`. `old` is what it came to in the run, where that is known."""
-    _set(draft, numbers_of(draft.evidence).trails(_evaluated(draft, node, place)), old, new)
-
-
 def _evaluated(draft: Draft, node: ast.expr, place: Place) -> Site:
     """Inside a comprehension or a `with`, an expression has another place than its statement."""
     places = list(draft.program.record.values_at.get(node, ()))

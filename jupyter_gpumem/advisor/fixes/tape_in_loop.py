@@ -10,7 +10,7 @@ from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Place, freeze
 from jupyter_gpumem.advisor.proof.sums import Factor, Sums, Term, Total, term_of
-from jupyter_gpumem.advisor.source.parsing import parse, split_lines
+from jupyter_gpumem.advisor.source.parsing import bare_lines, parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
 from jupyter_gpumem.advisor.source.syntax import (
     assigned_in,
@@ -62,7 +62,7 @@ def move_tape_into_loop(draft: Draft, opened: Place) -> None:
     learned = {name for name, value in variables.items() if freeze(value).graph}
     own = {function.name for function in draft.program.record.functions if not function.owner}
     source = _rewritten(opened.code, opened.stmt.lineno, tape.id, learned, own)
-    lines = _lines_of(opened.code)
+    lines = bare_lines(opened.code.text)
     end = len(lines), len(lines[-1])
     draft.at(opened).replace((1, 0), end, source.removesuffix("\n").removesuffix("\r"))
 
@@ -81,7 +81,7 @@ def _rewritten(code: Code, line: int, tape: str, learned: Collection[str], own: 
     rewrite.insert_before(block, *_HELPER.format(add=add, tf=tf).splitlines(), "", f"{summed} = {{}}")
     last = rewrite.end(block)[0]
     newline = "\r\n" if "\r\n" in code.text else "\n"
-    rewrite.replace((block.lineno, 0), (last, len(_lines_of(code)[last - 1])), newline.join(swapped))
+    rewrite.replace((block.lineno, 0), (last, len(bare_lines(code.text)[last - 1])), newline.join(swapped))
     if factor := _text_of(layout.total.factors):
         gradients = f"[g if g is None else {tf}.scalar_mul(1.0{factor}, g) for g in {summed}.values()]"
     else:
@@ -123,7 +123,7 @@ def _loop_around_tape(rewrite: Rewrite, layout: _Layout, tf: str, add: str, summ
     """The lines that replace the `with` statement. The two headers swap places, and each step adds its gradient."""
     block, loop, step, term = layout.block, layout.loop, layout.step, layout.term.expression
     step_loss = term.id if isinstance(term, ast.Name) else rewrite.fresh_name("step_loss")
-    lines = _lines_of(rewrite.code)
+    lines = bare_lines(rewrite.code.text)
     outer, inner, body = _indents(rewrite, layout, lines)
 
     def moved(first: int, last: int, old: str, new: str) -> list[str]:
@@ -165,10 +165,6 @@ def _indents(rewrite: Rewrite, layout: _Layout, lines: list[str]) -> list[str]:
         if isinstance(node, (ast.Constant, ast.JoinedStr)) and node.lineno != node.end_lineno:
             raise CannotRewrite("a string spans several lines")
     return indents
-
-
-def _lines_of(code: Code) -> list[str]:
-    return [line.rstrip("\r\n") for line in split_lines(code.text)]
 
 
 def _find(code: Code, line: int) -> tuple[ast.With, list[ast.stmt]]:

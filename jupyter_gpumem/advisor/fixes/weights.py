@@ -6,14 +6,14 @@ import ast
 
 from jupyter_gpumem.advisor.analyses.failure import Stop, place_of, stops
 from jupyter_gpumem.advisor.analyses.step import Step
-from jupyter_gpumem.advisor.fixes.arguments import receiver_of, remove_keyword, replace_node, set_keyword
+from jupyter_gpumem.advisor.fixes.arguments import remove_keyword, replace_node, set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries import nearest_call, transformers
 from jupyter_gpumem.advisor.fixes.libraries.loading import dtype_keyword, loading_call, loads_a_model
 from jupyter_gpumem.advisor.fixes.libraries.peft import add_lora, would_train_in_float16
 from jupyter_gpumem.advisor.flow.values import Call
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import argument, is_call_of, nodes_of, root_name
+from jupyter_gpumem.advisor.source.syntax import argument, is_call_of, nodes_of, receiver_of, root_name
 from jupyter_gpumem.model.facts.values import Model
 
 CASTS = {"float16": ".half()", "bfloat16": ".bfloat16()"}

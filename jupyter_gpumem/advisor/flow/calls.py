@@ -31,6 +31,7 @@ from jupyter_gpumem.advisor.flow.values import (
     constant,
     either,
 )
+from jupyter_gpumem.advisor.source import magics
 from jupyter_gpumem.advisor.source.parsing import MAGIC
 from jupyter_gpumem.advisor.source.syntax import is_call_of, last_name
 from jupyter_gpumem.model.evidence import Code
@@ -61,9 +62,9 @@ class Calls(Methods):
     def run_magic(self, name: str, node: ast.AST) -> Value:
         if name == "reset":
             self.record.notebook.variables, self.record.notebook.history = {}, {}
-        if name in vocabulary.HARMLESS_MAGICS:
+        if name in magics.HARMLESS:
             return constant(None)
-        self.note("outside" if name in (*vocabulary.SHELL_MAGICS, "reset") else "unknown", node)
+        self.note("outside" if name in (*magics.SHELL, "reset") else "unknown", node)
         return self.make(Data, node, is_unseen=True)
 
     def _arguments(self, node: ast.expr) -> list[Value]:

@@ -77,6 +77,10 @@ class Record:
     skipped_cells: bool = False  # of the oldest, only imports and definitions were read
     complete: bool = True  # False when the analysis ran out of budget
 
+    def latest(self, node: ast.AST) -> list[Value]:
+        """The last value of an expression, as a list that is empty if the analysis never evaluated it."""
+        return self.values.get(node, [])[-1:]
+
 
 class Machine:
     def __init__(self, model_names: frozenset[str]) -> None:

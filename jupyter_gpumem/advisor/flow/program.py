@@ -220,7 +220,7 @@ class Program:
             if effect.kind != "forward" or place.turns or place.scope.in_model or place.scope.supposed:
                 continue
             if _is_running_with_callers(place, stack):
-                return self.record.values.get(effect.node, [])[-1:]
+                return self.record.latest(effect.node)
         return []
 
     def _scopes(self, holding: Holding, stack: Sequence[Frame]) -> list[Scope]:

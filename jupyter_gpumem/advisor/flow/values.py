@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeGuard
 
 from jupyter_gpumem.advisor.flow import vocabulary
+from jupyter_gpumem.advisor.source.graphs import reachable
 from jupyter_gpumem.advisor.source.syntax import FunctionNode, last_name
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.paths import Step
@@ -351,15 +352,7 @@ def freeze(value: Value, done: dict[Value, Value] | None = None) -> Value:
 
 def upstream(starts: Iterable[Value], enter: Callable[[Value], bool] = lambda value: not value.cut) -> list[Value]:
     """The values that `starts` were computed from, nearest first. Only values that pass `enter` are included."""
-    found = [value for value in dict.fromkeys(starts) if enter(value)]
-    seen = set(found)
-    for value in found:
-        for earlier in reversed(value.inputs):
-            if earlier not in seen:
-                seen.add(earlier)
-                if enter(earlier):
-                    found.append(earlier)
-    return found
+    return list(reachable(starts, lambda value: reversed(value.inputs), enter))
 
 
 def handed_on(values: Iterable[Value]) -> list[Stored]:

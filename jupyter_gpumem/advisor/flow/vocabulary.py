@@ -94,12 +94,6 @@ TRAINING_PARTS = ("torch.multiprocessing", "transformers.Trainer", "transformers
 # A library that calls one of these trains on what it returns.
 TRAINED_ON = words("__call__ call closure compute_loss forward train_step training_step")
 
-HARMLESS_MAGICS = words("""
-    autoreload config gpumem history html javascript latex load_ext markdown matplotlib pinfo reload_ext tensorboard
-    unload_ext who who_ls whos xmode
-""")
-SHELL_MAGICS = words("bash cd conda env ls mkdir pip pwd script sh system writefile")
-
 
 def never_trains(dotted: str) -> bool:
     return dotted.partition(".")[0] in NEVER_TRAINS and not dotted.startswith(TRAINING_PARTS)

@@ -152,7 +152,7 @@ def _are_batches(evidence: Evidence, node: ast.expr, setting: Setting) -> bool:
     """Whether the node is a loader or a range with that batch size, and not just one of its batches."""
     while isinstance(node, ast.Call) and node.args and is_call_of(node, "enumerate", "tqdm", "zip"):
         node = node.args[0]
-    values = evidence.program.record.values.get(node, [])[-1:]
+    values = evidence.program.record.latest(node)
     return any(is_made_with(evidence, setting, candidate) for value in values for candidate in value.objects)
 
 

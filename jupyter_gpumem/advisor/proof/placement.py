@@ -39,7 +39,7 @@ def _unedited_use(evidence: Evidence, data: set[Value], made: Place, edited: lis
         if place.moment <= made.moment or ast.dump(statement) in edited_dumps:
             continue
         for read in _computed_with(statement):
-            if not data.isdisjoint(_held_by(record.values.get(read, [])[-1:])):
+            if not data.isdisjoint(_held_by(record.latest(read))):
                 return f"{line_of(place)} uses `{root_name(read)}` as it is"
     return None
 

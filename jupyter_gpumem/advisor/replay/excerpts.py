@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 
 from jupyter_gpumem.advisor.replay.statements import bodies_of, first_line
-from jupyter_gpumem.advisor.source.parsing import parse, split_lines
+from jupyter_gpumem.advisor.source.parsing import bare_lines, parse
 from jupyter_gpumem.advisor.source.rewrite import Position, Rewrite
 from jupyter_gpumem.model.evidence import Code
 
@@ -37,7 +37,7 @@ class _Excerpt:
         parsed = parse(code.text)
         assert parsed is not None
         self._parsed, self._positions = parsed, Rewrite(code)
-        self._lines = [line.rstrip("\r\n") for line in split_lines(code.text)]
+        self._lines = bare_lines(code.text)
         self._nodes = {(node.lineno, node.col_offset) for node in nodes}  # the text may have been parsed anew since
         self._kept: set[int] = set()
         self._replaced: list[tuple[Position, Position, str]] = []

@@ -293,8 +293,16 @@ def file_history(code: Code, text: str) -> History:
 
 def is_same_cell(one: Code, other: Code) -> bool:
     """Not every front end gives its cells an id, and someone who has run out of memory tries other numbers."""
-    has_same_id = one.cell_id is not None and one.cell_id == other.cell_id
-    return has_same_id or _NUMBER.sub("", one.text) == _NUMBER.sub("", other.text)
+    return _has_same_id(one, other) or _NUMBER.sub("", one.text) == _NUMBER.sub("", other.text)
+
+
+def is_other_run(one: Code, other: Code) -> bool:
+    """Of one cell. It is stricter than `is_same_cell`: without an id, the numbers must be the same too."""
+    return one != other and (_has_same_id(one, other) or one.text == other.text)
+
+
+def _has_same_id(one: Code, other: Code) -> bool:
+    return one.cell_id is not None and one.cell_id == other.cell_id
 
 
 def is_main_guard(block: ast.stmt) -> bool:

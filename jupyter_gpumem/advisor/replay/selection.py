@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from jupyter_gpumem.advisor.replay.changes import Change, Narrower, in_place, whole
 from jupyter_gpumem.advisor.replay.definitions import functions_in
-from jupyter_gpumem.advisor.replay.history import History
+from jupyter_gpumem.advisor.replay.history import History, is_other_run
 from jupyter_gpumem.advisor.replay.paths import Path, is_within, overlaps, path_of
 from jupyter_gpumem.advisor.replay.settings import construction_of, entries_of
 from jupyter_gpumem.advisor.replay.statements import LOOPS, Statement
@@ -19,7 +19,6 @@ from jupyter_gpumem.advisor.source.lasting_calls import WRITES_FILES
 from jupyter_gpumem.advisor.source.names import parameters_of
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import called_names, last_name, nodes_of, words
-from jupyter_gpumem.model.evidence import Code
 
 _ALIKE_FOR_ANY_BATCH = words("class_indices class_names class_to_idx classes dataset num_classes")
 _MAKE_FILES = {APPENDS, ERASES, *WRITES_FILES}
@@ -319,7 +318,7 @@ class Selection:
         if writer is reader:
             return writer.replaces(path) or any(is_within(path, fill) for fill in writer.usage.fills)
         other_cells = (maker.origin for maker in makers if maker.origin != reader.origin)
-        is_made_anew = any(_is_later_run(writer.origin, cell) for cell in other_cells)
+        is_made_anew = any(is_other_run(writer.origin, cell) for cell in other_cells)
         is_rescaled = path[1:2] == ("shape",) and isinstance(writer.value, ast.BinOp)
         is_wrapped = self._work.has_weights(path[0]) and overlaps(path, writer.usage.inputs)
         has_changed = writer.replaces(path) or self._changes_data(writer, path, reader)
@@ -371,11 +370,6 @@ def reset_of(statement: Statement, path: Path) -> Change:
     entries = {key: entry for key, entry in every.items() if overlaps(key, [path])}
     is_part = entries and (len(entries) < len(every) or isinstance(statement.node, ast.ClassDef))
     return in_place(entries) if is_part else whole(statement)
-
-
-def _is_later_run(cell: Code, earlier: Code) -> bool:
-    has_same_id = cell.cell_id is not None and cell.cell_id == earlier.cell_id
-    return cell != earlier and (has_same_id or cell.text == earlier.text)
 
 
 def _is_scratch(path: Path, writer: Statement) -> bool:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from functools import cached_property
 
-from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.evidence import Evidence, bytes_by_root
 from jupyter_gpumem.advisor.analyses.training import has_optimizer_state
 from jupyter_gpumem.advisor.flow.effects import Kind
 from jupyter_gpumem.advisor.replay.definitions import functions_in
@@ -92,16 +92,10 @@ class Work:
     def large_names(self) -> set[str]:
         """The variables that reach much of the device that ran out, alone or with others."""
         snapshot, device = self._evidence.snapshot, self._evidence.failed_device
-        reached_bytes: dict[str, int] = {}
-        for part in snapshot.parts:
-            if part.device != device:
-                continue
-            roots = (snapshot.holdings[index].root for index in part.holders)
-            for name in {root.name for root in roots if root.kind == "global"}:
-                reached_bytes[name] = reached_bytes.get(name, 0) + part.bytes
+        reached_bytes = bytes_by_root(snapshot, (part for part in snapshot.parts if part.device == device))
         limit = self._evidence.memory[device].limit if device else None
         least_bytes = max(MIB, _LARGE_SHARE * (limit or 0))
-        return {name for name, size in reached_bytes.items() if size >= least_bytes}
+        return {root.name for root, size in reached_bytes.items() if root.kind == "global" and size >= least_bytes}
 
     def _has_effect(self, statement: Statement, *kinds: Kind) -> bool:
         """The flow analysis also sees into the user's files, and knows which calls are a model's."""

@@ -118,7 +118,7 @@ def _other_inputs(expression: ast.AST, old_sums: set[ast.expr], program: Program
         if not isinstance(node, (ast.Name, ast.Attribute, ast.Call)):
             continue
         if old_sums.isdisjoint(ast.walk(node)) and local_names.isdisjoint(names_in(node)):
-            yield from program.record.values.get(node, [])[-1:]
+            yield from program.record.latest(node)
 
 
 def _is_list_of_gradients(value: Value) -> bool:
@@ -165,7 +165,7 @@ def _gradients_of_step(store: Value, place: Place, program: Program) -> dict[str
     """The variables with gradients that the statement reads and its loop assigns, each with that assignment."""
     gradients = {}
     for name in nodes_of(ast.Name, place.stmt):
-        for value in program.record.values.get(name, [])[-1:]:
+        for value in program.record.latest(name):
             is_other_assignment = isinstance(value.node, ast.Assign) and value.node is not store.node
             if not isinstance(value, Stored) or value.place is None or not is_other_assignment:
                 continue

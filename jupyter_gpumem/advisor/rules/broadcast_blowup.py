@@ -211,7 +211,7 @@ def _is_slip(evidence: Evidence, broadcast: Broadcast, operations: list[Operatio
 def _column_makers(evidence: Evidence, broadcast: Broadcast) -> list[ast.expr]:
     """The expressions that give an operand its extra axis, in that line or where the operand was made."""
     operands = [node for node in broadcast.nodes if node]
-    values = [value for operand in operands for value in evidence.program.record.values.get(operand, [])[-1:]]
+    values = [value for operand in operands for value in evidence.program.record.latest(operand)]
     makers = [source.node for value in values for source in value.objects if isinstance(source.node, ast.expr)]
     return [node for node in (*operands, *makers) if has_new_axis(node)]
 

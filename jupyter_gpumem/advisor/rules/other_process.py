@@ -30,6 +30,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from jupyter_gpumem.advisor.analyses.account import LARGEST_CONTEXT_BYTES
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.phrases import listed
 from jupyter_gpumem.advisor.proof.commands import leaves_the_notebook_alone
@@ -38,11 +39,10 @@ from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.model.evidence import Process
 from jupyter_gpumem.model.masking import escaped
 from jupyter_gpumem.model.report import Finding, Usage
-from jupyter_gpumem.model.sizes import GIB, format_size
+from jupyter_gpumem.model.sizes import format_size
 
 CODE = "other-process"
 
-_LARGEST_CONTEXT_BYTES = 2 * GIB
 _MOST_NAMED = 3
 _LEAST_SHARE = 0.2  # of the card
 
@@ -82,7 +82,7 @@ def _bytes_of_others(usage: Usage) -> int | None:
         return usage.other_processes
     if usage.shared_with or usage.device_used is None or usage.reserved is None:
         return None
-    return usage.device_used - usage.reserved - _LARGEST_CONTEXT_BYTES
+    return usage.device_used - usage.reserved - LARGEST_CONTEXT_BYTES
 
 
 def _named(process: Process) -> str:

@@ -42,12 +42,11 @@ from __future__ import annotations
 
 import ast
 import math
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from jupyter_gpumem.advisor.analyses.account import missing_bytes
-from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.analyses.evidence import Evidence, bytes_by_root
 from jupyter_gpumem.advisor.analyses.failure import Stop, place_of, stops
 from jupyter_gpumem.advisor.analyses.growth import changed_roots
 from jupyter_gpumem.advisor.checkpoints import loaded_checkpoints
@@ -208,15 +207,12 @@ def _is_twin(holding: Holding, job: Loading) -> bool:
 def _holders(snapshot: Snapshot, old: Root, device: str, needed: set[str]) -> frozenset[int]:
     """Every holding of each variable that has a noticeable part of the model, and that is not `needed` by the code."""
     own = {index for index, holding in enumerate(snapshot.holdings) if holding.root == old}
-    bytes_by_root = Counter[Root]()
-    for part in snapshot.parts:
-        if part.device == device and not own.isdisjoint(part.holders):
-            for root in {snapshot.holdings[index].root for index in part.holders}:
-                bytes_by_root[root] += part.bytes
-    least_bytes = _NOTICEABLE_SHARE * bytes_by_root[old]
+    parts = (part for part in snapshot.parts if part.device == device and not own.isdisjoint(part.holders))
+    reached_bytes = bytes_by_root(snapshot, parts)
+    least_bytes = _NOTICEABLE_SHARE * reached_bytes[old]
     roots = {
         root
-        for root, size in bytes_by_root.items()
+        for root, size in reached_bytes.items()
         if root == old or root.is_pin or (size >= least_bytes and root.name not in needed)
     }
     return frozenset(index for index, holding in enumerate(snapshot.holdings) if holding.root in roots)

@@ -34,15 +34,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from jupyter_gpumem.advisor.analyses.account import Account, account_of
+from jupyter_gpumem.advisor.analyses.account import LARGEST_CONTEXT_BYTES, Account, account_of
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.rule import UNEXPLAINED, Claim, Rule
 from jupyter_gpumem.model.report import Finding, Location, Usage
-from jupyter_gpumem.model.sizes import GIB, format_size, on_device
+from jupyter_gpumem.model.sizes import format_size, on_device
 
 CODE = "unexplained"
 
-_LARGEST_CONTEXT_BYTES = 2 * GIB
 _LEAST_LINE_SHARE = 1 / 4  # of the unexplained memory, that a line must have taken to be named
 
 
@@ -94,7 +93,7 @@ def _outside_the_allocator(usage: Usage) -> int:
     outside = usage.context or 0
     if usage.context is None and usage.shared_with and usage.device_used and usage.reserved is not None:
         outside = usage.device_used - usage.reserved
-    return outside if outside > _LARGEST_CONTEXT_BYTES else 0
+    return outside if outside > LARGEST_CONTEXT_BYTES else 0
 
 
 RULE = Rule(CODE, check, UNEXPLAINED, order=110, while_running=False)

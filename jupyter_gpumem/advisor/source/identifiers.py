@@ -7,15 +7,13 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
+from jupyter_gpumem.advisor.source import magics
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.model.evidence import Code
 
 _RECENT_CELLS = 200
 _MAGIC = re.compile(r"\s*(?:[\w, ]+=\s*)?(?P<sign>[%!])%?(?!%?gpumem)(?P<command>.*)", re.DOTALL)
-# These, like a shell command, see a variable only as `$name` or `{name}`.
-_NOT_PYTHON = re.compile(
-    r"(bash|cd|conda|env|html|javascript|latex|load_ext|ls|markdown|matplotlib|mkdir|pip|script|sh|writefile)\b"
-)
+_NOT_PYTHON = re.compile(rf"({'|'.join(sorted(magics.NOT_PYTHON))})\b")
 _EXPANSION = re.compile(r"\$\w+|\{[^{}]*\}")
 
 

@@ -49,10 +49,15 @@ def split_lines(text: str) -> list[str]:
     return _LINE.findall(text)
 
 
+def bare_lines(text: str) -> list[str]:
+    """Without their ends."""
+    return [line.rstrip("\r\n") for line in split_lines(text)]
+
+
 @lru_cache(maxsize=200)
 def parse(text: str) -> Parsed | None:
     """None for a cell that is not Python. Equal texts share one tree."""
-    lines = [line.rstrip("\r\n") + "\n" for line in split_lines(_without_pasted_data(text))]
+    lines = [f"{line}\n" for line in bare_lines(_without_pasted_data(text))]
     for index, line in enumerate(lines):
         if _PYTHON_BODY.match(line):
             lines[index] = "\n"

@@ -8,13 +8,12 @@ from collections import Counter, defaultdict
 from collections.abc import Container
 from itertools import count
 
-from jupyter_gpumem.advisor.source.parsing import Parsed, parse, split_lines
+from jupyter_gpumem.advisor.source.parsing import Parsed, bare_lines, parse
+from jupyter_gpumem.advisor.source.syntax import BINDS_TIGHTLY
 from jupyter_gpumem.model.evidence import Code
 
 Position = tuple[int, int]  # a line from 1, and an index into it
 Node = ast.expr | ast.stmt | ast.keyword
-
-_BINDS_TIGHTLY = (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.Constant)
 
 
 class CannotRewrite(Exception):
@@ -27,7 +26,7 @@ class Rewrite:
         if parsed is None:
             raise CannotRewrite("the cell is not Python")
         self.code, self._parsed = code, parsed
-        self._lines = [line.rstrip("\r\n") for line in split_lines(code.text)]
+        self._lines = bare_lines(code.text)
         self._spans: dict[tuple[Position, Position], str] = {}
         self._before: defaultdict[int, list[str]] = defaultdict(list)
         self._after: defaultdict[int, list[str]] = defaultdict(list)
@@ -51,15 +50,8 @@ class Rewrite:
             raise CannotRewrite("the code has pasted data or a magic in it")  # which its syntax tree lacks
         return ast.unparse(node)
 
-    def as_written(self, statement: ast.stmt) -> str:
-        """A statement at the top level, to run by itself."""
-        first, (last, end) = self._first_line(statement), self.end(statement)
-        lines = [*self._lines[first - 1 : last - 1], self._lines[last - 1][:end]]
-        margin = lines[0][: self._parsed.margin]
-        return "\n".join([lines[0][self.start(statement)[1] :], *(line.removeprefix(margin) for line in lines[1:])])
-
     def operand(self, node: ast.expr) -> str:
-        return self.text(node) if isinstance(node, _BINDS_TIGHTLY) else f"({self.text(node)})"
+        return self.text(node) if isinstance(node, BINDS_TIGHTLY) else f"({self.text(node)})"
 
     def parentheses(self, call: ast.Call) -> tuple[Position, Position]:
         """Where a call's opening and closing parentheses are."""
@@ -96,7 +88,7 @@ class Rewrite:
 
     def call_method(self, node: ast.expr, call: str) -> None:
         """`node` becomes `node.call()`."""
-        if isinstance(node, _BINDS_TIGHTLY):
+        if isinstance(node, BINDS_TIGHTLY):
             self.surround(node, "", call)
         else:
             self.surround(node, "(", f"){call}")

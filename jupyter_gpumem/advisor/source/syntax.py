@@ -13,6 +13,7 @@ Nodes = ast.AST | Sequence[ast.AST]
 Found = TypeVar("Found")
 
 PATHS = (ast.Name, ast.Attribute, ast.Subscript)
+BINDS_TIGHTLY = (*PATHS, ast.Call, ast.Constant)  # these need no parentheses as an operand
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 COMPREHENSIONS = (ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)
 
@@ -151,3 +152,21 @@ def argument(call: ast.Call, at: int, *names: str) -> ast.expr | None:
         if given := keyword(call, name):
             return given
     return None
+
+
+def receiver_of(call: ast.Call) -> ast.expr:
+    """`model` for `model.to(device)`. For a call that is no method's, what is called."""
+    return call.func.value if isinstance(call.func, ast.Attribute) else call.func
+
+
+def assigned_pairs(statement: ast.Assign) -> list[tuple[ast.expr, ast.expr]]:
+    """Each target with its value: `(a, x)` and `(b, y)` for `a, b = x, y`."""
+    target, value = statement.targets[0], statement.value
+    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+        return list(zip(target.elts, value.elts, strict=False))
+    return [(target, value)]
+
+
+def reads_of(nodes: Nodes, path: str) -> list[ast.expr]:
+    """The mentions of a path that neither set nor delete it."""
+    return [mention for mention in mentions(nodes, path) if isinstance(getattr(mention, "ctx", None), ast.Load)]

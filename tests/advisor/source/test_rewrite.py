@@ -1,7 +1,6 @@
 """Whatever the layout, each rewrite parses, keeps every comment and string, and changes only what it means to."""
 
 import ast
-import textwrap
 
 import pytest
 from hypothesis import given, settings
@@ -115,25 +114,8 @@ def test_each_rewrite_parses_and_keeps_the_users_text(notebook):
 PASTED = f"[{', '.join(map(str, range(2000)))}]"
 
 
-@pytest.mark.parametrize(
-    "statement",
-    [
-        f"loader = DataLoader({PASTED}, batch_size=8)",
-        "a, é = (\n    1,  # why\n    '''x\n  y''',\n)",
-        "@decorated\ndef step(size=8):\n    return size",
-        "%time model = Net('ß')",
-    ],
-    ids=["pasted data", "comment", "decorator", "timed"],
-)
-@pytest.mark.parametrize("margin", ["", "  "])
-def test_a_statement_that_runs_again_is_what_the_user_wrote(statement, margin):
-    text = textwrap.indent(f"first = 'ü'\n{statement}\nlast = 2", margin)
-    assert Rewrite(Code(text)).as_written(parse(text).tree.body[1]) == statement
-
-
 def test_pasted_data_is_never_written_out_from_the_syntax_tree():
     text = f"x = 1; y = f({PASTED},\n    2)  # z"
     rewrite, statement = Rewrite(Code(text)), parse(text).tree.body[1]
-    assert rewrite.as_written(statement) == f"y = f({PASTED},\n    2)"
     with pytest.raises(CannotRewrite, match="pasted data"):
         rewrite.text(statement.value)

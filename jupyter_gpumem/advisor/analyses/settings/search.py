@@ -258,5 +258,5 @@ def _frames(evidence: Evidence) -> dict[ast.AST, LibraryCall]:
 def _is_an_object(evidence: Evidence, callee: ast.expr) -> bool:
     """True for a pipeline that is called, and False for a function or a class such as `list`."""
     owner = callee.value if isinstance(callee, ast.Attribute) else callee
-    values = evidence.program.record.values.get(owner, [])[-1:]
+    values = evidence.program.record.latest(owner)
     return any(isinstance(target, (Data, Instance)) for value in values for target in value.objects)

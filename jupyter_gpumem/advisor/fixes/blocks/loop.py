@@ -10,14 +10,13 @@ from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.shapes.blocks import Piece, Plan, filled_diagonal
 from jupyter_gpumem.advisor.shapes.following import Visit
 from jupyter_gpumem.advisor.shapes.links import UNKNOWN, Link, Ranked, array_of, is_ellipsis, is_new_axis, keys_of
-from jupyter_gpumem.advisor.source.parsing import split_lines
+from jupyter_gpumem.advisor.source.parsing import bare_lines
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Position, Rewrite
-from jupyter_gpumem.advisor.source.syntax import PATHS, last_name, nodes_of, root_name, walk
+from jupyter_gpumem.advisor.source.syntax import BINDS_TIGHTLY, PATHS, last_name, nodes_of, root_name, walk
 from jupyter_gpumem.model.sizes import MIB
 
 Splice = tuple[Position, Position, str]  # a start, an end, and the text that replaces what is between them
 
-_BINDS_TIGHTLY = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)
 _WORTH_DELETING_BYTES = 64 * MIB
 
 
@@ -26,7 +25,7 @@ class Loop:
 
     def __init__(self, plan: Plan, rewrite: Rewrite, numpy: str, taken: frozenset[str]) -> None:
         self._plan, self._rewrite, self._numpy, self._taken = plan, rewrite, numpy, taken
-        self._lines = [line.rstrip("\r\n") for line in split_lines(rewrite.code.text)]
+        self._lines = bare_lines(rewrite.code.text)
         self._size, self._start, self._stop = map(self._fresh, ("block_size", "start", "stop"))
         if (self._start, self._stop) != ("start", "stop"):
             self._start, self._stop = map(self._fresh, ("block_start", "block_stop"))
@@ -294,7 +293,7 @@ def _between(opening: str, code: list[str], closing: str) -> list[str]:
 
 
 def _with_method(code: list[str], node: ast.AST, call: str) -> list[str]:
-    return _between("", code, call) if isinstance(node, _BINDS_TIGHTLY) else _between("(", code, f"){call}")
+    return _between("", code, call) if isinstance(node, BINDS_TIGHTLY) else _between("(", code, f"){call}")
 
 
 def _parses(text: str) -> bool:

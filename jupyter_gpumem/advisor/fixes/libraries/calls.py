@@ -12,7 +12,7 @@ from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.source.syntax import COMPREHENSIONS, PATHS, Nodes, mentions, nodes_of, own_calls, walk
+from jupyter_gpumem.advisor.source.syntax import COMPREHENSIONS, PATHS, nodes_of, own_calls, walk
 
 _BRANCHES = (*COMPREHENSIONS, ast.Lambda, ast.IfExp, ast.BoolOp)  # their parts may run many times, or not at all
 
@@ -41,11 +41,6 @@ def named_arguments(call: ast.Call, parameters: Sequence[str]) -> dict[str, ast.
     if is_unpacked or len(call.args) > len(parameters):
         raise CannotRewrite("the source does not show all of the call's arguments")
     return dict(zip(parameters, call.args, strict=False)) | named
-
-
-def reads_of(nodes: Nodes, path: str) -> list[ast.expr]:
-    """The mentions of a path that neither set nor delete it."""
-    return [mention for mention in mentions(nodes, path) if isinstance(getattr(mention, "ctx", None), ast.Load)]
 
 
 def gather_in_parts(

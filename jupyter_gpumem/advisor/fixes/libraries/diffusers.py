@@ -7,15 +7,9 @@ from collections.abc import Sequence
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import place_of, stops
-from jupyter_gpumem.advisor.fixes.arguments import receiver_of, replace_node, set_keyword
+from jupyter_gpumem.advisor.fixes.arguments import replace_node, set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
-from jupyter_gpumem.advisor.fixes.libraries.calls import (
-    RunningCall,
-    gather_in_parts,
-    named_arguments,
-    reads_of,
-    running_call,
-)
+from jupyter_gpumem.advisor.fixes.libraries.calls import RunningCall, gather_in_parts, named_arguments, running_call
 from jupyter_gpumem.advisor.flow.values import Call, Place, Value
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import (
@@ -26,6 +20,8 @@ from jupyter_gpumem.advisor.source.syntax import (
     is_call_of,
     keyword,
     mentions,
+    reads_of,
+    receiver_of,
     walk,
 )
 from jupyter_gpumem.model.facts.tasks import Autoencoder, Pipeline
@@ -70,7 +66,7 @@ def _forms_of(evidence: Evidence, pipeline: Pipeline) -> set[Value]:
         called: ast.expr = receiver_of(_running_move(evidence).node)
     else:
         called = pipeline_call(evidence, pipeline).node.func
-    forms = [target for value in record.values.get(called, [])[-1:] for target in value.objects]
+    forms = [target for value in record.latest(called) for target in value.objects]
     for form in forms:  # the list grows meanwhile
         moves = (call for call in record.calls if call.node is form.node and is_call_of(call.node, "to"))
         forms += {target for move in moves if move.receiver for target in move.receiver.objects} - set(forms)

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import stops
-from jupyter_gpumem.advisor.fixes.arguments import receiver_of, remove_keyword, set_keyword
+from jupyter_gpumem.advisor.fixes.arguments import remove_keyword, set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries import nearest_of
 from jupyter_gpumem.advisor.flow.values import Call, Place
 from jupyter_gpumem.advisor.source.identifiers import cells_with
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
-from jupyter_gpumem.advisor.source.syntax import first_target, is_call_of, keyword, last_name, nodes_of
+from jupyter_gpumem.advisor.source.syntax import first_target, is_call_of, keyword, last_name, nodes_of, receiver_of
 from jupyter_gpumem.model.facts.values import Model
 from jupyter_gpumem.model.sizes import MIB
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import place_of
-from jupyter_gpumem.advisor.fixes.arguments import receiver_of
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Class, Place, upstream
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
@@ -19,6 +18,7 @@ from jupyter_gpumem.advisor.source.syntax import (
     is_call_of,
     last_name,
     own_calls,
+    receiver_of,
     root_name,
 )
 from jupyter_gpumem.model.holdings import Holding

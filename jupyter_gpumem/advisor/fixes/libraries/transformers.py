@@ -8,10 +8,9 @@ from collections.abc import Iterable, Iterator
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import calling_stop, place_of, stops
 from jupyter_gpumem.advisor.analyses.step import model_call
-from jupyter_gpumem.advisor.fixes.arguments import assigned_pairs, replace_node, set_keyword
+from jupyter_gpumem.advisor.fixes.arguments import replace_node, set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries import nearest_call
-from jupyter_gpumem.advisor.fixes.libraries.calls import reads_of
 from jupyter_gpumem.advisor.fixes.settings import set_argument
 from jupyter_gpumem.advisor.flow.values import Call, Function, FunctionValue, Value
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
@@ -19,6 +18,7 @@ from jupyter_gpumem.advisor.source.syntax import (
     FunctionNode,
     argument,
     assigned_in,
+    assigned_pairs,
     first_target,
     is_call_of,
     keyword,
@@ -26,6 +26,7 @@ from jupyter_gpumem.advisor.source.syntax import (
     mentions,
     nodes_of,
     own_expressions,
+    reads_of,
     root_name,
 )
 from jupyter_gpumem.model.facts.jobs import Generation
@@ -135,7 +136,7 @@ def _generation_call(evidence: Evidence) -> Call:
     """The call of `generate`, or of a pipeline, which passes its keywords on."""
     for stop in stops(evidence)[-1:]:
         for node in nodes_of(ast.Call, own_expressions(stop.statement)):
-            called = evidence.program.record.values.get(node.func, [])[-1:]
+            called = evidence.program.record.latest(node.func)
             is_pipeline = any(is_call_of(made.node, "pipeline") for value in called for made in value.objects)
             if is_call_of(node, "generate") or is_pipeline or keyword(node, "max_new_tokens"):
                 return Call(last_name(node), node, place_of(evidence, stop.statement), receiver=None, arguments=())
@@ -161,7 +162,7 @@ def reduce_logits(draft: Draft) -> None:
 
 def _metrics_function(draft: Draft, trainer: Call) -> Function | None:
     given = keyword(trainer.node, "compute_metrics")
-    values = draft.program.record.values.get(given, [])[-1:] if given else []
+    values = draft.program.record.latest(given) if given else []
     return next(_functions_in(values), None)
 
 
