@@ -9,7 +9,7 @@ from jupyter_gpumem.advisor.analyses.account import account_of
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import describe_failure
 from jupyter_gpumem.advisor.analyses.plan_line import plan_line
-from jupyter_gpumem.advisor.cause import Candidate, Suspects, pick_cause, second_cause
+from jupyter_gpumem.advisor.cause import PossibleCause, Suspects, pick_cause, second_cause
 from jupyter_gpumem.advisor.fixes.retry_offer import with_retry
 from jupyter_gpumem.advisor.rule import Claim
 from jupyter_gpumem.advisor.rules import all_rules
@@ -28,7 +28,7 @@ def advise(
     evidence: Evidence, on_problem: Callable[[str, Exception], None], is_ignored: Callable[[Finding], bool]
 ) -> Advice:
     causes = {rule.code: rule.cause for rule in all_rules()}
-    seen_earlier = [Candidate(causes[finding.rule], Claim(finding)) for finding in evidence.seen_earlier]
+    seen_earlier = [PossibleCause(causes[finding.rule], Claim(finding)) for finding in evidence.seen_earlier]
     for candidate in seen_earlier:
         _note_pile(evidence, candidate)
     candidates = _run_rules(evidence, on_problem)
@@ -47,10 +47,10 @@ def advise(
         return Advice(findings)
 
 
-def _run_rules(evidence: Evidence, on_problem: Callable[[str, Exception], None]) -> list[Candidate]:
+def _run_rules(evidence: Evidence, on_problem: Callable[[str, Exception], None]) -> list[PossibleCause]:
     """Each rule's claims are also noted in the evidence, where the later rules can see them."""
     is_running = evidence.snapshot.running
-    candidates: list[Candidate] = []
+    candidates: list[PossibleCause] = []
     for rule in all_rules():
         if is_running and not rule.while_running:
             continue
@@ -60,7 +60,7 @@ def _run_rules(evidence: Evidence, on_problem: Callable[[str, Exception], None])
             on_problem(f"The rule {rule.code}", error)
             continue
         for claim in claims:
-            candidate = Candidate(rule.cause, claim)
+            candidate = PossibleCause(rule.cause, claim)
             candidates.append(candidate)
             evidence.explained |= claim.holders
             if claim.shortfall is None:
@@ -73,7 +73,7 @@ def _is_explained(evidence: Evidence, claim: Claim) -> bool:
     return bool(claim.holders) and claim.holders <= evidence.explained
 
 
-def _note_pile(evidence: Evidence, candidate: Candidate) -> None:
+def _note_pile(evidence: Evidence, candidate: PossibleCause) -> None:
     """Count a leak as part of the pile in the failure's account."""
     if not candidate.cause.piles_up or evidence.snapshot.failure is None:
         return
@@ -87,7 +87,7 @@ def _note_pile(evidence: Evidence, candidate: Candidate) -> None:
         evidence.piles[finding.key] = (finding, holders)
 
 
-def _after_failure(evidence: Evidence, findings: list[Finding], candidates: list[Candidate]) -> Advice:
+def _after_failure(evidence: Evidence, findings: list[Finding], candidates: list[PossibleCause]) -> Advice:
     failure = replace(describe_failure(evidence), plan=plan_line(evidence))
     if (account := account_of(evidence)) is None:
         return Advice(findings, failure=failure)

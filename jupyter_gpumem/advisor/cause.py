@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jupyter_gpumem.advisor.analyses.account import Account, belongs_to_step
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.step import Step, failed_step
+from jupyter_gpumem.advisor.analyses.step import MeasuredStep, failed_step
 from jupyter_gpumem.advisor.phrases import listed, named
 from jupyter_gpumem.advisor.rule import GAPS, RESULT, UNEXPLAINED, Cause, Claim
 from jupyter_gpumem.model.report import Finding
@@ -21,7 +21,7 @@ _MOST_NAMED = 2
 _UNSEEN_FACTOR = 4  # times what was seen of the step; an error that has freed more may hide a leak
 
 
-class Candidate(NamedTuple):
+class PossibleCause(NamedTuple):
     cause: Cause
     claim: Claim
 
@@ -46,7 +46,7 @@ class Candidate(NamedTuple):
 class Suspects:
     """What the rules have claimed on the device that ran out. The more specific come first."""
 
-    def __init__(self, candidates: Sequence[Candidate], device: str) -> None:
+    def __init__(self, candidates: Sequence[PossibleCause], device: str) -> None:
         here = [candidate for candidate in candidates if candidate.finding.device == device]
         in_use = [candidate for candidate in here if candidate.claim.shortfall is None]
         in_use.sort(key=lambda candidate: -candidate.bytes)
@@ -60,19 +60,19 @@ class Suspects:
         self.needed = next((candidate for candidate in here if candidate.is_need), None)
 
     @property
-    def without_holder(self) -> list[Candidate]:
+    def without_holder(self) -> list[PossibleCause]:
         return [suspect for suspect in (self.unexplained, self.gaps) if suspect]
 
 
-def _first_pile(candidates: Iterable[Candidate]) -> Candidate | None:
+def _first_pile(candidates: Iterable[PossibleCause]) -> PossibleCause | None:
     return next((candidate for candidate in candidates if candidate.cause.piles_up), None)
 
 
-def _first_with_cause(candidates: Iterable[Candidate], cause: Cause) -> Candidate | None:
+def _first_with_cause(candidates: Iterable[PossibleCause], cause: Cause) -> PossibleCause | None:
     return next((candidate for candidate in candidates if candidate.cause is cause), None)
 
 
-def pick_cause(account: Account, suspects: Suspects) -> Candidate | None:
+def pick_cause(account: Account, suspects: Suspects) -> PossibleCause | None:
     waste, needed = suspects.waste, suspects.needed
     lacking_bytes = _lacking_bytes(account, needed)
     # Waste without which the failed code would have had room.
@@ -96,13 +96,13 @@ def pick_cause(account: Account, suspects: Suspects) -> Candidate | None:
     return None if is_mostly_data else needed
 
 
-def _lacking_bytes(account: Account, needed: Candidate | None) -> int:
+def _lacking_bytes(account: Account, needed: PossibleCause | None) -> int:
     """What the failed code would have needed on top. It counts as at least a tenth of what was taken."""
     shortfall = needed.claim.shortfall if needed else None
     return max(account.missing, shortfall or 0, account.taken // 10)
 
 
-def _larger_than_step(account: Account, suspects: Suspects, lacking_bytes: int) -> Candidate | None:
+def _larger_than_step(account: Account, suspects: Suspects, lacking_bytes: int) -> PossibleCause | None:
     """A pile that may be intended, memory with no holder, or gaps, where that outweighs the step."""
     pile = _first_pile(suspects.maybe_intended)
     if pile and account.could_be_blamed(account.pile) and account.pile > max(account.step_so_far, lacking_bytes):
@@ -113,7 +113,7 @@ def _larger_than_step(account: Account, suspects: Suspects, lacking_bytes: int) 
     return None
 
 
-def _large_enough_to_blame(account: Account, suspects: Suspects) -> Candidate | None:
+def _large_enough_to_blame(account: Account, suspects: Suspects) -> PossibleCause | None:
     """Whatever has a quarter of the memory. All the waste counts as one suspect."""
     if suspects.waste and account.could_be_blamed(sum(suspect.bytes for suspect in suspects.waste)):
         return suspects.waste[0]
@@ -121,7 +121,7 @@ def _large_enough_to_blame(account: Account, suspects: Suspects) -> Candidate | 
     return next((other for other in others if account.could_be_blamed(other.bytes)), None)
 
 
-def second_cause(evidence: Evidence, account: Account, suspects: Suspects, first: Candidate) -> str | None:
+def second_cause(evidence: Evidence, account: Account, suspects: Suspects, first: PossibleCause) -> str | None:
     """A sentence on another possible cause, where the account leaves one open."""
     needed = suspects.needed
     is_unsure = first not in [*suspects.waste, needed]
@@ -142,19 +142,19 @@ def second_cause(evidence: Evidence, account: Account, suspects: Suspects, first
     return None
 
 
-def _other_suspect(account: Account, suspects: Suspects) -> Candidate | None:
+def _other_suspect(account: Account, suspects: Suspects) -> PossibleCause | None:
     for other in (*suspects.waste, suspects.unexplained, *suspects.maybe_intended):
         if other and account.could_be_blamed(other.bytes) and other.finding.holder != "sys.last_traceback":
             return other
     return None
 
 
-def _as_second_cause(candidate: Candidate) -> str:
+def _as_second_cause(candidate: PossibleCause) -> str:
     message = candidate.finding.message
     return f"A second possible cause: {message[0].lower()}{message[1:]}."
 
 
-def _largest_others(evidence: Evidence, step: Step) -> str:
+def _largest_others(evidence: Evidence, step: MeasuredStep) -> str:
     """The holders that are neither the step nor the model at work."""
     kinds_at_work = {step.model.kind, *evidence.snapshot.optimizers} if step.model else set()
     others = (
@@ -167,14 +167,14 @@ def _largest_others(evidence: Evidence, step: Step) -> str:
     return listed([named(holding) for holding in largest if holding.owned.get(step.device, 0) > least_bytes])
 
 
-def _may_hide_a_leak(account: Account, step: Step) -> bool:
+def _may_hide_a_leak(account: Account, step: MeasuredStep) -> bool:
     if step.model and step.model.recurrent_width:
         return False  # the error frees a recurrent layer's whole graph, leak or not
     is_mostly_unseen = account.freed > _UNSEEN_FACTOR * (account.step + account.requested)
     return is_mostly_unseen and account.could_be_blamed(account.freed)
 
 
-def _describe_gaps(evidence: Evidence, gaps: Candidate) -> str:
+def _describe_gaps(evidence: Evidence, gaps: PossibleCause) -> str:
     text = f"A second possible cause: {format_size(gaps.bytes)} was lost to fragmentation."
     if evidence.snapshot.failure and evidence.snapshot.failure.can_expand_segments:
         text += " To avoid that, set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True` before CUDA starts."

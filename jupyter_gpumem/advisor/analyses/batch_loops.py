@@ -14,7 +14,7 @@ _DEEPEST_WRAPPERS = 4  # around a loop's data, such as `enumerate`, `tqdm` and `
 
 
 @dataclass
-class Batches:
+class BatchesTaken:
     """The places where a cell or a function takes batches from a tensor."""
 
     stop: Stop
@@ -23,8 +23,8 @@ class Batches:
     others: list[ast.Name] = field(default_factory=list)  # uses of the whole tensor
 
 
-def batches_of(evidence: Evidence, stop: Stop, name: str) -> Batches:
-    batches = Batches(stop)
+def batches_of(evidence: Evidence, stop: Stop, name: str) -> BatchesTaken:
+    batches = BatchesTaken(stop)
     explained = _size_reads_and_making(stop.body, name)
     for loop in nodes_of(ast.For, stop.body):
         for target, source in sources_of(evidence, loop.target, loop.iter):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import stops
 from jupyter_gpumem.advisor.analyses.settings.search import Setting, is_beside_the_loop, nearest_size, setting_for
-from jupyter_gpumem.advisor.analyses.settings.uses import Kind
+from jupyter_gpumem.advisor.analyses.settings.uses import UseKind
 from jupyter_gpumem.advisor.flow.values import Value, freeze, upstream
 from jupyter_gpumem.advisor.source.syntax import PATHS, walk
 from jupyter_gpumem.model.facts.jobs import Call, Training
@@ -38,7 +38,7 @@ def batch_of(evidence: Evidence, call: Call | None) -> Batch:
             return batch(size=shape[axis], axis=axis, setting=setting_for(evidence, shape[axis], is_certain=True))
     for axis in axes[:1] if loader.batch else axes:
         setting = setting_for(evidence, shape[axis])
-        if setting and (not loader.batch or setting.kind <= Kind.STRIDE):  # which cuts the loader's batches up
+        if setting and (not loader.batch or setting.kind <= UseKind.STRIDE):  # which cuts the loader's batches up
             return batch(size=shape[axis], axis=axis, setting=setting)
     rows = shape[axes[0]] if axes else 1
     size = loader.batch or nearest_size(evidence) or 1

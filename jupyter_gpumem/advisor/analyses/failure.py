@@ -11,7 +11,7 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence, once
 from jupyter_gpumem.advisor.flow.program import location_of
 from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.shapes import broadcasts
-from jupyter_gpumem.advisor.shapes.evaluation import Evaluation, Operation
+from jupyter_gpumem.advisor.shapes.evaluation import Operation, ShapeEvaluation
 from jupyter_gpumem.advisor.shapes.links import with_type
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
@@ -125,7 +125,7 @@ def peak_operations(evidence: Evidence) -> list[Operation]:
 
 
 def _operations(evidence: Evidence, code: Code, variables: Variables, statements: set[ast.stmt]) -> list[Operation]:
-    evaluation = Evaluation(code, dict(variables), evidence.facts.operands.aliases)
+    evaluation = ShapeEvaluation(code, dict(variables), evidence.facts.operands.aliases)
     for statement in sorted(statements, key=lambda statement: (statement.lineno, statement.col_offset)):
         values = [evaluation.value(node) for node in own_expressions(statement)]
         if name := first_target(statement):  # a variable that the run has shown keeps its value

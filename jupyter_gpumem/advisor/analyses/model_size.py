@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from jupyter_gpumem.advisor.analyses.account import Account, account_of, traceback_bytes
 from jupyter_gpumem.advisor.analyses.evidence import Evidence, once
-from jupyter_gpumem.advisor.analyses.step import Step, failed_step
+from jupyter_gpumem.advisor.analyses.step import MeasuredStep, failed_step
 from jupyter_gpumem.model.facts.jobs import Loading, Training
 from jupyter_gpumem.model.facts.values import Model
 from jupyter_gpumem.sizing.cards import FULL_SHARE
@@ -20,7 +20,7 @@ class ModelSize:
     standing: Standing
     limit: int
     others: int  # the bytes that other variables and libraries hold
-    step: Step | None = None  # None while the model is being loaded
+    step: MeasuredStep | None = None  # None while the model is being loaded
     hedge: str = ""  # "about " or "at least ", for a model that does not exist yet
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.step import Step, failed_step
+from jupyter_gpumem.advisor.analyses.step import MeasuredStep, failed_step
 from jupyter_gpumem.model.facts.jobs import Generation, Loading
 from jupyter_gpumem.model.facts.values import Model, Optimizer
 from jupyter_gpumem.model.sizes import MIB
@@ -45,7 +45,7 @@ def _generation(job: Generation) -> _Options | None:
     }
 
 
-def _training(step: Step, model: Model) -> _Options | None:
+def _training(step: MeasuredStep, model: Model) -> _Options | None:
     adapter = model.adapter
     if _is_vision_language(model) or (adapter and not adapter.rank):
         return None
@@ -68,7 +68,7 @@ def _is_vision_language(model: Model) -> bool:
     return model.spatial_axes > 1 and model.kind.endswith("ForConditionalGeneration")
 
 
-def _length(step: Step) -> int:
+def _length(step: MeasuredStep) -> int:
     if len(step.shape) == 4:
         return max(step.shape[2:])
     token_counts = [array.shape[1] for array in step.inputs if len(array.shape) == 2 and array.dtype == "int64"]

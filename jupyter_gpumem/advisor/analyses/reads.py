@@ -40,7 +40,7 @@ _DEEPEST_CALL = 3
 
 
 @dataclass
-class Use:
+class CellUse:
     """What one cell does with the notebook's variables."""
 
     cell: Code
@@ -55,7 +55,7 @@ class Use:
         return self.cell.execution_count or 0
 
 
-def uses(cells: Sequence[Code], plain_data: Collection[str] = ()) -> list[Use]:
+def uses(cells: Sequence[Code], plain_data: Collection[str] = ()) -> list[CellUse]:
     """For each of the user's cells. The variables in `plain_data` are known to hold no function."""
     notebook = _Notebook(plain_data)
     return [notebook.add(cell) for cell in cells if cell.execution_count and not is_own_command(cell.text)]
@@ -78,8 +78,8 @@ class _Notebook:
         self._makers: set[str] = set()  # classes, and functions whose result can run their code later
         self._functions: dict[str, Function] = {}
 
-    def add(self, cell: Code) -> Use:
-        use, parsed = Use(cell), parse(cell.text)
+    def add(self, cell: Code) -> CellUse:
+        use, parsed = CellUse(cell), parse(cell.text)
         use.needed = names_in_magics(cell.text)
         use.read = set() if cell.stopped_at == 0 else set(use.needed)
         for top in parsed.tree.body if parsed else []:
@@ -122,7 +122,7 @@ class _Notebook:
             self._leads_to[target] |= code
         return names
 
-    def _note_changes(self, statement: ast.AST, use: Use) -> None:
+    def _note_changes(self, statement: ast.AST, use: CellUse) -> None:
         changes = self._changes(statement, frozenset())
         use.filled |= changes.filled
         use.fitted |= changes.fitted
@@ -131,9 +131,9 @@ class _Notebook:
             return  # it failed before it could assign
         use.made |= changes.made
 
-    def _changes(self, node: ast.AST, callers: frozenset[str]) -> Use:
+    def _changes(self, node: ast.AST, callers: frozenset[str]) -> CellUse:
         """The changes of a statement or a function's body, with those of the functions that it calls."""
-        changes = Use(Code(""))
+        changes = CellUse(Code(""))
         for inner in walk_scope(node.body if isinstance(node, Function) else node):
             if isinstance(inner, (ast.Attribute, ast.Subscript)) and isinstance(inner.ctx, ast.Store):
                 changes.filled.add(root_name(inner))
@@ -147,7 +147,7 @@ class _Notebook:
                 changes.fitted |= bound  # `model = Ridge().fit(X, y)`
         return changes
 
-    def _note_call(self, call: ast.Call, changes: Use, callers: frozenset[str]) -> None:
+    def _note_call(self, call: ast.Call, changes: CellUse, callers: frozenset[str]) -> None:
         method, receiver = _method_of(call), root_name(call.func)
         if method in _FITS:
             changes.fitted.add(receiver)
@@ -160,7 +160,7 @@ class _Notebook:
         if function is not None and function.name not in callers and len(callers) <= _DEEPEST_CALL:
             self._note_function(function, call, changes, callers)
 
-    def _note_function(self, function: Function, call: ast.Call, changes: Use, callers: frozenset[str]) -> None:
+    def _note_function(self, function: Function, call: ast.Call, changes: CellUse, callers: frozenset[str]) -> None:
         """Adds what a call of one of the user's functions changes outside that function."""
         inner = self._changes(function, callers | {function.name})
         declared = declared_global(function) & assigned_by(function.body)

@@ -29,7 +29,7 @@ _LOGIT_COPIES = 4  # in training: the logits, their log-softmax, and the gradien
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Step:
+class MeasuredStep:
     device: str
     limit: int
     model: Model | None
@@ -92,7 +92,7 @@ class Step:
 
 
 @once
-def failed_step(evidence: Evidence) -> Step | None:
+def failed_step(evidence: Evidence) -> MeasuredStep | None:
     """None unless a model was at work."""
     facts, account = evidence.facts, account_of(evidence)
     if account is None or facts.phase == "loading":
@@ -118,7 +118,7 @@ def _step_so_far(
     trainer: Trainer | None,
     *,
     has_graph: bool,
-) -> Step:
+) -> MeasuredStep:
     """The step as it was when it failed. Its `whole` is only what it had reached."""
     has_needless_graph = has_graph and _wants_no_gradients(evidence)
     trains = has_graph and not has_needless_graph
@@ -128,7 +128,7 @@ def _step_so_far(
     batch = batch_of(evidence, call)
     if (size := _trainers_batch(evidence)) and size != batch.size:
         batch = batch._replace(size=size, axis=None)
-    return Step(
+    return MeasuredStep(
         device=account.device,
         limit=account.limit,
         model=model,
@@ -295,7 +295,7 @@ def extrapolated(snapshot: Snapshot, model: Model | None, trains: bool, reached:
     return reached * max(1, layers / (snapshot.layers_done + 1)) + 2 * largest  # backward has two gradients in flight
 
 
-def _whole(evidence: Evidence, step: Step) -> float:
+def _whole(evidence: Evidence, step: MeasuredStep) -> float:
     snapshot, model, shape = evidence.snapshot, step.model, step.shape
     requested = (snapshot.failure and snapshot.failure.requested_bytes) or 0
     if job := generation_of(evidence):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.reads import Use
+from jupyter_gpumem.advisor.analyses.reads import CellUse
 from jupyter_gpumem.advisor.flow.effects import first_of
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.holdings import Holding
@@ -35,7 +35,7 @@ def has_trained(evidence: Evidence, cell: Code) -> bool:
     return is_seen or (has_optimizer_state(evidence) and may_have_trained(evidence, cell))
 
 
-def trained_model(names: Collection[str], evidence: Evidence, history: Sequence[Use]) -> str | None:
+def trained_model(names: Collection[str], evidence: Evidence, history: Sequence[CellUse]) -> str | None:
     """The path of a trained model in one of the variables. Not finding one shows nothing."""
     snapshot = evidence.snapshot
     own = [holding for holding in snapshot.holdings if holding.root.name in names and holding.root.kind != "output"]
@@ -51,7 +51,7 @@ def trained_model(names: Collection[str], evidence: Evidence, history: Sequence[
     return min(models, key=lambda model: len(model.steps)).path if models else None
 
 
-def _a_cell_trained(name: str, evidence: Evidence, history: Sequence[Use]) -> bool:
+def _a_cell_trained(name: str, evidence: Evidence, history: Sequence[CellUse]) -> bool:
     for use in reversed(history):
         if name in use.fitted or (name in use.read and use.count in evidence.trained_cells):
             return True

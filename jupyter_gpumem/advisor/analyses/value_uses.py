@@ -17,7 +17,7 @@ from jupyter_gpumem.advisor.source.syntax import is_call_of, last_name
 _CONTAINERS = (Box, Instance, ClassValue)
 
 
-class Use(NamedTuple):
+class ValueUse(NamedTuple):
     node: ast.expr  # whose value it is
     parent: ast.AST  # which does something with it
     place: Place
@@ -61,10 +61,10 @@ class Uses:
     def values_of(self, node: ast.AST) -> list[Value]:
         return self._record.values.get(node, [])
 
-    def of_expression(self, node: ast.AST) -> list[Use]:
+    def of_expression(self, node: ast.AST) -> list[ValueUse]:
         return self.of(self.values_of(node))
 
-    def of(self, values: Iterable[Value]) -> list[Use]:
+    def of(self, values: Iterable[Value]) -> list[ValueUse]:
         """In the order of the notebook, with the code that an error has kept from running."""
         targets = _objects(values)
         holding_directly = (holder for target in targets for holder in self._holders[target])
@@ -72,7 +72,7 @@ class Uses:
         nodes = [(node, False) for node in self._nodes_of(targets) if not self._passes_on(node, holders)]
         outer = (node for node in self._nodes_of(holders) if not self._passes_on(node, holders))
         nodes += [(node, True) for node in outer if not self._opens(node, holders)]
-        found = [Use(node, self._parents[node], self._places[node], is_inside) for node, is_inside in nodes]
+        found = [ValueUse(node, self._parents[node], self._places[node], is_inside) for node, is_inside in nodes]
         return sorted(found, key=lambda use: (use.place.moment, use.node.lineno, use.node.col_offset))
 
     def _nodes_of(self, objects: Iterable[Value]) -> Iterator[ast.expr]:

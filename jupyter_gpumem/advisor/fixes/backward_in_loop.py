@@ -24,7 +24,7 @@ from jupyter_gpumem.model.holdings import GraphFacts
 
 
 @dataclass(kw_only=True)
-class _Layout:
+class _StepLayout:
     """The statements of one optimizer step."""
 
     loop: ast.For | ast.While
@@ -80,7 +80,7 @@ def move_backward_into_loop(draft: Draft, keep: Keep, backward: Backward, facts:
     _clear_gradients_in_time(rewrite, layout, term.total)
 
 
-def _is_known_late(program: Program, layout: _Layout, keep: Keep, term: Term, factor: Factor) -> bool:
+def _is_known_late(program: Program, layout: _StepLayout, keep: Keep, term: Term, factor: Factor) -> bool:
     """Whether the factor is known only after the loop, as a running count of tokens or `len(losses)` is."""
     return _changes(program, layout, keep, factor.number) is not None or term.total in paths_in(factor.number)
 
@@ -89,12 +89,12 @@ def _has_gradients_outside_weights(program: Program, facts: GraphFacts) -> bool:
     return bool(facts.input_gradients) or any(call.name == ".retain_grad" for call in program.record.calls)
 
 
-def _require_guard_known_early(program: Program, layout: _Layout, keep: Keep) -> None:
+def _require_guard_known_early(program: Program, layout: _StepLayout, keep: Keep) -> None:
     if layout.guard and (nodes_of(ast.Call, layout.guard.test) or _changes(program, layout, keep, layout.guard.test)):
         raise CannotRewrite("it is not known before the loop whether backward will run")
 
 
-def _require_one_backward_for_each_term(draft: Draft, layout: _Layout, keep: Keep, backward: Backward) -> None:
+def _require_one_backward_for_each_term(draft: Draft, layout: _StepLayout, keep: Keep, backward: Backward) -> None:
     assert keep.turn is not None
     evidence = draft.evidence
     obstacle = skips_backward(evidence, keep.turn.place, layout.on_the_way)
@@ -109,7 +109,7 @@ def _require_one_backward_for_each_term(draft: Draft, layout: _Layout, keep: Kee
         raise CannotRewrite("a window may go on from one run of the loop to the next")
 
 
-def _backward_each_term(rewrite: Rewrite, layout: _Layout, term: Term, scale: str, keep: Keep) -> None:
+def _backward_each_term(rewrite: Rewrite, layout: _StepLayout, term: Term, scale: str, keep: Keep) -> None:
     total, node = term.total, term.expression
     name = node.id if isinstance(node, ast.Name) else rewrite.fresh_name("part", keep.place.scope.top.variables)
     lines = _guarded(rewrite, layout, f"({name}{scale}).backward()" if scale else f"{name}.backward()")
@@ -130,11 +130,11 @@ def _backward_each_term(rewrite: Rewrite, layout: _Layout, term: Term, scale: st
     rewrite.insert_after(layout.keep, *lines, add)
 
 
-def _guarded(rewrite: Rewrite, layout: _Layout, line: str) -> list[str]:
+def _guarded(rewrite: Rewrite, layout: _StepLayout, line: str) -> list[str]:
     return [f"if {rewrite.text(layout.guard.test)}:", f"\t{line}"] if layout.guard else [line]
 
 
-def _layout(keep: Keep, backward: Backward) -> _Layout:
+def _layout(keep: Keep, backward: Backward) -> _StepLayout:
     turn, statement = keep.turn, backward.place.stmt
     if turn is None or not isinstance(turn.loop, (ast.For, ast.While)) or turn.loop.orelse:
         raise CannotRewrite("there is no loop statement")
@@ -143,7 +143,7 @@ def _layout(keep: Keep, backward: Backward) -> _Layout:
     loop, loop_block, block = turn.loop, turn.place.block, backward.place.block
     loop_at, backward_at = loop_block.index(loop), block.index(statement)
     around = backward.place.outer.stmt if backward.place.outer else None
-    layout = _Layout(
+    layout = _StepLayout(
         loop=loop,
         keep=keep.place.stmt,
         backward=statement,
@@ -169,7 +169,7 @@ def _layout(keep: Keep, backward: Backward) -> _Layout:
     return layout
 
 
-def _changes(program: Program, layout: _Layout, keep: Keep, read: ast.expr) -> Place | None:
+def _changes(program: Program, layout: _StepLayout, keep: Keep, read: ast.expr) -> Place | None:
     """Where something that is read changes, from the first term to backward."""
     statements = set(layout.on_the_way)
 
@@ -191,7 +191,7 @@ def _require_only_these_terms(program: Program, term: Term, backward: Backward) 
         raise CannotRewrite("the sum has other terms")
 
 
-def _require_terms_unchanged(program: Program, layout: _Layout, keep: Keep, term: Term) -> None:
+def _require_terms_unchanged(program: Program, layout: _StepLayout, keep: Keep, term: Term) -> None:
     each_turn = layout.each_turn
     accumulator = next(node for node in nodes_of(ast.expr, layout.keep) if ast.unparse(node) == term.total)
 
@@ -213,7 +213,7 @@ def _require_plain_list(program: Program, keep: Keep, term: Term) -> None:
         raise CannotRewrite(f"`{term.total}` is not a plain list, and may drop terms")
 
 
-def _factors(program: Program, layout: _Layout, term: Term) -> tuple[Factor, ...]:
+def _factors(program: Program, layout: _StepLayout, term: Term) -> tuple[Factor, ...]:
     """The numbers by which the sum is scaled on its way to backward. Raises unless that is all that happens to it."""
 
     def is_number(node: ast.expr) -> bool:
@@ -229,7 +229,7 @@ def _factors(program: Program, layout: _Layout, term: Term) -> tuple[Factor, ...
     raise CannotRewrite("the loss is not a sum of the terms")
 
 
-def _scale_gradients(draft: Draft, layout: _Layout, late: list[Factor], keep: Keep) -> list[str]:
+def _scale_gradients(draft: Draft, layout: _StepLayout, late: list[Factor], keep: Keep) -> list[str]:
     """A divisor that is known only at the end, such as a count of tokens, is applied to the gradients."""
     if not late:
         return []
@@ -247,7 +247,7 @@ def _scale_gradients(draft: Draft, layout: _Layout, late: list[Factor], keep: Ke
     ]
 
 
-def _optimizers(program: Program, layout: _Layout) -> list[ast.expr]:
+def _optimizers(program: Program, layout: _StepLayout) -> list[ast.expr]:
     """Those whose `step()` is called after backward."""
     owners = (method_statement(statement, "step") for statement in layout.after)
     return [owner for owner in owners if owner and not _is_scheduler(program, owner)]
@@ -258,7 +258,7 @@ def _is_scheduler(program: Program, node: ast.expr) -> bool:
     return any(".lr_scheduler." in maker or maker.startswith("transformers.get_") for maker in makers)
 
 
-def _starts_without_gradients(program: Program, layout: _Layout, keep: Keep) -> bool:
+def _starts_without_gradients(program: Program, layout: _StepLayout, keep: Keep) -> bool:
     """Whether the weights have no gradients from an earlier backward pass when the first term is added."""
     record, cell = program.record, keep.place.top.code
     first_term = min(store.after for store in record.stores[keep.node] if store.place and store.place.top.code is cell)
@@ -269,7 +269,7 @@ def _starts_without_gradients(program: Program, layout: _Layout, keep: Keep) -> 
     return latest != "backward" and "zero_grad" in called_names([*layout.before, *layout.after])
 
 
-def _clear_gradients_in_time(rewrite: Rewrite, layout: _Layout, total: str) -> None:
+def _clear_gradients_in_time(rewrite: Rewrite, layout: _StepLayout, total: str) -> None:
     """Gradients now arrive during the loop, so `zero_grad` must come before it."""
     clears = layout.clears
     for statement in clears:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.step import Step
+from jupyter_gpumem.advisor.analyses.step import MeasuredStep
 from jupyter_gpumem.advisor.proof.conditions import Condition, change
 from jupyter_gpumem.advisor.proof.parts import rows_may_stay_apart, same_in_smaller_batches
 from jupyter_gpumem.model.facts.jobs import Generation
 
 
-def with_smaller_batch(evidence: Evidence, step: Step, batch: int) -> list[Condition]:
+def with_smaller_batch(evidence: Evidence, step: MeasuredStep, batch: int) -> list[Condition]:
     """The conditions for a smaller batch whose gradients are not accumulated."""
     job = evidence.facts.job
     if step.trains:

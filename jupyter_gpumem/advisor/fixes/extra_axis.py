@@ -14,8 +14,8 @@ from jupyter_gpumem.advisor.fixes.retry import attempt
 from jupyter_gpumem.advisor.proof.conditions import change
 from jupyter_gpumem.advisor.shapes import broadcasts
 from jupyter_gpumem.advisor.shapes.broadcasts import Broadcast
-from jupyter_gpumem.advisor.shapes.evaluation import Evaluation, Operation
-from jupyter_gpumem.advisor.shapes.links import Outcome
+from jupyter_gpumem.advisor.shapes.evaluation import Operation, ShapeEvaluation
+from jupyter_gpumem.advisor.shapes.links import ShapeOutcome
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.model.facts.values import Array
 from jupyter_gpumem.model.report import Fix
@@ -83,7 +83,7 @@ def _broadcasts_both(operation: Operation) -> bool:
     return all(operation.result.shape != side.shape for _, side in operation.operands)
 
 
-def _fails(evaluation: Evaluation, node: ast.expr, outcome: Outcome) -> bool:
+def _fails(evaluation: ShapeEvaluation, node: ast.expr, outcome: ShapeOutcome) -> bool:
     """Whether it works on a known array and still has no known result, as when it asks for an axis that is gone."""
     owner = node.func if isinstance(node, ast.Call) else node
     children = (*ast.iter_child_nodes(node), *ast.iter_child_nodes(owner))

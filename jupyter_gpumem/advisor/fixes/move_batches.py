@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from jupyter_gpumem.advisor.analyses.batch_loops import Batches, move_in
+from jupyter_gpumem.advisor.analyses.batch_loops import BatchesTaken, move_in
 from jupyter_gpumem.advisor.analyses.failure import place_of, statement_with
 from jupyter_gpumem.advisor.fixes.arguments import remove_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
@@ -32,7 +32,7 @@ def keep_in_ram(draft: Draft, made: Place, value: ast.expr | None, name: str) ->
     return call
 
 
-def move_batches(draft: Draft, batches: Batches, move: str) -> None:
+def move_batches(draft: Draft, batches: BatchesTaken, move: str) -> None:
     for node in batches.slices:
         statement = statement_with(batches.stop.frame.code, node)
         rewrite = draft.at(place_of(draft.evidence, statement))

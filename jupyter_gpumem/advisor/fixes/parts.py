@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import Stop, calling_stop, operations_at, place_of, statement_with
-from jupyter_gpumem.advisor.analyses.step import Step, model_call
+from jupyter_gpumem.advisor.analyses.step import MeasuredStep, model_call
 from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.no_grad import wrap_statement
 from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.proof.parts import changes_before_backward, frame_at, mixing_in, rows_stay_apart
 from jupyter_gpumem.advisor.rows.checker import Checker
-from jupyter_gpumem.advisor.rows.values import Batch, Tensor, Unknown, has_rows
+from jupyter_gpumem.advisor.rows.values import LoaderBatch, Tensor, Unknown, has_rows
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
 from jupyter_gpumem.advisor.source.syntax import PATHS, arguments_of, assigned_in, names_in, nodes_of
 from jupyter_gpumem.model.facts.values import Array, Model
@@ -36,7 +36,7 @@ class _Call:
     records: list[ast.expr]  # the `**inputs`
 
 
-def feed_in_parts(draft: Draft, step: Step, size: int) -> None:
+def feed_in_parts(draft: Draft, step: MeasuredStep, size: int) -> None:
     """In training each part is checkpointed, so that only one has a graph."""
     evidence = draft.evidence
     call = _find_call(evidence, step)
@@ -57,7 +57,7 @@ def feed_in_parts(draft: Draft, step: Step, size: int) -> None:
         wrap_statement(draft, call.place.stmt)  # or each part would keep its own graph
 
 
-def _find_call(evidence: Evidence, step: Step) -> _Call:
+def _find_call(evidence: Evidence, step: MeasuredStep) -> _Call:
     operation, stop = model_call(evidence), calling_stop(evidence)
     if not (operation and stop and operation.model):
         raise CannotRewrite("the source does not show the model's call")
@@ -80,7 +80,7 @@ def _find_call(evidence: Evidence, step: Step) -> _Call:
     return _Call(node=node, taken=taken, place=place, stop=stop, model=operation.model, rows=rows, records=records)
 
 
-def _got_only_rows(evidence: Evidence, step: Step) -> bool:
+def _got_only_rows(evidence: Evidence, step: MeasuredStep) -> bool:
     """Whether the run shows the model's inputs, and each has the batch on its first axis."""
     inputs = evidence.facts.outermost.inputs if evidence.facts.outermost else ()
     return bool(inputs) and all(array.shape[:1] == (step.batch,) for array in inputs)
@@ -108,7 +108,7 @@ def _place_that_trains(evidence: Evidence, call: ast.Call) -> Place:
     raise CannotRewrite("the source does not show the model's call")
 
 
-def _require_one_use(evidence: Evidence, step: Step, stop: Stop, call: ast.Call, statement: ast.stmt) -> None:
+def _require_one_use(evidence: Evidence, step: MeasuredStep, stop: Stop, call: ast.Call, statement: ast.stmt) -> None:
     """What the run has shown is true only of this model, in its present mode."""
     program = evidence.program
     makers = {target.node for value in program.record.values.get(call.func, ()) for target in value.objects}
@@ -137,12 +137,12 @@ def _one_tensor_of(call: ast.expr, statement: ast.stmt) -> ast.expr:
     return call
 
 
-def _follow(checker: Checker, call: _Call, step: Step) -> Tensor:
+def _follow(checker: Checker, call: _Call, step: MeasuredStep) -> Tensor:
     """What the call gives. In inference, code that was not followed is taken to give one tensor with its rows first."""
     checker.assumed[call.node.func] = call.model.layer
     for argument, array in call.rows.items():
         checker.assumed[argument] = Tensor(len(array.shape), step.axis, is_input=True)
-    checker.assumed |= dict.fromkeys(call.records, Batch())
+    checker.assumed |= dict.fromkeys(call.records, LoaderBatch())
     result = checker.evaluate(call.taken)
     if mixing := mixing_in(checker, call.model.layer):
         raise CannotRewrite(mixing)
@@ -155,7 +155,7 @@ def _follow(checker: Checker, call: _Call, step: Step) -> Tensor:
     return Tensor(2, 0)
 
 
-def _require_same_second_run(evidence: Evidence, checker: Checker, call: _Call, step: Step) -> None:
+def _require_same_second_run(evidence: Evidence, checker: Checker, call: _Call, step: MeasuredStep) -> None:
     if obstacle := checker.unfollowed or changes_before_backward(evidence, call.place, list(call.rows)):
         raise CannotRewrite(str(obstacle))
     # Checkpointing replays the random state only of the devices that its positional arguments are on.
@@ -164,7 +164,7 @@ def _require_same_second_run(evidence: Evidence, checker: Checker, call: _Call, 
         raise CannotRewrite("the second forward pass would draw other random numbers than the first")
 
 
-def _output_bytes(model: Model, result: Tensor, step: Step) -> int:
+def _output_bytes(model: Model, result: Tensor, step: MeasuredStep) -> int:
     """The size of the outputs of all parts together, or 0 where that is not known."""
     if model.transformer and (logits := logit_bytes(model, math.prod(step.shape))):
         return logits
@@ -174,7 +174,7 @@ def _output_bytes(model: Model, result: Tensor, step: Step) -> int:
     return rows * model.out_features * _FLOAT_BYTES
 
 
-def _checkpoint(draft: Draft, call: _Call, step: Step) -> str | None:
+def _checkpoint(draft: Draft, call: _Call, step: MeasuredStep) -> str | None:
     """How the edited code spells torch's `checkpoint`. Many notebooks have a variable of that name."""
     if not step.trains:
         return None

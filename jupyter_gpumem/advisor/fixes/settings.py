@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterator
 
 from jupyter_gpumem.advisor.analyses.settings.search import Setting
 from jupyter_gpumem.advisor.analyses.settings.sharing import layer_sizes, numbers_of, spared_spots
-from jupyter_gpumem.advisor.analyses.settings.trails import Link, Site, Spot, Trail, field_read, path_of
+from jupyter_gpumem.advisor.analyses.settings.trails import Link, NumberTrail, Site, Spot, field_read, path_of
 from jupyter_gpumem.advisor.analyses.settings.twins import Twins
-from jupyter_gpumem.advisor.analyses.step import Step
+from jupyter_gpumem.advisor.analyses.step import MeasuredStep
 from jupyter_gpumem.advisor.fixes.arguments import replace_node, set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Place, handed_on
@@ -23,7 +23,7 @@ _GIVE_DICTS = ("json.", "omegaconf.", "toml", "yaml.")
 _GIVE_OBJECTS = ("argparse.", "easydict.", "omegaconf.", "types.")
 
 
-def set_batch_size(draft: Draft, step: Step, batch: int) -> None:
+def set_batch_size(draft: Draft, step: MeasuredStep, batch: int) -> None:
     if step.setting is None:
         raise CannotRewrite("the source does not show where the batch size is set")
     lower_setting(draft, step.setting, batch)
@@ -45,7 +45,7 @@ def set_argument(draft: Draft, call: ast.Call, place: Place, name: str, new: int
     """Make a library's call get `name=new`. `old` is what it got in the run, where that is known."""
     site = _evaluated(draft, call, place)
     trails = numbers_of(draft.evidence).of_keyword(site, name)
-    _set(draft, trails or [Trail.of(Link(site, keyword=name))], old, new)
+    _set(draft, trails or [NumberTrail.of(Link(site, keyword=name))], old, new)
 
 
 def _evaluated(draft: Draft, node: ast.expr, place: Place) -> Site:
@@ -54,7 +54,7 @@ def _evaluated(draft: Draft, node: ast.expr, place: Place) -> Site:
     return Site(node, place if place in places or not places else places[-1])
 
 
-def _set(draft: Draft, trails: list[Trail], old: int | None, new: int) -> None:
+def _set(draft: Draft, trails: list[NumberTrail], old: int | None, new: int) -> None:
     """Where the source and the run leave open which number it was, the use itself is edited."""
     if old is None and len({trail.size for trail in trails}) == 1:
         old = trails[0].size
@@ -67,7 +67,7 @@ def _set(draft: Draft, trails: list[Trail], old: int | None, new: int) -> None:
         _write_at(draft, trails[0].links[0], new)
 
 
-def _write(draft: Draft, trails: list[Trail], old: int, new: int, spared: Collection[Spot]) -> None:
+def _write(draft: Draft, trails: list[NumberTrail], old: int, new: int, spared: Collection[Spot]) -> None:
     """Each trail is edited as near to its origin as gives exactly the new number."""
     written: set[Spot] = set()
     for trail in trails:
@@ -84,7 +84,7 @@ def _write(draft: Draft, trails: list[Trail], old: int, new: int, spared: Collec
             _write_at(draft, link, (link.size or old) * new // old)
 
 
-def _gives_exactly(trail: Trail, link: Link, old: int, new: int) -> bool:
+def _gives_exactly(trail: NumberTrail, link: Link, old: int, new: int) -> bool:
     """Whether an edit at `link` can turn `old` into `new`. An origin of another size must scale to a whole number."""
     if link.size is None or link.size == old:
         return True

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.values import Place, freeze
-from jupyter_gpumem.advisor.proof.sums import Factor, Sums, Term, Total, term_of
+from jupyter_gpumem.advisor.proof.sums import Factor, ScaledSum, Sums, Term, term_of
 from jupyter_gpumem.advisor.source.parsing import bare_lines, parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
 from jupyter_gpumem.advisor.source.syntax import (
@@ -42,7 +42,7 @@ def {add}(summed, gradients):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Layout:
+class _TapeLayout:
     """The parts of the user's code that the rewrite moves or changes."""
 
     tape: str
@@ -50,7 +50,7 @@ class _Layout:
     loop: ast.For | ast.While
     step: ast.stmt  # collects a term
     term: Term
-    total: Total  # how the loss follows from the terms
+    total: ScaledSum  # how the loss follows from the terms
     gradient: ast.Call
 
 
@@ -90,7 +90,7 @@ def _rewritten(code: Code, line: int, tape: str, learned: Collection[str], own: 
     return rewrite.result()
 
 
-def _layout(code: Code, line: int, tape: str, learned: Collection[str], own: Collection[str]) -> _Layout:
+def _layout(code: Code, line: int, tape: str, learned: Collection[str], own: Collection[str]) -> _TapeLayout:
     block, siblings = _find(code, line)
     loop = next((statement for statement in block.body if isinstance(statement, (ast.For, ast.While))), None)
     if loop is None or loop.orelse or len(block.items) > 1 or block.body[0].lineno == block.lineno:
@@ -106,7 +106,7 @@ def _layout(code: Code, line: int, tape: str, learned: Collection[str], own: Col
     factors_change = assigned_in(between) & names_in([factor.number for factor in total.factors])
     if sources_change or factors_change:
         raise CannotRewrite("a name changes between the loop and the gradient")
-    return _Layout(tape=tape, block=block, loop=loop, step=step, term=term, total=total, gradient=gradient)
+    return _TapeLayout(tape=tape, block=block, loop=loop, step=step, term=term, total=total, gradient=gradient)
 
 
 def _tensorflow_name(block: ast.With) -> str:
@@ -119,7 +119,7 @@ def _tensorflow_name(block: ast.With) -> str:
     raise CannotRewrite("the tape is not made in its `with` statement")
 
 
-def _loop_around_tape(rewrite: Rewrite, layout: _Layout, tf: str, add: str, summed: str) -> list[str]:
+def _loop_around_tape(rewrite: Rewrite, layout: _TapeLayout, tf: str, add: str, summed: str) -> list[str]:
     """The lines that replace the `with` statement. The two headers swap places, and each step adds its gradient."""
     block, loop, step, term = layout.block, layout.loop, layout.step, layout.term.expression
     step_loss = term.id if isinstance(term, ast.Name) else rewrite.fresh_name("step_loss")
@@ -155,7 +155,7 @@ def _loop_around_tape(rewrite: Rewrite, layout: _Layout, tf: str, add: str, summ
     ]
 
 
-def _indents(rewrite: Rewrite, layout: _Layout, lines: list[str]) -> list[str]:
+def _indents(rewrite: Rewrite, layout: _TapeLayout, lines: list[str]) -> list[str]:
     """Those of the `with` statement, the loop and the loop's body. Raises unless lines can move between them."""
     statements = (layout.block, layout.loop, layout.step)
     indents = [lines[statement.lineno - 1][: rewrite.start(statement)[1]] for statement in statements]
@@ -239,7 +239,7 @@ def _check_sources(sources: ast.expr, siblings: list[ast.stmt]) -> None:
 
 def _summed_term(
     loop: ast.For | ast.While, after: list[ast.stmt], root: ast.expr, learned: Collection[str], own: Collection[str]
-) -> tuple[ast.stmt, Term, Total]:
+) -> tuple[ast.stmt, Term, ScaledSum]:
     """The statement that collects a term, the term, and how `root` follows from the terms."""
 
     def is_number(factor: ast.expr) -> bool:

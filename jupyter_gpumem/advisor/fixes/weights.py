@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from jupyter_gpumem.advisor.analyses.failure import Stop, place_of, stops
-from jupyter_gpumem.advisor.analyses.step import Step
+from jupyter_gpumem.advisor.analyses.step import MeasuredStep
 from jupyter_gpumem.advisor.fixes.arguments import remove_keyword, replace_node, set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries import nearest_call, transformers
@@ -49,7 +49,7 @@ def _outlasts_second_try(stop: Stop, model: ast.expr) -> bool:
     return root_name(model) not in map(root_name, targets)
 
 
-def fuse_optimizer(draft: Draft, step: Step) -> None:
+def fuse_optimizer(draft: Draft, step: MeasuredStep) -> None:
     if _is_made_by_trainer(draft, step):
         transformers.set_training_arguments(draft, optim='"adamw_torch_fused"')
         return
@@ -59,7 +59,7 @@ def fuse_optimizer(draft: Draft, step: Step) -> None:
     set_keyword(draft.at(call.place), call.node, "fused", "True")
 
 
-def use_adafactor(draft: Draft, step: Step) -> None:
+def use_adafactor(draft: Draft, step: MeasuredStep) -> None:
     if _is_made_by_trainer(draft, step):
         transformers.set_training_arguments(draft, optim='"adafactor"')
         return
@@ -74,7 +74,7 @@ def use_adafactor(draft: Draft, step: Step) -> None:
             remove_keyword(rewrite, call.node, keyword.arg)
 
 
-def train_adapter(draft: Draft, step: Step, dtype: str) -> list[str]:
+def train_adapter(draft: Draft, step: MeasuredStep, dtype: str) -> list[str]:
     """`dtype` is that of the frozen weights, or empty to leave them as they are. Gives the code that undoes it."""
     assert step.model is not None
     if _is_made_by_trainer(draft, step):
@@ -104,12 +104,12 @@ def _optimized_model(optimizer: ast.Call) -> ast.expr | None:
     return None
 
 
-def _is_made_by_trainer(draft: Draft, step: Step) -> bool:
+def _is_made_by_trainer(draft: Draft, step: MeasuredStep) -> bool:
     if step.trainer is None or step.trainer.library != "transformers":
         return False
     return not any(keyword.arg == "optimizers" for keyword in transformers.trainer_call(draft.evidence).node.keywords)
 
 
-def _optimizer_call(draft: Draft, step: Step) -> Call:
+def _optimizer_call(draft: Draft, step: MeasuredStep) -> Call:
     kind = step.optimizer.kind if step.optimizer else ""
     return nearest_call(draft.evidence, lambda called: called == kind, "where the optimizer is made")

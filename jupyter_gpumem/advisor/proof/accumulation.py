@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from jupyter_gpumem.advisor.analyses.batch_sizes import leading_to
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.settings.sharing import is_made_with
-from jupyter_gpumem.advisor.analyses.step import Step
+from jupyter_gpumem.advisor.analyses.step import MeasuredStep
 from jupyter_gpumem.advisor.flow.values import Function, Value
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
 from jupyter_gpumem.advisor.proof.obstacles import line_of
 from jupyter_gpumem.advisor.proof.parts import mixing_in, other_draws, other_use
 from jupyter_gpumem.advisor.rows.checker import Checker
-from jupyter_gpumem.advisor.rows.expressions import Frame
+from jupyter_gpumem.advisor.rows.expressions import CheckedFrame
 from jupyter_gpumem.advisor.rows.layers import compares_samples
 from jupyter_gpumem.advisor.rows.operations import Arguments
-from jupyter_gpumem.advisor.rows.values import Abstract, Batch, Method, Plain, Total, Unknown, Unlisted
+from jupyter_gpumem.advisor.rows.values import Abstract, LoaderBatch, Plain, RowTotal, Unknown, Unlisted, UserMethod
 from jupyter_gpumem.advisor.source.syntax import is_switched_on, keyword, last_name, names_in
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.facts.jobs import Training
@@ -29,10 +29,12 @@ _TRAINERS_BATCH = ("per_device_train_batch_size", "train_batch_size", "get_train
 _AFTER_EACH_BATCH = ("on_after_backward", "on_before_backward", "on_train_batch_end", "on_train_batch_start")
 
 
-def trains_the_same(evidence: Evidence, step: Step, trainer: Trainer, batch: int, times: int) -> list[Condition]:
+def trains_the_same(
+    evidence: Evidence, step: MeasuredStep, trainer: Trainer, batch: int, times: int
+) -> list[Condition]:
     """`times` batches of `batch` samples take the place of one. The greatest change comes first."""
     model = step.model or Model("")
-    checker = Checker(evidence.program, Frame(Code(""), evidence.program.record.notebook, seen={}))
+    checker = Checker(evidence.program, CheckedFrame(Code(""), evidence.program.record.notebook, seen={}))
     if trainer.library == "lightning":
         loss = _lightning_loss(evidence, checker, model, times)
     else:
@@ -51,15 +53,17 @@ def trains_the_same(evidence: Evidence, step: Step, trainer: Trainer, batch: int
 
 def _lightning_loss(evidence: Evidence, checker: Checker, model: Model, times: int) -> Condition:
     job = evidence.facts.job
-    batch = Batch(tuple(len(tensor.shape) for tensor in job.inputs)) if isinstance(job, Training) else Batch()
+    batch = (
+        LoaderBatch(tuple(len(tensor.shape) for tensor in job.inputs)) if isinstance(job, Training) else LoaderBatch()
+    )
     method = _method(checker, model, "training_step")
     if method is None:
         return unless(_CLAIM, f"the source of `{model.kind}.training_step` is not known")
     result = _run(checker, method, Arguments([batch, Unknown(is_from_batch=False)]))
     line = line_of(method.function.place)
-    if result == Total(is_mean=False) and not checker.unfollowed:
+    if result == RowTotal(is_mean=False) and not checker.unfollowed:
         return change(f"the loss from {line} is a sum, which Lightning then divides by {times}")
-    if checker.unfollowed or result != Total(is_mean=True):
+    if checker.unfollowed or result != RowTotal(is_mean=True):
         return unless(_CLAIM, str(checker.unfollowed or f"the advisor cannot tell what {line} returns"))
     return unless(_CLAIM, None)
 
@@ -74,13 +78,13 @@ def _transformers_loss(evidence: Evidence, checker: Checker, trainer: Trainer, m
     if trainer.own_loss:
         function = _function_named(evidence, trainer.own_loss)
         if function:
-            _run(checker, Method(function), Arguments([Plain(), model.layer, Batch()]))
+            _run(checker, UserMethod(function), Arguments([Plain(), model.layer, LoaderBatch()]))
         if function and trainer.counts_labels and "num_items_in_batch" not in names_in(function.node):
             return summed
         return unknown
     if model.layer and model.layer.users_class:
         if forward := _method(checker, model, "forward"):
-            _run(checker, forward, Arguments([], {"**": Batch()}))
+            _run(checker, forward, Arguments([], {"**": LoaderBatch()}))
         return unknown
     if trainer.counts_labels and not model.takes_label_count:
         return summed
@@ -98,26 +102,26 @@ def _function_named(evidence: Evidence, qualified: str) -> Function | None:
     return None
 
 
-def _run(checker: Checker, method: Method, arguments: Arguments) -> Abstract:
+def _run(checker: Checker, method: UserMethod, arguments: Arguments) -> Abstract:
     try:
         return checker.run_method(method, arguments)
     except Unlisted:
         return Unknown()
 
 
-def _method(checker: Checker, model: Model, name: str) -> Method | None:
+def _method(checker: Checker, model: Model, name: str) -> UserMethod | None:
     try:
         return checker.method_of(model.layer, name) if model.layer else None
     except Unlisted:
         return None
 
 
-def stretches_a_schedule(evidence: Evidence, step: Step) -> bool:
+def stretches_a_schedule(evidence: Evidence, step: MeasuredStep) -> bool:
     """Whether accumulation would leave the user's schedule with more steps than the optimizer takes."""
     return any(condition.holds is False for condition in _counted_batches(evidence, step, times=2))
 
 
-def _counted_batches(evidence: Evidence, step: Step, times: int) -> Iterator[Condition]:
+def _counted_batches(evidence: Evidence, step: MeasuredStep, times: int) -> Iterator[Condition]:
     """Finds code that counts batches: there are more of them than before, but as many optimizer steps."""
     record = evidence.program.record
     setting = step.setting if step.trainer and step.trainer.library == "lightning" else None

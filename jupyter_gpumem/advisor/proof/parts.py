@@ -11,13 +11,13 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import Stop, place_of, stops
 from jupyter_gpumem.advisor.analyses.settings.search import Setting
 from jupyter_gpumem.advisor.analyses.settings.sharing import is_made_with, shared_training
-from jupyter_gpumem.advisor.analyses.settings.uses import Kind
+from jupyter_gpumem.advisor.analyses.settings.uses import UseKind
 from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED
 from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, doubt, unless
 from jupyter_gpumem.advisor.proof.obstacles import described, line_of, objects_of, writes_weights
 from jupyter_gpumem.advisor.rows.checker import Checker
-from jupyter_gpumem.advisor.rows.expressions import Frame
+from jupyter_gpumem.advisor.rows.expressions import CheckedFrame
 from jupyter_gpumem.advisor.rows.layers import batch_norm_in
 from jupyter_gpumem.advisor.rows.loops import LoopChecker
 from jupyter_gpumem.advisor.source.syntax import is_call_of, is_switched_on, keyword, own_expressions
@@ -27,8 +27,8 @@ ROWS_STAY_APART = "each row is computed by itself"
 _AUGMENTATIONS = re.compile(r"^albumentations\.|\.transforms\..*(Rand|Jitter|Augment)")
 
 
-def frame_at(evidence: Evidence, stop: Stop) -> Frame:
-    return Frame(stop.frame.code, place_of(evidence, stop.statement).scope, stop.variables)
+def frame_at(evidence: Evidence, stop: Stop) -> CheckedFrame:
+    return CheckedFrame(stop.frame.code, place_of(evidence, stop.statement).scope, stop.variables)
 
 
 def mixing_in(checker: Checker, layer: Layer | None) -> str | None:
@@ -159,7 +159,7 @@ def _are_batches(evidence: Evidence, node: ast.expr, setting: Setting) -> bool:
 def _loop_over_batches(evidence: Evidence, setting: Setting) -> tuple[Stop, ast.For] | None:
     for stop in reversed(stops(evidence)):
         for loop in reversed(stop.statements):
-            is_sliced_in_it = setting.kind == Kind.STRIDE and setting.uses[0].site.place.is_in(loop)
+            is_sliced_in_it = setting.kind == UseKind.STRIDE and setting.uses[0].site.place.is_in(loop)
             if isinstance(loop, ast.For) and (is_sliced_in_it or _is_from(evidence, loop.iter, setting)):
                 return stop, loop
     return None
@@ -167,13 +167,13 @@ def _loop_over_batches(evidence: Evidence, setting: Setting) -> tuple[Stop, ast.
 
 def _without_a_loop(evidence: Evidence, setting: Setting, batch: int) -> Condition:
     use = setting.uses[0].site
-    if setting.kind == Kind.NAME and use.place.stmt not in [stop.statement for stop in stops(evidence)]:
+    if setting.kind == UseKind.NAME and use.place.stmt not in [stop.statement for stop in stops(evidence)]:
         return _gets_fewer_rows(setting, batch)
     line = line_of(use.place, use.node)
     return unless(ROWS_STAY_APART, f"the advisor cannot follow how {line} makes and joins its batches")
 
 
 def _gets_fewer_rows(setting: Setting, batch: int) -> Condition:
-    if setting.kind == Kind.COUNT:
+    if setting.kind == UseKind.COUNT:
         return change(f"the call makes {batch:,} results in place of {setting.size:,}")
     return change(f"the model gets only {batch:,} of the {setting.size:,} rows")

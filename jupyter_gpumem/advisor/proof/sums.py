@@ -27,7 +27,7 @@ class Term(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Total:
+class ScaledSum:
     """The sum of the terms times some factors, or still the list of them."""
 
     is_list: bool
@@ -62,9 +62,9 @@ class Sums:
     def __init__(self, term: Term, is_number: Callable[[ast.expr], bool], own_functions: Collection[str]) -> None:
         """`own_functions` names the user's functions, so that a `mean` of theirs is not taken for a library's."""
         self._term, self._is_number, self._own = term, is_number, own_functions
-        self._known = {term.total: Total(term.is_list)}
+        self._known = {term.total: ScaledSum(term.is_list)}
 
-    def after(self, statements: list[ast.stmt], loss: ast.expr) -> Total | None:
+    def after(self, statements: list[ast.stmt], loss: ast.expr) -> ScaledSum | None:
         """How `loss` follows from the terms once the statements have run. None unless it is their scaled sum."""
         for statement in statements:
             self._follow(statement)
@@ -84,7 +84,7 @@ class Sums:
             known[name] = result
         self._known = {path: total for path, total in known.items() if changed.isdisjoint(_paths_in_factors(total))}
 
-    def _form(self, node: ast.expr) -> Total | None:
+    def _form(self, node: ast.expr) -> ScaledSum | None:
         match node:
             case ast.BinOp(left, ast.Div(), right):
                 return self._scaled(left, Factor("/", right))
@@ -96,12 +96,12 @@ class Sums:
                 if inner is None or not inner.is_list or name not in (*_STACKS, *_SUMS, *_MEANS):
                     return None
                 if name not in _MEANS:
-                    return Total(is_list=name in _STACKS)
+                    return ScaledSum(is_list=name in _STACKS)
                 by_length = Factor("/", ast.parse(f"len({self._term.total})", mode="eval").body)
-                return Total(is_list=False, factors=(by_length,), of_means=True)
+                return ScaledSum(is_list=False, factors=(by_length,), of_means=True)
         return self._known.get(ast.unparse(node))
 
-    def _scaled(self, node: ast.expr, factor: Factor) -> Total | None:
+    def _scaled(self, node: ast.expr, factor: Factor) -> ScaledSum | None:
         inner = self._form(node)
         is_fixed = self._is_fixed(factor.number)
         if inner is None or inner.is_list or not is_fixed:
@@ -125,5 +125,5 @@ def _changed_by(statement: ast.stmt) -> set[str]:
     return assigned | set(map(ast.unparse, owners))
 
 
-def _paths_in_factors(total: Total) -> set[str]:
+def _paths_in_factors(total: ScaledSum) -> set[str]:
     return paths_in([factor.number for factor in total.factors])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from jupyter_gpumem.advisor.replay import settings
 from jupyter_gpumem.advisor.replay.definitions import CONSTRUCTORS, Function
-from jupyter_gpumem.advisor.replay.history import History
+from jupyter_gpumem.advisor.replay.history import StatementHistory
 from jupyter_gpumem.advisor.replay.paths import Path, is_within, path_of
 from jupyter_gpumem.advisor.replay.settings import (
     Construction,
@@ -20,7 +20,7 @@ from jupyter_gpumem.advisor.replay.settings import (
     reads_entries,
     target_of,
 )
-from jupyter_gpumem.advisor.replay.statements import Statement
+from jupyter_gpumem.advisor.replay.statements import StatementRun
 from jupyter_gpumem.advisor.replay.usage import own_usage
 from jupyter_gpumem.advisor.replay.work import Work
 from jupyter_gpumem.advisor.source.graphs import reachable
@@ -44,7 +44,7 @@ _MAKE_NO_LAYER = words(
 
 
 @dataclass(frozen=True)
-class Change:
+class StatementChange:
     paths: frozenset[Path]  # what gets a new value
     runs: bool = True  # whether the statement itself runs
     code: tuple[str, ...] = ()  # the lines to run in its place, or after it
@@ -55,26 +55,26 @@ class Change:
         return self.paths if self.differing is None else self.differing
 
 
-def whole(statement: Statement) -> Change:
+def whole(statement: StatementRun) -> StatementChange:
     """The statement runs again as it stands, unless an edit has removed it."""
     usage = statement.usage
-    return Change(frozenset(usage.binds | usage.fills | usage.stores), runs=not statement.is_removed)
+    return StatementChange(frozenset(usage.binds | usage.fills | usage.stores), runs=not statement.is_removed)
 
 
-def in_place(entries: Entries) -> Change:
-    return Change(frozenset(entries), runs=False, code=tuple(entry.code for entry in entries.values()))
+def in_place(entries: Entries) -> StatementChange:
+    return StatementChange(frozenset(entries), runs=False, code=tuple(entry.code for entry in entries.values()))
 
 
 class Narrower:
     """`stale_in` gives the paths with new values that an expression of the statement reads."""
 
     def __init__(
-        self, statement: Statement, history: History, work: Work, stale_in: Callable[[ast.AST], set[Path]]
+        self, statement: StatementRun, history: StatementHistory, work: Work, stale_in: Callable[[ast.AST], set[Path]]
     ) -> None:
         self._statement, self._history, self._work, self._stale_in = statement, history, work, stale_in
         self._node, self._old = statement.node, statement.old
 
-    def change(self, *, can_graft: bool) -> Change | None:
+    def change(self, *, can_graft: bool) -> StatementChange | None:
         """None where the whole statement must run. `can_graft` says that old objects will get a class's new methods."""
         if self._old is None or self._stale_in_heads():
             return None
@@ -98,7 +98,7 @@ class Narrower:
     def _changed(self, new: Entries, old: Entries) -> Entries:
         return changed_entries(new, old, lambda value: bool(self._stale_in(value)))
 
-    def _of_class(self, node: ast.ClassDef, old: ast.stmt, *, can_graft: bool) -> Change | None:
+    def _of_class(self, node: ast.ClassDef, old: ast.stmt, *, can_graft: bool) -> StatementChange | None:
         entries = self._changed(entries_of(node), entries_of(old))
         methods = self._changed_methods(node, old)
         if "" in methods or (methods and not can_graft and not settings.is_plain_class(node)):
@@ -108,7 +108,7 @@ class Narrower:
         paths = frozenset({*entries, *((node.name, name) for name in methods)})
         # Only a class with methods is grafted, and it then keeps its old attributes. A dataclass has methods.
         is_grafted = can_graft and not any(last_name(base) == "NamedTuple" for base in node.bases)
-        return Change(paths, code=in_place(entries).code if is_grafted else ())
+        return StatementChange(paths, code=in_place(entries).code if is_grafted else ())
 
     def _changed_methods(self, node: ast.ClassDef, old: ast.stmt) -> set[str]:
         """Their names, and "" if anything else has changed but the values of attributes."""
@@ -119,12 +119,12 @@ class Narrower:
                 names.add(statement.name)
         return names
 
-    def _of_function(self, node: Function) -> Change | None:
+    def _of_function(self, node: Function) -> StatementChange | None:
         """A function that makes a parser, of which only some defaults change."""
         options = self._changed(settings.options_of(node), settings.options_of(self._old))
-        return Change(frozenset((node.name, *key) for key in options)) if options else None
+        return StatementChange(frozenset((node.name, *key) for key in options)) if options else None
 
-    def _of_parser(self) -> Change | None:
+    def _of_parser(self) -> StatementChange | None:
         if not isinstance(self._node, ast.Expr):
             return None
         options = self._changed(settings.options_of(self._node), settings.options_of(self._old))
@@ -132,18 +132,18 @@ class Narrower:
             return None
         code = [f"{entry.target}.set_defaults({key[0]}={ast.unparse(entry.value)})" for key, entry in options.items()]
         paths = {(*parser, *key) for parser in self._statement.usage.touches for key in options}
-        return Change(frozenset(paths), runs=False, code=tuple(code))
+        return StatementChange(frozenset(paths), runs=False, code=tuple(code))
 
-    def _of_bundle(self) -> Change | None:
+    def _of_bundle(self) -> StatementChange | None:
         """A dict or a namespace that is written out, or `batch_size, width = 64, 128`."""
         assert self._old is not None
         every, old = entries_of(self._node), entries_of(self._old)
         entries = self._changed(every, old)
         if not entries or not old.keys() <= every.keys():
             return None
-        return Change(frozenset(entries)) if len(entries) == len(every) else in_place(entries)
+        return StatementChange(frozenset(entries)) if len(entries) == len(every) else in_place(entries)
 
-    def _of_loader(self) -> Change | None:
+    def _of_loader(self) -> StatementChange | None:
         """A `DataLoader` gets the old one's data, if that was changed or deleted since, or was drawn on that line."""
         statement, target, call = self._statement, target_of(self._node), self._statement.value
         if target is None or not isinstance(call, ast.Call) or not is_call_of(call, "DataLoader"):
@@ -178,7 +178,7 @@ class Narrower:
                 return True
         return False
 
-    def _of_prepared(self) -> Change | None:
+    def _of_prepared(self) -> StatementChange | None:
         """`model, loader = accelerator.prepare(model, loader)` must not wrap the model a second time."""
         match self._node:
             case ast.Assign([ast.Tuple(targets)], ast.Call(function, given, [])) if last_name(function) == "prepare":
@@ -197,7 +197,7 @@ class Narrower:
             entries[path] = Entry(ast.unparse(target), ast.Call(function, [value], []))
         return in_place(entries)
 
-    def _of_object(self) -> Change | None:
+    def _of_object(self) -> StatementChange | None:
         """An object of the user's class that has only noted the setting, such as a model for its hidden state."""
         made = self._statement.made_class
         if made is None or self._history.definitions.lineage(made.name)[1:] or not settings.can_be_set(made):
@@ -233,7 +233,7 @@ class Narrower:
             for other in new.others
         )
 
-    def _of_copy(self) -> Change | None:
+    def _of_copy(self) -> StatementChange | None:
         """`args = parser.parse_args([])`, `args = get_args()` or `config = Config`."""
         target, value = target_of(self._node), self._statement.value
         if target is None or value is None:
@@ -246,7 +246,7 @@ class Narrower:
         if not keys or not all(keys):  # an empty key stands for the whole object
             return None
         if is_alias or any(len(key) > 1 for key in keys):
-            return Change(frozenset((*path_of(target), *key) for key in keys))
+            return StatementChange(frozenset((*path_of(target), *key) for key in keys))
         return in_place(settings.taken_from(self._node, sorted(set(keys))))
 
     def _changed_keys(self, value: ast.expr) -> list[Path] | None:
@@ -264,7 +264,7 @@ class Narrower:
         """A flag such as `--bs` may be short for another, or have a `dest`."""
         return any(key in statement.usage.words for statement in self._history.statements)
 
-    def _of_trainer(self) -> Change | None:
+    def _of_trainer(self) -> StatementChange | None:
         """A trainer that has trained keeps its optimizer and its log, if only the evaluation's settings change."""
         assert self._old is not None
         if not last_name(self._statement.value).endswith(("Arguments", "Config", "Trainer")):

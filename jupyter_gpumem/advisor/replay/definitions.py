@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from copy import copy
 
 from jupyter_gpumem.advisor.replay.paths import Path, path_of
-from jupyter_gpumem.advisor.replay.usage import Usage, body_usage, own_usage
+from jupyter_gpumem.advisor.replay.usage import VariableUsage, body_usage, own_usage
 from jupyter_gpumem.advisor.source.names import parameters_of
 from jupyter_gpumem.advisor.source.syntax import arguments_of, last_name, root_name, walk
 
@@ -24,7 +24,7 @@ class Definitions:
         self.functions: dict[str, Function] = {}
         self.classes: dict[str, ast.ClassDef] = {}
         self.instances: dict[str, str] = {}  # the name of each variable's class
-        self._of_calls: dict[Function, Usage] = {}
+        self._of_calls: dict[Function, VariableUsage] = {}
 
     def note(self, statement: ast.stmt) -> None:
         """Takes in what the statement has defined, or has bound to something else."""
@@ -57,19 +57,19 @@ class Definitions:
             classes += [base for base in bases if base and base not in classes]
         return classes
 
-    def usage(self, node: ast.AST) -> Usage:
+    def usage(self, node: ast.AST) -> VariableUsage:
         """The node's own usage, and that of the functions that it calls or hands on."""
         return self._resolved(own_usage(node), owner="")
 
-    def _of_call(self, function: Function, owner: str) -> Usage:
+    def _of_call(self, function: Function, owner: str) -> VariableUsage:
         if function not in self._of_calls:
-            self._of_calls[function] = Usage()  # for a function that calls itself
+            self._of_calls[function] = VariableUsage()  # for a function that calls itself
             self._of_calls[function] = self._resolved(body_usage(function), owner)
         return self._of_calls[function]
 
-    def _resolved(self, own: Usage, owner: str) -> Usage:
+    def _resolved(self, own: VariableUsage, owner: str) -> VariableUsage:
         """`owner` is the class of `self`."""
-        total = Usage(**{name: copy(value) for name, value in vars(own).items()})
+        total = VariableUsage(**{name: copy(value) for name, value in vars(own).items()})
         followed: set[ast.expr] = set()
         for call in own.calls:
             for function, class_name in self._callees(call, owner):
@@ -89,7 +89,7 @@ class Definitions:
                 paths.update((known.name, *path[1:]) for known in self.lineage(self.instances.get(path[0], "")))
         return total
 
-    def _narrow_to_constructor(self, total: Usage, call: ast.Call) -> None:
+    def _narrow_to_constructor(self, total: VariableUsage, call: ast.Call) -> None:
         """`Net()` does not depend on `Net.forward`."""
         for known in self.lineage(call.func.id) if isinstance(call.func, ast.Name) else ():
             total.reads.discard((known.name,))
@@ -119,7 +119,7 @@ class Definitions:
                 if isinstance(statement, Function) and statement.name in methods:
                     yield statement, class_name
 
-    def _add_call(self, total: Usage, call: ast.Call, function: Function, class_name: str) -> None:
+    def _add_call(self, total: VariableUsage, call: ast.Call, function: Function, class_name: str) -> None:
         """Adds what the function does, with the caller's paths in place of its parameters."""
         inner = self._of_call(function, class_name)
         total.called |= inner.called
@@ -142,7 +142,7 @@ class Definitions:
             getattr(total, effect).update(passed, _globals_in(paths, function))
 
 
-def _receiver_of(call: ast.Call, usage: Usage) -> Path | None:
+def _receiver_of(call: ast.Call, usage: VariableUsage) -> Path | None:
     """`net` for `net.reset()` and for `net(x)`."""
     if isinstance(call.func, ast.Attribute):
         return usage.arguments.get(call.func.value)

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from pathlib import PurePath
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.replay.changes import Change
+from jupyter_gpumem.advisor.replay.changes import StatementChange
 from jupyter_gpumem.advisor.replay.definitions import functions_in
-from jupyter_gpumem.advisor.replay.history import History, file_history
+from jupyter_gpumem.advisor.replay.history import StatementHistory, file_history
 from jupyter_gpumem.advisor.replay.paths import Path, overlaps
 from jupyter_gpumem.advisor.replay.selection import Goals, select
-from jupyter_gpumem.advisor.replay.statements import Statement
+from jupyter_gpumem.advisor.replay.statements import StatementRun
 from jupyter_gpumem.advisor.replay.usage import paths_read_by
 from jupyter_gpumem.advisor.replay.work import Work
 from jupyter_gpumem.model.evidence import Code
@@ -37,7 +37,7 @@ class EditedFile:
         names = [start[:-1], *(start + alias.name for alias in getattr(statement, "names", ()))]
         return next((name for name in names if name and self.is_named(name)), None)
 
-    def change_of(self, statement: ast.Import | ast.ImportFrom) -> Change | None:
+    def change_of(self, statement: ast.Import | ast.ImportFrom) -> StatementChange | None:
         """What an import from this file has bound that is now outdated, with the lines that import it anew."""
         paths, code = set[Path](), list[str]()
         for alias in statement.names:
@@ -51,11 +51,11 @@ class EditedFile:
                 for name, *steps in sorted(path for path in self.stale if alias.name in (path[0], "*")):
                     paths.add((alias.asname or name, *steps))
                     code.append(f"from {statement.module} import {name}{renaming}")
-        return Change(frozenset(paths), runs=False, code=tuple(dict.fromkeys(code))) if paths else None
+        return StatementChange(frozenset(paths), runs=False, code=tuple(dict.fromkeys(code))) if paths else None
 
 
-def outdated_imports(files: list[EditedFile], notebook: History) -> Mapping[Statement, Change]:
-    outdated: dict[Statement, Change] = {}
+def outdated_imports(files: list[EditedFile], notebook: StatementHistory) -> Mapping[StatementRun, StatementChange]:
+    outdated: dict[StatementRun, StatementChange] = {}
     if not files:
         return outdated
     for statement in notebook.statements:
@@ -68,11 +68,11 @@ def outdated_imports(files: list[EditedFile], notebook: History) -> Mapping[Stat
         for path in paths:
             notebook.note_import(statement, path[0])
         code = tuple(line for change in changes for line in change.code)
-        outdated[statement] = Change(paths, runs=False, code=code)
+        outdated[statement] = StatementChange(paths, runs=False, code=code)
     return outdated
 
 
-def _with_callers(history: History, changed: set[Path]) -> set[Path]:
+def _with_callers(history: StatementHistory, changed: set[Path]) -> set[Path]:
     """Adds each function or method that reads one of the changed paths, since it gives something else now."""
     readers: dict[Path, set[Path]] = {}
     for statement in history.statements:

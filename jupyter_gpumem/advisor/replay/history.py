@@ -16,14 +16,14 @@ from jupyter_gpumem.advisor.replay.paths import Path, is_within, overlaps, viewe
 from jupyter_gpumem.advisor.replay.statements import (
     IMPORTS,
     LOOPS,
-    Piece,
-    Statement,
+    NestedStatement,
+    StatementRun,
     first_line,
     heads_of,
     paired,
     pieces_in,
 )
-from jupyter_gpumem.advisor.replay.usage import Usage, body_usage, own_usage
+from jupyter_gpumem.advisor.replay.usage import VariableUsage, body_usage, own_usage
 from jupyter_gpumem.advisor.source.identifiers import names_in_magics
 from jupyter_gpumem.advisor.source.names import parameters_of
 from jupyter_gpumem.advisor.source.own_commands import is_own_command
@@ -39,18 +39,18 @@ _RECENT_CELLS = 150  # of older cells with one text, only the last run is read
 _LONGEST_TRY_S = 60  # a run of the failed cell that an error ended later than that has done work of its own
 
 
-class History:
+class StatementHistory:
     """The statements of the notebook, or of one file."""
 
     def __init__(self, arrays: Collection[Path] = ()) -> None:
         self._arrays = arrays
-        self.statements: list[Statement] = []
+        self.statements: list[StatementRun] = []
         self.definitions = Definitions()
         self.modules: set[str] = set()  # the names that imports have bound
         self.hooked: set[Path] = set()  # what the user's hooks fill, whenever a model runs
-        self._by_name: defaultdict[str, list[Statement]] = defaultdict(list)
+        self._by_name: defaultdict[str, list[StatementRun]] = defaultdict(list)
 
-    def add(self, statement: Statement, *, has_run: bool = True) -> None:
+    def add(self, statement: StatementRun, *, has_run: bool = True) -> None:
         statement.position = len(self.statements)
         statement.made_class = self.definitions.class_made_by(statement.value)
         usage = statement.usage = self._usage_of(statement)
@@ -67,7 +67,7 @@ class History:
             for name in {path[0] for path in usage.writes}:
                 self._by_name[name].append(statement)
 
-    def _usage_of(self, statement: Statement) -> Usage:
+    def _usage_of(self, statement: StatementRun) -> VariableUsage:
         """With what the blocks around it and its magic read, and with the arrays that it fills through a view."""
         usage = self.definitions.usage(statement.node)
         for head in heads_of(statement.blocks):
@@ -82,7 +82,7 @@ class History:
         usage.fills = {path for path in usage.fills if path[0] not in self.modules}
         return usage
 
-    def _note_hook(self, statement: Statement) -> None:
+    def _note_hook(self, statement: StatementRun) -> None:
         """Adding a hook fills nothing yet. If the statement ran again to refill a list, it would add a second hook."""
         usage, functions = statement.usage, self.definitions.functions
         self.hooked |= usage.fills
@@ -103,18 +103,18 @@ class History:
                 return viewed_by(writer.node.value) if isinstance(writer.node, ast.Assign) else ()
         return ()
 
-    def note_import(self, statement: Statement, name: str) -> None:
+    def note_import(self, statement: StatementRun, name: str) -> None:
         """`from module import *` has bound that name."""
         if (name,) not in statement.usage.binds:
             statement.usage.binds.add((name,))
             insort(self._by_name[name], statement, key=lambda writer: writer.position)
 
-    def writers(self, path: Path, before: int | None = None) -> list[Statement]:
+    def writers(self, path: Path, before: int | None = None) -> list[StatementRun]:
         """The statements that had made the path what it was at that position. The one that bound it comes first.
 
         Without a position, those that made it what a second try finds.
         """
-        last_runs: dict[ast.stmt, Statement] = {}
+        last_runs: dict[ast.stmt, StatementRun] = {}
         for statement in reversed(self._by_name.get(path[0], ())):
             is_earlier = not statement.is_undone if before is None else statement.position < before
             if is_earlier and overlaps(path, statement.usage.writes):
@@ -123,21 +123,21 @@ class History:
                     break
         return list(last_runs.values())[::-1]
 
-    def writers_since(self, path: Path, position: int) -> list[Statement]:
+    def writers_since(self, path: Path, position: int) -> list[StatementRun]:
         writers = self._by_name.get(path[0], ())
         return [writer for writer in writers if writer.position >= position and overlaps(path, writer.usage.writes)]
 
-    def done_since(self, position: int) -> Iterator[Statement]:
+    def done_since(self, position: int) -> Iterator[StatementRun]:
         """The statements from that position on, without those that a second try runs again."""
         return (statement for statement in self.statements[position:] if not statement.is_undone)
 
 
-class Notebook(History):
+class NotebookHistory(StatementHistory):
     """With `from_top`, a second try is a run of the whole cell."""
 
     def __init__(self, evidence: Evidence, sources: Mapping[Code, str], *, from_top: bool) -> None:
         super().__init__(_arrays_in(evidence))
-        self.rest: list[Statement] = []  # the statements of the failed cell that the second try runs
+        self.rest: list[StatementRun] = []  # the statements of the failed cell that the second try runs
         self._evidence = evidence
         frame = evidence.snapshot.stack[0] if evidence.snapshot.stack else None
         if frame is None or frame.code.execution_count is None or parse(frame.code.text) is None:
@@ -161,11 +161,11 @@ class Notebook(History):
                 self.add(statement, has_run=False)
 
     @property
-    def undone(self) -> list[Statement]:
+    def undone(self) -> list[StatementRun]:
         return [statement for statement in self.statements if statement.is_undone]
 
     @property
-    def since_failure(self) -> list[Statement]:
+    def since_failure(self) -> list[StatementRun]:
         """The statements of the cells that have run after the failed one, the latest first."""
         return list(takewhile(lambda statement: statement.origin != self.cell, reversed(self.statements)))
 
@@ -204,7 +204,7 @@ class Notebook(History):
             statement.is_optional |= any(map(_is_conditional, statement.blocks))
             self.add(statement)
 
-    def _is_earlier_try(self, cell: Code, stopped: Piece | None) -> bool:
+    def _is_earlier_try(self, cell: Code, stopped: NestedStatement | None) -> bool:
         """Whether the cell, which an error has ended, was only a short try at the code that has now failed."""
         if self._evidence.seconds.get(cell.execution_count or 0, 0) > _LONGEST_TRY_S:
             return False
@@ -231,13 +231,13 @@ class Notebook(History):
                 statement.is_undone = is_in_rest
                 self.add(statement)
 
-    def _was_passed_over(self, statement: Statement) -> bool:
+    def _was_passed_over(self, statement: StatementRun) -> bool:
         """Whether it stands in the other branch of an `if` around the failed statement."""
         answered = (block for block in statement.blocks if isinstance(block, ast.If) and block in self.answers)
         return any(is_in_body(statement, block) != self.answers[block] for block in answered)
 
 
-def _first_kept(statements: list[Statement], start: int) -> Statement:
+def _first_kept(statements: list[StatementRun], start: int) -> StatementRun:
     """The first from that index on that no edit has removed, or else the last one before it."""
     kept = [statement for statement in statements if not statement.is_removed]
     return next((statement for statement in statements[start:] if not statement.is_removed), kept[-1])
@@ -252,13 +252,13 @@ def _arrays_in(evidence: Evidence) -> set[Path]:
     return paths
 
 
-def _is_in_finally(statement: Statement, failed: Statement) -> bool:
+def _is_in_finally(statement: StatementRun, failed: StatementRun) -> bool:
     """The `finally` of a `try` around the failed statement has run on the error's way out."""
     last = (node for block in failed.blocks for node in getattr(block, "finalbody", ()))
     return any(node is statement.node or node in statement.blocks for node in last)
 
 
-def _answers(failed: Statement, stopped: Piece, line: int) -> dict[ast.If, bool]:
+def _answers(failed: StatementRun, stopped: NestedStatement, line: int) -> dict[ast.If, bool]:
     """What each `if` around the failed statement has given, unless its test may be what failed."""
     answers = {}
     new_ifs = [block for block in failed.blocks if isinstance(block, ast.If)]
@@ -271,7 +271,7 @@ def _answers(failed: Statement, stopped: Piece, line: int) -> dict[ast.If, bool]
     return answers
 
 
-def _is_tied(statement: Statement, failed: Statement) -> bool:
+def _is_tied(statement: StatementRun, failed: StatementRun) -> bool:
     """Whether it must run again with the failed statement, above which it stands in a block."""
     for block in set(statement.blocks) & set(failed.blocks):
         # What a `with` gives is new in each run, and a handler is reached only through the code that it guards.
@@ -282,8 +282,8 @@ def _is_tied(statement: Statement, failed: Statement) -> bool:
     return False
 
 
-def file_history(code: Code, text: str) -> History:
-    history = History()
+def file_history(code: Code, text: str) -> StatementHistory:
+    history = StatementHistory()
     for statement in paired(pieces_in(code.text), pieces_in(text), replace(code, text=text)):
         statement.is_optional = any(map(_is_conditional, statement.blocks))
         if not any(map(is_main_guard, statement.blocks)):
@@ -313,7 +313,7 @@ def _is_conditional(block: ast.stmt) -> bool:
     return not isinstance(block, ast.With) and not is_main_guard(block)
 
 
-def is_in_body(statement: Statement, block: ast.If) -> bool:
+def is_in_body(statement: StatementRun, block: ast.If) -> bool:
     return any(node in block.body for node in (*statement.blocks, statement.node))
 
 
@@ -325,7 +325,9 @@ def _runs(cells: Sequence[Code], edited: Iterable[int | None]) -> list[Code]:
     return [cell for cell in older if cell.execution_count in kept] + recent
 
 
-def _piece_at(pieces: Sequence[Piece], line: int, span: tuple[int, int, int, int] | None = None) -> Piece | None:
+def _piece_at(
+    pieces: Sequence[NestedStatement], line: int, span: tuple[int, int, int, int] | None = None
+) -> NestedStatement | None:
     """For the line of a block's head, the first statement inside. Of several on one line, the one that failed."""
     from_line_on = [piece for piece in pieces if (piece.node.end_lineno or 0) >= line]
     if not from_line_on:
@@ -339,7 +341,9 @@ def _piece_at(pieces: Sequence[Piece], line: int, span: tuple[int, int, int, int
     return next((piece for piece in on_line if own_usage(piece.node).calls), first)
 
 
-def _begun_statements(statements: Sequence[Statement], old: Sequence[Piece], stopped: Piece | None) -> slice:
+def _begun_statements(
+    statements: Sequence[StatementRun], old: Sequence[NestedStatement], stopped: NestedStatement | None
+) -> slice:
     """The new statements that stand for the one at which the cell stopped, with any that were added just above it."""
     stop = old.index(stopped) if stopped else len(old)
     earlier, later = {piece.node for piece in old[:stop]}, {piece.node for piece in old[stop + 1 :]}
@@ -348,7 +352,7 @@ def _begun_statements(statements: Sequence[Statement], old: Sequence[Piece], sto
     return slice(start, end)
 
 
-def _drop_last_act(statement: Statement) -> None:
+def _drop_last_act(statement: StatementRun) -> None:
     """`out = f(x)` and `out.append(f(x))` fail before they change `out`."""
     own, usage = own_usage(statement.node), statement.usage
     if own.has_loop and own.fills:

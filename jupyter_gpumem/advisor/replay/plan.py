@@ -9,14 +9,14 @@ from itertools import groupby
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.phrases import quoted
-from jupyter_gpumem.advisor.replay.changes import Change
+from jupyter_gpumem.advisor.replay.changes import StatementChange
 from jupyter_gpumem.advisor.replay.excerpts import excerpt
 from jupyter_gpumem.advisor.replay.files import EditedFile, outdated_imports
-from jupyter_gpumem.advisor.replay.history import Notebook, is_in_body, is_main_guard
+from jupyter_gpumem.advisor.replay.history import NotebookHistory, is_in_body, is_main_guard
 from jupyter_gpumem.advisor.replay.restart import Restart
 from jupyter_gpumem.advisor.replay.selection import Selection
-from jupyter_gpumem.advisor.replay.statements import IMPORTS, Statement, pieces_in
-from jupyter_gpumem.advisor.replay.turns import Turn, failed_turn
+from jupyter_gpumem.advisor.replay.statements import IMPORTS, StatementRun, pieces_in
+from jupyter_gpumem.advisor.replay.turns import FailedTurn, failed_turn
 from jupyter_gpumem.advisor.replay.usage import APPENDS
 from jupyter_gpumem.advisor.replay.work import Work
 from jupyter_gpumem.advisor.trials import Trial
@@ -51,7 +51,7 @@ def replay_of(evidence: Evidence, trial: Trial, by_hand: bool = False) -> Replay
 
     Someone who works `by_hand` runs the failed cell whole, and old objects do not get a class's edited methods.
     """
-    notebook = Notebook(evidence, trial.sources, from_top=by_hand)
+    notebook = NotebookHistory(evidence, trial.sources, from_top=by_hand)
     work = Work(evidence, notebook)
     files = [EditedFile(evidence, code, text) for code, text in trial.sources.items() if code.file is not None]
     restart = Restart(notebook, work, trial, outdated_imports(files, notebook), by_hand=by_hand)
@@ -75,14 +75,14 @@ def replay_of(evidence: Evidence, trial: Trial, by_hand: bool = False) -> Replay
     )
 
 
-def _rest(notebook: Notebook) -> Part:
+def _rest(notebook: NotebookHistory) -> Part:
     nodes = [statement.node for statement in notebook.rest]
     return Part(excerpt(notebook.cell, nodes, notebook.answers, with_magic=True), notebook.cell)
 
 
-def _parts(chosen: Mapping[Statement, Change], notebook: Notebook | None = None) -> Iterator[Part]:
+def _parts(chosen: Mapping[StatementRun, StatementChange], notebook: NotebookHistory | None = None) -> Iterator[Part]:
     """Statements that follow each other in one cell are one part."""
-    waiting: list[Statement] = []
+    waiting: list[StatementRun] = []
     for statement, change in chosen.items():
         if waiting and change.runs and not _stands_below(statement, waiting[-1]):
             yield _part(waiting, notebook)
@@ -98,17 +98,17 @@ def _parts(chosen: Mapping[Statement, Change], notebook: Notebook | None = None)
         yield _part(waiting, notebook)
 
 
-def _stands_below(statement: Statement, other: Statement) -> bool:
+def _stands_below(statement: StatementRun, other: StatementRun) -> bool:
     return statement.origin == other.origin and statement.node.lineno >= other.node.lineno
 
 
-def _part(statements: list[Statement], notebook: Notebook | None) -> Part:
+def _part(statements: list[StatementRun], notebook: NotebookHistory | None) -> Part:
     origin, blocks = statements[0].origin, {block for statement in statements for block in statement.blocks}
     answers = {block: answer for block, answer in notebook.answers.items() if block in blocks} if notebook else {}
     return Part(excerpt(origin, [statement.node for statement in statements], answers), origin)
 
 
-def _generated(statement: Statement, change: Change, notebook: Notebook | None) -> Part:
+def _generated(statement: StatementRun, change: StatementChange, notebook: NotebookHistory | None) -> Part:
     """The change's code, under the tests that the statement is under. For a file, it runs in that file's module."""
     answered = notebook.answers if notebook else {}
     tests = []
@@ -124,13 +124,13 @@ def _generated(statement: Statement, change: Change, notebook: Notebook | None) 
     return Part(blank_lines + text, statement.origin)
 
 
-def _reloads(files: list[EditedFile], notebook: Notebook) -> list[Part]:
+def _reloads(files: list[EditedFile], notebook: NotebookHistory) -> list[Part]:
     imports = [statement.node for statement in notebook.statements if isinstance(statement.node, IMPORTS)]
     modules = dict.fromkeys(name for file in files for node in imports if (name := file.module_in(node)))
     return [Part(f'import importlib; importlib.reload(importlib.import_module("{name}"))') for name in modules]
 
 
-def _whole_cells(notebook: Notebook, chosen: Mapping[Statement, Change]) -> Iterator[Code]:
+def _whole_cells(notebook: NotebookHistory, chosen: Mapping[StatementRun, StatementChange]) -> Iterator[Code]:
     for origin, statements in groupby(notebook.statements, key=lambda statement: statement.origin):
         ran = [statement for statement in statements if not statement.is_removed]
         own = [statement for statement in ran if not isinstance(statement.node, IMPORTS)]
@@ -140,7 +140,7 @@ def _whole_cells(notebook: Notebook, chosen: Mapping[Statement, Change]) -> Iter
 
 
 def _clearing_gradients(
-    evidence: Evidence, notebook: Notebook, work: Work, selection: Selection, release: list[str]
+    evidence: Evidence, notebook: NotebookHistory, work: Work, selection: Selection, release: list[str]
 ) -> list[str]:
     """A training step that stopped halfway has left gradients, which the next would add to."""
     steps = [undone for undone in notebook.undone if work.trains(undone) and undone.usage.called != {"step"}]
@@ -166,7 +166,7 @@ def _models_with_gradients(evidence: Evidence, names: set[str]) -> list[Holding]
     return list(by_identity.values())
 
 
-def _first_rates(notebook: Notebook, work: Work, selection: Selection) -> list[str]:
+def _first_rates(notebook: NotebookHistory, work: Work, selection: Selection) -> list[str]:
     """Code that sets the rate back, for each optimizer that stays and gets a new schedule."""
     again = [*selection.running, *notebook.undone]
     remade = {name for statement in again for name in statement.names}
@@ -180,7 +180,7 @@ def _first_rates(notebook: Notebook, work: Work, selection: Selection) -> list[s
     return [_FIRST_RATE.format(code) for code in optimizers if code and code not in remade and code not in stepped]
 
 
-def _has_stepped(schedule: Statement, notebook: Notebook, work: Work) -> bool:
+def _has_stepped(schedule: StatementRun, notebook: NotebookHistory, work: Work) -> bool:
     if (optimizer := work.scheduled_optimizer(schedule)) is None:
         return False
     makers = notebook.writers((optimizer,))
@@ -188,7 +188,7 @@ def _has_stepped(schedule: Statement, notebook: Notebook, work: Work) -> bool:
     return is_current and (work.trains(schedule) or work.was_trained_with(schedule))
 
 
-def _remarks_on_repeats(notebook: Notebook, restart: Restart, turn: Turn) -> Iterator[str]:
+def _remarks_on_repeats(notebook: NotebookHistory, restart: Restart, turn: FailedTurn) -> Iterator[str]:
     """On what the failed run has done, and the second try may do twice or leave out."""
     changed = restart.changed_by_failed_statement
     for name, statement in restart.not_set_back.items():
@@ -207,7 +207,7 @@ def _remarks_on_repeats(notebook: Notebook, restart: Restart, turn: Turn) -> Ite
         yield "The code appends to a file, which keeps what the earlier run has written, and so may have that twice."
 
 
-def _remarks_on_old_values(notebook: Notebook, work: Work, restart: Restart) -> Iterator[str]:
+def _remarks_on_old_values(notebook: NotebookHistory, work: Work, restart: Restart) -> Iterator[str]:
     """On the values that are dropped, and on those that stay although they are outdated."""
     containers = (maker for maker in restart.emptied if not work.scheduled_optimizer(maker))
     if names := [name for container in containers for name in container.names if work.has_weights(name)]:

@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 
-from jupyter_gpumem.advisor.replay.changes import Change, whole
-from jupyter_gpumem.advisor.replay.history import Notebook, is_same_cell
+from jupyter_gpumem.advisor.replay.changes import StatementChange, whole
+from jupyter_gpumem.advisor.replay.history import NotebookHistory, is_same_cell
 from jupyter_gpumem.advisor.replay.paths import Path, is_within, overlaps
 from jupyter_gpumem.advisor.replay.selection import Goals, Selection, reset_of, select
-from jupyter_gpumem.advisor.replay.statements import LOOPS, Statement
+from jupyter_gpumem.advisor.replay.statements import LOOPS, StatementRun
 from jupyter_gpumem.advisor.replay.usage import own_usage
 from jupyter_gpumem.advisor.replay.work import Work, is_same_twice
 from jupyter_gpumem.advisor.source.identifiers import identifiers
@@ -29,12 +29,18 @@ class Restart:
     """Raises CannotRewrite where the edits cannot take effect without a loss."""
 
     def __init__(
-        self, notebook: Notebook, work: Work, trial: Trial, imports: Mapping[Statement, Change], *, by_hand: bool
+        self,
+        notebook: NotebookHistory,
+        work: Work,
+        trial: Trial,
+        imports: Mapping[StatementRun, StatementChange],
+        *,
+        by_hand: bool,
     ) -> None:
         self._notebook, self._work, self._trial, self._by_hand = notebook, work, trial, by_hand
         self._needs = notebook.needs()
-        self.not_set_back: dict[str, Statement] = {}  # each variable, with the statement that has changed it
-        self.emptied: list[Statement] = []  # the makers of what is set back
+        self.not_set_back: dict[str, StatementRun] = {}  # each variable, with the statement that has changed it
+        self.emptied: list[StatementRun] = []  # the makers of what is set back
         self.selection = self._select(self._first_goals(imports))
         self._replace_edited_results()
         self._make_again_what_is_gone()
@@ -45,7 +51,7 @@ class Restart:
         self._update_bystanders()
         self._resume_again()
 
-    def _first_goals(self, imports: Mapping[Statement, Change]) -> Goals:
+    def _first_goals(self, imports: Mapping[StatementRun, StatementChange]) -> Goals:
         trial, since_failure = self._trial, self._notebook.since_failure
         run_first = (parsed.tree.body for code in trial.first if (parsed := parse(code)))
         return Goals(
@@ -67,14 +73,14 @@ class Restart:
     def _select(self, goals: Goals) -> Selection:
         return select(self._notebook, self._work, goals)
 
-    def _force(self, statements: list[Statement]) -> None:
+    def _force(self, statements: list[StatementRun]) -> None:
         if not statements:
             return
         goals = self.selection.goals
         goals = replace(goals, may_evaluate=goals.may_evaluate | set(statements))
         self.selection = self._select(goals.forcing({statement: whole(statement) for statement in statements}))
 
-    def _is_affected(self, statement: Statement) -> bool:
+    def _is_affected(self, statement: StatementRun) -> bool:
         """Whether it is edited, or calls a function that is."""
         if statement.is_edited:
             return True
@@ -110,7 +116,7 @@ class Restart:
             elif name in needed:
                 raise CannotRewrite(f"`{name}` would lose what {training.line} has put into it")
 
-    def _deletes_after_failure(self, statement: Statement, name: str) -> bool:
+    def _deletes_after_failure(self, statement: StatementRun, name: str) -> bool:
         surely_deletes = (name,) in statement.usage.deletes and not statement.is_optional
         return surely_deletes and statement in self._notebook.since_failure
 
@@ -138,7 +144,7 @@ class Restart:
                 if not self._set_back(path) and not is_scaler:
                     self.not_set_back.setdefault(path[0], statement)
 
-    def _spoiled_by(self, statement: Statement) -> set[Path]:
+    def _spoiled_by(self, statement: StatementRun) -> set[Path]:
         usage, hooked = statement.usage, self._notebook.hooked
         bound = (usage.binds | usage.deletes) - _only_moved(statement.node)
         paths = {path for path in bound if any(is_within(need, path) for need in self._needs)}
@@ -154,7 +160,7 @@ class Restart:
         makers = self._notebook.writers(path)
         return bool(makers) and self._work.makes_iterator(makers[0])
 
-    def _is_stepped(self, path: Path, statement: Statement, makers: list[Statement]) -> bool:
+    def _is_stepped(self, path: Path, statement: StatementRun, makers: list[StatementRun]) -> bool:
         """Whether the statement has only trained the weights at that path. Those are not set back."""
         work, maker = self._work, makers[0]
         if any(map(work.scheduled_optimizer, makers)):
@@ -185,7 +191,7 @@ class Restart:
             self.emptied.append(maker)
         return True
 
-    def _can_start_over(self, path: Path, writers: list[Statement]) -> bool:
+    def _can_start_over(self, path: Path, writers: list[StatementRun]) -> bool:
         notebook, work, maker = self._notebook, self._work, writers[0]
         if any(work.trains(writer) or work.runs_model(writer) for writer in writers):
             return False
@@ -242,10 +248,10 @@ class Restart:
             if is_holder or all(self._is_slight(other, wider) for other in added):
                 self.selection = wider
 
-    def bystanders(self) -> list[tuple[Statement, set[Path]]]:
+    def bystanders(self) -> list[tuple[StatementRun, set[Path]]]:
         """The outdated statements that are not to run, each with the variables that it has made and that would stay."""
         notebook, bystanders = self._notebook, []
-        from_one_batch = set[Statement]()  # those that look at one batch, and what was computed from that
+        from_one_batch = set[StatementRun]()  # those that look at one batch, and what was computed from that
         for statement in self.selection.outdated:
             if statement in self.selection.chosen:
                 continue
@@ -261,7 +267,7 @@ class Restart:
                 bystanders.append((statement, current))
         return bystanders
 
-    def _is_slight(self, statement: Statement, selection: Selection) -> bool:
+    def _is_slight(self, statement: StatementRun, selection: Selection) -> bool:
         """Whether bringing it up to date costs and loses nothing."""
         work = self._work
         if not selection.outdated[statement].runs:
@@ -274,7 +280,7 @@ class Restart:
         has_state = self._is_handed_on(statement) and not work.binds_weights(statement)
         return not has_state and not work.was_trained_with(statement)
 
-    def _is_handed_on(self, statement: Statement) -> bool:
+    def _is_handed_on(self, statement: StatementRun) -> bool:
         """Whether a later call on a line of its own, other than `print`, is given a variable that it binds."""
         variables = {(name,) for name in statement.names}
         for later in self._notebook.done_since(statement.position + 1):
@@ -329,18 +335,18 @@ class Restart:
         return last.is_undone or (self._by_hand and is_same_cell(last.origin, notebook.cell))
 
 
-def _sets_seed(statement: Statement) -> bool:
+def _sets_seed(statement: StatementRun) -> bool:
     return isinstance(statement.node, ast.Expr) and "seed" in last_name(statement.value)
 
 
-def _starts_as_literal(maker: Statement, path: Path) -> bool:
+def _starts_as_literal(maker: StatementRun, path: Path) -> bool:
     """As `self.losses = []` does, in the constructor of an object that also has a model."""
     reset = reset_of(maker, path)
     values = [getattr(ast.parse(line).body[0], "value", None) for line in reset.code]
     return not reset.runs and not any(nodes_of(ast.Name, value) for value in values if value)
 
 
-def _reads_or_closes(statement: Statement, file: Path) -> bool:
+def _reads_or_closes(statement: StatementRun, file: Path) -> bool:
     usage = statement.usage
     return file in usage.iterates or (file in usage.touches and "close" in usage.called)
 

@@ -9,7 +9,7 @@ from difflib import SequenceMatcher
 from typing import NamedTuple
 
 from jupyter_gpumem.advisor.replay.paths import Path, is_within
-from jupyter_gpumem.advisor.replay.usage import Usage, own_usage
+from jupyter_gpumem.advisor.replay.usage import VariableUsage, own_usage
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.syntax import is_call_of, last_name, own_expressions
 from jupyter_gpumem.model.evidence import Code
@@ -19,13 +19,13 @@ IMPORTS = (ast.Import, ast.ImportFrom)
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 
 
-class Piece(NamedTuple):
+class NestedStatement(NamedTuple):
     node: ast.stmt
     blocks: tuple[ast.stmt, ...]  # the `with`, `if` and `try` statements around it, outermost first
 
 
 @dataclass(eq=False, kw_only=True)
-class Statement:
+class StatementRun:
     """One run of a statement, as it is after the edits."""
 
     origin: Code
@@ -34,7 +34,7 @@ class Statement:
     old: ast.stmt | None  # None if an edit has added it
     is_edited: bool
     is_removed: bool = False  # by an edit, so `node` is the old one
-    usage: Usage = field(default_factory=Usage)
+    usage: VariableUsage = field(default_factory=VariableUsage)
     position: int = 0  # in the order in which the notebook has run
     is_optional: bool = False  # a condition or an error may have passed it over
     has_stopped: bool = False  # an error came in the middle of it
@@ -70,15 +70,15 @@ class Statement:
         return any(is_within(path, bound) for bound in self.usage.binds | self.usage.deletes)
 
 
-def pieces_in(text: str) -> list[Piece]:
+def pieces_in(text: str) -> list[NestedStatement]:
     parsed = parse(text)
     return list(_pieces_of(parsed.tree.body)) if parsed else []
 
 
-def _pieces_of(body: Sequence[ast.stmt], blocks: tuple[ast.stmt, ...] = ()) -> Iterator[Piece]:
+def _pieces_of(body: Sequence[ast.stmt], blocks: tuple[ast.stmt, ...] = ()) -> Iterator[NestedStatement]:
     for node in body:
         if not _can_be_split(node):
-            yield Piece(node, blocks)
+            yield NestedStatement(node, blocks)
             continue
         for inner in bodies_of(node):
             yield from _pieces_of(inner, (*blocks, node))
@@ -107,7 +107,7 @@ def heads_of(blocks: Sequence[ast.stmt]) -> list[ast.expr]:
     return [expression for block in blocks for expression in own_expressions(block)]
 
 
-def paired(old: Sequence[Piece], new: Sequence[Piece], origin: Code) -> list[Statement]:
+def paired(old: Sequence[NestedStatement], new: Sequence[NestedStatement], origin: Code) -> list[StatementRun]:
     """The new statements, each with the old one that it stands for."""
     if old == new:
         partners, removed = dict(enumerate(old)), []
@@ -121,15 +121,17 @@ def paired(old: Sequence[Piece], new: Sequence[Piece], origin: Code) -> list[Sta
             statements += _undoing(removed.pop(0), origin)
         is_edited = partner is None or (partner != piece and _dump(partner) != _dump(piece))
         was = partner.node if partner else None
-        statements.append(Statement(origin=origin, node=piece.node, blocks=piece.blocks, old=was, is_edited=is_edited))
+        statements.append(
+            StatementRun(origin=origin, node=piece.node, blocks=piece.blocks, old=was, is_edited=is_edited)
+        )
     for piece in removed:
         statements += _undoing(piece, origin)
     return statements
 
 
-def _partners(old: Sequence[Piece], new: Sequence[Piece]) -> dict[int, Piece]:
+def _partners(old: Sequence[NestedStatement], new: Sequence[NestedStatement]) -> dict[int, NestedStatement]:
     """The old pieces by the index of the new ones. They match by their text, or else by their outline."""
-    partners: dict[int, Piece] = {}
+    partners: dict[int, NestedStatement] = {}
     for kind, start, end, new_start, new_end in _compare(old, new, ast.dump).get_opcodes():
         olds, news = old[start:end], new[new_start:new_end]
         if kind == "equal" or len(olds) == len(news) == 1:
@@ -140,20 +142,22 @@ def _partners(old: Sequence[Piece], new: Sequence[Piece]) -> dict[int, Piece]:
     return partners
 
 
-def _compare(old: Sequence[Piece], new: Sequence[Piece], key: Callable[[ast.stmt], object]) -> SequenceMatcher[object]:
+def _compare(
+    old: Sequence[NestedStatement], new: Sequence[NestedStatement], key: Callable[[ast.stmt], object]
+) -> SequenceMatcher[object]:
     old_keys, new_keys = [key(piece.node) for piece in old], [key(piece.node) for piece in new]
     return SequenceMatcher(None, old_keys, new_keys, autojunk=False)
 
 
-def _undoing(piece: Piece, origin: Code) -> list[Statement]:
+def _undoing(piece: NestedStatement, origin: Code) -> list[StatementRun]:
     """A removed line matters only if it has changed its own input, as `model = get_peft_model(model)` has."""
     usage = own_usage(piece.node)
     if not isinstance(piece.node, ast.Assign) or usage.binds.isdisjoint(usage.read_or_passed):
         return []
-    return [Statement(origin=origin, node=piece.node, blocks=(), old=piece.node, is_edited=True, is_removed=True)]
+    return [StatementRun(origin=origin, node=piece.node, blocks=(), old=piece.node, is_edited=True, is_removed=True)]
 
 
-def _dump(piece: Piece) -> list[str]:
+def _dump(piece: NestedStatement) -> list[str]:
     return [ast.dump(node) for node in (*heads_of(piece.blocks), piece.node)]
 
 

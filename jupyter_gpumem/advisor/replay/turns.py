@@ -9,27 +9,27 @@ from itertools import pairwise
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import stops
-from jupyter_gpumem.advisor.replay.history import Notebook
+from jupyter_gpumem.advisor.replay.history import NotebookHistory
 from jupyter_gpumem.advisor.replay.paths import overlaps
 from jupyter_gpumem.advisor.replay.statements import LOOPS, heads_of
 from jupyter_gpumem.advisor.source.syntax import names_in, nodes_of
 
 
 @dataclass(frozen=True, kw_only=True)
-class Turn:
+class FailedTurn:
     counters: dict[str, int] = field(default_factory=dict)  # those that it has moved on, as they were at its start
     moved_on: list[str] = field(default_factory=list)  # what else steers the loop, and may have been changed by it
 
 
-def failed_turn(evidence: Evidence, notebook: Notebook, changed: Collection[str]) -> Turn:
+def failed_turn(evidence: Evidence, notebook: NotebookHistory, changed: Collection[str]) -> FailedTurn:
     """`changed` are the variables that keep what the failed run has done to them."""
     loop = notebook.failed
     steering = [name for name in changed if name in _tested_names(loop.node) or (name,) in loop.usage.iterates]
     stop = next(iter(stops(evidence)), None)
     done = _done_in_turn(stop.statements) if stop else None
     if stop is None or done is None:
-        return Turn(moved_on=steering)
-    turn = Turn()
+        return FailedTurn(moved_on=steering)
+    turn = FailedTurn()
     for name in steering:
         if any(overlaps((name,), statement.usage.writes) for statement in notebook.since_failure):
             continue  # the user has said where it goes on

@@ -46,7 +46,7 @@ _TAKE_ITEMS = ("list", "next", "sum", "tuple")
 
 
 @dataclass
-class Usage:
+class VariableUsage:
     """Variables that the code binds before it uses them are in `binds` alone."""
 
     reads: set[Path] = field(default_factory=set)
@@ -85,7 +85,7 @@ class Usage:
 
 
 @lru_cache(maxsize=4096)
-def own_usage(node: ast.AST) -> Usage:
+def own_usage(node: ast.AST) -> VariableUsage:
     """For a statement or an expression. A function's body does not count. The result is shared: do not change it."""
     reader = _Reader()
     reader.visit(node)
@@ -93,7 +93,7 @@ def own_usage(node: ast.AST) -> Usage:
 
 
 @lru_cache(maxsize=1024)
-def body_usage(function: ast.FunctionDef | ast.AsyncFunctionDef) -> Usage:
+def body_usage(function: ast.FunctionDef | ast.AsyncFunctionDef) -> VariableUsage:
     """What one call of the function does. Its paths start at a parameter or at a global variable."""
     shared = {(name,) for name in declared_global(function)}
     inner = nodes_of(ast.FunctionDef, function.body)  # a nested function is taken to be called in the outer one
@@ -138,7 +138,7 @@ class _Reader(ast.NodeVisitor):
     """Goes through the code in the order in which it runs."""
 
     def __init__(self, local_names: Iterable[str] = ()) -> None:
-        self.usage = Usage()
+        self.usage = VariableUsage()
         self._bound = set(local_names)
         self._items_of: dict[str, Path] = {}  # what each loop's variable came out of
         self._views_of: dict[str, Path] = {}  # the same for `rows = X[i : i + 64]`

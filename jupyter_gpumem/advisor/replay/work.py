@@ -11,9 +11,9 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence, bytes_by_root
 from jupyter_gpumem.advisor.analyses.training import has_optimizer_state
 from jupyter_gpumem.advisor.flow.effects import Kind
 from jupyter_gpumem.advisor.replay.definitions import functions_in
-from jupyter_gpumem.advisor.replay.history import History
+from jupyter_gpumem.advisor.replay.history import StatementHistory
 from jupyter_gpumem.advisor.replay.paths import owner_of, path_of
-from jupyter_gpumem.advisor.replay.statements import Statement
+from jupyter_gpumem.advisor.replay.statements import StatementRun
 from jupyter_gpumem.advisor.replay.usage import APPENDS, ERASES, own_usage
 from jupyter_gpumem.advisor.source.graphs import reachable
 from jupyter_gpumem.advisor.source.lasting_calls import DOWNLOADS, DRAWS_DATA, SHUFFLES, SPLITS, TRAINS
@@ -46,13 +46,13 @@ def is_same_twice(node: ast.stmt) -> bool:
 
 
 class Work:
-    def __init__(self, evidence: Evidence, history: History) -> None:
+    def __init__(self, evidence: Evidence, history: StatementHistory) -> None:
         self._evidence, self._history = evidence, history
         self._holdings: dict[str, list[Holding]] = {}
         for holding in evidence.snapshot.holdings:
             if holding.root.kind == "global":
                 self._holdings.setdefault(holding.root.name, []).append(holding)
-        self._sources: dict[Statement, list[Statement]] = {}
+        self._sources: dict[StatementRun, list[StatementRun]] = {}
 
     def has_weights(self, name: str) -> bool:
         holdings = self._holdings.get(name, ())
@@ -60,7 +60,7 @@ class Work:
         is_held = any(holding.weight_bytes or (holding.has_model and not holding.is_model) for holding in holdings)
         return is_held or name in self._optimizers or self.is_model(name)
 
-    def binds_weights(self, statement: Statement) -> bool:
+    def binds_weights(self, statement: StatementRun) -> bool:
         """Whether one of the variables that it binds is a model, an optimizer, a trainer or the like."""
         return any(map(self.has_weights, statement.names))
 
@@ -97,20 +97,20 @@ class Work:
         least_bytes = max(MIB, _LARGE_SHARE * (limit or 0))
         return {root.name for root, size in reached_bytes.items() if root.kind == "global" and size >= least_bytes}
 
-    def _has_effect(self, statement: Statement, *kinds: Kind) -> bool:
+    def _has_effect(self, statement: StatementRun, *kinds: Kind) -> bool:
         """The flow analysis also sees into the user's files, and knows which calls are a model's."""
         effects = self._evidence.program.effects.of([statement.old]) if statement.old else []
         # A library that is handed the user's object may run any of its methods, but making a trainer runs none.
         places = (place for effect in effects if effect.kind in kinds for place in effect.place.chain())
         return any(place.stmt is statement.old for place in places)
 
-    def _runs_code(self, statement: Statement) -> bool:
+    def _runs_code(self, statement: StatementRun) -> bool:
         return bool(statement.usage.called) and not statement.only_defines
 
-    def trains(self, statement: Statement) -> bool:
+    def trains(self, statement: StatementRun) -> bool:
         return self._shows_training(statement) or statement in self._unexplained_training
 
-    def _shows_training(self, statement: Statement) -> bool:
+    def _shows_training(self, statement: StatementRun) -> bool:
         if not self._runs_code(statement):
             return False
         if statement.usage.called & TRAINS:
@@ -121,7 +121,7 @@ class Work:
         return any("trainer" in name.lower() or self.is_holder(name) for name in receivers)
 
     @cached_property
-    def _unexplained_training(self) -> set[Statement]:
+    def _unexplained_training(self) -> set[StatementRun]:
         """Where the run has shown weights to change and the source does not, any call that is given a model."""
         cells = self._evidence.trained_cells
         inside = [
@@ -132,42 +132,42 @@ class Work:
         explained = {statement.origin for statement in inside if self._shows_training(statement)}
         return {statement for statement in inside if statement.origin not in explained and self._may_train(statement)}
 
-    def _may_train(self, statement: Statement) -> bool:
+    def _may_train(self, statement: StatementRun) -> bool:
         if not self._runs_code(statement) or self.is_cheap(statement) or is_same_twice(statement.node):
             return False
         return self._reads_weights(statement) and not self._holds(statement)
 
-    def _reads_weights(self, statement: Statement) -> bool:
+    def _reads_weights(self, statement: StatementRun) -> bool:
         return any(self.has_weights(path[0]) for path in statement.usage.inputs)
 
-    def _holds(self, statement: Statement) -> bool:
+    def _holds(self, statement: StatementRun) -> bool:
         return any(map(self.is_holder, statement.names))
 
-    def runs_model(self, statement: Statement) -> bool:
+    def runs_model(self, statement: StatementRun) -> bool:
         if not self._runs_code(statement):
             return False
         callees = (path_of(call.func) for call in statement.usage.calls)
         calls_model = any(len(callee) == 1 and self.has_weights(callee[0]) for callee in callees)
         return calls_model or self._has_effect(statement, "forward")
 
-    def evaluates(self, statement: Statement) -> bool:
+    def evaluates(self, statement: StatementRun) -> bool:
         """Whether it makes more than one pass through a model."""
         if self._runs_code(statement) and statement.usage.called & _EVALUATES and self._reads_weights(statement):
             return True
         return statement.usage.has_loop and self.runs_model(statement) and not self.makes_weights(statement)
 
-    def downloads(self, statement: Statement) -> bool:
+    def downloads(self, statement: StatementRun) -> bool:
         """Whether it would download again. `load_dataset` and `download=True` find their files."""
         called = statement.usage.called
         return self._runs_code(statement) and (bool(called & DOWNLOADS) or (MAGIC in called and bool(statement.names)))
 
-    def draws_data(self, statement: Statement) -> bool:
+    def draws_data(self, statement: StatementRun) -> bool:
         """It would give another split, or other numbers."""
         usage = statement.usage
         has_seed = not _SEED_WORDS.isdisjoint(usage.words)
         return self._runs_code(statement) and not has_seed and any(map(DRAWS_DATA.fullmatch, usage.called))
 
-    def splits(self, statement: Statement) -> bool:
+    def splits(self, statement: StatementRun) -> bool:
         usage = statement.usage
         if self.draws_data(statement) and any(map(SPLITS.fullmatch, usage.called)):
             return True
@@ -175,10 +175,10 @@ class Work:
         takes_part = "frac" in usage.words or any(name.startswith("Subset") for name in usage.called)
         return self._runs_code(statement) and takes_part and not is_seeded and not SHUFFLES.isdisjoint(usage.called)
 
-    def makes_loader(self, statement: Statement) -> bool:
+    def makes_loader(self, statement: StatementRun) -> bool:
         return bool(statement.usage.writes) and any(map(_LOADERS.fullmatch, statement.usage.called))
 
-    def makes_weights(self, statement: Statement) -> bool:
+    def makes_weights(self, statement: StatementRun) -> bool:
         """Whether it makes a model, or something that makes its own model, such as a pipeline."""
         if not self._runs_code(statement) or is_same_twice(statement.node):
             return False
@@ -192,10 +192,10 @@ class Work:
         is_container = statement.usage.called <= _MAKES_EMPTY
         return self._holds(statement) and not (self._reads_weights(statement) or is_trainer or is_container)
 
-    def makes_optimizer(self, statement: Statement) -> bool:
+    def makes_optimizer(self, statement: StatementRun) -> bool:
         return not self._optimizers.isdisjoint(statement.names) or statement.is_bare_call_of("compile")
 
-    def scheduled_optimizer(self, statement: Statement) -> str | None:
+    def scheduled_optimizer(self, statement: StatementRun) -> str | None:
         """The optimizer, as code, if the statement makes a schedule for one of torch's optimizers."""
         if not self._runs_code(statement) or not any(map(_SCHEDULES.fullmatch, statement.usage.called)):
             return None
@@ -203,7 +203,7 @@ class Work:
         is_keras = any(path[0] in ("keras", "tf") for path in statement.usage.reads)
         return None if is_keras else next((code for code in given if code in self._optimizers), None)
 
-    def is_cheap(self, statement: Statement) -> bool:
+    def is_cheap(self, statement: StatementRun) -> bool:
         """It makes a counter, an empty container, an iterator or a new object, and loads or computes nothing."""
         if self.makes_weights(statement):
             return False
@@ -214,7 +214,7 @@ class Work:
         only_makes_objects = all(name[:1].isupper() or _SCHEDULES.fullmatch(name) for name in others)
         return only_makes_objects or self.makes_iterator(statement)
 
-    def makes_iterator(self, statement: Statement) -> bool:
+    def makes_iterator(self, statement: StatementRun) -> bool:
         value = statement.value
         if not isinstance(value, ast.Call):
             return isinstance(value, ast.GeneratorExp)
@@ -223,30 +223,30 @@ class Work:
         is_builtin = last_name(value) in _ITERATORS and (isinstance(value.func, ast.Name) or last_name(value) != "map")
         return is_generator or is_builtin or "chunksize" in statement.usage.words
 
-    def upstream(self, statements: Iterable[Statement]) -> set[Statement]:
+    def upstream(self, statements: Iterable[StatementRun]) -> set[StatementRun]:
         """The statements, and all that their inputs came from."""
         return set(reachable(statements, self.sources))
 
-    def sources(self, statement: Statement) -> list[Statement]:
+    def sources(self, statement: StatementRun) -> list[StatementRun]:
         if statement not in self._sources:
             writers = (self._history.writers(path, statement.position) for path in statement.usage.inputs)
             self._sources[statement] = [writer for some in writers for writer in some]
         return self._sources[statement]
 
     @cached_property
-    def trainings(self) -> list[Statement]:
+    def trainings(self) -> list[StatementRun]:
         """The statements that have trained, and that a second try does not start over."""
         return list(filter(self.trains, self._history.done_since(0)))
 
     @cached_property
-    def _trained_on(self) -> set[Statement]:
+    def _trained_on(self) -> set[StatementRun]:
         return self.upstream(source for training in self.trainings for source in self.sources(training))
 
-    def was_trained_with(self, statement: Statement) -> bool:
+    def was_trained_with(self, statement: StatementRun) -> bool:
         """Whether one of the `trainings` has used what the statement makes."""
         return statement in self._trained_on
 
-    def has_trained(self, statement: Statement) -> bool:
+    def has_trained(self, statement: StatementRun) -> bool:
         """Whether the model or the optimizer that it makes has trained. The failed run counts too."""
         holdings = [holding for name in statement.names for holding in self._holdings.get(name, ())]
         if self.was_trained_with(statement) or any(holding.is_fitted for holding in holdings):

@@ -10,8 +10,8 @@ from jupyter_gpumem.advisor.rows.values import (
     Abstract,
     Count,
     Mixes,
+    RowTotal,
     Tensor,
-    Total,
     Unlisted,
     as_axis,
     as_tensor,
@@ -25,7 +25,7 @@ OVER_THE_BATCH = "computes something over the whole batch"
 
 
 def broadcast(operands: Sequence[Abstract]) -> Tensor:
-    if any(isinstance(operand, Total) for operand in operands) and any(map(has_rows, operands)):
+    if any(isinstance(operand, RowTotal) for operand in operands) and any(map(has_rows, operands)):
         raise Mixes("uses a figure that is computed over the whole batch")
     tensors = [as_tensor(operand) for operand in operands]
     axes = max((tensor.axes for tensor in tensors), default=0)
@@ -121,7 +121,7 @@ def loss(outputs: Tensor, targets: Tensor, reduction: str, *, is_by_class: bool)
         each = broadcast([outputs, targets])
     if not has_rows(each):
         raise Unlisted
-    return each if reduction == "none" else Total(is_mean=reduction == "mean")
+    return each if reduction == "none" else RowTotal(is_mean=reduction == "mean")
 
 
 def shape_of(tensor: Tensor) -> tuple[Abstract, ...]:

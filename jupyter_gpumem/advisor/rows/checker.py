@@ -6,18 +6,18 @@ import ast
 from copy import copy
 
 from jupyter_gpumem.advisor.flow.program import Program
-from jupyter_gpumem.advisor.rows.expressions import Expressions, Frame
+from jupyter_gpumem.advisor.rows.expressions import CheckedFrame, RowExpressions
 from jupyter_gpumem.advisor.rows.operations import Arguments
 from jupyter_gpumem.advisor.rows.python import agreed, arithmetic, members_of, require_own
 from jupyter_gpumem.advisor.rows.values import (
     Abstract,
-    Batch,
     Constant,
-    Method,
+    LoaderBatch,
     Mixes,
     Tensor,
     Unknown,
     Unlisted,
+    UserMethod,
     has_rows,
 )
 from jupyter_gpumem.advisor.source.names import maybe_rebound_by
@@ -29,19 +29,19 @@ _MODES = ("no_grad", "inference_mode", "autocast")  # as a `with` or a decorator
 _PLAIN_DECORATORS = (*_MODES, "staticmethod")
 
 
-class Checker(Expressions):
-    def __init__(self, program: Program, frame: Frame) -> None:
+class Checker(RowExpressions):
+    def __init__(self, program: Program, frame: CheckedFrame) -> None:
         super().__init__(program, frame)
         self._depth = 0
         self._statements = 0
 
-    def run_method(self, method: Method, arguments: Arguments) -> Abstract:
+    def run_method(self, method: UserMethod, arguments: Arguments) -> Abstract:
         function, caller = method.function, self.frame
         if self._depth >= _DEEPEST_CALLS or function.is_generator or not function.decorators <= set(_PLAIN_DECORATORS):
             raise Unlisted
         is_bound = method.owner is not None and "staticmethod" not in function.decorators
         given = [method.owner, *arguments.given] if is_bound else list(arguments.given)
-        self.frame = Frame(function.place.code, function.scope, seen={})
+        self.frame = CheckedFrame(function.place.code, function.scope, seen={})
         self._depth += 1
         try:
             self._bind_arguments(function.node.args, Arguments(given, arguments.named))
@@ -70,7 +70,7 @@ class Checker(Expressions):
             elif spread is None and name in defaults:
                 self.frame.variables[name] = self.evaluate(defaults[name])
             else:
-                self.frame.variables[name] = Batch() if isinstance(spread, Batch) else Unknown()
+                self.frame.variables[name] = LoaderBatch() if isinstance(spread, LoaderBatch) else Unknown()
         for rest in (signature.vararg, signature.kwarg):
             if rest:
                 self.frame.variables[rest.arg] = Unknown()
@@ -144,9 +144,9 @@ class Checker(Expressions):
 
     def assign(self, target: ast.expr, value: Abstract) -> None:
         if isinstance(target, ast.Name):
-            self.frame.variables[target.id] = self.rows_seen_as(target) if value == Batch() else value
+            self.frame.variables[target.id] = self.rows_seen_as(target) if value == LoaderBatch() else value
         elif isinstance(target, (ast.Tuple, ast.List)):
-            is_opaque = value == Batch() or isinstance(value, Unknown)
+            is_opaque = value == LoaderBatch() or isinstance(value, Unknown)
             members = [value] * len(target.elts) if is_opaque else members_of(value)
             if len(members) != len(target.elts):
                 raise Unlisted

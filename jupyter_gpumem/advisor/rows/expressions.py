@@ -16,17 +16,17 @@ from jupyter_gpumem.advisor.rows.values import (
     FALSE,
     NUMBER,
     Abstract,
-    Batch,
     Constant,
     Import,
-    Method,
+    LoaderBatch,
     Mixes,
     Output,
     Plain,
+    RowTotal,
     Tensor,
-    Total,
     Unknown,
     Unlisted,
+    UserMethod,
     as_constant,
     as_tensor,
     fixed_tensor,
@@ -50,7 +50,7 @@ class Remark:
 
 
 @dataclass
-class Frame:
+class CheckedFrame:
     code: Code
     scope: Scope  # where the flow analysis has the imports and functions that this code can name
     seen: Variables  # its variables as the run showed them, where it did
@@ -58,8 +58,8 @@ class Frame:
     results: list[Abstract] = field(default_factory=list)
 
 
-class Expressions(ABC):
-    def __init__(self, program: Program, frame: Frame) -> None:
+class RowExpressions(ABC):
+    def __init__(self, program: Program, frame: CheckedFrame) -> None:
         self.program, self.frame = program, frame
         self.mixing: Remark | None = None
         self.unfollowed: Remark | None = None
@@ -68,7 +68,7 @@ class Expressions(ABC):
         self._batch_values = 0  # how many values that may have rows have been evaluated
 
     @abstractmethod
-    def run_method(self, method: Method, arguments: Arguments) -> Abstract: ...
+    def run_method(self, method: UserMethod, arguments: Arguments) -> Abstract: ...
 
     def remark(self, node: ast.expr | ast.stmt, text: str) -> Remark:
         return Remark(location_of(self.frame.code, node.lineno), text)
@@ -166,7 +166,7 @@ class Expressions(ABC):
         if len(objects) == 1 and isinstance(objects[0], Imported):
             return Import(objects[0].dotted)
         if len(objects) == 1 and isinstance(objects[0], FunctionValue):
-            return Method(objects[0].function)
+            return UserMethod(objects[0].function)
         is_number = all(isinstance(target, Const) and type(target.literal) in (int, float) for target in objects)
         return NUMBER if is_number else Plain()
 
@@ -181,7 +181,7 @@ class Expressions(ABC):
     def rows_seen_as(self, node: ast.expr) -> Abstract:
         """A part of a batch is a tensor if the run has shown one under that name."""
         described = self.frame.seen.get(ast.unparse(node))
-        return Tensor(len(described.shape), 0, is_input=True) if isinstance(described, Array) else Batch()
+        return Tensor(len(described.shape), 0, is_input=True) if isinstance(described, Array) else LoaderBatch()
 
     def _attribute(self, node: ast.expr, owner: Abstract, name: str) -> Abstract:
         if isinstance(owner, Import):
@@ -198,7 +198,7 @@ class Expressions(ABC):
             return Plain()
         if isinstance(owner, tuple) and len(owner) == 2 and name in ("values", "indices"):
             return owner[0]
-        if name == "data" and isinstance(owner, Total):
+        if name == "data" and isinstance(owner, RowTotal):
             return owner
         if name == "mT":
             return axes.swapped(as_tensor(owner), Constant(-1), Constant(-2))
@@ -219,13 +219,13 @@ class Expressions(ABC):
             return fixed_tensor([size == 1 for size in layer.shapes[name]])
         return self.method_of(layer, name) or Plain()
 
-    def method_of(self, layer: Layer, name: str) -> Method | None:
+    def method_of(self, layer: Layer, name: str) -> UserMethod | None:
         """The method of that name, if the user's class defines it."""
         if layer.users_class is None:
             return None
         member = self._class_of(layer).find(name)
         return (
-            Method(member.objects[0].function, layer)
+            UserMethod(member.objects[0].function, layer)
             if member and isinstance(member.objects[0], FunctionValue)
             else None
         )
@@ -242,8 +242,8 @@ class Expressions(ABC):
             case ast.comprehension(
                 ast.Tuple([ast.Name(first), ast.Name(second)]), ast.Call(ast.Attribute(batch, "items"))
             ):
-                if (first, second) == (key, value) and isinstance(self.evaluate(batch), Batch):
-                    return Batch()
+                if (first, second) == (key, value) and isinstance(self.evaluate(batch), LoaderBatch):
+                    return LoaderBatch()
         raise Unlisted
 
     def _subscript(self, node: ast.Subscript) -> Abstract:
@@ -268,7 +268,7 @@ class Expressions(ABC):
             raise Unlisted
         if isinstance(owner, Output):
             return layers.field_of(owner, key.value)
-        if isinstance(owner, Batch):
+        if isinstance(owner, LoaderBatch):
             if not owner.axes or not isinstance(key.value, int):
                 return self.rows_seen_as(node)
             owner = members_of(owner)
@@ -300,7 +300,7 @@ class Expressions(ABC):
         return Arguments(given, {keyword.arg or "**": self.evaluate(keyword.value) for keyword in node.keywords})
 
     def call(self, callee: Abstract, node: ast.expr, arguments: Arguments) -> Abstract:
-        if isinstance(callee, Method):
+        if isinstance(callee, UserMethod):
             return self.run_method(callee, arguments)
         if isinstance(callee, Layer):
             return self._call_layer(callee, node, arguments)
@@ -333,7 +333,7 @@ class Expressions(ABC):
             raise Unlisted(f"runs `{layer.name}` in a way that the advisor cannot follow") from problem
 
     def call_method(self, owner: Abstract, name: str, node: ast.Call, arguments: Arguments) -> Abstract:
-        if isinstance(owner, (Total, Batch)) and (name in operations.CONVERSIONS or name == "item"):
+        if isinstance(owner, (RowTotal, LoaderBatch)) and (name in operations.CONVERSIONS or name == "item"):
             return owner
         if isinstance(owner, list) and name == "append" and len(arguments.given) == 1:
             owner.append(arguments.given[0])

@@ -8,8 +8,8 @@ from jupyter_gpumem.advisor.rows import axes, operations
 from jupyter_gpumem.advisor.rows.operations import Arguments
 from jupyter_gpumem.advisor.rows.values import (
     Abstract,
-    Batch,
     Constant,
+    LoaderBatch,
     Mixes,
     Output,
     Tensor,
@@ -97,7 +97,7 @@ def require_only_rows(layer: Layer, arguments: Arguments) -> None:
     if any(_UNSTEADY_MODELS.search(part.kind) for part in layer.walk()):
         raise Unlisted
     for value in (*arguments.given, *arguments.named.values()):
-        is_rows = isinstance(value, Batch) or (has_rows(value) and value.batch_axis == 0)
+        is_rows = isinstance(value, LoaderBatch) or (has_rows(value) and value.batch_axis == 0)
         if not is_rows and not is_same_for_any_batch(value):
             raise Unlisted
 

@@ -6,15 +6,15 @@ import ast
 
 from jupyter_gpumem.advisor.flow.program import Program
 from jupyter_gpumem.advisor.rows.checker import Checker
-from jupyter_gpumem.advisor.rows.expressions import Frame
+from jupyter_gpumem.advisor.rows.expressions import CheckedFrame
 from jupyter_gpumem.advisor.rows.values import (
     Abstract,
-    Batch,
     Constant,
     Count,
+    LoaderBatch,
     Mixes,
     Offset,
-    Total,
+    RowTotal,
     Unknown,
     Unlisted,
     has_rows,
@@ -27,7 +27,7 @@ _FOR_EACH_BATCH = "takes one figure from each batch, and there are then more bat
 
 
 class LoopChecker(Checker):
-    def __init__(self, program: Program, frame: Frame) -> None:
+    def __init__(self, program: Program, frame: CheckedFrame) -> None:
         super().__init__(program, frame)
         self._loop_frame = frame
         self._lists_of_batches: set[str] = set()
@@ -58,7 +58,7 @@ class LoopChecker(Checker):
         return False
 
     def _add(self, name: str, value: Abstract) -> None:
-        if value in (Total(is_mean=False), Count()):
+        if value in (RowTotal(is_mean=False), Count()):
             return
         if isinstance(value, Constant):
             raise Mixes(_FOR_EACH_BATCH)
@@ -92,13 +92,13 @@ def _item_of(items: ast.expr) -> Abstract:
             if len(items.args) != 3:
                 raise Unlisted
             return Offset()
-    return Batch()
+    return LoaderBatch()
 
 
 def _require_rows_first(value: Abstract) -> None:
-    if isinstance(value, Total):
+    if isinstance(value, RowTotal):
         raise Mixes(_FOR_EACH_BATCH)
-    if not isinstance(value, Batch) and not (has_rows(value) and value.batch_axis == 0):
+    if not isinstance(value, LoaderBatch) and not (has_rows(value) and value.batch_axis == 0):
         raise Unlisted
 
 

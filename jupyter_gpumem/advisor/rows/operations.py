@@ -26,8 +26,8 @@ from jupyter_gpumem.advisor.rows.values import (
     Constant,
     Count,
     Mixes,
+    RowTotal,
     Tensor,
-    Total,
     Unlisted,
     as_axis,
     as_constant,
@@ -127,7 +127,7 @@ def _reduce(name: str, arguments: Arguments) -> Abstract:
         axes = [as_axis(axis, tensor.axes) for axis in (chosen if isinstance(chosen, (tuple, list)) else [chosen])]
     if tensor.batch_axis in axes:
         if name in ("sum", "mean"):
-            return Total(is_mean=name == "mean")
+            return RowTotal(is_mean=name == "mean")
         raise Mixes(OVER_THE_BATCH)
     if name in ("std", "var") and len(arguments.given) > 2:  # the third is `unbiased`
         raise Unlisted

@@ -10,13 +10,13 @@ from jupyter_gpumem.advisor.rows.operations import Arguments
 from jupyter_gpumem.advisor.rows.values import (
     NUMBER,
     Abstract,
-    Batch,
     Constant,
     Count,
+    LoaderBatch,
     Offset,
     Plain,
+    RowTotal,
     Tensor,
-    Total,
     Unknown,
     Unlisted,
     has_rows,
@@ -25,8 +25,8 @@ from jupyter_gpumem.advisor.rows.values import (
 from jupyter_gpumem.model.facts.values import Layer
 
 _MOST_TURNS = 200
-_MEAN = Total(is_mean=True)
-_SUM = Total(is_mean=False)
+_MEAN = RowTotal(is_mean=True)
+_SUM = RowTotal(is_mean=False)
 
 
 def require_own(value: Abstract) -> None:
@@ -38,7 +38,7 @@ def require_own(value: Abstract) -> None:
 def members_of(value: Abstract) -> list[Abstract]:
     if isinstance(value, (tuple, list)):
         return list(value)
-    if isinstance(value, Batch) and value.axes:
+    if isinstance(value, LoaderBatch) and value.axes:
         return [Tensor(count, 0, is_input=True) for count in value.axes]
     if isinstance(value, Layer) and value.kind in ("ModuleList", "Sequential"):
         return list(value.parts.values())
@@ -63,7 +63,7 @@ def arithmetic(left: Abstract, operator: ast.operator, right: Abstract) -> Abstr
     return _of_figures(sides, operator) or axes.broadcast([left, right])
 
 
-def _of_figures(sides: list[Abstract], operator: ast.operator) -> Offset | Count | Total | None:
+def _of_figures(sides: list[Abstract], operator: ast.operator) -> Offset | Count | RowTotal | None:
     """What arithmetic on offsets, counts and totals gives, where the result is again one of those."""
     match operator:
         case ast.Add() if sides == [Offset(), NUMBER]:
@@ -74,22 +74,22 @@ def _of_figures(sides: list[Abstract], operator: ast.operator) -> Offset | Count
             return _product_of_figures(sides)
         case ast.Div() if sides == [_SUM, Count()]:
             return _MEAN
-        case ast.Div() if isinstance(sides[0], Total) and sides[1] == NUMBER:
+        case ast.Div() if isinstance(sides[0], RowTotal) and sides[1] == NUMBER:
             return sides[0]
     return None
 
 
-def _sum_of_figures(sides: list[Abstract]) -> Total | None:
-    if isinstance(sides[0], Total) and sides[0] == sides[1]:
+def _sum_of_figures(sides: list[Abstract]) -> RowTotal | None:
+    if isinstance(sides[0], RowTotal) and sides[0] == sides[1]:
         return sides[0]
     if _MEAN in sides and NUMBER in sides:  # such as a penalty on the weights
         return _MEAN
     return None
 
 
-def _product_of_figures(sides: list[Abstract]) -> Count | Total | None:
+def _product_of_figures(sides: list[Abstract]) -> Count | RowTotal | None:
     if NUMBER in sides:
-        return next((side for side in sides if isinstance(side, (Count, Total))), None)
+        return next((side for side in sides if isinstance(side, (Count, RowTotal))), None)
     if Count() in sides and _MEAN in sides:
         return _SUM
     return None
@@ -123,7 +123,7 @@ def builtin(name: str, arguments: Arguments) -> Abstract:
         return list(zip(*map(members_of, arguments.given), strict=False))
     if name == "range":
         return _range(arguments)
-    if name in ("float", "int") and (isinstance(first, Total) or first == NUMBER):
+    if name in ("float", "int") and (isinstance(first, RowTotal) or first == NUMBER):
         return first
     raise Unlisted
 

@@ -39,14 +39,14 @@ class Count:
 
 
 @dataclass(frozen=True)
-class Total:
+class RowTotal:
     """A sum or a mean over the rows."""
 
     is_mean: bool
 
 
 @dataclass(frozen=True)
-class Batch:
+class LoaderBatch:
     """What a loader gives: tensors with their rows first, alone or in a container."""
 
     axes: tuple[int, ...] = ()  # of each tensor, where the run shows them
@@ -76,7 +76,7 @@ class Import:
 
 
 @dataclass(frozen=True, eq=False)
-class Method:
+class UserMethod:
     """A function of the user's, with the layer that is its `self`."""
 
     function: Function
@@ -105,7 +105,7 @@ def has_rows(value: Abstract) -> bool:
 
 
 def may_have_rows(value: Abstract) -> bool:
-    return has_rows(value) or isinstance(value, Batch) or value == Unknown(is_from_batch=True)
+    return has_rows(value) or isinstance(value, LoaderBatch) or value == Unknown(is_from_batch=True)
 
 
 def as_tensor(value: Abstract) -> Tensor:
@@ -113,7 +113,7 @@ def as_tensor(value: Abstract) -> Tensor:
         return value
     if isinstance(value, Constant) and isinstance(value.value, (int, float)):
         return NUMBER
-    if isinstance(value, Batch) and len(value.axes) == 1:
+    if isinstance(value, LoaderBatch) and len(value.axes) == 1:
         return Tensor(value.axes[0], 0, is_input=True)
     raise Unlisted
 

@@ -42,7 +42,7 @@ from dataclasses import replace
 from functools import partial
 
 from jupyter_gpumem.advisor.analyses.account import free_ram, missing_bytes
-from jupyter_gpumem.advisor.analyses.batch_loops import Batches, assignments, batches_of, move_in, sources_of
+from jupyter_gpumem.advisor.analyses.batch_loops import BatchesTaken, assignments, batches_of, move_in, sources_of
 from jupyter_gpumem.advisor.analyses.batch_sizes import leading_to
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import Stop, failed_operation, place_of, stops
@@ -130,7 +130,7 @@ def _assigned_name(statement: ast.stmt, node: ast.expr) -> str | None:
     return next((name for name, value in assignments(statement) if node in nodes_of(ast.expr, value)), None)
 
 
-def _batches_in(code: list[Stop], name: str, evidence: Evidence) -> list[Batches]:
+def _batches_in(code: list[Stop], name: str, evidence: Evidence) -> list[BatchesTaken]:
     """One entry for each of those cells and functions that takes batches from the tensor."""
     uses = (batches_of(evidence, stop, name) for stop in code)
     return [batches for batches in uses if batches.slices or batches.loops]
@@ -228,10 +228,10 @@ def _without_moves(draft: Draft, made: Place, stop: Stop, moved: list[tuple[ast.
     if not moved or stop.loop is None:
         raise CannotRewrite("it is moved inside the data set's class")
     for target, source in moved:
-        move_batches(draft, Batches(stop, loops=[(stop.loop, target)]), keep_in_ram(draft, made, source, ""))
+        move_batches(draft, BatchesTaken(stop, loops=[(stop.loop, target)]), keep_in_ram(draft, made, source, ""))
 
 
-def _fix(evidence: Evidence, name: str, made: Place, batches: list[Batches], *, is_on_device: bool) -> Fix:
+def _fix(evidence: Evidence, name: str, made: Place, batches: list[BatchesTaken], *, is_on_device: bool) -> Fix:
     title = f"Keep `{name}` in RAM, and move each batch to the device"
     condition = same_from_ram(evidence, name, made, [batch.stop for batch in batches])
     try:

@@ -35,7 +35,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.step import Step, failed_step, generation_of
+from jupyter_gpumem.advisor.analyses.step import MeasuredStep, failed_step, generation_of
 from jupyter_gpumem.advisor.phrases import rows_of
 from jupyter_gpumem.advisor.proof.conditions import change, offer
 from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
@@ -82,7 +82,7 @@ def _is_mostly_prompt(job: Generation) -> bool:
     return job.prompt_tokens > _LONG_PROMPT_SHARE * job.most_tokens
 
 
-def _message(job: Generation, step: Step, cache_bytes: int, batch: int | None) -> str:
+def _message(job: Generation, step: MeasuredStep, cache_bytes: int, batch: int | None) -> str:
     message = f"The KV cache for {rows_of(job.rows)} of {job.most_tokens:,} tokens takes {format_size(cache_bytes)}"
     room = f"{format_size(max(0, step.room))} that it has {on_device(step.device)}"
     if cache_bytes > step.room:

@@ -38,7 +38,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.value_uses import Use, Uses, uses_in
+from jupyter_gpumem.advisor.analyses.value_uses import Uses, ValueUse, uses_in
 from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.flow.program import Program, locate
@@ -61,7 +61,7 @@ _SHARED_BLOCK_SHARE = 1 / 4  # of a deque; so large a block is no item, but one 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Buffer:
+class BoundedBuffer:
     """A deque, or a ring: arrays of one length that are written in a circle, one for each field."""
 
     members: dict[int, Holding]  # by their index in the snapshot
@@ -79,7 +79,7 @@ class Buffer:
         return self.lead.length is None
 
 
-class Site(NamedTuple):
+class CapacitySite(NamedTuple):
     """Where the source gives the capacity."""
 
     place: Place
@@ -95,7 +95,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
                 yield Claim(_finding(buffer, room, usage.limit, evidence), frozenset(buffer.members))
 
 
-def _deques(evidence: Evidence) -> Iterator[Buffer]:
+def _deques(evidence: Evidence) -> Iterator[BoundedBuffer]:
     snapshot = evidence.snapshot
     for index, holding in enumerate(snapshot.holdings):
         length, capacity = holding.length or 0, holding.capacity or 0
@@ -105,7 +105,9 @@ def _deques(evidence: Evidence) -> Iterator[Buffer]:
         size = _bytes_of_items([part for part in snapshot.parts if index in part.holders and part.device == device])
         if size >= MIB:
             full_bytes = size * capacity // length
-            yield Buffer(members={index: holding}, device=device, capacity=capacity, bytes=size, full_bytes=full_bytes)
+            yield BoundedBuffer(
+                members={index: holding}, device=device, capacity=capacity, bytes=size, full_bytes=full_bytes
+            )
 
 
 def _bytes_of_items(parts: list[Part]) -> int:
@@ -115,7 +117,7 @@ def _bytes_of_items(parts: list[Part]) -> int:
     return size - sum(block for block in blocks if block > _SHARED_BLOCK_SHARE * size)
 
 
-def _rings(evidence: Evidence) -> Iterator[Buffer]:
+def _rings(evidence: Evidence) -> Iterator[BoundedBuffer]:
     by_capacity: defaultdict[int, dict[int, Holding]] = defaultdict(dict)
     seen: set[int] = set()
     for index, holding in enumerate(evidence.snapshot.holdings):
@@ -126,7 +128,7 @@ def _rings(evidence: Evidence) -> Iterator[Buffer]:
         size = sum(member.owned_bytes for member in members.values())
         if size >= MIB:  # filling has begun
             full_bytes = size + sum(member.untouched_bytes for member in members.values())
-            yield Buffer(members=members, device=RAM, capacity=capacity, bytes=size, full_bytes=full_bytes)
+            yield BoundedBuffer(members=members, device=RAM, capacity=capacity, bytes=size, full_bytes=full_bytes)
 
 
 def _is_mostly_unwritten(holding: Holding) -> bool:
@@ -138,7 +140,7 @@ def _is_users(holding: Holding) -> bool:
     return holding.root.kind in ("global", "local", "module") and not holding.is_error
 
 
-def _finding(buffer: Buffer, room: int, limit: int, evidence: Evidence) -> Finding:
+def _finding(buffer: BoundedBuffer, room: int, limit: int, evidence: Evidence) -> Finding:
     lead, item_bytes = buffer.lead, buffer.full_bytes / buffer.capacity
     path = common_path([lead, *buffer.members.values()])
     others = [member.root.name for member in buffer.members.values() if member.root != lead.root]
@@ -180,12 +182,12 @@ def _rounded(number: float, digits: int) -> int:
     return max(1, int(number) // unit * unit)
 
 
-def _capacity_site(buffer: Buffer, evidence: Evidence) -> Site | None:
+def _capacity_site(buffer: BoundedBuffer, evidence: Evidence) -> CapacitySite | None:
     """Where the capacity is written as a number, or else the argument that passes it."""
     for start in evidence.program.candidates(buffer.lead, evidence.snapshot.stack):
         for made in start.objects:
             if isinstance(made.node, ast.Call) and made.place and (given := _capacity_argument(made.node)):
-                return _trace_back(Site(made.place, given), buffer.capacity, evidence.program)
+                return _trace_back(CapacitySite(made.place, given), buffer.capacity, evidence.program)
     return None
 
 
@@ -197,17 +199,17 @@ def _capacity_argument(call: ast.Call) -> ast.expr | None:
     return given
 
 
-def _trace_back(given: Site, capacity: int, program: Program) -> Site | None:
+def _trace_back(given: CapacitySite, capacity: int, program: Program) -> CapacitySite | None:
     """From the argument to where its number is written. None if that number is not the buffer's capacity."""
     values = program.record.values.get(given.node)
     sources = [values[-1], *values[-1].objects] if values else []
     for source in sources:
         if source in program.record.numbers:
             literal, place = program.record.numbers[source]
-            return Site(place, literal) if literal.value == capacity else None
+            return CapacitySite(place, literal) if literal.value == capacity else None
     for source in sources:
         if source.place and isinstance(source.node, ast.expr) and _is_arithmetic(source.node):
-            return Site(source.place, source.node)
+            return CapacitySite(source.place, source.node)
     return given
 
 
@@ -240,14 +242,14 @@ def _starts_over(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.If) and any(ast.unparse(inner).endswith(" = 0") for inner in statement.body)
 
 
-def _is_a_size(use: Use, uses: Uses) -> bool:
+def _is_a_size(use: ValueUse, uses: Uses) -> bool:
     around = use.parent
     while isinstance(around, (ast.keyword, ast.Tuple, ast.List)) and (above := uses.parent(around)):
         around = above
     return is_call_of(around, "deque", "empty", "full", "ones", "zeros")
 
 
-def _lower(site: Site | None, capacity: int, evidence: Evidence, *, is_ring: bool) -> Fix:
+def _lower(site: CapacitySite | None, capacity: int, evidence: Evidence, *, is_ring: bool) -> Fix:
     title, condition = f"Lower the capacity to {capacity:,}", change("the buffer forgets sooner")
     try:
         if site is None or not _is_arithmetic(site.node):

@@ -46,7 +46,7 @@ from collections.abc import Iterator
 from jupyter_gpumem.advisor.analyses.account import Account, account_of
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.model_size import ModelSize, model_size
-from jupyter_gpumem.advisor.analyses.step import Step
+from jupyter_gpumem.advisor.analyses.step import MeasuredStep
 from jupyter_gpumem.advisor.proof.conditions import change, offer
 from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
 from jupyter_gpumem.advisor.switches.table import fixes_for
@@ -85,7 +85,7 @@ def _when_loading(evidence: Evidence, size: ModelSize, account: Account) -> Clai
     return Claim(finding, shortfall=max(1, round(account.earlier + model.bytes - size.room)))
 
 
-def _in_a_step(evidence: Evidence, size: ModelSize, step: Step) -> Iterator[Claim]:
+def _in_a_step(evidence: Evidence, size: ModelSize, step: MeasuredStep) -> Iterator[Claim]:
     model, standing = size.model, size.standing
     is_updating = evidence.facts.phase == "optimizer"
     # A sample that checkpointing can make smaller is not the model's fault.
@@ -98,7 +98,7 @@ def _in_a_step(evidence: Evidence, size: ModelSize, step: Step) -> Iterator[Clai
     yield Claim(finding, shortfall=max(step.shortfall, round(standing.peak_bytes - size.room)))
 
 
-def _why_in_a_step(size: ModelSize, step: Step, sample_bytes: int) -> str:
+def _why_in_a_step(size: ModelSize, step: MeasuredStep, sample_bytes: int) -> str:
     model, standing = size.model, size.standing
     why = f"It has {counted(model.parameters)} weights in {model.dtype}"
     if step.trains:

@@ -49,7 +49,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.step import Step, failed_step, model_call
+from jupyter_gpumem.advisor.analyses.step import MeasuredStep, failed_step, model_call
 from jupyter_gpumem.advisor.fixes.steps import FREE
 from jupyter_gpumem.advisor.proof.conditions import change, offer
 from jupyter_gpumem.advisor.rule import Cause, Claim, Rule
@@ -104,7 +104,7 @@ def _smaller_image() -> Fix:
     return offer(title, change("it is another image, with fewer details"), run=FREE)
 
 
-def _of_a_convolution(evidence: Evidence, step: Step, model: Model) -> Iterator[Claim]:
+def _of_a_convolution(evidence: Evidence, step: MeasuredStep, model: Model) -> Iterator[Claim]:
     axes = model.spatial_axes
     # A sample has channels before those axes, which a recording may lack.
     sides = step.shape[-axes:] if len(step.shape) - axes in (1, 2) else ()
@@ -136,7 +136,7 @@ def _dimensions(sides: Sequence[int]) -> str:
     return " x ".join(f"{length:,}" for length in sides)
 
 
-def _claim(evidence: Evidence, step: Step, subject: str, *, why: str, suggestion: Fix) -> Claim:
+def _claim(evidence: Evidence, step: MeasuredStep, subject: str, *, why: str, suggestion: Fix) -> Claim:
     assert step.model is not None
     pipeline = task_of(evidence.facts.tasks, Pipeline)
     model = pipeline.kind if pipeline else step.model.kind
@@ -156,7 +156,7 @@ def _claim(evidence: Evidence, step: Step, subject: str, *, why: str, suggestion
     return Claim(finding, shortfall=step.shortfall)
 
 
-def _fix(evidence: Evidence, step: Step, axes: int, side: int) -> Fix:
+def _fix(evidence: Evidence, step: MeasuredStep, axes: int, side: int) -> Fix:
     sides, call = (side,) * axes, model_call(evidence)
     pieces = _dimensions(sides)
     if step.batch > 1:
@@ -183,7 +183,7 @@ def _callee_and_input(call: Operation | None) -> tuple[str, str]:
     return "model", "x"
 
 
-def _loop_over_pieces(step: Step, call: Operation | None, axes: int, side: int) -> str:
+def _loop_over_pieces(step: MeasuredStep, call: Operation | None, axes: int, side: int) -> str:
     """Empty for a volume, and for a call with other arguments, which may have to be cut too."""
     has_other_arguments = call and isinstance(call.node, ast.Call) and len(arguments_of(call.node)) > 1
     if axes > 2 or has_other_arguments:

@@ -87,7 +87,7 @@ _ARROW = " Plain `.copy()` would go on sharing text that pandas keeps in Arrow, 
 
 
 @dataclass
-class Group:
+class ViewGroup:
     """The holders of views that one loop fills, or that lie under one variable. They get one finding."""
 
     indices: list[int] = field(default_factory=list)
@@ -142,15 +142,15 @@ def _changed_roots(holdings: list[Holding], evidence: Evidence) -> set[Root]:
     return changed
 
 
-def _groups(indices: list[int], evidence: Evidence) -> list[Group]:
-    groups: dict[ast.AST | Root, Group] = {}
+def _groups(indices: list[int], evidence: Evidence) -> list[ViewGroup]:
+    groups: dict[ast.AST | Root, ViewGroup] = {}
     for index in indices:
         holding = evidence.snapshot.holdings[index]
         stores = _stores(holding, evidence)
         if holding.root.kind == "temporary" and not any(_is_view(leaf) for store in stores for leaf in _leaves(store)):
             continue  # the views are a library's own, in the middle of its work
         turns = stores[0].place.turns if stores and stores[0].place else ()
-        group = groups.setdefault(turns[-1].loop if turns else holding.root, Group())
+        group = groups.setdefault(turns[-1].loop if turns else holding.root, ViewGroup())
         group.indices.append(index)
         group.holdings.append(holding)
         group.stores += stores
@@ -168,7 +168,7 @@ def _stores(holding: Holding, evidence: Evidence) -> list[Value]:
     return []
 
 
-def _finding(group: Group, evidence: Evidence) -> Finding:
+def _finding(group: ViewGroup, evidence: Evidence) -> Finding:
     lead, path = group.holdings[0], common_path(group.holdings)
     store = group.stores[0] if group.stores else None
     if lead.root.kind == "temporary" and store and store.place:
@@ -193,7 +193,7 @@ def _finding(group: Group, evidence: Evidence) -> Finding:
     )
 
 
-def _is_surely_waste(group: Group, used_bytes: int, evidence: Evidence) -> bool:
+def _is_surely_waste(group: ViewGroup, used_bytes: int, evidence: Evidence) -> bool:
     if sum(holding.pinned_storages for holding in group.holdings) >= _FEWEST_PILED:
         return True
     if not group.stores or (place := group.stores[0].place) is None:
@@ -209,7 +209,7 @@ def _where_sliced(store: Value) -> Location | None:
     return locate(best.place, best.node) if best.place else None
 
 
-def _fix(group: Group, evidence: Evidence) -> Fix:
+def _fix(group: ViewGroup, evidence: Evidence) -> Fix:
     kinds = {kind for holding in group.holdings for kind in holding.view_kinds}
     if "arrow" in kinds:
         if not _is_from_pandas(group):
@@ -223,14 +223,14 @@ def _fix(group: Group, evidence: Evidence) -> Fix:
         return offer(f"Store a copy of the part, with {calls}", condition, refusal=refusal)
 
 
-def _is_from_pandas(group: Group) -> bool:
+def _is_from_pandas(group: ViewGroup) -> bool:
     if all(holding.kind in ("DataFrame", "Series") for holding in group.holdings):
         return True
     nodes = (source.node for store in group.stores for source in _shared_sources(store))
     return any(last_name(getattr(node, "value", node)) in ("head", "iloc", "loc", "tail") for node in nodes)
 
 
-def _store_copies(group: Group, kinds: set[str], evidence: Evidence) -> Fix:
+def _store_copies(group: ViewGroup, kinds: set[str], evidence: Evidence) -> Fix:
     draft = Draft(evidence)
     if not (targets := _targets(group, evidence)):
         raise CannotRewrite("the source does not show where the view is taken")
@@ -280,7 +280,7 @@ def _copying(holding: Holding, call: str) -> list[str]:
     return []
 
 
-def _targets(group: Group, evidence: Evidence) -> dict[ast.expr, Place]:
+def _targets(group: ViewGroup, evidence: Evidence) -> dict[ast.expr, Place]:
     """What to copy: each stored expression that is one array, and else the views among its parts."""
     is_filled = all(store.place and store.place.turns for store in group.stores)
     is_flat = all(

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeGuard
 
 from jupyter_gpumem.advisor.shapes.following import Outcomes, Visit, follow_back, new_bytes, random_or_unknown_call
-from jupyter_gpumem.advisor.shapes.links import UNKNOWN, Ranked, aligned, array_of
+from jupyter_gpumem.advisor.shapes.links import UNKNOWN, ValuesAndIndices, aligned, array_of
 from jupyter_gpumem.advisor.source.names import maybe_rebound_by, uses_global
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import (
@@ -49,7 +49,7 @@ class Piece:
     statement: ast.stmt
     node: ast.expr | ast.stmt  # a statement if it changes a block in place
     axis: int
-    value: Array | Ranked  # for all rows together
+    value: Array | ValuesAndIndices  # for all rows together
     visits: list[Visit]
     name: str | None = None  # of the variable that the statement gives it to
     is_joined: bool = True  # its blocks are put together after the loop
@@ -60,7 +60,7 @@ class Piece:
 
     @property
     def array(self) -> Array:
-        return self.value.values if isinstance(self.value, Ranked) else self.value
+        return self.value.values if isinstance(self.value, ValuesAndIndices) else self.value
 
     @property
     def joined(self) -> Array:
@@ -74,7 +74,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BlockPlan:
     region: Region
     pieces: list[Piece]
 
@@ -88,7 +88,9 @@ class Plan:
 
     @property
     def result_bytes(self) -> int:
-        return sum(result.joined.bytes * (3 if isinstance(result.value, Ranked) else 1) for result in self.results)
+        return sum(
+            result.joined.bytes * (3 if isinstance(result.value, ValuesAndIndices) else 1) for result in self.results
+        )
 
     @property
     def table_bytes(self) -> int:
@@ -97,7 +99,7 @@ class Plan:
         return sum(new_bytes(self.region.outcomes[visit.node]) for visit in visits)
 
 
-def plans_for(region: Region, table: ast.expr) -> Iterator[Plan | CannotRewrite]:
+def plans_for(region: Region, table: ast.expr) -> Iterator[BlockPlan | CannotRewrite]:
     """For each axis of the table, its plan or the reason why there is none."""
     array = array_of(region.outcomes.get(table, UNKNOWN).value)
     for axis, length in enumerate(array.shape if array else ()):
@@ -108,7 +110,7 @@ def plans_for(region: Region, table: ast.expr) -> Iterator[Plan | CannotRewrite]
                 yield refusal
 
 
-def _plan(region: Region, table: ast.expr, axis: int) -> Plan:
+def _plan(region: Region, table: ast.expr, axis: int) -> BlockPlan:
     """A pass may find another table that the pieces read, or a variable that must be whole. Then it starts again."""
     tables: dict[ast.expr, int] = {table: axis}
     whole: dict[ast.stmt, ast.AST | None] = {}
@@ -120,7 +122,7 @@ def _plan(region: Region, table: ast.expr, axis: int) -> Plan:
         tables, whole = latest.tables, latest.whole
     if not any(visit.node is table and not visit.is_source for piece in latest.pieces for visit in piece.visits):
         raise CannotRewrite(f"line {table.lineno} builds the table in a form for which no loop is known")
-    return Plan(region, latest.pieces)
+    return BlockPlan(region, latest.pieces)
 
 
 @dataclass

@@ -11,10 +11,10 @@ from typing import Any
 from jupyter_gpumem.advisor.shapes.links import (
     UNKNOWN,
     Axes,
-    Link,
+    AxisLink,
     Operand,
-    Outcome,
-    Ranked,
+    ShapeOutcome,
+    ValuesAndIndices,
     aligned,
     as_floats,
     by_entry,
@@ -64,7 +64,7 @@ _METRICS_BY_PAIR = words("""
 
 
 @dataclass(frozen=True)
-class Call:
+class ArrayCall:
     node: ast.Call
     name: str
     given: list[Operand]  # by position; the owner of a method comes first
@@ -94,7 +94,7 @@ class Call:
         return values if values and all(type(value) is int for value in values) else None
 
 
-def outcome_of(call: Call) -> Outcome:
+def outcome_of(call: ArrayCall) -> ShapeOutcome:
     if "out" in call.named or None in call.named or not call.given:
         return UNKNOWN
     if call.name in _FROM_ANYTHING:
@@ -112,14 +112,14 @@ def _axes(written: Any, count: int) -> list[int] | None:
     return [axis % count for axis in listed]
 
 
-def _named_type(call: Call) -> str | None:
+def _named_type(call: ArrayCall) -> str | None:
     if call.name in _CASTS:
         return _CASTS[call.name]
     values = (operand.value for operand in (*call.given, *call.named.values()))
     return next((value for value in values if type(value) is str and value in ITEM_BYTES), None)
 
 
-def _copy(call: Call) -> Outcome:
+def _copy(call: ArrayCall) -> ShapeOutcome:
     result = call.array
     if "ndmin" in call.named:
         return UNKNOWN
@@ -138,7 +138,7 @@ def _copy(call: Call) -> Outcome:
     if call.array.is_frame and call.name in ("astype", "copy"):
         result = replace(result, library=call.array.library)
     link = link_of([(call.given[0], kept_axes(result))])
-    return Outcome(result, link, is_view=call.name in ("asarray", "detach", "from_numpy", "numpy"))
+    return ShapeOutcome(result, link, is_view=call.name in ("asarray", "detach", "from_numpy", "numpy"))
 
 
 def values_of(frame: Array) -> Array:
@@ -146,7 +146,7 @@ def values_of(frame: Array) -> Array:
     return Array(frame.shape, "float64", 8)
 
 
-def _each_entry(call: Call) -> Outcome:
+def _each_entry(call: ArrayCall) -> ShapeOutcome:
     passed = [operand for name, operand in call.named.items() if name != "dtype"]
     operands = [operand for operand in (*call.given, *passed) if not is_none(operand.node)]
     if not operands or (call.name == "where" and len(operands) != 3):
@@ -163,7 +163,7 @@ def _each_entry(call: Call) -> Outcome:
     return replace(outcome, value=result)
 
 
-def _reduction(call: Call) -> Outcome:
+def _reduction(call: ArrayCall) -> ShapeOutcome:
     array, name = call.array, call.name
     if isinstance(call.node.func, ast.Name) and name in ("all", "any", "max", "min", "sum") and not call.named:
         return UNKNOWN  # Python's own
@@ -176,12 +176,12 @@ def _reduction(call: Call) -> Outcome:
     result = _reduced_type(call, outcome.value)
     has_axis = call.argument(axis_position, "axis", "dim") is not None
     if has_axis and array.library == "torch" and name in ("max", "median", "min"):
-        return Outcome(Ranked(result, name), outcome.link)
+        return ShapeOutcome(ValuesAndIndices(result, name), outcome.link)
     inner_bytes = 2 * as_floats(array).bytes if array.library == "numpy" and name in ("norm", "std", "var") else 0
-    return Outcome(result, outcome.link and replace(outcome.link, inner_bytes=inner_bytes))
+    return ShapeOutcome(result, outcome.link and replace(outcome.link, inner_bytes=inner_bytes))
 
 
-def _axes_after_reduction(call: Call, axis_position: int) -> Axes | None:
+def _axes_after_reduction(call: ArrayCall, axis_position: int) -> Axes | None:
     """None if the arguments are not understood."""
     rank = len(call.array.shape)
     written = call.argument(axis_position, "axis", "dim")
@@ -197,7 +197,7 @@ def _axes_after_reduction(call: Call, axis_position: int) -> Axes | None:
     return tuple(axis for axis in range(rank) if axis not in reduced)
 
 
-def _reduced_type(call: Call, result: Array) -> Array:
+def _reduced_type(call: ArrayCall, result: Array) -> Array:
     if dtype := _named_type(call):
         return with_type(result, dtype)
     if call.name in ("all", "any"):
@@ -221,7 +221,7 @@ _ALONG_ONE_AXIS = {
 }
 
 
-def _along_one_axis(call: Call) -> Outcome:
+def _along_one_axis(call: ArrayCall) -> ShapeOutcome:
     array = call.array
     position, default = _ALONG_ONE_AXIS[call.name]
     is_torch = array.library == "torch"
@@ -239,10 +239,12 @@ def _along_one_axis(call: Call) -> Outcome:
             array, shape=tuple(count if axis in along else length for axis, length in enumerate(array.shape))
         )
     link = link_of([(call.given[0], kept_axes(array))], mixed=frozenset(along))
-    return Outcome(Ranked(result, call.name) if is_torch and call.name in ("sort", "topk") else result, link)
+    return ShapeOutcome(
+        ValuesAndIndices(result, call.name) if is_torch and call.name in ("sort", "topk") else result, link
+    )
 
 
-def _picked_along_axis(call: Call) -> Outcome:
+def _picked_along_axis(call: ArrayCall) -> ShapeOutcome:
     if call.name == "gather":
         index, written = call.argument(2, "index"), call.value(1, "dim")
     else:
@@ -253,10 +255,10 @@ def _picked_along_axis(call: Call) -> Outcome:
     lengths = enumerate(zip(call.array.shape, index.value.shape, strict=True))
     mixed = frozenset(axis for axis, (one, other) in lengths if axis in along or one != other)
     link = link_of(((operand, kept_axes(call.array)) for operand in (call.given[0], index)), mixed=mixed)
-    return Outcome(replace(call.array, shape=index.value.shape), link)
+    return ShapeOutcome(replace(call.array, shape=index.value.shape), link)
 
 
-def _with_new_axis(call: Call) -> Outcome:
+def _with_new_axis(call: ArrayCall) -> ShapeOutcome:
     axes: list[int | None] = list(kept_axes(call.array))
     written = call.value(1, "axis", "dim")
     if type(written) is not int or not (new := _axes(written, len(axes) + 1)):
@@ -265,17 +267,17 @@ def _with_new_axis(call: Call) -> Outcome:
     return rearranged(call.given[0], tuple(axes))
 
 
-def _squeezed(call: Call) -> Outcome:
+def _squeezed(call: ArrayCall) -> ShapeOutcome:
     shape = call.array.shape
     if call.argument(1, "axis", "dim") is None:  # it would also take the axis of a last block that has one row
-        return Outcome(replace(call.array, shape=_without_ones(shape)), is_view=True)
+        return ShapeOutcome(replace(call.array, shape=_without_ones(shape)), is_view=True)
     if (gone := _axes(call.value(1, "axis", "dim"), len(shape))) is None:
         return UNKNOWN
     axes = tuple(axis for axis, length in enumerate(shape) if axis not in gone or length != 1)
     return rearranged(call.given[0], axes, mixed=(position for position, axis in enumerate(axes) if axis in gone))
 
 
-def _transposed(call: Call) -> Outcome:
+def _transposed(call: ArrayCall) -> ShapeOutcome:
     axes = list(kept_axes(call.array))[::-1]
     if len(call.given) > 1 or call.named:
         written = _axes(call.numbers_from(1), len(axes))
@@ -287,7 +289,7 @@ def _transposed(call: Call) -> Outcome:
     return rearranged(call.given[0], tuple(axes))
 
 
-def _reshaped(call: Call) -> Outcome:
+def _reshaped(call: ArrayCall) -> ShapeOutcome:
     old = call.array.shape
     written = (-1,) if call.name in ("flatten", "ravel") else call.numbers_from(1)
     if written is None or 0 in written or call.named or (call.name == "flatten" and len(call.given) > 1):
@@ -297,7 +299,7 @@ def _reshaped(call: Call) -> Outcome:
     if math.prod(new) != math.prod(old):
         return UNKNOWN
     if _without_ones(old) != _without_ones(new):  # axes are split or joined, so none can be followed
-        return Outcome(replace(call.array, shape=new), is_view=True)
+        return ShapeOutcome(replace(call.array, shape=new), is_view=True)
     long_axes = [axis for axis, length in enumerate(old) if length != 1]
     axes = tuple(None if length == 1 else long_axes.pop(0) for length in new)
     return rearranged(call.given[0], axes, mixed=(axis for axis, length in enumerate(written) if length != -1))
@@ -307,17 +309,17 @@ def _without_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(length for length in shape if length != 1)
 
 
-def _expanded(call: Call) -> Outcome:
+def _expanded(call: ArrayCall) -> ShapeOutcome:
     other = call.value(1)
     written = other.shape if call.name == "expand_as" and isinstance(other, Array) else call.numbers_from(1)
     if written is None or len(written) < len(call.array.shape):
         return UNKNOWN
     old = (1,) * (len(written) - len(call.array.shape)) + call.array.shape
     shape = tuple(length if wanted == -1 else wanted for wanted, length in zip(written, old, strict=True))
-    return Outcome(replace(call.array, shape=shape), is_view=True)
+    return ShapeOutcome(replace(call.array, shape=shape), is_view=True)
 
 
-def _product(call: Call) -> Outcome:
+def _product(call: ArrayCall) -> ShapeOutcome:
     if len(call.given) != 2 or not isinstance(other := call.value(1), Array):
         return UNKNOWN
     if call.name == "dot" and len(other.shape) > 2:  # which differs from `@`
@@ -325,7 +327,7 @@ def _product(call: Call) -> Outcome:
     return product(*call.given)
 
 
-def _outer(call: Call) -> Outcome:
+def _outer(call: ArrayCall) -> ShapeOutcome:
     if len(call.given) != 2 or not isinstance(other := call.value(1), Array):
         return UNKNOWN
     one, ufunc = call.array, last_name(getattr(call.node.func, "value", None))
@@ -336,10 +338,10 @@ def _outer(call: Call) -> Outcome:
     first: Axes = (*kept_axes(one), *no_axes(len(other.shape)))
     second: Axes = (*no_axes(len(one.shape)), *kept_axes(other))
     link = link_of(zip(call.given, (first, second), strict=True))
-    return Outcome(with_type(result, "bool") if ufunc in _TO_TRUTH else result, link)
+    return ShapeOutcome(with_type(result, "bool") if ufunc in _TO_TRUTH else result, link)
 
 
-def _einsum(call: Call) -> Outcome:
+def _einsum(call: ArrayCall) -> ShapeOutcome:
     formula, operands = call.value(0), call.given[1:]
     if type(formula) is not str or "->" not in formula or "." in formula:
         return UNKNOWN
@@ -351,7 +353,7 @@ def _einsum(call: Call) -> Outcome:
     mixed = frozenset(axis for axis, letter in enumerate(output) if any(term.count(letter) > 1 for term in terms))
     axes = [tuple(term.index(letter) if letter in term else None for letter in output) for term in terms]
     result = made_from([operand.value for operand in operands], tuple(lengths[letter] for letter in output))
-    return Outcome(result, link_of(zip(operands, axes, strict=True), mixed=mixed))
+    return ShapeOutcome(result, link_of(zip(operands, axes, strict=True), mixed=mixed))
 
 
 def _lengths_of_letters(terms: list[str], operands: list[Operand]) -> dict[str, int] | None:
@@ -368,7 +370,7 @@ def _lengths_of_letters(terms: list[str], operands: list[Operand]) -> dict[str, 
     return lengths
 
 
-def _all_pairs(call: Call) -> Outcome:
+def _all_pairs(call: ArrayCall) -> ShapeOutcome:
     """Of a function that compares each row of one matrix with each row of another."""
     is_torch = call.array.library == "torch"
     if call.name == "cosine_similarity" and is_torch:
@@ -380,17 +382,19 @@ def _all_pairs(call: Call) -> Outcome:
     result = _table_of_pairs(call, sides)
     takes_metric = call.name in ("cdist", "pairwise_distances") and not is_torch
     if takes_metric and call.value(2, "metric", default="euclidean") not in _METRICS_BY_PAIR:
-        return Outcome(result)
+        return ShapeOutcome(result)
     if "dense_output" in call.named or _has_third_array(call, second):
         return UNKNOWN
     if second:
-        return Outcome(result, Link(operands={first.node: (0, None), second.node: (None, 0)}))
+        return ShapeOutcome(result, AxisLink(operands={first.node: (0, None), second.node: (None, 0)}))
     if len(call.given) > 1 or "Y" in call.named:  # `None` is passed for the second
-        return Outcome(result)
-    return Outcome(result, Link(operands={first.node: (0, None)}, mixed=frozenset({1}), is_against_itself=True))
+        return ShapeOutcome(result)
+    return ShapeOutcome(
+        result, AxisLink(operands={first.node: (0, None)}, mixed=frozenset({1}), is_against_itself=True)
+    )
 
 
-def _table_of_pairs(call: Call, sides: list[Array]) -> Array:
+def _table_of_pairs(call: ArrayCall, sides: list[Array]) -> Array:
     floats = [as_floats(values_of(side) if side.is_frame else side) for side in sides]
     table = made_from(floats, (sides[0].shape[0], sides[1].shape[0]))
     if call.name in ("cos_sim", "dot_score", "pytorch_cos_sim"):  # of sentence-transformers
@@ -400,12 +404,12 @@ def _table_of_pairs(call: Call, sides: list[Array]) -> Array:
     return replace(with_type(table, "float64") if call.name == "cdist" else table, library="numpy")
 
 
-def _has_third_array(call: Call, second: Operand | None) -> bool:
+def _has_third_array(call: ArrayCall, second: Operand | None) -> bool:
     others = [operand.value for operand in (*call.given[2:], *call.named.values()) if operand is not second]
     return any(isinstance(other, Array) and other.shape for other in others)
 
 
-def _cosine_of_torch(call: Call) -> Outcome:
+def _cosine_of_torch(call: ArrayCall) -> ShapeOutcome:
     sides = call.given[:2]
     table = combined(*(side.value for side in sides)) if len(sides) == 2 else None
     if table is None or not (gone := _axes(call.value(2, "dim", default=1), len(table.shape))):
@@ -413,33 +417,33 @@ def _cosine_of_torch(call: Call) -> Outcome:
     kept = [axis for axis in range(len(table.shape)) if axis not in gone]
     axes = [(side, tuple(aligned(side.value.shape, len(table.shape))[axis] for axis in kept)) for side in sides]
     result = replace(table, shape=tuple(table.shape[axis] for axis in kept))
-    return Outcome(result, link_of(axes, inner_bytes=3 * table.bytes))
+    return ShapeOutcome(result, link_of(axes, inner_bytes=3 * table.bytes))
 
 
-def _size(call: Call) -> Outcome:
+def _size(call: ArrayCall) -> ShapeOutcome:
     shape = call.array.shape
     if call.name == "size" and len(call.given) == 1:
-        return Outcome(shape) if call.is_method else UNKNOWN
+        return ShapeOutcome(shape) if call.is_method else UNKNOWN
     axis = _axes(call.value(1, default=0), len(shape))
-    return Outcome(shape[axis[0]]) if axis else UNKNOWN
+    return ShapeOutcome(shape[axis[0]]) if axis else UNKNOWN
 
 
-def _new_array(call: Call) -> Outcome:
+def _new_array(call: ArrayCall) -> ShapeOutcome:
     if (shape := call.numbers_from(0)) is None or (call.name == "arange" and len(shape) > 1):
         return UNKNOWN
     dtype = _named_type(call) or ("int64" if call.name == "arange" else "float32")
     library = "torch" if last_name(getattr(call.node.func, "value", None)) == "torch" else "numpy"
-    return Outcome(with_type(Array(shape, "", 0, library=library), dtype), is_random=call.name.startswith("rand"))
+    return ShapeOutcome(with_type(Array(shape, "", 0, library=library), dtype), is_random=call.name.startswith("rand"))
 
 
-def _number(call: Call) -> Outcome:
+def _number(call: ArrayCall) -> ShapeOutcome:
     """Python's `float("inf")`, or a tensor's method of that name."""
     if call.is_method and isinstance(call.value(0), Array):
         return _copy(call)
-    return UNKNOWN if call.is_method else Outcome(NUMBER)
+    return UNKNOWN if call.is_method else ShapeOutcome(NUMBER)
 
 
-_FROM_ARRAY: dict[str, Callable[[Call], Outcome]] = {
+_FROM_ARRAY: dict[str, Callable[[ArrayCall], ShapeOutcome]] = {
     **dict.fromkeys({*MOVES, *_CASTS, *_COPIES}, _copy),
     **dict.fromkeys(REDUCTIONS, _reduction),
     **dict.fromkeys(_ALONG_ONE_AXIS, _along_one_axis),
@@ -450,13 +454,13 @@ _FROM_ARRAY: dict[str, Callable[[Call], Outcome]] = {
     **dict.fromkeys(words("flatten ravel reshape view"), _reshaped),
     **dict.fromkeys(words("broadcast_to expand expand_as"), _expanded),
     **dict.fromkeys(words("bmm dot matmul mm"), _product),
-    **dict.fromkeys(words("dropout randn_like"), lambda call: Outcome(call.array, is_random=True)),
+    **dict.fromkeys(words("dropout randn_like"), lambda call: ShapeOutcome(call.array, is_random=True)),
     **dict.fromkeys(words("len size"), _size),
     "outer": _outer,
     "squeeze": _squeezed,
-    "to_numpy": lambda call: Outcome(values_of(call.array)),
+    "to_numpy": lambda call: ShapeOutcome(values_of(call.array)),
 }
-_FROM_ANYTHING: dict[str, Callable[[Call], Outcome]] = {
+_FROM_ANYTHING: dict[str, Callable[[ArrayCall], ShapeOutcome]] = {
     **dict.fromkeys(_TO_FLOATS | _TO_TRUTH | _SAME_TYPE, _each_entry),
     **dict.fromkeys(words("arange empty ones rand randn zeros"), _new_array),
     "einsum": _einsum,

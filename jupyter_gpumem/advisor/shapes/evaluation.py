@@ -12,8 +12,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from jupyter_gpumem.advisor.shapes import links
-from jupyter_gpumem.advisor.shapes.calls import REDUCTIONS, Call, outcome_of, values_of
-from jupyter_gpumem.advisor.shapes.links import UNKNOWN, Link, Operand, Outcome, Ranked, array_of, with_type
+from jupyter_gpumem.advisor.shapes.calls import REDUCTIONS, ArrayCall, outcome_of, values_of
+from jupyter_gpumem.advisor.shapes.links import (
+    UNKNOWN,
+    AxisLink,
+    Operand,
+    ShapeOutcome,
+    ValuesAndIndices,
+    array_of,
+    with_type,
+)
 from jupyter_gpumem.advisor.source.syntax import PATHS, is_call_of, last_name, nodes_of, root_name, words
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.facts.operands import NUMBER
@@ -57,37 +65,37 @@ class Operation:
 
 
 @dataclass
-class Evaluation:
-    """A value is an `Array`, a `Ranked`, a `Model`, a constant, a tuple, the name of a type, or None if not known."""
+class ShapeEvaluation:
+    """A value is an `Array`, `ValuesAndIndices`, a `Model`, a constant, a tuple, a type's name, or None if unknown."""
 
     code: Code
     variables: dict[str, Any]
     aliases: Mapping[str, str] = field(default_factory=dict)
-    call: Callable[[Call], Outcome] = outcome_of
+    call: Callable[[ArrayCall], ShapeOutcome] = outcome_of
     supposed: Mapping[ast.expr, Array] = field(default_factory=dict)  # what those nodes would give after an edit
     operations: list[Operation] = field(default_factory=list)
-    outcomes: dict[ast.expr, Outcome] = field(default_factory=dict)
+    outcomes: dict[ast.expr, ShapeOutcome] = field(default_factory=dict)
     nesting: int = 0
 
     def value(self, node: ast.expr | None) -> Any:
         if node is None or self.nesting >= _DEEPEST_NESTING:
             return None
         self.nesting += 1
-        self.outcomes[node] = Outcome(self.supposed[node]) if node in self.supposed else self._outcome(node)
+        self.outcomes[node] = ShapeOutcome(self.supposed[node]) if node in self.supposed else self._outcome(node)
         self.nesting -= 1
         return self.outcomes[node].value
 
     def _operand(self, node: ast.expr) -> Operand:
         return Operand(node, self.value(node))
 
-    def _outcome(self, node: ast.expr) -> Outcome:
+    def _outcome(self, node: ast.expr) -> ShapeOutcome:
         if isinstance(node, PATHS) and root_name(node) and ast.unparse(node) in self.variables:
-            return Outcome(self.variables[ast.unparse(node)], is_view=True)
+            return ShapeOutcome(self.variables[ast.unparse(node)], is_view=True)
         match node:
             case ast.Constant(value):
-                return Outcome(NUMBER if type(value) is float else value)
+                return ShapeOutcome(NUMBER if type(value) is float else value)
             case ast.Tuple(items):
-                return Outcome(tuple(self.value(item) for item in items))
+                return ShapeOutcome(tuple(self.value(item) for item in items))
             case ast.UnaryOp(ast.USub() | ast.Invert() as op, inner):
                 return _negated(op, self._operand(inner))
             case ast.Compare(_, [ast.In() | ast.NotIn() | ast.Is() | ast.IsNot()]):
@@ -105,8 +113,8 @@ class Evaluation:
         return UNKNOWN
 
     def _note(
-        self, kind: Kind, name: str, node: ast.expr, given: Sequence[Operand], outcome: Outcome, **more: Any
-    ) -> Outcome:
+        self, kind: Kind, name: str, node: ast.expr, given: Sequence[Operand], outcome: ShapeOutcome, **more: Any
+    ) -> ShapeOutcome:
         arrays = (operand for operand in given if isinstance(operand.value, Array))
         operands = tuple((array.node, array.value) for array in arrays if array.value.library != NUMBER.library)
         unknown = tuple(operand.node for operand in given if operand.value is None)
@@ -116,9 +124,9 @@ class Evaluation:
         )
         return outcome
 
-    def _binary(self, node: ast.expr, op: type, left: Operand, right: Operand) -> Outcome:
+    def _binary(self, node: ast.expr, op: type, left: Operand, right: Operand) -> ShapeOutcome:
         if type(left.value) is int and type(right.value) is int and op in _ON_INTEGERS:
-            return Outcome(_ON_INTEGERS[op](left.value, right.value))
+            return ShapeOutcome(_ON_INTEGERS[op](left.value, right.value))
         name = _OPERATORS.get(op, "an operation on each element")
         if op is ast.MatMult:
             return self._note("product", name, node, [left, right], links.product(left, right))
@@ -128,8 +136,8 @@ class Evaluation:
             outcome = replace(outcome, value=outcome.value and with_type(outcome.value, "bool"))
         return self._note("elementwise", name, node, [left, right], outcome)
 
-    def _subscript(self, node: ast.Subscript, whole: Operand) -> Outcome:
-        if isinstance(whole.value, (tuple, Ranked)):
+    def _subscript(self, node: ast.Subscript, whole: Operand) -> ShapeOutcome:
+        if isinstance(whole.value, (tuple, ValuesAndIndices)):
             return _item(whole, self.value(node.slice))
         if not isinstance(whole.value, Array):
             return UNKNOWN
@@ -144,7 +152,7 @@ class Evaluation:
             return links.one_of_each_row(whole, self._operand(keys[0]), self._operand(keys[1]))
         return links.sliced(whole, keys, self.value)
 
-    def _call(self, node: ast.Call) -> Outcome:
+    def _call(self, node: ast.Call) -> ShapeOutcome:
         owner = node.func.value if isinstance(node.func, ast.Attribute) else None
         name = last_name(node) if owner else self.aliases.get(last_name(node), last_name(node))
         receiver = self.value(owner)
@@ -156,50 +164,50 @@ class Evaluation:
         is_method = bool(owner and (receiver or nodes_of(ast.Call, owner) or not root_name(owner)))  # of no module
         if owner and is_method:
             given.insert(0, Operand(owner, receiver))
-        outcome = self.call(Call(node, name, given, named, is_method=is_method))
+        outcome = self.call(ArrayCall(node, name, given, named, is_method=is_method))
         kind, words_for_it = _KINDS.get(name, "call"), f"`{name}()`" if name else "a call"
         return self._note(kind, words_for_it, node, [*given, *named.values()], outcome, callee=name)
 
 
-def _negated(op: ast.unaryop, operand: Operand) -> Outcome:
+def _negated(op: ast.unaryop, operand: Operand) -> ShapeOutcome:
     if type(operand.value) is int:
-        return Outcome(-operand.value if isinstance(op, ast.USub) else ~operand.value)
+        return ShapeOutcome(-operand.value if isinstance(op, ast.USub) else ~operand.value)
     return links.by_entry([operand])
 
 
-def _attribute(owner: Operand, name: str) -> Outcome:
+def _attribute(owner: Operand, name: str) -> ShapeOutcome:
     value = owner.value
-    if isinstance(value, Ranked) and name in ("values", "indices"):
+    if isinstance(value, ValuesAndIndices) and name in ("values", "indices"):
         return _item(owner, 0 if name == "values" else 1)
     if not isinstance(value, Array):
         if name in ITEM_BYTES:  # `np.float32`
-            return Outcome(name)
-        return Outcome(NUMBER if name in _CONSTANTS else None)
+            return ShapeOutcome(name)
+        return ShapeOutcome(NUMBER if name in _CONSTANTS else None)
     if name == "T":
         return links.rearranged(owner, links.kept_axes(value)[::-1])
     if name == "values" and value.is_frame:
-        return Outcome(values_of(value))
+        return ShapeOutcome(values_of(value))
     if name == "shape":
-        return Outcome(value.shape)
+        return ShapeOutcome(value.shape)
     is_column = value.is_frame and len(value.shape) == 2 and name not in _NO_COLUMNS
-    return Outcome(replace(value, shape=value.shape[:1])) if is_column else UNKNOWN
+    return ShapeOutcome(replace(value, shape=value.shape[:1])) if is_column else UNKNOWN
 
 
-def _item(whole: Operand, key: Any) -> Outcome:
+def _item(whole: Operand, key: Any) -> ShapeOutcome:
     if isinstance(whole.value, tuple):
         count = len(whole.value)
-        return Outcome(whole.value[key]) if type(key) is int and -count <= key < count else UNKNOWN
+        return ShapeOutcome(whole.value[key]) if type(key) is int and -count <= key < count else UNKNOWN
     if key not in (0, 1):
         return UNKNOWN
     values = whole.value.values
-    link = Link(operands={whole.node: links.kept_axes(values)})
-    return Outcome(values if key == 0 else with_type(values, "int64"), link)
+    link = AxisLink(operands={whole.node: links.kept_axes(values)})
+    return ShapeOutcome(values if key == 0 else with_type(values, "int64"), link)
 
 
-def _columns(frame: Array, key: ast.expr) -> Outcome:
+def _columns(frame: Array, key: ast.expr) -> ShapeOutcome:
     match key:
         case ast.Constant(str()) if len(frame.shape) == 2:
-            return Outcome(replace(frame, shape=frame.shape[:1]))
+            return ShapeOutcome(replace(frame, shape=frame.shape[:1]))
         case ast.List(names) if len(frame.shape) == 2 and all(isinstance(name, ast.Constant) for name in names):
-            return Outcome(replace(frame, shape=(frame.shape[0], len(names))))
+            return ShapeOutcome(replace(frame, shape=(frame.shape[0], len(names))))
     return UNKNOWN

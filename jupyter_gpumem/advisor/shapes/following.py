@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from jupyter_gpumem.advisor.shapes.calls import Call
-from jupyter_gpumem.advisor.shapes.evaluation import Evaluation
-from jupyter_gpumem.advisor.shapes.links import UNKNOWN, Link, Operand, Outcome, array_of
+from jupyter_gpumem.advisor.shapes.calls import ArrayCall
+from jupyter_gpumem.advisor.shapes.evaluation import ShapeEvaluation
+from jupyter_gpumem.advisor.shapes.links import UNKNOWN, AxisLink, Operand, ShapeOutcome, array_of
 from jupyter_gpumem.advisor.source.names import maybe_rebound_by
 from jupyter_gpumem.advisor.source.syntax import nodes_of, root_name
 
-Outcomes = Mapping[ast.expr, Outcome]
+Outcomes = Mapping[ast.expr, ShapeOutcome]
 Bindings = list[tuple[str, ast.expr]]
 
 
@@ -34,7 +34,7 @@ def follow_back(outcomes: Outcomes, node: ast.expr, axis: int) -> Iterator[Visit
             yield from follow_back(outcomes, operand, inner)
 
 
-def new_bytes(outcome: Outcome) -> int:
+def new_bytes(outcome: ShapeOutcome) -> int:
     """Of what the operation allocates, on its way too."""
     array = array_of(outcome.value)
     if array is None or outcome.is_view:
@@ -70,7 +70,7 @@ def forget(variables: dict[str, Any], name: str) -> None:
             del variables[path]
 
 
-def outcome_of_function(function: ast.FunctionDef, call: Call, inside: Evaluation) -> Outcome:
+def outcome_of_function(function: ast.FunctionDef, call: ArrayCall, inside: ShapeEvaluation) -> ShapeOutcome:
     """Of a function that has only assignments and a `return`. `inside` has the variables that its frame showed."""
     arguments = _arguments(function, call)
     *statements, last = function.body
@@ -95,7 +95,7 @@ def _is_docstring(statement: ast.stmt) -> bool:
 
 
 def _evaluate(
-    assignments: list[Bindings | None], arguments: dict[str, Operand], inside: Evaluation
+    assignments: list[Bindings | None], arguments: dict[str, Operand], inside: ShapeEvaluation
 ) -> dict[ast.expr, ast.expr] | None:
     """Gives, for each mention of a local, the expression or argument that it stands for.
 
@@ -122,7 +122,7 @@ def _evaluate(
 
 def _link_to_arguments(
     arguments: dict[str, Operand], by_axis: list[dict[ast.expr, int] | None], inner_bytes: int
-) -> Link:
+) -> AxisLink:
     """`by_axis` has what `_origins_along` gives for each axis of the result."""
     operands = {}
     for argument in arguments.values():
@@ -130,10 +130,10 @@ def _link_to_arguments(
         if any(axis is not None for axis in axes):
             operands[argument.node] = axes
     mixed = frozenset(axis for axis, sources in enumerate(by_axis) if sources is None)
-    return Link(operands=operands, mixed=mixed, inner_bytes=inner_bytes)
+    return AxisLink(operands=operands, mixed=mixed, inner_bytes=inner_bytes)
 
 
-def _arguments(function: ast.FunctionDef, call: Call) -> dict[str, Operand] | None:
+def _arguments(function: ast.FunctionDef, call: ArrayCall) -> dict[str, Operand] | None:
     names = [parameter.arg for parameter in (*function.args.posonlyargs, *function.args.args)]
     if names[:1] == ["self"] and root_name(call.node.func) and not isinstance(call.node.func, ast.Name):
         names = names[1:]

@@ -22,7 +22,7 @@ class Operand(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Ranked:
+class ValuesAndIndices:
     """The values and the indices that torch's `min`, `sort` or `topk` gives."""
 
     values: Array
@@ -30,7 +30,7 @@ class Ranked:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Link:
+class AxisLink:
     """Slicing the operands along an axis slices the result in the same way, unless that axis is `mixed`."""
 
     operands: Mapping[ast.expr, Axes]
@@ -41,18 +41,18 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ShapeOutcome:
     value: Any = None
-    link: Link | None = None
+    link: AxisLink | None = None
     is_view: bool = field(default=False, kw_only=True)  # it takes no memory of its own
     is_random: bool = field(default=False, kw_only=True)
 
 
-UNKNOWN = Outcome()
+UNKNOWN = ShapeOutcome()
 
 
 def array_of(value: Any) -> Array | None:
-    if isinstance(value, Ranked):
+    if isinstance(value, ValuesAndIndices):
         return value.values
     return value if isinstance(value, Array) else None
 
@@ -104,23 +104,23 @@ def aligned(shape: tuple[int, ...], axes: int) -> Axes:
     return (*no_axes(axes - len(shape)), *own)
 
 
-def link_of(operands: Iterable[tuple[Operand, Axes]], **more: Any) -> Link | None:
+def link_of(operands: Iterable[tuple[Operand, Axes]], **more: Any) -> AxisLink | None:
     """Frames align by their labels, and sparse matrices have their own arithmetic, so neither is followed."""
     given = list(operands)
     if any(operand.value.is_frame or operand.value.is_sparse for operand, _ in given):
         return None
-    return Link(operands={operand.node: axes for operand, axes in given}, **more)
+    return AxisLink(operands={operand.node: axes for operand, axes in given}, **more)
 
 
-def by_entry(operands: Sequence[Operand]) -> Outcome:
+def by_entry(operands: Sequence[Operand]) -> ShapeOutcome:
     result = combined(*(operand.value for operand in operands))
     if result is None:
         return UNKNOWN
     arrays = [operand for operand in operands if isinstance(operand.value, Array)]
-    return Outcome(result, link_of((array, aligned(array.value.shape, len(result.shape))) for array in arrays))
+    return ShapeOutcome(result, link_of((array, aligned(array.value.shape, len(result.shape))) for array in arrays))
 
 
-def product(left: Operand, right: Operand) -> Outcome:
+def product(left: Operand, right: Operand) -> ShapeOutcome:
     one, other = left.value, right.value
     if not isinstance(one, Array) or not isinstance(other, Array):
         return UNKNOWN
@@ -132,25 +132,27 @@ def product(left: Operand, right: Operand) -> Outcome:
         of_left, of_right = (*of_left, len(one.shape) - 2), (*of_right, None)
     if len(other.shape) > 1:
         of_left, of_right = (*of_left, None), (*of_right, len(other.shape) - 1)
-    return Outcome(made_from([one, other], shape), link_of([(left, of_left), (right, of_right)]))
+    return ShapeOutcome(made_from([one, other], shape), link_of([(left, of_left), (right, of_right)]))
 
 
-def rearranged(whole: Operand, axes: Axes, mixed: Iterable[int] = ()) -> Outcome:
+def rearranged(whole: Operand, axes: Axes, mixed: Iterable[int] = ()) -> ShapeOutcome:
     """A view with those of its axes, and a new one of length 1 for each None."""
     shape = tuple(1 if axis is None else whole.value.shape[axis] for axis in axes)
-    return Outcome(replace(whole.value, shape=shape), link_of([(whole, axes)], mixed=frozenset(mixed)), is_view=True)
+    return ShapeOutcome(
+        replace(whole.value, shape=shape), link_of([(whole, axes)], mixed=frozenset(mixed)), is_view=True
+    )
 
 
-def lookup(whole: Operand, index: Operand) -> Outcome:
+def lookup(whole: Operand, index: Operand) -> ShapeOutcome:
     """Of `whole[index]`, with an array of row numbers."""
     rest = whole.value.shape[1:]
     result = replace(whole.value, shape=(*index.value.shape, *rest))
     axes = (*kept_axes(index.value), *no_axes(len(rest)))
     mixed = frozenset(range(len(index.value.shape), len(axes)))
-    return Outcome(result, link_of([(index, axes)], mixed=mixed))
+    return ShapeOutcome(result, link_of([(index, axes)], mixed=mixed))
 
 
-def one_of_each_row(whole: Operand, rows: Operand, columns: Operand) -> Outcome:
+def one_of_each_row(whole: Operand, rows: Operand, columns: Operand) -> ShapeOutcome:
     """Of `whole[np.arange(n), columns]`."""
     shape = whole.value.shape
     is_index = isinstance(columns.value, Array) and columns.value.dtype != "bool" and columns.value.shape == shape[:1]
@@ -158,7 +160,7 @@ def one_of_each_row(whole: Operand, rows: Operand, columns: Operand) -> Outcome:
         return UNKNOWN
     assert isinstance(rows.node, ast.Call)
     link = link_of([(whole, (0,)), (columns, (0,))], row_count=rows.node.args[0])
-    return Outcome(replace(whole.value, shape=shape[:1]), link)
+    return ShapeOutcome(replace(whole.value, shape=shape[:1]), link)
 
 
 class _SlicedAxis(NamedTuple):
@@ -167,14 +169,14 @@ class _SlicedAxis(NamedTuple):
     is_cut: bool = False
 
 
-def sliced(whole: Operand, keys: Sequence[ast.expr], value_of: Callable[[ast.expr], Any]) -> Outcome:
+def sliced(whole: Operand, keys: Sequence[ast.expr], value_of: Callable[[ast.expr], Any]) -> ShapeOutcome:
     """Of `whole[keys]`, with numbers, slices, `None` and `...`."""
     axes = _sliced_axes(whole.value.shape, keys, value_of)
     if axes is None:
         return UNKNOWN
     mixed = frozenset(position for position, axis in enumerate(axes) if axis.is_cut)
     link = link_of([(whole, tuple(axis.source for axis in axes))], mixed=mixed)
-    return Outcome(replace(whole.value, shape=tuple(axis.length for axis in axes)), link, is_view=True)
+    return ShapeOutcome(replace(whole.value, shape=tuple(axis.length for axis in axes)), link, is_view=True)
 
 
 def _sliced_axes(

@@ -13,7 +13,7 @@ from jupyter_gpumem.advisor.fixes.settings import set_argument
 from jupyter_gpumem.advisor.proof.conditions import doubt
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import argument, is_call_of, last_name
-from jupyter_gpumem.advisor.switches.row import BATCH, Change, Lowering, Switch
+from jupyter_gpumem.advisor.switches.row import BATCH, AppliedSwitch, Lowering, Switch
 from jupyter_gpumem.model.facts.tasks import DatasetMap, task_of
 
 _USUAL_SHARE = 8  # without a step to go by, the guess is this much smaller than what failed
@@ -42,10 +42,10 @@ def _batch(evidence: Evidence) -> Lowering | None:
         " depends on `batch_size`"
     )
 
-    def to(size: int) -> Change:
+    def to(size: int) -> AppliedSwitch:
         title = f"have `{task.method}` take {size:,} rows at a time"
         example = f"dataset.{task.method}(function, batched=True, batch_size={size})"
-        return Change(
+        return AppliedSwitch(
             title=title, edit=lambda draft: _set(draft, task, "batch_size", size), conditions=[alone], example=example
         )
 
@@ -64,8 +64,8 @@ def _writer_batch(evidence: Evidence) -> Lowering | None:
     if task is None or task.waiting < 2:
         return None
 
-    def to(size: int) -> Change:
-        return Change(
+    def to(size: int) -> AppliedSwitch:
+        return AppliedSwitch(
             title=f"have `{task.method}` write its results after every {size:,} rows",
             edit=lambda draft: _set(draft, task, "writer_batch_size", size),
             example=f"dataset.{task.method}(function, writer_batch_size={size})",

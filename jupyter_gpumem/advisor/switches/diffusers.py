@@ -14,7 +14,7 @@ from jupyter_gpumem.advisor.flow.values import Place
 from jupyter_gpumem.advisor.proof.conditions import change
 from jupyter_gpumem.advisor.proof.switches import each_has_its_generator
 from jupyter_gpumem.advisor.source.syntax import assigned_in, root_name
-from jupyter_gpumem.advisor.switches.row import Change, Live, Lowering, Switch
+from jupyter_gpumem.advisor.switches.row import AppliedSwitch, LiveCode, Lowering, Switch
 from jupyter_gpumem.advisor.switches.sizes import SLIGHT_SHARE, USABLE_RAM_SHARE, half_type
 from jupyter_gpumem.model.facts.tasks import Autoencoder, Pipeline, task_of
 from jupyter_gpumem.sizing.cards import FULL_SHARE
@@ -27,15 +27,15 @@ def _on(path: str, methods: Sequence[str]) -> list[str]:
     return [f"{path}.{method}" for method in methods] if path else []
 
 
-def _switched(owner: Pipeline | Autoencoder, title: str, on: Sequence[str], off: Sequence[str]) -> Change:
-    def edit(draft: Draft) -> Live:
+def _switched(owner: Pipeline | Autoencoder, title: str, on: Sequence[str], off: Sequence[str]) -> AppliedSwitch:
+    def edit(draft: Draft) -> LiveCode:
         edits.call_before(draft, owner, on)
-        return Live(undo=_on(owner.global_path, off))
+        return LiveCode(undo=_on(owner.global_path, off))
 
-    return Change(title=title, edit=edit)
+    return AppliedSwitch(title=title, edit=edit)
 
 
-def _autoencoder_switch(evidence: Evidence, title: str, names: Sequence[str]) -> Change:
+def _autoencoder_switch(evidence: Evidence, title: str, names: Sequence[str]) -> AppliedSwitch:
     """The methods are the autoencoder's own, since newer pipelines have no `enable_vae_slicing`."""
     owner: Pipeline | Autoencoder | None = task_of(evidence.facts.tasks, Pipeline)
     part = f"{owner.failed_part}." if isinstance(owner, Pipeline) else ""
@@ -51,14 +51,14 @@ def _autoencoder(evidence: Evidence) -> Autoencoder | None:
     return None if evidence.facts.builds_graph else task_of(evidence.facts.tasks, Autoencoder)
 
 
-def _vae_slicing(evidence: Evidence) -> Change | None:
+def _vae_slicing(evidence: Evidence) -> AppliedSwitch | None:
     vae = _autoencoder(evidence)
     if vae is None or not vae.can_slice or vae.images == 1:
         return None
     return _autoencoder_switch(evidence, "have the VAE work on one image at a time", ["slicing"])
 
 
-def _vae_tiling(evidence: Evidence) -> Change | None:
+def _vae_tiling(evidence: Evidence) -> AppliedSwitch | None:
     vae = _autoencoder(evidence)
     if vae is None or not vae.can_tile:
         return None
@@ -66,7 +66,7 @@ def _vae_tiling(evidence: Evidence) -> Change | None:
     return _autoencoder_switch(evidence, "have the VAE work on one tile of the image at a time", names)
 
 
-def _no_attention_slicing(evidence: Evidence) -> Change | None:
+def _no_attention_slicing(evidence: Evidence) -> AppliedSwitch | None:
     pipeline = task_of(evidence.facts.tasks, Pipeline)
     if pipeline is None or pipeline.attention != "sliced":
         return None
@@ -74,7 +74,7 @@ def _no_attention_slicing(evidence: Evidence) -> Change | None:
     return _switched(pipeline, title, ["disable_attention_slicing()"], ["enable_attention_slicing()"])
 
 
-def _attention_slicing(evidence: Evidence) -> Change | None:
+def _attention_slicing(evidence: Evidence) -> AppliedSwitch | None:
     """Only where the whole table of scores is built. In place of torch's fused attention it would take more memory."""
     pipeline = task_of(evidence.facts.tasks, Pipeline)
     if pipeline is None or pipeline.attention != "plain":
@@ -93,9 +93,9 @@ def _in_parts(evidence: Evidence) -> Lowering | None:
     failed = pipeline.prompts if by_prompt else pipeline.images_per_prompt
     noise = change("the images start from other noise, as with another seed")
 
-    def to(size: int) -> Change:
+    def to(size: int) -> AppliedSwitch:
         what = f"{size} prompt{'s' if size > 1 else ''}" if by_prompt else f"{size} of the {failed} images"
-        return Change(
+        return AppliedSwitch(
             title=f"call the pipeline for {what} at a time, and join the results",
             edit=lambda draft: edits.generate_in_parts(draft, pipeline, size),
             conditions=[each_has_its_generator() if "generator" in pipeline.listed else noise],
@@ -130,7 +130,7 @@ def _fits_the_device(evidence: Evidence, size: float) -> bool:
     return account is not None and size < FULL_SHARE * account.limit
 
 
-def _model_offload(evidence: Evidence) -> Change | None:
+def _model_offload(evidence: Evidence) -> AppliedSwitch | None:
     pipeline = _offloadable(evidence)
     if pipeline is None or pipeline.offload != "none" or not pipeline.can_offload_models:
         return None
@@ -140,10 +140,10 @@ def _model_offload(evidence: Evidence) -> Change | None:
         idle = sum(size for name, size in _on_device(evidence, pipeline).items() if name != pipeline.failed_part)
         helps = _is_worth_freeing(evidence, idle)
     title = "keep each model of the pipeline in RAM until its turn comes"
-    return Change(title=title, edit=lambda draft: _offload(draft, pipeline, _MODEL_OFFLOAD)) if helps else None
+    return AppliedSwitch(title=title, edit=lambda draft: _offload(draft, pipeline, _MODEL_OFFLOAD)) if helps else None
 
 
-def _sequential_offload(evidence: Evidence) -> Change | None:
+def _sequential_offload(evidence: Evidence) -> AppliedSwitch | None:
     """Quantized weights cannot be offloaded layer by layer."""
     pipeline = _offloadable(evidence)
     if pipeline is None or any(not part.dtype.startswith(("float", "bfloat")) for part in pipeline.parts.values()):
@@ -151,10 +151,10 @@ def _sequential_offload(evidence: Evidence) -> Change | None:
     if not pipeline.is_being_moved and not _is_worth_freeing(evidence, sum(_on_device(evidence, pipeline).values())):
         return None
     title = "keep each layer of the pipeline in RAM until its turn comes, which is several times slower"
-    return Change(title=title, edit=lambda draft: _offload(draft, pipeline, _SEQUENTIAL_OFFLOAD))
+    return AppliedSwitch(title=title, edit=lambda draft: _offload(draft, pipeline, _SEQUENTIAL_OFFLOAD))
 
 
-def _offload(draft: Draft, pipeline: Pipeline, name: str) -> Live:
+def _offload(draft: Draft, pipeline: Pipeline, name: str) -> LiveCode:
     """It takes the place of the `.to("cuda")`, which would fill the device first, or of the lighter offload."""
     device = draft.evidence.failed_device
     arguments = "()" if device == "cuda:0" else f'(device="{device}")'
@@ -169,20 +169,20 @@ def _offload(draft: Draft, pipeline: Pipeline, name: str) -> Live:
         place = edits.offload_in_place_of_move(draft, pipeline, name + arguments)
     if place is None:
         edits.call_before(draft, pipeline, [name + arguments])
-        return Live(undo=_on(pipeline.global_path, undo))
+        return LiveCode(undo=_on(pipeline.global_path, undo))
     return _without_loading(pipeline, place, [name + arguments], undo)
 
 
-def _without_loading(pipeline: Pipeline, edited: Place, first: Sequence[str], undo: Sequence[str]) -> Live:
+def _without_loading(pipeline: Pipeline, edited: Place, first: Sequence[str], undo: Sequence[str]) -> LiveCode:
     """Switches the live pipeline, so that the statement that loaded it need not run again."""
     path = pipeline.global_path
     if not path or pipeline.is_being_moved:
-        return Live(undo=_on(path, undo))
+        return LiveCode(undo=_on(path, undo))
     changed = sorted(assigned_in(edited.top.stmt) & {root_name(ast.parse(path, mode="eval").body)})
-    return Live(first=_on(path, first), undo=_on(path, undo), changed=changed)
+    return LiveCode(first=_on(path, first), undo=_on(path, undo), changed=changed)
 
 
-def _half_precision(evidence: Evidence) -> Change | None:
+def _half_precision(evidence: Evidence) -> AppliedSwitch | None:
     pipeline = task_of(evidence.facts.tasks, Pipeline)
     if pipeline is None or not pipeline.parts or not (evidence.failed_device or "").startswith(("cuda", "mps")):
         return None
@@ -197,7 +197,7 @@ def _half_precision(evidence: Evidence) -> Change | None:
     def edit(draft: Draft) -> None:
         edits.load_in_half(draft, pipeline, dtype)
 
-    return Change(title=f"load the pipeline in {dtype}", edit=edit)
+    return AppliedSwitch(title=f"load the pipeline in {dtype}", edit=edit)
 
 
 SWITCHES = (

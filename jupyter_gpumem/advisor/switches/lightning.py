@@ -11,7 +11,7 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries.lightning import trainer_call
 from jupyter_gpumem.advisor.fixes.settings import set_argument, set_batch_size
 from jupyter_gpumem.advisor.proof.accumulation import stretches_a_schedule, trains_the_same
-from jupyter_gpumem.advisor.switches.row import Change, Lowering, Switch
+from jupyter_gpumem.advisor.switches.row import AppliedSwitch, Lowering, Switch
 from jupyter_gpumem.advisor.switches.sizes import batch_beside, batch_lowering, half_type
 
 
@@ -22,7 +22,7 @@ def _accumulation(evidence: Evidence) -> Lowering | None:
     if stretches_a_schedule(evidence, step):  # a plain smaller batch keeps the two in step
         return None
 
-    def to(batch: int) -> Change:
+    def to(batch: int) -> AppliedSwitch:
         times = math.ceil(step.batch / batch)
 
         def edit(draft: Draft) -> None:
@@ -30,7 +30,7 @@ def _accumulation(evidence: Evidence) -> Lowering | None:
             call, steps = trainer_call(evidence), times * trainer.accumulation
             set_argument(draft, call.node, call.place, "accumulate_grad_batches", steps, old=trainer.accumulation)
 
-        return Change(
+        return AppliedSwitch(
             title=f"use a batch of {batch}, with `accumulate_grad_batches={times * trainer.accumulation}`",
             edit=edit,
             conditions=trains_the_same(evidence, step, trainer, batch, times),
@@ -40,7 +40,7 @@ def _accumulation(evidence: Evidence) -> Lowering | None:
     return batch_lowering(step, to)
 
 
-def _mixed_precision(evidence: Evidence) -> Change | None:
+def _mixed_precision(evidence: Evidence) -> AppliedSwitch | None:
     step = failed_step(evidence)
     if step is None or step.trainer is None or step.trainer.library != "lightning" or step.model is None:
         return None
@@ -53,7 +53,7 @@ def _mixed_precision(evidence: Evidence) -> Change | None:
         set_keyword(draft.at(call.place), call.node, "precision", precision)
 
     title = f"train in mixed precision, with `precision={precision}`"
-    return Change(title=title, edit=edit, needs_edit=True, batch=batch_beside(step))
+    return AppliedSwitch(title=title, edit=edit, needs_edit=True, batch=batch_beside(step))
 
 
 SWITCHES = (

@@ -11,11 +11,11 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries.calls import running_call
 from jupyter_gpumem.advisor.proof.commands import has_no_finalizer
 from jupyter_gpumem.advisor.source.syntax import PATHS, argument, is_call_of, root_name
-from jupyter_gpumem.advisor.switches.row import Change, Live, Switch
+from jupyter_gpumem.advisor.switches.row import AppliedSwitch, LiveCode, Switch
 from jupyter_gpumem.model.facts.tasks import Study, task_of
 
 
-def _collection(evidence: Evidence) -> Change | None:
+def _collection(evidence: Evidence) -> AppliedSwitch | None:
     """Only where garbage fills the device. A trial that is too large by itself gains nothing from it."""
     study, account = task_of(evidence.facts.tasks, Study), account_of(evidence)
     if study is None or account is None or study.collects or not study.finished:
@@ -24,14 +24,14 @@ def _collection(evidence: Evidence) -> Change | None:
     if not account.could_be_blamed(garbage):
         return None
     rest = "run only the trials that are left" if study.was_empty else "note that a second try adds all its trials anew"
-    return Change(
+    return AppliedSwitch(
         title=f"have Optuna collect each trial's garbage, and {rest}",
         edit=lambda draft: _collect_after_trials(draft, study),
         conditions=[has_no_finalizer(evidence)],
     )
 
 
-def _collect_after_trials(draft: Draft, study: Study) -> Live:
+def _collect_after_trials(draft: Draft, study: Study) -> LiveCode:
     call = running_call(draft.evidence, lambda node: is_call_of(node, "optimize"), "the call of `optimize`")
     rewrite, owner = draft.at(call.place), getattr(call.node.func, "value", None)
     set_keyword(rewrite, call.node, "gc_after_trial", "True")
@@ -43,7 +43,7 @@ def _collect_after_trials(draft: Draft, study: Study) -> Live:
         rewrite.insert_before(call.place.stmt, f"{finished} = {counted}")
         replace_node(rewrite, count, f"{rewrite.operand(count)} - {finished}")
     # The study has the finished trials, so it must not be made anew.
-    return Live(changed=[root_name(owner)])
+    return LiveCode(changed=[root_name(owner)])
 
 
 SWITCHES = (

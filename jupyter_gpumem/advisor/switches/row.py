@@ -19,7 +19,7 @@ PART = "rows at a time"  # of a batch that stays as it is
 
 
 @dataclass(frozen=True, kw_only=True)
-class Live:
+class LiveCode:
     """Code that changes the running kernel as an edit would have. The fields are those of a `Trial`."""
 
     first: Sequence[str] = ()
@@ -29,11 +29,13 @@ class Live:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Change:
+class AppliedSwitch:
     """A switch, as it applies to one failure."""
 
     title: str  # starts in lower case, so that two can be joined
-    edit: Callable[[Draft], Live | None] | None = None  # it may raise CannotRewrite, and add conditions to the draft
+    edit: Callable[[Draft], LiveCode | None] | None = (
+        None  # it may raise CannotRewrite, and add conditions to the draft
+    )
     conditions: Sequence[Condition] = ()  # without any, the fix says what its row says of the results
     example: str | None = None  # shown where there is no edit; None stands for the row's `written`
     needs_edit: bool = False  # it is left out where its edit cannot be written
@@ -49,7 +51,7 @@ class Lowering:
     failed: int
     most: int
     guess: int
-    to: Callable[[int], Change]
+    to: Callable[[int], AppliedSwitch]
     least: int = 1
     called: str = ""  # in the account of the tries, where that is not `name`
 
@@ -65,4 +67,4 @@ class Switch:
     # Lower is tried first. Below 30: nearly free. Below 50: slower. From 50 on: other numbers. From 80 on: less work.
     order: int
     helps: tuple[Need, ...]
-    offer: Callable[[Evidence], Change | Lowering | None]  # None where it does not apply, or is on already
+    offer: Callable[[Evidence], AppliedSwitch | Lowering | None]  # None where it does not apply, or is on already

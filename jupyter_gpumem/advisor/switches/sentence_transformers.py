@@ -16,7 +16,7 @@ from jupyter_gpumem.advisor.proof.conditions import doubt
 from jupyter_gpumem.advisor.proof.switches import same_with_cached_loss
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import PATHS, is_call_of
-from jupyter_gpumem.advisor.switches.row import BATCH, Change, Lowering, Switch
+from jupyter_gpumem.advisor.switches.row import BATCH, AppliedSwitch, Lowering, Switch
 from jupyter_gpumem.advisor.switches.sizes import USABLE_RAM_SHARE
 from jupyter_gpumem.model.facts.tasks import ContrastiveLoss, Encoding, task_of
 from jupyter_gpumem.model.report import RAM
@@ -35,7 +35,7 @@ def _encoding_batch(evidence: Evidence) -> Lowering | None:
         return None
     failed = min(encoding.batch, encoding.inputs)
 
-    def to(batch: int) -> Change:
+    def to(batch: int) -> AppliedSwitch:
         def edit(draft: Draft) -> None:
             try:
                 call = _encoding_call(evidence, encoding)
@@ -45,13 +45,13 @@ def _encoding_batch(evidence: Evidence) -> Lowering | None:
                 set_argument(draft, call.node, call.place, "batch_size", batch, old=encoding.batch)
 
         example = f"model.{encoding.method}(texts, batch_size={batch})"
-        return Change(title=f"have `{encoding.method}` use a batch of {batch}", edit=edit, example=example)
+        return AppliedSwitch(title=f"have `{encoding.method}` use a batch of {batch}", edit=edit, example=example)
 
     most = min(failed - 1, max(1, failed * step.most // step.batch))
     return Lowering(name=BATCH, failed=failed, most=most, guess=max(1, min(step.guess, most, failed // 2)), to=to)
 
 
-def _outputs_in_ram(evidence: Evidence) -> Change | None:
+def _outputs_in_ram(evidence: Evidence) -> AppliedSwitch | None:
     encoding, account = task_of(evidence.facts.tasks, Encoding), account_of(evidence)
     if encoding is None or account is None or account.device == RAM or not encoding.kept_on_device:
         return None
@@ -62,14 +62,16 @@ def _outputs_in_ram(evidence: Evidence) -> Change | None:
     if encoding.kept_on_device == "tensor" and encoding.done == encoding.inputs:
         # They all did fit, and it was the joining that needed as much again.
         title = "gather the embeddings in RAM, and move them to the GPU as one tensor"
-        return Change(title=title, edit=lambda draft: _through_numpy(draft, encoding, device=account.device))
+        return AppliedSwitch(title=title, edit=lambda draft: _through_numpy(draft, encoding, device=account.device))
     in_ram = doubt(f"the numbers stay the same, but what `{encoding.method}` gives is then in RAM, and not on the GPU")
     if encoding.kept_on_device == "tensor":
         title = "keep the embeddings in RAM"
-        return Change(title=title, edit=lambda draft: _through_numpy(draft, encoding), conditions=[in_ram])
+        return AppliedSwitch(title=title, edit=lambda draft: _through_numpy(draft, encoding), conditions=[in_ram])
     size = encoding.batch * max(1, encoding.done // _PARTS_IN_A_PILE // encoding.batch)
     title = f"call `{encoding.method}` for {size:,} inputs at a time, and move each result to RAM"
-    return Change(title=title, edit=lambda draft: _in_parts(draft, encoding, size), conditions=[in_ram], example="")
+    return AppliedSwitch(
+        title=title, edit=lambda draft: _in_parts(draft, encoding, size), conditions=[in_ram], example=""
+    )
 
 
 def _through_numpy(draft: Draft, encoding: Encoding, device: str = "") -> None:
@@ -103,12 +105,12 @@ def _cached_loss(evidence: Evidence) -> Lowering | None:
     batch = (step.trainer and step.trainer.batch) or step.batch
     failed = min(loss.mini_batch or batch, batch)
 
-    def to(size: int) -> Change:
+    def to(size: int) -> AppliedSwitch:
         if loss.mini_batch:
             title = f"have `{loss.kind}` embed {size} texts at a time"
         else:
             title = f"use `Cached{loss.kind}`, which embeds {size} texts at a time and keeps all the negatives"
-        return Change(
+        return AppliedSwitch(
             title=title,
             edit=lambda draft: _use_cached_loss(draft, loss, size),
             conditions=[same_with_cached_loss(step.model)],

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.model_size import ModelSize, model_size
-from jupyter_gpumem.advisor.analyses.step import Step, failed_step
-from jupyter_gpumem.advisor.switches.row import BATCH, Change, Lowering
+from jupyter_gpumem.advisor.analyses.step import MeasuredStep, failed_step
+from jupyter_gpumem.advisor.switches.row import BATCH, AppliedSwitch, Lowering
 from jupyter_gpumem.model.facts.tasks import Pipeline, is_batched_by_library, task_of
 from jupyter_gpumem.model.report import RAM
 from jupyter_gpumem.model.sizes import format_size
@@ -19,7 +19,7 @@ SLIGHT_SHARE = 0.05  # of the device; a switch that saves less is not worth a tr
 _LARGE_SHARE = 0.2
 
 
-def own_step(evidence: Evidence) -> Step | None:
+def own_step(evidence: Evidence) -> MeasuredStep | None:
     """None where a library's call forms the batches, which only that library's rows can change."""
     return None if is_batched_by_library(evidence.facts.tasks) else failed_step(evidence)
 
@@ -29,16 +29,16 @@ def own_model(evidence: Evidence) -> ModelSize | None:
     return None if task_of(evidence.facts.tasks, Pipeline) else model_size(evidence)
 
 
-def batch_lowering(step: Step, to: Callable[[int], Change], name: str = BATCH) -> Lowering:
+def batch_lowering(step: MeasuredStep, to: Callable[[int], AppliedSwitch], name: str = BATCH) -> Lowering:
     return Lowering(name=name, failed=step.batch, most=step.most, guess=step.guess, to=to)
 
 
-def batch_beside(step: Step) -> int:
+def batch_beside(step: MeasuredStep) -> int:
     """The guess for the batch, with a switch that makes each sample cheaper by an amount that only a try can show."""
     return step.batch if step.most > 1 else 1
 
 
-def smaller_model(size: ModelSize, standing: Standing, change: Change) -> Change | None:
+def smaller_model(size: ModelSize, standing: Standing, change: AppliedSwitch) -> AppliedSwitch | None:
     """`standing` is what the model takes with the change. None if that saves little, or is still too much."""
     saved, slight = size.standing.peak_bytes - standing.peak_bytes, SLIGHT_SHARE * size.limit
     # Where the model fits and the batch can go far down, a smaller batch is the simpler way.

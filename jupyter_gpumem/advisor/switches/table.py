@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jupyter_gpumem.advisor import switches
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.step import Step, failed_step
+from jupyter_gpumem.advisor.analyses.step import MeasuredStep, failed_step
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.retry import retry
 from jupyter_gpumem.advisor.fixes.steps import FREE
@@ -19,7 +19,16 @@ from jupyter_gpumem.advisor.phrases import sentence
 from jupyter_gpumem.advisor.proof.conditions import Condition, suggest
 from jupyter_gpumem.advisor.proof.switches import of_the_switch_itself
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
-from jupyter_gpumem.advisor.switches.row import BATCH, PART, VALIDATION_BATCH, Change, Live, Lowering, Need, Switch
+from jupyter_gpumem.advisor.switches.row import (
+    BATCH,
+    PART,
+    VALIDATION_BATCH,
+    AppliedSwitch,
+    LiveCode,
+    Lowering,
+    Need,
+    Switch,
+)
 from jupyter_gpumem.advisor.trials import Size
 from jupyter_gpumem.model.facts.tasks import is_batched_by_library
 from jupyter_gpumem.model.report import Fix
@@ -29,7 +38,7 @@ _BATCHES = (BATCH, VALIDATION_BATCH, PART)
 
 class _Refused(NamedTuple):
     row: Switch
-    offer: Change | Lowering
+    offer: AppliedSwitch | Lowering
     reason: CannotRewrite | None  # None for a change that never has an edit
 
 
@@ -80,7 +89,7 @@ def _suggestions(evidence: Evidence, refused: list[_Refused], lowered: set[str])
     return fixes
 
 
-def _is_doubtful(evidence: Evidence, offer: Change | Lowering, fix: Fix) -> bool:
+def _is_doubtful(evidence: Evidence, offer: AppliedSwitch | Lowering, fix: Fix) -> bool:
     """Whether the fix would drop results, or by its own guess is not enough with any batch that a row can write."""
     step, trial = failed_step(evidence), evidence.trials.of(fix)
     if step is None:
@@ -93,7 +102,7 @@ def _is_doubtful(evidence: Evidence, offer: Change | Lowering, fix: Fix) -> bool
     return offer.batch == 0 if trial and trial.size else offer.batch < step.batch
 
 
-def suggested_batch(evidence: Evidence, step: Step, fixes: Sequence[Fix]) -> int | None:
+def suggested_batch(evidence: Evidence, step: MeasuredStep, fixes: Sequence[Fix]) -> int | None:
     """The number that the first of those fixes has in its edit, or else the one that their words have."""
     trial = evidence.trials.of(fixes[0]) if fixes else None
     if trial and trial.size and trial.size.name in _BATCHES:
@@ -103,11 +112,11 @@ def suggested_batch(evidence: Evidence, step: Step, fixes: Sequence[Fix]) -> int
     return step.guess
 
 
-def _shown(offer: Change | Lowering) -> Change:
+def _shown(offer: AppliedSwitch | Lowering) -> AppliedSwitch:
     return offer.to(offer.guess) if isinstance(offer, Lowering) else offer
 
 
-def _in_words(evidence: Evidence, row: Switch, offer: Change | Lowering, refusal: CannotRewrite | None) -> Fix:
+def _in_words(evidence: Evidence, row: Switch, offer: AppliedSwitch | Lowering, refusal: CannotRewrite | None) -> Fix:
     change = _shown(offer)
     fix = suggest(
         sentence(change.title),
@@ -126,7 +135,7 @@ def _called_a_guess(fix: Fix, size: Size | Lowering) -> Fix:
     return replace(fix, remark=f"The {size.guess:,} is a guess. {fix.remark}".strip())
 
 
-def _with_code(evidence: Evidence, row: Switch, offer: Change | Lowering) -> Fix:
+def _with_code(evidence: Evidence, row: Switch, offer: AppliedSwitch | Lowering) -> Fix:
     if isinstance(offer, Lowering):
         size = Size(
             name=offer.called or offer.name,
@@ -166,7 +175,7 @@ def _batch_to_lower(evidence: Evidence) -> Lowering | None:
     return None
 
 
-def _written(evidence: Evidence, row: Switch, changes: Sequence[Change]) -> Fix:
+def _written(evidence: Evidence, row: Switch, changes: Sequence[AppliedSwitch]) -> Fix:
     """The first change is the row's own."""
     draft = Draft(evidence)
     live = _edit(draft, changes[0])
@@ -184,11 +193,11 @@ def _written(evidence: Evidence, row: Switch, changes: Sequence[Change]) -> Fix:
     return retry(draft, title, first=live.first, undo=live.undo, changed=live.changed, release=live.release)
 
 
-def _edit(draft: Draft, change: Change) -> Live:
+def _edit(draft: Draft, change: AppliedSwitch) -> LiveCode:
     if change.edit is None:
         raise CannotRewrite("the source does not show what to change")
     draft.conditions += change.conditions
-    return change.edit(draft) or Live()
+    return change.edit(draft) or LiveCode()
 
 
 def _what_the_row_says(row: Switch) -> Condition:

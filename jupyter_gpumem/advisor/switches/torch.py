@@ -17,7 +17,7 @@ from jupyter_gpumem.advisor.fixes.weights import fuse_optimizer, load_in_half, u
 from jupyter_gpumem.advisor.phrases import rows_of
 from jupyter_gpumem.advisor.proof.conditions import change
 from jupyter_gpumem.advisor.proof.switches import same_with_fused_optimizer
-from jupyter_gpumem.advisor.switches.row import PART, VALIDATION_BATCH, Change, Live, Lowering, Switch
+from jupyter_gpumem.advisor.switches.row import PART, VALIDATION_BATCH, AppliedSwitch, LiveCode, Lowering, Switch
 from jupyter_gpumem.advisor.switches.sizes import batch_lowering, half_type, own_model, own_step, smaller_model
 from jupyter_gpumem.model.facts.jobs import Generation
 from jupyter_gpumem.model.facts.values import Optimizer
@@ -25,11 +25,11 @@ from jupyter_gpumem.sizing.shapes import ITEM_BYTES
 from jupyter_gpumem.sizing.weights import for_training
 
 
-def _without_graph(evidence: Evidence) -> Change | None:
+def _without_graph(evidence: Evidence) -> AppliedSwitch | None:
     step, stop = failed_step(evidence), calling_stop(evidence)
     if step is None or stop is None:
         return None
-    return Change(
+    return AppliedSwitch(
         title="call the model under `torch.no_grad()`",
         edit=partial(wrap_statement, statement=stop.statement),
         batch=step.guess_for(step.room),
@@ -43,13 +43,13 @@ def _smaller_batch(evidence: Evidence, *, trains: bool) -> Lowering | None:
 
     is_validation = not trains and any(not backward.supposed for backward in evidence.program.record.backwards)
 
-    def to(batch: int) -> Change:
+    def to(batch: int) -> AppliedSwitch:
         title = f"use a batch of {batch} for evaluation" if is_validation else f"use a batch of {batch}"
         if isinstance(evidence.facts.job, Generation):
             title = f"generate for {batch} prompt{'s' if batch > 1 else ''} at a time"
         elif step.setting is None and not trains:
             title = f"feed the model {rows_of(batch)} at a time"
-        return Change(
+        return AppliedSwitch(
             title=title,
             edit=lambda draft: set_batch_size(draft, step, batch),
             conditions=with_smaller_batch(evidence, step, batch),
@@ -63,21 +63,21 @@ def _in_parts(evidence: Evidence) -> Lowering | None:
     if (step := own_step(evidence)) is None:
         return None
 
-    def to(rows: int) -> Change:
+    def to(rows: int) -> AppliedSwitch:
         title = f"feed the model {rows_of(rows)} at a time"
         if step.trains:
             title += " under `checkpoint`, which costs a second forward pass"
-        return Change(title=title, edit=partial(feed_in_parts, step=step, size=rows), needs_edit=True)
+        return AppliedSwitch(title=title, edit=partial(feed_in_parts, step=step, size=rows), needs_edit=True)
 
     return batch_lowering(step, to, PART)
 
 
-def _fused_optimizer(evidence: Evidence) -> Change | None:
+def _fused_optimizer(evidence: Evidence) -> AppliedSwitch | None:
     size = own_model(evidence)
     step = size.step if size and size.trains else None
     if not (size and step and step.optimizer and step.optimizer.kind in ("Adam", "AdamW")):
         return None
-    fused = Change(
+    fused = AppliedSwitch(
         title=f"use the fused form of {step.optimizer.kind}, which needs no temporary copy",
         edit=partial(fuse_optimizer, step=step),
         conditions=[same_with_fused_optimizer(size.model)],
@@ -85,12 +85,12 @@ def _fused_optimizer(evidence: Evidence) -> Change | None:
     return smaller_model(size, replace(size.standing, update=0), fused)
 
 
-def _adafactor(evidence: Evidence) -> Change | None:
+def _adafactor(evidence: Evidence) -> AppliedSwitch | None:
     size = own_model(evidence)
     step = size.step if size and size.trains else None
     if not (size and step and step.optimizer and size.standing.state) or size.model.adapter:
         return None
-    lean = Change(
+    lean = AppliedSwitch(
         title="use Adafactor, an optimizer that keeps almost no state",
         edit=partial(use_adafactor, step=step),
         conditions=[
@@ -100,7 +100,7 @@ def _adafactor(evidence: Evidence) -> Change | None:
     return smaller_model(size, for_training(size.model, Optimizer("Adafactor", step.optimizer.weight_bytes)), lean)
 
 
-def _half_precision(evidence: Evidence) -> Change | None:
+def _half_precision(evidence: Evidence) -> AppliedSwitch | None:
     """Not for weights that are trained: the optimizer's steps would underflow."""
     size = own_model(evidence)
     if size is None or ITEM_BYTES.get(size.model.dtype, 0) <= 2 or (size.trains and not size.model.adapter):
@@ -112,10 +112,10 @@ def _half_precision(evidence: Evidence) -> Change | None:
     elif model.spatial_axes:  # some of these cast their input, and others do not
         rounded += f", and the sound or images that it is given may need `.to(torch.{dtype})` too"
 
-    def edit(draft: Draft) -> Live:
-        return Live(first=load_in_half(draft, dtype, model))
+    def edit(draft: Draft) -> LiveCode:
+        return LiveCode(first=load_in_half(draft, dtype, model))
 
-    half = Change(
+    half = AppliedSwitch(
         title=f"load {'the frozen weights' if size.trains else 'it'} in {dtype}",
         edit=edit,
         conditions=[change(rounded)],

@@ -5,12 +5,12 @@ from __future__ import annotations
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.libraries.torchmetrics import has_one_pass, metric_of, reset_each_epoch
 from jupyter_gpumem.advisor.phrases import quoted
-from jupyter_gpumem.advisor.switches.row import Change, Switch
+from jupyter_gpumem.advisor.switches.row import AppliedSwitch, Switch
 
 _SLIGHT_SHARE = 0.1  # of the size that earns a finding; metrics that are fed together may differ in size
 
 
-def _reset(evidence: Evidence) -> Change | None:
+def _reset(evidence: Evidence) -> AppliedSwitch | None:
     """All such metrics at once, since the next one would fill the device in place of the first."""
     least = _SLIGHT_SHARE * evidence.warn_above
     lists = (
@@ -24,7 +24,7 @@ def _reset(evidence: Evidence) -> Change | None:
         return None
     calls = [f"{metric.path}.reset()" for metric in metrics]
     title = f"call {quoted(calls, most=2)} once an epoch"
-    return Change(title=title, edit=lambda draft: reset_each_epoch(draft, metrics), example="")
+    return AppliedSwitch(title=title, edit=lambda draft: reset_each_epoch(draft, metrics), example="")
 
 
 SWITCHES = (

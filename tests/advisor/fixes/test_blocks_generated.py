@@ -9,8 +9,8 @@ import torch
 
 from jupyter_gpumem.advisor.fixes.blocks.loop import Loop
 from jupyter_gpumem.advisor.proof.data.tables import inputs_stay_the_same
-from jupyter_gpumem.advisor.shapes.blocks import Plan, Region, plans_for
-from jupyter_gpumem.advisor.shapes.evaluation import Evaluation
+from jupyter_gpumem.advisor.shapes.blocks import BlockPlan, Region, plans_for
+from jupyter_gpumem.advisor.shapes.evaluation import ShapeEvaluation
 from jupyter_gpumem.advisor.shapes.following import bindings
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
@@ -58,14 +58,14 @@ def result(source, arrays):
 
 def loops(source, variables):
     code, statements = Code(source), parse(source).tree.body
-    evaluation = Evaluation(code, dict(variables))
+    evaluation = ShapeEvaluation(code, dict(variables))
     for statement in statements:
         for name, value in bindings(statement):
             evaluation.variables[name] = evaluation.value(value)
     region = Region(statements=statements, scope=statements, outcomes=evaluation.outcomes, large_bytes=200)
     for plan in plans_for(region, statements[0].value):
         try:
-            if isinstance(plan, Plan) and inputs_stay_the_same(plan):
+            if isinstance(plan, BlockPlan) and inputs_stay_the_same(plan):
                 Loop(plan, rewrite := Rewrite(code), "np", frozenset()).write(3, is_recomputed=False, is_function=False)
                 yield plan, rewrite.result()
         except CannotRewrite:

@@ -9,7 +9,7 @@ import pytest
 from jupyter_gpumem.advisor.flow.interpreter import analyse
 from jupyter_gpumem.advisor.flow.program import Program
 from jupyter_gpumem.advisor.rows.checker import Checker
-from jupyter_gpumem.advisor.rows.expressions import Frame
+from jupyter_gpumem.advisor.rows.expressions import CheckedFrame
 from jupyter_gpumem.advisor.rows.values import Tensor, has_rows
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.model.evidence import Code
@@ -32,7 +32,7 @@ def follow(source, shape):
     with describing(Readers().loaded()) as describer:
         layer = describer.model(namespace["model"]).layer
     call = parse("model(x)").tree.body[0].value
-    checker = Checker(program, Frame(Code("model(x)", 2), program.record.notebook, seen={}))
+    checker = Checker(program, CheckedFrame(Code("model(x)", 2), program.record.notebook, seen={}))
     checker.assumed = {call.func: layer, call.args[0]: Tensor(len(shape), 0, is_input=True)}
     return namespace["model"], torch.randn(shape), checker.evaluate(call), checker
 

@@ -16,12 +16,12 @@ _RANGES = words("arange range trange")
 _PASS_NUMBERS_ON = _RANGES | words("ceil enumerate floor int list max min permutation randperm round tqdm zip")
 
 
-class Operand(NamedTuple):
+class SizeOperand(NamedTuple):
     site: Site
     role: Role
 
 
-def operands_behind(record: Record, value: Value | None) -> list[Operand]:
+def operands_behind(record: Record, value: Value | None) -> list[SizeOperand]:
     if value is None:
         return []
     found = []
@@ -31,20 +31,20 @@ def operands_behind(record: Record, value: Value | None) -> list[Operand]:
             continue
         match node:
             case ast.AugAssign(_, ast.Add(), step):
-                found.append(Operand(Site(step, place), "step"))
+                found.append(SizeOperand(Site(step, place), "step"))
             case ast.BinOp(_, ast.Div() | ast.FloorDiv(), divisor):
-                found.append(Operand(Site(divisor, place), "divisor"))
+                found.append(SizeOperand(Site(divisor, place), "divisor"))
             case ast.BinOp(_, ast.Mod(), modulus):
-                found.append(Operand(Site(modulus, place), "modulus"))
+                found.append(SizeOperand(Site(modulus, place), "modulus"))
             case ast.BinOp(left, operation, right):
                 role: Role = "factor" if isinstance(operation, ast.Mult) else "addend"
-                found += [Operand(Site(side, place), role) for side in (left, right)]
+                found += [SizeOperand(Site(side, place), role) for side in (left, right)]
             case ast.Call(args=[_, _, step]) if is_call_of(node, *_RANGES) and site_of(record, earlier):
-                found.append(Operand(Site(step, place), "step"))
+                found.append(SizeOperand(Site(step, place), "step"))
     return found
 
 
-def bounds_of(record: Record, cut: Site) -> tuple[list[Operand], list[Operand]]:
+def bounds_of(record: Record, cut: Site) -> tuple[list[SizeOperand], list[SizeOperand]]:
     """Of a slice: what moves its start, and what else its end was computed with."""
     assert isinstance(cut.node, ast.Slice)
     if cut.node.lower is None or cut.node.upper is None:

@@ -11,8 +11,8 @@ from jupyter_gpumem.advisor.analyses.settings.fields import lineage, self_in
 from jupyter_gpumem.advisor.analyses.settings.numbers import Numbers
 from jupyter_gpumem.advisor.analyses.settings.trails import Site, site_of
 from jupyter_gpumem.advisor.analyses.settings.uses import (
-    Kind,
-    Use,
+    SizeUse,
+    UseKind,
     argument_uses,
     draw_uses,
     gathering_uses,
@@ -46,7 +46,7 @@ class Path:
     purpose: str | None = None  # "train", "val", "test" or "predict". None stands for any but "train".
     frames: Mapping[ast.AST, LibraryCall] = field(default_factory=dict)  # of the library's calls that were under way
     is_from_a_loop: bool = False  # it starts at what a failed loop goes through
-    uses: list[Use] = field(default_factory=list)  # nearest first
+    uses: list[SizeUse] = field(default_factory=list)  # nearest first
     scopes: dict[Scope, Numbers] = field(default_factory=dict)  # of the user's functions that made the batch
     is_taken_once: bool = False  # by `next`, outside any loop
     reached: dict[Value, None] = field(default_factory=dict)  # nearest first
@@ -89,12 +89,12 @@ class Path:
         purpose = "val" if found[1] == "eval" else found[1]
         return purpose == self.purpose if self.purpose else purpose != "train"
 
-    def _makes_batches(self, use: Use) -> bool:
+    def _makes_batches(self, use: SizeUse) -> bool:
         """`DataLoader(batches, batch_size=None)` only passes on those that it is given, and so does Keras's `fit`."""
         if frame := self.frames.get(use.site.node):
-            return use.kind <= Kind.DEFAULT and use.keyword in frame.numbers
+            return use.kind <= UseKind.DEFAULT and use.keyword in frame.numbers
         is_absent = all(ast.unparse(trail.origin.site.node) in ("None", "1") for trail in use.trails)
-        return use.kind <= Kind.DEFAULT and not is_absent
+        return use.kind <= UseKind.DEFAULT and not is_absent
 
     def _arguments_that_serve(self, call: ast.Call) -> list[ast.expr]:
         positional = list(call.args)
@@ -102,7 +102,7 @@ class Path:
             del positional[2 if self.purpose == "train" else 1]
         return [*positional, *(keyword.value for keyword in call.keywords if self.serves(keyword.arg or ""))]
 
-    def _uses_of(self, numbers: Numbers, value: Value) -> Iterator[Use]:
+    def _uses_of(self, numbers: Numbers, value: Value) -> Iterator[SizeUse]:
         if value.place is None or value.place.scope.in_model:
             return
         scope = value.place.scope
@@ -116,7 +116,7 @@ class Path:
             is_users_call = isinstance(site.node, ast.Call) and isinstance(value, (Instance, Box))
             yield from self._uses_at(numbers, site, is_users_call=is_users_call)
 
-    def _uses_at(self, numbers: Numbers, site: Site, *, is_users_call: bool = False) -> Iterator[Use]:
+    def _uses_at(self, numbers: Numbers, site: Site, *, is_users_call: bool = False) -> Iterator[SizeUse]:
         node = site.node
         if isinstance(node, ast.Call) and not is_users_call:
             yield from argument_uses(numbers, site, self.frames.get(node))
@@ -159,12 +159,12 @@ class Path:
                     yield from ((result, numbers) for result in (*scope.results, scope.yielded) if result)
 
 
-def _field_uses(numbers: Numbers, config: Value) -> Iterator[Use]:
+def _field_uses(numbers: Numbers, config: Value) -> Iterator[SizeUse]:
     """Such as `cfg.IMS_PER_BATCH = 16`, on a library's object."""
     for step, stored in config.slots.items():
         if says_batch(str(step.key)) and stored.place and (expression := stored_expression(stored)):
             assigned = Site(expression, stored.place)
-            yield Use(Kind.NAME, assigned, numbers.trails(assigned), numbers, keyword=str(step.key))
+            yield SizeUse(UseKind.NAME, assigned, numbers.trails(assigned), numbers, keyword=str(step.key))
 
 
 def _is_of_another(value: Value, instance: Instance | None) -> bool:

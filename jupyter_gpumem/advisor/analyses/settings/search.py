@@ -10,8 +10,8 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence, once
 from jupyter_gpumem.advisor.analyses.failure import Stop, stops
 from jupyter_gpumem.advisor.analyses.settings.numbers import Numbers
 from jupyter_gpumem.advisor.analyses.settings.paths import Path
-from jupyter_gpumem.advisor.analyses.settings.trails import Site, Trail, site_of
-from jupyter_gpumem.advisor.analyses.settings.uses import Kind, Use
+from jupyter_gpumem.advisor.analyses.settings.trails import NumberTrail, Site, site_of
+from jupyter_gpumem.advisor.analyses.settings.uses import SizeUse, UseKind
 from jupyter_gpumem.advisor.flow.program import is_running
 from jupyter_gpumem.advisor.flow.values import Data, Instance, Place
 from jupyter_gpumem.advisor.source.syntax import is_call_of, last_name, nodes_of, own_expressions, words
@@ -30,25 +30,25 @@ _LIGHTNINGS_STEPS = {"training_step": "train", "validation_step": "val", "test_s
 @dataclass(frozen=True, eq=False)
 class Setting:
     size: int  # as it is set; the batch that failed may be a shorter last one
-    uses: tuple[Use, ...]  # more than one for `zip(sources, targets)`
-    trails: tuple[Trail, ...]  # those of their trails that come to that size
+    uses: tuple[SizeUse, ...]  # more than one for `zip(sources, targets)`
+    trails: tuple[NumberTrail, ...]  # those of their trails that come to that size
     path: Path
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> UseKind:
         return self.uses[0].kind
 
     @property
     def counts_results(self) -> bool:
         """Whether a lower one gives fewer results, and not the same in more batches."""
-        return self.kind in (Kind.COUNT, Kind.DRAW) or self.path.is_taken_once
+        return self.kind in (UseKind.COUNT, UseKind.DRAW) or self.path.is_taken_once
 
 
 def setting_for(evidence: Evidence, size: int, *, is_certain: bool = False) -> Setting | None:
     """`is_certain` says that the size was read from the live loader, and not from a tensor's shape."""
     if size < 2:
         return None
-    for kind in Kind:
+    for kind in UseKind:
         for path in paths_to_failure(evidence):
             if setting := _setting_on(evidence, path, kind, size, is_certain=is_certain):
                 return setting
@@ -57,7 +57,7 @@ def setting_for(evidence: Evidence, size: int, *, is_certain: bool = False) -> S
     return _set_out_of_sight(evidence, size) or _passed_by_position(evidence, size)
 
 
-def _setting_on(evidence: Evidence, path: Path, kind: Kind, size: int, *, is_certain: bool) -> Setting | None:
+def _setting_on(evidence: Evidence, path: Path, kind: UseKind, size: int, *, is_certain: bool) -> Setting | None:
     uses = [use for use in _usable(evidence, path) if use.kind == kind]
     trails = {use: [trail for trail in use.trails if trail.size == size] for use in uses}
     if not any(trails.values()):
@@ -77,13 +77,13 @@ def _set_out_of_sight(evidence: Evidence, size: int) -> Setting | None:
     """The failed loop's loader has another size than its source shows. Code that was not followed has changed it."""
     if (path := _failed_loop_path(evidence)) is None:
         return None
-    uses = [use for use in path.uses if use.kind == Kind.ARGUMENT]
+    uses = [use for use in path.uses if use.kind == UseKind.ARGUMENT]
     if len({use.site.node for use in uses}) != 1 or not is_call_of(uses[0].site.node, "DataLoader"):
         return None
     first = uses[0].trails[0].links[0]
     if isinstance(first.site.node, ast.Constant):
         return None
-    return Setting(size, (uses[0],), (Trail.of(first._replace(size=None)),), path)
+    return Setting(size, (uses[0],), (NumberTrail.of(first._replace(size=None)),), path)
 
 
 def _passed_by_position(evidence: Evidence, size: int) -> Setting | None:
@@ -99,7 +99,7 @@ def _passed_by_position(evidence: Evidence, size: int) -> Setting | None:
     trails = [trail for given in maker.node.args for trail in numbers.trails(maker.part(given)) if trail.size == size]
     if len(trails) != 1:
         return None
-    return Setting(size, (Use(Kind.ARGUMENT, maker, trails, numbers),), tuple(trails), path)
+    return Setting(size, (SizeUse(UseKind.ARGUMENT, maker, trails, numbers),), tuple(trails), path)
 
 
 def nearest_size(evidence: Evidence) -> int | None:
@@ -111,9 +111,9 @@ def nearest_size(evidence: Evidence) -> int | None:
     is_drawn_by_library = call is not None and call.is_one_sample  # from the user's generator
     for path in paths_to_failure(evidence):
         for use in sorted(_usable(evidence, path), key=lambda use: use.kind):
-            is_sliced_here = use.kind == Kind.STRIDE and loop is not None and use.site.place.is_in(loop)
+            is_sliced_here = use.kind == UseKind.STRIDE and loop is not None and use.site.place.is_in(loop)
             is_running_here = path.is_from_a_loop or is_sliced_here or use.site.node in path.frames
-            is_under_way = use.kind <= Kind.DEFAULT and is_running_here
+            is_under_way = use.kind <= UseKind.DEFAULT and is_running_here
             sizes = {trail.size for trail in use.trails}
             if (is_under_way or is_drawn_by_library) and len(sizes) == 1 and _feeds_the_failure(evidence, use):
                 return sizes.pop()
@@ -123,21 +123,21 @@ def nearest_size(evidence: Evidence) -> int | None:
 def is_beside_the_loop(evidence: Evidence) -> bool:
     """Whether the failed call gets none of its loop's batches, like `model(X_test)` in a training loop."""
     uses = [use for path in paths_to_failure(evidence) if path.is_from_a_loop for use in path.uses]
-    loaders = [use for use in uses if use.kind == Kind.ARGUMENT]
+    loaders = [use for use in uses if use.kind == UseKind.ARGUMENT]
     return bool(loaders) and not any(_feeds_the_failure(evidence, use) for use in loaders)
 
 
-def _feeds_the_failure(evidence: Evidence, use: Use) -> bool:
+def _feeds_the_failure(evidence: Evidence, use: SizeUse) -> bool:
     return evidence.facts.phase != "forward" or _has(paths_to_failure(evidence)[0], use)
 
 
-def _unknown_but_shown(evidence: Evidence, use: Use, size: int, *, is_certain: bool) -> list[Trail]:
+def _unknown_but_shown(evidence: Evidence, use: SizeUse, size: int, *, is_certain: bool) -> list[NumberTrail]:
     """The source does not show the number, as when it comes from a file. So the run must show that it has that size."""
     frame = _frames(evidence).get(use.site.node)
     if frame is not None:
         is_shown = frame.numbers.get(use.keyword) == size
     else:
-        is_shown = use.kind in (Kind.ARGUMENT, Kind.DEFAULT) and (is_certain or _arrives_whole(evidence, use))
+        is_shown = use.kind in (UseKind.ARGUMENT, UseKind.DEFAULT) and (is_certain or _arrives_whole(evidence, use))
     found = []
     for trail in use.trails:
         if trail.size is None and trail.may_come_to(size) and (is_shown or size in _live_values(evidence, trail)):
@@ -145,7 +145,7 @@ def _unknown_but_shown(evidence: Evidence, use: Use, size: int, *, is_certain: b
     return found
 
 
-def _arrives_whole(evidence: Evidence, use: Use) -> bool:
+def _arrives_whole(evidence: Evidence, use: SizeUse) -> bool:
     """Whether the model gets the loader's batches as they are, so that its input has a row for each sample."""
     paths = paths_to_failure(evidence)
     loops = [path for path in paths if path.is_from_a_loop and _has(path, use)]
@@ -157,11 +157,11 @@ def _arrives_whole(evidence: Evidence, use: Use) -> bool:
     )
 
 
-def _has(path: Path, use: Use) -> bool:
+def _has(path: Path, use: SizeUse) -> bool:
     return any(other.site.node is use.site.node for other in path.uses)
 
 
-def _live_values(evidence: Evidence, trail: Trail) -> Iterator[object]:
+def _live_values(evidence: Evidence, trail: NumberTrail) -> Iterator[object]:
     """What the failed frames show for the links that only pass the number on."""
     for link in trail.links:
         for stop in stops(evidence):
@@ -171,12 +171,12 @@ def _live_values(evidence: Evidence, trail: Trail) -> Iterator[object]:
             return
 
 
-def _usable(evidence: Evidence, path: Path) -> Iterator[Use]:
+def _usable(evidence: Evidence, path: Path) -> Iterator[SizeUse]:
     loop, call = batch_loop(evidence), evidence.facts.outermost
     for use in path.uses:
         place, frame = use.site.place, path.frames.get(use.site.node)
         is_drawn_anew = (loop and place.is_in(loop)) or place.scope.yielded or use.numbers.instance
-        if use.kind == Kind.DRAW and not is_drawn_anew:  # rows that are made once are the data set
+        if use.kind == UseKind.DRAW and not is_drawn_anew:  # rows that are made once are the data set
             continue
         if frame and not frame.numbers and call and call.model.library == "keras":  # its data come in batches
             continue

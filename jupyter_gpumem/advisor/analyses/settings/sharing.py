@@ -10,8 +10,8 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence, once
 from jupyter_gpumem.advisor.analyses.settings.numbers import Numbers
 from jupyter_gpumem.advisor.analyses.settings.paths import Path, sites_in
 from jupyter_gpumem.advisor.analyses.settings.search import Setting, batch_loop
-from jupyter_gpumem.advisor.analyses.settings.trails import Site, Spot, Trail, site_of
-from jupyter_gpumem.advisor.analyses.settings.uses import Kind, Use, argument_uses, origin_key
+from jupyter_gpumem.advisor.analyses.settings.trails import NumberTrail, Site, Spot, site_of
+from jupyter_gpumem.advisor.analyses.settings.uses import SizeUse, UseKind, argument_uses, origin_key
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.values import Value
 from jupyter_gpumem.advisor.source.syntax import arguments_of, words
@@ -36,7 +36,7 @@ def layer_sizes(evidence: Evidence) -> set[Spot]:
 
 
 @once
-def _training_uses(evidence: Evidence) -> list[tuple[Use, Site]]:
+def _training_uses(evidence: Evidence) -> list[tuple[SizeUse, Site]]:
     """Each with the call that trains on its batches."""
     record, found = evidence.program.record, []
     starts = [
@@ -52,14 +52,14 @@ def _training_uses(evidence: Evidence) -> list[tuple[Use, Site]]:
     for site, roots in starts:
         known = len(path.uses)
         path.follow(numbers_of(evidence), roots)
-        found += [(use, site) for use in path.uses[known:] if use.kind != Kind.DRAW]
+        found += [(use, site) for use in path.uses[known:] if use.kind != UseKind.DRAW]
     return found
 
 
 def spared_spots(evidence: Evidence, setting: Setting) -> set[Spot]:
     """The spots that an edit must leave as they are. An evaluation that ran out is no reason to change the training."""
     spared = set(layer_sizes(evidence))
-    training = [use for use, _ in _training_uses(evidence) if use.kind <= Kind.DEFAULT]
+    training = [use for use, _ in _training_uses(evidence) if use.kind <= UseKind.DEFAULT]
     if {_call_path(use) for use in training} & {_call_path(use) for use in setting.uses}:
         return spared
     of_training = {spot for use in training for trail in use.trails for spot in trail.spots}
@@ -68,7 +68,7 @@ def spared_spots(evidence: Evidence, setting: Setting) -> set[Spot]:
     return spared | of_training if can_part else spared
 
 
-def _call_path(use: Use) -> tuple[ast.AST, ...]:
+def _call_path(use: SizeUse) -> tuple[ast.AST, ...]:
     """It tells apart two loaders that one function has made."""
     return (*use.site.place.scope.calls, use.site.node)
 
@@ -92,7 +92,7 @@ def _sites_beside(evidence: Evidence, setting: Setting) -> Iterator[Site]:
     for node, places in record.values_at.items():
         if isinstance(node, ast.BinOp):
             for place in places:
-                if place.top.code is evidence.cells[-1] or setting.kind == Kind.STRIDE:
+                if place.top.code is evidence.cells[-1] or setting.kind == UseKind.STRIDE:
                     yield from (Site(side, place) for side in (node.left, node.right))
     if loop is not None and loop in record.places:
         yield from sites_in(record, record.places[loop].scope, loop)
@@ -110,7 +110,7 @@ def edited_keys(evidence: Evidence, setting: Setting) -> set[object]:
     return keys
 
 
-def keys_of(numbers: Numbers, trail: Trail) -> set[object]:
+def keys_of(numbers: Numbers, trail: NumberTrail) -> set[object]:
     return {*trail.spots, origin_key(numbers, trail)}
 
 
@@ -119,7 +119,7 @@ def _edited(evidence: Evidence) -> Callable[[Setting], set[object]]:
     return cache(lambda setting: edited_keys(evidence, setting))
 
 
-def follows(evidence: Evidence, setting: Setting, trail: Trail) -> bool:
+def follows(evidence: Evidence, setting: Setting, trail: NumberTrail) -> bool:
     """Whether that number goes down when the setting does."""
     return not _edited(evidence)(setting).isdisjoint(keys_of(numbers_of(evidence), trail))
 

@@ -38,18 +38,18 @@ class Link(NamedTuple):
         return self.site.node, self.keyword
 
 
-class Trail(NamedTuple):
+class NumberTrail(NamedTuple):
     """Each link is in proportion to the one before it, as `BATCH` is to `BATCH * 2`."""
 
     size: int | None  # what the use comes to, if the source shows that
     links: tuple[Link, ...]  # the use first
 
     @staticmethod
-    def of(link: Link) -> Trail:
-        return Trail(link.size, (link,))
+    def of(link: Link) -> NumberTrail:
+        return NumberTrail(link.size, (link,))
 
-    def used_at(self, site: Site, keyword: str = "") -> Trail:
-        return Trail(self.size, (Link(site, self.size, keyword), *self.links))
+    def used_at(self, site: Site, keyword: str = "") -> NumberTrail:
+        return NumberTrail(self.size, (Link(site, self.size, keyword), *self.links))
 
     @property
     def origin(self) -> Link:

@@ -9,12 +9,12 @@ from functools import cached_property
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import stops
 from jupyter_gpumem.advisor.analyses.settings.numbers import Numbers
-from jupyter_gpumem.advisor.analyses.settings.operands import Operand, bounds_of, operands_behind
+from jupyter_gpumem.advisor.analyses.settings.operands import SizeOperand, bounds_of, operands_behind
 from jupyter_gpumem.advisor.analyses.settings.paths import Path
 from jupyter_gpumem.advisor.analyses.settings.search import Setting, batch_loop, paths_to_failure
 from jupyter_gpumem.advisor.analyses.settings.sharing import TRAINING_CALLS, follows, layer_sizes, numbers_of
-from jupyter_gpumem.advisor.analyses.settings.trails import Link, Site, Trail, site_of
-from jupyter_gpumem.advisor.analyses.settings.uses import Kind, first_size, rows_taken, says_batch, stride_uses
+from jupyter_gpumem.advisor.analyses.settings.trails import Link, NumberTrail, Site, site_of
+from jupyter_gpumem.advisor.analyses.settings.uses import UseKind, first_size, rows_taken, says_batch, stride_uses
 from jupyter_gpumem.advisor.flow.values import GraphLeaf, Place
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import arguments_of, is_call_of, keyword, last_name, nodes_of
@@ -29,7 +29,7 @@ class Twins:
         self._evidence, self._setting, self._record = evidence, setting, evidence.program.record
         self._loop = batch_loop(evidence)
 
-    def sizes(self) -> list[Trail]:
+    def sizes(self) -> list[NumberTrail]:
         """The numbers that must stay equal to the batch size. It refuses where one may or may not be that."""
         found = [*self._in_slices(), *self._in_shapes(), *self._in_labels(), *self._in_sums()]
         for steps in self._step_arguments():
@@ -47,13 +47,13 @@ class Twins:
     def _numbers(self, site: Site) -> Numbers:
         return self._setting.path.scopes.get(site.place.scope) or numbers_of(self._evidence)
 
-    def _trails(self, site: Site) -> list[Trail]:
+    def _trails(self, site: Site) -> list[NumberTrail]:
         return self._numbers(site).trails(site)
 
-    def _follows(self, trail: Trail) -> bool:
+    def _follows(self, trail: NumberTrail) -> bool:
         return follows(self._evidence, self._setting, trail)
 
-    def _equal(self, operands: list[Operand]) -> list[Trail]:
+    def _equal(self, operands: list[SizeOperand]) -> list[NumberTrail]:
         """The trails of the operands that are the batch size."""
         steady = [
             operand
@@ -62,7 +62,7 @@ class Twins:
         ]
         return [trail for operand in steady for trail in self._trails(operand.site) if self._is_equal(operand, trail)]
 
-    def _is_equal(self, operand: Operand, trail: Trail) -> bool:
+    def _is_equal(self, operand: SizeOperand, trail: NumberTrail) -> bool:
         size = self._setting.size
         # In `(samples + size - 1) // size`, the samples may be just as many.
         if trail.size == size and (operand.role != "addend" or _is_plainly_a_batch(trail.links[0])):
@@ -103,8 +103,8 @@ class Twins:
         inside = {place for place in {site.place for site in sites} if self._is_in_step(place)}
         return [site for site in sites if site.place in inside]
 
-    def _in_slices(self) -> Iterator[Trail]:
-        own = [use.site for use in self._setting.uses if use.kind == Kind.STRIDE]
+    def _in_slices(self) -> Iterator[NumberTrail]:
+        own = [use.site for use in self._setting.uses if use.kind == UseKind.STRIDE]
         others = [site for site in self._step_sites if isinstance(site.node, ast.Slice) and self._is_stride(site)]
         counted = []
         for cut in dict.fromkeys([*own, *others]):
@@ -121,14 +121,14 @@ class Twins:
         is_of_rows = any(rows_taken(node) is cut.node for node in nodes_of(ast.Subscript, cut.place.stmt))
         return is_of_rows and not cut.place.scope.in_model and any(stride_uses(self._numbers(cut), cut))
 
-    def _lengths(self) -> list[Operand]:
+    def _lengths(self) -> list[SizeOperand]:
         """What a sequence of batches has computed its length with."""
         scopes = (scope for scope in self._setting.path.scopes if scope.function and scope.function.name == "__len__")
         return [
             operand for scope in scopes for result in scope.results for operand in operands_behind(self._record, result)
         ]
 
-    def _in_shapes(self) -> Iterator[Trail]:
+    def _in_shapes(self) -> Iterator[NumberTrail]:
         """`torch.randn(64, 100)` and `x.view(64, -1)`."""
         for site in self._step_sites:
             links = self._rows_written_in(site)
@@ -137,7 +137,7 @@ class Twins:
             value = site.value(self._record)
             is_needed = site.place.scope.in_model or (value is not None and value in self._needed)
             if is_needed and all(map(_is_plainly_a_batch, links)):
-                yield from map(Trail.of, links)
+                yield from map(NumberTrail.of, links)
             elif is_needed or not self._is_on_the_side(site.place):
                 raise self._unclear(site)
 
@@ -203,7 +203,7 @@ class Twins:
         path.follow(numbers_of(self._evidence), roots)
         return {*path.reached, *paths_to_failure(self._evidence)[0].reached}
 
-    def _in_labels(self) -> Iterator[Trail]:
+    def _in_labels(self) -> Iterator[NumberTrail]:
         """`real = torch.ones(64, 1)` before the loop, which a loss gets with each batch."""
         for call in self._step_sites:
             if not isinstance(call.node, ast.Call) or call.place.scope.in_model:
@@ -212,9 +212,9 @@ class Twins:
                 value = call.part(given).value(self._record) if isinstance(given, ast.Name) else None
                 made = _constant_tensor(site_of(self._record, value.objects[0])) if value else None
                 if made and value in self._needed:
-                    yield from map(Trail.of, filter(_is_plainly_a_batch, self._rows_written_in(made)))
+                    yield from map(NumberTrail.of, filter(_is_plainly_a_batch, self._rows_written_in(made)))
 
-    def _in_sums(self) -> Iterator[Trail]:
+    def _in_sums(self) -> Iterator[NumberTrail]:
         """`seen += 64` and `total += loss.item() * 64`."""
         for node, stores in self._record.stores.items():
             if not isinstance(node, ast.AugAssign) or not (place := stores[-1].place):
@@ -225,7 +225,7 @@ class Twins:
                 for link in self._written_as_the_size(Site(amount, place)):
                     if not is_plain or (amount is not node.value and link.size == _PERCENT):
                         raise self._unclear(link.site)
-                    yield Trail.of(link)
+                    yield NumberTrail.of(link)
 
     def _step_arguments(self) -> Iterator[Site]:
         """Keras takes so many batches for an epoch, whatever their size."""
@@ -242,7 +242,7 @@ class Twins:
     def _validation_follows(self, given: ast.expr | None, place: Place) -> bool:
         path = Path(self._record)
         path.follow(numbers_of(self._evidence), [Site(given, place).value(self._record)] if given else [])
-        trails = [trail for use in path.uses if use.kind <= Kind.DEFAULT for trail in use.trails]
+        trails = [trail for use in path.uses if use.kind <= UseKind.DEFAULT for trail in use.trails]
         if not trails:  # arrays, which are cut as the training's are
             return any(use.site.node in self._setting.path.frames for use in self._setting.uses)
         return any(self._follows(trail) for trail in trails)

@@ -10,7 +10,7 @@ from enum import IntEnum
 
 from jupyter_gpumem.advisor.analyses.settings.numbers import Numbers
 from jupyter_gpumem.advisor.analyses.settings.operands import bounds_of
-from jupyter_gpumem.advisor.analyses.settings.trails import Link, Site, Trail, field_read, path_of
+from jupyter_gpumem.advisor.analyses.settings.trails import Link, NumberTrail, Site, field_read, path_of
 from jupyter_gpumem.advisor.source.syntax import PATHS, argument, is_call_of, keyword, last_name, words
 from jupyter_gpumem.model.facts.operands import LibraryCall
 
@@ -32,7 +32,7 @@ _SHAPE_POSITIONS = (
 )
 
 
-class Kind(IntEnum):
+class UseKind(IntEnum):
     """The surest first."""
 
     ARGUMENT = 0  # `DataLoader(data, batch_size=64)`
@@ -44,10 +44,10 @@ class Kind(IntEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class Use:
-    kind: Kind
+class SizeUse:
+    kind: UseKind
     site: Site  # the call, the slice or the name
-    trails: list[Trail]
+    trails: list[NumberTrail]
     numbers: Numbers
     keyword: str = ""
 
@@ -56,7 +56,7 @@ def says_batch(name: str) -> bool:
     return _SAYS_BATCH.search(name) is not None
 
 
-def argument_uses(numbers: Numbers, call: Site, frame: LibraryCall | None = None) -> Iterator[Use]:
+def argument_uses(numbers: Numbers, call: Site, frame: LibraryCall | None = None) -> Iterator[SizeUse]:
     """The uses in a call of a library. `frame` is that of the call, if it was under way."""
     node = call.node
     assert isinstance(node, ast.Call)
@@ -68,11 +68,15 @@ def argument_uses(numbers: Numbers, call: Site, frame: LibraryCall | None = None
         if not says_batch(name) and not (frame and _SAYS_COUNT.match(name)):
             continue
         if trails := _argument_trails(numbers, call, name, by_position):
-            yield Use(Kind.ARGUMENT if says_batch(name) else Kind.COUNT, call, trails, numbers, keyword=name)
+            yield SizeUse(UseKind.ARGUMENT if says_batch(name) else UseKind.COUNT, call, trails, numbers, keyword=name)
         elif name in defaults:
-            yield Use(Kind.DEFAULT, call, [Trail.of(Link(call, defaults[name], name))], numbers, keyword=name)
+            yield SizeUse(
+                UseKind.DEFAULT, call, [NumberTrail.of(Link(call, defaults[name], name))], numbers, keyword=name
+            )
     if is_call_of(node, "DataLoader") and _has_unknown_keywords(numbers, call) and "batch_size" not in by_position:
-        yield Use(Kind.DEFAULT, call, [Trail.of(Link(call, keyword="batch_size"))], numbers, keyword="batch_size")
+        yield SizeUse(
+            UseKind.DEFAULT, call, [NumberTrail.of(Link(call, keyword="batch_size"))], numbers, keyword="batch_size"
+        )
 
 
 def _default_sizes(call: ast.Call, frame: LibraryCall | None) -> dict[str, int]:
@@ -83,7 +87,7 @@ def _default_sizes(call: ast.Call, frame: LibraryCall | None) -> dict[str, int]:
     return defaults
 
 
-def _argument_trails(numbers: Numbers, call: Site, name: str, by_position: dict[str, ast.expr]) -> list[Trail]:
+def _argument_trails(numbers: Numbers, call: Site, name: str, by_position: dict[str, ast.expr]) -> list[NumberTrail]:
     trails = numbers.trails(call.part(by_position[name])) if name in by_position else numbers.of_keyword(call, name)
     if isinstance(given := keyword(call.node, name), (ast.Tuple, ast.List)):  # torchtext's `batch_sizes`
         return [trail for size in given.elts for trail in numbers.trails(call.part(size))]
@@ -131,12 +135,12 @@ def rows_taken(subscript: ast.Subscript) -> ast.Slice | None:
     return first if isinstance(first, ast.Slice) else None
 
 
-def stride_uses(numbers: Numbers, cut: Site) -> Iterator[Use]:
+def stride_uses(numbers: Numbers, cut: Site) -> Iterator[SizeUse]:
     """A slice that is as wide as its steps. Any other is a window, or a piece of one sample."""
     start, width = bounds_of(numbers.record, cut)
     for operand in (operand for operand in width if numbers.is_steady(operand.site)):
         if numbers.sizes(operand.site) != {1} and any(are_equal(numbers, operand.site, step.site) for step in start):
-            yield Use(Kind.STRIDE, cut, numbers.trails(operand.site), numbers)
+            yield SizeUse(UseKind.STRIDE, cut, numbers.trails(operand.site), numbers)
 
 
 def are_equal(numbers: Numbers, one: Site, other: Site) -> bool:
@@ -146,7 +150,7 @@ def are_equal(numbers: Numbers, one: Site, other: Site) -> bool:
     return not origins[0].isdisjoint(origins[1])
 
 
-def origin_key(numbers: Numbers, trail: Trail) -> object:
+def origin_key(numbers: Numbers, trail: NumberTrail) -> object:
     """The same for two trails that end at one number, or at one field of something that was loaded."""
     origin = trail.origin
     return origin.spot if origin.size is not None else path_of(numbers.record, origin.site)
@@ -164,7 +168,7 @@ def first_size(call: ast.Call) -> ast.expr | None:
     return next(iter(size.elts), None) if isinstance(size, (ast.Tuple, ast.List)) else size
 
 
-def draw_uses(numbers: Numbers, site: Site) -> Iterator[Use]:
+def draw_uses(numbers: Numbers, site: Site) -> Iterator[SizeUse]:
     size = None
     match site.node:
         case ast.Call() if not is_call_of(site.node, "view", "reshape"):
@@ -174,29 +178,29 @@ def draw_uses(numbers: Numbers, site: Site) -> Iterator[Use]:
         case ast.ListComp(_, [ast.comprehension(ast.Name("_"), ast.Call(ast.Name("range"), [count]))]):
             size = count
     if size is not None:
-        yield Use(Kind.DRAW, site, numbers.trails(site.part(size)), numbers)
+        yield SizeUse(UseKind.DRAW, site, numbers.trails(site.part(size)), numbers)
 
 
-def gathering_uses(numbers: Numbers, site: Site) -> Iterator[Use]:
+def gathering_uses(numbers: Numbers, site: Site) -> Iterator[SizeUse]:
     """In a generator: `if len(rows) == n` and `islice(rows, n)`."""
     match site.node:
         case ast.Compare(ast.Call(ast.Name("len")), [ast.Eq() | ast.GtE()], [size]):
-            yield Use(Kind.NAME, site, numbers.trails(site.part(size)), numbers)
+            yield SizeUse(UseKind.NAME, site, numbers.trails(site.part(size)), numbers)
         case ast.Call(args=[_, size]) if is_call_of(site.node, "islice"):
-            yield Use(Kind.NAME, site, numbers.trails(site.part(size)), numbers)
+            yield SizeUse(UseKind.NAME, site, numbers.trails(site.part(size)), numbers)
 
 
-def name_uses(numbers: Numbers, site: Site) -> Iterator[Use]:
+def name_uses(numbers: Numbers, site: Site) -> Iterator[SizeUse]:
     """A variable, a field or a keyword that the user calls a batch size."""
     if isinstance(site.node, ast.Call):
         for name in filter(says_batch, _keywords_of(numbers, site)):
             if trails := numbers.of_keyword(site, name):
-                yield Use(Kind.NAME, site, trails, numbers, keyword=name)
+                yield SizeUse(UseKind.NAME, site, trails, numbers, keyword=name)
     elif isinstance(site.node, ast.Dict):  # of options, for a library
         for key, size in zip(site.node.keys, site.node.values, strict=True):
             if isinstance(key, ast.Constant) and says_batch(str(key.value)):
-                yield Use(Kind.NAME, site, numbers.trails(site.part(size)), numbers, keyword=str(key.value))
+                yield SizeUse(UseKind.NAME, site, numbers.trails(site.part(size)), numbers, keyword=str(key.value))
     elif isinstance(site.node, PATHS):
         read = field_read(numbers.record, site)
         if says_batch(str(read[1]) if read else last_name(site.node)):
-            yield Use(Kind.NAME, site, numbers.trails(site), numbers)
+            yield SizeUse(UseKind.NAME, site, numbers.trails(site), numbers)

@@ -9,15 +9,15 @@ from functools import partial
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import place_of
 from jupyter_gpumem.advisor.fixes.blocks.loop import Loop
-from jupyter_gpumem.advisor.fixes.blocks.regions import Site, evaluate, sites
+from jupyter_gpumem.advisor.fixes.blocks.regions import CodeAfterRun, evaluate, sites
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.retry import retry
 from jupyter_gpumem.advisor.phrases import quoted, rows_of
 from jupyter_gpumem.advisor.proof.conditions import doubt, offer
 from jupyter_gpumem.advisor.proof.data.tables import inputs_stay_the_same, no_function_reads
-from jupyter_gpumem.advisor.shapes.blocks import Piece, Plan, Region, plans_for
+from jupyter_gpumem.advisor.shapes.blocks import BlockPlan, Piece, Region, plans_for
 from jupyter_gpumem.advisor.shapes.following import random_or_unknown_call
-from jupyter_gpumem.advisor.shapes.links import Ranked, array_of
+from jupyter_gpumem.advisor.shapes.links import ValuesAndIndices, array_of
 from jupyter_gpumem.advisor.source.identifiers import identifiers
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Rewrite
 from jupyter_gpumem.advisor.source.syntax import last_name, nodes_of
@@ -46,12 +46,12 @@ class Blocks:
 def in_blocks(evidence: Evidence, node: ast.expr | None, table: Array, device: str) -> Blocks:
     """`node` builds the table, in the innermost of the user's frames."""
     refusal = CannotRewrite("the shapes in that line are not all known")
-    candidates: list[tuple[Site, Plan]] = []
+    candidates: list[tuple[CodeAfterRun, BlockPlan]] = []
     for site, call in sites(evidence) if node else ():
         start = call or node
         assert start is not None
         outcomes = _plans(evidence, site, start, table, device)
-        candidates += [(site, outcome) for outcome in outcomes if isinstance(outcome, Plan)]
+        candidates += [(site, outcome) for outcome in outcomes if isinstance(outcome, BlockPlan)]
         if call is None:  # the reason that the user reads is about the line that builds the table
             refusal = next((outcome for outcome in outcomes if isinstance(outcome, CannotRewrite)), refusal)
         if any(_fits(evidence, site, plan, table, device) for site, plan in candidates):
@@ -74,7 +74,9 @@ def in_blocks(evidence: Evidence, node: ast.expr | None, table: Array, device: s
         return blocks(_in_words(rows, reason))
 
 
-def _plans(evidence: Evidence, site: Site, node: ast.expr, table: Array, device: str) -> list[Plan | CannotRewrite]:
+def _plans(
+    evidence: Evidence, site: CodeAfterRun, node: ast.expr, table: Array, device: str
+) -> list[BlockPlan | CannotRewrite]:
     if table.library == "tensorflow":
         return [CannotRewrite("the loop is written only for NumPy and torch")]
     if not (statements := site.block_with(node)):
@@ -89,7 +91,7 @@ def _plans(evidence: Evidence, site: Site, node: ast.expr, table: Array, device:
     return list(plans_for(region, node))
 
 
-def _rank(evidence: Evidence, plan: Plan, table: Array, device: str) -> tuple[int, int]:
+def _rank(evidence: Evidence, plan: BlockPlan, table: Array, device: str) -> tuple[int, int]:
     """The smaller result comes first, and then the shorter row. What is small beside a block counts as equal."""
     slight = min(_block_bytes(evidence, device), table.bytes // _FEWEST_BLOCKS)
     return max(plan.result_bytes, slight), max(plan.table_bytes // plan.rows, slight)
@@ -112,7 +114,7 @@ def _rows(evidence: Evidence, rows: int, all_bytes: int, device: str) -> int:
     return rows
 
 
-def _fits(evidence: Evidence, site: Site, plan: Plan, table: Array, device: str) -> bool:
+def _fits(evidence: Evidence, site: CodeAfterRun, plan: BlockPlan, table: Array, device: str) -> bool:
     """Whether the results have room, and are less than what the code allocates now."""
     if evidence.snapshot.failure is None:
         return plan.result_bytes < table.bytes
@@ -148,18 +150,18 @@ def _in_words(rows: int, refusal: CannotRewrite, example: str = "") -> Fix:
     return offer(title, same, refusal=refusal, example=example)
 
 
-def _example(evidence: Evidence, site: Site, plan: Plan, rows: int) -> str:
+def _example(evidence: Evidence, site: CodeAfterRun, plan: BlockPlan, rows: int) -> str:
     return Loop(plan, Rewrite(site.code), "np", _taken_names(evidence, site)).example(rows)
 
 
-def _taken_names(evidence: Evidence, site: Site) -> frozenset[str]:
+def _taken_names(evidence: Evidence, site: CodeAfterRun) -> frozenset[str]:
     """A new variable of the notebook must not replace one that another cell has made."""
     if site.is_function:
         return frozenset()
     return frozenset(name for cell in evidence.cells for name in identifiers(cell.text))
 
 
-def _written(evidence: Evidence, site: Site, plan: Plan, rows: int) -> Fix:
+def _written(evidence: Evidence, site: CodeAfterRun, plan: BlockPlan, rows: int) -> Fix:
     draft = Draft(evidence)
     place = place_of(evidence, plan.results[0].statement)
     conditions = [inputs_stay_the_same(plan)]
@@ -184,7 +186,7 @@ def _written(evidence: Evidence, site: Site, plan: Plan, rows: int) -> Fix:
     return replace(fix, remark=" ".join([*_remarks(plan, dropped), fix.remark]).strip())
 
 
-def _remarks(plan: Plan, dropped: list[str]) -> list[str]:
+def _remarks(plan: BlockPlan, dropped: list[str]) -> list[str]:
     remarks = []
     if dropped:
         remarks.append(f"{quoted(dropped)} {'is' if len(dropped) == 1 else 'are'} no longer made as a whole.")
@@ -193,21 +195,21 @@ def _remarks(plan: Plan, dropped: list[str]) -> list[str]:
     return remarks
 
 
-def _no_longer_made(plan: Plan) -> list[str]:
+def _no_longer_made(plan: BlockPlan) -> list[str]:
     last = {piece.name: piece for piece in plan.pieces if piece.name}
     return [name for name, piece in last.items() if not piece.is_joined]
 
 
-def _is_built(site: Site, plan: Plan, name: str) -> bool:
+def _is_built(site: CodeAfterRun, plan: BlockPlan, name: str) -> bool:
     """Whether the failed run has left that table behind, and it is not also an input, as `x` is in `x = x - y`."""
     inputs = (node for piece in plan.pieces for node in nodes_of(ast.Name, piece.node) if node not in piece.reads)
     return name in site.variables and all(read.id != name for read in inputs)
 
 
-def _require_checkpoint_helps(plan: Plan) -> None:
+def _require_checkpoint_helps(plan: BlockPlan) -> None:
     hint = "use `torch.no_grad()` if there is none"
     result = plan.results[0]
-    if len(plan.results) > 1 or isinstance(result.value, Ranked) or result is not plan.pieces[-1]:
+    if len(plan.results) > 1 or isinstance(result.value, ValuesAndIndices) or result is not plan.pieces[-1]:
         raise CannotRewrite(f"the backward pass would keep every block; {hint}")
     for piece in plan.pieces:
         for node, _, _ in piece.sliced:

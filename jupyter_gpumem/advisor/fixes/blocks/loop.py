@@ -7,9 +7,17 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from jupyter_gpumem.advisor.fixes.arguments import replace_node
-from jupyter_gpumem.advisor.shapes.blocks import Piece, Plan, filled_diagonal
+from jupyter_gpumem.advisor.shapes.blocks import BlockPlan, Piece, filled_diagonal
 from jupyter_gpumem.advisor.shapes.following import Visit
-from jupyter_gpumem.advisor.shapes.links import UNKNOWN, Link, Ranked, array_of, is_ellipsis, is_new_axis, keys_of
+from jupyter_gpumem.advisor.shapes.links import (
+    UNKNOWN,
+    AxisLink,
+    ValuesAndIndices,
+    array_of,
+    is_ellipsis,
+    is_new_axis,
+    keys_of,
+)
 from jupyter_gpumem.advisor.source.parsing import bare_lines
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Position, Rewrite
 from jupyter_gpumem.advisor.source.syntax import BINDS_TIGHTLY, PATHS, last_name, nodes_of, root_name, walk
@@ -23,7 +31,7 @@ _WORTH_DELETING_BYTES = 64 * MIB
 class Loop:
     """`numpy` is the name under which the code has NumPy. `taken` are the names that other cells use."""
 
-    def __init__(self, plan: Plan, rewrite: Rewrite, numpy: str, taken: frozenset[str]) -> None:
+    def __init__(self, plan: BlockPlan, rewrite: Rewrite, numpy: str, taken: frozenset[str]) -> None:
         self._plan, self._rewrite, self._numpy, self._taken = plan, rewrite, numpy, taken
         self._lines = bare_lines(rewrite.code.text)
         self._size, self._start, self._stop = map(self._fresh, ("block_size", "start", "stop"))
@@ -170,7 +178,7 @@ class Loop:
         else:
             function, axis_keyword = f"{self._numpy}.concatenate", "axis"
         along = "" if piece.axis == 0 or piece.total else f", {axis_keyword}={piece.axis}"
-        if not isinstance(piece.value, Ranked):
+        if not isinstance(piece.value, ValuesAndIndices):
             return f"{function}({parts}{along})"
         pair = ", ".join(f"{function}([part.{field} for part in {parts}]{along})" for field in ("values", "indices"))
         match piece.statement:
@@ -232,7 +240,7 @@ class Loop:
         for link in links:
             yield from self._adapt_call(piece, link)
 
-    def _read_blocks(self, piece: Piece, links: list[Link]) -> Iterator[Splice]:
+    def _read_blocks(self, piece: Piece, links: list[AxisLink]) -> Iterator[Splice]:
         """Each mention of an earlier table becomes one of its block."""
         counted = set(walk([link.row_count for link in links if link.row_count]))
         diagonal = filled_diagonal(piece.node.value) if isinstance(piece.node, ast.Expr) else None
@@ -243,7 +251,7 @@ class Loop:
             if mention not in counted:
                 yield self._rewrite.start(mention), self._rewrite.end(mention), name
 
-    def _adapt_call(self, piece: Piece, link: Link) -> Iterator[Splice]:
+    def _adapt_call(self, piece: Piece, link: AxisLink) -> Iterator[Splice]:
         """A count of rows becomes the block's, and a call that pairs a table with itself gets the whole table too."""
         rewrite, table = self._rewrite, next(iter(link.operands))
         if link.row_count:

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import Stop, stops
 from jupyter_gpumem.advisor.flow.values import Imported
-from jupyter_gpumem.advisor.shapes.calls import Call, outcome_of
-from jupyter_gpumem.advisor.shapes.evaluation import Evaluation
+from jupyter_gpumem.advisor.shapes.calls import ArrayCall, outcome_of
+from jupyter_gpumem.advisor.shapes.evaluation import ShapeEvaluation
 from jupyter_gpumem.advisor.shapes.following import bindings, forget, outcome_of_function
-from jupyter_gpumem.advisor.shapes.links import UNKNOWN, Outcome
+from jupyter_gpumem.advisor.shapes.links import UNKNOWN, ShapeOutcome
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.advisor.source.syntax import (
     assigned_in,
@@ -32,7 +32,7 @@ _USUAL_NAMES = words("F abs float len math np numpy pow torch")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Site:
+class CodeAfterRun:
     """A function or a cell, as the run has left it."""
 
     code: Code
@@ -52,11 +52,11 @@ class Site:
         return next((block for block in reversed(blocks) if node in nodes_of(ast.AST, block)), [])
 
 
-def sites(evidence: Evidence) -> Iterator[tuple[Site, ast.Call | None]]:
+def sites(evidence: Evidence) -> Iterator[tuple[CodeAfterRun, ast.Call | None]]:
     """Innermost first. Each of the callers comes with its call of the site before it."""
     if evidence.snapshot.failure is None:
         if parsed := parse(evidence.cells[-1].text):
-            yield Site(code=evidence.cells[-1], scope=parsed.tree.body, variables=evidence.facts.notebook), None
+            yield CodeAfterRun(code=evidence.cells[-1], scope=parsed.tree.body, variables=evidence.facts.notebook), None
         return
     running: dict[str, Stop] = {}
     callee = None
@@ -64,7 +64,7 @@ def sites(evidence: Evidence) -> Iterator[tuple[Site, ast.Call | None]]:
         calls = [node for node in nodes_of(ast.Call, own_expressions(stop.statement)) if last_name(node) == callee]
         if callee and len(calls) != 1:
             return
-        site = Site(
+        site = CodeAfterRun(
             code=stop.frame.code,
             scope=stop.body,
             variables={**stop.variables, **stop.numbers},
@@ -78,8 +78,11 @@ def sites(evidence: Evidence) -> Iterator[tuple[Site, ast.Call | None]]:
 
 
 def evaluate(
-    evidence: Evidence, site: Site, statements: Sequence[ast.stmt], supposed: Mapping[ast.expr, Array] | None = None
-) -> Evaluation:
+    evidence: Evidence,
+    site: CodeAfterRun,
+    statements: Sequence[ast.stmt],
+    supposed: Mapping[ast.expr, Array] | None = None,
+) -> ShapeEvaluation:
     """The run shows each variable as its last assignment left it. Before that it is worked out, or else unknown."""
     evaluation = _evaluation(evidence, site.code, site.variables, site.running)
     evaluation.supposed = supposed or {}
@@ -104,7 +107,7 @@ def _variables_within(variables: Variables, roots: list[str]) -> Variables:
     return {path: value for path, value in variables.items() if any(is_within(path, root) for root in roots)}
 
 
-def _run(evaluation: Evaluation, statement: ast.stmt) -> None:
+def _run(evaluation: ShapeEvaluation, statement: ast.stmt) -> None:
     bound = bindings(statement) or []
     values = [evaluation.value(value) for _, value in bound]
     if not bound:
@@ -121,10 +124,10 @@ def _run(evaluation: Evaluation, statement: ast.stmt) -> None:
     evaluation.variables.update((name, value) for (name, _), value in zip(bound, values, strict=True))
 
 
-def _evaluation(evidence: Evidence, code: Code, variables: Variables, running: Mapping[str, Stop]) -> Evaluation:
+def _evaluation(evidence: Evidence, code: Code, variables: Variables, running: Mapping[str, Stop]) -> ShapeEvaluation:
     """It takes a function for a library's only if it was imported from there: the user's `softmax` may do anything."""
 
-    def outcome(call: Call) -> Outcome:
+    def outcome(call: ArrayCall) -> ShapeOutcome:
         stop = running.get(call.name)
         parsed = parse(stop.frame.code.text) if stop else None
         function = function_at(parsed.tree, stop.frame.line) if stop and parsed else None
@@ -136,7 +139,7 @@ def _evaluation(evidence: Evidence, code: Code, variables: Variables, running: M
             return outcome_of(call)
         return UNKNOWN
 
-    return Evaluation(code, dict(variables), evidence.facts.operands.aliases, call=outcome)
+    return ShapeEvaluation(code, dict(variables), evidence.facts.operands.aliases, call=outcome)
 
 
 def _is_from_library(evidence: Evidence, code: Code, name: str) -> bool:

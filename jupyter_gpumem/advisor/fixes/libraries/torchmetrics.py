@@ -32,7 +32,7 @@ _HOOKS = {
 }
 
 
-class Call(NamedTuple):
+class MetricCall(NamedTuple):
     node: ast.Call
     place: Place
 
@@ -41,8 +41,8 @@ class Call(NamedTuple):
 class Metric:
     path: str  # from the notebook, such as `model.score`
     written: str = ""  # in the code that feeds it, such as `self.score`; empty if the source does not show that
-    updates: tuple[Call, ...] = ()
-    compute: Call | None = None
+    updates: tuple[MetricCall, ...] = ()
+    compute: MetricCall | None = None
     is_reset: bool = False
 
 
@@ -72,9 +72,9 @@ def _is_collection(evidence: Evidence, holder: Holding) -> bool:
 
 def _as_used(evidence: Evidence, path: str, name: str) -> Metric | None:
     places = sorted(evidence.program.record.places.values(), key=lambda place: place.moment)
-    calls = [Call(node, place) for place in places for node in own_calls(place.stmt)]
+    calls = [MetricCall(node, place) for place in places for node in own_calls(place.stmt)]
 
-    def of_method(method: str) -> list[Call]:
+    def of_method(method: str) -> list[MetricCall]:
         return [call for call in calls if is_call_of(call.node, method) and _key(receiver_of(call.node)) == name]
 
     called = [call for call in calls if _key(call.node.func) == name]
@@ -93,7 +93,7 @@ def _as_used(evidence: Evidence, path: str, name: str) -> Metric | None:
     )
 
 
-def _is_logged(calls: list[Call], written: str) -> bool:
+def _is_logged(calls: list[MetricCall], written: str) -> bool:
     """Lightning resets a metric that is itself logged, and not one whose value is."""
     logs = (call.node for call in calls if is_call_of(call.node, "log", "log_dict"))
     for argument in (argument for log in logs for argument in arguments_of(log)):

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.value_uses import Use, uses_in
+from jupyter_gpumem.advisor.analyses.value_uses import ValueUse, uses_in
 from jupyter_gpumem.advisor.flow.values import Value
 from jupyter_gpumem.advisor.proof.conditions import Condition, unless
 from jupyter_gpumem.advisor.proof.obstacles import line_of
@@ -65,7 +65,7 @@ class _Narrow:
 
 def obstacles(evidence: Evidence, values: list[Value], contents: Contents) -> dict[Narrowing, str]:
     """For each narrower type that may not survive, the start of a sentence: "line 2 of cell [3] writes to"."""
-    follower = _Follower(evidence, contents.library)
+    follower = _NarrowingFollower(evidence, contents.library)
     is_frame = contents.narrowings[0].column is not None
     follower.follow(values, _Narrow(frozenset(contents.narrowings), is_frame))
     return follower.ruled_out
@@ -80,7 +80,7 @@ def all_survive(narrowed: Contents, ruled_out: Mapping[Narrowing, str]) -> Condi
     )
 
 
-class _Follower:
+class _NarrowingFollower:
     def __init__(self, evidence: Evidence, library: str) -> None:
         self.ruled_out: dict[Narrowing, str] = {}
         self._uses, self._record, self._library = uses_in(evidence), evidence.program.record, library
@@ -96,7 +96,7 @@ class _Follower:
             for column in narrow.columns - survivors:
                 self.ruled_out.setdefault(column, f"{line_of(use.place, use.node)} {verb}")
 
-    def _is_written(self, use: Use) -> bool:
+    def _is_written(self, use: ValueUse) -> bool:
         around = (use.parent, self._uses.parent(use.parent))
         return any(isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del)) for node in (use.node, *around))
 

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Callable, Sequence
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.value_uses import Use, uses_in
+from jupyter_gpumem.advisor.analyses.value_uses import ValueUse, uses_in
 from jupyter_gpumem.advisor.flow.effects import first_of
 from jupyter_gpumem.advisor.flow.values import Value
 from jupyter_gpumem.advisor.proof.conditions import Condition, unless
@@ -16,13 +16,13 @@ from jupyter_gpumem.advisor.source.syntax import is_call_of, words
 _FIELDS = words("attentions hidden_states last_hidden_state logits loss past_key_values pooler_output")
 
 
-def asks_for_size(use: Use) -> bool:
+def asks_for_size(use: ValueUse) -> bool:
     is_shape = isinstance(use.parent, ast.Attribute) and use.parent.attr in ("ndim", "shape")
     return is_shape or is_call_of(use.parent, "len")
 
 
 def other_reader(
-    evidence: Evidence, values: Sequence[Value], what: str, is_harmless: Callable[[Use], bool] = asks_for_size
+    evidence: Evidence, values: Sequence[Value], what: str, is_harmless: Callable[[ValueUse], bool] = asks_for_size
 ) -> str | None:
     """The first line that uses the values in any other way, or that may. `what` names them for the user."""
     if not values:
@@ -43,7 +43,7 @@ def nothing_else_reads(
     values: Sequence[Value],
     what: str,
     claim: str,
-    is_harmless: Callable[[Use], bool] = asks_for_size,
+    is_harmless: Callable[[ValueUse], bool] = asks_for_size,
 ) -> Condition:
     return unless(claim, other_reader(evidence, values, what, is_harmless))
 
@@ -54,7 +54,7 @@ def nothing_reads_field(evidence: Evidence, outputs: Sequence[Value], field: str
     def is_other_field(name: object) -> bool:
         return isinstance(name, str) and name != field and (name in _FIELDS or name.endswith(("_embeds", "_logits")))
 
-    def is_harmless(use: Use) -> bool:
+    def is_harmless(use: ValueUse) -> bool:
         match use.parent:
             case ast.Attribute(_, name):
                 return is_other_field(name)

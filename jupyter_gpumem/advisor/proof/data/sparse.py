@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.value_uses import Use, uses_in
+from jupyter_gpumem.advisor.analyses.value_uses import ValueUse, uses_in
 from jupyter_gpumem.advisor.flow.values import Value, thawed
 from jupyter_gpumem.advisor.proof.conditions import Condition, unless
 from jupyter_gpumem.advisor.proof.data.readers import nothing_else_reads
@@ -80,7 +80,7 @@ def classes_behind(evidence: Evidence, node: ast.expr) -> set[str]:
     return {called for called in called_names(list(seen)) if called[:1].isupper()}
 
 
-def _uses_of_rows(evidence: Evidence, values: list[Value]) -> Iterator[Use]:
+def _uses_of_rows(evidence: Evidence, values: list[Value]) -> Iterator[ValueUse]:
     """`train_test_split` hands the rows on, and so is no use itself."""
     uses = uses_in(evidence)
     for use in uses.of(values):
@@ -96,12 +96,12 @@ def _uses_of_rows(evidence: Evidence, values: list[Value]) -> Iterator[Use]:
                 yield use
 
 
-def _is_shown_or_shape(use: Use) -> bool:
+def _is_shown_or_shape(use: ValueUse) -> bool:
     """`len` is not among the harmless uses, since a sparse matrix has none."""
     return isinstance(use.parent, ast.Expr) or (isinstance(use.parent, ast.Attribute) and use.parent.attr == "shape")
 
 
-def _estimators(evidence: Evidence, use: Use) -> set[str]:
+def _estimators(evidence: Evidence, use: ValueUse) -> set[str]:
     """The classes of the estimator that is given the value as its samples."""
     match use.parent:
         case ast.Call(ast.Attribute(owner, method), [samples, *_]) if method in _ESTIMATOR_METHODS:
@@ -111,7 +111,7 @@ def _estimators(evidence: Evidence, use: Use) -> set[str]:
     return set()
 
 
-def _needs_dense(evidence: Evidence, use: Use) -> bool:
+def _needs_dense(evidence: Evidence, use: ValueUse) -> bool:
     """For SciPy's matrices `*` and `**` are matrix products."""
     if isinstance(getattr(use.parent, "op", None), (ast.Mult, ast.Pow)):
         return True
@@ -120,7 +120,7 @@ def _needs_dense(evidence: Evidence, use: Use) -> bool:
     return not NEED_DENSE.isdisjoint(_estimators(evidence, use))
 
 
-def _is_same_when_sparse(evidence: Evidence, use: Use) -> bool:
+def _is_same_when_sparse(evidence: Evidence, use: ValueUse) -> bool:
     if isinstance(use.parent, ast.Call) and last_name(use.parent) in _SAME_FUNCTIONS:
         return True
     classes = _estimators(evidence, use)

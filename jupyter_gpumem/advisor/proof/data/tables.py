@@ -6,7 +6,7 @@ import ast
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.proof.conditions import Condition, unless
-from jupyter_gpumem.advisor.shapes.blocks import Piece, Plan
+from jupyter_gpumem.advisor.shapes.blocks import BlockPlan, Piece
 from jupyter_gpumem.advisor.shapes.following import random_or_unknown_call
 from jupyter_gpumem.advisor.source.names import bound_by, uses_global
 from jupyter_gpumem.advisor.source.parsing import parse
@@ -16,7 +16,7 @@ from jupyter_gpumem.advisor.source.syntax import PATHS, is_call_of, last_name, n
 _ONLY_READ = ("print", "display", "time", "perf_counter")
 
 
-def inputs_stay_the_same(plan: Plan) -> Condition:
+def inputs_stay_the_same(plan: BlockPlan) -> Condition:
     """The loop stands where the first result is used, so each piece has moved past the statements in between.
 
     Raises CannotRewrite where one of those sets what a piece reads.
@@ -39,7 +39,7 @@ def _inputs_set_by(statement: ast.stmt, piece: Piece) -> set[str]:
     return watched & (written | bound_by(statement))
 
 
-def _may_interfere(plan: Plan, statement: ast.stmt) -> str | None:
+def _may_interfere(plan: BlockPlan, statement: ast.stmt) -> str | None:
     if any(isinstance(node, (ast.Return, ast.Break, ast.Continue)) for node in ast.walk(statement)):
         return f"line {statement.lineno} may leave early"
     for call in nodes_of(ast.Call, statement):
@@ -48,7 +48,7 @@ def _may_interfere(plan: Plan, statement: ast.stmt) -> str | None:
     return None
 
 
-def _passed_by(plan: Plan, piece: Piece) -> list[ast.stmt]:
+def _passed_by(plan: BlockPlan, piece: Piece) -> list[ast.stmt]:
     statements = list(plan.region.statements)
     start, end = sorted([statements.index(plan.results[0].statement), statements.index(piece.statement)])
     moved = {other.statement for other in plan.pieces if not other.is_joined}

@@ -76,7 +76,7 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.growth import Suspect, amounts_of, changed_roots, is_moved_data, sharers, suspects
 from jupyter_gpumem.advisor.phrases import function_of, named
 from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule, recalled
-from jupyter_gpumem.advisor.rules.growing_container.causes import Cause, cause_of, cycle_in_flight, may_join
+from jupyter_gpumem.advisor.rules.growing_container.causes import GrowthCause, cause_of, cycle_in_flight, may_join
 from jupyter_gpumem.advisor.rules.growing_container.remedies import (
     for_library,
     for_mapped_function,
@@ -150,9 +150,9 @@ def _candidates(evidence: Evidence) -> list[Suspect]:
     return [suspect for suspect in unexplained if suspect.holding.root.kind != "temporary" or _is_pile(suspect)]
 
 
-def _group_by_cause(candidates: list[Suspect], evidence: Evidence) -> list[tuple[Cause, list[Suspect]]]:
+def _group_by_cause(candidates: list[Suspect], evidence: Evidence) -> list[tuple[GrowthCause, list[Suspect]]]:
     """Those that have changed and are shown to grow. A cause with a known line comes first."""
-    groups: dict[object, tuple[Cause, list[Suspect]]] = {}
+    groups: dict[object, tuple[GrowthCause, list[Suspect]]] = {}
     for suspect in sorted(candidates, key=_rank):
         if not suspect.is_news or not _may_grow(suspect.holding, evidence):
             continue
@@ -216,7 +216,7 @@ def _may_grow(holding: Holding, evidence: Evidence) -> bool:
     return holding.kind in _CACHES or is_wrapper or may_join(evidence)
 
 
-def _finding(cause: Cause, holdings: list[Holding], amounts: dict[str, int], evidence: Evidence) -> Finding:
+def _finding(cause: GrowthCause, holdings: list[Holding], amounts: dict[str, int], evidence: Evidence) -> Finding:
     lead, path = holdings[0], common_path(holdings)
     size, device = sum(amounts.values()), main_device(amounts)
     if lead.pile and device == RAM and evidence.failed_device:  # Lightning has moved it while the error unwound
@@ -248,7 +248,7 @@ def _finding(cause: Cause, holdings: list[Holding], amounts: dict[str, int], evi
     )
 
 
-def _severity(cause: Cause, holding: Holding, size: int, device: str, evidence: Evidence) -> Severity:
+def _severity(cause: GrowthCause, holding: Holding, size: int, device: str, evidence: Evidence) -> Severity:
     if cause.is_unintended or (cause.rhythm and _ran_out_by_growth(holding, size, device, evidence)):
         return "warning"
     return "note"

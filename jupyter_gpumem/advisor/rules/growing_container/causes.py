@@ -55,7 +55,7 @@ _COMPUTED_AGAIN = "a result that has left the cache is computed again, which giv
 
 
 @dataclass(frozen=True)
-class Cause:
+class GrowthCause:
     location: Location | None
     why: str
     rhythm: str | None = _EACH_STEP  # None if nothing shows when the items came
@@ -66,7 +66,7 @@ class Cause:
     store: Value | None = None  # the latest that added an item
 
 
-def cause_of(holding: Holding, evidence: Evidence) -> Cause | None:
+def cause_of(holding: Holding, evidence: Evidence) -> GrowthCause | None:
     """None if nothing shows that it grows."""
     if metric := _metric(holding, evidence):
         return metric
@@ -90,10 +90,10 @@ def cause_of(holding: Holding, evidence: Evidence) -> Cause | None:
     return None
 
 
-def _in_library(holding: Holding, evidence: Evidence) -> Cause:
+def _in_library(holding: Holding, evidence: Evidence) -> GrowthCause:
     pile = holding.pile
     if pile is None:
-        return Cause(None, "Items are added by code that is not in the notebook, and none are dropped.")
+        return GrowthCause(None, "Items are added by code that is not in the notebook, and none are dropped.")
     location, why = evidence.failed_line, "A library has collected many tensors of like shape there."
     if pile.call:
         caller = evidence.snapshot.stack[pile.call.caller]
@@ -104,10 +104,10 @@ def _in_library(holding: Holding, evidence: Evidence) -> Cause:
         why = "A library keeps every step's tensor, and with it the autograd graph of that whole step."
         title = "Hand it numbers or tensors without their graph, with `.item()`, `.detach()` or `torch.no_grad()`"
         fixes.insert(0, offer(title, doubt("they stay the same if no backward pass goes through what it keeps")))
-    return Cause(location, why, _EACH_STEP if pile.call or holding.graph else None, tuple(fixes), is_plain=False)
+    return GrowthCause(location, why, _EACH_STEP if pile.call or holding.graph else None, tuple(fixes), is_plain=False)
 
 
-def _metric(holding: Holding, evidence: Evidence) -> Cause | None:
+def _metric(holding: Holding, evidence: Evidence) -> GrowthCause | None:
     """For a metric of torchmetrics. Unless memory ran out, it must be computed in a loop and never be reset."""
     metric = metric_of(evidence, holding)
     if metric is None:
@@ -118,10 +118,10 @@ def _metric(holding: Holding, evidence: Evidence) -> Cause | None:
     call = metric.updates[-1] if metric.updates else metric.compute
     why = "This metric keeps all its inputs until it is reset, so a smaller batch would not help."
     location = locate(call.place, call.node) if call else evidence.failed_line
-    return Cause(location, why, fixes=tuple(for_metric(evidence)), is_plain=False)
+    return GrowthCause(location, why, fixes=tuple(for_metric(evidence)), is_plain=False)
 
 
-def _filled(holding: Holding, stores: list[Value], evidence: Evidence) -> Cause | None:
+def _filled(holding: Holding, stores: list[Value], evidence: Evidence) -> GrowthCause | None:
     node, place = stores[0].node, stores[0].place
     if place is None or (holding.graph and evidence.program.backward_of(stores)):
         return None
@@ -134,8 +134,8 @@ def _filled(holding: Holding, stores: list[Value], evidence: Evidence) -> Cause 
     if _rhythm(stores) == _EACH_RUN:
         fix = offer("Make the container anew at the top of that cell", change("the items of earlier runs are dropped"))
         why = "The container is made only once, so the items of earlier runs are still in it."
-        return Cause(_location(stores[0]), why, _EACH_RUN, fixes=(fix,))
-    return Cause(_location(stores[0]), "Every step adds an item, and none is dropped.", store=stores[0])
+        return GrowthCause(_location(stores[0]), why, _EACH_RUN, fixes=(fix,))
+    return GrowthCause(_location(stores[0]), "Every step adds an item, and none is dropped.", store=stores[0])
 
 
 def _is_made_longer(holding: Holding, store: ast.AST | None) -> bool:
@@ -148,7 +148,9 @@ def _is_made_longer(holding: Holding, store: ast.AST | None) -> bool:
     return method not in lasting_calls.STEPS and not method.endswith("_")
 
 
-def _built_in_one_expression(holding: Holding, stores: list[Value], place: Place, evidence: Evidence) -> Cause | None:
+def _built_in_one_expression(
+    holding: Holding, stores: list[Value], place: Place, evidence: Evidence
+) -> GrowthCause | None:
     # One expression that loads or makes data is plainly intended, and is worth a word only when memory is short.
     if not _is_short_of_memory(evidence) and not _come_from_a_model(stores):
         return None
@@ -158,7 +160,7 @@ def _built_in_one_expression(holding: Holding, stores: list[Value], place: Place
     if holding.root.kind == "temporary" and not made_by.isdisjoint(_GIVE_NUMBERS):
         return None
     target = place.stmt.targets[0] if isinstance(place.stmt, ast.Assign) else None
-    return Cause(_location(stores[0]), "Every step's result is kept whole.", target=target, store=stores[0])
+    return GrowthCause(_location(stores[0]), "Every step's result is kept whole.", target=target, store=stores[0])
 
 
 def _come_from_a_model(stores: list[Value]) -> bool:
@@ -195,11 +197,11 @@ def may_join(evidence: Evidence) -> bool:
     return bool(appending or cells_with(evidence.cells, *_JOINS))
 
 
-def _join(starts: list[Value]) -> Cause | None:
+def _join(starts: list[Value]) -> GrowthCause | None:
     for start in starts[:4]:
         if stores := _joined_onto_itself(start):
             why = "Each step joins new data onto all that came before. For a moment that takes twice the memory."
-            return Cause(_location(stores[0]), why, _rhythm(stores))
+            return GrowthCause(_location(stores[0]), why, _rhythm(stores))
     return None
 
 
@@ -224,7 +226,7 @@ def _joined_onto_itself(start: Value) -> list[Value]:
     return []
 
 
-def _cache(holding: Holding, evidence: Evidence) -> Cause | None:
+def _cache(holding: Holding, evidence: Evidence) -> GrowthCause | None:
     if holding.capacity is not None and holding.capacity <= _USUAL_CACHE_SIZE:
         return None
     why = "The cache keeps the result of every call that it has seen."
@@ -233,11 +235,11 @@ def _cache(holding: Holding, evidence: Evidence) -> Cause | None:
         if function.name == name and (decorator := _cache_decorator(function)):
             fix = _bounded_cache(function, decorator, evidence)
             location = location_of(function.place.code, decorator.lineno)
-            return Cause(location, why, _EACH_CALL, fixes=(fix,), is_plain=False)
+            return GrowthCause(location, why, _EACH_CALL, fixes=(fix,), is_plain=False)
     for call in reversed(evidence.program.record.calls):
         if call.name in ("functools.lru_cache", "functools.cache"):
             fix = offer(_BOUND_THE_CACHE, doubt(_COMPUTED_AGAIN))
-            return Cause(locate(call.place, call.node), why, _EACH_CALL, fixes=(fix,), is_plain=False)
+            return GrowthCause(locate(call.place, call.node), why, _EACH_CALL, fixes=(fix,), is_plain=False)
     return None
 
 
@@ -275,7 +277,7 @@ def _cycle_behind(holding: Holding, starts: list[Value], evidence: Evidence) -> 
     return next((call for call in cycles if call.node in nodes), cycles[0] if holding.kind == "cycle" else None)
 
 
-def cycle_in_flight(evidence: Evidence) -> tuple[Cause, int] | None:
+def cycle_in_flight(evidence: Evidence) -> tuple[GrowthCause, int] | None:
     """`for a, b in zip(cycle(x), y)` keeps the iterator where no scan reaches, so it shows as unexplained growth."""
     snapshot = evidence.snapshot
     if not snapshot.running or snapshot.truncated or not cells_with([frame.code for frame in snapshot.stack], "cycle"):
@@ -310,7 +312,7 @@ def _is_of_loader(call: Call) -> bool:
     return bool(makers) and all(is_call_of(maker, "DataLoader") for maker in makers)
 
 
-def _cycle(call: Call, evidence: Evidence, *, is_unintended: bool) -> Cause:
+def _cycle(call: Call, evidence: Evidence, *, is_unintended: bool) -> GrowthCause:
     title = "Go through the data again on each pass, in place of `cycle`"
     anew = change(
         "`cycle` repeats the first pass, where a loader shuffles and augments anew. Each pass of a loader also draws a"
@@ -327,4 +329,4 @@ def _cycle(call: Call, evidence: Evidence, *, is_unintended: bool) -> Cause:
             rewrite.replace(rewrite.start(call.node), rewrite.end(call.node), endless)
             fix = draft.fix(title, anew)
     why = "`itertools.cycle` keeps a copy of every item, so as to repeat them later."
-    return Cause(locate(call.place, call.node), why, fixes=(fix,), is_plain=False, is_unintended=is_unintended)
+    return GrowthCause(locate(call.place, call.node), why, fixes=(fix,), is_plain=False, is_unintended=is_unintended)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from jupyter_gpumem.advisor.analyses.account import free_ram
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import place_of
-from jupyter_gpumem.advisor.analyses.value_uses import Use, uses_in
+from jupyter_gpumem.advisor.analyses.value_uses import ValueUse, uses_in
 from jupyter_gpumem.advisor.fixes.arguments import replace_node, set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.retry import attempt
@@ -70,7 +70,7 @@ class _Fill:
             return record.values.get(node.targets[0].value, [])
         return [call.receiver for call in record.calls if call.node is node and call.receiver]
 
-    def only_fills(self, use: Use) -> bool:
+    def only_fills(self, use: ValueUse) -> bool:
         return use.place.stmt is self.place.stmt or is_call_of(use.parent, "len")
 
 
@@ -284,7 +284,7 @@ def _only_argmax(fill: _Fill) -> Fix | None:
     return attempt(evidence, "Store only the `argmax` of each batch", only_use, edit)
 
 
-def _argmax_of(use: Use, evidence: Evidence) -> ast.Call | None:
+def _argmax_of(use: ValueUse, evidence: Evidence) -> ast.Call | None:
     """The call, if the use is the `scores` in `scores.argmax(...)`."""
     call = uses_in(evidence).parent(use.parent)
     return call if isinstance(call, ast.Call) and call.func is use.parent and is_call_of(call, "argmax") else None
@@ -296,7 +296,7 @@ def _only_axis(call: ast.Call) -> str:
     return ast.unparse(axis) if axis and len(call.args) + len(call.keywords) == 1 else ""
 
 
-def _joins_rows(use: Use) -> bool:
+def _joins_rows(use: ValueUse) -> bool:
     call = use.parent
     if use.is_inside or not isinstance(call, ast.Call) or not is_call_of(call, "cat", "concat", "concatenate"):
         return False

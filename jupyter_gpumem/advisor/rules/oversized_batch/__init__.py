@@ -58,7 +58,7 @@ from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.account import account_of, missing_bytes
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.step import Step, failed_step
+from jupyter_gpumem.advisor.analyses.step import MeasuredStep, failed_step
 from jupyter_gpumem.advisor.rule import STEP, Claim, Rule
 from jupyter_gpumem.advisor.rules.oversized_batch.attention import ByHand, attention_by_hand
 from jupyter_gpumem.advisor.rules.oversized_batch.other_ways import other_ways
@@ -101,7 +101,7 @@ def _attention_alone(evidence: Evidence, attention: ByHand, requested_bytes: int
     return Claim(finding, shortfall=missing_bytes(evidence, 2 * requested_bytes))
 
 
-def _after_failure(evidence: Evidence, step: Step, attention: ByHand | None) -> Finding:
+def _after_failure(evidence: Evidence, step: MeasuredStep, attention: ByHand | None) -> Finding:
     fixes = [*fixes_for(evidence, "graph" if step.has_needless_graph else "batch"), *other_ways(evidence, step)]
     _prefer_same_predictions(step, fixes)
     batch = suggested_batch(evidence, step, fixes)
@@ -131,7 +131,7 @@ def _after_failure(evidence: Evidence, step: Step, attention: ByHand | None) -> 
     )
 
 
-def _input_in_words(evidence: Evidence, step: Step) -> str:
+def _input_in_words(evidence: Evidence, step: MeasuredStep) -> str:
     call = evidence.facts.outermost
     if call and step.shape == (call.listed, *call.inputs[0].shape):
         return f"a list of {call.listed} inputs, the first of shape {list(step.shape[1:])},"
@@ -140,7 +140,7 @@ def _input_in_words(evidence: Evidence, step: Step) -> str:
     return f"input of shape {list(step.shape)}"
 
 
-def _prefer_same_predictions(step: Step, fixes: list[Fix]) -> None:
+def _prefer_same_predictions(step: MeasuredStep, fixes: list[Fix]) -> None:
     """Outside training, parts cost nothing. So they go before a smaller batch that would change a metric.
 
     Not in RAM, where the batch itself takes room.

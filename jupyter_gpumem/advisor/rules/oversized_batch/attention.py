@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import request, stops
-from jupyter_gpumem.advisor.analyses.step import Step, failed_step
+from jupyter_gpumem.advisor.analyses.step import MeasuredStep, failed_step
 from jupyter_gpumem.advisor.fixes.attention import Attention, find_attention, fuse_attention
 from jupyter_gpumem.advisor.fixes.retry import attempt
 from jupyter_gpumem.advisor.proof.conditions import suggest
@@ -54,7 +54,7 @@ def _large_softmax_results(evidence: Evidence) -> list[Shape]:
     ]
 
 
-def _is_picture(table: Shape, step: Step | None) -> bool:
+def _is_picture(table: Shape, step: MeasuredStep | None) -> bool:
     return bool(step and step.model and step.model.convolves and step.shape[-2:] == table[-2:])
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.step import Step
+from jupyter_gpumem.advisor.analyses.step import MeasuredStep
 from jupyter_gpumem.advisor.fixes.steps import FREE
 from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
 from jupyter_gpumem.advisor.rules.oversized_batch.reasons import is_padded
@@ -13,7 +13,7 @@ from jupyter_gpumem.model.facts.tasks import is_batched_by_library
 from jupyter_gpumem.model.report import Fix
 
 
-def other_ways(evidence: Evidence, step: Step) -> Iterator[Fix]:
+def other_ways(evidence: Evidence, step: MeasuredStep) -> Iterator[Fix]:
     model, snapshot = step.model, evidence.snapshot
     if is_batched_by_library(evidence.facts.tasks):
         return
@@ -33,7 +33,7 @@ def other_ways(evidence: Evidence, step: Step) -> Iterator[Fix]:
         yield offer("Use smaller inputs, or a smaller model", change("the outputs differ"), run=FREE)
 
 
-def _may_be_one_graph(step: Step) -> bool:
+def _may_be_one_graph(step: MeasuredStep) -> bool:
     """The input has no row for each sample, and the model is neither convolutional nor a transformer."""
     model = step.model
     return step.axis is None and step.batch == 1 and not (model and (model.convolves or model.transformer))

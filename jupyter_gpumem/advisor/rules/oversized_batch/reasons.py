@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterator
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.step import Step
+from jupyter_gpumem.advisor.analyses.step import MeasuredStep
 from jupyter_gpumem.model.facts.jobs import Call
 from jupyter_gpumem.model.sizes import format_size
 from jupyter_gpumem.sizing import steps
 
 
-def reasons(evidence: Evidence, step: Step) -> Iterator[str]:
+def reasons(evidence: Evidence, step: MeasuredStep) -> Iterator[str]:
     """Why the step is larger than its batch suggests."""
     model, shape = step.model, step.shape
     if model and model.transformer and len(shape) == 2:
@@ -36,7 +36,7 @@ def reasons(evidence: Evidence, step: Step) -> Iterator[str]:
         yield remark
 
 
-def is_padded(step: Step) -> bool:
+def is_padded(step: MeasuredStep) -> bool:
     length = step.shape[1 - step.axis] if step.axis is not None and len(step.shape) > 1 else 0
     return step.lengths is not None and 2 * step.lengths.median < length <= 2 * step.lengths.longest
 

@@ -63,7 +63,7 @@ from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import stops
 from jupyter_gpumem.advisor.rule import RESULT, Claim, Rule
 from jupyter_gpumem.advisor.rules.oversized_result.known_calls import explain
-from jupyter_gpumem.advisor.switches.arrays.request import Request
+from jupyter_gpumem.advisor.switches.arrays.request import FailedRequest
 from jupyter_gpumem.advisor.switches.table import fixes_for
 from jupyter_gpumem.model.facts.tasks import Pipeline, task_of
 from jupyter_gpumem.model.report import Finding
@@ -80,7 +80,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         return
     if task_of(evidence.facts.tasks, Pipeline):  # the table is its attention, for which it has its own switches
         return
-    asked = Request(evidence)
+    asked = FailedRequest(evidence)
     size, limit = asked.size, asked.limit
     if not size or size * asked.copies < _LARGE_SHARE * limit:
         return

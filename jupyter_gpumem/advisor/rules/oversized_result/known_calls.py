@@ -20,7 +20,7 @@ from jupyter_gpumem.advisor.proof.conditions import change, doubt, offer
 from jupyter_gpumem.advisor.shapes.calls import MOVES
 from jupyter_gpumem.advisor.source.syntax import called_names
 from jupyter_gpumem.advisor.switches.arrays.numpy import identity_with_picked_rows
-from jupyter_gpumem.advisor.switches.arrays.request import Request
+from jupyter_gpumem.advisor.switches.arrays.request import FailedRequest
 from jupyter_gpumem.advisor.switches.arrays.sklearn import dense_encoder
 from jupyter_gpumem.model.facts.values import Array, Model, Shape
 from jupyter_gpumem.model.report import Fix
@@ -40,21 +40,21 @@ class Explanation(NamedTuple):
     array: Array | None = None  # where it knows better than the error
 
 
-def explain(asked: Request) -> Explanation | None:
+def explain(asked: FailedRequest) -> Explanation | None:
     for known_call in _KNOWN:
         if explanation := known_call(asked):
             return explanation
     return None
 
 
-def _rows_of_merged_tables(asked: Request) -> list[int]:
+def _rows_of_merged_tables(asked: FailedRequest) -> list[int]:
     for call in asked.evidence.facts.operands.calls:
         if call.function in ("merge", "join") and len(call.arrays) > 1:
             return [table.shape[0] for table in call.arrays.values()][:2]
     return []
 
 
-def _merge(asked: Request) -> Explanation | None:
+def _merge(asked: FailedRequest) -> Explanation | None:
     rows = _rows_of_merged_tables(asked)
     if not rows or not asked.array or max(asked.array.shape) <= _LEAST_FACTOR * sum(rows):
         return None
@@ -68,7 +68,7 @@ def _merge(asked: Request) -> Explanation | None:
     return Explanation("The merge", why, [fix])
 
 
-def _alignment(asked: Request) -> Explanation | None:
+def _alignment(asked: FailedRequest) -> Explanation | None:
     is_joining = asked.is_in("_join_non_unique", "get_join_indexers_non_unique")
     if not is_joining or not asked.is_in("align", "_align_for_op", "_align_series", "_align_frame"):
         return None
@@ -85,7 +85,7 @@ def _alignment(asked: Request) -> Explanation | None:
     return Explanation("Aligning the repeated index", why, [fix])
 
 
-def _dummies(asked: Request) -> Explanation | None:
+def _dummies(asked: FailedRequest) -> Explanation | None:
     is_by_hand = identity_with_picked_rows(asked.evidence) is not None
     if not (is_by_hand or dense_encoder(asked.evidence) or asked.is_in("get_dummies", "one_hot", "to_categorical")):
         return None
@@ -95,7 +95,7 @@ def _dummies(asked: Request) -> Explanation | None:
     return Explanation("The table of dummies" if asked.is_in("get_dummies") else "The one-hot table", why, [ids])
 
 
-def _dense(asked: Request) -> Explanation | None:
+def _dense(asked: FailedRequest) -> Explanation | None:
     if not asked.is_made_dense:
         return None
     sparse = next((array for array in asked.inputs if array.is_sparse and as_requested(asked.evidence, array)), None)
@@ -103,14 +103,14 @@ def _dense(asked: Request) -> Explanation | None:
     return Explanation("The dense matrix", why, array=sparse)
 
 
-def _groups(asked: Request) -> Explanation | None:
+def _groups(asked: FailedRequest) -> Explanation | None:
     if not asked.adds_empty_groups:
         return None
     why = "On columns of type `category` it makes a group for every combination of them, even those that no row has."
     return Explanation("The table of all groups", why)
 
 
-def _pivot(asked: Request) -> Explanation | None:
+def _pivot(asked: FailedRequest) -> Explanation | None:
     if not asked.is_in("pivot", "pivot_table", "unstack", "crosstab"):
         return None
     why = "It has a cell for every pair of a row and a column, and most of them are empty."
@@ -118,26 +118,26 @@ def _pivot(asked: Request) -> Explanation | None:
     return Explanation("The wide table", why, [offer(title)])
 
 
-def _svd(asked: Request) -> Explanation | None:
+def _svd(asked: FailedRequest) -> Explanation | None:
     if not asked.is_full_svd:
         return None
     return Explanation("The full SVD", "A full SVD makes a square matrix as large as the longer side of its input.")
 
 
-def _diagonal(asked: Request) -> Explanation | None:
+def _diagonal(asked: FailedRequest) -> Explanation | None:
     if not asked.is_in("diag", "eye", "identity"):
         return None
     return Explanation("The diagonal matrix", "All its other entries are 0, and are stored too.")
 
 
-def _strings(asked: Request) -> Explanation | None:
+def _strings(asked: FailedRequest) -> Explanation | None:
     if not asked.array or not asked.is_of_strings:
         return None
     why = f"NumPy pads every string to the longest, which has {int(asked.array.dtype[2:]):,} characters."
     return Explanation("The array of strings", why)
 
 
-def _edges(asked: Request) -> Explanation | None:
+def _edges(asked: FailedRequest) -> Explanation | None:
     nodes = "x" if asked.is_in("propagate") else None  # as torch_geometric calls its lookup
     rows: Array | None = None
     for lookup in operations_at(asked.evidence, asked.stop, with_earlier=True):
@@ -153,7 +153,7 @@ def _edges(asked: Request) -> Explanation | None:
     return Explanation("A row for each edge", why, [offer(title, same, example=_SPARSE.format(nodes=nodes))], rows)
 
 
-def _all_pairs(asked: Request) -> Explanation | None:
+def _all_pairs(asked: FailedRequest) -> Explanation | None:
     table = _table_of_pairs(asked)
     # For a sparse product SciPy asks only for the stored pairs, so the size shows no table.
     if table is None and not asked.is_in("_matmul_sparse", "_mul_sparse_matrix"):
@@ -176,7 +176,7 @@ def _all_pairs(asked: Request) -> Explanation | None:
     return Explanation("The table of all pairs", why, [blocks.fix], table)
 
 
-def _belongs_to_attention(asked: Request, table: Array | None) -> bool:
+def _belongs_to_attention(asked: FailedRequest, table: Array | None) -> bool:
     """Attention is part of a step. Its mask is a table of one sample's positions."""
     if "softmax" in called_names(asked.stop.body) and asked.size <= asked.limit:
         return True
@@ -196,7 +196,7 @@ def _sides(table: Array) -> Shape:
     return table.shape[:2]
 
 
-def _table_of_pairs(asked: Request) -> Array | None:
+def _table_of_pairs(asked: FailedRequest) -> Array | None:
     """The first table that the live arrays' lengths give, and that has the size of the request."""
     inputs = _real_inputs(asked)
     if any(asked.size < _LEAST_FACTOR * array.bytes for array in inputs):
@@ -212,7 +212,7 @@ def _table_of_pairs(asked: Request) -> Array | None:
     return None
 
 
-def _real_inputs(asked: Request) -> list[Array]:
+def _real_inputs(asked: FailedRequest) -> list[Array]:
     """The dense inputs that take the memory of their shape, but for squares, which may be the table itself."""
     in_use = in_use_at_failure(asked.evidence)
     inputs = []
@@ -224,13 +224,13 @@ def _real_inputs(asked: Request) -> list[Array]:
     return inputs
 
 
-def _width_of_failed_layer(asked: Request) -> int | None:
+def _width_of_failed_layer(asked: FailedRequest) -> int | None:
     innermost = asked.evidence.facts.innermost
     layer = innermost.model if innermost else None
     return layer.out_features if layer and layer.largest and not layer.largest.layer else None
 
 
-def _possible_tables(asked: Request) -> Iterator[Array]:
+def _possible_tables(asked: FailedRequest) -> Iterator[Array]:
     phase, operation, inputs = asked.evidence.facts.phase, failed_operation(asked.evidence), asked.inputs
     can_never_fit = asked.size > asked.limit
     variables = asked.stop.variables.values() if can_never_fit else ()
@@ -251,7 +251,7 @@ def _possible_tables(asked: Request) -> Iterator[Array]:
             yield replace(one, shape=shape)
 
 
-def _any(asked: Request) -> Explanation | None:
+def _any(asked: FailedRequest) -> Explanation | None:
     operation, array = failed_operation(asked.evidence), asked.array
     if asked.evidence.facts.phase or asked.size * asked.copies < (asked.limit / 2 if array else asked.limit):
         return None

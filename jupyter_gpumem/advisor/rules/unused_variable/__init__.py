@@ -37,7 +37,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.reads import Use, uses
+from jupyter_gpumem.advisor.analyses.reads import CellUse, uses
 from jupyter_gpumem.advisor.analyses.training import trained_model
 from jupyter_gpumem.advisor.fixes.steps import FREE, failed_cell, what_is_repeated
 from jupyter_gpumem.advisor.phrases import listed, quoted
@@ -64,7 +64,7 @@ _LEAST_SHARED_BYTES = MIB // 4  # less is too little to tie two names together
 
 
 @dataclass(eq=False)
-class Group:
+class UnusedGroup:
     names: list[str]  # the largest first
     parts: list[Part]
 
@@ -103,20 +103,20 @@ def _blame_for_failure(evidence: Evidence) -> Iterator[Claim]:
             return
 
 
-def _history(evidence: Evidence) -> Sequence[Use]:
+def _history(evidence: Evidence) -> Sequence[CellUse]:
     holdings = evidence.snapshot.holdings
     plain_data = {holding.path for holding in holdings if holding.kind in _PLAIN_DATA and not holding.steps}
     return uses(evidence.cells, plain_data)
 
 
-def _usual_cells(history: Sequence[Use]) -> int:
+def _usual_cells(history: Sequence[CellUse]) -> int:
     return min(_USUAL_CELLS, max(1, len(history) // 2))
 
 
-def _groups(evidence: Evidence, recent: Sequence[Use], failed_device: str | None) -> list[Group]:
+def _groups(evidence: Evidence, recent: Sequence[CellUse], failed_device: str | None) -> list[UnusedGroup]:
     """The unused variables, in groups that share memory. Largest first."""
     snapshot = evidence.snapshot
-    groups: dict[str, Group] = {}
+    groups: dict[str, UnusedGroup] = {}
     for part, names in _unused_parts(evidence, recent, failed_device):
         _merge(groups, names).parts.append(part)
     large = [
@@ -130,7 +130,7 @@ def _groups(evidence: Evidence, recent: Sequence[Use], failed_device: str | None
 
 
 def _unused_parts(
-    evidence: Evidence, recent: Sequence[Use], failed_device: str | None
+    evidence: Evidence, recent: Sequence[CellUse], failed_device: str | None
 ) -> Iterator[tuple[Part, list[str]]]:
     """Each part that only unused variables keep, with their names."""
     snapshot = evidence.snapshot
@@ -150,7 +150,7 @@ def _unused_parts(
             yield part, [root.name for root in roots]
 
 
-def _reads_output_cache(recent: Sequence[Use]) -> bool:
+def _reads_output_cache(recent: Sequence[CellUse]) -> bool:
     return any(CACHE_NAME.fullmatch(name) for use in recent for name in use.read - use.made.keys())
 
 
@@ -158,9 +158,9 @@ def _are_unused(roots: list[Root], in_use: set[str]) -> bool:
     return bool(roots) and all(root.kind == "global" and root.name not in in_use for root in roots)
 
 
-def _merge(groups: dict[str, Group], names: list[str]) -> Group:
+def _merge(groups: dict[str, UnusedGroup], names: list[str]) -> UnusedGroup:
     """Puts the names, and all that are in a group with one of them, into the group of the first."""
-    first, *others = dict.fromkeys(groups.setdefault(name, Group([name], [])) for name in names)
+    first, *others = dict.fromkeys(groups.setdefault(name, UnusedGroup([name], [])) for name in names)
     for other in others:
         first.names += other.names
         first.parts += other.parts
@@ -179,11 +179,11 @@ def _holdings(names: Sequence[str], snapshot: Snapshot) -> list[Holding]:
     return [holding for holding in snapshot.holdings if holding.root.kind == "global" and holding.root.name in names]
 
 
-def _is_unsized(group: Group, snapshot: Snapshot) -> bool:
+def _is_unsized(group: UnusedGroup, snapshot: Snapshot) -> bool:
     return any(holding.has_native_memory for holding in _holdings(group.names, snapshot))
 
 
-def _pins(group: Group, snapshot: Snapshot) -> list[Holding]:
+def _pins(group: UnusedGroup, snapshot: Snapshot) -> list[Holding]:
     """The places in which IPython keeps a noticeable part of the group, or one of its very objects."""
     parts = (part for part in group.parts if part.bytes >= _NOTICEABLE_SHARE * group.bytes)
     sharing = {index for part in parts for index in snapshot.keepers(part)}
@@ -195,7 +195,7 @@ def _pins(group: Group, snapshot: Snapshot) -> list[Holding]:
     ]
 
 
-def _what_ipython_keeps(group: Group, snapshot: Snapshot, place: str) -> str:
+def _what_ipython_keeps(group: UnusedGroup, snapshot: Snapshot, place: str) -> str:
     """A displayed `df.head()` keeps the columns of `df`, and not those of the frames that were made from it."""
     pinned_bytes = 0
     for part in group.parts:
@@ -206,7 +206,7 @@ def _what_ipython_keeps(group: Group, snapshot: Snapshot, place: str) -> str:
     return f"IPython also keeps it {place}, so `del` alone frees nothing."
 
 
-def _note(group: Group, why: str, evidence: Evidence, history: Sequence[Use], recent: int) -> Finding:
+def _note(group: UnusedGroup, why: str, evidence: Evidence, history: Sequence[CellUse], recent: int) -> Finding:
     snapshot, amounts = evidence.snapshot, total(group.parts)
     noticeable = {device: size for device, size in amounts.items() if size >= _NOTICEABLE_SHARE * group.bytes}
     sizes = listed([f"{format_size(size)} {on_device(device)}" for device, size in noticeable.items()])
@@ -233,7 +233,7 @@ def _note(group: Group, why: str, evidence: Evidence, history: Sequence[Use], re
     )
 
 
-def _deletion(title: str, groups: list[Group], evidence: Evidence, history: Sequence[Use]) -> Fix:
+def _deletion(title: str, groups: list[UnusedGroup], evidence: Evidence, history: Sequence[CellUse]) -> Fix:
     """Without `--all`, `%gpumem free` would keep a deleted model, since it would then have the only copy."""
     snapshot = evidence.snapshot
     names = [name for group in groups for name in group.names]
@@ -258,7 +258,7 @@ def _deletion(title: str, groups: list[Group], evidence: Evidence, history: Sequ
     return replace(offer(title, condition, run=run), release=tuple(names), remark=remark)
 
 
-def _after_failure(groups: list[Group], evidence: Evidence, history: Sequence[Use], recent: int) -> Finding:
+def _after_failure(groups: list[UnusedGroup], evidence: Evidence, history: Sequence[CellUse], recent: int) -> Finding:
     size, device = sum(group.bytes for group in groups), groups[0].parts[0].device
     names, failed = [name for group in groups for name in group.names], failed_cell(evidence)
     lines = [

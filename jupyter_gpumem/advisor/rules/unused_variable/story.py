@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.reads import Use
+from jupyter_gpumem.advisor.analyses.reads import CellUse
 from jupyter_gpumem.advisor.analyses.training import trained_model
 from jupyter_gpumem.advisor.phrases import listed
 from jupyter_gpumem.model.sizes import format_seconds
@@ -14,14 +14,14 @@ _MOST_CELLS = 4
 _LEAST_SECONDS = 0.1
 
 
-def story(names: Sequence[str], all_listed: Collection[str], evidence: Evidence, history: Sequence[Use]) -> str:
+def story(names: Sequence[str], all_listed: Collection[str], evidence: Evidence, history: Sequence[CellUse]) -> str:
     """`all_listed` are the names in every group that is offered."""
     sentences = [*_origin(names, evidence, history), _about_models(names, evidence, history)]
     sentences += [_about_copy(name, all_listed, evidence, history) for name in names]
     return " ".join(sentence for sentence in sentences if sentence)
 
 
-def _origin(names: Sequence[str], evidence: Evidence, history: Sequence[Use]) -> list[str]:
+def _origin(names: Sequence[str], evidence: Evidence, history: Sequence[CellUse]) -> list[str]:
     """Where they came from, what it would cost to get them back, and who has read them since."""
     made, filled, read = set[int](), set[int](), set[int]()
     for name in names:
@@ -46,12 +46,12 @@ def _origin(names: Sequence[str], evidence: Evidence, history: Sequence[Use]) ->
     return sentences
 
 
-def _made_in(name: str, history: Sequence[Use]) -> int:
+def _made_in(name: str, history: Sequence[CellUse]) -> int:
     """0 if the source does not show it."""
     return next((use.count for use in reversed(history) if name in use.made), 0)
 
 
-def _trains(use: Use, name: str, evidence: Evidence) -> bool:
+def _trains(use: CellUse, name: str, evidence: Evidence) -> bool:
     is_model = any(holding.has_model and holding.root.name == name for holding in evidence.snapshot.holdings)
     return is_model and name in use.read and use.count in evidence.trained_cells
 
@@ -75,7 +75,7 @@ def _took(counts: Collection[int], evidence: Evidence) -> str:
     return ""
 
 
-def _about_models(names: Sequence[str], evidence: Evidence, history: Sequence[Use]) -> str:
+def _about_models(names: Sequence[str], evidence: Evidence, history: Sequence[CellUse]) -> str:
     if trained := trained_model(names, evidence, history):
         return f"`{trained}` has been trained, so save it first."
     models = [
@@ -88,7 +88,7 @@ def _about_models(names: Sequence[str], evidence: Evidence, history: Sequence[Us
     return f"`{models[0].root.name}` holds a model's weights. If they come from training, save them first."
 
 
-def _about_copy(name: str, all_listed: Collection[str], evidence: Evidence, history: Sequence[Use]) -> str:
+def _about_copy(name: str, all_listed: Collection[str], evidence: Evidence, history: Sequence[CellUse]) -> str:
     """Of equal variables, one counts as the original: one that stays if there is any, and else the oldest."""
     equal = {name, *evidence.snapshot.copies.get(name, ())}
     oldest_first = dict.fromkeys(variable for use in history for variable in use.made)

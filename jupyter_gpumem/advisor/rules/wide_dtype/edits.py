@@ -28,15 +28,15 @@ _KEEP_THE_TYPE = words("copy flatten ravel reshape squeeze swapaxes transpose")
 _DEEPEST = 12
 
 
-class Site(NamedTuple):
+class DtypeSite(NamedTuple):
     place: Place
     node: ast.expr
     is_shifted: bool = False  # more than a moderate factor may lie between it and the variable, such as an offset
 
 
 class Origin(NamedTuple):
-    store: Site | None = None  # the value that was assigned to it
-    widening: Site | None = None  # within that, or behind it, with no change of type in between
+    store: DtypeSite | None = None  # the value that was assigned to it
+    widening: DtypeSite | None = None  # within that, or behind it, with no change of type in between
     is_intended: bool = False  # its maker was given the type
     value: Value | None = None  # the store, as the flow analysis has it
 
@@ -44,7 +44,7 @@ class Origin(NamedTuple):
 def origin_of(holding: Holding, evidence: Evidence) -> Origin:
     stores = [candidate for candidate in evidence.program.candidates(holding) if isinstance(candidate, Stored)]
     store = next((store for store in stores if _is_plain_assignment(store)), None)
-    site = Site(store.place, store.expression) if store and store.place and store.expression else None
+    site = DtypeSite(store.place, store.expression) if store and store.place and store.expression else None
     widening = _widening(site, evidence) if site else None
     if widening is None and stores:
         widening = _widening_in_a_function(store or stores[0], evidence)
@@ -52,12 +52,12 @@ def origin_of(holding: Holding, evidence: Evidence) -> Origin:
     return Origin(store=site, widening=widening, is_intended=is_intended, value=store)
 
 
-def _widening_in_a_function(store: Value, evidence: Evidence) -> Site | None:
+def _widening_in_a_function(store: Value, evidence: Evidence) -> DtypeSite | None:
     """As in `X, y = load()`. The function may have other uses for the values, so an edit must not go there."""
     made = store.objects[0]
     if len(store.objects) > 1 or not (made.place and made.place.scope.function and isinstance(made.node, ast.expr)):
         return None
-    widening = _widening(Site(made.place, made.node), evidence)
+    widening = _widening(DtypeSite(made.place, made.node), evidence)
     return widening._replace(is_shifted=True) if widening else None
 
 
@@ -87,13 +87,13 @@ def _is_given_a_type(node: ast.expr) -> bool:
     return isinstance(node, ast.Call) and position is not None and argument(node, position, "dtype") is not None
 
 
-def _widening(site: Site, evidence: Evidence, depth: int = 0) -> Site | None:
+def _widening(site: DtypeSite, evidence: Evidence, depth: int = 0) -> DtypeSite | None:
     """The expression that gave the site's value its type."""
     if depth > _DEEPEST:
         return None
 
-    def inside(node: ast.expr) -> Site | None:
-        return _widening(Site(site.place, node), evidence, depth + 1)
+    def inside(node: ast.expr) -> DtypeSite | None:
+        return _widening(DtypeSite(site.place, node), evidence, depth + 1)
 
     match node := site.node:
         case ast.BinOp(left, _, ast.Constant(int() | float() as number)):
@@ -109,7 +109,9 @@ def _widening(site: Site, evidence: Evidence, depth: int = 0) -> Site | None:
     return None
 
 
-def _widening_in_arithmetic(site: Site, node: ast.BinOp, number: float, earlier: Site | None) -> Site | None:
+def _widening_in_arithmetic(
+    site: DtypeSite, node: ast.BinOp, number: float, earlier: DtypeSite | None
+) -> DtypeSite | None:
     """For `left / 255` and the like. `earlier` is what gave `left` its type."""
     widens = isinstance(node.op, ast.Div) or isinstance(number, float)
     # `np.array(images) / 255` gets its type from the division.
@@ -119,7 +121,7 @@ def _widening_in_arithmetic(site: Site, node: ast.BinOp, number: float, earlier:
     return widening if widening is None or only_scales else widening._replace(is_shifted=True)
 
 
-def _only_return(call: ast.Call, evidence: Evidence) -> Site | None:
+def _only_return(call: ast.Call, evidence: Evidence) -> DtypeSite | None:
     """What the call gives, if it is to a function of the user's that has one `return`."""
     record = evidence.program.record
     scopes = [scope for scope in record.scopes.get(last_name(call), []) if scope.calls[-1:] == (call,)]
@@ -128,7 +130,7 @@ def _only_return(call: ast.Call, evidence: Evidence) -> Site | None:
     if len(returns) != 1:
         return None
     place, value = record.places.get(returns[0]), returns[0].value
-    return Site(place, value) if place and value else None
+    return DtypeSite(place, value) if place and value else None
 
 
 def conversion(contents: Contents) -> str:
@@ -163,7 +165,7 @@ def narrow(draft: Draft, origin: Origin, contents: Contents) -> None:
         draft.at(origin.store.place).call_method(origin.store.node, conversion(contents))
 
 
-def _narrow_at(draft: Draft, site: Site, store: Site, contents: Contents) -> bool:
+def _narrow_at(draft: Draft, site: DtypeSite, store: DtypeSite, contents: Contents) -> bool:
     """Edits the site, so that the wide array is never made. False if only converting the result is safe."""
     node, types = site.node, _types(contents)
     if contents.narrowings[0].column is not None:
@@ -191,7 +193,7 @@ def _narrow_at(draft: Draft, site: Site, store: Site, contents: Contents) -> boo
     return True
 
 
-def _give_types_to_reader(draft: Draft, site: Site, contents: Contents) -> bool:
+def _give_types_to_reader(draft: Draft, site: DtypeSite, contents: Contents) -> bool:
     """False unless the site is a call such as `read_csv(path)` that leaves the columns as they are."""
     call = site.node
     if not isinstance(call, ast.Call) or not is_call_of(call, *_READERS):

@@ -12,8 +12,8 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.proof.data.sparse import leaves_out_only_zeros, sparse_matrix_is_taken
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import arguments_of, keyword
-from jupyter_gpumem.advisor.switches.arrays.request import Request
-from jupyter_gpumem.advisor.switches.row import Change, Switch
+from jupyter_gpumem.advisor.switches.arrays.request import FailedRequest
+from jupyter_gpumem.advisor.switches.row import AppliedSwitch, Switch
 from jupyter_gpumem.model.report import RAM
 
 _MAKE_ARRAY = ("array", "asarray")
@@ -21,7 +21,7 @@ _MAKE_ARRAY = ("array", "asarray")
 
 def identity_with_picked_rows(evidence: Evidence) -> ast.Call | None:
     """The call in `np.eye(n)[labels]`, if that is what failed."""
-    asked = Request(evidence)
+    asked = FailedRequest(evidence)
     call = asked.call_of("eye", "identity")
     lookup = uses_in(evidence).parent(call) if call else None
     if not isinstance(lookup, ast.Subscript) or lookup.value is not call or asked.array is None:
@@ -29,7 +29,7 @@ def identity_with_picked_rows(evidence: Evidence) -> ast.Call | None:
     return call if len(asked.array.shape) == 2 and not isinstance(lookup.slice, (ast.Slice, ast.Tuple)) else None
 
 
-def _sparse_one_hot(evidence: Evidence) -> Change | None:
+def _sparse_one_hot(evidence: Evidence) -> AppliedSwitch | None:
     if (call := identity_with_picked_rows(evidence)) is None or not _is_numpys(evidence):
         return None
 
@@ -41,11 +41,11 @@ def _sparse_one_hot(evidence: Evidence) -> Change | None:
         draft.conditions.append(sparse_matrix_is_taken(evidence, lookup))
         _use_scipy(draft, call, "eye_array", ', format="csr"')
 
-    return Change(title="store only the ones, in a sparse matrix", edit=edit)
+    return AppliedSwitch(title="store only the ones, in a sparse matrix", edit=edit)
 
 
-def _diagonal(evidence: Evidence) -> Change | None:
-    asked = Request(evidence)
+def _diagonal(evidence: Evidence) -> AppliedSwitch | None:
+    asked = FailedRequest(evidence)
     if not asked.is_in("diag", "eye", "identity") or identity_with_picked_rows(evidence):
         return None
 
@@ -59,12 +59,12 @@ def _diagonal(evidence: Evidence) -> Change | None:
             draft.conditions.append(sparse_matrix_is_taken(evidence, call, only_in_products=True))
             _use_scipy(draft, call, "diags_array", "")
 
-    return Change(title="work with the diagonal alone", edit=edit)
+    return AppliedSwitch(title="work with the diagonal alone", edit=edit)
 
 
 def _scale_instead(draft: Draft, diagonal: ast.Call) -> bool:
     """Writes `(X * w)` for `X @ diag(w)`, and `(w[:, None] * X)` for `diag(w) @ X`. False for any other use."""
-    evidence, stop = draft.evidence, Request(draft.evidence).stop
+    evidence, stop = draft.evidence, FailedRequest(draft.evidence).stop
     product = uses_in(evidence).parent(diagonal)
     if not isinstance(product, ast.BinOp) or not isinstance(product.op, ast.MatMult):
         return False
@@ -92,28 +92,28 @@ def _is_numpys(evidence: Evidence) -> bool:
 def _use_scipy(draft: Draft, call: ast.Call, function: str, options: str) -> None:
     if "scipy" not in draft.evidence.facts.installed:
         raise CannotRewrite("SciPy is not installed")
-    place = place_of(draft.evidence, Request(draft.evidence).stop.statement)
+    place = place_of(draft.evidence, FailedRequest(draft.evidence).stop.statement)
     draft.need(place, "scipy.sparse")
     rewrite = draft.at(place)
     given = [*map(rewrite.text, call.args), *map(rewrite.text, call.keywords)]
     replace_node(rewrite, call, f"sparse.{function}({', '.join(given)}{options})")
 
 
-def _reduced_svd(evidence: Evidence) -> Change | None:
-    asked = Request(evidence)
+def _reduced_svd(evidence: Evidence) -> AppliedSwitch | None:
+    asked = FailedRequest(evidence)
     if not asked.is_full_svd:
         return None
     edit = asked.setting("full_matrices", "False", "svd")
-    return Change(title="use the reduced form, with `full_matrices=False`", edit=edit)
+    return AppliedSwitch(title="use the reduced form, with `full_matrices=False`", edit=edit)
 
 
-def _object_strings(evidence: Evidence) -> Change | None:
-    asked = Request(evidence)
+def _object_strings(evidence: Evidence) -> AppliedSwitch | None:
+    asked = FailedRequest(evidence)
     if not asked.is_of_strings:
         return None
     is_made_here = asked.is_in(*_MAKE_ARRAY) and not evidence.facts.functions
     edit = asked.setting("dtype", "object", *_MAKE_ARRAY) if is_made_here else None
-    return Change(title="keep Python's own strings, with `dtype=object`", edit=edit)
+    return AppliedSwitch(title="keep Python's own strings, with `dtype=object`", edit=edit)
 
 
 SWITCHES = (

@@ -4,27 +4,27 @@ from __future__ import annotations
 
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.proof.data.sparse import nothing_uses_the_frame
-from jupyter_gpumem.advisor.switches.arrays.request import Request
-from jupyter_gpumem.advisor.switches.row import Change, Switch
+from jupyter_gpumem.advisor.switches.arrays.request import FailedRequest
+from jupyter_gpumem.advisor.switches.row import AppliedSwitch, Switch
 
 
-def _sparse_dummies(evidence: Evidence) -> Change | None:
-    asked = Request(evidence)
+def _sparse_dummies(evidence: Evidence) -> AppliedSwitch | None:
+    asked = FailedRequest(evidence)
     if not asked.is_in("get_dummies"):
         return None
-    return Change(
+    return AppliedSwitch(
         title="store only the ones, with `sparse=True`",
         edit=asked.setting("sparse", "True", "get_dummies"),
         conditions=[nothing_uses_the_frame(evidence, asked.call_of("get_dummies"))],
     )
 
 
-def _observed_groups(evidence: Evidence) -> Change | None:
-    asked = Request(evidence)
+def _observed_groups(evidence: Evidence) -> AppliedSwitch | None:
+    asked = FailedRequest(evidence)
     if not asked.adds_empty_groups:
         return None
     edit = asked.setting("observed", "True", "groupby", "pivot_table")
-    return Change(title="keep only the groups that occur, with `observed=True`", edit=edit)
+    return AppliedSwitch(title="keep only the groups that occur, with `observed=True`", edit=edit)
 
 
 SWITCHES = (

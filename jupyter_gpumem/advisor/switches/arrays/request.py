@@ -20,7 +20,7 @@ MAKE_DENSE = ("toarray", "todense", "to_dense")
 
 
 @dataclass(frozen=True)
-class Request:
+class FailedRequest:
     """Only for a failure in the user's code, on a known device."""
 
     evidence: Evidence

@@ -11,13 +11,13 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.proof.data.sparse import leaves_out_only_zeros, sparse_matrix_is_taken
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import argument, arguments_of, is_call_of
-from jupyter_gpumem.advisor.switches.arrays.request import MAKE_DENSE, Request
+from jupyter_gpumem.advisor.switches.arrays.request import MAKE_DENSE, FailedRequest
 from jupyter_gpumem.advisor.switches.arrays.sklearn import dense_encoder
-from jupyter_gpumem.advisor.switches.row import Change, Switch
+from jupyter_gpumem.advisor.switches.row import AppliedSwitch, Switch
 
 
-def _stay_sparse(evidence: Evidence) -> Change | None:
-    asked = Request(evidence)
+def _stay_sparse(evidence: Evidence) -> AppliedSwitch | None:
+    asked = FailedRequest(evidence)
     if not asked.is_made_dense or dense_encoder(evidence):
         return None
 
@@ -40,7 +40,7 @@ def _stay_sparse(evidence: Evidence) -> Change | None:
         line, column = rewrite.end(call.func)
         rewrite.replace((line, column - len(call.func.attr) - 1), rewrite.end(call), "")
 
-    return Change(title="leave the matrix sparse", edit=edit, example="")
+    return AppliedSwitch(title="leave the matrix sparse", edit=edit, example="")
 
 
 def _total_along_an_axis(evidence: Evidence, dense: ast.Call) -> ast.Call | None:

@@ -17,17 +17,19 @@ from jupyter_gpumem.advisor.proof.data.sparse import (
 )
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import is_call_of, is_switched_on, keyword
-from jupyter_gpumem.advisor.switches.arrays.request import Request
-from jupyter_gpumem.advisor.switches.row import Change, Switch
+from jupyter_gpumem.advisor.switches.arrays.request import FailedRequest
+from jupyter_gpumem.advisor.switches.row import AppliedSwitch, Switch
 
 
 def dense_encoder(evidence: Evidence) -> str | None:
     """The class of the encoder that failed to make its result dense."""
     owners = (call.owner for call in reversed(evidence.facts.operands.calls))
-    return next((owner for owner in owners if owner in ENCODERS), None) if Request(evidence).is_made_dense else None
+    return (
+        next((owner for owner in owners if owner in ENCODERS), None) if FailedRequest(evidence).is_made_dense else None
+    )
 
 
-def _sparse_encoder(evidence: Evidence) -> Change | None:
+def _sparse_encoder(evidence: Evidence) -> AppliedSwitch | None:
     if (encoder := dense_encoder(evidence)) is None:
         return None
 
@@ -51,7 +53,7 @@ def _sparse_encoder(evidence: Evidence) -> Change | None:
         set_keyword(draft.at(made.place), made.node, name, "True")
 
     title = f"let the `{encoder}` store only the ones, with `sparse_output=True`"
-    return Change(title=title, edit=edit, example=f"{encoder}(sparse_output=True)")
+    return AppliedSwitch(title=title, edit=edit, example=f"{encoder}(sparse_output=True)")
 
 
 SWITCHES = (

@@ -7,11 +7,11 @@ from functools import partial
 
 from jupyter_gpumem.advisor.analyses.account import free_ram
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
-from jupyter_gpumem.advisor.analyses.step import Step, failed_step
+from jupyter_gpumem.advisor.analyses.step import MeasuredStep, failed_step
 from jupyter_gpumem.advisor.fixes.libraries import transformers as edits
 from jupyter_gpumem.advisor.proof.conditions import change
 from jupyter_gpumem.advisor.proof.switches import only_moves
-from jupyter_gpumem.advisor.switches.row import BATCH, Change, Lowering, Switch
+from jupyter_gpumem.advisor.switches.row import BATCH, AppliedSwitch, Lowering, Switch
 from jupyter_gpumem.model.facts.jobs import Generation
 from jupyter_gpumem.model.report import RAM
 from jupyter_gpumem.sizing import steps
@@ -19,12 +19,12 @@ from jupyter_gpumem.sizing import steps
 _COPIES_IN_RAM = 3  # of the cache: pinned memory is rounded up, and kept for reuse
 
 
-def _generation(evidence: Evidence) -> tuple[Step, Generation] | None:
+def _generation(evidence: Evidence) -> tuple[MeasuredStep, Generation] | None:
     step, job = failed_step(evidence), evidence.facts.job
     return (step, job) if step and isinstance(job, Generation) and not job.is_by_hand else None
 
 
-def _offloaded_cache(evidence: Evidence) -> Change | None:
+def _offloaded_cache(evidence: Evidence) -> AppliedSwitch | None:
     """Only where it is known to fit: a kernel that fills its RAM is killed."""
     if (found := _generation(evidence)) is None:
         return None
@@ -32,7 +32,7 @@ def _offloaded_cache(evidence: Evidence) -> Change | None:
     cache = job.rows * job.most_tokens * steps.cache_bytes(job.model)
     if not job.can_offload or step.device == RAM or _COPIES_IN_RAM * cache >= free_ram(evidence):
         return None
-    return Change(
+    return AppliedSwitch(
         title="keep the cache in RAM, which is slower",
         edit=partial(edits.set_generation_argument, name="cache_implementation", value='"offloaded"'),
         conditions=[only_moves("the cache")],
@@ -45,8 +45,8 @@ def _fewer_beams(evidence: Evidence) -> Lowering | None:
         return None
     step, job = found
 
-    def to(beams: int) -> Change:
-        return Change(
+    def to(beams: int) -> AppliedSwitch:
+        return AppliedSwitch(
             title=f"use fewer beams, with `num_beams={beams}`",
             edit=partial(edits.set_generation_argument, name="num_beams", value=beams),
             example="",
@@ -64,12 +64,12 @@ def _fewer_tokens(evidence: Evidence) -> Lowering | None:
     made = job.new_tokens - (job.most_tokens - job.tokens)  # when it failed
     trainer = evidence.facts.trainer
 
-    def to(tokens: int) -> Change:
+    def to(tokens: int) -> AppliedSwitch:
         if trainer and "max_completion_length" in trainer.sizes:
             edit = partial(edits.set_training_arguments, max_completion_length=tokens)
         else:
             edit = partial(edits.limit_new_tokens, job=job, tokens=tokens)
-        return Change(title=f"generate at most {tokens:,} new tokens", edit=edit, example="")
+        return AppliedSwitch(title=f"generate at most {tokens:,} new tokens", edit=edit, example="")
 
     least = max(1, job.fewest_new_tokens)
     most = min(made, job.new_tokens - 1)
@@ -91,8 +91,8 @@ def _fewer_completions(evidence: Evidence) -> Lowering | None:
     def whole_groups(batch: int) -> int:
         return max(unit, batch - batch % unit)
 
-    def to(batch: int) -> Change:
-        return Change(
+    def to(batch: int) -> AppliedSwitch:
+        return AppliedSwitch(
             title=f"use `per_device_train_batch_size={whole_groups(batch)}`",
             edit=partial(edits.set_batch_arguments, per_device_train_batch_size=whole_groups(batch)),
             conditions=[change("each optimizer step learns from fewer prompts, so training takes another path")],

@@ -9,14 +9,14 @@ import re
 from jupyter_gpumem.advisor.analyses.batch_sizes import leading_to
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import stops
-from jupyter_gpumem.advisor.analyses.step import Step
+from jupyter_gpumem.advisor.analyses.step import MeasuredStep
 from jupyter_gpumem.advisor.fixes.arguments import replace_node
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries.transformers import set_training_arguments
 from jupyter_gpumem.advisor.flow.values import Place, Value
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import PATHS, is_call_of, last_name, own_expressions
-from jupyter_gpumem.advisor.switches.row import Change, Lowering, Switch
+from jupyter_gpumem.advisor.switches.row import AppliedSwitch, Lowering, Switch
 from jupyter_gpumem.advisor.switches.sizes import own_step
 from jupyter_gpumem.model.facts.jobs import Generation
 
@@ -36,7 +36,7 @@ def _shorter(evidence: Evidence) -> Lowering | None:
     seen = step.shape[1 - (step.axis or 0)]
     failed = min(seen, sizes[keyword]) if keyword else seen
 
-    def to(length: int) -> Change:
+    def to(length: int) -> AppliedSwitch:
         def edit(draft: Draft) -> None:
             if keyword:
                 set_training_arguments(draft, **{keyword: length})
@@ -46,7 +46,7 @@ def _shorter(evidence: Evidence) -> Lowering | None:
 
         # For any other model, only the name in the code shows that the axis is a length, and not features.
         title = f"cut the samples to a length of {length}"
-        return Change(title=title, edit=edit, example="", needs_edit=not _takes_sequences(step))
+        return AppliedSwitch(title=title, edit=edit, example="", needs_edit=not _takes_sequences(step))
 
     # Attention may take memory by the square of the length.
     most = min(failed - 1, math.floor(failed * math.sqrt(step.most_share)))
@@ -55,7 +55,7 @@ def _shorter(evidence: Evidence) -> Lowering | None:
     return Lowering(name="length", failed=failed, most=most, guess=max(_SHORTEST, guess), least=_SHORTEST, to=to)
 
 
-def _may_have_a_length(step: Step, evidence: Evidence) -> bool:
+def _may_have_a_length(step: MeasuredStep, evidence: Evidence) -> bool:
     if step.model is None or step.model.convolves or len(step.shape) < 2:
         return False
     if isinstance(evidence.facts.job, Generation) or (step.axis is None and evidence.facts.trainer is None):
@@ -63,7 +63,7 @@ def _may_have_a_length(step: Step, evidence: Evidence) -> bool:
     return len(step.shape) == 2 or _takes_sequences(step)
 
 
-def _takes_sequences(step: Step) -> bool:
+def _takes_sequences(step: MeasuredStep) -> bool:
     return bool(step.model and (step.model.transformer or step.model.recurrent_width))
 
 

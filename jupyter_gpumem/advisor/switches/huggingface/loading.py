@@ -7,7 +7,7 @@ from functools import partial
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.fixes.libraries import loading
 from jupyter_gpumem.advisor.proof.switches import only_moves, same_with_fused_attention
-from jupyter_gpumem.advisor.switches.row import Change, Switch
+from jupyter_gpumem.advisor.switches.row import AppliedSwitch, Switch
 from jupyter_gpumem.advisor.switches.sizes import batch_beside, own_model, own_step, smaller_model
 from jupyter_gpumem.sizing.cards import OVERHEAD_BYTES, USABLE_SHARE
 from jupyter_gpumem.sizing.weights import QUANTIZED_BYTES, Standing
@@ -15,12 +15,12 @@ from jupyter_gpumem.sizing.weights import QUANTIZED_BYTES, Standing
 _SLIGHT_SHARE = 0.1  # of a card; one that has no more than this on it counts as idle
 
 
-def _fused_attention(evidence: Evidence) -> Change | None:
+def _fused_attention(evidence: Evidence) -> AppliedSwitch | None:
     step = own_step(evidence)
     model = step.model if step else None
     if not (step and model and model.transformer and model.transformer.is_eager and model.can_fuse_attention):
         return None
-    return Change(
+    return AppliedSwitch(
         title='load the model with `attn_implementation="sdpa"`',
         edit=loading.use_fused_attention,
         conditions=[same_with_fused_attention(model)],
@@ -42,7 +42,7 @@ def _idle_cards(evidence: Evidence) -> dict[str, int]:
     return idle
 
 
-def _all_cards(evidence: Evidence) -> Change | None:
+def _all_cards(evidence: Evidence) -> AppliedSwitch | None:
     size, idle, device = own_model(evidence), _idle_cards(evidence), evidence.failed_device or ""
     if size is None or not size.model.transformer or not idle or not device.startswith("cuda"):
         return None
@@ -51,7 +51,7 @@ def _all_cards(evidence: Evidence) -> Change | None:
     # Weights that the cards do not hold would go to RAM, or to the disk.
     if is_spread or size.standing.peak_bytes > USABLE_SHARE * (size.room + sum(idle.values())):
         return None
-    return Change(
+    return AppliedSwitch(
         title=f'spread the model over the idle {" and ".join(idle)} too, with `device_map="auto"`',
         edit=partial(loading.spread_over_cards, rooms={device: size.room, **idle} if is_capped else {}),
         conditions=[only_moves("the layers")],
@@ -60,12 +60,12 @@ def _all_cards(evidence: Evidence) -> Change | None:
     )
 
 
-def _quantized(evidence: Evidence, bits: int) -> Change | None:
+def _quantized(evidence: Evidence, bits: int) -> AppliedSwitch | None:
     size = own_model(evidence)
     if size is None or size.trains or not size.model.transformer or "float" not in size.model.dtype:
         return None
     can_run = "bitsandbytes" in evidence.facts.installed and (evidence.failed_device or "").startswith("cuda")
-    quantized = Change(
+    quantized = AppliedSwitch(
         title=f"load it with {bits}-bit weights" + ("" if can_run else ", which needs the package bitsandbytes"),
         edit=partial(loading.quantize, bits=bits) if can_run else None,
         example=loading.quantized_example(size.model, bits),

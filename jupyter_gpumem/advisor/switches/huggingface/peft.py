@@ -9,13 +9,13 @@ from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.libraries.loading import quantized_example
 from jupyter_gpumem.advisor.fixes.libraries.peft import lora_lines
 from jupyter_gpumem.advisor.fixes.weights import CASTS, train_adapter
-from jupyter_gpumem.advisor.switches.row import Change, Live, Switch
+from jupyter_gpumem.advisor.switches.row import AppliedSwitch, LiveCode, Switch
 from jupyter_gpumem.advisor.switches.sizes import half_type, own_model, smaller_model
 from jupyter_gpumem.sizing.shapes import ITEM_BYTES
 from jupyter_gpumem.sizing.weights import QUANTIZED_BYTES, with_lora
 
 
-def _lora(evidence: Evidence, *, in_half: bool) -> Change | None:
+def _lora(evidence: Evidence, *, in_half: bool) -> AppliedSwitch | None:
     size = own_model(evidence)
     step = size.step if size and size.trains else None
     if size is None or step is None or not size.model.transformer or size.model.adapter:
@@ -25,10 +25,10 @@ def _lora(evidence: Evidence, *, in_half: bool) -> Change | None:
         return None
     dtype = half_type(evidence) if in_half else ""
 
-    def edit(draft: Draft) -> Live:
-        return Live(undo=train_adapter(draft, step, dtype))
+    def edit(draft: Draft) -> LiveCode:
+        return LiveCode(undo=train_adapter(draft, step, dtype))
 
-    adapter = Change(
+    adapter = AppliedSwitch(
         title="train a LoRA adapter with PEFT, and leave the weights frozen" + (f" in {dtype}" if in_half else ""),
         edit=edit if "peft" in evidence.facts.installed else None,
         example="\n".join(lora_lines(evidence.facts, model, "model", CASTS.get(dtype, ""))),
@@ -36,11 +36,11 @@ def _lora(evidence: Evidence, *, in_half: bool) -> Change | None:
     return smaller_model(size, with_lora(model, 2 * model.parameters if in_half else model.bytes), adapter)
 
 
-def _lora_on_4_bits(evidence: Evidence) -> Change | None:
+def _lora_on_4_bits(evidence: Evidence) -> AppliedSwitch | None:
     size = own_model(evidence)
     if size is None or not size.trains or not size.model.transformer or "float" not in size.model.dtype:
         return None
-    adapter = Change(
+    adapter = AppliedSwitch(
         title="train a LoRA adapter on 4-bit weights, which needs the packages peft and bitsandbytes",
         example="\n".join([quantized_example(size.model, 4), *lora_lines(evidence.facts, size.model, "model")]),
     )

@@ -14,7 +14,7 @@ from jupyter_gpumem.advisor.proof.accumulation import trains_the_same
 from jupyter_gpumem.advisor.proof.conditions import doubt
 from jupyter_gpumem.advisor.proof.parts import layers_run_twice_alike
 from jupyter_gpumem.advisor.proof.switches import nothing_else_reads_logits, only_moves
-from jupyter_gpumem.advisor.switches.row import VALIDATION_BATCH, Change, Live, Lowering, Switch
+from jupyter_gpumem.advisor.switches.row import VALIDATION_BATCH, AppliedSwitch, LiveCode, Lowering, Switch
 from jupyter_gpumem.advisor.switches.sizes import batch_beside, batch_lowering, half_type, own_step
 from jupyter_gpumem.model.facts.jobs import Evaluation
 from jupyter_gpumem.model.report import RAM
@@ -31,7 +31,7 @@ def _accumulation(evidence: Evidence) -> Lowering | None:
     if step is None or (trainer := step.trainer) is None or trainer.library != "transformers":
         return None
 
-    def to(batch: int) -> Change:
+    def to(batch: int) -> AppliedSwitch:
         times = math.ceil(step.batch / batch)
         values = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": times * trainer.accumulation}
         title = "use " + " with ".join(f"`{name}={value}`" for name, value in values.items())
@@ -42,7 +42,7 @@ def _accumulation(evidence: Evidence) -> Lowering | None:
             edits.set_batch_arguments(draft, **values, **also)
 
         conditions = trains_the_same(evidence, step, trainer, batch, times)
-        return Change(title=title, edit=edit, conditions=conditions, example="")
+        return AppliedSwitch(title=title, edit=edit, conditions=conditions, example="")
 
     return batch_lowering(step, to)
 
@@ -52,8 +52,8 @@ def _evaluation_batch(evidence: Evidence) -> Lowering | None:
     if step is None or trainer is None or not trainer.is_evaluating:
         return None
 
-    def to(batch: int) -> Change:
-        return Change(
+    def to(batch: int) -> AppliedSwitch:
+        return AppliedSwitch(
             title=f"use `{_EVALUATION_BATCH}={batch}`",
             edit=partial(edits.set_batch_arguments, per_device_eval_batch_size=batch),
             conditions=[doubt("the training stays the same, but `eval_loss` may weigh the samples differently")],
@@ -63,7 +63,7 @@ def _evaluation_batch(evidence: Evidence) -> Lowering | None:
     return replace(batch_lowering(step, to), called=VALIDATION_BATCH)
 
 
-def _checkpointing(evidence: Evidence) -> Change | None:
+def _checkpointing(evidence: Evidence) -> AppliedSwitch | None:
     step = own_step(evidence)
     if step is None or not step.trains or (model := step.model) is None or model.library != "torch":
         return None
@@ -72,17 +72,17 @@ def _checkpointing(evidence: Evidence) -> Change | None:
     title = "switch activation checkpointing on, which is slower"
     if not model.can_checkpoint:
         example = "x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)   # for each block"
-        return Change(title=title, conditions=[layers_run_twice_alike(model)], example=example)
-    return Change(
+        return AppliedSwitch(title=title, conditions=[layers_run_twice_alike(model)], example=example)
+    return AppliedSwitch(
         title=title,
-        edit=lambda draft: Live(undo=edits.switch_on_checkpointing(draft, model)),
+        edit=lambda draft: LiveCode(undo=edits.switch_on_checkpointing(draft, model)),
         conditions=[layers_run_twice_alike(model)],
         example=f"model.{evidence.facts.checkpointing_keyword}_enable()",
         batch=batch_beside(step),
     )
 
 
-def _mixed_precision(evidence: Evidence) -> Change | None:
+def _mixed_precision(evidence: Evidence) -> AppliedSwitch | None:
     step = own_step(evidence)
     if step is None or not step.trains or step.half_type or step.device == RAM:
         return None
@@ -91,15 +91,15 @@ def _mixed_precision(evidence: Evidence) -> Change | None:
     dtype = half_type(evidence)
     if evidence.facts.trainer is None:
         example = f'with torch.autocast("cuda", dtype=torch.{dtype}):'
-        return None if step.trainer else Change(title="train in mixed precision", example=example)
+        return None if step.trainer else AppliedSwitch(title="train in mixed precision", example=example)
     name = edits.precision_keyword(dtype)
 
-    def edit(draft: Draft) -> Live:
+    def edit(draft: Draft) -> LiveCode:
         edits.set_training_arguments(draft, **{name: True})
         models = edits.trained_model(evidence)
-        return Live(first=[*map(_PREPARE_ANEW.format, models)], undo=[*map(_UNWRAP.format, models)])
+        return LiveCode(first=[*map(_PREPARE_ANEW.format, models)], undo=[*map(_UNWRAP.format, models)])
 
-    return Change(
+    return AppliedSwitch(
         title=f"train in mixed precision, with `{name}=True`",
         edit=edit,
         example="",
@@ -107,22 +107,22 @@ def _mixed_precision(evidence: Evidence) -> Change | None:
     )
 
 
-def _reduced_logits(evidence: Evidence) -> Change:
-    return Change(
+def _reduced_logits(evidence: Evidence) -> AppliedSwitch:
+    return AppliedSwitch(
         title="keep only what the metrics need of each batch, with `preprocess_logits_for_metrics`",
         edit=edits.reduce_logits,
         conditions=[nothing_else_reads_logits(evidence)],
     )
 
 
-def _logits_in_ram(evidence: Evidence) -> Change | None:
+def _logits_in_ram(evidence: Evidence) -> AppliedSwitch | None:
     """Only where they are known to fit: a kernel that fills its RAM is killed."""
     job = evidence.facts.job
     if not isinstance(job, Evaluation) or not job.rows or evidence.failed_device == RAM:
         return None
     if _COPIES_IN_RAM * job.gathered.bytes * job.rows / job.gathered.shape[0] >= free_ram(evidence):
         return None
-    return Change(
+    return AppliedSwitch(
         title="move each batch's logits to RAM, with `eval_accumulation_steps=1`",
         edit=partial(edits.set_training_arguments, eval_accumulation_steps=1),
         conditions=[only_moves("the logits")],
