@@ -124,7 +124,7 @@ def _finding(
         code,
         "note",
         f"{named(lead)} still holds the loaded checkpoint, {format_size(size)} {on_device(device)}",
-        "`load_state_dict` has copied it into the model, so the weights are in memory twice.",
+        why="`load_state_dict` has copied it into the model, so the weights are in memory twice.",
         bytes=size,
         device=device,
         holder=lead.path,

@@ -40,7 +40,7 @@ def graph_finding(
         rule,
         severity,
         f"{listed(subjects)} {verb} {amount} of autograd graph {on_device(device)}{ending}",
-        why,
+        why=why,
         bytes=case.bytes,
         device=device,
         holder=case.holder,

@@ -42,7 +42,7 @@ class UnfinishedList(NamedTuple):
             code,
             "warning",
             message,
-            why,
+            why=why,
             bytes=self.bytes,
             device=self.device,
             holder=name,

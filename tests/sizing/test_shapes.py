@@ -35,7 +35,7 @@ SHAPES = st.lists(st.sampled_from([1, 2, 3]), min_size=1, max_size=3).map(tuple)
 def test_an_expression_that_numpy_takes_has_numpys_shape(text, one, other):
     arrays = {"a": np.ones(one), "b": np.ones(other), "picked": np.zeros(5, int)}
     variables = {name: Array(it.shape, it.dtype.name, it.itemsize) for name, it in arrays.items()}
-    found = ShapeEvaluation(Code(text), variables).value(ast.parse(text, mode="eval").body)  # it never raises
+    found = ShapeEvaluation(code=Code(text), variables=variables).value(ast.parse(text, mode="eval").body)  # it never raises
     try:
         true = eval(text, {"np": np, **arrays})
     except (ValueError, IndexError, TypeError):
@@ -48,7 +48,7 @@ def test_an_expression_that_numpy_takes_has_numpys_shape(text, one, other):
     "text", ["a - mystery(a)", "mystery * a", "mystery(a).to(a)", "a.sum(mystery)", "a[::mystery]"]
 )
 def test_what_is_not_followed_leaves_the_result_unknown(text):
-    evaluation = ShapeEvaluation(Code(text), {"a": Array((5,), "float32", 4)})
+    evaluation = ShapeEvaluation(code=Code(text), variables={"a": Array((5,), "float32", 4)})
     assert evaluation.value(ast.parse(text, mode="eval").body) is None
 
 

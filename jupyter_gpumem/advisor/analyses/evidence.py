@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, wraps
 from itertools import takewhile
 from typing import Any, TypeVar
@@ -30,6 +30,7 @@ class Evidence:
     cell: Cell
     memory: Mapping[str, Usage] = field(default_factory=dict)
     previous: Snapshot | None = None  # the last one before this cell
+    _: KW_ONLY
     findings: list[Finding] = field(default_factory=list)  # of the rules that have had their turn
     seen_earlier: Sequence[Finding] = ()  # by scans during the cell
     cells: Sequence[Code] = ()  # all that have run, oldest first

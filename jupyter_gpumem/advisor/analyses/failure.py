@@ -125,7 +125,7 @@ def peak_operations(evidence: Evidence) -> list[Operation]:
 
 
 def _operations(evidence: Evidence, code: Code, variables: Variables, statements: set[ast.stmt]) -> list[Operation]:
-    evaluation = ShapeEvaluation(code, dict(variables), evidence.facts.operands.aliases)
+    evaluation = ShapeEvaluation(code=code, variables=dict(variables), aliases=evidence.facts.operands.aliases)
     for statement in sorted(statements, key=lambda statement: (statement.lineno, statement.col_offset)):
         values = [evaluation.value(node) for node in own_expressions(statement)]
         if name := first_target(statement):  # a variable that the run has shown keeps its value
@@ -187,7 +187,7 @@ def request(evidence: Evidence) -> Array | None:
     if failure is None or evidence.facts.phase == "backward":
         return None
     if failure.shape is not None:
-        return as_requested(evidence, Array(failure.shape, "", 1))
+        return as_requested(evidence, Array(failure.shape, dtype="", item_bytes=1))
     return next(filter(None, (as_requested(evidence, result) for result in _possible_results(evidence))), None)
 
 

@@ -30,7 +30,7 @@ _MINOR_SHARE = 0.5  # of the largest holder of a case
 _UNKNOWN_DISTANCE = 99  # ranks a holder without a keep after those that have one
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Member:
     index: int  # in Snapshot.holdings
     holding: Holding
@@ -146,7 +146,7 @@ def _large_members(snapshot: Snapshot, warn_above: int) -> list[Member]:
     for index in largest:
         holding, size = snapshot.holdings[index], graph_bytes[index]
         if holding.graph and size >= _LEAST_HOLDER_SHARE * warn_above and _has_a_name_in_the_source(holding):
-            members.append(Member(index, holding, holding.graph, size))
+            members.append(Member(index=index, holding=holding, facts=holding.graph, graph_bytes=size))
     return [member for member in members if not _is_the_failed_pass(member, snapshot)]
 
 

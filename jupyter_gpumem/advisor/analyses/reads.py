@@ -39,7 +39,7 @@ _FILLS = words(
 _DEEPEST_CALL = 3
 
 
-@dataclass
+@dataclass(kw_only=True)
 class CellUse:
     """What one cell does with the notebook's variables."""
 
@@ -79,7 +79,7 @@ class _Notebook:
         self._functions: dict[str, Function] = {}
 
     def add(self, cell: Code) -> CellUse:
-        use, parsed = CellUse(cell), parse(cell.text)
+        use, parsed = CellUse(cell=cell), parse(cell.text)
         use.needed = names_in_magics(cell.text)
         use.read = set() if cell.stopped_at == 0 else set(use.needed)
         for top in parsed.tree.body if parsed else []:
@@ -133,7 +133,7 @@ class _Notebook:
 
     def _changes(self, node: ast.AST, callers: frozenset[str]) -> CellUse:
         """The changes of a statement or a function's body, with those of the functions that it calls."""
-        changes = CellUse(Code(""))
+        changes = CellUse(cell=Code(""))
         for inner in walk_scope(node.body if isinstance(node, Function) else node):
             if isinstance(inner, (ast.Attribute, ast.Subscript)) and isinstance(inner.ctx, ast.Store):
                 changes.filled.add(root_name(inner))

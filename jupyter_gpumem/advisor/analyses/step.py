@@ -198,7 +198,7 @@ def _call(evidence: Evidence) -> Call | None:
     if isinstance(job, Training) and job.trainer.model and job.inputs:
         return Call(job.trainer.model, job.inputs, listed=facts.outermost.listed if facts.outermost else 0)
     if isinstance(job, Generation):
-        return Call(job.model, (Array((job.prompts, job.prompt_tokens), "int64", 8),))
+        return Call(job.model, (Array((job.prompts, job.prompt_tokens), dtype="int64", item_bytes=8),))
     if facts.phase == "forward" and facts.outermost:
         return facts.outermost
     found = model_call(evidence)
@@ -230,7 +230,7 @@ def _optimizer(evidence: Evidence, account: Account, model: Model | None) -> Opt
         return found
     snapshot = evidence.snapshot
     trained = min(account.parameters, snapshot.optimized_bytes) or (model.trainable_bytes if model else 0)
-    options = [Optimizer(optimizer, trained) for optimizer in sorted(snapshot.optimizers)]
+    options = [Optimizer(optimizer, weight_bytes=trained) for optimizer in sorted(snapshot.optimizers)]
     return max(options, key=lambda option: for_training(Model(""), option).state, default=None)
 
 

@@ -23,7 +23,7 @@ _HIGHEST_FILLER = -1e4  # with a higher one, such as the mistyped -1e-9, the mas
 _ADDED_AXES = {4: "", 3: "[None]", 2: "[None, None]"}  # the index that turns that many axes into four
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Scores:
     """The way from queries and keys to the weights of the values, as far as it has come."""
 
@@ -151,12 +151,12 @@ def _scores(node: ast.expr, known: dict[str, _Scores]) -> _Scores | None:
         return known.get(node.id)
     match node:
         case ast.Call(ast.Attribute(_, "einsum"), [ast.Constant(str(formula)), query, key]):
-            return _Scores(query, key) if _COMPARES.fullmatch(formula.replace(" ", "")) else None
+            return _Scores(query=query, key=key) if _COMPARES.fullmatch(formula.replace(" ", "")) else None
     if sides := _product(node):
         if (transposed := _transposed(sides[1])) is None:
             return None
         key, swapped = transposed
-        return _Scores(sides[0], key, axes=(swapped,))
+        return _Scores(query=sides[0], key=key, axes=(swapped,))
     if isinstance(node, ast.BinOp):
         return _with_arithmetic(node, known)
     if isinstance(node, ast.Call):

@@ -58,7 +58,9 @@ class Draft:
             source = sources[code] = rewrite.result()
             self._require_same_display(code, source)
             if code.execution_count is not None:
-                edits.append(Edit(code.execution_count, source, code.text, code.cell_id))
+                edits.append(
+                    Edit(execution_count=code.execution_count, source=source, original=code.text, cell_id=code.cell_id)
+                )
             else:
                 diffs += difflib.unified_diff(_lines(code.text), _lines(source), code.file or "", code.file or "")
         fix = replace(

@@ -33,9 +33,9 @@ from jupyter_gpumem.advisor.flow.values import (
 from jupyter_gpumem.advisor.source.syntax import COMPREHENSIONS, last_name, nodes_of
 from jupyter_gpumem.model.paths import Step
 
-ANY_ATTRIBUTE = Step(True, "?")  # stands for one whose name is computed
+ANY_ATTRIBUTE = Step(is_attribute=True, key="?")  # stands for one whose name is computed
 
-_LAST = Step(False, -1)
+_LAST = Step(is_attribute=False, key=-1)
 
 
 class Access(Machine, ABC):
@@ -79,7 +79,7 @@ class Access(Machine, ABC):
         return self._read_from(owner, either(options), node)
 
     def _known_attribute(self, target: Value, name: str, node: ast.AST) -> Value | None:
-        if field := target.slots.get(Step(True, name)):
+        if field := target.slots.get(Step(is_attribute=True, key=name)):
             return field
         if isinstance(target, (Instance, ClassValue)) and (inherited := self._class_attribute(target, name, node)):
             return inherited
@@ -156,7 +156,7 @@ class Access(Machine, ABC):
         owner = self.container(node.value)
         if isinstance(node, ast.Attribute) and node.attr in vocabulary.INDEXERS and isinstance(owner.objects[0], Data):
             return owner
-        step = Step(True, node.attr) if isinstance(node, ast.Attribute) else self.key(node.slice)
+        step = Step(is_attribute=True, key=node.attr) if isinstance(node, ast.Attribute) else self.key(node.slice)
         for target in owner.objects:
             _add_missing_part(target, step, node)
         if isinstance(node, ast.Attribute):
@@ -168,7 +168,9 @@ class Access(Machine, ABC):
             case ast.Name():
                 self.bind(target.id, self.stored(value, node, expression))
             case ast.Attribute():
-                self._store_in(target.value, Step(True, target.attr), self.stored(value, node, expression))
+                self._store_in(
+                    target.value, Step(is_attribute=True, key=target.attr), self.stored(value, node, expression)
+                )
             case ast.Subscript():
                 self._store_in(target.value, self.key(target.slice), self.stored(value, node, expression))
             case ast.Starred():
@@ -181,7 +183,7 @@ class Access(Machine, ABC):
         written = expression.elts if isinstance(expression, ast.Tuple) else []
         is_written_out = len(written) == len(target.elts)
         for index, part in enumerate(target.elts):
-            item = self.item(value, Step(False, index) if is_in_order else None, target)
+            item = self.item(value, Step(is_attribute=False, key=index) if is_in_order else None, target)
             self.assign(part, item, node, written[index] if is_written_out else None)
 
     def _store_in(self, owner: ast.expr, step: Step | None, store: Value) -> None:
@@ -196,7 +198,7 @@ class Access(Machine, ABC):
 
 
 def _attribute_of_items(container: Value, name: str) -> list[Value]:
-    step = Step(True, name)
+    step = Step(is_attribute=True, key=name)
     records = (record for item in container.items for record in item.objects)
     return [record.slots[step] for record in records if step in record.slots]
 

@@ -141,7 +141,9 @@ class Calls(Methods):
         has_methods = any(isinstance(member.objects[0], FunctionValue) for member in cls.variables.values())
         fields = [ast.unparse(statement.target) for statement in cls.node.body if isinstance(statement, ast.AnnAssign)]
         named = {
-            Step(True, key): value for key, value in (*zip(fields, arguments, strict=False), *keywords.items()) if key
+            Step(is_attribute=True, key=key): value
+            for key, value in (*zip(fields, arguments, strict=False), *keywords.items())
+            if key
         }
         if fields and not has_methods:  # a dataclass or a named tuple, which is a record of its arguments
             return self.make(Box, node, slots=named)
@@ -241,7 +243,9 @@ class Calls(Methods):
                 rest.items = [self._unseen_argument(function, "", node)]
             self.bind(signature.vararg.arg, rest)
         if signature.kwarg:
-            extra = {Step(False, key): value for key, value in keywords.items() if key and key not in names}
+            extra = {
+                Step(is_attribute=False, key=key): value for key, value in keywords.items() if key and key not in names
+            }
             self.bind(signature.kwarg.arg, self.make(Box, node, slots=extra, items=spread))
 
     def _missing_argument(self, function: Function, name: str, node: ast.AST, spread: list[Value]) -> Value:
@@ -275,7 +279,7 @@ def _is_written_out(value: Value) -> bool:
 
 
 def _is_sequence(box: Value) -> bool:
-    return list(box.slots) == [Step(False, index) for index in range(len(box.slots))]
+    return list(box.slots) == [Step(is_attribute=False, key=index) for index in range(len(box.slots))]
 
 
 def _is_recursive(function: Function, caller: Place) -> bool:
@@ -290,6 +294,6 @@ def _special_methods(cls: Class) -> frozenset[ast.AST]:
 
 
 def _defines(target: Value, name: str) -> bool:
-    if isinstance(target, Imported) or Step(True, name) in target.slots:
+    if isinstance(target, Imported) or Step(is_attribute=True, key=name) in target.slots:
         return True
     return isinstance(target, (Instance, ClassValue)) and target.cls.find(name) is not None

@@ -171,7 +171,12 @@ class Expressions(Access):
         decorators = frozenset(map(last_name, getattr(node, "decorator_list", ())))
         is_generator = isinstance(node.body, list) and any(map(has_yield, node.body))
         function = Function(
-            node, self.place, self.place.scope, defaults=defaults, decorators=decorators, is_generator=is_generator
+            node=node,
+            place=self.place,
+            scope=self.place.scope,
+            defaults=defaults,
+            decorators=decorators,
+            is_generator=is_generator,
         )
         self.record.functions.append(function)
         return self.make(FunctionValue, node, function=function, cut=True, carries=frozenset([node]))

@@ -67,7 +67,9 @@ class Interpreter(Statements):
         body = [statement for statement in parsed.tree.body if isinstance(statement, only)]
         ran = [statement for statement in body if code.stopped_at is None or statement.lineno <= code.stopped_at]
         for statement in ran:
-            run = partial(self._run_contained, Place(code, statement, parsed.tree.body, outer=None, scope=scope))
+            run = partial(
+                self._run_contained, Place(code=code, stmt=statement, block=parsed.tree.body, outer=None, scope=scope)
+            )
             if is_past and code.stopped_at is not None and statement is ran[-1]:
                 self.branch(run, lambda: None)  # any part of it may not have run
             else:
@@ -78,7 +80,7 @@ class Interpreter(Statements):
             history = {name: list(stores) for name, stores in scope.history.items()}
             deletions = len(self.record.deletions)
             for statement in body[len(ran) :]:
-                self._run_contained(Place(code, statement, parsed.tree.body, outer=None, scope=scope))
+                self._run_contained(Place(code=code, stmt=statement, block=parsed.tree.body, outer=None, scope=scope))
             scope.variables, scope.history = variables, history
             del self.record.deletions[deletions:]
 
@@ -86,7 +88,9 @@ class Interpreter(Statements):
         """A cell that is not Python, such as one under `%%bash` or `%%timeit`. One with a syntax error did not run."""
         if code.stopped_at != 0:
             stand_in = ast.Pass(lineno=1, col_offset=0)
-            self.place = Place(code, stand_in, [stand_in], outer=None, scope=scope, moment=next(self.moments))
+            self.place = Place(
+                code=code, stmt=stand_in, block=[stand_in], outer=None, scope=scope, moment=next(self.moments)
+            )
             magics = re.findall(r"(?m)^\s*%%(?!gpumem\b)(\w+)", code.text)
             self.run_magic(magics[0] if magics else "", stand_in)
 
@@ -127,7 +131,7 @@ class Interpreter(Statements):
         if owner and "staticmethod" not in function.decorators:
             owner.latest = owner.latest or Instance(place=function.place, cls=owner, is_model=owner.is_model)
             arguments = [owner.latest]
-        scope = Scope(function.scope, supposed=True)
+        scope = Scope(outer=function.scope, supposed=True)
         self.place = replace(function.place, scope=scope, turns=(), no_grad=False, moment=next(self.moments))
         for _ in self.turns(function.node):
             result = self.run_function(function, function.node, arguments, {})

@@ -117,7 +117,7 @@ class Libraries(Expressions):
     def _new_container(self, name: str, node: ast.Call, arguments: list[Value], keywords: Keywords) -> Value:
         has_attributes = name == "SimpleNamespace"
         entries = {} if name == "deque" else keywords
-        slots = {Step(has_attributes, key): value for key, value in entries.items() if key}
+        slots = {Step(is_attribute=has_attributes, key=key): value for key, value in entries.items() if key}
         factory = arguments[0] if arguments else None  # of a defaultdict
         return self.make(Box, node, slots=slots, factory=factory)
 
@@ -209,7 +209,7 @@ class Libraries(Expressions):
                 return box
             case "setattr" if len(arguments) == 3:
                 store = self.stored(arguments[2], node, written_argument(node, arguments, 2))
-                self.put(first, Step(True, key.key) if key else ANY_ATTRIBUTE, store)
+                self.put(first, Step(is_attribute=True, key=key.key) if key else ANY_ATTRIBUTE, store)
                 return constant(None)
             case "getattr" if key is not None:
                 return either([self.attribute(first, str(key.key), node), *arguments[2:]])

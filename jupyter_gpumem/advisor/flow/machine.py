@@ -50,7 +50,7 @@ Variant = TypeVar("Variant", bound=Value)
 Written = dict[tuple[int, Any], tuple[dict[Any, Value], Any, Value | None]]  # a table, a key and its old value
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Record:
     """All that the analysis met, in order."""
 
@@ -160,7 +160,7 @@ class Machine:
         return store
 
     def box(self, node: ast.AST, values: Sequence[Value] = ()) -> Box:
-        return self.make(Box, node, slots={Step(False, at): value for at, value in enumerate(values)})
+        return self.make(Box, node, slots={Step(is_attribute=False, key=at): value for at, value in enumerate(values)})
 
     def look_up(self, name: str) -> Value:
         scope: Scope | None = self.place.scope.home_of(name)
@@ -193,7 +193,7 @@ class Machine:
         if step is not None and step.is_attribute:
             self._note_model(str(step.key), store)
             self.record.attributes[str(step.key)].append(store)
-        if step == Step(True, "grad"):
+        if step == Step(is_attribute=True, key="grad"):
             self.note("clears-grad", store.node or self.place.stmt)
         else:
             self.change(container, store.node or self.place.stmt)

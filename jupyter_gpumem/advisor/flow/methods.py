@@ -181,7 +181,7 @@ class Methods(Libraries):
         for index, argument in enumerate(arguments):
             wrapper = self.derive(node, [accelerator, argument])
             wrapper.item_of = result
-            result.slots[Step(False, index)] = wrapper
+            result.slots[Step(is_attribute=False, key=index)] = wrapper
 
     def _run_method(self, receiver: Value, name: str, node: ast.Call, given: list[Value]) -> None:
         for target in receiver.objects:

@@ -255,7 +255,7 @@ def locate(place: Place, node: ast.AST | None = None) -> Location:
 
 def location_of(code: Code, line: int) -> Location:
     text = "".join(split_lines(code.text)[line - 1 : line]).strip()
-    return Location(code.execution_count, line, code.file, code.cell_id, text)
+    return Location(execution_count=code.execution_count, line=line, file=code.file, cell_id=code.cell_id, text=text)
 
 
 def line_at(location: Location) -> str:

@@ -50,10 +50,10 @@ class Statements(Calls):
             for statement in block:
                 moment = next(self.moments)
                 self.place = Place(
-                    code,
-                    statement,
-                    block,
-                    outer,
+                    code=code,
+                    stmt=statement,
+                    block=block,
+                    outer=outer,
                     scope=start.scope,
                     turns=start.turns,
                     no_grad=start.no_grad,
@@ -237,7 +237,7 @@ class Statements(Calls):
         written = [base for expression in node.bases for base in self.evaluate(expression).objects]
         bases = [base.cls for base in written if isinstance(base, ClassValue)]
         is_model = any(map(_is_model_base, written))
-        start, body, known = self.place, Scope(self.place.scope), len(self.record.functions)
+        start, body, known = self.place, Scope(outer=self.place.scope), len(self.record.functions)
         self.place = replace(start, scope=body)
         self.run_block(node.body, start.code, start)
         self.place = start

@@ -16,7 +16,7 @@ from jupyter_gpumem.model.paths import Step
 _MOST_OPTIONS = 12
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, kw_only=True)
 class Scope:
     """The variables of the notebook, of a file, or of one call."""
 
@@ -49,7 +49,7 @@ class Turn(NamedTuple):
     number: int
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, kw_only=True)
 class Place:
     """One execution of a statement."""
 
@@ -95,7 +95,7 @@ class Place:
         return any(turn.loop is loop for turn in self.turns)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, kw_only=True)
 class Function:
     node: FunctionNode
     place: Place
@@ -418,7 +418,7 @@ def constant_key(value: Value) -> Step | None:
     only = value.objects[0]
     if len(value.objects) > 1 or not isinstance(only, Const) or isinstance(only.literal, bool):
         return None
-    return Step(False, only.literal) if isinstance(only.literal, (str, int)) else None
+    return Step(is_attribute=False, key=only.literal) if isinstance(only.literal, (str, int)) else None
 
 
 def is_flag(value: Value) -> TypeGuard[Const]:

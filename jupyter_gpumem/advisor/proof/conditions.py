@@ -42,7 +42,12 @@ def offer(
     else:
         reason = f"they stay the same if {unmet.claim}, but {unmet.obstacle}" if unmet.claim else unmet.obstacle
     return Fix(
-        title, unmet.holds if unmet else bool(conditions) or None, reason, run=run, remark=remark, example=example
+        title,
+        keeps_results=unmet.holds if unmet else bool(conditions) or None,
+        reason=reason,
+        run=run,
+        remark=remark,
+        example=example,
     )
 
 

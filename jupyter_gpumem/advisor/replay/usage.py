@@ -45,7 +45,7 @@ _PASS_ITEMS_ON = ("enumerate", "islice", "tqdm", "zip")
 _TAKE_ITEMS = ("list", "next", "sum", "tuple")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class VariableUsage:
     """Variables that the code binds before it uses them are in `binds` alone."""
 

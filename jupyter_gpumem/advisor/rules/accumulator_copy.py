@@ -140,7 +140,7 @@ def _finding(holding: Holding, store: Value, place: Place, evidence: Evidence) -
         CODE,
         "warning",
         f"{named(holding)} is built anew on each step, which takes a second copy of its {size}",
-        "The old sums, the step's gradients and the new sums are all alive at once. No graph is kept.",
+        why="The old sums, the step's gradients and the new sums are all alive at once. No graph is kept.",
         bytes=holding.owned_bytes,
         device=device,
         holder=holding.path,

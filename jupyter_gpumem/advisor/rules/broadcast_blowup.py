@@ -253,7 +253,7 @@ def _finding(
         CODE,
         severity,
         f"{subject} broadcast to {list(broadcast.table.shape)}, which takes {format_size(size)} {on_device(device)}",
-        why,
+        why=why,
         bytes=size,
         device=device,
         location=location_of(broadcast.operation.code, broadcast.operation.node.lineno),

@@ -106,7 +106,7 @@ def _did_not_fit(evidence: Evidence, device: str, limit: int) -> Iterator[Claim]
         "warning",
         f"`{name}` would put the whole data set {on_device(device)}, {format_size(data.bytes)} of shape"
         f" {list(data.shape)}",
-        _WHY,
+        why=_WHY,
         bytes=data.bytes,
         device=device,
         holder=name,
@@ -151,7 +151,7 @@ def _leaves_no_room(evidence: Evidence, device: str, limit: int) -> Iterator[Cla
             "note",
             f"`{holding.path}` keeps the whole data set {on_device(device)}, {format_size(size)} of"
             f" {format_size(limit)}",
-            _WHY,
+            why=_WHY,
             bytes=size,
             device=device,
             holder=holding.path,

@@ -93,7 +93,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         "warning",
         f"torch had {format_size(free)} free {on_device(account.device)},"
         f" but no single piece of {format_size(account.requested)}",
-        why,
+        why=why,
         bytes=gaps,
         device=account.device,
         location=evidence.failed_line,

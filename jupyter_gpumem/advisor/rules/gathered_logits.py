@@ -101,7 +101,7 @@ def _after_failure(evidence: Evidence, job: Evaluation) -> Iterator[Claim]:
         "warning",
         f"The evaluation gathers logits of shape {shape}, which is {amount}, and twice that does not fit"
         f" {on_device(device)}",
-        _WHY,
+        why=_WHY,
         bytes=bytes_so_far,
         device=device,
         location=evidence.failed_line,
@@ -129,7 +129,7 @@ def _after_peak(evidence: Evidence) -> Iterator[Claim]:
             CODE,
             "warning" if fixes[0].edits and size >= _WARNING_FACTOR * evidence.warn_above else "note",
             f"The evaluation gathered all its logits, and took {format_size(size)} {on_device(device)} at its peak",
-            _WHY,
+            why=_WHY,
             bytes=size,
             device=device,
             location=location_of(evidence.cells[-1], call.lineno),

@@ -234,7 +234,7 @@ def _claim(hook: Hook, group: list[Suspect], evidence: Evidence) -> Claim | None
         CODE,
         "note" if is_intended else "warning",
         f"A hook {state}, and `{path}` holds {format_size(size)} {on_device(device)}",
-        f"A hook runs on every pass until its handle is removed, and {effect}.",
+        why=f"A hook runs on every pass until its handle is removed, and {effect}.",
         bytes=size,
         device=device,
         holder=path,

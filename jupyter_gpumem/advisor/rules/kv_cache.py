@@ -66,7 +66,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         CODE,
         "warning",
         _message(job, step, cache_bytes, batch),
-        _why(job, token_bytes),
+        why=_why(job, token_bytes),
         bytes=cache_bytes,
         device=step.device,
         location=evidence.failed_line,

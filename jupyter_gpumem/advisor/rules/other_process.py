@@ -67,7 +67,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         CODE,
         "warning",
         message,
-        "Another notebook or job uses the same card, and a kernel keeps its memory until it is shut down.",
+        why="Another notebook or job uses the same card, and a kernel keeps its memory until it is shut down.",
         bytes=size,
         device=device,
         fixes=(offer(title, leaves_the_notebook_alone()),),

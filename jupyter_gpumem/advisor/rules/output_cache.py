@@ -72,7 +72,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         "note" if is_latest_result else "warning",
         f"Only IPython's output cache holds {format_size(size)} {on_device(device)},"
         f" as {quoted(names, most=_MOST_NAMED)}",
-        "IPython keeps the value of each cell's last expression, even after you delete or replace the variable.",
+        why="IPython keeps the value of each cell's last expression, even after you delete or replace the variable.",
         bytes=size,
         device=device,
         holder=names[0],

@@ -162,7 +162,7 @@ def _finding(buffer: BoundedBuffer, room: int, limit: int, evidence: Evidence) -
         "warning",
         f"{subject} will take {format_size(buffer.full_bytes)} {on_device(buffer.device)} when it is full,"
         f" and the limit is {format_size(limit)}",
-        why,
+        why=why,
         bytes=buffer.bytes,
         device=buffer.device,
         holder=path,

@@ -134,7 +134,7 @@ def _finding(evidence: Evidence, size: ModelSize, why: str, fixes: list[Fix]) ->
         "warning",
         f"`{model.kind}` {verdict}: its weights take {amount}, and there is {format_size(size.limit)}"
         f" {on_device(device)}",
-        why,
+        why=why,
         bytes=size.standing.bytes,
         device=device,
         location=evidence.failed_line,

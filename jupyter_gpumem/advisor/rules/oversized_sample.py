@@ -145,7 +145,7 @@ def _claim(evidence: Evidence, step: MeasuredStep, subject: str, *, why: str, su
         CODE,
         "warning",
         f"{subject} is too large for `{model}` {on_device(step.device)}",
-        why,
+        why=why,
         bytes=step.reached,
         device=step.device,
         location=evidence.failed_line,

@@ -105,7 +105,7 @@ def _finding(cycle: Cycle, evidence: Evidence) -> Finding:
         CODE,
         "note" if is_mild else "warning",
         f"{description.subject} that no variable reaches {verb} {format_size(size)} {on_device(device)}",
-        description.why,
+        why=description.why,
         bytes=size,
         device=device,
         holder=None if cycle.way == "gradient" else cycle.kind,

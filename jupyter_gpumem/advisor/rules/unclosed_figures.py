@@ -101,7 +101,7 @@ def _finding(count: int, size: int, evidence: Evidence) -> Finding:
         CODE,
         "warning" if is_saved or (count >= _MANY_FIGURES and has_ended) else "note",
         f"pyplot {verb} {count} figures open (`{FIGURES.name}`), which take about {format_size(size)} in RAM",
-        "pyplot keeps each figure, with its data and its pixels, until it is closed.",
+        why="pyplot keeps each figure, with its data and its pixels, until it is closed.",
         bytes=size,
         device=RAM,
         holder=FIGURES.name,

@@ -66,7 +66,7 @@ def check(evidence: Evidence) -> Iterator[Claim]:
         CODE,
         "warning",
         f"{format_size(size)} {on_device(account.device)} {predicate}",
-        why,
+        why=why,
         bytes=size,
         device=account.device,
         location=location,

@@ -123,7 +123,7 @@ def _finding(index: int, idle: IdleModel, size: int, backward: Backward, evidenc
         "note" if idle.is_training or size < evidence.warn_above else "warning",
         f"{named(holding)} takes gradients though no optimizer updates it,"
         f" which costs at least {format_size(size)} {on_device(idle.device)}",
-        f"Nothing reads those gradients, and `eval()` does not switch them off. That is {_costs(idle, size)}.",
+        why=f"Nothing reads those gradients, and `eval()` does not switch them off. That is {_costs(idle, size)}.",
         bytes=size,
         device=idle.device,
         holder=holding.path,

@@ -183,7 +183,7 @@ def _finding(group: ViewGroup, evidence: Evidence) -> Finding:
         CODE,
         "warning" if _is_surely_waste(group, used_bytes, evidence) else "note",
         f"`{path}` {verb} {format_size(kept_bytes)} {on_device(device)} alive, and uses {format_size(used_bytes)}",
-        why,
+        why=why,
         bytes=group.unviewed_bytes,
         device=device,
         holder=path,

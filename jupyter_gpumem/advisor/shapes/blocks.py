@@ -115,7 +115,7 @@ def _plan(region: Region, table: ast.expr, axis: int) -> BlockPlan:
     tables: dict[ast.expr, int] = {table: axis}
     whole: dict[ast.stmt, ast.AST | None] = {}
     while True:
-        latest = _Pass(region, dict(tables), dict(whole))
+        latest = _Pass(region=region, tables=dict(tables), whole=dict(whole))
         latest.run()
         if latest.tables == tables and latest.whole == whole:
             break
@@ -125,7 +125,7 @@ def _plan(region: Region, table: ast.expr, axis: int) -> BlockPlan:
     return BlockPlan(region, latest.pieces)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _Pass:
     region: Region
     tables: dict[ast.expr, int]  # the expressions that start the pieces, each with its axis of rows

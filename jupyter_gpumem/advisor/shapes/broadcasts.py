@@ -19,7 +19,7 @@ Side = tuple[ast.expr | None, Array]  # an operand, and where the user's line ha
 _LEAST_FACTOR = 8  # by which the result is larger than either operand
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Broadcast:
     operation: Operation
     wide: Array  # the operand with more axes
@@ -109,7 +109,9 @@ def _of(operation: Operation, *sides: Side) -> Broadcast | None:
     if isinstance(operation.node, ast.Compare):
         table = with_type(table, "bool")
     is_loss = "loss" in operation.callee.lower()
-    return Broadcast(operation, wide, narrow, nodes=(wide_node, narrow_node), table=table, is_loss=is_loss)
+    return Broadcast(
+        operation=operation, wide=wide, narrow=narrow, nodes=(wide_node, narrow_node), table=table, is_loss=is_loss
+    )
 
 
 def has_new_axis(node: ast.expr) -> bool:

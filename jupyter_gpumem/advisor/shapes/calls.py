@@ -143,7 +143,7 @@ def _copy(call: ArrayCall) -> ShapeOutcome:
 
 def values_of(frame: Array) -> Array:
     """Its columns each have their own type, so this takes the widest."""
-    return Array(frame.shape, "float64", 8)
+    return Array(frame.shape, dtype="float64", item_bytes=8)
 
 
 def _each_entry(call: ArrayCall) -> ShapeOutcome:
@@ -433,7 +433,9 @@ def _new_array(call: ArrayCall) -> ShapeOutcome:
         return UNKNOWN
     dtype = _named_type(call) or ("int64" if call.name == "arange" else "float32")
     library = "torch" if last_name(getattr(call.node.func, "value", None)) == "torch" else "numpy"
-    return ShapeOutcome(with_type(Array(shape, "", 0, library=library), dtype), is_random=call.name.startswith("rand"))
+    return ShapeOutcome(
+        with_type(Array(shape, dtype="", item_bytes=0, library=library), dtype), is_random=call.name.startswith("rand")
+    )
 
 
 def _number(call: ArrayCall) -> ShapeOutcome:

@@ -51,7 +51,7 @@ _NO_COLUMNS = words("at attrs axes columns dtypes empty iat iloc loc ndim plot s
 _DEEPEST_NESTING = 60
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Operation:
     kind: Kind
     name: str  # in words
@@ -64,7 +64,7 @@ class Operation:
     model: Model | None = None
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ShapeEvaluation:
     """A value is an `Array`, `ValuesAndIndices`, a `Model`, a constant, a tuple, a type's name, or None if unknown."""
 
@@ -120,7 +120,16 @@ class ShapeEvaluation:
         unknown = tuple(operand.node for operand in given if operand.value is None)
         result = array_of(outcome.value)
         self.operations.append(
-            Operation(kind, name, node, self.code, operands=operands, unknown=unknown, result=result, **more)
+            Operation(
+                kind=kind,
+                name=name,
+                node=node,
+                code=self.code,
+                operands=operands,
+                unknown=unknown,
+                result=result,
+                **more,
+            )
         )
         return outcome
 

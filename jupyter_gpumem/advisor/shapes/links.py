@@ -76,7 +76,12 @@ def made_from(operands: Sequence[Array], shape: tuple[int, ...]) -> Array:
         widest = as_floats(largest)
     has_graph = any(operand.has_graph for operand in operands)
     return Array(
-        shape, widest.dtype, widest.item_bytes, device=largest.device, library=largest.library, has_graph=has_graph
+        shape,
+        dtype=widest.dtype,
+        item_bytes=widest.item_bytes,
+        device=largest.device,
+        library=largest.library,
+        has_graph=has_graph,
     )
 
 

@@ -97,7 +97,9 @@ def _adafactor(evidence: Evidence) -> AppliedSwitch | None:
             change(f"Adafactor takes other steps than {step.optimizer.kind}, and may need another learning rate")
         ],
     )
-    return smaller_model(size, for_training(size.model, Optimizer("Adafactor", step.optimizer.weight_bytes)), lean)
+    return smaller_model(
+        size, for_training(size.model, Optimizer("Adafactor", weight_bytes=step.optimizer.weight_bytes)), lean
+    )
 
 
 def _half_precision(evidence: Evidence) -> AppliedSwitch | None:

@@ -58,7 +58,7 @@ def result(source, arrays):
 
 def loops(source, variables):
     code, statements = Code(source), parse(source).tree.body
-    evaluation = ShapeEvaluation(code, dict(variables))
+    evaluation = ShapeEvaluation(code=code, variables=dict(variables))
     for statement in statements:
         for name, value in bindings(statement):
             evaluation.variables[name] = evaluation.value(value)

@@ -68,7 +68,7 @@ def _look(record: Record, inner: Source, keys: Sequence[Key], depth: int) -> lis
 
 
 def _own_field(owner: Value, key: Key) -> Value | None:
-    found = owner.slots.get(Step(True, key)) or owner.slots.get(Step(False, key))
+    found = owner.slots.get(Step(is_attribute=True, key=key)) or owner.slots.get(Step(is_attribute=False, key=key))
     if found is None and isinstance(owner, (Instance, ClassValue)):
         return owner.cls.find(str(key))
     return found

@@ -40,7 +40,7 @@ _PURPOSES = re.compile(r"(?:^|_)(train|val|eval|test|predict)(?:id|idation|ing)?
 _GIVES_BATCHES = re.compile(r"_dataloader$|^__(iter|next|getitem|len)__$")  # methods that a library calls
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Path:
     record: Record
     purpose: str | None = None  # "train", "val", "test" or "predict". None stands for any but "train".

@@ -191,7 +191,7 @@ def paths_to_failure(evidence: Evidence) -> list[Path]:
 
     def path_from(statements: list[ast.stmt]) -> Path:
         is_from_a_loop = len(statements) == 1 and isinstance(statements[0], ast.For)
-        path = Path(record, _purpose(evidence), _frames(evidence), is_from_a_loop)
+        path = Path(record=record, purpose=_purpose(evidence), frames=_frames(evidence), is_from_a_loop=is_from_a_loop)
         for node in (expression for statement in statements for expression in own_expressions(statement)):
             for place in running_places(evidence, node):
                 path.follow_expression(numbers, Site(node, place))

@@ -48,7 +48,7 @@ def _training_uses(evidence: Evidence) -> list[tuple[SizeUse, Site]]:
         site = Site(call.node, call.place)
         if call.name in TRAINING_CALLS and (result := site.value(record)):
             starts.append((site, (result,)))
-    path = Path(record, "train")
+    path = Path(record=record, purpose="train")
     for site, roots in starts:
         known = len(path.uses)
         path.follow(numbers_of(evidence), roots)

@@ -191,7 +191,7 @@ class Twins:
     @cached_property
     def _needed(self) -> set[object]:
         """The values that the failed statement or the training works on."""
-        path = Path(self._record, self._setting.path.purpose)
+        path = Path(record=self._record, purpose=self._setting.path.purpose)
         roots = [
             root for backward in self._record.backwards if self._is_in_step(backward.place) for root in backward.roots
         ]
@@ -240,7 +240,7 @@ class Twins:
                 yield from (Site(steps, place) for name in names if (steps := keyword(call, name)))
 
     def _validation_follows(self, given: ast.expr | None, place: Place) -> bool:
-        path = Path(self._record)
+        path = Path(record=self._record)
         path.follow(numbers_of(self._evidence), [Site(given, place).value(self._record)] if given else [])
         trails = [trail for use in path.uses if use.kind <= UseKind.DEFAULT for trail in use.trails]
         if not trails:  # arrays, which are cut as the training's are

@@ -139,7 +139,7 @@ def _evaluation(evidence: Evidence, code: Code, variables: Variables, running: M
             return outcome_of(call)
         return UNKNOWN
 
-    return ShapeEvaluation(code, dict(variables), evidence.facts.operands.aliases, call=outcome)
+    return ShapeEvaluation(code=code, variables=dict(variables), aliases=evidence.facts.operands.aliases, call=outcome)
 
 
 def _is_from_library(evidence: Evidence, code: Code, name: str) -> bool:

@@ -137,7 +137,9 @@ def _unnamed_cycle(evidence: Evidence) -> Iterator[Claim]:
     if unnamed := cycle_in_flight(evidence):
         cause, size = unnamed
         message = f"`itertools.cycle` keeps every item, and the cell has grown by {format_size(size)} that has no name"
-        yield Claim(Finding(CODE, "note", message, cause.why, bytes=size, location=cause.location, fixes=cause.fixes))
+        yield Claim(
+            Finding(CODE, "note", message, why=cause.why, bytes=size, location=cause.location, fixes=cause.fixes)
+        )
 
 
 def _candidates(evidence: Evidence) -> list[Suspect]:

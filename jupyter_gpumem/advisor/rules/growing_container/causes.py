@@ -54,7 +54,7 @@ _BOUND_THE_CACHE = "Bound the cache, or remove it if calls seldom repeat"
 _COMPUTED_AGAIN = "a result that has left the cache is computed again, which gives the same unless it is random"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GrowthCause:
     location: Location | None
     why: str
@@ -93,7 +93,9 @@ def cause_of(holding: Holding, evidence: Evidence) -> GrowthCause | None:
 def _in_library(holding: Holding, evidence: Evidence) -> GrowthCause:
     pile = holding.pile
     if pile is None:
-        return GrowthCause(None, "Items are added by code that is not in the notebook, and none are dropped.")
+        return GrowthCause(
+            location=None, why="Items are added by code that is not in the notebook, and none are dropped."
+        )
     location, why = evidence.failed_line, "A library has collected many tensors of like shape there."
     if pile.call:
         caller = evidence.snapshot.stack[pile.call.caller]
@@ -104,7 +106,13 @@ def _in_library(holding: Holding, evidence: Evidence) -> GrowthCause:
         why = "A library keeps every step's tensor, and with it the autograd graph of that whole step."
         title = "Hand it numbers or tensors without their graph, with `.item()`, `.detach()` or `torch.no_grad()`"
         fixes.insert(0, offer(title, doubt("they stay the same if no backward pass goes through what it keeps")))
-    return GrowthCause(location, why, _EACH_STEP if pile.call or holding.graph else None, tuple(fixes), is_plain=False)
+    return GrowthCause(
+        location=location,
+        why=why,
+        rhythm=_EACH_STEP if pile.call or holding.graph else None,
+        fixes=tuple(fixes),
+        is_plain=False,
+    )
 
 
 def _metric(holding: Holding, evidence: Evidence) -> GrowthCause | None:
@@ -118,7 +126,7 @@ def _metric(holding: Holding, evidence: Evidence) -> GrowthCause | None:
     call = metric.updates[-1] if metric.updates else metric.compute
     why = "This metric keeps all its inputs until it is reset, so a smaller batch would not help."
     location = locate(call.place, call.node) if call else evidence.failed_line
-    return GrowthCause(location, why, fixes=tuple(for_metric(evidence)), is_plain=False)
+    return GrowthCause(location=location, why=why, fixes=tuple(for_metric(evidence)), is_plain=False)
 
 
 def _filled(holding: Holding, stores: list[Value], evidence: Evidence) -> GrowthCause | None:
@@ -134,8 +142,10 @@ def _filled(holding: Holding, stores: list[Value], evidence: Evidence) -> Growth
     if _rhythm(stores) == _EACH_RUN:
         fix = offer("Make the container anew at the top of that cell", change("the items of earlier runs are dropped"))
         why = "The container is made only once, so the items of earlier runs are still in it."
-        return GrowthCause(_location(stores[0]), why, _EACH_RUN, fixes=(fix,))
-    return GrowthCause(_location(stores[0]), "Every step adds an item, and none is dropped.", store=stores[0])
+        return GrowthCause(location=_location(stores[0]), why=why, rhythm=_EACH_RUN, fixes=(fix,))
+    return GrowthCause(
+        location=_location(stores[0]), why="Every step adds an item, and none is dropped.", store=stores[0]
+    )
 
 
 def _is_made_longer(holding: Holding, store: ast.AST | None) -> bool:
@@ -160,7 +170,9 @@ def _built_in_one_expression(
     if holding.root.kind == "temporary" and not made_by.isdisjoint(_GIVE_NUMBERS):
         return None
     target = place.stmt.targets[0] if isinstance(place.stmt, ast.Assign) else None
-    return GrowthCause(_location(stores[0]), "Every step's result is kept whole.", target=target, store=stores[0])
+    return GrowthCause(
+        location=_location(stores[0]), why="Every step's result is kept whole.", target=target, store=stores[0]
+    )
 
 
 def _come_from_a_model(stores: list[Value]) -> bool:
@@ -201,7 +213,7 @@ def _join(starts: list[Value]) -> GrowthCause | None:
     for start in starts[:4]:
         if stores := _joined_onto_itself(start):
             why = "Each step joins new data onto all that came before. For a moment that takes twice the memory."
-            return GrowthCause(_location(stores[0]), why, _rhythm(stores))
+            return GrowthCause(location=_location(stores[0]), why=why, rhythm=_rhythm(stores))
     return None
 
 
@@ -235,11 +247,13 @@ def _cache(holding: Holding, evidence: Evidence) -> GrowthCause | None:
         if function.name == name and (decorator := _cache_decorator(function)):
             fix = _bounded_cache(function, decorator, evidence)
             location = location_of(function.place.code, decorator.lineno)
-            return GrowthCause(location, why, _EACH_CALL, fixes=(fix,), is_plain=False)
+            return GrowthCause(location=location, why=why, rhythm=_EACH_CALL, fixes=(fix,), is_plain=False)
     for call in reversed(evidence.program.record.calls):
         if call.name in ("functools.lru_cache", "functools.cache"):
             fix = offer(_BOUND_THE_CACHE, doubt(_COMPUTED_AGAIN))
-            return GrowthCause(locate(call.place, call.node), why, _EACH_CALL, fixes=(fix,), is_plain=False)
+            return GrowthCause(
+                location=locate(call.place, call.node), why=why, rhythm=_EACH_CALL, fixes=(fix,), is_plain=False
+            )
     return None
 
 
@@ -329,4 +343,6 @@ def _cycle(call: Call, evidence: Evidence, *, is_unintended: bool) -> GrowthCaus
             rewrite.replace(rewrite.start(call.node), rewrite.end(call.node), endless)
             fix = draft.fix(title, anew)
     why = "`itertools.cycle` keeps a copy of every item, so as to repeat them later."
-    return GrowthCause(locate(call.place, call.node), why, fixes=(fix,), is_plain=False, is_unintended=is_unintended)
+    return GrowthCause(
+        location=locate(call.place, call.node), why=why, fixes=(fix,), is_plain=False, is_unintended=is_unintended
+    )

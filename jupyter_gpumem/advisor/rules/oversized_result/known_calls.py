@@ -169,7 +169,7 @@ def _all_pairs(asked: FailedRequest) -> Explanation | None:
         title = "Use a sample of the rows (half of them take a quarter as much), or a method that needs no such table"
         return Explanation("The table of all pairs", why, [offer(title, change("it sees other rows or pairs"))], table)
     failed = failed_operation(asked.evidence)
-    rows = table or Array((asked.size // MIB, MIB), "bool", 1)
+    rows = table or Array((asked.size // MIB, MIB), dtype="bool", item_bytes=1)
     blocks = in_blocks(asked.evidence, failed.node if failed and table else None, rows, asked.device)
     if blocks.result:  # the operands' shapes are known
         why = why.replace("By its size, it probably", "It")

@@ -122,7 +122,9 @@ def _earlier_error(evidence: Evidence) -> Finding | None:
     message = f"While this cell ran, the error before it held {format_size(size)} {on_device(device)} in `{_HOLDER}`"
     fix = offer("Drop the traceback before you try again", only_frames_are_lost(evidence.snapshot), run=FREE)
     evidence.trials.note(fix)  # a retry does that in any case
-    return Finding(CODE, "note", message, _WHY, bytes=size, device=device, holder=_HOLDER, fixes=(fix,), standing=False)
+    return Finding(
+        CODE, "note", message, why=_WHY, bytes=size, device=device, holder=_HOLDER, fixes=(fix,), standing=False
+    )
 
 
 RULE = Rule(CODE, check, WASTE, order=5, while_running=False)

@@ -223,7 +223,7 @@ def _note(group: UnusedGroup, why: str, evidence: Evidence, history: Sequence[Ce
         CODE,
         "note",
         f"{quoted(group.names)} {verb} {sizes}, which {_have_not(recent)} read",
-        why,
+        why=why,
         bytes=None if is_unknown else group.bytes,
         device=RAM if is_unknown else main_device(amounts),
         holder=group.names[0],
@@ -274,7 +274,9 @@ def _after_failure(groups: list[UnusedGroup], evidence: Evidence, history: Seque
         fix = replace(fix, rerun=(failed.execution_count,), remark=remark)
     message = f"Variables that {_have_not(recent)} read hold {format_size(size)} {on_device(device)}"
     why = "\n".join(lines)
-    return Finding(CODE, "note", message, why, bytes=size, device=device, holder=names[0], fixes=(fix,), standing=False)
+    return Finding(
+        CODE, "note", message, why=why, bytes=size, device=device, holder=names[0], fixes=(fix,), standing=False
+    )
 
 
 def _have_not(recent: int) -> str:
