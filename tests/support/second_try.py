@@ -69,7 +69,7 @@ class Session:
     def retry(self, *edit, by_hand=False, **more):
         """Gives the statements that ran before the rest of the cell."""
         trial = self.trial(*edit, **more)
-        replay = self.replay = replay_of(self.evidence, trial, by_hand)
+        replay = self.replay = replay_of(self.evidence, trial, by_hand=by_hand)
         for name in replay.release:
             self.variables.pop(name, None)
         for code in trial.first:

@@ -285,7 +285,7 @@ def _most_share(evidence: Evidence, account: Account, batch: int) -> float:
     return math.sqrt(share) if compares_samples else share
 
 
-def extrapolated(snapshot: Snapshot, model: Model | None, trains: bool, reached: int, requested: int) -> float:
+def extrapolated(snapshot: Snapshot, model: Model | None, reached: int, requested: int, *, trains: bool) -> float:
     """A guess at what a step needs by its end, from how far it has come."""
     if not trains:
         return 1.5 * reached
@@ -302,7 +302,7 @@ def _whole(evidence: Evidence, step: MeasuredStep) -> float:
         return step.reached + job.rows * max(0, job.most_tokens - job.tokens) * steps.cache_bytes(job.model)
     reached = 2 * max(requested, snapshot.largest_saved_bytes) if step.has_needless_graph else step.reached
     is_past = evidence.facts.phase == "optimizer"  # the activations are gone, and did fit
-    whole = 0 if is_past else extrapolated(snapshot, model, step.trains, reached, requested)
+    whole = 0 if is_past else extrapolated(snapshot, model, reached, requested, trains=step.trains)
     if model and len(shape) == 2:
         whole = max(whole, steps.logit_bytes(model, math.prod(shape)) * (_LOGIT_COPIES if step.trains else 1))
     if step.lengths and step.axis is not None and len(shape) > 1 and step.lengths.median < step.lengths.longest:

@@ -72,7 +72,8 @@ def fuse_attention(draft: Draft, found: Attention, body: list[ast.stmt], axes: i
     replace_node(rewrite, found.node, _fused_call(rewrite, found, axes, seen))
     for statement in scores.statements:
         rewrite.replace_statement(statement)
-    draft.conditions.append(same_when_fused(_has_dropout_on(scores, place, seen), scores.finite_filler))
+    has_dropout = _has_dropout_on(scores, place, seen)
+    draft.conditions.append(same_when_fused(has_dropout=has_dropout, finite_filler=scores.finite_filler))
 
 
 def _require_self_contained(attention: Attention, body: list[ast.stmt]) -> None:

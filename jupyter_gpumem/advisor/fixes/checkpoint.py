@@ -17,10 +17,10 @@ MOST_INPUTS = 0.5  # of the graph
 _REENTRANT = "use_reentrant=False"  # the reentrant form gives no gradients when the inputs are token ids
 
 
-def checkpoint_each_item(draft: Draft, member: Member, turn: Turn, backward: Place, on_device: bool) -> None:
+def checkpoint_each_item(draft: Draft, member: Member, turn: Turn, backward: Place, *, on_device: bool) -> None:
     def repeats(call: ast.Call) -> bool:
         try:
-            return bool(runs_twice_alike(draft.evidence, call, turn, backward, member.facts.stateful).holds)
+            return bool(runs_twice_alike(draft.evidence, call, turn, backward, is_stateful=member.facts.stateful).holds)
         except WouldChangeResults:
             return False
 
@@ -38,7 +38,9 @@ def checkpoint_each_item(draft: Draft, member: Member, turn: Turn, backward: Pla
     for call, place in calls.items():
         draft.need(place, "torch.utils.checkpoint.checkpoint")
         _wrap(draft.at(place), call, assigned)
-        draft.conditions.append(runs_twice_alike(draft.evidence, call, turn, backward, member.facts.stateful))
+        draft.conditions.append(
+            runs_twice_alike(draft.evidence, call, turn, backward, is_stateful=member.facts.stateful)
+        )
 
 
 def _is_loss(forward: Value) -> bool:

@@ -55,7 +55,7 @@ class Carried:
 
 
 def detach_at_edge(
-    draft: Draft, backward: Backward, turn: Turn | None, states: list[Carried], detach: str, may_free: bool
+    draft: Draft, backward: Backward, turn: Turn | None, states: list[Carried], detach: str, *, may_free: bool
 ) -> None:
     """After the step's last backward pass, where the cut can take nothing from this step's gradients."""
     if backward.supposed:

@@ -69,6 +69,14 @@ class Expressions(Access):
                 return self._mapping(node)
             case ast.ListComp() | ast.SetComp() | ast.GeneratorExp() | ast.DictComp():
                 return self._comprehension(node)
+            case ast.Lambda():
+                return self.define(node)
+            case ast.Starred():
+                return self.evaluate(node.value)
+        return self._operator(node)
+
+    def _operator(self, node: ast.expr) -> Value:
+        match node:
             case ast.IfExp():
                 return either(map(self.evaluate, self._possible_arms(node)))
             case ast.BoolOp():
@@ -82,12 +90,8 @@ class Expressions(Access):
                 return self.look_up(node.target.id)
             case ast.BinOp(left=ast.BinOp()):
                 return self._chain(node)
-            case ast.Lambda():
-                return self.define(node)
             case ast.Await():
                 self.note("awaits", node)
-                return self.evaluate(node.value)
-            case ast.Starred():
                 return self.evaluate(node.value)
             case ast.Yield(value=ast.expr() as inner) | ast.YieldFrom(value=inner) if self.place.scope.yielded:
                 return self._yield(node, inner, self.place.scope.yielded)

@@ -108,7 +108,7 @@ class Libraries(Expressions):
         self.write_by_keyword(arguments, keywords, node)
         if name in vocabulary.CONTAINERS and (not arguments or name == "defaultdict"):
             return self._new_container(name, node, arguments, keywords)
-        if name in vocabulary.MAKES_LEAF or truth(keywords.get("requires_grad", constant(False))) is not False:
+        if name in vocabulary.MAKES_LEAF or _asks_for_gradients(keywords):
             return self.make(GraphLeaf, node, graph=True)
         if dotted == "builtins.print":
             return constant(None)
@@ -263,6 +263,10 @@ def written_argument(node: ast.Call, arguments: list[Value], index: int) -> ast.
     if any(isinstance(argument, ast.Starred) for argument in node.args):
         return None
     return node.args[index]
+
+
+def _asks_for_gradients(keywords: Keywords) -> bool:
+    return "requires_grad" in keywords and truth(keywords["requires_grad"]) is not False
 
 
 def _package_and_name(dotted: str) -> tuple[str, str]:

@@ -83,14 +83,6 @@ class Statements(Calls):
 
     def _run_by_kind(self, node: ast.stmt) -> bool:
         match node:
-            case ast.Expr():
-                self.evaluate(node.value)
-            case ast.Assign():
-                self._assignment(node)
-            case ast.AnnAssign(value=ast.expr() as expression):
-                self.assign(node.target, self.evaluate(expression), node, expression)
-            case ast.AugAssign():
-                self._augment(node)
             case ast.For() | ast.AsyncFor() | ast.While():
                 self._loop(node)
             case ast.If():
@@ -101,28 +93,42 @@ class Statements(Calls):
                 self.bind(node.name, self.decorate(self.define(node), node.decorator_list))
             case ast.ClassDef():
                 self._class(node)
-            case ast.Import() | ast.ImportFrom():
-                self._import(node)
             case ast.Return():
                 self._return(node)
                 return True
             case ast.Break() | ast.Continue():
                 return True
+            case ast.Match():
+                self._match(node)
+            case _ if hasattr(node, "handlers"):  # `try`, also with `except*`
+                self._try(cast(ast.Try, node))
+            case _:
+                self._run_simple(node)
+        return False
+
+    def _run_simple(self, node: ast.stmt) -> None:
+        """A statement that has no block, and that does not end the one that it is in."""
+        match node:
+            case ast.Expr():
+                self.evaluate(node.value)
+            case ast.Assign():
+                self._assignment(node)
+            case ast.AnnAssign(value=ast.expr() as expression):
+                self.assign(node.target, self.evaluate(expression), node, expression)
+            case ast.AugAssign():
+                self._augment(node)
+            case ast.Import() | ast.ImportFrom():
+                self._import(node)
             case ast.Assert() | ast.Raise():
                 self._raise(node)
             case ast.Global() | ast.Nonlocal():
                 self._declare(node)
             case ast.Delete():
                 self._delete(node)
-            case ast.Match():
-                self._match(node)
-            case _ if hasattr(node, "handlers"):  # `try`, also with `except*`
-                self._try(cast(ast.Try, node))
             case ast.Pass() | ast.AnnAssign():
                 pass
             case _:
                 self.note("unknown", node)
-        return False
 
     def _assignment(self, node: ast.Assign) -> None:
         value = self.evaluate(node.value)

@@ -17,17 +17,17 @@ class Condition:
 
 def unless(claim: str, obstacle: str | None) -> Condition:
     """The outcome of a check, which holds if that has found nothing. Only this package's checks call it."""
-    return Condition(claim, None, obstacle) if obstacle else Condition(claim, True)
+    return Condition(claim, holds=None, obstacle=obstacle) if obstacle else Condition(claim, holds=True)
 
 
 def doubt(text: str) -> Condition:
     """What a suggestion depends on, in the words that the user reads. An edit is checked, with `unless`."""
-    return Condition("", None, text)
+    return Condition("", holds=None, obstacle=text)
 
 
 def change(text: str) -> Condition:
     """A way in which results do change."""
-    return Condition("", False, text)
+    return Condition("", holds=False, obstacle=text)
 
 
 def offer(

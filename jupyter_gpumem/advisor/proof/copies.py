@@ -14,7 +14,9 @@ from jupyter_gpumem.advisor.proof.obstacles import described, unread_code
 _CLAIM = "nothing writes to the copy or to its original afterwards"
 
 
-def nothing_writes_to(evidence: Evidence, copied: Iterable[tuple[Value, int]], was_written: bool = False) -> Condition:
+def nothing_writes_to(
+    evidence: Evidence, copied: Iterable[tuple[Value, int]], *, was_written: bool = False
+) -> Condition:
     """Each value comes with the number of effects that came before its copy.
 
     `was_written` says that the run has seen a write, which a layer that works in place may then have made.

@@ -31,7 +31,9 @@ _ONLY_REPEATED: tuple[Kind, ...] = ("write", "bind", "shows", "outside")  # unle
 _PlaceTest = Callable[[Place], bool]
 
 
-def runs_twice_alike(evidence: Evidence, call: ast.Call, turn: Turn, backward: Place, is_stateful: bool) -> Condition:
+def runs_twice_alike(
+    evidence: Evidence, call: ast.Call, turn: Turn, backward: Place, *, is_stateful: bool
+) -> Condition:
     """The call stands in the loop of `turn`. `is_stateful` says that the run has seen its model change buffers.
 
     Raises where the source shows a way for the second run to give something else, and so wrong gradients.

@@ -18,7 +18,7 @@ def _has_dropout(model: Model) -> bool:
     return model.layer is not None and any(part.is_random for part in model.layer.walk())
 
 
-def same_when_fused(has_dropout: bool, finite_filler: ast.expr | None = None) -> Condition:
+def same_when_fused(*, has_dropout: bool, finite_filler: ast.expr | None = None) -> Condition:
     """`finite_filler` is what attention by hand sets its masked scores to, unless that is minus infinity."""
     if has_dropout:
         return change("while dropout is on, it gets other random numbers, as with another seed")
@@ -62,7 +62,7 @@ def same_with_cached_loss(model: Model | None) -> Condition:
     return unless("the loss sees the same negatives, and gives the same gradients", None)
 
 
-def of_the_switch_itself(text: str, is_exact: bool | None) -> Condition:
+def of_the_switch_itself(text: str, *, is_exact: bool | None) -> Condition:
     """For a library's switch whose effect on the results does not depend on the user's code."""
     if is_exact is None:
         return doubt(text)

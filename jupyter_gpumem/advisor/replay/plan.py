@@ -46,7 +46,7 @@ class Replay:
     whole_cells: tuple[Code, ...] = ()  # the origins of which `before` leaves out nothing but imports
 
 
-def replay_of(evidence: Evidence, trial: Trial, by_hand: bool = False) -> Replay:
+def replay_of(evidence: Evidence, trial: Trial, *, by_hand: bool = False) -> Replay:
     """`trial.first` runs after the release. It raises CannotRewrite where a second try would lose work.
 
     Someone who works `by_hand` runs the failed cell whole, and old objects do not get a class's edited methods.

@@ -102,6 +102,12 @@ class Checker(RowExpressions):
                 for member in members_of(self.evaluate(items)):
                     self.assign(target, member)
                     self.run_block(body)
+            case _:
+                self._run_simple(statement)
+        return False
+
+    def _run_simple(self, statement: ast.stmt) -> None:
+        match statement:
             case ast.Assign(targets, value):
                 result = self.evaluate(value)
                 for target in targets:
@@ -119,7 +125,6 @@ class Checker(RowExpressions):
                 pass
             case _:
                 raise Unlisted
-        return False
 
     def _update_in_place(self, target: ast.Name, operator: ast.operator, value: ast.expr) -> None:
         old = self.frame.variables[target.id]

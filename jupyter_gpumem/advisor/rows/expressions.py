@@ -96,8 +96,6 @@ class RowExpressions(ABC):
         match node:
             case ast.Constant(value):
                 return Constant(value)
-            case ast.UnaryOp():
-                return self._unary(node)
             case ast.Name(name):
                 return self.frame.variables[name] if name in self.frame.variables else self._outside(node)
             case ast.Tuple(items):
@@ -108,6 +106,16 @@ class RowExpressions(ABC):
                 return self._attribute(node, self.evaluate(owner), name)
             case ast.Subscript():
                 return self._subscript(node)
+            case ast.DictComp(ast.Name(key), ast.Call(ast.Attribute(ast.Name(value), "to" | "cuda")), [loop]):
+                return self._moved_batch(loop, key, value)
+            case ast.Call():
+                return self._call(node)
+        return self._operator(node)
+
+    def _operator(self, node: ast.expr) -> Abstract:
+        match node:
+            case ast.UnaryOp():
+                return self._unary(node)
             case ast.BinOp(left, operator, right):
                 return arithmetic(self.evaluate(left), operator, self.evaluate(right))
             case ast.Compare(left, [operator], [right]):
@@ -117,10 +125,6 @@ class RowExpressions(ABC):
             case ast.IfExp(test, body, orelse):
                 arms = [self.evaluate(body if is_true else orelse) for is_true in self.outcomes(test)]
                 return agreed(arms)
-            case ast.DictComp(ast.Name(key), ast.Call(ast.Attribute(ast.Name(value), "to" | "cuda")), [loop]):
-                return self._moved_batch(loop, key, value)
-            case ast.Call():
-                return self._call(node)
         raise Unlisted
 
     def _unary(self, node: ast.UnaryOp) -> Abstract:

@@ -234,7 +234,8 @@ def _claim(edge: Edge, cases: list[Case], evidence: Evidence) -> Claim:
         CODE,
         "note" if _optimizer_steps_after_loop(edge, evidence.program) else "warning",
         f"`{holder}` {verb} {format_size(size)} of autograd graph {on_device(device)}, from every step so far",
-        why=f"`{state.name}` goes into the next {'step' if edge.turn else 'run'} with its graph, so none is ever freed.",
+        why=f"`{state.name}` goes into the next {'step' if edge.turn else 'run'} with its graph,"
+        " so none is ever freed.",
         bytes=size,
         device=device,
         holder=holder,

@@ -150,7 +150,7 @@ def _close_each(maker: Call, evidence: Evidence) -> Fix:
     if (pyplot := _pyplot_name(place, evidence)) is None:
         raise CannotRewrite("pyplot is not imported here")
     figure, needs_show = _figure_name(maker, place), not saves and not shows
-    conditions = closing.conditions(maker, place, is_shown=needs_show, evidence=evidence)
+    conditions = closing.conditions(maker, place, evidence, is_shown=needs_show)
 
     lines = []
     if needs_show:

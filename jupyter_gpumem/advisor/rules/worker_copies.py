@@ -62,7 +62,8 @@ def check(evidence: Evidence) -> Iterator[Claim]:
             "warning",
             f"{workers} copied about {format_size(copied.bytes)} of `{copied.path}`,"
             f" a {copied.kind} of {copied.length:,} Python objects",
-            why="Reading a Python object writes to its reference count, so each worker must copy the items that it reads.",
+            why="Reading a Python object writes to its reference count,"
+            " so each worker must copy the items that it reads.",
             bytes=copied.bytes,
             holder=copied.path,
             location=location_of(start.code, start.line) if start else None,

@@ -204,4 +204,4 @@ def _what_the_row_says(row: Switch) -> Condition:
     text = row.cost.rstrip(".")
     if text.split()[0].istitle():  # and not a name such as LoRA
         text = text[0].lower() + text[1:]
-    return of_the_switch_itself(text, row.keeps_results)
+    return of_the_switch_itself(text, is_exact=row.keeps_results)

@@ -41,7 +41,7 @@ def nothing_uses_the_frame(evidence: Evidence, call: ast.Call | None) -> Conditi
     return nothing_else_reads(evidence, values, "the result", _CLAIM, _is_shown_or_shape)
 
 
-def sparse_matrix_is_taken(evidence: Evidence, node: ast.expr, only_in_products: bool = False) -> Condition:
+def sparse_matrix_is_taken(evidence: Evidence, node: ast.expr, *, only_in_products: bool = False) -> Condition:
     """Checks the uses of the value of `node`. Raises CannotRewrite where code is known to need it dense."""
     values = uses_in(evidence).values_of(node)
     obstacle = None if values else "the analysis has not reached the result"

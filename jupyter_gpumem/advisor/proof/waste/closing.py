@@ -25,7 +25,7 @@ _GIVE_A_PART = words(
 )
 
 
-def conditions(maker: Call, closed_after: Place, is_shown: bool, evidence: Evidence) -> list[Condition]:
+def conditions(maker: Call, closed_after: Place, evidence: Evidence, *, is_shown: bool) -> list[Condition]:
     """The figure is closed at the end of the block of `closed_after`, and by `plt.show()` if it `is_shown`.
 
     Raises where the source shows a use after that.

@@ -34,7 +34,7 @@ def at_peak(evidence: Evidence, usage: Usage, call: Call, code: str) -> Iterator
     is_large = rows >= _LARGE_BATCH and step_bytes >= max(2 * evidence.warn_above, 4 * model.bytes)
     if rows < 2 or not (is_tight or is_large) or _piled_bytes(snapshot, device) > step_bytes / 2:
         return
-    final_bytes = extrapolated(snapshot, model, trains, step_bytes, 0)
+    final_bytes = extrapolated(snapshot, model, step_bytes, requested=0, trains=trains)
     room = limit * _COMFORTABLE_SHARE - (in_use - step_bytes) if is_tight else final_bytes / 4
     batch = min(rows // 2, steps.batch_that_fits(rows, room, final_bytes))
     why = "This memory grows with the batch size, and comes back after the step."
