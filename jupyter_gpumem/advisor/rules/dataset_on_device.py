@@ -73,7 +73,8 @@ _LEAST_FAILED_SHARE_IN_LOOP = 1 / 2  # the same inside a loop, where a smaller m
 _MOST_OF_FREE_RAM = 0.8  # data that takes more has no room in RAM, so keeping it on the device is no waste
 _WHY = "A step needs only one batch on the device, and this keeps all the others there too."
 _TITLE = "Keep the data in RAM, and move each batch to the device when a step uses it"
-_BY_ITEM = suggest(_TITLE, doubt("they stay the same if all code that uses the data moves it first"))
+_IF_MOVED_FIRST = doubt("they stay the same if all code that uses the data moves it first")
+_BY_ITEM = suggest(_TITLE, _IF_MOVED_FIRST)
 _TENSOR_EXAMPLE = "for batch in {name}.split(64):\n    batch = batch.cuda()"
 _LOADER_EXAMPLE = "for batch in {name}:\n    batch = batch.cuda()"
 
@@ -100,7 +101,10 @@ def _did_not_fit(evidence: Evidence, device: str, limit: int) -> Iterator[Claim]
     if name is None or evidence.facts.phase:
         return
     batches = _batches_in([stop], name, evidence)
-    fix = _fix(evidence, name, place_of(evidence, stop.statement), batches, is_on_device=False)
+    try:
+        fix = _fix(evidence, name, place_of(evidence, stop.statement), batches, is_on_device=False)
+    except CannotRewrite as refusal:
+        fix = suggest(_TITLE, _IF_MOVED_FIRST, refusal=refusal, example=_TENSOR_EXAMPLE.format(name=name))
     finding = Finding(
         CODE,
         "warning",

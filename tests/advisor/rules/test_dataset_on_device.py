@@ -1,5 +1,14 @@
 import pytest
 
+from jupyter_gpumem.advisor.analyses.evidence import Evidence
+from jupyter_gpumem.advisor.rules import dataset_on_device
+from jupyter_gpumem.model.evidence import Code, Failure, Frame, Snapshot
+from jupyter_gpumem.model.facts.jobs import Facts
+from jupyter_gpumem.model.facts.values import Array
+from jupyter_gpumem.model.report import Cell, Usage
+from jupyter_gpumem.model.sizes import GIB
+from jupyter_gpumem.recording.sources import Sources
+
 NET = """
     device = torch.device("cuda")
     net = nn.Sequential(*[nn.Sequential(nn.Linear(1024, 1024), nn.Tanh()) for _ in range(8)]).to(device)
@@ -49,3 +58,21 @@ def test_data_that_leaves_room_is_not_mentioned_and_a_step_that_would_fail_anywa
     loop = "for x in X.split({}):\n    net(x).mean().backward()"
     assert small_device.play(NET, "X = torch.zeros(80_000, 1024).cuda()", loop.format(4000)).warnings == []
     small_device.get_through(small_device.run_out("oversized-batch", loop.format(40_000)), "X.is_cuda")
+
+
+def test_a_failed_move_in_a_file_that_the_analysis_has_not_read_gets_a_suggestion():
+    sources, script = Sources(), Code("X = X.cuda()", file="train.py")
+    sources.add(Code("%run train.py", 1))
+    data = Array((2**18, 1024), "float32", 4, library="torch")
+    snapshot = Snapshot(
+        stack=(Frame(script, 1, "<module>"),),
+        failure=Failure("cuda:0", requested_bytes=GIB),
+        facts=Facts(frames=({"X": data},)),
+    )
+    memory = {"cuda:0": Usage(before=0, after=0, peak=0, limit=GIB)}
+    evidence = Evidence(snapshot, 0, sources.program, Cell(1, "oom"), memory, cells=sources.cells)
+    (claim,) = dataset_on_device.check(evidence)
+    (fix,) = claim.finding.fixes
+    assert (claim.finding.holder, claim.finding.bytes) == ("X", GIB)
+    assert (fix.edits, fix.keeps_results) == ((), None)
+    assert fix.example.startswith("for batch in X.split(64):")
