@@ -35,7 +35,9 @@ SHAPES = st.lists(st.sampled_from([1, 2, 3]), min_size=1, max_size=3).map(tuple)
 def test_an_expression_that_numpy_takes_has_numpys_shape(text, one, other):
     arrays = {"a": np.ones(one), "b": np.ones(other), "picked": np.zeros(5, int)}
     variables = {name: Array(it.shape, it.dtype.name, it.itemsize) for name, it in arrays.items()}
-    found = ShapeEvaluation(code=Code(text), variables=variables).value(ast.parse(text, mode="eval").body)  # it never raises
+    found = ShapeEvaluation(code=Code(text), variables=variables).value(
+        ast.parse(text, mode="eval").body
+    )  # it never raises
     try:
         true = eval(text, {"np": np, **arrays})
     except (ValueError, IndexError, TypeError):

@@ -209,7 +209,7 @@ class Restart:
         notebook = self._notebook
         switching = (statement for statement in notebook.undone if statement.usage.called & {"eval", "train"})
         touched = (path for statement in switching for path in statement.usage.touches)
-        for model in {path for path in touched if self._work.is_model(path[0])}:
+        for model in sorted({path for path in touched if self._work.is_model(path[0])}):
             writers = notebook.writers(model)
             if writers and writers[-1].origin == notebook.cell and writers[-1].is_bare_call_of("eval", "train"):
                 self._force([writers[-1]])
@@ -217,7 +217,7 @@ class Restart:
     def _seed_again(self) -> None:
         """Where only the failed statement has drawn since the seed was set, it gets the same numbers again."""
         notebook = self._notebook
-        for path in {path for statement in notebook.undone for path in statement.usage.inputs}:
+        for path in sorted({path for statement in notebook.undone for path in statement.usage.inputs}):
             if self._is_fresh_generator(path):
                 self._set_back(path)
         in_cell = (statement for statement in notebook.done_since(0) if statement.origin == notebook.cell)
@@ -293,7 +293,7 @@ class Restart:
         """A new schedule starts from the first rate, and not from that of the checkpoint that was loaded."""
         notebook, work = self._notebook, self._work
         again = [*self.selection.running, *notebook.undone]
-        for optimizer in {code for statement in again if (code := work.scheduled_optimizer(statement))}:
+        for optimizer in sorted({code for statement in again if (code := work.scheduled_optimizer(statement))}):
             writers = notebook.writers((optimizer,))
             if any(map(work.trains, writers)):
                 continue

@@ -147,7 +147,7 @@ class Path:
         if not isinstance(value, Instance):
             return
         numbers = Numbers(self.record, value)
-        for name in {name for cls in lineage(value.cls) for name in cls.variables}:
+        for name in dict.fromkeys(name for cls in lineage(value.cls) for name in cls.variables):
             if not _GIVES_BATCHES.search(name) or not self.serves(name):
                 continue
             definitions = member.objects if (member := value.cls.find(name)) else ()
