@@ -10,12 +10,12 @@ from typing import TypeGuard
 from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.machine import Machine, carried, records_in
 from jupyter_gpumem.advisor.flow.values import (
+    REFERENCES,
     Box,
     ClassValue,
     Computed,
     Const,
     Data,
-    Either,
     Function,
     FunctionValue,
     GraphLeaf,
@@ -23,7 +23,6 @@ from jupyter_gpumem.advisor.flow.values import (
     Instance,
     Keywords,
     Method,
-    Stored,
     Value,
     aliases,
     constant_key,
@@ -121,7 +120,7 @@ class Access(Machine, ABC):
         """A tensor that is read out of a stored record comes by way of that store, which a backward pass then uses."""
         if not field.graph or not all(isinstance(target, Computed) for target in field.objects):
             return field
-        ways = upstream([record, *record.objects[0].items], lambda value: isinstance(value, (Stored, Either)))
+        ways = upstream([record, *record.objects[0].items], lambda value: isinstance(value, REFERENCES))
         stores = [way for way in ways if way.had_graph and not way.graph and not _binds_name(way.node)]
         return self.make(Data, node, [field, *stores], graph=True) if stores else field
 

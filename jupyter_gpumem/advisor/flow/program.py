@@ -13,12 +13,11 @@ from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED, TAKE_GRADIENTS, Ef
 from jupyter_gpumem.advisor.flow.fills import Follow, Keep, nearest_keeps
 from jupyter_gpumem.advisor.flow.machine import Record
 from jupyter_gpumem.advisor.flow.values import (
+    WRAPPERS,
     Backward,
     Box,
     ClassValue,
     Data,
-    Either,
-    FrozenContainer,
     FunctionValue,
     GraphLeaf,
     Instance,
@@ -178,7 +177,7 @@ class Program:
         for start in map(freeze, self.candidates(holding, stack)):
             follow = partial(_keeps_graph, start)
             values = upstream([start], follow)
-            if any(not isinstance(value, (Stored, Either, FrozenContainer, Box)) for value in values):
+            if any(not isinstance(value, WRAPPERS) for value in values):
                 traces.append(Trace(start, values, nearest_keeps(start, values, follow), follow))
 
         def rank(trace: Trace) -> tuple[bool, ...]:

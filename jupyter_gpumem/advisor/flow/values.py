@@ -144,7 +144,7 @@ class Value:
     items: list[Value] = field(default_factory=list)  # other items
     cleared: list[Value] = field(default_factory=list)  # those that it held before `.clear()`
     history: list[tuple[Step, Value]] | None = None  # every store to a slot
-    stands_for: tuple[Value, ...] = ()  # what a store or an `either` refers to
+    stands_for: tuple[Value, ...] = ()  # what a `Stored` or an `Either` refers to
     origin: Value | None = None  # the store that this is a frozen copy of
     had_graph: bool = False  # for a store: the value, or something in it, was tied to a graph at that moment
     item_of: Value | None = None  # the collection that it came out of, where the source does not show that one's items
@@ -254,6 +254,9 @@ class FrozenContainer(Value):
     __slots__ = ()
 
 
+REFERENCES = (Stored, Either)  # these stand for other values
+WRAPPERS = (*REFERENCES, FrozenContainer, Box)  # these have their inputs or items whole, and compute nothing
+
 Keywords = dict[str | None, Value]  # None stands for `**more`
 
 
@@ -358,9 +361,7 @@ def upstream(starts: Iterable[Value], enter: Callable[[Value], bool] = lambda va
 def handed_on(values: Iterable[Value]) -> list[Stored]:
     """The stores among them, and the earlier ones of the same objects, such as a local that a function returned."""
     return [
-        value
-        for value in upstream(values, lambda value: isinstance(value, (Stored, Either)))
-        if isinstance(value, Stored)
+        value for value in upstream(values, lambda value: isinstance(value, REFERENCES)) if isinstance(value, Stored)
     ]
 
 

@@ -8,7 +8,7 @@ from jupyter_gpumem.advisor.analyses.batch_loops import move_in
 from jupyter_gpumem.advisor.analyses.evidence import Evidence
 from jupyter_gpumem.advisor.analyses.failure import Stop
 from jupyter_gpumem.advisor.flow.effects import first_of
-from jupyter_gpumem.advisor.flow.values import Either, Place, Stored, Value, upstream
+from jupyter_gpumem.advisor.flow.values import REFERENCES, Place, Value, upstream
 from jupyter_gpumem.advisor.proof.conditions import Condition, change, unless
 from jupyter_gpumem.advisor.proof.obstacles import line_of, objects_of, writes_to
 from jupyter_gpumem.advisor.source.syntax import is_call_of, keyword, nodes_of, own_expressions, root_name
@@ -46,7 +46,7 @@ def _unedited_use(evidence: Evidence, data: set[Value], made: Place, edited: lis
 
 def _held_by(values: list[Value]) -> set[Value]:
     """The objects that the values stand for, or that they wrap as a loader wraps its data set."""
-    holders = upstream(values, lambda value: isinstance(value, (Stored, Either)) or is_call_of(value.node, *_HOLD_IT))
+    holders = upstream(values, lambda value: isinstance(value, REFERENCES) or is_call_of(value.node, *_HOLD_IT))
     return objects_of(source for holder in holders for source in (holder, *holder.inputs))
 
 

@@ -48,6 +48,7 @@ from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.fills import item_stores
 from jupyter_gpumem.advisor.flow.program import locate
 from jupyter_gpumem.advisor.flow.values import (
+    REFERENCES,
     Box,
     Computed,
     Const,
@@ -361,7 +362,7 @@ def _chain(value: Value) -> list[Value]:
     def shares(source: Value) -> bool:
         is_method = isinstance(source.node, (ast.Call, ast.Attribute)) and last_name(source.node) in vocabulary.SHARES
         is_step = isinstance(source.node, ast.Subscript) or is_method
-        return isinstance(source, (Stored, Either)) or (is_step and not _is_record(source))
+        return isinstance(source, REFERENCES) or (is_step and not _is_record(source))
 
     return upstream([value], shares)
 

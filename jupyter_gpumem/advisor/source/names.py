@@ -25,6 +25,7 @@ from jupyter_gpumem.advisor.source.syntax import (
     words,
 )
 
+_HAVE_A_SCOPE = (*DEFINITIONS, ast.Lambda)
 _READ_NAMES_IN_TEXT = words("eval exec globals locals query vars")
 
 
@@ -34,7 +35,7 @@ def walk_scope(nodes: Nodes) -> Iterator[ast.AST]:
 
 
 def _children_in_scope(node: ast.AST) -> Iterable[ast.AST]:
-    if not isinstance(node, (*DEFINITIONS, ast.Lambda)):
+    if not isinstance(node, _HAVE_A_SCOPE):
         return ast.iter_child_nodes(node)
     body = set(as_list(node.body))
     return [child for child in ast.iter_child_nodes(node) if child not in body]
@@ -42,7 +43,10 @@ def _children_in_scope(node: ast.AST) -> Iterable[ast.AST]:
 
 def assigned_by(nodes: Nodes) -> set[str]:
     """The targets of `=`, `+=`, `:=`, `for` and `with`. Those of a comprehension's `for` are its own."""
-    inside = list(walk_scope(nodes))
+    return _assigned_among(list(walk_scope(nodes)))
+
+
+def _assigned_among(inside: list[ast.AST]) -> set[str]:
     own = set(walk([node.target for node in inside if isinstance(node, ast.comprehension)]))
     names = (node for node in inside if isinstance(node, ast.Name) and node not in own)
     return {name.id for name in names if isinstance(name.ctx, ast.Store)}
@@ -50,7 +54,11 @@ def assigned_by(nodes: Nodes) -> set[str]:
 
 def bound_by(nodes: Nodes) -> set[str]:
     """All that it binds: by assignment, and by `def`, `class`, `import`, `except` or a pattern."""
-    return assigned_by(nodes) | {name for node in walk_scope(nodes) if (name := _name_given_by(node))}
+    return _bound_among(list(walk_scope(nodes)))
+
+
+def _bound_among(inside: list[ast.AST]) -> set[str]:
+    return _assigned_among(inside) | {name for node in inside if (name := _name_given_by(node))}
 
 
 def _name_given_by(node: ast.AST) -> str | None:
@@ -98,12 +106,9 @@ def parameters_of(function: FunctionNode) -> list[str]:
 
 def locals_of(function: FunctionNode) -> set[str]:
     """Its parameters and what it binds, without what it declares `global` or `nonlocal`."""
-    shared = _declared_in(function, ast.Global) | _declared_in(function, ast.Nonlocal)
-    return bound_by(function.body).union(parameters_of(function)) - shared
-
-
-def _declared_in(function: FunctionNode, kind: type[ast.Global | ast.Nonlocal]) -> set[str]:
-    return {name for node in walk_scope(function.body) if isinstance(node, kind) for name in node.names}
+    inside = list(walk_scope(function.body))
+    shared = {name for node in inside if isinstance(node, (ast.Global, ast.Nonlocal)) for name in node.names}
+    return _bound_among(inside).union(parameters_of(function)) - shared
 
 
 def free_names(nodes: Nodes) -> set[str]:
@@ -130,7 +135,8 @@ def free_names(nodes: Nodes) -> set[str]:
 def _children_with_hidden_names(node: ast.AST, hidden: frozenset[str]) -> list[tuple[ast.AST, frozenset[str]]]:
     """Each child, with the names that belong there to a function or a comprehension around it."""
     if isinstance(node, FunctionNode):
-        in_body = (hidden | locals_of(node)) - _declared_in(node, ast.Global)
+        of_outer_functions = hidden - declared_global(node) if hidden else hidden
+        in_body = of_outer_functions | locals_of(node)
         head = [(child, hidden) for child in _children_in_scope(node)]
         return head + [(child, in_body) for child in as_list(node.body)]
     if isinstance(node, COMPREHENSIONS):

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from jupyter_gpumem.advisor.analyses.settings.trails import Site, site_of
 from jupyter_gpumem.advisor.flow.machine import Record
-from jupyter_gpumem.advisor.flow.values import Data, Either, Stored, Value, upstream
+from jupyter_gpumem.advisor.flow.values import REFERENCES, Data, Value, upstream
 from jupyter_gpumem.advisor.source.syntax import is_call_of, words
 
 Role = Literal["step", "addend", "factor", "divisor", "modulus"]
@@ -58,6 +58,6 @@ def bounds_of(record: Record, cut: Site) -> tuple[list[SizeOperand], list[SizeOp
 
 
 def _passes_numbers_on(value: Value) -> bool:
-    if isinstance(value, (Stored, Either)) or value.item_of is not None:
+    if isinstance(value, REFERENCES) or value.item_of is not None:
         return True
     return isinstance(value.node, (ast.BinOp, ast.AugAssign)) or is_call_of(value.node, *_PASS_NUMBERS_ON)

@@ -10,12 +10,11 @@ from jupyter_gpumem.advisor.flow import vocabulary
 from jupyter_gpumem.advisor.flow.effects import NOT_FOLLOWED, first_of
 from jupyter_gpumem.advisor.flow.machine import Record
 from jupyter_gpumem.advisor.flow.values import (
+    REFERENCES,
     Backward,
-    Either,
     Forward,
     GraphLeaf,
     Place,
-    Stored,
     Value,
     stored_expression,
     upstream,
@@ -37,7 +36,7 @@ class ModelInSource:
         stores = evidence.program.candidates(holding, evidence.snapshot.stack)
         self.objects = set(reachable((stored for value in stores for stored in value.objects), _parts))
         # The analysis takes a deep copy for its original, so a copy is known only by where it was stored.
-        self.copies = set(filter(_is_copy, upstream(stores, lambda value: isinstance(value, (Stored, Either)))))
+        self.copies = set(filter(_is_copy, upstream(stores, lambda value: isinstance(value, REFERENCES))))
 
     def is_among(self, values: Iterable[Value]) -> bool:
         """Whether they are the model, a part of it or something that holds it."""

@@ -13,11 +13,11 @@ from jupyter_gpumem.advisor.fixes.libraries.torchmetrics import metric_of
 from jupyter_gpumem.advisor.flow.fills import repeated_stores
 from jupyter_gpumem.advisor.flow.program import is_running, locate, location_of
 from jupyter_gpumem.advisor.flow.values import (
+    REFERENCES,
+    WRAPPERS,
     Box,
     Call,
-    Either,
     Forward,
-    FrozenContainer,
     Function,
     Place,
     Stored,
@@ -46,7 +46,6 @@ from jupyter_gpumem.model.report import RAM, Fix, Location
 
 _JOINS = ("cat", "concat", "concatenate", "vstack", "hstack", "column_stack")
 _GIVE_NUMBERS = ("float", "int", "item", "tolist")
-_PASSES_ON = (Stored, Either, FrozenContainer, Box)
 _USUAL_CACHE_SIZE = 128  # lru_cache's default
 _SMALL_CACHE_SIZE = 32
 _EACH_STEP, _EACH_RUN, _EACH_CALL = "every step", "every run of the cell", "every new call"
@@ -226,9 +225,9 @@ def _joined_onto_itself(start: Value) -> list[Value]:
             return isinstance(node.op, ast.Add) and any(isinstance(side, ast.List) for side in (node.left, node.right))
         return is_call_of(node, "append", *_JOINS)
 
-    for store in upstream([start], lambda value: isinstance(value, (Stored, Either))):
+    for store in upstream([start], lambda value: isinstance(value, REFERENCES)):
         if isinstance(store, Stored) and any(map(is_join, store.objects)):
-            behind = upstream([freeze(store)], lambda value: isinstance(value, _PASSES_ON) or is_join(value))
+            behind = upstream([freeze(store)], lambda value: isinstance(value, WRAPPERS) or is_join(value))
             if keep := repeated_stores(behind).get(behind[0]):
                 return list(keep.stores)
             # The first step often takes another branch: `if so_far is None: so_far = new`.

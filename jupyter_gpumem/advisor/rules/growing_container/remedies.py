@@ -14,12 +14,9 @@ from jupyter_gpumem.advisor.fixes.arguments import replace_node, set_keyword
 from jupyter_gpumem.advisor.fixes.draft import Draft
 from jupyter_gpumem.advisor.fixes.retry import attempt
 from jupyter_gpumem.advisor.flow.values import (
-    Box,
-    Either,
+    WRAPPERS,
     Forward,
-    FrozenContainer,
     Place,
-    Stored,
     Value,
     freeze,
     stored_expression,
@@ -44,7 +41,6 @@ _MOVED = "the numbers stay the same, but the code that uses them must fetch them
 _REDUCE = "Reduce each item to what you need before you store it, such as its mean or a metric"
 _TO_RAM = "Move each item off the GPU as you store it, with `.cpu()`"
 _EXTRAS = {"output_hidden_states": "hidden_states", "output_attentions": "attentions"}
-_WHOLE = (Stored, Either, FrozenContainer, Box)
 
 
 @dataclass(frozen=True)
@@ -237,7 +233,7 @@ def _clear_each_epoch(draft: Draft, fill: _Fill, hook: ast.FunctionDef | None) -
 
 def _unread_extras(fill: _Fill) -> Fix | None:
     """A model's whole output is stored, with the states of every layer, which no cell reads."""
-    stored = upstream([freeze(fill.store)], lambda value: isinstance(value, (*_WHOLE, Forward)))
+    stored = upstream([freeze(fill.store)], lambda value: isinstance(value, (*WRAPPERS, Forward)))
     output = next((value for value in stored if isinstance(value, Forward)), None)
     if output is None or output.place is None or not isinstance(output.node, ast.Call):
         return None
