@@ -20,7 +20,7 @@ from benchmarks.estimates import TOLERANCE
 from jupyter_gpumem import plan
 from jupyter_gpumem.model.sizes import GIB
 from jupyter_gpumem.planner.budget import kernels_of
-from jupyter_gpumem.planner.configs.plan import Plan
+from jupyter_gpumem.planner.configs.plan import JobPlan
 from jupyter_gpumem.planner.jobs.job import read_job
 from jupyter_gpumem.planner.tracing.allocator import reserved_bytes
 from jupyter_gpumem.planner.tracing.tracer import Tracer
@@ -91,7 +91,13 @@ class TextbookGpt(nn.Module):
 def traced(model, optimizer, card, step):
     """As `estimate()` does it. `step` gets the tracer, whose `outputs` stands for the loop's variable."""
     tracer = Tracer(
-        lambda: step(tracer), model.train(), optimizer, "cuda", False, kernels_of(parse_memory(card).generation), True
+        lambda: step(tracer),
+        model.train(),
+        optimizer,
+        target="cuda",
+        measure=False,
+        kernels=kernels_of(parse_memory(card).generation),
+        says_no=True,
     )
     return tracer.trace({})
 
@@ -160,7 +166,7 @@ def metamath() -> Iterator[Row]:
     )
     for gib, lora in ((36.20, None), (20.76, 32)):
         job = read_job(batch=4, length=768, dtype="bfloat16", lora=lora, memory="L40S")
-        step = Plan(config, job, lambda text: None)._step
+        step = JobPlan(config, job, lambda text: None)._step
         yield Row(f"Llama 3.2 3B, 4 x 768, reserved, lora={lora}", gib * GIB, reserved_bytes(step))
 
 

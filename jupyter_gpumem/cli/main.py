@@ -32,7 +32,7 @@ _PLAN_EXIT_CODES = (
 )
 
 
-class _Parser(argparse.ArgumentParser):
+class _CommandLineParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message.rstrip('.')}. See `{self.prog} --help`.\n")
 
@@ -54,7 +54,7 @@ def _kernels(parser: argparse.ArgumentParser, options: argparse.Namespace) -> in
     from jupyter_gpumem.render.text import parts_text
 
     on_gpu = Nvml().processes()
-    print(parts_text(kernel_parts(kernels(on_gpu), os.getpid(), on_gpu is not None)))
+    print(parts_text(kernel_parts(kernels(on_gpu), os.getpid(), has_gpu=on_gpu is not None)))
     return 0
 
 
@@ -100,7 +100,7 @@ def _run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="jupyter gpumem", description="Finds what fills a notebook's GPU memory or RAM.")
+    parser = _CommandLineParser(prog="jupyter gpumem", description="Finds what fills a notebook's GPU memory or RAM.")
     with suppress(PackageNotFoundError):  # a checkout that is not installed
         parser.add_argument("--version", action="version", version=version("jupyter-gpumem"))
     summary = "Run a notebook without a browser, and report its memory. The file is left unchanged."

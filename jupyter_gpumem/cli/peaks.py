@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jupyter_gpumem.model.report import RAM, Report, Usage
 from jupyter_gpumem.model.sizes import MIB, device_label, format_size
-from jupyter_gpumem.render.wording import format_peak, used_devices
+from jupyter_gpumem.render.wording.phrases import format_peak, used_devices
 
 _LOADS_FIRST = re.compile(r"(\s*(#.*|%(?:re|un)?load_ext .*|%autoreload.*)\n)*\s*%(re)?load_ext +jupyter_gpumem\b")
 

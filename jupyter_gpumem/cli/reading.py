@@ -20,13 +20,13 @@ class CodeCell:
 
 
 @dataclass(frozen=True)
-class Notebook:
+class NotebookFile:
     path: Path
     cells: list[CodeCell]  # those that "Run All" gives a number
     kernel: str | None = None
 
 
-def read_notebook(path: Path) -> Notebook:
+def read_notebook(path: Path) -> NotebookFile:
     try:
         node = _read(path)
     except OSError as error:
@@ -47,7 +47,7 @@ def read_notebook(path: Path) -> Notebook:
     language = kernel.get("language") or _part(node.metadata, "language_info").get("name") or "python"
     if "python" not in str(language).lower():
         raise CannotRun(f"cannot read {path}: its language is {language!r:.30}, not Python.")
-    return Notebook(path, cells, kernel["name"] if isinstance(kernel.get("name"), str) else None)
+    return NotebookFile(path, cells, kernel["name"] if isinstance(kernel.get("name"), str) else None)
 
 
 def _read(path: Path) -> Any:

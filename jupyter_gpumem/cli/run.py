@@ -11,16 +11,17 @@ from typing import NamedTuple
 
 from jupyter_gpumem.cli import peaks, session
 from jupyter_gpumem.cli.errors import CannotRun
-from jupyter_gpumem.cli.reading import Notebook
+from jupyter_gpumem.cli.reading import NotebookFile
 from jupyter_gpumem.model.findings import Announced, for_a_new_kernel
 from jupyter_gpumem.model.masking import escaped, masked_message, short_path
 from jupyter_gpumem.model.report import Cell, Report
 from jupyter_gpumem.model.sharing import cell_title, shared, without_code
 from jupyter_gpumem.model.sizes import device_label, format_change
-from jupyter_gpumem.render import text, wording
+from jupyter_gpumem.render import text
 from jupyter_gpumem.render.crash import crash_text
 from jupyter_gpumem.render.export import Source, history_json, history_page, write_whole
 from jupyter_gpumem.render.labels import clip
+from jupyter_gpumem.render.wording.phrases import used_devices
 
 PASSED, FAILED, NOT_RUN = 0, 1, 2
 
@@ -35,7 +36,7 @@ class Outputs(NamedTuple):
     force: bool
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Results:
     reports: list[Report] = field(default_factory=list)
     announced: Announced = field(default_factory=Announced)
@@ -45,7 +46,7 @@ class Results:
     stopped: str | None = None  # why it did not get to the end, if not for lack of memory
 
 
-def run(notebook: Notebook, kernel: str | None, outputs: Outputs, max_peak: int | None, max_wait_s: float) -> int:
+def run(notebook: NotebookFile, kernel: str | None, outputs: Outputs, max_peak: int | None, max_wait_s: float) -> int:
     results = Results()
     try:
         _run_cells(notebook, kernel, outputs.source, max_wait_s, results)
@@ -82,7 +83,7 @@ def complain(message: str) -> None:
     _say(f"jupyter gpumem: {' '.join(message.splitlines())}")
 
 
-def _run_cells(notebook: Notebook, kernel: str | None, source: Source, max_wait_s: float, results: Results) -> None:
+def _run_cells(notebook: NotebookFile, kernel: str | None, source: Source, max_wait_s: float, results: Results) -> None:
     with session.start(notebook, kernel, _say, max_wait_s) as running:
         for index, cell in enumerate(notebook.cells):
             name = f"cell [{index + 1}]"
@@ -109,7 +110,7 @@ def _run_cells(notebook: Notebook, kernel: str | None, source: Source, max_wait_
                 return
 
 
-def _error(outcome: session.Outcome, notebook: Notebook, source: Source) -> str:
+def _error(outcome: session.CellResult, notebook: NotebookFile, source: Source) -> str:
     """Prints its traceback, which without `--source` has only the places, and gives its one line."""
     error = outcome.error or ""
     if source == "whole":
@@ -127,7 +128,7 @@ def _error(outcome: session.Outcome, notebook: Notebook, source: Source) -> str:
     return f"{kind}: {clip(masked, _ERROR_CHARS)}{hint}"
 
 
-def _tell(outcome: session.Outcome, source: Source, results: Results) -> None:
+def _tell(outcome: session.CellResult, source: Source, results: Results) -> None:
     """Each finding is shown once, below the cell in which it arose."""
     if (report := outcome.report) is None:
         return
@@ -154,7 +155,7 @@ def _figures(report: Report | None) -> str:
         figures.append(report.cell.status)
     if report.cell.seconds is not None:
         figures.append(f"{report.cell.seconds:.1f} s")
-    for device, usage in wording.used_devices(report).items():
+    for device, usage in used_devices(report).items():
         figures.append(f"{device_label(device)} {format_change(usage.change)}")
     return ", ".join(figures)
 
@@ -166,7 +167,7 @@ def _save(reports: list[Report], outputs: Outputs) -> list[str]:
         if path is None:
             continue
         try:
-            write_whole(path, content(reports, outputs.source), outputs.force)
+            write_whole(path, content(reports, outputs.source), force=outputs.force)
         except OSError as error:
             cause = error.strerror or str(error)
             problems.append(f"cannot write {path}: {cause[:1].lower()}{cause[1:]}.")

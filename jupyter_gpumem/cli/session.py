@@ -25,7 +25,7 @@ from nbclient.util import run_sync
 from nbformat.v4 import new_code_cell, new_notebook
 
 from jupyter_gpumem.cli.errors import CannotRun
-from jupyter_gpumem.cli.reading import Notebook
+from jupyter_gpumem.cli.reading import NotebookFile
 from jupyter_gpumem.model.crash import Crash
 from jupyter_gpumem.model.report import Cell, Report
 from jupyter_gpumem.recording.journal.folder import FOLDER_VARIABLE, Folder
@@ -46,8 +46,8 @@ _MOST_STARTS = 4
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
-@dataclass(frozen=True)
-class Outcome:
+@dataclass(frozen=True, kw_only=True)
+class CellResult:
     """How the run of one cell ended."""
 
     report: Report | None = None  # None if the cell unloaded the extension
@@ -64,7 +64,7 @@ class Session:
         self._client, self._journals, self._report_file = client, scratch / _JOURNALS, scratch / "report.json"
         self._process = getattr(getattr(client.km, "provisioner", None), "process", None)
 
-    def run(self, index: int) -> Outcome:
+    def run(self, index: int) -> CellResult:
         cell = self._client.nb.cells[index]
         error, traceback = None, ""
         try:
@@ -76,14 +76,16 @@ class Session:
                 shown = (line for output in cell.outputs if output.output_type == "error" for line in output.traceback)
                 traceback = _COLOURS.sub("", "\n".join(shown))
                 if failure.ename == "SystemExit" and failure.evalue in ("0", "", "None", "False"):
-                    return Outcome(self._report(cell.execution_count), has_exited=True)
+                    return CellResult(report=self._report(cell.execution_count), has_exited=True)
             has_raised = error is not None or any(output.output_type == "error" for output in cell.outputs)
-            return Outcome(self._report(cell.execution_count), error, traceback, has_raised=has_raised)
+            return CellResult(
+                report=self._report(cell.execution_count), error=error, traceback=traceback, has_raised=has_raised
+            )
         except DeadKernelError:
             crash = Folder(self._journals).last_crash()
             report = crash.report if crash else Report(Cell(index + 1, "killed"), {})
             report = replace(report, cell=replace(report.cell, source=cell.source))
-            return Outcome(report, death=self._ending(), crash=crash)
+            return CellResult(report=report, death=self._ending(), crash=crash)
 
     def load(self) -> None:
         if (answer := self._evaluate(_LOAD))["status"] != "ok":
@@ -155,7 +157,9 @@ class Session:
 
 
 @contextmanager
-def start(notebook: Notebook, kernel: str | None, say: Callable[[str], None], max_wait_s: float) -> Iterator[Session]:
+def start(
+    notebook: NotebookFile, kernel: str | None, say: Callable[[str], None], max_wait_s: float
+) -> Iterator[Session]:
     """In the notebook's folder, as Jupyter does, and with a journal folder that no other kernel sees."""
     quiet = logging.Logger("jupyter gpumem")  # every failure is told in our own line
     quiet.addHandler(logging.NullHandler())
@@ -174,7 +178,7 @@ def start(notebook: Notebook, kernel: str | None, say: Callable[[str], None], ma
 
 
 @contextmanager
-def _started(notebook: Notebook, manager: Any, quiet: logging.Logger) -> Iterator[Session]:
+def _started(notebook: NotebookFile, manager: Any, quiet: logging.Logger) -> Iterator[Session]:
     cells = [
         new_code_cell(cell.source, metadata={"tags": sorted(set(cell.tags) & {"raises-exception"})})
         for cell in notebook.cells

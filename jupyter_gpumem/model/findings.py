@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from jupyter_gpumem.model.report import Finding, Report
+from jupyter_gpumem.model.report import Edit, Finding, Report
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
-    def rank(it: Finding) -> tuple[int, ...]:
-        is_note = it.severity == "note"
-        return it.cause is None, is_note, it.is_minor, is_note and not it.standing, -(it.bytes or 0)
+    def rank(finding: Finding) -> tuple[int, ...]:
+        is_note = finding.severity == "note"
+        return finding.cause is None, is_note, finding.is_minor, is_note and not finding.standing, -(finding.bytes or 0)
 
     return sorted(findings, key=rank)
 
@@ -20,13 +20,13 @@ def merge(kept: Iterable[Finding], others: Iterable[Finding]) -> list[Finding]:
     """`kept`, and those of `others` that add something. A fault seen during a cell and after it is listed once."""
     merged = list(kept)
     for finding in others:
-        if not any(it.key == finding.key or _covers(it, finding) for it in merged):
+        if not any(earlier.key == finding.key or _covers(earlier, finding) for earlier in merged):
             merged.append(finding)
     return ranked(merged)
 
 
 def name_of(finding: Finding) -> str:
-    """Tells it from all others of a kernel, also from one about a local of the same name in another function."""
+    """A name that no other finding of the kernel has, not even one about a like local of another function."""
     return f"{finding.key} {finding.function}"
 
 
@@ -48,13 +48,19 @@ def _covers(one: Finding, other: Finding) -> bool:
         return True
     if one.rule == other.rule and one.standing and not other.standing and _is_earlier_sight(one, other):
         return True
-    edits = [[(fix.edits, fix.diff) for fix in it.fixes[:1] if fix.edits or fix.diff] for it in (one, other)]
-    return one.rule == other.rule and bool(edits[0]) and edits[0] == edits[1]
+    edit = _first_edit(one)
+    return one.rule == other.rule and edit is not None and edit == _first_edit(other)
+
+
+def _first_edit(finding: Finding) -> tuple[tuple[Edit, ...], str | None] | None:
+    """What its first fix changes in cells and in a file. None if that fix changes no code."""
+    fix = finding.fixes[0] if finding.fixes else None
+    return (fix.edits, fix.diff) if fix and (fix.edits or fix.diff) else None
 
 
 def _is_earlier_sight(standing: Finding, peak: Finding) -> bool:
     """During a cell, the memory that stands at its end may have been seen under another name."""
-    cells = {it.location.execution_count if it.location else None for it in (standing, peak)}
+    cells = {finding.location.execution_count if finding.location else None for finding in (standing, peak)}
     is_within = standing.device == peak.device and 0 < (peak.bytes or 0) <= 1.1 * (standing.bytes or 0)
     return is_within and len(cells) == 1 and None not in cells
 

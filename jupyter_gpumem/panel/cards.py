@@ -10,7 +10,7 @@ from jupyter_gpumem.model.report import Finding, FindingState, Fix, Followed
 from jupyter_gpumem.model.sizes import MIB, format_size, on_device
 from jupyter_gpumem.panel.protocol import SIGHTS, Card, Offer, Sight
 from jupyter_gpumem.render.outcomes import NO_LONGER_SEEN, OLD_CODE_IS_LEFT
-from jupyter_gpumem.render.wording import listed
+from jupyter_gpumem.render.wording.phrases import listed
 
 _STEPS_DID_NOT_HELP = "The steps are done, but the latest scan still shows this memory."
 
@@ -84,7 +84,9 @@ def _what_came_back(followed: Followed, shown: Finding) -> str:
 
 
 def _about_a_changed_cell(followed: Followed) -> tuple[str, bool]:
-    """And whether to offer a run. A cell that the fix itself would not run again, as one that trains, gets none."""
+    """The notice, and whether to offer a run. There is none for a cell that the fix would not run again,
+    such as one that trains.
+    """
     fix = followed.fix
     news = "The cell has changed since it ran, and this finding is about its old code."
     if fix.rerun and all(edit.execution_count in fix.rerun for edit in fix.edits):

@@ -1,4 +1,9 @@
-"""Colab's side pane and port proxy. `docs/platforms.md` says which of this has not run on Colab itself."""
+"""Colab's side pane and port proxy. The panel falls back from the served page to the widget, and then to a picture.
+
+No test reaches these parts of Colab's own page: the port proxy (paths, requests held for 20 s, messages from the
+frame), the widget manager, updating an earlier cell's output, the private request for a scratch cell, a panel in a
+scratch or mirrored cell, and the clipboard in a frame.
+"""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from jupyter_gpumem.advisor.source.own_commands import is_own_command
 from jupyter_gpumem.model.crash import Crash
 from jupyter_gpumem.model.report import Live, Report
 from jupyter_gpumem.panel import frame
-from jupyter_gpumem.panel.curve import Trail
+from jupyter_gpumem.panel.curve import RecentSamples
 from jupyter_gpumem.panel.protocol import Details, Frame
 from jupyter_gpumem.panel.retry import retry_offer
 
@@ -36,7 +36,7 @@ class Feed:
         self._lock = threading.RLock()
         self._busy = threading.Event()
         self._stop: Callable[[], None] | None = None
-        self._trail = Trail()
+        self._trail = RecentSamples()
         self._grown: dict[object, Report] = {}  # the latest run of each cell, if that grew
         self._last: Report | None = None
         self._details: tuple[object, Details] | None = None
@@ -120,10 +120,9 @@ class Feed:
             scanned = (live.holders, live.findings, live.followed, live.truncated)
             basis = (scanned, id(self._last), id(crash), always_report, retry)
             if self._details is None or self._details[0] != basis:
-                self._details = (
-                    basis,
-                    frame.details(live, self._grown.values(), self._last, crash, always_report, retry),
-                )
+                grown = self._grown.values()
+                details = frame.details(live, grown, self._last, crash, always_report=always_report, retry=retry)
+                self._details = (basis, details)
             last = self._last.cell if self._last else None
             now = frame.now(live, last, lambda device: self._trail.curve(device, reports, live))
             for watcher in [only] if only else self._watchers:

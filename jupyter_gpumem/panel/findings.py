@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 from dataclasses import replace
-from itertools import chain, repeat
 
 from jupyter_gpumem.model.diff import DiffLine, changes_of
 from jupyter_gpumem.model.findings import name_of
@@ -13,7 +12,8 @@ from jupyter_gpumem.model.report import Cell, Edit, FindingState, Fix, Followed,
 from jupyter_gpumem.model.sharing import shared_finding
 from jupyter_gpumem.panel import protocol
 from jupyter_gpumem.panel.cards import cards_of, offers_of
-from jupyter_gpumem.render.wording import RELOAD_FILE, code_to_run, is_masked, keeps_results, where
+from jupyter_gpumem.render.wording.fixes import RELOAD_FILE, code_to_run, is_masked, keeps_results
+from jupyter_gpumem.render.wording.phrases import where
 
 # A frame is sent again and again, and may be saved in the notebook, so everything in it is bounded.
 _MOST_LINE_CHARS = 2000
@@ -26,12 +26,12 @@ _MOST_SOURCE_CHARS = 20_000
 
 
 def id_of(text: str) -> str:
-    """For a request to name a thing by, without its true text. It holds for as long as the kernel lives."""
+    """An id by which a request names a thing without its true text. It is valid for as long as the kernel lives."""
     return str(hash(text))
 
 
 def findings_for_view(live: Live) -> tuple[list[protocol.Finding], int]:
-    """And the number of those left out."""
+    """The findings to show, and the number of those left out."""
     names = {name_of(followed.finding) for followed in live.followed}
     listed = [Followed(finding) for finding in live.findings if name_of(finding) not in names]
     listed += filter(_has_a_card, live.followed)
@@ -52,11 +52,11 @@ def finding_for_view(followed: Followed, live: Live) -> protocol.Finding:
     shown = shared_finding(true, live.typed_keys)
     cells = {cell.execution_count: cell for cell in followed.cells}
     location, place = shown.location, None
-    about: list[int | None] = [edit.execution_count for edit in followed.fix.edits]
+    its_cells: list[int | None] = [edit.execution_count for edit in followed.fix.edits]
     if location and not location.file:
         cell = cells.get(location.execution_count, Cell(location.execution_count, id=location.cell_id))
         place = place_of(cell, location.line)
-        about.append(location.execution_count)
+        its_cells.append(location.execution_count)
     pairs = zip(shown.fixes[:_MOST_FIXES], true.fixes, strict=False)
     return {
         "id": id_of(name_of(true)),
@@ -64,7 +64,7 @@ def finding_for_view(followed: Followed, live: Live) -> protocol.Finding:
         "why": shown.why,
         "where": where(location) if location else None,
         "place": place,
-        "cells": [place_of(cell) for count, cell in cells.items() if count in about],
+        "cells": [place_of(cell) for count, cell in cells.items() if count in its_cells],
         "cards": cards_of(followed, shown),
         "fixes": [_fix(shown_fix, true_fix, followed) for shown_fix, true_fix in pairs],
         "is_dismissed": followed.is_dismissed,
@@ -73,7 +73,7 @@ def finding_for_view(followed: Followed, live: Live) -> protocol.Finding:
 
 def masked_only(finding: protocol.Finding) -> protocol.Finding:
     def bare(fix: protocol.Fix) -> protocol.Fix:
-        listings: list[protocol.Listing] = [{**it, "copy": None} for it in fix["listings"]]
+        listings: list[protocol.Listing] = [{**listing, "copy": None} for listing in fix["listings"]]
         return {**fix, "edits": [], "steps": [], "listings": listings}
 
     place = finding["place"]
@@ -97,31 +97,35 @@ def _fix(shown: Fix, fix: Fix, followed: Followed) -> protocol.Fix:
     if sum(len(edit.source) for edit in fix.edits) > _MOST_EDIT_CHARS:
         title = f"{shown.title} (too long to show here: `%gpumem fix` gives the code)"
         shown, fix = replace(shown, title=title, preview=None), replace(fix, edits=())
-    copies = [_copy_of_edit(edit, alone=len(fix.edits) == 1) for edit in fix.edits]
-    if fix.diff:
-        copies.append({"label": "Copy diff", "text": fix.diff, "hint": f"Make this change in the file. {RELOAD_FILE}"})
-    listings = [
-        _listing(f"In {name}", lines, copy, is_edit=at < len(fix.edits))
-        for at, ((name, lines), copy) in enumerate(zip(changes_of(shown), chain(copies, repeat(None)), strict=False))
-    ]
-    if fix.example:
-        copy = protocol.Copy(label="Copy example", text=fix.example, hint="Adapt it to your code.")
-        listings.append(_listing("For example", [DiffLine(" ", line) for line in shown.example.splitlines()], copy))
-    if fix.run and (not fix.edits or _has_listing(shown)):
-        copy = protocol.Copy(label="Copy code", text=fix.run, hint="Paste it into a new cell and run that.")
-        listings.append(_listing("Run once", [DiffLine(" ", line) for line in (shown.run or "").splitlines()], copy))
     return {
         "id": identity,
         "title": shown.title,
         "keeps_results": f"Keeps results: {keeps_results(shown)}",
         "edits": [edit_for_view(edit) for edit in fix.edits],
-        "listings": listings,
+        "listings": _listings(shown, fix),
         "steps": steps,
         "remark": shown.remark,
         "says_yes": bool(fix.keeps_results) and followed.finding.number is not None,
         "is_begun": is_begun,
         "offers": offers_of(fix, followed),
     }
+
+
+def _listings(shown: Fix, fix: Fix) -> list[protocol.Listing]:
+    copies = [_copy_of_edit(edit, alone=len(fix.edits) == 1) for edit in fix.edits]
+    if fix.diff:
+        copies.append({"label": "Copy diff", "text": fix.diff, "hint": f"Make this change in the file. {RELOAD_FILE}"})
+    listings = []
+    for index, (name, lines) in enumerate(changes_of(shown)):
+        copy = copies[index] if index < len(copies) else None
+        listings.append(_listing(f"In {name}", lines, copy, is_edit=index < len(fix.edits)))
+    if fix.example:
+        copy = protocol.Copy(label="Copy example", text=fix.example, hint="Adapt it to your code.")
+        listings.append(_listing("For example", [DiffLine(" ", line) for line in shown.example.splitlines()], copy))
+    if fix.run and (not fix.edits or _has_listing(shown)):
+        copy = protocol.Copy(label="Copy code", text=fix.run, hint="Paste it into a new cell and run that.")
+        listings.append(_listing("Run once", [DiffLine(" ", line) for line in (shown.run or "").splitlines()], copy))
+    return listings
 
 
 def _has_listing(shown: Fix) -> bool:
@@ -146,14 +150,14 @@ def _steps(shown: Fix, fix: Fix, cells: Iterable[Cell], done: Container[str | in
     return steps
 
 
-def _copy_of_edit(edit: Edit, alone: bool) -> protocol.Copy:
+def _copy_of_edit(edit: Edit, *, alone: bool) -> protocol.Copy:
     cell = f"[{edit.execution_count}]"
     label = "Copy fix" if alone else f"Copy fix for {cell}"
     return {"label": label, "text": edit.source, "hint": f"Paste it over all of cell {cell}."}
 
 
 def _listing(
-    caption: str, lines: Iterable[DiffLine], copy: protocol.Copy | None, is_edit: bool = False
+    caption: str, lines: Iterable[DiffLine], copy: protocol.Copy | None, *, is_edit: bool = False
 ) -> protocol.Listing:
     lines = list(lines)
     if copy and any(line.mark != "-" and is_masked(line.text) for line in lines):

@@ -9,7 +9,7 @@ from heapq import nlargest
 from jupyter_gpumem.model.crash import Crash
 from jupyter_gpumem.model.masking import masked_sentence
 from jupyter_gpumem.model.report import RAM, Cell, Followed, GraphSize, Holder, Live, Report, Usage
-from jupyter_gpumem.model.sharing import shared, shared_holder
+from jupyter_gpumem.model.sharing import cell_title, shared, shared_holder
 from jupyter_gpumem.model.sizes import MIB, device_label, format_change, format_seconds, format_size, on_device
 from jupyter_gpumem.panel import protocol
 from jupyter_gpumem.panel.findings import (
@@ -21,9 +21,9 @@ from jupyter_gpumem.panel.findings import (
 )
 from jupyter_gpumem.render.crash import crash_story
 from jupyter_gpumem.render.early_warning import early_warning_sentence
-from jupyter_gpumem.render.labels import cell_label, clip, first_line
+from jupyter_gpumem.render.labels import cell_label, clip
 from jupyter_gpumem.render.outcomes import kept_memory, outcome_lines
-from jupyter_gpumem.render.wording import format_peak
+from jupyter_gpumem.render.wording.phrases import format_peak
 
 _NEARLY_FULL = 0.9
 _LEAST_GROWTH_BYTES = MIB
@@ -38,13 +38,12 @@ def now(live: Live, last: Cell | None, curve_of: Callable[[str], protocol.Curve 
         status = f"Running {cell_label(live.running)}, {format_seconds(live.running.seconds or 0)}"
     else:
         status = f"After cell {cell_label(last)}" if last else "No cell measured yet"
+    warning = live.early_warning
     devices = sorted(live.memory, key=lambda device: device == RAM)
     return {
         "running": live.running is not None,
         "status": status,
-        "alert": masked_sentence(early_warning_sentence(live.early_warning), live.typed_keys)
-        if live.early_warning
-        else None,
+        "alert": masked_sentence(early_warning_sentence(warning), live.typed_keys) if warning else None,
         "kept": None if live.running else kept_memory(live.memory) or None,
         "meters": [_meter(device, live.memory[device], curve_of(device)) for device in devices],
         "graph": _graph(live.graph),
@@ -56,6 +55,7 @@ def details(
     reports: Iterable[Report],
     last: Report | None = None,
     crash: Crash | None = None,
+    *,
     always_report: bool = False,
     retry: protocol.Retry | None = None,
 ) -> protocol.Details:
@@ -71,7 +71,7 @@ def details(
         "retry": retry,
         "holders": [_holder(holder, holders[0].bytes, live.typed_keys) for holder in holders],
         "truncated": live.truncated,
-        "cells": [_grown_cell(report, growth(grown[0]), len(live.memory) > 1) for report in grown],
+        "cells": [_grown_cell(report, growth(grown[0]), name_devices=len(live.memory) > 1) for report in grown],
         "crash": _crash(crash) if crash else None,
         "always_report": always_report,
     }
@@ -79,7 +79,9 @@ def details(
 
 def without_true_text(details: protocol.Details) -> protocol.Details:
     """For a widget's state, which a front end may save in the notebook."""
-    cells: list[protocol.RankedCell] = [{**it, "place": {**it["place"], "source": None}} for it in details["cells"]]
+    cells: list[protocol.RankedCell] = [
+        {**cell, "place": {**cell["place"], "source": None}} for cell in details["cells"]
+    ]
     return {**details, "findings": list(map(masked_only, details["findings"])), "cells": cells, "retry": None}
 
 
@@ -87,7 +89,7 @@ def _crash(crash: Crash) -> protocol.Crash:
     lines, findings = crash_story(crash, "The last measured kernel")
     shown = (finding_for_view(Followed(finding), Live(running=None, memory={})) for finding in findings[:1])
     # Its cell numbers and its steps belong to the dead kernel.
-    return {"lines": lines, "findings": [{**masked_only(it), "place": None} for it in shown]}
+    return {"lines": lines, "findings": [{**masked_only(finding), "place": None} for finding in shown]}
 
 
 def growth(report: Report) -> int:
@@ -180,19 +182,20 @@ def _holder(true: Holder, largest_bytes: int, typed_keys: Container[str]) -> pro
     }
 
 
-def _grown_cell(report: Report, largest_bytes: int, name_devices: bool) -> protocol.RankedCell:
+def _grown_cell(report: Report, largest_bytes: int, *, name_devices: bool) -> protocol.RankedCell:
     cell = report.cell
     changes = {device: usage.change or 0 for device, usage in report.memory.items()}
-    grown = [device for device in sorted(changes, key=lambda one: -changes[one]) if changes[device] >= MIB]
-    note = ", ".join([on_device(grown[0])] + [f"{format_change(changes[one])} {on_device(one)}" for one in grown[1:]])
+    by_change = sorted(changes, key=lambda device: -changes[device])
+    most_grown, *others = [device for device in by_change if changes[device] >= MIB]
+    also = [f"{format_change(changes[device])} {on_device(device)}" for device in others]
+    note = ", ".join([on_device(most_grown), *also])
+    omits_source = bool(cell.id) or len(cell.source or "") > _MOST_SOURCE_CHARS
     return {
-        "name": clip(f"{cell_label(cell)} {first_line(cell)}", _MOST_NAME_CHARS),
+        "name": clip(f"{cell_label(cell)} {cell_title(cell)}", _MOST_NAME_CHARS),
         "size": format_change(growth(report)),
         "percent": _percent(growth(report), largest_bytes),
         "note": note if name_devices else "",
-        "place": place_of(
-            replace(cell, source=None) if cell.id or len(cell.source or "") > _MOST_SOURCE_CHARS else cell
-        ),
+        "place": place_of(replace(cell, source=None) if omits_source else cell),
     }
 
 

@@ -39,9 +39,13 @@ def labels_apart(labels: Sequence[protocol.CurveLabel]) -> list[protocol.CurveLa
     """A label that would cover an earlier one is left out."""
     kept: list[protocol.CurveLabel] = []
     for label in labels:
-        if all(abs(label["x"] - it["x"]) >= _LABEL_WIDTH or abs(label["y"] - it["y"]) >= _LABEL_HEIGHT for it in kept):
+        if not any(_covers(label, other) for other in kept):
             kept.append(label)
     return kept[:_MOST_LABELS]
+
+
+def _covers(label: protocol.CurveLabel, other: protocol.CurveLabel) -> bool:
+    return abs(label["x"] - other["x"]) < _LABEL_WIDTH and abs(label["y"] - other["y"]) < _LABEL_HEIGHT
 
 
 def _ranked(line: Line, cell: Cell, largest_bytes: int) -> protocol.RankedLine:

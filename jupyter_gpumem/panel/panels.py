@@ -23,6 +23,7 @@ class Panels:
     def __init__(
         self,
         recorder: Recorder,
+        *,
         on_colab: bool,
         meta: dict[str, Any],
         send: Send,

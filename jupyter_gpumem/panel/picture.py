@@ -24,7 +24,7 @@ def picture_html(shown: Frame, css_class: str) -> str:
         if meter["curve"]:
             blocks.append(_curve(meter["curve"]))
     blocks.append(f"<div><b>Autograd graph:</b> {escape(now['graph'])}</div>")
-    blocks += [f'<div style="margin-top:8px">{inline(it["text"])}</div>' for it in details["outcomes"]]
+    blocks += [f'<div style="margin-top:8px">{inline(outcome["text"])}</div>' for outcome in details["outcomes"]]
     blocks += map(_finding, _standing(details))
     for title, ranked in _rankings(shown):
         blocks.append(f'<div style="margin-top:8px"><b>{title}</b></div>')
@@ -37,7 +37,7 @@ def picture_text(shown: Frame) -> str:
     now, details = shown["now"], shown["details"]
     lines = [f"Memory. {_caption(now)}", *(f"{meter['label']}: {meter['text']}" for meter in now["meters"])]
     lines.append(f"Autograd graph: {now['graph']}")
-    lines += [it["text"] for it in details["outcomes"]]
+    lines += [outcome["text"] for outcome in details["outcomes"]]
     for finding in _standing(details):
         card = finding["cards"]["unseen"]
         lines.append(f"{card['tone']}[{finding['rule']}]: {card['text']}")
@@ -59,7 +59,7 @@ def _rankings(shown: Frame) -> list[tuple[str, Sequence[Ranked]]]:
     details, curves = shown["details"], (meter["curve"] for meter in shown["now"]["meters"])
     lines = [curve["lines"] for curve in curves if curve and curve["lines"]]
     every: list[tuple[str, Sequence[Ranked]]] = [
-        *((one["title"], one["ranked"]) for one in lines),
+        *((listing["title"], listing["ranked"]) for listing in lines),
         ("Largest holders", details["holders"]),
         ("Cells by growth", details["cells"]),
     ]

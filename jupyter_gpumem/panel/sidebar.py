@@ -134,18 +134,19 @@ class Sidebars:
         self._send({"now": shown["now"], "details": shown["details"]})
 
     def send_badges(self, count: int) -> None:
-        """Those of the latest cells, the number of warnings for the mark on the icon, and the offer of a retry."""
+        """Sends the badges of the latest cells, the number of warnings for the icon, and the offer of a retry."""
         if not self._known:
             return
         from jupyter_gpumem.panel import frame
         from jupyter_gpumem.panel.retry import retry_offer
 
-        reports, findings = self._recorder.reports[-count:] if count else [], self._recorder.open_findings
+        reports = self._recorder.reports[-count:] if count else []
+        findings = self._recorder.open_findings
         latest = {report.cell.id: report for report in reports if report.cell.id}
         self._send(
             {
                 "instance": self._instance,
-                "badges": [frame.badge(*it) for it in latest.items()],
+                "badges": [frame.badge(cell_id, report) for cell_id, report in latest.items()],
                 "warnings": findings.warnings if findings else 0,
                 "retry": retry_offer(self._recorder),
             }

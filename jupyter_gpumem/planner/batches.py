@@ -6,29 +6,29 @@ from bisect import bisect_left
 from collections.abc import Callable
 
 from jupyter_gpumem.planner.budget import Room
+from jupyter_gpumem.planner.counts import MOST
 from jupyter_gpumem.planner.tracing.errors import TraceError
-from jupyter_gpumem.planner.tracing.timeline import Step, extrapolate
+from jupyter_gpumem.planner.tracing.timeline import TracedStep, extrapolate
 
-MOST = 2**24
 _SMALL = (2, 4)  # a batch of 1 is no guide: it needs fewer copies, and batch norm refuses it
 _ROUNDS = 8
 
 
-class Batches:
-    def __init__(self, trace: Callable[[int], Step], *, is_real: bool = False) -> None:
+class BatchTraces:
+    def __init__(self, trace: Callable[[int], TracedStep], *, is_real: bool = False) -> None:
         self._trace_anew, self._is_real = trace, is_real
-        self.traced: dict[int, Step] = {}
+        self.traced: dict[int, TracedStep] = {}
 
-    def _trace(self, batch: int) -> Step:
+    def _trace(self, batch: int) -> TracedStep:
         if batch not in self.traced:
             self.traced[batch] = self._trace_anew(batch)
         return self.traced[batch]
 
-    def at(self, batch: int) -> Step:
+    def at(self, batch: int) -> TracedStep:
         """Traced at this very size, unless that would be a large real run."""
         return self.near(batch) if self._is_real and batch > _SMALL[0] else self._trace(batch)
 
-    def near(self, batch: int) -> Step:
+    def near(self, batch: int) -> TracedStep:
         """Extrapolated from the two nearest traces."""
         if batch in self.traced:
             return self.traced[batch]
@@ -61,12 +61,14 @@ class Batches:
         return batch
 
 
-def largest_within(step: Callable[[int], Step], peak_bytes: int, fits: Callable[[Step], bool], most: int) -> int:
+def largest_within(
+    step: Callable[[int], TracedStep], peak_bytes: int, fits: Callable[[TracedStep], bool], most: int
+) -> int:
     """The peak narrows it down first, since `fits` takes far longer."""
     high = _last_true(lambda size: step(size).peak_bytes <= peak_bytes, most)
     if high == 0 or fits(step(high)):
         return high
-    return bisect_left(range(1, high), True, key=lambda size: not fits(step(size)))
+    return _last_true_below(lambda size: fits(step(size)), high)
 
 
 def _last_true(holds: Callable[[int], bool], most: int) -> int:
@@ -74,4 +76,9 @@ def _last_true(holds: Callable[[int], bool], most: int) -> int:
     high = 2
     while high < most and holds(high):
         high *= 4
-    return bisect_left(range(1, min(high, most) + 1), True, key=lambda number: not holds(number))
+    return _last_true_below(holds, min(high, most) + 1)
+
+
+def _last_true_below(holds: Callable[[int], bool], end: int) -> int:
+    """By bisection, so `holds` must be true up to some number and false from there on."""
+    return bisect_left(range(1, end), x=True, key=lambda number: not holds(number))

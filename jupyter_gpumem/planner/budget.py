@@ -13,11 +13,11 @@ from jupyter_gpumem.model.estimate import Budget
 from jupyter_gpumem.model.sizes import GIB, format_size
 from jupyter_gpumem.planner.tracing.allocator import runs_within
 from jupyter_gpumem.planner.tracing.as_cuda import Kernels
-from jupyter_gpumem.planner.tracing.timeline import Step
+from jupyter_gpumem.planner.tracing.timeline import TracedStep
 from jupyter_gpumem.planner.tracing.workspaces import cublas_workspace
 from jupyter_gpumem.probes.counters.limits import ram_limit
 from jupyter_gpumem.probes.counters.nvml import Nvml
-from jupyter_gpumem.sizing.cards import COMMON, FULL_SHARE, USABLE_SHARE, Card, has_bfloat16, overhead_of
+from jupyter_gpumem.sizing.cards import COMMON, FULL_SHARE, USABLE_SHARE, CardSpec, has_bfloat16, overhead_of
 
 _IN_USE = "less what else is in use"
 _NCCL_BYTES = GIB  # a guess at the buffers through which the cards talk, which torch does not count
@@ -37,10 +37,14 @@ class Room(NamedTuple):
         source = f"{self.budget.source} and a guess of {format_size(_NCCL_BYTES)} for NCCL"
         return self._replace(budget=replace(self.budget, usable_bytes=usable, source=source))
 
-    def fits(self, step: Step) -> bool:
+    def fits(self, step: TracedStep) -> bool:
+        """The gaps between tensors can take a quarter of a card, so the peak alone does not decide.
+
+        A tight job can still fail, when a small tensor pins a large cached block.
+        """
         return step.peak_bytes <= self.bytes and all(map(self._holds, step.cards()))
 
-    def _holds(self, step: Step) -> bool:
+    def _holds(self, step: TracedStep) -> bool:
         # The gaps between tensors turn on details that no model has, so a layout that only just works is not trusted.
         transient_bytes = max(0, step.peak_bytes - step.standing_bytes)
         reduced_bytes = self.bytes - int(transient_bytes * (1 - USABLE_SHARE))
@@ -50,7 +54,7 @@ class Room(NamedTuple):
     def easy_bytes(self) -> int:
         return int(self.bytes * USABLE_SHARE)
 
-    def fits_easily(self, step: Step) -> bool:
+    def fits_easily(self, step: TracedStep) -> bool:
         if step.peak_bytes > self.easy_bytes:
             return False
         if not self.on_cuda:
@@ -58,14 +62,14 @@ class Room(NamedTuple):
         return all(runs_within(card, [self.easy_bytes]) for card in step.cards()) and self.fits(step)
 
 
-def empty_card(card: Card) -> Room:
+def empty_card(card: CardSpec) -> Room:
     overhead = overhead_of(card.name)
     source = f"an empty {card.name or 'card of that size'}, less {format_size(overhead)} for CUDA itself"
     budget = Budget(card.bytes, max(0, card.bytes - overhead), source, card=card.name, cards=card.number)
     return Room(budget, generation=card.generation)
 
 
-def smallest_card(step: Step, *, needs_bfloat16: bool = False) -> str | None:
+def smallest_card(step: TracedStep, *, needs_bfloat16: bool = False) -> str | None:
     cards = (card for card in COMMON if has_bfloat16(card.generation) or not needs_bfloat16)
     return next((card.name for card in cards if empty_card(card).fits_easily(step)), None)
 

@@ -6,23 +6,23 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jupyter_gpumem.model.estimate import Point
-from jupyter_gpumem.planner.batches import Batches, largest_within
+from jupyter_gpumem.planner.batches import BatchTraces, largest_within
 from jupyter_gpumem.planner.budget import Room
 from jupyter_gpumem.planner.tracing.errors import TraceError
-from jupyter_gpumem.planner.tracing.timeline import Step, extrapolate
+from jupyter_gpumem.planner.tracing.timeline import TracedStep, extrapolate
 
 FIELDS = ("largest_batch", "curve", "room_bytes")
 _POINTS = 12
 _MOST_TRIES = 6  # of other lengths
 
 
-class Lengths(NamedTuple):
+class LengthRange(NamedTuple):
     asked: int
     unit: int  # those that are tried are multiples of it
     most: int  # that the model takes
 
 
-def outlook(batches: Batches, batch: int, room: Room | None) -> dict[str, Any]:
+def outlook(batches: BatchTraces, batch: int, room: Room | None) -> dict[str, Any]:
     largest = _largest(batches, batch, room) if room else None
     end = max(8, batch, batch * 2 if largest is None else largest) * 5 // 4
     marks = {1, batch, largest or 1, *(max(1, end * n // _POINTS) for n in range(1, _POINTS + 1))}
@@ -34,7 +34,7 @@ def outlook(batches: Batches, batch: int, room: Room | None) -> dict[str, Any]:
     return dict(zip(FIELDS, (largest, curve, room_bytes), strict=True))
 
 
-def _largest(batches: Batches, batch: int, room: Room) -> int | None:
+def _largest(batches: BatchTraces, batch: int, room: Room) -> int | None:
     """The gaps between tensors do not grow evenly with the batch. The answer must agree with the verdict on `batch`."""
     largest = batches.largest(room, max(4, 2 * batch))
     if largest is None:
@@ -44,7 +44,7 @@ def _largest(batches: Batches, batch: int, room: Room) -> int | None:
     return largest if largest < batch else largest_within(batches.near, room.bytes, room.fits, batch - 1)
 
 
-def largest_length(trace: Callable[[int], Step], lengths: Lengths, room: Room) -> int | None:
+def largest_length(trace: Callable[[int], TracedStep], lengths: LengthRange, room: Room) -> int | None:
     """One that has been traced and fits, or 0 if none does. None if the model cannot be traced at other lengths."""
     step = trace(lengths.asked)
     if max(card.standing_bytes for card in step.cards()) > room.bytes:
@@ -68,7 +68,7 @@ def largest_length(trace: Callable[[int], Step], lengths: Lengths, room: Room) -
     return low or None
 
 
-def _next_length(steps: dict[int, Step], between: list[int], low: int, room: Room) -> int | None:
+def _next_length(steps: dict[int, TracedStep], between: list[int], low: int, room: Room) -> int | None:
     """The longest that the traces so far promise to fit. None if that gains too little to be worth a trace."""
     if len(steps) == 1:
         ((length, step),) = steps.items()
@@ -76,7 +76,7 @@ def _next_length(steps: dict[int, Step], between: list[int], low: int, room: Roo
         guess = length * (room.easy_bytes - standing) / (step.peak_bytes - standing)
         return min(between, key=lambda candidate: abs(candidate - guess))
 
-    def promised(position: int) -> Step:
+    def promised(position: int) -> TracedStep:
         length = between[position - 1]
         near, far = sorted(steps.items(), key=lambda known: abs(known[0] - length))[:2]
         return extrapolate(near, far, length)

@@ -13,16 +13,17 @@ import torch
 from jupyter_gpumem.model.estimate import Budget, Prediction
 from jupyter_gpumem.model.report import RAM
 from jupyter_gpumem.model.sizes import format_size
-from jupyter_gpumem.planner.batches import MOST, Batches
+from jupyter_gpumem.planner.batches import BatchTraces
 from jupyter_gpumem.planner.budget import Room, empty_card, kernels_of, room_in_ram, room_on, smallest_card
+from jupyter_gpumem.planner.counts import COUNT, is_count
 from jupyter_gpumem.planner.outlook import outlook
 from jupyter_gpumem.planner.own_ways import OwnWays
 from jupyter_gpumem.planner.progress import Progress
 from jupyter_gpumem.planner.result import Estimate
 from jupyter_gpumem.planner.tracing.surroundings.walk import Surroundings
-from jupyter_gpumem.planner.tracing.timeline import Step
+from jupyter_gpumem.planner.tracing.timeline import TracedStep
 from jupyter_gpumem.planner.tracing.tracer import Tracer
-from jupyter_gpumem.sizing.cards import Card, parse_memory
+from jupyter_gpumem.sizing.cards import CardSpec, parse_memory
 
 _BATCH_NAMES = ("batch", "batch_size")
 _MOST_TRACED = 64  # where no batch size was asked for
@@ -36,6 +37,7 @@ class OwnStep:
         optimizer: Any,
         memory: int | str | None,
         target: str | None,
+        *,
         measure: bool,
         ram_limit_bytes: int | None = None,
     ) -> None:
@@ -44,7 +46,9 @@ class OwnStep:
         if card and card.number > 1:
             raise ValueError("A step of your own is predicted for one card. For several, use `plan()`.")
         kernels = kernels_of(card and card.generation)
-        self.tracer = Tracer(step, model, optimizer, "cuda" if card and card.name else target, measure, kernels)
+        if card and card.name:
+            target = "cuda"
+        self.tracer = Tracer(step, model, optimizer, target=target, measure=measure, kernels=kernels)
         self.room = _room(self.tracer, card, ram_limit_bytes)
 
     def largest_batch(self, sizes: dict[str, Any]) -> int:
@@ -56,7 +60,7 @@ class OwnStep:
         name = next((name for name in _BATCH_NAMES if name in parameters), "batch")
         _check_call(self.tracer.step, {**sizes, name: 1})
         self._note_surroundings(sizes)
-        batches = Batches(lambda size: self.tracer.trace({**sizes, name: size}), is_real=self.tracer.measure)
+        batches = BatchTraces(lambda size: self.tracer.trace({**sizes, name: size}), is_real=self.tracer.measure)
         batch = batches.largest(self.room, _MOST_TRACED)
         self.tracer.check_nothing_is_left()
         if batch is None:
@@ -72,14 +76,14 @@ class OwnStep:
         batch = _checked_batch(name, sizes[name]) if name else 1
         self._note_surroundings(sizes)
         ways = OwnWays(tracer, sizes, name, batch)
-        batches = Batches(partial(ways.trace, frozenset()), is_real=tracer.measure)
+        batches = BatchTraces(partial(ways.trace, frozenset()), is_real=tracer.measure)
         step = batches.at(batch)
         more: dict[str, Any] = {"room_bytes": room.bytes if room else None}
         if name:
             try:
                 more = outlook(batches, batch, room)
             except Exception:  # the step runs at the user's batch size and not at ours, which leaves its peak as it is
-                name = ""
+                pass
             else:
                 more |= ways.find(step, room, progress)
         tracer.check_nothing_is_left()
@@ -105,7 +109,7 @@ class OwnStep:
         tracer = self.tracer
         tracer.surroundings = Surroundings(tracer.step, [tracer.model, tracer.optimizer, *sizes.values()])
 
-    def _verdict(self, step: Step) -> bool | None:
+    def _verdict(self, step: TracedStep) -> bool | None:
         if self.room is None:
             return None
         if self.room.fits(step):
@@ -113,7 +117,7 @@ class OwnStep:
         only_by_allowance = step.traced_peak_bytes < min(step.peak_bytes, self.room.budget.usable_bytes)
         return None if only_by_allowance else False
 
-    def _notes(self, batch_name: str | None, step: Step) -> Iterator[str]:
+    def _notes(self, batch_name: str | None, step: TracedStep) -> Iterator[str]:
         if self.tracer.spread and not self.tracer.as_cuda:
             yield f"The model is spread over several devices. This is {self.tracer.device}, which holds the most."
         if self.tracer.optimizer is None and step.trained:
@@ -138,7 +142,7 @@ def _device_name(tracer: Tracer) -> str:
     return RAM if tracer.device.type == "cpu" else str(tracer.device)
 
 
-def _room(tracer: Tracer, card: Card | None, ram_limit_bytes: int | None) -> Room | None:
+def _room(tracer: Tracer, card: CardSpec | None, ram_limit_bytes: int | None) -> Room | None:
     if card:
         return empty_card(card) if tracer.for_cuda else Room(Budget(card.bytes, card.bytes, "as given"), on_cuda=False)
     if tracer.device.type == "cuda":
@@ -171,8 +175,8 @@ def _check_call(step: Callable[..., Any], sizes: dict[str, Any]) -> None:
 
 
 def _checked_batch(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= operator.index(value) <= MOST:
-        raise ValueError(f"{name} must be a whole number from 1 to {MOST:,}, not {_brief(value)}.")
+    if not is_count(value):
+        raise ValueError(f"{name} must be {COUNT}, not {_brief(value)}.")
     return operator.index(value)
 
 

@@ -19,7 +19,7 @@ from jupyter_gpumem.planner.code.own_loop import OwnLoop
 from jupyter_gpumem.planner.progress import Progress, Say
 from jupyter_gpumem.planner.savings import Savings, in_order, written
 from jupyter_gpumem.planner.tracing.errors import TraceError
-from jupyter_gpumem.planner.tracing.timeline import Step
+from jupyter_gpumem.planner.tracing.timeline import TracedStep
 from jupyter_gpumem.planner.tracing.tracer import Tracer
 
 _LENGTHS = ("length", "seq_len", "seq_length", "sequence_length", "max_length", "max_len", "block_size", "tokens")
@@ -37,11 +37,11 @@ class OwnWays:
         self._checkpointing = checkpointing(tracer.model) if tracer.optimizer is not None else None
         self._device = "cuda" if tracer.for_cuda else tracer.device.type
         self._half_type = torch.bfloat16 if self._device == "cpu" else torch.float16
-        self._traced: dict[tuple[Savings, int], Step | str] = {}
+        self._traced: dict[tuple[Savings, int], TracedStep | str] = {}
         self._say: Say = lambda text: None
         self._has_state = False
 
-    def find(self, step: Step, room: Room | None, progress: Progress) -> dict[str, Any]:
+    def find(self, step: TracedStep, room: Room | None, progress: Progress) -> dict[str, Any]:
         """The combinations that fit, if the step does not. Then each of the common savings alone."""
         state_bytes = sum(block.size_bytes for block in step.state)
         self._has_state = state_bytes > sum(block.size_bytes for block in step.resident) / 4
@@ -98,13 +98,13 @@ class OwnWays:
             yield "adafactor"
 
     def least_bytes(self, savings: Savings) -> int:
-        step = next(traced for traced in self._traced.values() if isinstance(traced, Step))
+        step = next(traced for traced in self._traced.values() if isinstance(traced, TracedStep))
         blocks = [*step.resident, *(block for block in step.passes if block.role == "gradients")]
         if "adafactor" not in savings:
             blocks += step.state
         return sum(block.size_bytes for block in blocks)
 
-    def trace(self, savings: Savings, batch: int) -> Step:
+    def trace(self, savings: Savings, batch: int) -> TracedStep:
         """With no savings, the step's own errors come through as they are."""
         key = (savings & _IN_THE_PASSES, batch)
         if key not in self._traced:

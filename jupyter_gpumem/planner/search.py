@@ -9,11 +9,11 @@ from itertools import groupby, product
 from typing import NamedTuple, Protocol
 
 from jupyter_gpumem.model.estimate import Way
-from jupyter_gpumem.planner.batches import Batches, largest_within
+from jupyter_gpumem.planner.batches import BatchTraces, largest_within
 from jupyter_gpumem.planner.budget import Room, smallest_card
 from jupyter_gpumem.planner.savings import Savings, cost_of, in_order, rank, that_change_the_job
 from jupyter_gpumem.planner.tracing.errors import TraceError
-from jupyter_gpumem.planner.tracing.timeline import Step
+from jupyter_gpumem.planner.tracing.timeline import TracedStep
 
 _ADD_UP_GRADIENTS = frozenset({"accumulation", "cached-loss"})
 SPLITS = _ADD_UP_GRADIENTS | {"smaller-batch"}
@@ -32,17 +32,17 @@ class Subject(Protocol):
     def least_bytes(self, savings: Savings) -> int:
         """A lower bound that needs no trace."""
 
-    def trace(self, savings: Savings, batch: int) -> Step:
+    def trace(self, savings: Savings, batch: int) -> TracedStep:
         """Raises TraceError where the savings do not work."""
 
     def describe(self, savings: Savings, part: int) -> Way:
         """Its title and its code."""
 
 
-class Trial(NamedTuple):
+class SavingsTrial(NamedTuple):
     savings: Savings
     part: int  # the samples in one pass
-    step: Step
+    step: TracedStep
 
 
 def combinations(*choices: Iterable[str]) -> Iterator[Savings]:
@@ -51,9 +51,9 @@ def combinations(*choices: Iterable[str]) -> Iterator[Savings]:
         yield frozenset(kind for choice in picked for kind in choice.split("+") if kind)
 
 
-def search(subject: Subject, room: Room, peak_bytes: int) -> list[Trial]:
+def search(subject: Subject, room: Room, peak_bytes: int) -> list[SavingsTrial]:
     """A combination is left out if a part of it fits easily, or if it changes the job more than one that does."""
-    trials: list[Trial] = []
+    trials: list[SavingsTrial] = []
     enough: list[Savings] = []  # the combinations that fit easily
     ranked = sorted(filter(None, subject.options()), key=rank)
     for changes, members in groupby(ranked, that_change_the_job):
@@ -104,21 +104,21 @@ def _has_hope(subject: Subject, family: list[Savings], room: Room) -> bool:
     return any(trial is None or trial.step.peak_bytes <= room.bytes for trial in trials)
 
 
-def _attempt(subject: Subject, savings: Savings, room: Room | None, part: int | None = None) -> Trial | None:
+def _attempt(subject: Subject, savings: Savings, room: Room | None, part: int | None = None) -> SavingsTrial | None:
     try:
         return trial_of(subject, savings, room, part)
     except TraceError:
         return None
 
 
-def trial_of(subject: Subject, savings: Savings, room: Room | None, part: int | None = None) -> Trial:
-    batches = Batches(partial(subject.trace, savings), is_real=subject.is_real)
+def trial_of(subject: Subject, savings: Savings, room: Room | None, part: int | None = None) -> SavingsTrial:
+    batches = BatchTraces(partial(subject.trace, savings), is_real=subject.is_real)
     batch = subject.batch
     if not savings & SPLITS:
-        return Trial(savings, batch, batches.at(batch))
+        return SavingsTrial(savings, batch, batches.at(batch))
 
     @cache
-    def step(size: int) -> Step:
+    def step(size: int) -> TracedStep:
         return replace(batches.near(size), accumulates=bool(savings & _ADD_UP_GRADIENTS))
 
     most = part or -(-batch // 2)
@@ -135,10 +135,10 @@ def trial_of(subject: Subject, savings: Savings, room: Room | None, part: int | 
         most = largest_within(step, room.easy_bytes, room.fits_easily, most) or 1
     # An even share, if one is near.
     part = next((size for size in range(most, most // 2, -1) if batch % size == 0), most)
-    return Trial(savings, part, step(part))
+    return SavingsTrial(savings, part, step(part))
 
 
-def as_way(subject: Subject, trial: Trial, room: Room | None) -> Way:
+def as_way(subject: Subject, trial: SavingsTrial, room: Room | None) -> Way:
     fits = room.fits(trial.step) if room else None
     return replace(
         subject.describe(trial.savings, trial.part),
@@ -150,7 +150,7 @@ def as_way(subject: Subject, trial: Trial, room: Room | None) -> Way:
     )
 
 
-def last_resort(subject: Subject) -> tuple[Trial, str | None] | None:
+def last_resort(subject: Subject) -> tuple[SavingsTrial, str | None] | None:
     """Where nothing fits: the leanest combination that keeps the samples whole, and the smallest card for it."""
     options = [option for option in subject.options() if option and not option & {"shorter", "mixed-precision"}]
     options.sort(key=lambda savings: (subject.least_bytes(savings), -rank(savings)))

@@ -29,35 +29,41 @@ class _Kernel(NamedTuple):
     children: list[psutil.Process]
     is_own: bool  # this process is that kernel, perhaps below a launcher such as `uv run`
 
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in (self.process, *self.children)]
+
 
 def kernels(on_gpu: Mapping[int, int | None] | None) -> list[Process]:
     """Largest first. `on_gpu` has the bytes by process id, and is None where those are unknown."""
-    found = list(_running())
-    names = _notebooks(found)
+    running = list(_running())
+    names = _notebooks(running)
     # In a container the driver gives the host's ids, so a kernel that is missing from its list may use the card.
     is_listed = on_gpu is not None and all(map(psutil.pid_exists, on_gpu))
     listed = []
-    for kernel in found:
-        sizes = [(on_gpu or {}).get(it.pid, 0) for it in (kernel.process, *kernel.children)]
+    for kernel in running:
+        sizes = [(on_gpu or {}).get(pid, 0) for pid in kernel.pids]
         is_known = None not in sizes and (is_listed or any(sizes))
         gpu_bytes = sum(size or 0 for size in sizes) if is_known else None
         pid = os.getpid() if kernel.is_own else kernel.process.pid
-        listed.append(Process(pid, names[kernel.process.pid], True, _ram_bytes(kernel), gpu_bytes))
-    return sorted(listed, key=lambda it: (-(it.gpu_bytes or 0), -(it.ram_bytes or 0)))
+        name = names[kernel.process.pid]
+        listed.append(Process(pid, name, is_kernel=True, ram_bytes=_ram_bytes(kernel), gpu_bytes=gpu_bytes))
+    return sorted(listed, key=lambda process: (-(process.gpu_bytes or 0), -(process.ram_bytes or 0)))
 
 
 def neighbours(on_card: Mapping[int, int | None]) -> tuple[Process, ...]:
     """The other processes on one card, largest first. A kernel's children count for the kernel."""
     left = {pid: size for pid, size in on_card.items() if pid != os.getpid() and size}
-    using = [it for it in _running() if not it.is_own] if left else []
-    using = [it for it in using if any(one.pid in left for one in (it.process, *it.children))]
-    names, found = _notebooks(using), []
+    running = _running() if left else ()
+    using = [kernel for kernel in running if not kernel.is_own and any(pid in left for pid in kernel.pids)]
+    names, others = _notebooks(using), []
     for kernel in using:
-        size = sum(left.pop(it.pid, 0) for it in (kernel.process, *kernel.children))
-        found.append(Process(kernel.process.pid, names[kernel.process.pid], True, gpu_bytes=size))
-    # Where this process is not in the list, its ids are another system's, and mean other programs here.
-    found += [Process(pid, _program(pid), False, gpu_bytes=size) for pid, size in left.items()]
-    return tuple(sorted(found, key=lambda it: -(it.gpu_bytes or 0))) if os.getpid() in on_card else ()
+        size = sum(left.pop(pid, 0) for pid in kernel.pids)
+        others.append(Process(kernel.process.pid, names[kernel.process.pid], is_kernel=True, gpu_bytes=size))
+    others += [Process(pid, _program(pid), is_kernel=False, gpu_bytes=size) for pid, size in left.items()]
+    if os.getpid() not in on_card:  # then the ids are another system's, and mean other programs here
+        return ()
+    return tuple(sorted(others, key=lambda process: -(process.gpu_bytes or 0)))
 
 
 def _running() -> Iterator[_Kernel]:
@@ -75,7 +81,7 @@ def _running() -> Iterator[_Kernel]:
             if (parent := process.parent()) is None or files.get(parent) != file:
                 children = process.children(recursive=True)
                 others = {child for child in children if files.get(child, file) != file}  # kernels that it has started
-                others.update(*(it.children(recursive=True) for it in list(others)))
+                others.update(*(other.children(recursive=True) for other in list(others)))
                 is_own = files.get(own) == file and own in (process, *children)
                 yield _Kernel(process, file, [child for child in children if child not in others], is_own)
 
@@ -93,7 +99,7 @@ def _user(process: psutil.Process) -> object:
 
 
 def _program(pid: int) -> str | None:
-    """Its command line could hold a secret."""
+    """Only its name, since its command line could hold a secret."""
     try:
         return str(psutil.Process(pid).name())
     except psutil.Error:
@@ -153,7 +159,8 @@ def _sessions(pid: int, runtime_folder: Path) -> dict[str, str]:
         info = json.loads((runtime_folder / f"jpserver-{pid}.json").read_bytes())
         server = psutil.Process(pid)
         sockets = (getattr(server, "net_connections", None) or server.connections)("tcp")  # psutil 6 renamed it
-        host = next(it.laddr.ip for it in sockets if it.status == psutil.CONN_LISTEN and it.laddr.port == info["port"])
+        listening = (socket.laddr for socket in sockets if socket.status == psutil.CONN_LISTEN)
+        host = next(address.ip for address in listening if address.port == info["port"])
         if ipaddress.ip_address(host).is_unspecified:
             host = "::1" if ":" in host else "127.0.0.1"
         if info.get("secure"):

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from jupyter_gpumem.model.report import Report
 from jupyter_gpumem.model.sizes import MIB, device_label, format_change, format_size
-from jupyter_gpumem.render import wording
-from jupyter_gpumem.render.wording import Table
+from jupyter_gpumem.render.wording.phrases import holder_name, used_devices
+from jupyter_gpumem.render.wording.tables import Table
 
 _LEAST_CHANGE_BYTES = MIB // 4
 
@@ -55,7 +55,7 @@ def comparison(first: Report, second: Report, most_holders: int, unplaced: Seque
 
 def _device_rows(first: Report, second: Report) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
-    for device in wording.used_devices(first) | wording.used_devices(second):
+    for device in used_devices(first) | used_devices(second):
         before, after = (report.memory[device].after if device in report.memory else 0 for report in (first, second))
         change = None if before is None or after is None else after - before
         rows.append((device_label(device), format_size(before), format_size(after), format_change(change)))
@@ -64,7 +64,7 @@ def _device_rows(first: Report, second: Report) -> list[tuple[str, ...]]:
 
 def _holders(report: Report, most_holders: int, unplaced: Sequence[str]) -> _Holders:
     sizes = {
-        (wording.holder_name(holder), device_label(holder.device)): holder.bytes
+        (holder_name(holder), device_label(holder.device)): holder.bytes
         for holder in report.holders
         if holder.path not in unplaced
     }

@@ -9,12 +9,12 @@ from dataclasses import replace
 from jupyter_gpumem.model.crash import Crash
 from jupyter_gpumem.model.findings import for_a_new_kernel
 from jupyter_gpumem.model.report import RAM, Finding, Holder
-from jupyter_gpumem.model.sharing import shared, shared_holder
+from jupyter_gpumem.model.sharing import cell_title, shared, shared_holder
 from jupyter_gpumem.model.sizes import MIB, format_size, on_device
 from jupyter_gpumem.render import html, text
-from jupyter_gpumem.render.labels import clip, first_line
+from jupyter_gpumem.render.labels import clip
 from jupyter_gpumem.render.lines import line_sentence
-from jupyter_gpumem.render.wording import holder_name
+from jupyter_gpumem.render.wording.phrases import holder_name
 
 _WORTH_TELLING_BYTES = 32 * MIB
 _TOLD_LINES = 2
@@ -71,7 +71,7 @@ def _which_cell(crash: Crash) -> str:
     except (OverflowError, OSError, ValueError):
         when = ""
     lasted = f", and ran for at least {cell.seconds // 1:,.0f} s" if cell.seconds and cell.seconds >= 1 else ""
-    code = clip(first_line(cell), 60).replace("`", "'")
+    code = clip(cell_title(cell), 60).replace("`", "'")
     return f"That cell began{when} with `{code}`{lasted}." if code else ""
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from jupyter_gpumem.model.masking import masked_line, short_path
 from jupyter_gpumem.model.report import RAM, EarlyWarning, Location
 from jupyter_gpumem.model.sizes import device_label, format_size
-from jupyter_gpumem.render.wording import where
+from jupyter_gpumem.render.wording.phrases import where
 
 _INTERRUPT = (
     "Unless it ends before then, interrupt the cell: when RAM runs out, the kernel can die with all your variables."

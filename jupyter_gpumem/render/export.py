@@ -62,7 +62,7 @@ def history_page(reports: Sequence[Report], source: Source = "findings") -> str:
     parts.append("<h2>Reports</h2>")
     for report, findings, cell in zip(reports, new_findings(reports), cells, strict=True):
         code = f"<pre>{escape(cell)}</pre>" if cell else ""
-        title = escape(": ".join([f"Cell {cell_label(report.cell)}", *(one.rule for one in findings[:1])]))
+        title = escape(": ".join([f"Cell {cell_label(report.cell)}", *(finding.rule for finding in findings[:1])]))
         body = code + report_html(report)
         parts.append(f"<details{' open' if findings else ''}><summary>{title}</summary>{body}</details>")
     return "\n".join(parts)
@@ -70,7 +70,7 @@ def history_page(reports: Sequence[Report], source: Source = "findings") -> str:
 
 def history_json(reports: Sequence[Report], source: Source = "findings") -> str:
     kept = reports if source == "whole" else [_with_less_code(report, source) for report in reports]
-    return json.dumps([it.to_dict() for it in kept], indent=1) + "\n"
+    return json.dumps([report.to_dict() for report in kept], indent=1) + "\n"
 
 
 def _with_less_code(report: Report, source: Source) -> Report:
@@ -91,7 +91,7 @@ def check_replaceable(path: Path) -> None:
             raise FileExistsError(errno.EEXIST, cause)
 
 
-def write_whole(path: Path, contents: str | bytes, force: bool = False) -> None:
+def write_whole(path: Path, contents: str | bytes, *, force: bool = False) -> None:
     """Writes all of `contents` or raises OSError, in which case a file that was there is untouched."""
     path = Path(os.path.realpath(path))
     if not force:

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 from jupyter_gpumem.model.findings import new_findings
 from jupyter_gpumem.model.report import RAM, Finding, Report
+from jupyter_gpumem.model.sharing import cell_title
 from jupyter_gpumem.model.sizes import device_label, format_change
-from jupyter_gpumem.render.labels import cell_label, clip, first_line
-from jupyter_gpumem.render.wording import Table, format_peak
+from jupyter_gpumem.render.labels import cell_label, clip
+from jupyter_gpumem.render.wording.phrases import format_peak
+from jupyter_gpumem.render.wording.tables import Table
 
 
 def history_table(reports: Sequence[Report]) -> Table:
@@ -26,7 +28,7 @@ def history_table(reports: Sequence[Report]) -> Table:
             row += [format_change(usage.change), format_peak(usage)] if usage else ["", ""]
         row.append(_notes(report, findings))
         if has_code:
-            code = clip(first_line(report.cell), 50).replace("`", "'")
+            code = clip(cell_title(report.cell), 50).replace("`", "'")
             row.append(f"`{code}`" if code else "")
         rows.append(tuple(row))
     return Table(tuple(header), rows, numeric=tuple(range(1, len(figures) + 1)))

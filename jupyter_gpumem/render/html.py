@@ -13,11 +13,22 @@ from html import escape
 from jupyter_gpumem.model.diff import DiffLine, changes_of
 from jupyter_gpumem.model.report import Finding, Fix, Report, Severity
 from jupyter_gpumem.model.sharing import shared
-from jupyter_gpumem.render import wording
 from jupyter_gpumem.render.lines import line_tables
 from jupyter_gpumem.render.outcomes import outcome_lines
-from jupyter_gpumem.render.post_mortem.answer import Answer
+from jupyter_gpumem.render.post_mortem.answer import FailureAnswer
 from jupyter_gpumem.render.post_mortem.sentences import post_mortem
+from jupyter_gpumem.render.wording.fixes import (
+    code_to_run,
+    is_masked,
+    keeps_results,
+    masking_note,
+    next_steps,
+    runnable,
+)
+from jupyter_gpumem.render.wording.headline import report_headline
+from jupyter_gpumem.render.wording.phrases import where
+from jupyter_gpumem.render.wording.remarks import remark_lines
+from jupyter_gpumem.render.wording.tables import Table, report_tables
 
 _MONO = "font-family:var(--jp-code-font-family,monospace);font-size:12px"
 _TINT = "rgba(127,127,127,.12)"
@@ -32,7 +43,7 @@ _SHOWN_FINDINGS = 3
 _FIGURES = "Memory figures and largest holders"
 
 
-def report_html(report: Report, now: bool = False, hint: str = "") -> str:
+def report_html(report: Report, *, now: bool = False, hint: str = "") -> str:
     """With `now` it tells the present state and not a cell's change."""
     report = shared(report, plan=True)
     figures = _figures(report, now=now)
@@ -40,7 +51,7 @@ def report_html(report: Report, now: bool = False, hint: str = "") -> str:
         figures = _folded(_FIGURES, figures)
     return page(
         outcomes_html(report),
-        _headline(wording.headline(report, now=now)),
+        _headline(report_headline(report, now=now)),
         *map(paragraph, post_mortem(report)),
         _findings(report.findings),
         _hint(hint),
@@ -48,7 +59,7 @@ def report_html(report: Report, now: bool = False, hint: str = "") -> str:
     )
 
 
-def answer_html(answer: Answer, is_late: bool = False) -> str:
+def answer_html(answer: FailureAnswer, *, is_late: bool = False) -> str:
     """What the plain text leaves to `%gpumem` is folded."""
     finding, report = answer.finding, answer.report
     card = paragraph(answer.next_step, label="Next:") + _retry_slot(finding)
@@ -72,8 +83,8 @@ def answer_html(answer: Answer, is_late: bool = False) -> str:
 
 
 def _figures(report: Report, *, now: bool) -> str:
-    remarks = (paragraph(line, _FAINT) for line in wording.remarks(report, now=now))
-    tables = [*wording.tables(report, now=now), *line_tables(report, now=now)]
+    remarks = (paragraph(line, _FAINT) for line in remark_lines(report, now=now))
+    tables = [*report_tables(report, now=now), *line_tables(report, now=now)]
     return "".join([*map(table_html, tables), *remarks])
 
 
@@ -129,7 +140,7 @@ def paragraph(text: str, style: str = "", label: str = "") -> str:
     return f'<div style="margin:3px 0;{style}">{lead}{inline(text)}</div>'
 
 
-def table_html(table: wording.Table) -> str:
+def table_html(table: Table) -> str:
     def row(cells: tuple[str, ...], tag: str, style: str) -> str:
         content = ""
         for column, cell in enumerate(cells):
@@ -182,7 +193,7 @@ def _diagnosis(finding: Finding) -> str:
         label += f" {finding.number}"
     parts = [f'<div style="font-weight:600;font-size:14px">{label}: {inline(finding.message)} {tag}</div>']
     if (location := finding.location) is not None:
-        place = escape(wording.where(location))
+        place = escape(where(location))
         if location.text:
             place += f' <span style="{_MONO};background:{_TINT};padding:1px 3px">{escape(location.text)}</span>'
         parts.append(f'<div style="margin:3px 0"><b>Where:</b> {place}</div>')
@@ -194,15 +205,15 @@ def _diagnosis(finding: Finding) -> str:
 
 def _fix(fix: Fix, number: int | None) -> str:
     parts = [_change(fix, changes_of(fix))]
-    if steps := wording.next_steps(fix, number):
-        parts += [paragraph(steps, label="Then:"), plain_code(wording.runnable(wording.code_to_run(fix)))]
+    if steps := next_steps(fix, number):
+        parts += [paragraph(steps, label="Then:"), plain_code(runnable(code_to_run(fix)))]
     return "".join(parts) + _keeps_results(fix)
 
 
 def _other_ways(finding: Finding) -> str:
     parts = []
     for fix in finding.fixes[1:]:
-        if wording.is_masked(fix.run):  # `%gpumem fix` gives the true code of the first fix only
+        if is_masked(fix.run):  # `%gpumem fix` gives the true code of the first fix only
             fix = replace(fix, run=None, release=(), rerun=(), remark=f"The panel has its steps. {fix.remark}")
         parts.append(_fix(fix, finding.number))
     return "".join(parts)
@@ -214,13 +225,13 @@ def _change(fix: Fix, changes: Sequence[tuple[str, list[DiffLine]]]) -> str:
         if len(changes) > 1:
             parts.append(paragraph(f"In {name}:"))
         parts.append(_code("".join(map(_diff_line, lines))))
-        if note := wording.masking_note(lines):
+        if note := masking_note(lines):
             parts.append(paragraph(note, _FAINT))
-    return "".join(parts) + plain_code(wording.runnable(fix.example))
+    return "".join(parts) + plain_code(runnable(fix.example))
 
 
 def _keeps_results(fix: Fix) -> str:
-    return paragraph(wording.keeps_results(fix), label="Keeps results:")
+    return paragraph(keeps_results(fix), label="Keeps results:")
 
 
 def _diff_line(line: DiffLine) -> str:

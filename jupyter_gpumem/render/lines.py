@@ -8,7 +8,8 @@ from itertools import compress
 from jupyter_gpumem.model.report import Cell, Line, Report
 from jupyter_gpumem.model.sizes import MIB, device_label, format_size, on_device
 from jupyter_gpumem.render.labels import clip
-from jupyter_gpumem.render.wording import Table, where
+from jupyter_gpumem.render.wording.phrases import where
+from jupyter_gpumem.render.wording.tables import Table
 
 _CODE_CHARS = 56
 _REST_SHARE, _LEAST_REST_BYTES = 0.1, 16 * MIB  # of the rise, above which the table says what its lines leave out

@@ -17,17 +17,18 @@ _LEAST_KEPT_BYTES = 48 * MIB
 
 def outcome_lines(report: Report) -> list[tuple[bool, str]]:
     """Each sentence, with whether it tells of a success."""
-    return [*((True, _resolved(it)) for it in report.resolved), *((False, _unresolved(it)) for it in report.unresolved)]
+    successes = [(True, _resolved(outcome)) for outcome in report.resolved]
+    return successes + [(False, _unresolved(outcome)) for outcome in report.unresolved]
 
 
 def kept_memory(memory: Mapping[str, Usage]) -> str:
     """Empty unless freed memory is much of what other tools show as used."""
-    amounts = [
-        f"{format_size(it.returnable)} {on_device(device)}"
-        for device, it in memory.items()
-        if (it.returnable or 0) >= max(_LEAST_KEPT_BYTES, ((it.rss if device == RAM else it.reserved) or 0) // 10)
-    ]
-    return f"{' and '.join(amounts)} is freed, but the allocator keeps it for reuse." * bool(amounts)
+    amounts = []
+    for device, usage in memory.items():
+        shown_bytes = (usage.rss if device == RAM else usage.reserved) or 0
+        if (usage.returnable or 0) >= max(_LEAST_KEPT_BYTES, shown_bytes // 10):
+            amounts.append(f"{format_size(usage.returnable)} {on_device(device)}")
+    return f"{' and '.join(amounts)} is freed, but the allocator keeps it for reuse." if amounts else ""
 
 
 def _resolved(outcome: Outcome) -> str:
@@ -65,5 +66,7 @@ def _unresolved(outcome: Outcome) -> str:
 
 
 def _sizes(outcome: Outcome) -> tuple[str, str]:
-    place = f" {on_device(outcome.device)}" * (outcome.device != RAM)
-    return format_size(outcome.bytes_before) + place, "≥ " * (not outcome.is_exact) + format_size(outcome.bytes_after)
+    before, after = format_size(outcome.bytes_before), format_size(outcome.bytes_after)
+    if outcome.device != RAM:
+        before += f" {on_device(outcome.device)}"
+    return before, after if outcome.is_exact else f"≥ {after}"

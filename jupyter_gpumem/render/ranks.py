@@ -9,7 +9,8 @@ from jupyter_gpumem.model.report import RAM, Finding, Report
 from jupyter_gpumem.model.sharing import shared
 from jupyter_gpumem.model.sizes import MIB, device_label, format_change, format_size, median
 from jupyter_gpumem.render import html, text
-from jupyter_gpumem.render.wording import Table, format_peak, used_devices
+from jupyter_gpumem.render.wording.phrases import format_peak, used_devices
+from jupyter_gpumem.render.wording.tables import Table
 
 _LEAST_DIFFERENCE_BYTES = 32 * MIB
 _LEAST_DIFFERENCE_SHARE = 0.1

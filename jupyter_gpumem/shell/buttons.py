@@ -11,7 +11,7 @@ from jupyter_gpumem.model.report import Fix, Followed
 from jupyter_gpumem.panel.findings import finding_for_view, id_of
 from jupyter_gpumem.panel.frame import holder_id
 from jupyter_gpumem.panel.protocol import Answer, Request
-from jupyter_gpumem.render.wording import Table
+from jupyter_gpumem.render.wording.tables import Table
 from jupyter_gpumem.shell.command import Context
 from jupyter_gpumem.shell.commands import free, kernels, unused, why
 from jupyter_gpumem.shell.crash_record import CrashRecord
@@ -64,7 +64,9 @@ class Buttons:
         return {"id": "", "done": done, "lines": lines, "fix": None, "target": target}
 
     def _followed(self, target: str) -> Followed:
-        found = next((it for it in self._findings.followed if id_of(name_of(it.finding)) == target), None)
+        found = next(
+            (followed for followed in self._findings.followed if id_of(name_of(followed.finding)) == target), None
+        )
         if found is None:
             raise UsageError("That finding has ended.")
         return found
@@ -117,7 +119,7 @@ class Buttons:
         return self._said(free.free(self._context))
 
     def _moment(self) -> str:
-        """It differs in another kernel, and after another cell."""
+        """A text that stays the same until another cell runs, or the kernel restarts."""
         return f"{self._context.panels.instance} {len(self._recorder.reports)}"
 
     def _unused(self) -> Answer:

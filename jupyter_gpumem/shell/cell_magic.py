@@ -16,7 +16,7 @@ def strip_magic(lines: list[str]) -> list[str]:
     if not lines or not _MAGIC.match(lines[0]):
         return lines
     body = lines[1:]
-    first = next((at for at, line in enumerate(body) if line.strip()), None)
+    first = next((index for index, line in enumerate(body) if line.strip()), None)
     if first is None:
         return ["\n"]
     if body[first][0] in " \t":

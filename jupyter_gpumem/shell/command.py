@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
@@ -29,7 +30,8 @@ class Context(NamedTuple):
         return self.recorder.workspace.sources.typed_keys
 
 
-class Command(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Command:
     """`run` gets the words after the name. For bad input it raises IPython's UsageError, which shows as one line."""
 
     name: str  # empty for a bare `%gpumem`
@@ -43,8 +45,12 @@ class Command(NamedTuple):
 def unknown(what: str, word: str, valid: Sequence[str]) -> str:
     """One line for a word that is not among the valid ones, with the nearest that is."""
     nearest = get_close_matches(word, valid, n=1, cutoff=0.5)
-    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(valid[:20])}." * bool(valid)
-    return f"there is no {what} {word!r}. {hint}".strip()
+    sentence = f"there is no {what} {word!r}."
+    if nearest:
+        return f"{sentence} Did you mean {nearest[0]!r}?"
+    if valid:
+        return f"{sentence} Choose from {', '.join(valid[:20])}."
+    return sentence
 
 
 def whole_number(name: str, word: str) -> int:

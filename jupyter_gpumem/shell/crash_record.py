@@ -34,7 +34,7 @@ class CrashRecord:
         self._writer = None
 
     def news(self) -> Crash | None:
-        """For a panel. One that asks before any cell has run tells the story in that cell's place."""
+        """The last kernel's crash, for a panel. If a panel asks before any cell has run, the cell does not tell it."""
         if not (self._has_tried or self._has_asked) and self._settings.journal:
             self._has_asked = True
             self._news = _folder_of(self._shell).take_news(leaves_damaged=True)[0]
@@ -74,10 +74,9 @@ class CrashRecord:
         if crash is not None:
             self._news = crash
             from jupyter_gpumem.render.crash import crash_html, crash_text
-
-            lead = "The last kernel" + ("" if notebook_name(self._shell) else " in this folder")
             from jupyter_gpumem.shell.output.show import show
 
+            lead = "The last kernel" if notebook_name(self._shell) else "The last kernel in this folder"
             show(crash_text(crash, lead), crash_html(crash, lead))
         elif problem is not None:
             _say(f"jupyter-gpumem: {problem}")

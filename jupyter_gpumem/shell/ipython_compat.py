@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 from jupyter_gpumem.model.paths import Root
 from jupyter_gpumem.probes.frames import locals_of
@@ -21,7 +21,7 @@ from jupyter_gpumem.probes.user_code import module_variables
 _UNDERSCORES = ("_", "__", "___")
 _NUMBERED = re.compile(r"_\d+")
 _CACHE_ENTRY = re.compile(r"(?:_|Out\[|_oh\[)(\d{1,9})\]?")
-_COLAB_BUTTONS, _COLAB_CACHE = ("_interactive_table", "_quickchart"), "_last_noninteractive_df"
+_COLAB_CACHE = "_last_noninteractive_df"
 _LAST_ERROR = ("last_value", "last_exc", "last_traceback", "last_type")
 
 
@@ -43,7 +43,7 @@ def outputs(shell: Any) -> list[tuple[Root, object]]:
         for value in (getattr(shell.displayhook, name, None), shell.user_ns_hidden.get(name)):
             found.setdefault(id(value), (Root(name, "output"), value))
     for frames in _colab_frames():
-        found.update({id(it): (Root("(the last table shown)", "output"), it) for it in list(frames.values())})
+        found.update({id(frame): (Root("(the last table shown)", "output"), frame) for frame in list(frames.values())})
     return list(found.values())
 
 
@@ -54,7 +54,7 @@ def cached_output(shell: Any, name: str) -> Root | None:
         value = cache.get(int(match[1]))
     else:
         value = getattr(shell.displayhook, name, None) if name in _UNDERSCORES else None
-    return None if value is None else next((root for root, it in outputs(shell) if it is value), None)
+    return None if value is None else next((root for root, output in outputs(shell) if output is value), None)
 
 
 def is_output_name(shell: Any, name: str) -> bool:
@@ -65,7 +65,8 @@ def is_output_name(shell: Any, name: str) -> bool:
 
 def _colab_frames() -> list[dict[str, object]]:
     """Colab keeps a shallow copy of the last data frame that it showed, once for each of the buttons beside it."""
-    tables, charts = (module_variables(sys.modules.get(f"google.colab.{it}_hint_button")) for it in _COLAB_BUTTONS)
+    tables = module_variables(sys.modules.get("google.colab._interactive_table_hint_button"))
+    charts = module_variables(sys.modules.get("google.colab._quickchart_hint_button"))
     caches = (tables.get(_COLAB_CACHE), getattr(charts.get("_df_cache"), _COLAB_CACHE, None))
     return [cache for cache in caches if type(cache) is dict]
 
@@ -78,13 +79,13 @@ def errors(shell: Any) -> list[BaseException]:
     """The exceptions that IPython and `sys` keep, latest first."""
     result = shell.last_execution_result
     found = (getattr(result, "error_in_exec", None), getattr(sys, "last_value", None), getattr(sys, "last_exc", None))
-    return list({id(it): it for it in found if issubclass(type(it), BaseException)}.values())  # type: ignore[arg-type]
+    return list({id(error): error for error in found if issubclass(type(error), BaseException)}.values())  # type: ignore[arg-type]
 
 
 def drop_outputs_and_errors(shell: Any) -> None:
     """`displayhook.flush()` leaves some. A name that the user has bound themselves stays."""
     namespace, hidden = shell.user_ns, shell.user_ns_hidden
-    for name in [it for it in hidden if it in _UNDERSCORES or _NUMBERED.fullmatch(it)]:
+    for name in [name for name in hidden if name in _UNDERSCORES or _NUMBERED.fullmatch(name)]:
         value = hidden.pop(name)
         if name in namespace and namespace[name] is value:
             del namespace[name]
@@ -114,6 +115,20 @@ def drop_outputs_but(shell: Any, values: list[object]) -> list[str]:
     A value that is an output, or an item of one that is a tuple, stays where it is, so that the expression that an
     earlier call gave for it goes on working. The others go under the latest number that is free.
     """
+    kept = _outputs_to_keep(shell, values)
+    drop_outputs_and_errors(shell)
+    if kept:
+        shell.history_manager.output_hist.update(kept)
+    places = {}
+    for count, output in kept.items():
+        if type(output) is tuple:
+            places.update({id(item): f"Out[{count}][{index}]" for index, item in enumerate(output)})
+        places[id(output)] = f"Out[{count}]"
+    return [places[id(value)] for value in values]
+
+
+def _outputs_to_keep(shell: Any, values: list[object]) -> dict[int, object]:
+    """An output cache that has those values and nothing else."""
     wanted = {id(value): value for value in values}
     kept: dict[int, object] = {}
     for count, output in shell.history_manager.output_hist.items() if shell.history_manager else ():
@@ -124,15 +139,7 @@ def drop_outputs_but(shell: Any, values: list[object]) -> list[str]:
     if moved := tuple(wanted.values()):
         free_count = next(count for count in itertools.count(len(inputs(shell)) - 1, -1) if count not in kept)
         kept[free_count] = moved[0] if len(moved) == 1 else moved
-    drop_outputs_and_errors(shell)
-    if kept:
-        shell.history_manager.output_hist.update(kept)
-    places = {}
-    for count, output in kept.items():
-        if type(output) is tuple:
-            places.update({id(item): f"Out[{count}][{index}]" for index, item in enumerate(output)})
-        places[id(output)] = f"Out[{count}]"
-    return [places[id(value)] for value in values]
+    return kept
 
 
 def inputs(shell: Any) -> list[str]:
@@ -177,7 +184,7 @@ def running_cell_info() -> Any:
 
 
 def running_result() -> Any:
-    """Of the cell that this call comes from. With an `error_in_exec` it counts as failed, and queued cells stop."""
+    """The result of the cell that this call comes from. Setting its `error_in_exec` stops the queued cells."""
     frame = _running_cell_frame()
     return locals_of(frame).get("result") if frame else None
 
@@ -251,9 +258,11 @@ def send_comm_message(shell: Any, comm_id: str, data: Mapping[str, object]) -> N
     kernel.session.send(kernel.iopub_socket, "comm_msg", {"comm_id": comm_id, "data": data})
 
 
-def watch_outputs(
-    publisher: Any, after_output: Callable[[str], None], around_clear: Callable[[bool], AbstractContextManager[None]]
-) -> Callable[[], None]:
+class AroundClear(Protocol):
+    def __call__(self, *, waits: bool) -> AbstractContextManager[None]: ...
+
+
+def watch_outputs(publisher: Any, after_output: Callable[[str], None], around_clear: AroundClear) -> Callable[[], None]:
     """Tells of each message that the kernel sends, and passes it on unchanged. Returns the undo.
 
     The publisher's own hooks see neither printed text nor another thread, and before ipykernel 6.23 no clear either.
@@ -274,7 +283,7 @@ def watch_outputs(
             after_output(kind)
             return sent
         content = msg_or_type.get("content") if is_whole else keywords.get("content", next(iter(arguments), None))
-        with around_clear(isinstance(content, dict) and bool(content.get("wait"))):
+        with around_clear(waits=isinstance(content, dict) and bool(content.get("wait"))):
             return send(stream, msg_or_type, *arguments, **keywords)
 
     def undo() -> None:

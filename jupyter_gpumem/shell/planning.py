@@ -51,11 +51,25 @@ def plan(
     from jupyter_gpumem.planner.configs.start import start
     from jupyter_gpumem.shell.output.progress import on_screen
 
-    sizes: dict[str, Any] = {"batch": batch, "length": length, "image_size": image_size, "new_tokens": new_tokens}
-    training: dict[str, Any] = {"optimizer": optimizer, "mixed": mixed, "checkpointing": checkpointing}
-    training["classifier"] = classifier
-    weights: dict[str, Any] = {"dtype": dtype, "bits": bits, "lora": lora, "lora_targets": lora_targets}
-    return start(model, on_screen, task=task, memory=memory, parallel=parallel, **weights, **training, **sizes)
+    return start(
+        model,
+        on_screen,
+        task=task,
+        classifier=classifier,
+        batch=batch,
+        length=length,
+        image_size=image_size,
+        new_tokens=new_tokens,
+        memory=memory,
+        parallel=parallel,
+        dtype=dtype,
+        bits=bits,
+        mixed=mixed,
+        optimizer=optimizer,
+        lora=lora,
+        lora_targets=lora_targets,
+        checkpointing=checkpointing,
+    )
 
 
 def estimate(
@@ -79,7 +93,7 @@ def estimate(
     """
     from jupyter_gpumem.shell.output.progress import on_screen
 
-    return _own_step(step, model, optimizer, memory, target, measure).estimate(sizes, on_screen)
+    return _own_step(step, model, optimizer, memory, target, measure=measure).estimate(sizes, on_screen)
 
 
 def largest_batch(
@@ -96,17 +110,17 @@ def largest_batch(
 
     The arguments are those of `estimate`.
     """
-    return _own_step(step, model, optimizer, memory, target, measure).largest_batch(sizes)
+    return _own_step(step, model, optimizer, memory, target, measure=measure).largest_batch(sizes)
 
 
 def _own_step(
-    step: Any, model: Any, optimizer: Any, memory: int | str | None, target: str | None, measure: bool
+    step: Any, model: Any, optimizer: Any, memory: int | str | None, target: str | None, *, measure: bool
 ) -> OwnStep:
     if "torch" not in sys.modules:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     from jupyter_gpumem.planner.own_step import OwnStep
 
-    return OwnStep(step, model, optimizer, memory, target, measure, _configured_ram_limit())
+    return OwnStep(step, model, optimizer, memory, target, measure=measure, ram_limit_bytes=_configured_ram_limit())
 
 
 def _configured_ram_limit() -> int | None:

@@ -67,8 +67,9 @@ class WatchedRanks:
 def compare(source: Any) -> Ranks:
     if type(source).__module__.startswith("ipyparallel."):
         return _from_engines(getattr(source, "client", source), getattr(source, "targets", None))
-    if isinstance(source, Sequence) and source and all(isinstance(it, (Report, Mapping)) for it in source):
-        return Ranks({rank: it if isinstance(it, Report) else Report.from_dict(it) for rank, it in enumerate(source)})
+    if isinstance(source, Sequence) and source and all(isinstance(report, (Report, Mapping)) for report in source):
+        reports = (report if isinstance(report, Report) else Report.from_dict(report) for report in source)
+        return Ranks(dict(enumerate(reports)))
     raise TypeError("compare_ranks() takes an ipyparallel client or view, or a list with one report for each rank.")
 
 
@@ -81,11 +82,17 @@ def last_on_engine() -> tuple[Clues, dict[str, Any] | None]:
 
 
 def _from_engines(client: Any, targets: Any) -> Ranks:
-    ids = client.ids if targets in (None, "all") else [targets] if isinstance(targets, int) else list(targets)
+    ids = _engine_ids(client, targets)
     answers = client[ids].apply_sync(last_on_engine)
     if not any(report for _, report in answers):
         raise RuntimeError("No engine is recording. Run `%px %load_ext jupyter_gpumem`, then the cell to compare.")
     return _ranked([([*clues, engine], report) for engine, (clues, report) in zip(ids, answers, strict=True)])
+
+
+def _engine_ids(client: Any, targets: Any) -> list[int]:
+    if targets in (None, "all"):
+        return list(client.ids)
+    return [targets] if isinstance(targets, int) else list(targets)
 
 
 def _rank_clues() -> Clues:
@@ -96,22 +103,23 @@ def _rank_clues() -> Clues:
 
 
 def _ranked(entries: list[tuple[Clues, dict[str, Any] | None]]) -> Ranks:
-    """By the first clue that tells all apart: a RANK left over in the notebook's environment would not."""
-    columns = (its for its in zip(*(clues for clues, _ in entries), strict=True) if None not in its)
-    ranks = next((its for its in columns if len(set(its)) == len(entries)), range(len(entries)))
+    """The ranks come from the first clue that differs for all. A RANK left in the notebook's environment does not."""
+    columns = (column for column in zip(*(clues for clues, _ in entries), strict=True) if None not in column)
+    ranks = next((column for column in columns if len(set(column)) == len(entries)), range(len(entries)))
     reports = (Report.from_dict(report) if report else None for _, report in entries)
     return Ranks(dict(sorted(zip(ranks, reports, strict=True))))
 
 
 def _latest_launch(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """A rank that ran again shows that its earlier run, and all that began before that ended, were another launch."""
-    entries = sorted(entries, key=lambda it: it["started"])
-    over = 0.0
-    for at, entry in enumerate(entries):
-        again = (it for it in entries[at + 1 :] if it["clues"][1:] == entry["clues"][1:])
-        if entry["clues"][1:] != [None, None] and any(it["started"] > entry["written"] for it in again):
-            over = max(over, entry["written"])
-    return [entry for entry in entries if entry["started"] > over]
+    entries = sorted(entries, key=lambda entry: entry["started"])
+    earlier_launch_end = 0.0
+    for index, entry in enumerate(entries):
+        clues = entry["clues"][1:]  # the first is unknown until the process group has started
+        same_rank = (later for later in entries[index + 1 :] if later["clues"][1:] == clues)
+        if clues != [None, None] and any(later["started"] > entry["written"] for later in same_rank):
+            earlier_launch_end = max(earlier_launch_end, entry["written"])
+    return [entry for entry in entries if entry["started"] > earlier_launch_end]
 
 
 def _remove(folder: Path, owner: int) -> None:

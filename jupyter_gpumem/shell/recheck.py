@@ -1,4 +1,4 @@
-""" "Keeps results" covers the cells up to the last scan, and a small cell gets none. So an edit is checked again."""
+"""Checks an edit again before it is used. "Keeps results" holds up to the last scan, and small cells get no scan."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from jupyter_gpumem.shell.command import Context
 
 
 def checked_again(context: Context, followed: Followed) -> Followed | None:
-    """With fixes that speak of all the cells so far. None if the finding has ended."""
+    """The finding, with fixes that take all the cells so far into account. None if it has ended."""
     finding, findings = followed.finding, context.open_findings
     name = name_of(finding)
     if not any(map(_promises, finding.fixes)):
         return followed
-    # Also a fresh one: `%gpumem unused` carries a finding over without reading the values again.
+    # Even a fresh finding can need a scan: `%gpumem unused` carries one over without reading the values again.
     if finding.standing and not (finding.cause and findings.is_fresh(name)):
         context.recorder.inspect()
-    now = next((it for it in findings.followed if name_of(it.finding) == name), None)
+    now = next((entry for entry in findings.followed if name_of(entry.finding) == name), None)
     if now is None or findings.is_fresh(name):
         return now
     fixes = (_out_of_date(fix) if _promises(fix) else fix for fix in now.finding.fixes)

@@ -12,7 +12,7 @@ from jupyter_gpumem.recording.options import Options
 from jupyter_gpumem.shell.command import unknown
 
 
-class Size(TraitType):  # type: ignore[type-arg]
+class SizeTrait(TraitType):  # type: ignore[type-arg]
     info_text = "a size such as '8GiB'"
 
     def validate(self, owner: Any, value: Any) -> Any:
@@ -31,13 +31,19 @@ class Codes(List):  # type: ignore[type-arg]
 
 
 class GpuMem(Configurable):
-    warn_above = Size("32MiB", help="Waste below this is not reported.").tag(config=True)
-    ram_limit = Size(None, allow_none=True, help="A limit on RAM, where it is tighter than those detected.").tag(
+    warn_above = SizeTrait("32MiB", help="Waste below this is not reported.").tag(config=True)
+    ram_limit = SizeTrait(None, allow_none=True, help="A limit on RAM, where it is tighter than those detected.").tag(
         config=True
     )
-    guard = Bool(False, help="Stop a cell with MemoryGuardError just before the RAM limit.").tag(config=True)
-    journal = Bool(True, help="Keep a record that explains the kernel's death to the next one.").tag(config=True)
-    always_report = Bool(False, help="Show the full report under every cell, as %%gpumem does.").tag(config=True)
+    guard = Bool(default_value=False, help="Stop a cell with MemoryGuardError just before the RAM limit.").tag(
+        config=True
+    )
+    journal = Bool(default_value=True, help="Keep a record that explains the kernel's death to the next one.").tag(
+        config=True
+    )
+    always_report = Bool(default_value=False, help="Show the full report under every cell, as %%gpumem does.").tag(
+        config=True
+    )
     ignore = Codes(Unicode(), help="Codes of the rules to drop.").tag(config=True)
 
     def __init__(self, **keywords: Any) -> None:

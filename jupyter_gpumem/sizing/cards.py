@@ -20,7 +20,7 @@ _COUNT_FIRST = re.compile(r"(?P<count>\d{1,9})\s*[x\u00d7*]\s*(?P<card>.+)", re.
 _COUNT_LAST = re.compile(r"(?P<card>.+?)\s*(?<!rt)(?<!gt)(?<!s)[x\u00d7*]\s*(?P<count>\d{1,3})", re.IGNORECASE)
 
 
-class Card(NamedTuple):
+class CardSpec(NamedTuple):
     name: str  # empty where only the size is known
     bytes: int  # as `nvidia-smi` shows it
     generation: int | None = None  # the major number of its compute capability
@@ -37,8 +37,8 @@ def has_float8(generation: int | None) -> bool:
     return generation is not None and generation >= 9
 
 
-def _cards(*rows: tuple[str, int, int]) -> tuple[Card, ...]:
-    return tuple(Card(name, size * MIB, generation) for name, size, generation in rows)
+def _cards(*rows: tuple[str, int, int]) -> tuple[CardSpec, ...]:
+    return tuple(CardSpec(name, size * MIB, generation) for name, size, generation in rows)
 
 
 # Those that Colab and the clouds rent out, from the smallest up.
@@ -98,7 +98,7 @@ def overhead_of(name: str) -> int:
     return _OWN_OVERHEAD_BYTES.get(card.name if card else "", OVERHEAD_BYTES)
 
 
-def parse_memory(memory: object) -> Card:
+def parse_memory(memory: object) -> CardSpec:
     """From a size or a card's name, or several of them. Raises ValueError with one line that names the cause."""
     text = memory.strip() if isinstance(memory, str) else ""
     several = _COUNT_FIRST.fullmatch(text) or _COUNT_LAST.fullmatch(text)
@@ -109,7 +109,7 @@ def parse_memory(memory: object) -> Card:
     return _one_card(several["card"])._replace(number=int(several["count"]))
 
 
-def _one_card(memory: object) -> Card:
+def _one_card(memory: object) -> CardSpec:
     if isinstance(memory, str) and memory.strip()[:1].isalpha():
         if card := _BY_NAME.get(_plain(memory)):
             return card
@@ -123,4 +123,4 @@ def _one_card(memory: object) -> Card:
         if number in _BY_NAME:
             meant = f"'RTX {number}' or {meant}"
         raise ValueError(f"memory={number} has no unit, and would be {number} bytes. Did you mean {meant}?")
-    return Card("", size)
+    return CardSpec("", size)

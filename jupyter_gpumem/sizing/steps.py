@@ -33,7 +33,7 @@ def cached_tokens(config: Transformer, tokens: int) -> int:
     return min(tokens, config.window or tokens)
 
 
-def batch_that_fits(batch: int, room: float, whole: float, divides: bool = False) -> int:
+def batch_that_fits(batch: int, room: float, whole: float, *, divides: bool = False) -> int:
     """A batch from 1 to `batch` that fits into `room`, where the step of `batch` takes `whole` bytes.
 
     With `divides`, it is a divisor of `batch` where one is near.

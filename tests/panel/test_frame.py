@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from jupyter_gpumem.model.report import Cell, Edit, Finding, Fix, GraphSize, Holder, Live, Location, Report, Usage
 from jupyter_gpumem.panel import frame
-from jupyter_gpumem.panel.curve import SHOWN_CELLS, Trail
+from jupyter_gpumem.panel.curve import SHOWN_CELLS, RecentSamples
 from jupyter_gpumem.panel.picture import picture_html, picture_text
 from tests.support.kernel import GIB, MIB
 
@@ -43,7 +43,7 @@ def test_a_device_names_what_other_processes_take():
 
 
 def test_a_long_cell_keeps_its_spike_in_a_curve_of_bounded_size():
-    chance, trail = random.Random(0), Trail()
+    chance, trail = random.Random(0), RecentSamples()
     for step in range(1, 20_000):
         size = 4 * GIB if step == 5_000 else chance.randrange(GIB)
         live = Live(Cell(1, started=0, seconds=step * 0.3), {"ram": Usage(before=0, after=size)})
@@ -59,7 +59,7 @@ def test_the_curve_marks_the_latest_cells_and_a_peak_that_no_sample_saw():
     usage = Usage(before=MIB, after=MIB, peak=MIB)
     reports = [Report(Cell(count, seconds=count % 3), {"ram": usage}) for count in range(1, 30)]
     reports.append(Report(Cell(30, seconds=1), {"ram": replace(usage, peak=GIB)}))
-    cells = Trail().curve("ram", reports, Live(None, {"ram": usage}))["cells"]
+    cells = RecentSamples().curve("ram", reports, Live(None, {"ram": usage}))["cells"]
     assert [cell["label"] for cell in cells] == [f"[{count}]" for count in range(31 - SHOWN_CELLS, 31)]
     assert [cell["start"] for cell in cells[1:]] + [100] == [cell["end"] for cell in cells]
     assert [cell["peak"] is not None for cell in cells] == [False] * (SHOWN_CELLS - 1) + [True]
@@ -99,7 +99,7 @@ def test_the_picture_keeps_the_users_text_as_text():
     memory = {"cuda:0": Usage(0, GIB, GIB, name=MARKUP, limit=2 * GIB)}
     live = Live(None, memory, holders=(Holder(MARKUP, GIB),), findings=(finding,))
     reports = [Report(Cell(1, source=MARKUP), memory)]
-    now = frame.now(live, reports[0].cell, lambda device: Trail().curve(device, reports, live))
+    now = frame.now(live, reports[0].cell, lambda device: RecentSamples().curve(device, reports, live))
     shown = {"now": now, "details": frame.details(live, reports)}
     html = picture_html(shown, "name")
     assert "<script" not in html and html.count("&lt;script&gt;") == 7

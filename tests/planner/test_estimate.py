@@ -220,6 +220,19 @@ def test_largest_batch_refuses_what_has_no_answer():
         largest_batch(plain_step(model), model=model, batch=3)
 
 
+def test_a_step_that_runs_at_one_batch_size_alone_still_gets_its_peak():
+    model = mlp()
+
+    def step(batch):
+        return model(torch.randn(batch, 256).view(6, 256)).mean()
+
+    said = estimate(step, model=model, batch=6, memory="1GiB")
+    assert said.fits and said.batch == 6
+    assert said.peak_bytes == estimate(lambda: step(6), model=model, memory="1GiB").peak_bytes
+    assert not said.curve and said.largest_batch is None
+    assert "let the step take `batch`" not in repr(said)
+
+
 def test_savings_are_combined_where_none_is_enough_alone():
     with torch.device("meta"):
         model = nn.Sequential(

@@ -14,7 +14,7 @@ import transformers
 
 from jupyter_gpumem import plan
 from jupyter_gpumem.model.sizes import GIB, format_size
-from jupyter_gpumem.planner.configs.plan import Plan
+from jupyter_gpumem.planner.configs.plan import JobPlan
 from jupyter_gpumem.planner.errors import PlanError
 from jupyter_gpumem.planner.jobs.job import read_job
 from jupyter_gpumem.planner.savings import rank
@@ -131,7 +131,7 @@ def test_where_nothing_fits_it_names_the_card_that_would():
 
 def test_the_last_steps_outputs_are_alive_during_the_next_forward_pass():
     logits = 8 * 512 * 8000 * 4
-    step = Plan(llama(), read_job(batch=8, length=512), print)._step
+    step = JobPlan(llama(), read_job(batch=8, length=512), print)._step
     last = [it for it in step.blocks() if it.operation == LAST_OUTPUTS]
     assert logits in [it.size_bytes for it in last] and {it.died for it in last} == {step.end_of_forward}
     assert "keeps each step's `outputs`" in repr(plan(llama()))

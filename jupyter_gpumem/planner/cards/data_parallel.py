@@ -13,18 +13,18 @@ from itertools import pairwise
 from typing import Any
 
 from jupyter_gpumem.model.sizes import MIB
-from jupyter_gpumem.planner.tracing.timeline import NEVER, Block, Place, Step, enclosing
+from jupyter_gpumem.planner.tracing.timeline import NEVER, Block, ModulePlace, TracedStep, enclosing
 
-_BUCKETS = Place("(DDP's copy of the gradients)")
-_SENT = Place("(DDP's first copy of the weights)")
+_BUCKETS = ModulePlace("(DDP's copy of the gradients)")
+_SENT = ModulePlace("(DDP's first copy of the weights)")
 _BROADCAST_BYTES = 250 * MIB  # DDP's `broadcast_bucket_size`
-_GATHERED = Place("(FSDP's whole layers)")
+_GATHERED = ModulePlace("(FSDP's whole layers)")
 
 
-def replicated(step: Step, model: Any) -> Step:
+def replicated(step: TracedStep, model: Any) -> TracedStep:
     """DDP sums the gradients in buckets of its own. Before the first step it sends all weights to the other cards."""
     size = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
-    sent = Block(_most_in_flight(model), "other", "forward", born=0.01, died=0.02, place=_SENT)
+    sent = Block(_most_in_flight(model), "other", phase="forward", born=0.01, died=0.02, place=_SENT)
     return replace(step, resident=[*step.resident, Block(size, "other", place=_BUCKETS)], passes=[sent, *step.passes])
 
 
@@ -47,7 +47,7 @@ class _Unit:
     moments: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # of its operations, by phase
 
 
-def sharded(step: Step, model: Any, cards: int) -> Step:
+def sharded(step: TracedStep, model: Any, cards: int) -> TracedStep:
     """As `fully_shard` does it, on each layer and then on the model."""
 
     def shard(block: Block) -> Block:
@@ -81,7 +81,7 @@ def _in_order(layers: dict[str, _Unit], phase: str) -> list[_Unit]:
 
 
 def _gathered(size: int, phase: str, born: float, died: float) -> Block:
-    return Block(size, "other", phase, born=born, died=died, place=_GATHERED)
+    return Block(size, "other", phase=phase, born=born, died=died, place=_GATHERED)
 
 
 def _forward(root: _Unit, layers: list[_Unit], end_of_forward: float, end: float) -> Iterator[Block]:

@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from jupyter_gpumem.planner.tracing.timeline import OUTSIDE, Block, Step, enclosing
+from jupyter_gpumem.planner.tracing.timeline import OUTSIDE, Block, TracedStep, enclosing
 from jupyter_gpumem.planner.tracing.tracker import map_tensors
 
 _QUANTIZED_SHARE = 0.9  # of a card, that transformers fills with weights which it quantizes on loading
@@ -57,7 +57,7 @@ def copy_inputs(model: Any, device_map: Mapping[str, int], block_of: Callable[[t
             module.register_forward_pre_hook(partial(hook, device_map[path]), with_kwargs=True)
 
 
-def divided(step: Step, device_map: Mapping[str, int]) -> list[Step]:
+def divided(step: TracedStep, device_map: Mapping[str, int]) -> list[TracedStep]:
     """The part of each card that has layers, without the optimizer."""
     resident: dict[int, list[Block]] = defaultdict(list)
     for block in step.resident:
@@ -74,7 +74,7 @@ def _card_of(block: Block, device_map: Mapping[str, int]) -> int | None:
     return device_map.get("" if path is None else path)
 
 
-def _passes_by_card(step: Step, device_map: Mapping[str, int], first: int) -> dict[int, list[Block]]:
+def _passes_by_card(step: TracedStep, device_map: Mapping[str, int], first: int) -> dict[int, list[Block]]:
     passes: dict[int, list[Block]] = defaultdict(list)
     card = first
     for block in step.passes:

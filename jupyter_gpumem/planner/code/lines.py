@@ -36,6 +36,15 @@ def paragraphs(*parts: Iterable[str]) -> str:
     return "\n\n".join(filter(None, map("\n".join, parts)))
 
 
+def backward_line(*, is_scaled: bool) -> str:
+    """With `is_scaled`, it goes through a `GradScaler` called `scaler`, and so do `update_lines`."""
+    return "scaler.scale(loss).backward()" if is_scaled else "loss.backward()"
+
+
+def update_lines(*, is_scaled: bool) -> list[str]:
+    return ["scaler.step(optimizer)", "scaler.update()"] if is_scaled else ["optimizer.step()"]
+
+
 def random_floats(shape: tuple[int, ...], dtype: str) -> str:
     arguments = [str(side) for side in shape]
     if dtype != "float32":

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from jupyter_gpumem.planner.code.lines import indented, literal, paragraphs
+from jupyter_gpumem.planner.code.lines import backward_line, indented, literal, paragraphs, update_lines
 from jupyter_gpumem.planner.savings import Savings
 
 
@@ -51,10 +51,10 @@ class OwnLoop:
             yield f'scaler = torch.amp.GradScaler("{self.device}")'
         share = f" / {self.times}" if self.times > 1 else ""
         passes = self._forward(f"loss = {self._call()}{share}")
-        passes.append("scaler.scale(loss).backward()" if is_scaled else "loss.backward()")
+        passes.append(backward_line(is_scaled=is_scaled))
         if self.times > 1:
             passes = [f"for _ in range({self.times}):", *indented(passes)]
-        update = ["scaler.step(optimizer)", "scaler.update()"] if is_scaled else ["optimizer.step()"]
+        update = update_lines(is_scaled=is_scaled)
         yield "model.train()"
         yield "for _ in range(2):  # put your own number of steps here"
         yield from indented(["optimizer.zero_grad()", *passes, *update])

@@ -7,11 +7,11 @@ from typing import Any
 
 from jupyter_gpumem.advisor.fixes.libraries.transformers import checkpointing_arguments, precision_keyword
 from jupyter_gpumem.planner.checkpointing import switch_name
-from jupyter_gpumem.planner.code.lines import call, indented, keywords, literal
+from jupyter_gpumem.planner.code.lines import backward_line, call, indented, keywords, literal, update_lines
 from jupyter_gpumem.planner.code.script import Script
+from jupyter_gpumem.planner.jobs.job import TRAINERS_NAMES
 
 TO_THE_CARD = 'batch = {name: value.to("cuda") for name, value in batch.items()}'
-_TRAINERS_NAMES = {"adamw": "adamw_torch", "adamw_fused": "adamw_torch_fused", "adamw_8bit": "adamw_bnb_8bit"}
 
 
 def trainers_arguments(script: Script, arguments_class: str, batch: int, times: int) -> Iterator[str]:
@@ -23,7 +23,7 @@ def trainers_arguments(script: Script, arguments_class: str, batch: int, times: 
         settings |= checkpointing_arguments(switch_name(script.model))
     if passes.autocast:
         settings[precision_keyword(passes.autocast)] = True
-    settings["optim"] = _TRAINERS_NAMES.get(recipe.optimizer, recipe.optimizer)
+    settings["optim"] = TRAINERS_NAMES.get(recipe.optimizer, recipe.optimizer)
     if recipe.lora:
         settings["learning_rate"] = 2e-4
     if script.is_launched:
@@ -82,11 +82,10 @@ def _step(script: Script, loss: str, times: int) -> Iterator[str]:
     else:
         yield forward
     is_scaled = autocast == "float16"
-    yield "scaler.scale(loss).backward()" if is_scaled else "loss.backward()"
+    yield backward_line(is_scaled=is_scaled)
     if packing and packing.bits == 8:
         yield "del loss  # 8-bit layers keep their inputs for as long as it lives"
-    update = ["scaler.step(optimizer)", "scaler.update()"] if is_scaled else ["optimizer.step()"]
-    update.append("optimizer.zero_grad()")
+    update = [*update_lines(is_scaled=is_scaled), "optimizer.zero_grad()"]
     if times > 1:
         yield f"if number % {times} == 0:"
         yield from indented(update)

@@ -14,12 +14,12 @@ from huggingface_hub import constants
 
 from jupyter_gpumem.planner.jobs.job import Job
 from jupyter_gpumem.planner.jobs.source import Source
-from jupyter_gpumem.planner.kinds.kind import Kind
+from jupyter_gpumem.planner.kinds.kind import ModelKind
 from jupyter_gpumem.planner.tracing.interrupts import interrupts_deferred
 from jupyter_gpumem.planner.tracing.stand_ins import random_state_kept
 
 
-def build(source: Source, kind: Kind, job: Job, dtype: str, *, as_loaded: bool, lora: int) -> tuple[Any, Any]:
+def build(source: Source, kind: ModelKind, job: Job, dtype: str, *, as_loaded: bool, lora: int) -> tuple[Any, Any]:
     """The model, and what to call: the part that is trained, in PEFT's wrapper if it has an adapter."""
     with interrupts_deferred(), random_state_kept(), _hub_closed(), torch.device("meta"):
         model = kind.build(source, getattr(torch, dtype), trains=job.trains, as_loaded=as_loaded)

@@ -8,14 +8,14 @@ from typing import Any
 from jupyter_gpumem.planner.errors import PlanError
 from jupyter_gpumem.planner.jobs.job import Job
 from jupyter_gpumem.planner.jobs.source import Source
-from jupyter_gpumem.planner.kinds.kind import Kind
+from jupyter_gpumem.planner.kinds.kind import ModelKind
 from jupyter_gpumem.planner.kinds.vision_language import VisionLanguage
 from jupyter_gpumem.sizing.cards import has_float8
 from jupyter_gpumem.sizing.packing import saved_packing
 from jupyter_gpumem.sizing.weights import LORA_RANK
 
 
-def as_saved(job: Job, source: Source, kind: Kind, generation: int | None) -> Job:
+def as_saved(job: Job, source: Source, kind: ModelKind, generation: int | None) -> Job:
     """With the type and the quantization that `from_pretrained` gives, and the usual way to use several cards."""
     job = replace(job, dtype=job.dtype or source.saved_dtype or "float32")
     if job.cards > 1 and not job.parallel:
@@ -30,7 +30,7 @@ def as_saved(job: Job, source: Source, kind: Kind, generation: int | None) -> Jo
     return replace(job, packing=packing, lora=(job.lora or LORA_RANK) if job.trains else 0)
 
 
-def completed(job: Job, source: Source, kind: Kind, model: Any) -> Job:
+def completed(job: Job, source: Source, kind: ModelKind, model: Any) -> Job:
     """With the sizes that were left out."""
     name = kind.name(source, model)
     if job.image_size and not isinstance(kind, VisionLanguage):
@@ -45,7 +45,7 @@ def completed(job: Job, source: Source, kind: Kind, model: Any) -> Job:
     return job
 
 
-def can_checkpoint(kind: Kind, model: Any) -> bool:
+def can_checkpoint(kind: ModelKind, model: Any) -> bool:
     names = ("supports_gradient_checkpointing", "_supports_gradient_checkpointing")  # of transformers and diffusers
     return any(getattr(kind.trained_part(model), name, False) for name in names)
 

@@ -14,7 +14,7 @@ import torch
 from jupyter_gpumem.model.estimate import Prediction, as_many
 from jupyter_gpumem.model.quiet import libraries_silenced
 from jupyter_gpumem.planner import outlook, search
-from jupyter_gpumem.planner.batches import Batches
+from jupyter_gpumem.planner.batches import BatchTraces
 from jupyter_gpumem.planner.budget import Room, empty_card, kernels_of, room_on_this_gpu, smallest_card
 from jupyter_gpumem.planner.configs import checks
 from jupyter_gpumem.planner.configs.traces import Traces
@@ -27,13 +27,13 @@ from jupyter_gpumem.planner.kinds.choice import kind_of
 from jupyter_gpumem.planner.progress import Progress, Say
 from jupyter_gpumem.planner.result import Estimate
 from jupyter_gpumem.planner.tracing.errors import TraceError
-from jupyter_gpumem.planner.tracing.timeline import Step
-from jupyter_gpumem.sizing.cards import Card, has_bfloat16
+from jupyter_gpumem.planner.tracing.timeline import TracedStep
+from jupyter_gpumem.sizing.cards import CardSpec, has_bfloat16
 
 _AS_ASKED: frozenset[str] = frozenset()
 
 
-class Plan:
+class JobPlan:
     def __init__(self, model: object, asked: Job, say: Say) -> None:
         self._room = room = _room(asked.card)
         generation = room.generation if room else None
@@ -52,8 +52,8 @@ class Plan:
             try:
                 self._model = self._traces.built(job.dtype, job.lora).model
                 self._job = job = checks.completed(job, source, kind, self._model)
-                self._ways = JobWays(source, kind, job, self._traces, has_bfloat16(generation))
-                self._batches = Batches(partial(self._traces.exact, self._ways.recipe(_AS_ASKED)))
+                self._ways = JobWays(source, kind, job, self._traces, has_bfloat16=has_bfloat16(generation))
+                self._batches = BatchTraces(partial(self._traces.exact, self._ways.recipe(_AS_ASKED)))
                 self._step = self._batches.at(job.batch)
             except TraceError as error:
                 raise PlanError(f"This model cannot be planned with these settings. {error}") from None
@@ -114,10 +114,10 @@ class Plan:
         job, most = self._job, self._kind.most_length(self._job, self._source, self._model)
         if self._room is None or self._fits is None or not most:
             return {}
-        lengths = outlook.Lengths(asked=job.length, unit=self._kind.length_unit, most=most)
+        lengths = outlook.LengthRange(asked=job.length, unit=self._kind.length_unit, most=most)
         return {"largest_length": outlook.largest_length(self._at_length, lengths, self._room)}
 
-    def _at_length(self, length: int) -> Step:
+    def _at_length(self, length: int) -> TracedStep:
         recipe = self._ways.recipe(_AS_ASKED)
         return self._traces.exact(replace(recipe, passes=replace(recipe.passes, length=length)), self._job.batch)
 
@@ -141,7 +141,7 @@ class Plan:
             "advice": advice.strip(),
         }
 
-    def _when_nothing_fits(self) -> tuple[list[search.Trial], str]:
+    def _when_nothing_fits(self) -> tuple[list[search.SavingsTrial], str]:
         advice = f"No combination of {'the other ' if any(self._ways.untraced()) else ''}savings fits."
         leanest = search.last_resort(self._ways)
         if leanest is None:
@@ -156,7 +156,12 @@ class Plan:
 
 @contextmanager
 def _apart_from_the_caller() -> Iterator[None]:
-    with libraries_silenced(), torch.inference_mode(False), torch.autocast("cpu", enabled=False), ExitStack() as exits:
+    with (
+        libraries_silenced(),
+        torch.inference_mode(mode=False),
+        torch.autocast("cpu", enabled=False),
+        ExitStack() as exits,
+    ):
         # Autocast drops its copies of the weights only where its outermost block ends, which must be the job's own.
         depth = 1
         while depth > 0:
@@ -165,7 +170,7 @@ def _apart_from_the_caller() -> Iterator[None]:
         yield
 
 
-def _room(card: Card | None) -> Room | None:
+def _room(card: CardSpec | None) -> Room | None:
     if card and card.name:
         return empty_card(card)
     here = room_on_this_gpu()

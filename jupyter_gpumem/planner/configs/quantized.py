@@ -1,4 +1,8 @@
-"""The figures for quantized weights and optimizers. Their kernels cannot be traced, so they are computed."""
+"""The figures for quantized weights and optimizers. Their kernels cannot be traced, so they are computed.
+
+Only bitsandbytes' figures have been compared with a run, on the simulated device. The scratch memory of AWQ's, GPTQ's
+and FP8's kernels is a guess.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from jupyter_gpumem.planner.kinds.pretrained import kept_in_float32
-from jupyter_gpumem.planner.tracing.timeline import OUTSIDE, Block, Step
+from jupyter_gpumem.planner.tracing.timeline import OUTSIDE, Block, TracedStep
 from jupyter_gpumem.sizing.packing import Packing
 
 _LEAST_PACKED_STATE = 4096  # bitsandbytes keeps the state of a smaller tensor in float32
@@ -53,7 +57,7 @@ def results_as_wide_as_inputs(layers: Iterable[Any]) -> Iterator[None]:
         yield
 
 
-def with_8_bit_state(step: Step, model: Any, *, spares_embeddings: bool) -> Step:
+def with_8_bit_state(step: TracedStep, model: Any, *, spares_embeddings: bool) -> TracedStep:
     """Each of AdamW's two averages has a byte for each weight, and a float32 for each 256. It steps in place."""
     embeddings = {
         id(module.weight) for module in model.modules() if spares_embeddings and isinstance(module, torch.nn.Embedding)
@@ -69,7 +73,7 @@ def with_8_bit_state(step: Step, model: Any, *, spares_embeddings: bool) -> Step
     return replace(step, state=state, update=())
 
 
-def quantized(step: Step, model: Any, sizes: Mapping[int, int], bits: int) -> Step:
+def quantized(step: TracedStep, model: Any, sizes: Mapping[int, int], bits: int) -> TracedStep:
     """The step may be one card's, which has only some of the weights in `sizes`."""
     layers = [block for block in step.resident if block.tensor in sizes]
     places = {layer.place for layer in layers}

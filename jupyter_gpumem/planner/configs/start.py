@@ -15,6 +15,6 @@ def start(model: object, progress: Progress, **keywords: Any) -> Estimate:
     with progress() as say:
         if "transformers.modeling_utils" not in sys.modules:
             say("Importing torch and transformers")
-        from jupyter_gpumem.planner.configs.plan import Plan
+        from jupyter_gpumem.planner.configs.plan import JobPlan
 
-        return Plan(model, job, say).estimate(progress)
+        return JobPlan(model, job, say).estimate(progress)

@@ -23,14 +23,14 @@ from jupyter_gpumem.planner.configs.quantized import (
     with_8_bit_state,
 )
 from jupyter_gpumem.planner.jobs.job import Job
-from jupyter_gpumem.planner.jobs.recipe import Passes, Recipe
+from jupyter_gpumem.planner.jobs.recipe import PassSettings, Recipe
 from jupyter_gpumem.planner.jobs.source import Source
-from jupyter_gpumem.planner.kinds.kind import Built, Kind
+from jupyter_gpumem.planner.kinds.kind import Built, ModelKind
 from jupyter_gpumem.planner.kinds.pretrained import kept_in_float32
 from jupyter_gpumem.planner.progress import Say
 from jupyter_gpumem.planner.tracing.as_cuda import Kernels
 from jupyter_gpumem.planner.tracing.errors import TraceError
-from jupyter_gpumem.planner.tracing.timeline import Step, rescaled
+from jupyter_gpumem.planner.tracing.timeline import TracedStep, rescaled
 from jupyter_gpumem.planner.tracing.tracer import Tracer
 from jupyter_gpumem.sizing.packing import Packing
 
@@ -39,7 +39,7 @@ _Result = TypeVar("_Result")
 
 
 class Traces:
-    def __init__(self, source: Source, kind: Kind, job: Job, kernels: Kernels, card_bytes: int) -> None:
+    def __init__(self, source: Source, kind: ModelKind, job: Job, kernels: Kernels, card_bytes: int) -> None:
         self._source, self._kind, self._job, self._kernels, self._card_bytes = source, kind, job, kernels, card_bytes
         self._results: dict[Hashable, Any] = {}
         self._failures: dict[Hashable, str] = {}
@@ -95,13 +95,13 @@ class Traces:
 
         return self._once(("divided", id(built), recipe.packing), divide) if recipe.parallel == "device_map" else built
 
-    def exact(self, recipe: Recipe, batch: int) -> Step:
+    def exact(self, recipe: Recipe, batch: int) -> TracedStep:
         """For samples that all have the full length. A config without weights is built as `from_config` does it."""
         built = self._prepared(recipe, as_loaded=self._source.has_weights)
         step = self._traced(built, recipe.passes, batch, is_padded=False)
         return self._completed(built, step, recipe, in_trainer=False)
 
-    def at_worst(self, recipe: Recipe, batch: int) -> Step:
+    def at_worst(self, recipe: Recipe, batch: int) -> TracedStep:
         """For any way to run it: from a checkpoint, with padding, and in a `Trainer`, whose optimizers take more."""
         built = self._prepared(recipe, as_loaded=True)
         step = self._scaled(built, recipe.passes, batch, is_padded=self._kind.is_padded)
@@ -111,13 +111,13 @@ class Traces:
             step = max(step, unpadded, key=lambda candidate: candidate.peak_bytes)
         return self._completed(built, step, recipe, in_trainer=True)
 
-    def _scaled(self, built: Built, passes: Passes, batch: int, *, is_padded: bool) -> Step:
+    def _scaled(self, built: Built, passes: PassSettings, batch: int, *, is_padded: bool) -> TracedStep:
         key = ("prime", id(built), passes, is_padded)
         if at_prime := self._once(key, partial(self._at_a_prime, built, passes, is_padded=is_padded)):
             return self._once((key, batch), partial(rescaled, *at_prime, batch))
         return self._traced(built, passes, batch, is_padded=is_padded)
 
-    def _at_a_prime(self, built: Built, passes: Passes, *, is_padded: bool) -> tuple[Step, int] | None:
+    def _at_a_prime(self, built: Built, passes: PassSettings, *, is_padded: bool) -> tuple[TracedStep, int] | None:
         """One trace serves all batch sizes, unless some side of a tensor is neither a weight's nor a multiple."""
         if self._kind.loops_over_samples:
             return None
@@ -131,17 +131,17 @@ class Traces:
                 return step, prime
         return None
 
-    def _traced(self, built: Built, passes: Passes, batch: int, *, is_padded: bool) -> Step:
+    def _traced(self, built: Built, passes: PassSettings, batch: int, *, is_padded: bool) -> TracedStep:
         is_padded = is_padded or bool(passes.new_tokens)
 
-        def trace() -> Step:
+        def trace() -> TracedStep:
             self.say(_doing(passes, batch))
             with experts_as_on(self._kernels), results_as_wide_as_inputs(built.widened):
                 return self._kind.traced(built, passes, batch, is_padded=is_padded)
 
         return self._once(("passes", id(built), passes, batch, is_padded), trace)
 
-    def _completed(self, built: Built, step: Step, recipe: Recipe, *, in_trainer: bool) -> Step:
+    def _completed(self, built: Built, step: TracedStep, recipe: Recipe, *, in_trainer: bool) -> TracedStep:
         """With all that is worked out from the passes: the optimizer, quantized weights, and where the weights lie."""
         cards = divided(step, built.device_map) if built.device_map else [step]
         if recipe.passes.trains:
@@ -156,7 +156,7 @@ class Traces:
             return sharded(step, built.model, self._job.cards)
         return self._kind.offloaded(step, built.model, recipe) if recipe.offload else step
 
-    def _updated(self, built: Built, step: Step, recipe: Recipe, *, in_trainer: bool) -> Step:
+    def _updated(self, built: Built, step: TracedStep, recipe: Recipe, *, in_trainer: bool) -> TracedStep:
         if not step.trained:
             return step
         if recipe.optimizer == "adamw_8bit":
@@ -179,7 +179,7 @@ def shares_keys(model: Any) -> bool:
     return 0 < (getattr(config, "num_key_value_heads", None) or 0) < getattr(config, "num_attention_heads", 0)
 
 
-def _doing(passes: Passes, batch: int) -> str:
+def _doing(passes: PassSettings, batch: int) -> str:
     words = [] if batch in _PRIMES else [f"batch {batch}"]
     words.append(f"length {passes.length}")
     if passes.autocast:

@@ -16,10 +16,10 @@ from jupyter_gpumem.planner.configs.traces import Traces
 from jupyter_gpumem.planner.jobs.job import SHARDED_OPTIMIZERS, Job
 from jupyter_gpumem.planner.jobs.recipe import Recipe, recipe_of
 from jupyter_gpumem.planner.jobs.source import Source
-from jupyter_gpumem.planner.kinds.kind import Kind
+from jupyter_gpumem.planner.kinds.kind import ModelKind
 from jupyter_gpumem.planner.savings import Savings, in_order
 from jupyter_gpumem.planner.tracing.errors import TraceError
-from jupyter_gpumem.planner.tracing.timeline import Block, Step
+from jupyter_gpumem.planner.tracing.timeline import Block, TracedStep
 from jupyter_gpumem.sizing.packing import ON_LOADING
 from jupyter_gpumem.sizing.shapes import ITEM_BYTES
 
@@ -29,14 +29,14 @@ _LEAST_TO_SHORTEN = 64
 class JobWays:
     is_real = False
 
-    def __init__(self, source: Source, kind: Kind, job: Job, traces: Traces, has_bfloat16: bool | None) -> None:
+    def __init__(self, source: Source, kind: ModelKind, job: Job, traces: Traces, *, has_bfloat16: bool | None) -> None:
         self.batch = job.batch
         self._source, self._kind, self._job, self._traces = source, kind, job, traces
         self._half = job.mixed or ("bfloat16" if has_bfloat16 else "float16")
         # On a card that lacks bfloat16, attention in that type builds the whole table of scores.
         is_emulated = job.dtype == "bfloat16" and has_bfloat16 is False and self._half == "float16"
         self._can_halve = job.dtype == "float32" or is_emulated
-        self._steps: dict[tuple[Savings, int], Step] = {}
+        self._steps: dict[tuple[Savings, int], TracedStep] = {}
         self._failures: dict[str, Savings] = {}  # for each reason, what all the combinations with it have in common
         self._model = model = traces.built(job.dtype, job.lora).model
         self._weights = {id(parameter): parameter.numel() for parameter in model.parameters()}
@@ -109,7 +109,7 @@ class JobWays:
         packed = self._packed[recipe.packing] if recipe.packing else {}
         return sum(packed.get(key, count * ITEM_BYTES[recipe.dtype]) for key, count in self._weights.items())
 
-    def trace(self, savings: Savings, batch: int) -> Step:
+    def trace(self, savings: Savings, batch: int) -> TracedStep:
         if (savings, batch) in self._steps:
             return self._steps[savings, batch]
         recipe = self.recipe(savings)

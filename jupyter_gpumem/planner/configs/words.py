@@ -14,7 +14,7 @@ from jupyter_gpumem.planner.budget import Room
 from jupyter_gpumem.planner.configs.traces import shares_keys
 from jupyter_gpumem.planner.jobs.job import OPTIMIZERS, Job
 from jupyter_gpumem.planner.jobs.source import Source
-from jupyter_gpumem.planner.kinds.kind import Kind
+from jupyter_gpumem.planner.kinds.kind import ModelKind
 from jupyter_gpumem.planner.kinds.text import CAUSAL, MASKED
 from jupyter_gpumem.sizing.cards import has_bfloat16
 
@@ -28,7 +28,7 @@ _PARALLEL = {
 @dataclass(frozen=True, kw_only=True)
 class Words:
     source: Source
-    kind: Kind
+    kind: ModelKind
     model: Any
     asked: Job
     job: Job  # completed

@@ -8,8 +8,9 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
+from jupyter_gpumem.planner.counts import COUNT, is_count
 from jupyter_gpumem.planner.errors import PlanError
-from jupyter_gpumem.sizing.cards import Card, parse_memory
+from jupyter_gpumem.sizing.cards import CardSpec, parse_memory
 from jupyter_gpumem.sizing.packing import ON_LOADING, Packing
 
 TASKS = ("train", "generate")
@@ -24,14 +25,9 @@ OPTIMIZERS = {
 }
 SHARDED_OPTIMIZERS = ("adamw", "adamw_fused", "sgd")  # the others do not take FSDP's shards
 PARALLEL_FORMS = ("device_map", "ddp", "fsdp")
-_TRAINERS_NAMES = {
-    "adamw_torch": "adamw",
-    "adamw_torch_fused": "adamw_fused",
-    "adamw_bnb_8bit": "adamw_8bit",
-    "paged_adamw_8bit": "adamw_8bit",
-}
+TRAINERS_NAMES = {"adamw": "adamw_torch", "adamw_fused": "adamw_torch_fused", "adamw_8bit": "adamw_bnb_8bit"}
+_OUR_NAMES = {theirs: ours for ours, theirs in TRAINERS_NAMES.items()} | {"paged_adamw_8bit": "adamw_8bit"}
 _SHORT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-_MOST = 2**24
 _OLDEST_TRANSFORMERS = "5.15"
 
 
@@ -43,7 +39,7 @@ class Job:
     length: int  # tokens, or the side of an image; 0 until the model's own is known
     image_size: int  # for a vision-language model that takes several; 0 otherwise, and until its own is known
     new_tokens: int
-    card: Card | None
+    card: CardSpec | None
     parallel: str  # how several cards share the work; empty for one, and until the model's usual way is known
     dtype: str  # of the weights; empty until the saved type is known
     packing: Packing | None  # of quantized weights
@@ -67,6 +63,7 @@ class Job:
 
 
 def read_job(
+    *,
     task: Any = "train",
     classifier: Any = False,
     batch: Any = 1,
@@ -101,7 +98,7 @@ def read_job(
         dtype="" if dtype in (None, "auto") else _dtype("dtype", dtype, DTYPES),
         packing=ON_LOADING.get(bits),
         mixed=_dtype("mixed", mixed, HALF_DTYPES) if mixed else "",
-        optimizer=_choice("optimizer", _TRAINERS_NAMES.get(str(optimizer).lower(), optimizer), tuple(OPTIMIZERS)),
+        optimizer=_choice("optimizer", _OUR_NAMES.get(str(optimizer).lower(), optimizer), tuple(OPTIMIZERS)),
         lora=_number("lora, the adapter's rank,", lora) if lora else 0,
         lora_targets=_layers(lora_targets),
         checkpointing=_flag("checkpointing", checkpointing),
@@ -169,6 +166,6 @@ def _choice(name: str, value: Any, valid: tuple[str, ...]) -> str:
 
 
 def _number(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not 1 <= operator.index(value) <= _MOST:
-        raise PlanError(f"{name} must be a whole number from 1 to {_MOST:,}, not {value!r:.40}.")
+    if not is_count(value):
+        raise PlanError(f"{name} must be {COUNT}, not {value!r:.40}.")
     return operator.index(value)

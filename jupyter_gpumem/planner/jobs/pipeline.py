@@ -17,7 +17,7 @@ from jupyter_gpumem.planner.jobs.files import Files, needs_code
 INDEX = "model_index.json"
 
 
-class Part(NamedTuple):
+class PipelinePart(NamedTuple):
     kind: Any  # its class
     config: Any  # transformers' config, or the dictionary that diffusers has
 
@@ -25,8 +25,8 @@ class Part(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class PipelineConfig:
     kind: Any
-    models: Mapping[str, Part]
-    schedulers: Mapping[str, Part]
+    models: Mapping[str, PipelinePart]
+    schedulers: Mapping[str, PipelinePart]
     tokenizers: tuple[str, ...]  # their names
     settings: Mapping[str, Any]  # the pipeline's own
 
@@ -49,11 +49,11 @@ def read_pipeline(files: Files, index: Any) -> PipelineConfig:
     for name, (library, class_name) in parts.items():
         if "scheduler" in name:
             config = files.required(f"{name}/scheduler_config.json")
-            schedulers[name] = Part(_class_of(files, library, class_name), config)
+            schedulers[name] = PipelinePart(_class_of(files, library, class_name), config)
         elif not any(word in class_name for word in ("Tokenizer", "Processor", "FeatureExtractor")):
             kind, config = _class_of(files, library, class_name), files.required(f"{name}/config.json")
             is_of_transformers = issubclass(kind, transformers.PreTrainedModel)
-            models[name] = Part(kind, kind.config_class.from_dict(config) if is_of_transformers else config)
+            models[name] = PipelinePart(kind, kind.config_class.from_dict(config) if is_of_transformers else config)
     return PipelineConfig(
         kind=_class_of(files, "diffusers", index.get("_class_name")),
         models=models,
@@ -87,5 +87,5 @@ def config_of_pipeline(pipe: Any) -> PipelineConfig:
     )
 
 
-def _part(part: Any) -> Part:
-    return Part(type(part), copy.deepcopy(dict(part.config) if isinstance(part.config, dict) else part.config))
+def _part(part: Any) -> PipelinePart:
+    return PipelinePart(type(part), copy.deepcopy(dict(part.config) if isinstance(part.config, dict) else part.config))

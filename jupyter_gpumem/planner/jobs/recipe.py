@@ -16,7 +16,7 @@ _OFFLOADS = ("model-offload", "sequential-offload")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Passes:
+class PassSettings:
     """What the forward and the backward pass of one model turn on, besides the batch."""
 
     trains: bool
@@ -30,7 +30,7 @@ class Passes:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    passes: Passes
+    passes: PassSettings
     dtype: str  # of the weights
     lora: int
     packing: Packing | None  # of quantized weights
@@ -60,7 +60,7 @@ def recipe_of(job: Job, savings: Savings, half: str, *, length_is_side: bool) ->
         optimizer = "adamw_fused"
     else:
         optimizer = job.optimizer
-    passes = Passes(
+    passes = PassSettings(
         trains=job.trains,
         length=shortened(job.length, savings, is_side=length_is_side),
         image_size=job.image_size and shortened(job.image_size, savings, is_side=True),

@@ -10,7 +10,7 @@ from jupyter_gpumem.planner.errors import PlanError
 from jupyter_gpumem.planner.jobs.pipeline import PipelineConfig
 from jupyter_gpumem.planner.jobs.source import Source
 from jupyter_gpumem.planner.kinds.images import IMAGES
-from jupyter_gpumem.planner.kinds.kind import Kind
+from jupyter_gpumem.planner.kinds.kind import ModelKind
 from jupyter_gpumem.planner.kinds.pretrained import Pretrained
 from jupyter_gpumem.planner.kinds.sentences import Sentences
 from jupyter_gpumem.planner.kinds.speech import SPEECH
@@ -20,7 +20,7 @@ from jupyter_gpumem.planner.kinds.vision_language import VISION_LANGUAGE
 _KINDS = (SPEECH, VISION_LANGUAGE, SEQUENCES, MASKED, CAUSAL, IMAGES, CLASSIFIER)
 
 
-def kind_of(source: Source, *, classifies: bool) -> Kind:
+def kind_of(source: Source, *, classifies: bool) -> ModelKind:
     if classifies:
         if type(source.config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             raise PlanError("transformers has no classifier of texts for this model, so leave `classifier` out.")

@@ -18,12 +18,12 @@ from jupyter_gpumem.planner.code.training import training_loop
 from jupyter_gpumem.planner.errors import PlanError
 from jupyter_gpumem.planner.jobs.job import Job
 from jupyter_gpumem.planner.jobs.pipeline import PipelineConfig
-from jupyter_gpumem.planner.jobs.recipe import Passes, Recipe
+from jupyter_gpumem.planner.jobs.recipe import PassSettings, Recipe
 from jupyter_gpumem.planner.jobs.source import Source
 from jupyter_gpumem.planner.kinds.diffusion_losses import LOSSES
-from jupyter_gpumem.planner.kinds.kind import LARGEST_SIDE, Built, Kind, precision, unknown
+from jupyter_gpumem.planner.kinds.kind import LARGEST_SIDE, Built, ModelKind, precision, unknown
 from jupyter_gpumem.planner.kinds.pretrained import from_config
-from jupyter_gpumem.planner.tracing.timeline import Block, Step
+from jupyter_gpumem.planner.tracing.timeline import Block, TracedStep
 
 _ATTENTION = ("to_k", "to_q", "to_v", "to_out.0")  # the layers that diffusers' own examples adapt
 _PROMPT_TOKENS = 512  # for a text encoder that has no positions
@@ -34,7 +34,7 @@ _SWITCHES = {"vae-slicing": "enable_slicing", "vae-tiling": "enable_tiling"}
 _OFFLOADS = {"model-offload": "enable_model_cpu_offload", "sequential-offload": "enable_sequential_cpu_offload"}
 
 
-class Diffusion(Kind):
+class Diffusion(ModelKind):
     is_padded = False
     length_is_side = True
     length_unit = 64
@@ -95,7 +95,7 @@ class Diffusion(Kind):
     def halving(self, job: Job) -> str:
         return "half" if job.trains else "pipeline-in-half"
 
-    def run(self, built: Built, passes: Passes, batch: int, *, is_padded: bool) -> Any:
+    def run(self, built: Built, passes: PassSettings, batch: int, *, is_padded: bool) -> Any:
         model, side = built.model, passes.length
         pipe = _pipeline(built.source.config, model)
         for name in passes.switches:
@@ -112,7 +112,7 @@ class Diffusion(Kind):
         with precision(passes):
             return loss(pipe, built.called.train(), images, [_PROMPT] * batch)
 
-    def offloaded(self, step: Step, model: Any, recipe: Recipe) -> Step:
+    def offloaded(self, step: TracedStep, model: Any, recipe: Recipe) -> TracedStep:
         if recipe.offload == "sequential-offload":
             sizes = {block.tensor: block.size_bytes for block in step.resident}
             layers = (
@@ -186,7 +186,7 @@ def _cast(model: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     return model
 
 
-def _one_model_at_a_time(step: Step) -> Step:
+def _one_model_at_a_time(step: TracedStep) -> TracedStep:
     """Each model comes to the card with its first operation, and leaves when the next one comes."""
     arrivals: dict[str, float] = {}
     for block in step.passes:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from transformers import GenerationMixin, LogitsProcessorList
 
-from jupyter_gpumem.planner.tracing.timeline import MARK, NEVER, Block, Step
+from jupyter_gpumem.planner.tracing.timeline import MARK, NEVER, Block, TracedStep
 
 _CACHE = "the cache of keys and values"
 _STEADY = 3  # the first token that is made as all later ones are, and lets go of what another such token made
@@ -44,7 +44,7 @@ def generate(model: Any, mark: Callable[[], None], prompts: dict[str, Any], toke
         GenerationMixin.generate(model.eval(), **prompts, **options, logits_processor=LogitsProcessorList([count]))
 
 
-def whole_run(trace: Callable[[int, int], Step], new_tokens: int) -> Step:
+def whole_run(trace: Callable[[int, int], TracedStep], new_tokens: int) -> TracedStep:
     """`trace` takes the tokens to skip and those to make. In the result, the nth token is made from time n to n + 1."""
     start = trace(0, min(new_tokens, _STEADY))
     blocks = _by_token(start)
@@ -59,7 +59,7 @@ def whole_run(trace: Callable[[int, int], Step], new_tokens: int) -> Step:
     return replace(start, passes=passes, workspaces=[replace(workspace, born=1.5) for workspace in start.workspaces])
 
 
-def _by_token(step: Step) -> list[Block]:
+def _by_token(step: TracedStep) -> list[Block]:
     marks = [0, *(block.born for block in step.passes if block.operation == MARK)]
 
     def moment(time: float) -> float:

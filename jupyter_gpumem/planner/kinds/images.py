@@ -9,7 +9,7 @@ from typing import Any
 from jupyter_gpumem.planner.code.lines import random_floats
 from jupyter_gpumem.planner.code.script import Script
 from jupyter_gpumem.planner.jobs.job import Job
-from jupyter_gpumem.planner.jobs.recipe import Passes
+from jupyter_gpumem.planner.jobs.recipe import PassSettings
 from jupyter_gpumem.planner.jobs.source import Source
 from jupyter_gpumem.planner.kinds.kind import LARGEST_SIDE, unknown
 from jupyter_gpumem.planner.kinds.pretrained import Pretrained
@@ -27,11 +27,11 @@ class Images(Pretrained):
     def most_length(self, job: Job, source: Source, model: Any) -> int:
         return LARGEST_SIDE
 
-    def training_batch(self, model: Any, passes: Passes, batch: int, *, is_padded: bool) -> dict[str, Any]:
+    def training_batch(self, model: Any, passes: PassSettings, batch: int, *, is_padded: bool) -> dict[str, Any]:
         images = unknown(model, batch, channels(model.config), passes.length, passes.length, dtype=model.dtype)
         return {"pixel_values": images, "labels": unknown(model, batch)}
 
-    def forward_options(self, model: Any, passes: Passes) -> dict[str, Any]:
+    def forward_options(self, model: Any, passes: PassSettings) -> dict[str, Any]:
         can_interpolate = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
         is_resized = passes.length != trained_side(model.config)
         return {"interpolate_pos_encoding": True} if can_interpolate and is_resized else {}
@@ -39,7 +39,7 @@ class Images(Pretrained):
     def adapter_settings(self, model: Any, rank: int, targets: tuple[str, ...]) -> dict[str, Any]:
         return super().adapter_settings(model, rank, targets) | {"modules_to_save": ["classifier"]}
 
-    def floats_in_sample(self, model: Any, passes: Passes) -> int:
+    def floats_in_sample(self, model: Any, passes: PassSettings) -> int:
         return channels(model.config) * passes.length**2
 
     def made_up_data(self, script: Script) -> list[str]:

@@ -14,9 +14,9 @@ import torch
 from jupyter_gpumem.planner.cards.device_map import copy_inputs
 from jupyter_gpumem.planner.code.script import Script
 from jupyter_gpumem.planner.jobs.job import Job
-from jupyter_gpumem.planner.jobs.recipe import Passes, Recipe
+from jupyter_gpumem.planner.jobs.recipe import PassSettings, Recipe
 from jupyter_gpumem.planner.jobs.source import Source
-from jupyter_gpumem.planner.tracing.timeline import Step
+from jupyter_gpumem.planner.tracing.timeline import TracedStep
 from jupyter_gpumem.planner.tracing.tracer import Tracer
 
 LARGEST_SIDE = 8192  # of an image, up to which the largest length is looked for
@@ -33,7 +33,7 @@ class Built:
     device_map: Mapping[str, int] = field(default_factory=dict)  # where it is divided among cards
     widened: tuple[Any, ...] = ()  # quantized layers, whose results have the type of their input
 
-    def trace(self, work: Callable[[], Any]) -> Step:
+    def trace(self, work: Callable[[], Any]) -> TracedStep:
         """`work` returns the loss, if there is one. What it sets in the model is put back afterwards."""
 
         def prepared() -> Any:
@@ -44,7 +44,7 @@ class Built:
         return self.tracer.trace({"work": prepared})
 
 
-class Kind(ABC):
+class ModelKind(ABC):
     is_padded: ClassVar[bool] = True  # samples of several lengths share a batch, with a mask
     length_is_side: ClassVar[bool] = False  # of an image
     length_unit: ClassVar[int] = 8  # the largest length is a multiple of it
@@ -90,18 +90,18 @@ class Kind(ABC):
         """The saving that loads the weights in half precision."""
         return "half"
 
-    def floats_in_sample(self, model: Any, passes: Passes) -> int:
+    def floats_in_sample(self, model: Any, passes: PassSettings) -> int:
         """Tokens take too little to count."""
         return 0
 
-    def traced(self, built: Built, passes: Passes, batch: int, *, is_padded: bool) -> Step:
+    def traced(self, built: Built, passes: PassSettings, batch: int, *, is_padded: bool) -> TracedStep:
         return built.trace(partial(self.run, built, passes, batch, is_padded=is_padded))
 
     @abstractmethod
-    def run(self, built: Built, passes: Passes, batch: int, *, is_padded: bool) -> Any:
+    def run(self, built: Built, passes: PassSettings, batch: int, *, is_padded: bool) -> Any:
         """Inside a trace: the work on one batch. In training it returns the loss."""
 
-    def offloaded(self, step: Step, model: Any, recipe: Recipe) -> Step:
+    def offloaded(self, step: TracedStep, model: Any, recipe: Recipe) -> TracedStep:
         """For a kind that has offloading among its own savings."""
         return step
 
@@ -118,5 +118,5 @@ def unknown(model: Any, *shape: int, dtype: torch.dtype = torch.long) -> torch.T
     return next(model.parameters()).new_empty(shape, dtype=dtype)  # type: ignore[no-any-return]
 
 
-def precision(passes: Passes) -> AbstractContextManager[object]:
+def precision(passes: PassSettings) -> AbstractContextManager[object]:
     return torch.autocast("cuda", dtype=getattr(torch, passes.autocast)) if passes.autocast else nullcontext()

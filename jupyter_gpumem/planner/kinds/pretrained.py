@@ -18,17 +18,17 @@ from jupyter_gpumem.planner.code.pretrained import PretrainedCode
 from jupyter_gpumem.planner.code.script import Script
 from jupyter_gpumem.planner.errors import PlanError
 from jupyter_gpumem.planner.jobs.job import Job
-from jupyter_gpumem.planner.jobs.recipe import Passes
+from jupyter_gpumem.planner.jobs.recipe import PassSettings
 from jupyter_gpumem.planner.jobs.source import Source
 from jupyter_gpumem.planner.kinds import generation
-from jupyter_gpumem.planner.kinds.kind import Built, Kind, precision
-from jupyter_gpumem.planner.tracing.timeline import Step
+from jupyter_gpumem.planner.kinds.kind import Built, ModelKind, precision
+from jupyter_gpumem.planner.tracing.timeline import TracedStep
 
 _NO_LIMIT = 2**17  # tokens, up to which the largest length is looked for in a model that has no positions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pretrained(Kind):
+class Pretrained(ModelKind):
     loader: str  # the name of transformers' class
     mapping: str  # and of its table of models
     adapter_task: str | None = None  # PEFT's name for the task
@@ -67,7 +67,7 @@ class Pretrained(Kind):
         else:
             yield "greedy decoding, so count each further beam or answer for a prompt as one more sample"
 
-    def traced(self, built: Built, passes: Passes, batch: int, *, is_padded: bool) -> Step:
+    def traced(self, built: Built, passes: PassSettings, batch: int, *, is_padded: bool) -> TracedStep:
         if passes.trains:
             return super().traced(built, passes, batch, is_padded=is_padded)
 
@@ -76,7 +76,7 @@ class Pretrained(Kind):
 
         return generation.whole_run(lambda *tokens: built.trace(partial(generate, *tokens)), passes.new_tokens)
 
-    def run(self, built: Built, passes: Passes, batch: int, *, is_padded: bool) -> Any:
+    def run(self, built: Built, passes: PassSettings, batch: int, *, is_padded: bool) -> Any:
         model = built.model.train()
         if passes.checkpointing:
             enable_checkpointing(model)
@@ -87,14 +87,14 @@ class Pretrained(Kind):
         return outputs.loss
 
     @abstractmethod
-    def training_batch(self, model: Any, passes: Passes, batch: int, *, is_padded: bool) -> dict[str, Any]:
+    def training_batch(self, model: Any, passes: PassSettings, batch: int, *, is_padded: bool) -> dict[str, Any]:
         """Inside a trace."""
 
-    def prompts(self, model: Any, passes: Passes, batch: int, skipped: int) -> dict[str, Any]:
+    def prompts(self, model: Any, passes: PassSettings, batch: int, skipped: int) -> dict[str, Any]:
         """Inside a trace: the arguments of `generate`, as if `skipped` tokens had been made already."""
         raise NotImplementedError
 
-    def forward_options(self, model: Any, passes: Passes) -> dict[str, Any]:
+    def forward_options(self, model: Any, passes: PassSettings) -> dict[str, Any]:
         """What the model needs to be told besides its batch."""
         return {}
 

@@ -16,15 +16,15 @@ from jupyter_gpumem.planner.code.script import Script
 from jupyter_gpumem.planner.code.training import trainers_arguments, training_loop
 from jupyter_gpumem.planner.errors import PlanError
 from jupyter_gpumem.planner.jobs.job import Job
-from jupyter_gpumem.planner.jobs.recipe import Passes
+from jupyter_gpumem.planner.jobs.recipe import PassSettings
 from jupyter_gpumem.planner.jobs.source import Source
-from jupyter_gpumem.planner.kinds.kind import Built, Kind, precision, unknown
+from jupyter_gpumem.planner.kinds.kind import Built, ModelKind, precision, unknown
 from jupyter_gpumem.planner.kinds.pretrained import adapter_targets, enable_checkpointing, from_config, longest_text
 
 _USUAL_LENGTH = 512
 
 
-class Sentences(Kind):
+class Sentences(ModelKind):
     def name(self, source: Source, model: Any) -> str:
         return f"a SentenceTransformer of {type(model).__name__}"
 
@@ -58,7 +58,7 @@ class Sentences(Kind):
         """Accumulation would leave each text fewer negatives. The cached loss is for one card."""
         return "cached-loss" if job.trains and not job.parallel else super().splitting(job)
 
-    def run(self, built: Built, passes: Passes, batch: int, *, is_padded: bool) -> Any:
+    def run(self, built: Built, passes: PassSettings, batch: int, *, is_padded: bool) -> Any:
         model = built.model.train(passes.trains)
         if passes.checkpointing:
             enable_checkpointing(model)

@@ -9,7 +9,7 @@ from jupyter_gpumem.planner.code.lines import random_floats
 from jupyter_gpumem.planner.code.script import Script
 from jupyter_gpumem.planner.errors import PlanError
 from jupyter_gpumem.planner.jobs.job import Job
-from jupyter_gpumem.planner.jobs.recipe import Passes
+from jupyter_gpumem.planner.jobs.recipe import PassSettings
 from jupyter_gpumem.planner.jobs.source import Source
 from jupyter_gpumem.planner.kinds.kind import unknown
 from jupyter_gpumem.planner.kinds.pretrained import Pretrained
@@ -36,14 +36,14 @@ class Speech(Pretrained):
     def most_length(self, job: Job, source: Source, model: Any) -> int:
         return int(model.config.max_target_positions) if job.trains else 0
 
-    def training_batch(self, model: Any, passes: Passes, batch: int, *, is_padded: bool) -> dict[str, Any]:
+    def training_batch(self, model: Any, passes: PassSettings, batch: int, *, is_padded: bool) -> dict[str, Any]:
         return {"input_features": _sounds(model, batch), "labels": unknown(model, batch, passes.length)}
 
-    def prompts(self, model: Any, passes: Passes, batch: int, skipped: int) -> dict[str, Any]:
+    def prompts(self, model: Any, passes: PassSettings, batch: int, skipped: int) -> dict[str, Any]:
         text = unknown(model, batch, _START_TOKENS - 1 + skipped)  # `generate` puts the start token before them
         return {"input_features": _sounds(model, batch), "decoder_input_ids": text}
 
-    def floats_in_sample(self, model: Any, passes: Passes) -> int:
+    def floats_in_sample(self, model: Any, passes: PassSettings) -> int:
         bands, frames = _spectrogram(model.config)
         return bands * frames
 

@@ -8,7 +8,7 @@ from typing import Any
 from jupyter_gpumem.planner.code.script import Script
 from jupyter_gpumem.planner.errors import PlanError
 from jupyter_gpumem.planner.jobs.job import Job
-from jupyter_gpumem.planner.jobs.recipe import Passes
+from jupyter_gpumem.planner.jobs.recipe import PassSettings
 from jupyter_gpumem.planner.jobs.source import Source
 from jupyter_gpumem.planner.kinds.kind import unknown
 from jupyter_gpumem.planner.kinds.pretrained import Pretrained, longest_text, most_positions
@@ -38,12 +38,12 @@ class Text(Pretrained):
     def most_length(self, job: Job, source: Source, model: Any) -> int:
         return longest_text(model) - (0 if model.config.is_encoder_decoder else job.new_tokens)
 
-    def training_batch(self, model: Any, passes: Passes, batch: int, *, is_padded: bool) -> dict[str, Any]:
+    def training_batch(self, model: Any, passes: PassSettings, batch: int, *, is_padded: bool) -> dict[str, Any]:
         tokens = unknown(model, batch, passes.length)
         mask = {"attention_mask": unknown(model, batch, passes.length)} if is_padded else {}
         return {"input_ids": tokens, "labels": unknown(model, batch) if self.classifies else tokens, **mask}
 
-    def prompts(self, model: Any, passes: Passes, batch: int, skipped: int) -> dict[str, Any]:
+    def prompts(self, model: Any, passes: PassSettings, batch: int, skipped: int) -> dict[str, Any]:
         answers, length = {}, passes.length
         if not model.config.is_encoder_decoder:
             length += skipped

@@ -16,12 +16,12 @@ from jupyter_gpumem.planner.code.lines import indented, random_floats
 from jupyter_gpumem.planner.code.script import Script
 from jupyter_gpumem.planner.errors import PlanError
 from jupyter_gpumem.planner.jobs.job import Job
-from jupyter_gpumem.planner.jobs.recipe import Passes
+from jupyter_gpumem.planner.jobs.recipe import PassSettings
 from jupyter_gpumem.planner.jobs.source import Source
 from jupyter_gpumem.planner.kinds.images import channels, trained_side
 from jupyter_gpumem.planner.kinds.kind import Built, unknown
 from jupyter_gpumem.planner.kinds.pretrained import Pretrained, longest_text
-from jupyter_gpumem.planner.tracing.timeline import Step
+from jupyter_gpumem.planner.tracing.timeline import TracedStep
 
 _USUAL_LENGTH, _USUAL_NEW_TOKENS = 256, 256
 _USUAL_SIDE = 896  # for a model that takes an image at its own size
@@ -63,18 +63,18 @@ class VisionLanguage(Pretrained):
         yield f"one image in each sample, which adds {_image(model, job.image_size).tokens:,} tokens to its length"
         yield from super().assumptions(job, model)
 
-    def floats_in_sample(self, model: Any, passes: Passes) -> int:
+    def floats_in_sample(self, model: Any, passes: PassSettings) -> int:
         return math.prod(_image(model, passes.image_size).shape)
 
-    def traced(self, built: Built, passes: Passes, batch: int, *, is_padded: bool) -> Step:
+    def traced(self, built: Built, passes: PassSettings, batch: int, *, is_padded: bool) -> TracedStep:
         with _NoBlankImages():
             return super().traced(built, passes, batch, is_padded=is_padded)
 
-    def training_batch(self, model: Any, passes: Passes, batch: int, *, is_padded: bool) -> dict[str, Any]:
+    def training_batch(self, model: Any, passes: PassSettings, batch: int, *, is_padded: bool) -> dict[str, Any]:
         inputs = _inputs(model, passes, batch, passes.length, is_padded=is_padded)
         return inputs | {"labels": inputs["input_ids"]}
 
-    def prompts(self, model: Any, passes: Passes, batch: int, skipped: int) -> dict[str, Any]:
+    def prompts(self, model: Any, passes: PassSettings, batch: int, skipped: int) -> dict[str, Any]:
         return _inputs(model, passes, batch, passes.length + skipped, is_padded=True)
 
     def made_up_data(self, script: Script) -> list[str]:
@@ -101,7 +101,7 @@ class VisionLanguage(Pretrained):
         return ['batch["pixel_values"] = batch["pixel_values"].flatten(0, 1)'] if _takes_patches(model) else []
 
 
-def _inputs(model: Any, passes: Passes, batch: int, length: int, *, is_padded: bool) -> dict[str, Any]:
+def _inputs(model: Any, passes: PassSettings, batch: int, length: int, *, is_padded: bool) -> dict[str, Any]:
     """The tokens have values, since the model looks for the image's among them."""
     image, token = _image(model, passes.image_size), _image_token(model.config)
     tokens = torch.tensor([token] * image.tokens + [_WORD] * length).repeat(batch, 1)

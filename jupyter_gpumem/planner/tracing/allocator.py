@@ -10,11 +10,12 @@ import math
 import sys
 from bisect import bisect_left, insort
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from jupyter_gpumem.model.sizes import MIB
-from jupyter_gpumem.planner.tracing.timeline import Block, Step, events, highest
+from jupyter_gpumem.planner.tracing.timeline import Block, TracedStep, events, highest
 
 _GRAIN, _SMALL, _MEDIUM = 512, MIB, 10 * MIB
 _SMALL_SEGMENT, _MEDIUM_SEGMENT, _LARGE_GRAIN = 2 * MIB, 20 * MIB, 2 * MIB
@@ -118,7 +119,8 @@ def _script(blocks: Sequence[Block], for_good: Sequence[Block] = (), end_of_forw
     return _Script(script, outputs)
 
 
-class _Run(NamedTuple):
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Run:
     loading: _Script
     first: _Script  # the passes of the first step
     passes: _Script
@@ -144,7 +146,7 @@ class _Run(NamedTuple):
                 return
 
 
-def _runs(step: Step) -> list[_Run]:
+def _runs(step: TracedStep) -> list[_Run]:
     passes = _script(step.passes, (), step.end_of_forward)
     later = [_script(step.later_passes(), (), step.end_of_forward)] * 2 if step.accumulates else []
     # On a device that has not been used, the workspaces arrive in mid-step, where one can pin a large segment.
@@ -159,16 +161,16 @@ def _runs(step: Step) -> list[_Run]:
     )
     # Tying or converting a weight leaves a free segment of its size.
     spare = Block(max((block.size_bytes for block in step.resident), default=0), "other", born=1, died=2)
-    untidy = cold._replace(loading=_script([*step.resident, spare]))
-    return [untidy, cold, cold._replace(loading=_script(step.resident, step.workspaces), first=passes)]
+    untidy = replace(cold, loading=_script([*step.resident, spare]))
+    return [untidy, cold, replace(cold, loading=_script(step.resident, step.workspaces), first=passes)]
 
 
-def _small_pool_bytes(step: Step) -> int:
+def _small_pool_bytes(step: TracedStep) -> int:
     small = highest([block for block in step.blocks() if block.size_bytes <= _SMALL])[0]
     return _round_up(int(small * _SMALL_GAPS), _SMALL_SEGMENT)
 
 
-def reserved_bytes(step: Step) -> int:
+def reserved_bytes(step: TracedStep) -> int:
     """As `max_memory_reserved()` gives it, on an unused device with room to spare. Some published figures are that."""
     allocator = _Allocator(sys.maxsize)
     _, cold, _ = _runs(step)
@@ -179,7 +181,7 @@ def reserved_bytes(step: Step) -> int:
 class _Replays:
     """Those of one step. A search asks about it several times, and each replay takes long."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: TracedStep) -> None:
         self._reserved = _small_pool_bytes(step)
         self._runs = _runs(step)
         self._ample: dict[int, int] = {}  # for each run, the room from which on the allocator is never full
@@ -204,10 +206,10 @@ class _Replays:
         return True
 
 
-_replays: WeakKeyDictionary[Step, _Replays] = WeakKeyDictionary()
+_replays: WeakKeyDictionary[TracedStep, _Replays] = WeakKeyDictionary()
 
 
-def runs_within(step: Step, capacities: Sequence[int]) -> bool:
+def runs_within(step: TracedStep, capacities: Sequence[int]) -> bool:
     """Whether the first few steps find room in each of these."""
     if step not in _replays:
         _replays[step] = _Replays(step)

@@ -68,10 +68,11 @@ class AsCuda:
         return tensor.clone() if outside and type(tensor) is torch.Tensor else tensor
 
 
+# The parameters of `_dropout` and `_attention` are those of torch's functions, whose callers may pass them by position.
 def _dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:
     """CUDA's fused kernel keeps one byte for each element, where the CPU keeps a float."""
     if training and not inplace and 0 < p < 1:
-        return torch.native_dropout(input, p, True)[0]
+        return torch.native_dropout(input, p, train=True)[0]
     return functional.dropout(input, p, training, inplace)
 
 

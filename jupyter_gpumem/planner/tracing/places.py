@@ -8,7 +8,7 @@ from types import FrameType
 
 import torch
 
-from jupyter_gpumem.planner.tracing.timeline import OUTSIDE, Place
+from jupyter_gpumem.planner.tracing.timeline import OUTSIDE, ModulePlace
 
 _CALL = torch.nn.Module._call_impl.__code__
 _LISTS = (torch.nn.ModuleList, torch.nn.Sequential, torch.nn.ModuleDict)
@@ -22,12 +22,12 @@ class Places:
         self._names: dict[int, tuple[str, str]] = {}  # and paths, by the id of a module, a weight or a buffer
         self._repeats: Counter[str] = Counter()
         self._enter(model, "", "", is_repeated=False, is_whole=False)
-        self._places = {key: Place(name, self._repeats[name], path) for key, (name, path) in self._names.items()}
+        self._places = {key: ModulePlace(name, self._repeats[name], path) for key, (name, path) in self._names.items()}
 
-    def of(self, tensor: torch.Tensor) -> Place:
+    def of(self, tensor: torch.Tensor) -> ModulePlace:
         return self._places.get(id(tensor), OUTSIDE)
 
-    def running(self) -> Place:
+    def running(self) -> ModulePlace:
         """The innermost module that is being called. Hooks would take some layers off their fast paths."""
         frame: FrameType | None = sys._getframe(1)
         while frame:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ _MOST = 20_000
 _PLAIN = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 
 
-class _Made(NamedTuple):
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Made:
     shape: Sequence[int]
     strides: Sequence[int]
     dtype: torch.dtype
@@ -111,7 +113,14 @@ def _recipe(result: Any, inputs: list[FakeTensor]) -> Any:
     span = result.numel() and 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if shares is None and storage.nbytes() != span * result.element_size():
         raise _Unusual
-    return _Made(shape, strides, result.dtype, result.fake_device, shares, result.storage_offset())
+    return _Made(
+        shape=shape,
+        strides=strides,
+        dtype=result.dtype,
+        device=result.fake_device,
+        shares=shares,
+        offset=result.storage_offset(),
+    )
 
 
 def _make(mode: FakeTensorMode, recipe: Any, inputs: list[FakeTensor]) -> Any:
@@ -120,7 +129,7 @@ def _make(mode: FakeTensorMode, recipe: Any, inputs: list[FakeTensor]) -> Any:
     if type(recipe) is not _Made:
         return recipe and type(recipe)(_make(mode, element, inputs) for element in recipe)
     if recipe.shares is None:
-        return fake_of(mode, *recipe[:4])
+        return fake_of(mode, recipe.shape, recipe.strides, recipe.dtype, recipe.device)
     with no_dispatch():
         view = torch.empty(0, dtype=recipe.dtype, device="meta")
         view.set_(inputs[recipe.shares].untyped_storage(), recipe.offset, recipe.shape, recipe.strides)

@@ -20,7 +20,7 @@ MARK = "mark"  # the operation of an empty block, which only notes a moment
 _OF_THE_WEIGHTS = ("parameters", "gradients")
 
 
-class Place(NamedTuple):
+class ModulePlace(NamedTuple):
     """A module, or all the repeats of one layer."""
 
     name: str
@@ -28,7 +28,7 @@ class Place(NamedTuple):
     path: str = ""  # of this very module, as `named_modules` has it
 
 
-def enclosing(place: Place, paths: Container[str]) -> str | None:
+def enclosing(place: ModulePlace, paths: Container[str]) -> str | None:
     """The one among the paths that is this module's, or that of the nearest module around it."""
     path = place.path
     while path and path not in paths:
@@ -36,7 +36,7 @@ def enclosing(place: Place, paths: Container[str]) -> str | None:
     return path or None
 
 
-OUTSIDE, UPDATE = Place("(outside the modules)"), Place("(the optimizer's step)")
+OUTSIDE, UPDATE = ModulePlace("(outside the modules)"), ModulePlace("(the optimizer's step)")
 
 
 @dataclass(slots=True)
@@ -48,12 +48,12 @@ class Block:
     died: float = NEVER
     operation: str = ""
     shape: tuple[int, ...] = ()
-    place: Place = OUTSIDE
+    place: ModulePlace = OUTSIDE
     tensor: int = 0  # the id of a weight or a buffer
     is_output: bool = False  # a variable of the loop keeps it until the next forward pass has ended
 
     def resized(self, size_bytes: int, shape: tuple[int, ...]) -> Block:
-        """A search makes many thousands of these, and `replace` takes five times as long."""
+        """A search makes many thousands of these. Keywords take three times as long, and `replace` five times."""
         return Block(
             size_bytes,
             self.role,
@@ -86,8 +86,8 @@ def highest(blocks: Sequence[Block]) -> tuple[int, Block | None]:
     return peak, last
 
 
-@dataclass(frozen=True, eq=False)
-class Step:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TracedStep:
     """zero_grad, forward, backward and the optimizer's step, in the steady state."""
 
     resident: Sequence[Block]  # weights and buffers
@@ -97,13 +97,13 @@ class Step:
     workspaces: Sequence[Block] = ()  # born in the first step, and kept
     trained: frozenset[int] = frozenset()  # the ids of the weights that get a gradient
     accumulates: bool = False  # the passes run several times for each update
-    other_cards: Sequence[Step] = ()  # their parts of the step, where a model is divided among several
+    other_cards: Sequence[TracedStep] = ()  # their parts of the step, where a model is divided among several
 
     @cached_property
-    def _parts(self) -> list[Step]:
+    def _parts(self) -> list[TracedStep]:
         return [replace(card, accumulates=self.accumulates, other_cards=()) for card in (self, *self.other_cards)]
 
-    def cards(self) -> list[Step]:
+    def cards(self) -> list[TracedStep]:
         """Each card's part of the step."""
         return self._parts if self.other_cards else [self]
 
@@ -145,7 +145,7 @@ class Step:
         """Without the allowances."""
         return highest([block for block in self.blocks() if block.operation != ALLOWANCE])[0]
 
-    def at_peak(self) -> Peak:
+    def at_peak(self) -> StepPeak:
         blocks = max(self.cards(), key=lambda card: card.peak_bytes).blocks()
         last = highest(blocks)[1]
         live = [block for block in blocks if last and block.born <= last.born < block.died]
@@ -156,7 +156,7 @@ class Step:
             if block.role == "activations":
                 groups[block.operation, block.shape] += block.size_bytes
         modules = (ModuleShare(*place, _breakdown(some)) for place, some in places.items())
-        return Peak(
+        return StepPeak(
             phase=(last and last.phase) or "forward",
             breakdown=_breakdown(live),
             activations=tuple(Activation(operation, size, shape) for (operation, shape), size in groups.most_common(5)),
@@ -164,7 +164,7 @@ class Step:
         )
 
 
-class Peak(NamedTuple):
+class StepPeak(NamedTuple):
     phase: str
     breakdown: Breakdown
     activations: tuple[Activation, ...]  # the largest, by operation and shape
@@ -178,7 +178,7 @@ def _breakdown(blocks: Iterable[Block]) -> Breakdown:
     return Breakdown(**parts)
 
 
-def extrapolate(near: tuple[int, Step], far: tuple[int, Step], batch: int) -> Step:
+def extrapolate(near: tuple[int, TracedStep], far: tuple[int, TracedStep], batch: int) -> TracedStep:
     """The step at `batch`, from the steps at two other batch sizes."""
     (near_batch, near_step), (far_batch, far_step) = near, far
     pairs = zip(near_step.other_cards, far_step.other_cards, strict=True)
@@ -199,7 +199,7 @@ def extrapolate(near: tuple[int, Step], far: tuple[int, Step], batch: int) -> St
         return replace(near_step, passes=passes, other_cards=other_cards)
 
     # The operations differ, as in a loop over the samples, so only the totals can be compared.
-    def transient_bytes(step: Step) -> int:
+    def transient_bytes(step: TracedStep) -> int:
         return highest([block for block in step.passes if block.role not in _OF_THE_WEIGHTS])[0]
 
     factor = scale(transient_bytes(near_step), transient_bytes(far_step)) / max(1, transient_bytes(near_step))
@@ -210,7 +210,7 @@ def extrapolate(near: tuple[int, Step], far: tuple[int, Step], batch: int) -> St
     return replace(near_step, passes=passes, other_cards=other_cards)
 
 
-def rescaled(step: Step, prime: int, batch: int) -> Step:
+def rescaled(step: TracedStep, prime: int, batch: int) -> TracedStep:
     """The step at `batch`, from one at a large prime that divides only the sizes which grow with the batch."""
 
     def scale(size: int) -> int:

@@ -24,7 +24,7 @@ from jupyter_gpumem.planner.tracing.places import Places
 from jupyter_gpumem.planner.tracing.stand_ins import StandIns, random_state_kept
 from jupyter_gpumem.planner.tracing.surroundings.leftovers import refuse_leftovers
 from jupyter_gpumem.planner.tracing.surroundings.walk import Surroundings
-from jupyter_gpumem.planner.tracing.timeline import NEVER, OUTSIDE, Block, Step
+from jupyter_gpumem.planner.tracing.timeline import NEVER, OUTSIDE, Block, TracedStep
 from jupyter_gpumem.planner.tracing.tracker import Tracker, storage_key, tensors_in
 
 Variant = Callable[[], AbstractContextManager[object]]
@@ -39,6 +39,7 @@ class Tracer:
         step: Callable[..., Any],
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer | None,
+        *,
         target: str | None,
         measure: bool,
         kernels: Kernels,
@@ -86,7 +87,7 @@ class Tracer:
         assert self._tracker
         return self._tracker.block_of(tensor)
 
-    def trace(self, sizes: Mapping[str, Any], variant: Variant = nullcontext) -> Step:
+    def trace(self, sizes: Mapping[str, Any], variant: Variant = nullcontext) -> TracedStep:
         """One step at these sizes. `variant` is entered around the forward pass, and may alter the model."""
         with self._sandbox(self.optimizer, real=self.measure) as (tracker, stand_ins):
             try:
@@ -119,7 +120,12 @@ class Tracer:
                     if block := tracker.block_of(stand_in.grad):
                         block.role, block.place = "gradients", self._places.of(weight)
             resident = self._resident(stand_ins)
-        step = Step(resident, tracker.blocks, workspaces=self._workspaces(tracker.blocks), trained=frozenset(trained))
+        step = TracedStep(
+            resident=resident,
+            passes=tracker.blocks,
+            workspaces=self._workspaces(tracker.blocks),
+            trained=frozenset(trained),
+        )
         return step if self.optimizer is None else self.updated(step, self.optimizer)
 
     def _note_outputs(self, blocks: list[Block]) -> None:
@@ -130,7 +136,7 @@ class Tracer:
             if block.died != NEVER:
                 block.died, block.is_output = NEVER, True
 
-    def updated(self, step: Step, optimizer: torch.optim.Optimizer) -> Step:
+    def updated(self, step: TracedStep, optimizer: torch.optim.Optimizer) -> TracedStep:
         """The same passes, followed by the step of this optimizer."""
         if (key := (step.trained, type(optimizer))) not in self._updates:
             self._updates[key] = self._trace_update(optimizer, step.trained)

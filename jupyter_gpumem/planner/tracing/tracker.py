@@ -29,7 +29,7 @@ from jupyter_gpumem.model.sizes import MIB
 from jupyter_gpumem.planner.tracing.errors import NO_GPU, TraceError
 from jupyter_gpumem.planner.tracing.places import Places
 from jupyter_gpumem.planner.tracing.repeats import fake_of, run_remembered
-from jupyter_gpumem.planner.tracing.timeline import ALLOWANCE, MARK, OUTSIDE, UPDATE, Block, Place, Role
+from jupyter_gpumem.planner.tracing.timeline import ALLOWANCE, MARK, OUTSIDE, UPDATE, Block, ModulePlace, Role
 from jupyter_gpumem.planner.tracing.workspaces import convolution_scratch, unfolded_input
 
 aten = torch.ops.aten
@@ -112,7 +112,7 @@ class Tracker(TorchDispatchMode):
         self.blocks: list[Block] = []
         self._clock = itertools.count(1)
         self._made: dict[int, tuple[Block, weakref.ref[Any]]] = {}
-        self._node_places: dict[int, Place] = {}
+        self._node_places: dict[int, ModulePlace] = {}
         self._real_bytes = 0
         self._unknown: dict[int, weakref.ref[Any]] = {}  # real storages that a fake operation wrote to
         self._undo: dict[int, Callable[[], object]] = {}
@@ -144,20 +144,24 @@ class Tracker(TorchDispatchMode):
         if self._is_preparing:
             self._is_preparing, peak = False, tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
-            self.blocks.insert(0, Block(peak, "other", "forward", born=0.25, died=0.5, operation="preparing the batch"))
+            self.blocks.insert(
+                0, Block(peak, "other", phase="forward", born=0.25, died=0.5, operation="preparing the batch")
+            )
 
     def allow(self, size: int, *, lasts: bool = False) -> None:
         """Count memory that an operation takes unseen. One that `lasts` is kept for the backward pass."""
         if size:
             place = self.places.running()
-            self.blocks.append(Block(size, "other", self.phase, next(self._clock), operation=ALLOWANCE, place=place))
+            self.blocks.append(
+                Block(size, "other", phase=self.phase, born=next(self._clock), operation=ALLOWANCE, place=place)
+            )
             self._allowances.append(self.blocks[-1])
             if not lasts:
                 self._allowances.pop().died = next(self._clock)
 
     def mark(self) -> None:
         moment = next(self._clock)
-        self.blocks.append(Block(0, "other", self.phase, born=moment, died=moment + 0.5, operation=MARK))
+        self.blocks.append(Block(0, "other", phase=self.phase, born=moment, died=moment + 0.5, operation=MARK))
 
     def close(self) -> None:
         """Stop the clock, and undo what real operations did to the user's tensors and generators."""
@@ -324,7 +328,7 @@ class Tracker(TorchDispatchMode):
             )
         return result
 
-    def _owner(self, running: Place) -> Place:
+    def _owner(self, running: ModulePlace) -> ModulePlace:
         """Scratch of the backward pass belongs to the module whose operation it goes back through."""
         if self.phase == "forward":  # autograd has numbered this operation's node already
             self._node_places.setdefault(torch._C._autograd._get_sequence_nr() - 1, running)
@@ -340,7 +344,9 @@ class Tracker(TorchDispatchMode):
         place = self.places.running()
         # A module runs in the backward pass only to make its checkpointed activations again.
         role = _ROLES[self.phase] if place is OUTSIDE else "activations"
-        block = Block(size, role, self.phase, next(self._clock), operation=operation, place=self._owner(place))
+        block = Block(
+            size, role, phase=self.phase, born=next(self._clock), operation=operation, place=self._owner(place)
+        )
         block.shape = tuple(tensor.shape)
         real_bytes = 0 if isinstance(tensor, FakeTensor) else size
         self._real_bytes += real_bytes

@@ -1,4 +1,7 @@
-"""Allowances for memory that oneDNN, cuBLAS and cuDNN take inside one operation, where no trace can see it."""
+"""Allowances for memory that oneDNN, cuBLAS and cuDNN take inside one operation, where no trace can see it.
+
+cuDNN's workspace for a convolution counts as nothing, since torch falls back to an algorithm that fits.
+"""
 
 from __future__ import annotations
 

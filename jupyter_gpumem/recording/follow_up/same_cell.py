@@ -31,7 +31,7 @@ _LONGEST_LINE = 2000
 
 
 class Change(IntEnum):
-    NONE = 0  # comments and spacing are none
+    NONE = 0  # or only in comments and spacing
     NUMBERS = 1  # a loop that leaks for fewer steps still leaks
     CODE = 2
     OFFERED = 3  # the edit of a fix
@@ -39,24 +39,24 @@ class Change(IntEnum):
 
 @lru_cache(maxsize=64)
 def code_lines(text: str) -> tuple[str, ...]:
-    """With their indents, and without comments, blank lines or `%%gpumem`."""
-    found = []
+    """The lines with their indents, and without comments, blank lines or `%%gpumem`."""
+    lines = []
     for line in text.splitlines():
-        tokens = [it for it in _TOKEN.findall(line[:_LONGEST_LINE]) if it[0] != "#"]
+        tokens = [token for token in _TOKEN.findall(line[:_LONGEST_LINE]) if token[0] != "#"]
         if tokens and tokens[:3] != ["%", "%", "gpumem"]:
-            found.append(" " * (len(line) - len(line.lstrip())) + " ".join(tokens))
-    return tuple(found)
+            lines.append(" " * (len(line) - len(line.lstrip())) + " ".join(tokens))
+    return tuple(lines)
 
 
 def contains(text: str, part: str) -> bool:
-    whole, inner = ("\n".join(["", *code_lines(it), ""]) for it in (text, part))
+    whole, inner = ("\n".join(["", *code_lines(code), ""]) for code in (text, part))
     return bool(inner.strip()) and inner in whole
 
 
 def change_between(old: str, new: str) -> Change:
     if code_lines(old) == code_lines(new):
         return Change.NONE
-    first, second = ([_NUMBER.sub("0", line) for line in code_lines(it)] for it in (old, new))
+    first, second = ([_NUMBER.sub("0", line) for line in code_lines(text)] for text in (old, new))
     return Change.NUMBERS if first == second else Change.CODE
 
 
@@ -85,7 +85,7 @@ def is_run_of(old: Code, new: Code) -> bool:
 
 
 def is_alike(one: str, other: str) -> bool:
-    first, second = (" ".join(code_lines(it)).split()[:_MOST_COMPARED] for it in (one, other))
+    first, second = (" ".join(code_lines(text)).split()[:_MOST_COMPARED] for text in (one, other))
     matcher = SequenceMatcher(None, first, second)
     return matcher.quick_ratio() >= _ALIKE and matcher.ratio() >= _ALIKE
 

@@ -31,7 +31,7 @@ _DO_NO_WORK = words("print len range enumerate zip list int float str tqdm displ
 
 
 @dataclass(frozen=True)
-class Statement:
+class GuardedStatement:
     node: ast.stmt
     conditions: frozenset[str]  # the source of all that decides whether it runs
 
@@ -60,10 +60,13 @@ class Version:
         }
         for node in _body(cell):
             defined.pop(getattr(node, "name", ""), None)
-        self.nodes = [*_body(cell), *(it for it in defined.values() if isinstance(it, ast.ClassDef))]
-        for node in self.nodes:
+        classes = [node for node in defined.values() if isinstance(node, ast.ClassDef)]
+        self.nodes = [*_body(cell), *classes]
+        for node in self.nodes:  # the list grows, so that what a definition mentions is taken in too
             mentioned = set(map(last_name, ast.walk(node)))
-            self.nodes += [it for name, it in defined.items() if name in mentioned and it not in self.nodes]
+            for name, definition in defined.items():
+                if name in mentioned and definition not in self.nodes:
+                    self.nodes.append(definition)
         self.statements = _statements(self.nodes)
 
     def defines(self, function: str) -> bool:
@@ -73,12 +76,13 @@ class Version:
         )
 
 
-def catches_more(old: Version, new: Version, only_running_out: bool) -> bool:
+def catches_more(old: Version, new: Version, *, only_running_out: bool) -> bool:
     """Whether there is a new way to go on after an error."""
-    return not set(_caught_work(new.nodes, only_running_out)) <= set(_caught_work(old.nodes, only_running_out))
+    caught_now = set(_caught_work(new.nodes, only_running_out=only_running_out))
+    return not caught_now <= set(_caught_work(old.nodes, only_running_out=only_running_out))
 
 
-def may_skip(old: Version, new: Version, frame: Frame, must_run: bool) -> bool:
+def may_skip(old: Version, new: Version, frame: Frame, *, must_run: bool) -> bool:
     """Whether that line's work now depends on a new condition. If it `must_run`, also whether it has gone."""
     parsed = parse(frame.code.text)
     nodes = statements_at(parsed.tree, frame.line) if parsed else []
@@ -88,20 +92,21 @@ def may_skip(old: Version, new: Version, frame: Frame, must_run: bool) -> bool:
     on_line = [statement for statement in _statements(parsed.tree.body) if statement.node.lineno == nodes[-1].lineno]
     for statement in on_line:
         successors = _successors(statement, old, new)
-        if successors and not any(it.conditions <= statement.conditions for it in successors):
+        if successors and not any(successor.conditions <= statement.conditions for successor in successors):
             return True
         if must_run and statement.work and not successors:
             return True
     return False
 
 
-def _successors(statement: Statement, old: Version, new: Version) -> list[Statement]:
+def _successors(statement: GuardedStatement, old: Version, new: Version) -> list[GuardedStatement]:
     """The same statement, or else the new ones that do some of its work. `result = None` does none."""
-    if same := [it for it in new.statements if it.text == statement.text]:
+    if same := [candidate for candidate in new.statements if candidate.text == statement.text]:
         return same
-    old_texts = {it.text for it in old.statements}
-    fresh = (it for it in new.statements if it.text not in old_texts and not _is_placeholder(it.node))
-    return [it for it in fresh if it.work & statement.work]
+    old_texts = {old_statement.text for old_statement in old.statements}
+    changed = (candidate for candidate in new.statements if candidate.text not in old_texts)
+    fresh = (candidate for candidate in changed if not _is_placeholder(candidate.node))
+    return [candidate for candidate in fresh if candidate.work & statement.work]
 
 
 def _body(text: str) -> list[ast.stmt]:
@@ -111,7 +116,8 @@ def _body(text: str) -> list[ast.stmt]:
 
 def _head(node: ast.stmt) -> Sequence[ast.AST]:
     if hasattr(node, "body"):
-        return [*([node.target] if isinstance(node, (ast.For, ast.AsyncFor)) else []), *own_expressions(node)]
+        targets = [node.target] if isinstance(node, (ast.For, ast.AsyncFor)) else []
+        return [*targets, *own_expressions(node)]
     return [node]
 
 
@@ -119,17 +125,17 @@ def _is_placeholder(node: ast.stmt) -> bool:
     return isinstance(node, ast.Delete) or (isinstance(node, ast.Assign) and not names_in(node.value))
 
 
-def _statements(body: Sequence[ast.stmt]) -> list[Statement]:
+def _statements(body: Sequence[ast.stmt]) -> list[GuardedStatement]:
     flags = [statement for statement in body if isinstance(statement, ast.Assign) and _is_switch(statement.value)]
 
     def condition(test: ast.expr) -> set[str]:
-        """With the `TRAIN = False` that it reads."""
+        """The source of the test, and of any flag such as `TRAIN = False` that it reads."""
         return {ast.unparse(test), *(ast.unparse(flag) for flag in flags if assigned_in(flag) & names_in(test))}
 
-    def inside(block: Sequence[ast.AST], conditions: frozenset[str]) -> Iterator[Statement]:
+    def inside(block: Sequence[ast.AST], conditions: frozenset[str]) -> Iterator[GuardedStatement]:
         for node in block:
             if isinstance(node, ast.stmt):
-                yield Statement(node, conditions | _empty_ranges(node))
+                yield GuardedStatement(node, conditions | _empty_ranges(node))
             inner = frozenset() if isinstance(node, _DEFINITIONS) else conditions
             if isinstance(node, ast.If):
                 inner |= condition(node.test)
@@ -173,7 +179,7 @@ def _jumps(block: Iterable[ast.AST], kinds: tuple[type[ast.stmt], ...], test: st
             yield from _jumps(ast.iter_child_nodes(node), kinds, inner_test)
 
 
-def _caught_work(body: Sequence[ast.stmt], only_running_out: bool) -> Iterator[str]:
+def _caught_work(body: Sequence[ast.stmt], *, only_running_out: bool) -> Iterator[str]:
     """What the statements set and call, whose errors a handler or `suppress` would end."""
 
     def catches(types: Sequence[ast.AST]) -> bool:
@@ -181,11 +187,19 @@ def _caught_work(body: Sequence[ast.stmt], only_running_out: bool) -> Iterator[s
         return not only_running_out or not names or not names.isdisjoint(_CATCH_RUNNING_OUT)
 
     for node in walk(body):
-        handlers = [it for it in getattr(node, "handlers", ()) if not _always_raises(it.body)]
-        suppressing = (it.context_expr for it in getattr(node, "items", ()) if is_call_of(it.context_expr, "suppress"))
-        caught = [*([handler.type] if handler.type else [] for handler in handlers), *(it.args for it in suppressing)]
-        if any(map(catches, caught)):
-            yield from (name for statement in _statements(getattr(node, "body", ())) for name in statement.work)
+        if any(map(catches, _caught_types(node))):
+            for statement in _statements(getattr(node, "body", ())):
+                yield from statement.work
+
+
+def _caught_types(node: ast.AST) -> Iterator[Sequence[ast.AST]]:
+    """The errors that each of its handlers and each `suppress` names. A bare `except:` names none."""
+    for handler in getattr(node, "handlers", ()):
+        if not _always_raises(handler.body):
+            yield [handler.type] if handler.type else []
+    for item in getattr(node, "items", ()):
+        if is_call_of(item.context_expr, "suppress"):
+            yield item.context_expr.args
 
 
 def _always_raises(body: Sequence[ast.stmt]) -> bool:

@@ -12,7 +12,7 @@ CONFIG = {"displaylogo": False, "showSendToCloud": False}  # that button would u
 ON_ANY_PAGE = {"font_color": GREY, "paper_bgcolor": "rgba(0,0,0,0)", "plot_bgcolor": "rgba(0,0,0,0)"}
 
 
-def chart_bundle(figure: Any, drawing: str, text: str, on_colab: bool) -> dict[str, Any]:
+def chart_bundle(figure: Any, drawing: str, text: str, *, on_colab: bool) -> dict[str, Any]:
     """`Figure.show` would give a blank output without plotly's Lab extension, or embed 5 MB of script."""
     bundle: dict[str, Any] = {"text/plain": text, "text/html": drawing}
     if on_colab:

@@ -89,4 +89,4 @@ def _ticks(top: float) -> range:
 
 def bundle(prediction: Prediction, *, on_colab: bool) -> dict[str, Any]:
     rows = (f"batch {point.batch}: {format_size(point.peak_bytes)}" for point in prediction.curve)
-    return chart_bundle(figure(prediction), _drawing(prediction), "\n".join(rows), on_colab)
+    return chart_bundle(figure(prediction), _drawing(prediction), "\n".join(rows), on_colab=on_colab)

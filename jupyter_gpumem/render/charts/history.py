@@ -8,11 +8,12 @@ from typing import Any
 
 from jupyter_gpumem.model.findings import new_findings
 from jupyter_gpumem.model.report import RAM, Finding, Report, Usage
+from jupyter_gpumem.model.sharing import cell_title
 from jupyter_gpumem.model.sizes import GIB, MIB, device_label, format_change, format_size
 from jupyter_gpumem.render.charts.svg import BLUE, GREY, ORANGE, svg_image
 from jupyter_gpumem.render.history import devices_of
-from jupyter_gpumem.render.labels import cell_label, clip, first_line
-from jupyter_gpumem.render.wording import format_peak
+from jupyter_gpumem.render.labels import cell_label, clip
+from jupyter_gpumem.render.wording.phrases import format_peak
 
 _GRID = "rgba(128,128,128,0.25)"
 _HOVER_CHARS = 80
@@ -145,7 +146,7 @@ def _hover(report: Report, device: str, findings: Sequence[Finding] = ()) -> str
     usage = report.memory.get(device, Usage())
     lines = [f"Cell {cell_label(report.cell)}: {format_change(usage.change)}, peak {format_peak(usage)}"]
     lines += [f"{finding.rule}: {finding.message}" for finding in findings]
-    if title := first_line(report.cell):
+    if title := cell_title(report.cell):
         lines.append(title)
     # plotly reads a subset of HTML in labels, links included.
     first, *rest = (escape(clip(line, _HOVER_CHARS), quote=False).replace(" ", "\xa0") for line in lines)

@@ -57,4 +57,4 @@ def _drawing(prediction: Prediction) -> str:
 
 def bundle(prediction: Prediction, *, on_colab: bool) -> dict[str, Any]:
     lines = (f"{name}: {format_size(sum(sizes))}" for name, sizes in module_rows(prediction))
-    return chart_bundle(figure(prediction), _drawing(prediction), "\n".join(lines), on_colab)
+    return chart_bundle(figure(prediction), _drawing(prediction), "\n".join(lines), on_colab=on_colab)

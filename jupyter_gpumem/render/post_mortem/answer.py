@@ -9,10 +9,21 @@ from dataclasses import dataclass, replace
 from jupyter_gpumem.model.diff import DiffLine, changes_of
 from jupyter_gpumem.model.report import Finding, Fix, OutOfMemory, Report
 from jupyter_gpumem.model.sharing import shared
-from jupyter_gpumem.render import wording
 from jupyter_gpumem.render.outcomes import outcome_lines
 from jupyter_gpumem.render.post_mortem import sentences
 from jupyter_gpumem.render.post_mortem.changes import essential_lines, is_incomplete
+from jupyter_gpumem.render.wording.fixes import (
+    code_to_run,
+    commands_of,
+    fix_command,
+    is_cell,
+    is_masked,
+    keeps_results,
+    next_steps,
+    only_frees,
+)
+from jupyter_gpumem.render.wording.phrases import cell_name, listed, ran_out, where
+from jupyter_gpumem.render.wording.remarks import gaps
 
 # The limits do not count code. What the user must know before they act is never left out, even beyond the limits.
 MOST_LINES = 20
@@ -23,8 +34,8 @@ _TRACEBACK = "sys.last_traceback"
 _LAST_SENTENCE = re.compile(r"(?s)(.*[.])\s+(?=[A-Z`])")
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FailureAnswer:
     """Masked, and in the order in which it is shown. A part that is left out is empty."""
 
     report: Report  # with the findings that the answer does not show
@@ -64,10 +75,10 @@ class Answer:
             parts.append("another fix" if other_fixes == 1 else f"{other_fixes} other fixes")
         if warnings:
             parts.append("another warning" if warnings == 1 else f"{warnings} other warnings")
-        return f"`%gpumem` shows {wording.listed(parts)}."
+        return f"`%gpumem` shows {listed(parts)}."
 
 
-def answer_to(report: Report, is_late: bool = False) -> Answer:
+def answer_to(report: Report, *, is_late: bool = False) -> FailureAnswer:
     """For a report with `out_of_memory`. It `is_late` if the error came before the extension was loaded."""
     answer = _whole_answer(shared(report, plan=True), is_late=is_late)
     for shorter in _shorter_forms(answer):
@@ -77,7 +88,7 @@ def answer_to(report: Report, is_late: bool = False) -> Answer:
     return answer
 
 
-def _whole_answer(report: Report, *, is_late: bool) -> Answer:
+def _whole_answer(report: Report, *, is_late: bool) -> FailureAnswer:
     failure = report.out_of_memory or OutOfMemory()
     cause = sentences.cause_of(report)
     finding = cause or next((finding for finding in report.findings if finding.severity == "warning"), None)
@@ -89,7 +100,7 @@ def _whole_answer(report: Report, *, is_late: bool) -> Answer:
         sentences.doubt(failure),
         sentences.cause(report, failure),
     )
-    return Answer(
+    return FailureAnswer(
         report=replace(report, findings=others),
         headline=" ".join(filter(None, headline)),
         request=sentences.request(failure),
@@ -98,7 +109,7 @@ def _whole_answer(report: Report, *, is_late: bool) -> Answer:
         finding=finding,
         next_step=_next_step(finding),
         cautions=(failure.other_cause or "", sentences.held_by_traceback(failure, finding)),
-        gaps=tuple(wording.gaps(report)),
+        gaps=tuple(gaps(report)),
         plan=sentences.plan(failure),
     )
 
@@ -109,8 +120,8 @@ def _is_about_this_traceback(finding: Finding) -> bool:
 
 
 def _what_happened(report: Report, failure: OutOfMemory, *, is_late: bool) -> str:
-    subject = "The last code that failed" if is_late else wording.cell_name(report.cell)
-    return f"{subject} {wording.ran_out(failure)}."
+    subject = "The last code that failed" if is_late else cell_name(report.cell)
+    return f"{subject} {ran_out(failure)}."
 
 
 def _next_step(finding: Finding | None) -> str:
@@ -129,7 +140,7 @@ def _with_retry(finding: Finding) -> str:
     steps = ["Run `%gpumem retry`, which tries until the cell fits."]
     if remark := finding.fixes[0].retry_remark:
         steps.append(remark)
-    steps.append(f"To do it by hand, run `{wording.fix_command(finding.number)}`.")
+    steps.append(f"To do it by hand, run `{fix_command(finding.number)}`.")
     return " ".join(steps)
 
 
@@ -151,43 +162,43 @@ def _without_second_try(finding: Finding, fix: Fix) -> Iterator[str]:
     is_only_words = not fix.release and fix.run in (None, sentences.FREE)
     if is_only_words and finding.holder != _TRACEBACK:  # for that holder, freeing is the fix
         yield "Make that change yourself."
-    if wording.is_masked(fix.example):
-        yield f"`{wording.fix_command(finding.number)}` puts an example into a new cell."
-    yield wording.next_steps(replace(fix, remark=""))
+    if is_masked(fix.example):
+        yield f"`{fix_command(finding.number)}` puts an example into a new cell."
+    yield next_steps(replace(fix, remark=""))
 
 
 def needs_new_cell(fix: Fix) -> bool:
     """Whether a masked fix takes more than a small change and a few commands, which anyone can type."""
-    if wording.is_masked(fix.run):
+    if is_masked(fix.run):
         return True
     if not fix.rerun:
         return False
-    in_cells = (lines for name, lines in changes_of(fix) if name.startswith("cell ["))
-    has_code = not wording.only_frees(fix) or bool(wording.code_to_run(fix))
+    in_cells = (lines for name, lines in changes_of(fix) if is_cell(name))
+    has_code = not only_frees(fix) or bool(code_to_run(fix))
     return has_code or any(is_incomplete(essential_lines(lines)) for lines in in_cells)
 
 
 def _by_command(finding: Finding, fix: Fix) -> str:
     code = "the corrected code" if changes_of(fix) else "the code to run"
-    text = f"Run `{wording.fix_command(finding.number)}`, which puts {code} into a new cell. Then run that cell"
+    text = f"Run `{fix_command(finding.number)}`, which puts {code} into a new cell. Then run that cell"
     return f"{text}, which begins with `del {', '.join(fix.release)}`." if fix.release else f"{text}."
 
 
 def _by_hand(fix: Fix) -> str:
     changed = [name for name, _ in changes_of(fix)]
     steps = ["make this change"] if changed else []
-    if any(not name.startswith("cell [") for name in changed):
+    if not all(map(is_cell, changed)):
         steps.append("reload the file")
-    if commands := wording.commands_of(fix):
-        steps.append("run " + wording.listed([f"`{command}`" for command in commands]))
-    cells = wording.listed([f"[{count}]" for count in fix.rerun])
+    if commands := commands_of(fix):
+        steps.append("run " + listed([f"`{command}`" for command in commands]))
+    cells = listed([f"[{count}]" for count in fix.rerun])
     rerun = f"run cells {cells} again" if len(fix.rerun) > 1 else f"run cell {cells} again"
     steps.append(f"then {rerun}" if steps else rerun)
     text = ", ".join(steps)
     return f"{text[0].upper()}{text[1:]}."
 
 
-def _shorter_forms(answer: Answer) -> Iterator[Answer]:
+def _shorter_forms(answer: FailureAnswer) -> Iterator[FailureAnswer]:
     """Each leaves out one more whole sentence, the least useful first. The full report has them all."""
     yield (answer := replace(answer, plan=""))
     yield (answer := replace(answer, request=""))
@@ -201,12 +212,12 @@ def _shorter_forms(answer: Answer) -> Iterator[Answer]:
         yield replace(answer, finding=replace(answer.finding, why=""))
 
 
-def _fits(answer: Answer) -> bool:
+def _fits(answer: FailureAnswer) -> bool:
     lines = [line for _, line in outcome_lines(answer.report)]
     lines += [answer.headline, *answer.facts, answer.next_step, *answer.closing, answer.more]
     if finding := answer.finding:
-        place = wording.where(finding.location) if finding.location else ""
+        place = where(finding.location) if finding.location else ""
         lines += [finding.rule + finding.message, place, *finding.why.splitlines()]
     if fix := answer.fix:
-        lines += [fix.title, wording.keeps_results(fix)]
+        lines += [fix.title, keeps_results(fix)]
     return len(lines) <= MOST_LINES and sum(map(len, lines)) + _LABEL_CHARS <= MOST_CHARS

@@ -7,8 +7,8 @@ from itertools import groupby
 
 from jupyter_gpumem.model.report import Usage
 from jupyter_gpumem.model.sizes import format_size, on_device
-from jupyter_gpumem.render import wording
-from jupyter_gpumem.render.post_mortem.tries import Retry, Try
+from jupyter_gpumem.render.post_mortem.tries import FinishedRetry, Try
+from jupyter_gpumem.render.wording.phrases import format_peak, listed
 
 _RESULTS = {
     "ok": "got through",
@@ -24,9 +24,9 @@ def next_try(tries: Sequence[Try]) -> str:
     return f"{lead}Try {len(tries)}: {coming.title}."
 
 
-def headline(retry: Retry) -> str:
+def headline(retry: FinishedRetry) -> str:
     cell = f"cell [{retry.execution_count}]"
-    last = retry.tries[-1] if retry.tries else Try("")
+    last = retry.tries[-1] if retry.tries else Try(title="")
     if retry.ending == "fixed":
         return f"fixed[{retry.rule}]: {cell.capitalize()} has run to its end{_with_peak(retry)}."
     if retry.ending == "skipped":
@@ -50,15 +50,15 @@ def headline(retry: Retry) -> str:
     return f"The retry did not get {cell} through."
 
 
-def _with_peak(retry: Retry) -> str:
+def _with_peak(retry: FinishedRetry) -> str:
     usage = retry.report.memory.get(retry.device, Usage()) if retry.report else Usage()
     if not usage.peak:
         return ""
     limit = f" of the {format_size(usage.limit)} {on_device(retry.device)}" if usage.limit else ""
-    return f", with a peak of {wording.format_peak(usage)}{limit}"
+    return f", with a peak of {format_peak(usage)}{limit}"
 
 
-def details(retry: Retry) -> Iterator[str]:
+def details(retry: FinishedRetry) -> Iterator[str]:
     """The sentences between the headline and the edit."""
     if retry.ending not in ("skipped", "may-have-skipped"):
         yield from _tried(retry.tries)
@@ -74,7 +74,7 @@ def details(retry: Retry) -> Iterator[str]:
         yield "Your settings are as they were."
 
 
-def next_step(retry: Retry) -> str:
+def next_step(retry: FinishedRetry) -> str:
     """What to do with the edit that the kernel has."""
     steps = []
     if retry.kept.edits and retry.may_be_harmful:
@@ -98,7 +98,7 @@ def _tried(tries: Sequence[Try]) -> Iterator[str]:
         parts = []
         for result, alike in groupby(group, key=_result):
             sizes = [f"{attempt.size:,}" for attempt in alike]
-            parts.append(f"{wording.listed(sizes)} {result}")
+            parts.append(f"{listed(sizes)} {result}")
         yield f"The {name} was {failed_size:,}. In its place, {', and '.join(parts)}."
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from jupyter_gpumem.model.report import RAM, Finding, OutOfMemory, Report
 from jupyter_gpumem.model.sizes import format_size
-from jupyter_gpumem.render.wording import NOT_SCANNED, holder_name, scan_failed, unaccounted, where
+from jupyter_gpumem.render.wording.headline import NOT_SCANNED, unaccounted
+from jupyter_gpumem.render.wording.phrases import holder_name, scan_failed, where
 
 FREE = "%gpumem free"
 FREE_FIRST = f"Run `{FREE}` before you try again: the error keeps its variables alive."

@@ -11,7 +11,7 @@ from jupyter_gpumem.model.report import Fix, Report, Status
 Ending = Literal["fixed", "skipped", "may-have-skipped", "worked", "interrupted", "error", "no-fix"]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Try:
     title: str  # of its fix
     size_name: str = ""  # such as "batch size", if the fix lowers a number
@@ -26,7 +26,7 @@ class Try:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Retry:
+class FinishedRetry:
     ending: Ending
     rule: str
     device: str

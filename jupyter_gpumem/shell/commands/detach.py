@@ -38,37 +38,40 @@ def run(context: Context, arguments: list[str]) -> None:
     if len(set(options)) > 1:
         raise UsageError("%gpumem detach takes --cycles or --errors, not both.")
     before = recorder.devices.read()
-    paths, has_errors = [argument for argument in arguments if argument not in options], "--errors" in options
+    paths = [argument for argument in arguments if argument not in options]
+    has_errors = "--errors" in options
     if has_errors:
         count = drop_tracebacks([_find(context.shell.user_ns, path)[-1].value for path in paths])
         gc.collect()  # a frame often refers to its own error
     else:
         count = _detach(context.shell.user_ns, paths, with_cycles="--cycles" in options)
-    freed = {device: before[device].level - it.level for device, it in recorder.devices.read().items()}
+    freed = {device: before[device].level - reading.level for device, reading in recorder.devices.read().items()}
     recorder.inspect()
     if not count:
         what = "error with a traceback" if has_errors else "tensor with a graph"
         show_lines(f"No {what} was found there, so nothing has changed.")
         return
     sizes = [f"{device_label(device)}: {format_size(size)} freed." for device, size in freed.items() if size >= MIB]
-    done = f"Detached {count:,} tensor{'s' * (count > 1)}. The values are the same, and `backward()` no longer applies."
+    plural = "s" if count > 1 else ""
     if has_errors:
-        done = f"Dropped the traceback of {count:,} error{'s' * (count > 1)}. Their types and texts stay."
+        done = f"Dropped the traceback of {count:,} error{plural}. Their types and texts stay."
+    else:
+        done = f"Detached {count:,} tensor{plural}. The values are the same, and `backward()` no longer applies."
     show_lines(done, *sizes or ["Little came back. `%gpumem` shows what else holds the memory."])
 
 
-def _detach(namespace: dict[str, Any], paths: list[str], with_cycles: bool) -> int:
-    found = [_find(namespace, path) for path in paths]
+def _detach(namespace: dict[str, Any], paths: list[str], *, with_cycles: bool) -> int:
+    routes = [_find(namespace, path) for path in paths]
     if (torch := loaded_torch()) is None:
         return 0
     detaching, circles = Detaching(torch), []
     try:
         # The longest first, so that a tuple which is named as a whole too is replaced as a whole.
         tuples: dict[int, Any] = {}
-        for hops in sorted(found, key=len, reverse=True):
+        for hops in sorted(routes, key=len, reverse=True):
             _plan(detaching, hops, tuples)
         if with_cycles:
-            named = reached_by((hops[-1].value for hops in found), torch)
+            named = reached_by((hops[-1].value for hops in routes), torch)
             circles = circle_swaps(torch, spared=reached_by(list(namespace.values()), torch) - named)
             detaching.swaps += circles
         detaching.carry_out()
@@ -93,7 +96,9 @@ def _plan(detaching: Detaching, hops: list[_Hop], tuples: dict[int, Any]) -> Non
 def _setter(owner: Any, step: Step) -> Setter:
     if not step.is_attribute:
         return setitem
-    return object.__setattr__ if is_dataclass(type(owner)) and not isinstance(owner, Mapping) else setattr  # if frozen
+    if is_dataclass(type(owner)) and not isinstance(owner, Mapping):
+        return object.__setattr__  # it may be frozen
+    return setattr
 
 
 def _find(namespace: dict[str, Any], path: str) -> list[_Hop]:
@@ -105,7 +110,9 @@ def _find(namespace: dict[str, Any], path: str) -> list[_Hop]:
         )
     if steps is None:
         raise UsageError(f"%gpumem detach cannot read {path!r}. It takes a name, with attributes and constant keys.")
-    hops = [_Hop(namespace, Step(False, name), namespace[name] if name in namespace else sys.modules[name])]
+    hops = [
+        _Hop(namespace, Step(is_attribute=False, key=name), namespace[name] if name in namespace else sys.modules[name])
+    ]
     for step in steps:
         owner, key = hops[-1].value, str(step.key)
         if not step.is_attribute:
@@ -122,14 +129,14 @@ def _item(owner: Any, text: str, path: str) -> _Hop:
         if isinstance(owner, Mapping) and key not in owner:  # or a defaultdict would gain it
             continue
         with suppress(LookupError, TypeError):
-            return _Hop(owner, Step(False, key), owner[key])
+            return _Hop(owner, Step(is_attribute=False, key=key), owner[key])
     raise UsageError(f"%gpumem detach: there is no item {text!r} in {path!r}.")
 
 
 COMMAND = Command(
-    "detach",
-    "NAME ... [--cycles | --errors]",
-    "Cut the tensors in these variables from their graphs, and keep their values",
-    run,
-    ("--cycles", "--errors"),
+    name="detach",
+    usage="NAME ... [--cycles | --errors]",
+    summary="Cut the tensors in these variables from their graphs, and keep their values",
+    run=run,
+    options=("--cycles", "--errors"),
 )

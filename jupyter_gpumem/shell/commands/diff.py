@@ -24,16 +24,18 @@ def run(context: Context, arguments: list[str]) -> None:
 
 def _index(context: Context, count: int) -> int:
     reports = context.recorder.reports
-    found = next((at for at in reversed(range(len(reports))) if reports[at].cell.execution_count == count), None)
-    if found is None:
-        counts = _counts(context)
-        known = f"The recorded cells go from {counts[0]} to {counts[-1]}." if counts else "No cell has finished yet."
-        raise UsageError(f"%gpumem diff: cell [{count}] was not recorded. {known}")
-    return found
+    for index in reversed(range(len(reports))):
+        if reports[index].cell.execution_count == count:
+            return index
+    counts = _counts(context)
+    known = f"The recorded cells go from {counts[0]} to {counts[-1]}." if counts else "No cell has finished yet."
+    raise UsageError(f"%gpumem diff: cell [{count}] was not recorded. {known}")
 
 
 def _counts(context: Context) -> list[str]:
     return [str(report.cell.execution_count) for report in context.recorder.reports if report.cell.execution_count]
 
 
-COMMAND = Command("diff", "A B", "What changed from the end of cell A to that of cell B", run, complete=_counts)
+COMMAND = Command(
+    name="diff", usage="A B", summary="What changed from the end of cell A to that of cell B", run=run, complete=_counts
+)

@@ -19,4 +19,6 @@ def run(context: Context, arguments: list[str]) -> None:
     display({"text/plain": pages[code], "text/markdown": pages[code]}, raw=True)
 
 
-COMMAND = Command("explain", "RULE", "The rule's page", run, complete=lambda context: list(rule_pages()))
+COMMAND = Command(
+    name="explain", usage="RULE", summary="The rule's page", run=run, complete=lambda context: list(rule_pages())
+)

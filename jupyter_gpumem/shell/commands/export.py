@@ -33,10 +33,16 @@ def run(context: Context, words: list[str]) -> None:
         _export_snapshot(context, names[0], words)
 
 
-def _export_page(context: Context, name: str, words: list[str]) -> None:
+def _source_wanted(words: list[str]) -> Source:
     if "--source" in words and "--no-source" in words:
         raise UsageError("%gpumem export takes --source or --no-source, not both.")
-    source: Source = "whole" if "--source" in words else "none" if "--no-source" in words else "findings"
+    if "--source" in words:
+        return "whole"
+    return "none" if "--no-source" in words else "findings"
+
+
+def _export_page(context: Context, name: str, words: list[str]) -> None:
+    source = _source_wanted(words)
     # A command such as `%gpumem` scans more deeply than a cell does, so a finding can first arise in one.
     recorded = context.recorder.reports
     with_news = zip(recorded, new_findings(recorded), strict=True)
@@ -70,20 +76,20 @@ def _why_no_history(context: Context) -> str:
     )
 
 
-def _write(name: str, contents: Callable[[], str | bytes], force: bool) -> None:
+def _write(name: str, contents: Callable[[], str | bytes], *, force: bool) -> None:
     path = Path(os.path.expanduser(name))
     try:
         if not force:
             check_replaceable(path)
-        write_whole(path, contents(), force)
+        write_whole(path, contents(), force=force)
     except OSError as error:
         raise UsageError(f"Could not write {escaped(name)}: {error.strerror or error}.") from None
 
 
 COMMAND = Command(
-    "export",
-    "FILE.html|FILE.pickle [--source | --no-source] [--force]",
-    "The whole history as one page that opens offline, or a snapshot for PyTorch's viewer",
-    run,
-    ("--source", "--no-source", "--force"),
+    name="export",
+    usage="FILE.html|FILE.pickle [--source | --no-source] [--force]",
+    summary="The whole history as one page that opens offline, or a snapshot for PyTorch's viewer",
+    run=run,
+    options=("--source", "--no-source", "--force"),
 )

@@ -9,12 +9,13 @@ from IPython.core.error import UsageError
 
 from jupyter_gpumem.model.findings import name_of
 from jupyter_gpumem.model.masking import short_path
-from jupyter_gpumem.model.report import Finding, FindingState, Fix
+from jupyter_gpumem.model.report import Finding, FindingState, Fix, Followed
 from jupyter_gpumem.model.sharing import shared_finding
 from jupyter_gpumem.render import html, text
 from jupyter_gpumem.render.outcomes import NO_LONGER_SEEN, OLD_CODE_IS_LEFT
 from jupyter_gpumem.render.post_mortem.answer import needs_new_cell
-from jupyter_gpumem.render.wording import RELOAD_FILE, commands_of, is_masked, listed
+from jupyter_gpumem.render.wording.fixes import RELOAD_FILE, commands_of, is_masked
+from jupyter_gpumem.render.wording.phrases import listed
 from jupyter_gpumem.shell.command import Command, Context, whole_number
 from jupyter_gpumem.shell.output.show import show, show_code, show_lines
 from jupyter_gpumem.shell.recheck import checked_again
@@ -31,21 +32,32 @@ _ENDINGS = {
 def run(context: Context, arguments: list[str]) -> None:
     if len(arguments) > 1:
         raise UsageError("%gpumem fix takes at most the number of a finding, as in `%gpumem fix 2`.")
-    number = whole_number("fix", arguments[0]) if arguments else None
-    if not any(it.is_current and number in (None, it.finding.number) for it in context.open_findings.followed):
-        context.recorder.inspect()
-    followed = context.open_findings.followed
-    if not followed:
+    chosen = _chosen(context, whole_number("fix", arguments[0]) if arguments else None)
+    if chosen is None:
         show_lines("There is no finding to fix.")
         return
-    by_use = sorted(followed, key=lambda it: (it.is_dismissed, it.finding.severity != "warning"))
-    if (chosen := next((it for it in by_use if number in (None, it.finding.number)), None)) is None:
-        listing = ", ".join(sorted(f"{it.finding.number} ({it.finding.rule})" for it in followed))
-        raise UsageError(f"%gpumem fix: there is no finding {number}. Choose from {listing}.")
     if (checked := checked_again(context, chosen)) is None:
         show_lines(f"Finding {chosen.finding.number} has ended, so there is nothing to fix.")
         return
-    finding = checked.finding
+    _offer(context, checked.finding)
+
+
+def _chosen(context: Context, number: int | None) -> Followed | None:
+    """The finding with that number, or the most pressing one. None if there are no findings at all."""
+    if not any(entry.is_current and number in (None, entry.finding.number) for entry in context.open_findings.followed):
+        context.recorder.inspect()
+    followed = context.open_findings.followed
+    if not followed:
+        return None
+    for entry in sorted(followed, key=lambda entry: (entry.is_dismissed, entry.finding.severity != "warning")):
+        if number in (None, entry.finding.number):
+            return entry
+    listing = ", ".join(sorted(f"{entry.finding.number} ({entry.finding.rule})" for entry in followed))
+    raise UsageError(f"%gpumem fix: there is no finding {number}. Choose from {listing}.")
+
+
+def _offer(context: Context, finding: Finding) -> None:
+    """Puts the code of the finding's first fix into a new cell, and says what to do with it."""
     fix = finding.fixes[0] if finding.fixes else Fix("")
     fix = replace(fix, release=tuple(name for name in fix.release if name in context.shell.user_ns))
     finding = replace(finding, fixes=(fix, *finding.fixes[1:]) if finding.fixes else ())
@@ -53,7 +65,7 @@ def run(context: Context, arguments: list[str]) -> None:
     shown = shared_finding(replace(finding, why=""), context.typed_keys)
     has_steps_in_cell = bool(shown.fixes) and _has_steps_in_cell(shown, fix)
     source, lead = _second_try(fix, context) if has_steps_in_cell else _new_cell(fix)
-    if has_steps_in_cell:  # so they need no telling
+    if has_steps_in_cell:  # the text need not repeat them
         shown = replace(shown, fixes=(replace(shown.fixes[0], run=None, release=(), rerun=()), *shown.fixes[1:]))
     if source is not None and context.panels.on_colab:  # which ignores the request for a new cell
         show_code(source, "Copy this into a cell, and run it. Nothing has been run.")
@@ -61,7 +73,7 @@ def run(context: Context, arguments: list[str]) -> None:
     elif source is not None:
         context.shell.set_next_input(source)
     if fix.diff and (source is None or has_steps_in_cell):
-        diff = re.sub(r"(?m)^(---|\+\+\+) (.+)", lambda it: f"{it[1]} {short_path(it[2])}", fix.diff)
+        diff = re.sub(r"(?m)^(---|\+\+\+) (.+)", lambda match: f"{match[1]} {short_path(match[2])}", fix.diff)
         show_code(diff, "The whole diff:")
     if ending := _ENDINGS.get(context.open_findings.state_of(name_of(finding))):
         lead = f"{ending} {lead}"
@@ -102,8 +114,8 @@ def _new_cell(fix: Fix) -> tuple[str | None, str]:
     """Its source, and a sentence about it. A front end adds only one cell for each request."""
     if len(fix.edits) > 1:
         bodies = [_OUR_MAGIC.sub("", edit.source) for edit in fix.edits]
-        if not any(it.lstrip().startswith("%%") for it in bodies):
-            cells = [f"# cell [{it.execution_count}]\n{body}" for it, body in zip(fix.edits, bodies, strict=True)]
+        if not any(body.lstrip().startswith("%%") for body in bodies):
+            cells = [f"# cell [{edit.execution_count}]\n{body}" for edit, body in zip(fix.edits, bodies, strict=True)]
             return "\n\n".join(cells), "The corrected cells are in one new cell below. Nothing has been run."
     if fix.edits:
         edit = fix.edits[0]
@@ -117,4 +129,4 @@ def _new_cell(fix: Fix) -> tuple[str | None, str]:
     return None, "No safe rewrite is known for this code, so the fix is only a suggestion."
 
 
-COMMAND = Command("fix", "[N]", "Put the corrected code for finding N into a new cell", run)
+COMMAND = Command(name="fix", usage="[N]", summary="Put the corrected code for finding N into a new cell", run=run)

@@ -30,9 +30,10 @@ _UNREAD = "since it is too large to look through and may have a model inside"
 
 def run(context: Context, arguments: list[str]) -> None:
     check_options(COMMAND, arguments)
-    if "--cache" in arguments and "--all" in arguments:
+    only_caches, drops_all = "--cache" in arguments, "--all" in arguments
+    if only_caches and drops_all:
         raise UsageError("%gpumem free takes --cache or --all, not both.")
-    lines = return_caches(context.recorder) if "--cache" in arguments else free(context, "--all" in arguments)
+    lines = return_caches(context.recorder) if only_caches else free(context, drops_all=drops_all)
     show_parts(context.typed_keys, *lines)
 
 
@@ -62,7 +63,7 @@ def what_would_go(context: Context) -> list[str]:
     return [*lines, "Your variables stay. Memory that the allocators keep for reuse is handed back."]
 
 
-def free(context: Context, drops_all: bool = False) -> list[str]:
+def free(context: Context, *, drops_all: bool = False) -> list[str]:
     recorder, shell = context.recorder, context.shell
     had_error = bool(ipython_compat.errors(shell))
     models: list[object] = []
@@ -89,7 +90,8 @@ def free(context: Context, drops_all: bool = False) -> list[str]:
 
 
 def _named(things: list[str]) -> str:
-    return ", ".join(things[:_MOST_NAMED]) + f", and {len(things) - _MOST_NAMED} more" * (len(things) > _MOST_NAMED)
+    text = ", ".join(things[:_MOST_NAMED])
+    return f"{text}, and {len(things) - _MOST_NAMED} more" if len(things) > _MOST_NAMED else text
 
 
 def _figures(recorder: Recorder, before: dict[str, Reading]) -> list[str]:
@@ -99,7 +101,7 @@ def _figures(recorder: Recorder, before: dict[str, Reading]) -> list[str]:
         returned = (before[device].footprint or 0) - (after.footprint or 0)
         if max(freed, returned) >= MIB:
             receiver = "the system" if device == RAM else "the driver"
-            first = f"{format_size(freed)} freed, and " * (freed >= MIB)
+            first = f"{format_size(freed)} freed, and " if freed >= MIB else ""
             lines.append(f"{device_label(device)}: {first}{format_size(max(0, returned))} handed back to {receiver}.")
     return lines
 
@@ -121,12 +123,12 @@ def _kept(models: Sequence[SoleModel], places: list[str], taken: set[str]) -> li
 
 
 def _large_results(snapshot: Snapshot) -> list[str]:
-    """Besides the sole models. Each byte that only IPython holds counts for one of its holders."""
+    """The large things that only IPython holds, other than models. Each byte counts for one of its holders."""
     holdings, sizes = snapshot.holdings, Counter[Root]()
     with_model = {model.root for model in snapshot.sole_models}
     unread = {model.root for model in snapshot.sole_models if model.is_unread}
     for part in snapshot.parts:
-        roots = [holdings[at].root for at in sorted(part.holders)]
+        roots = [holdings[index].root for index in sorted(part.holders)]
         if not part.is_graph and all(root.is_pin and root not in unread for root in roots):
             sizes[next((root for root in roots if root in with_model), roots[0])] += part.bytes
     for model in snapshot.sole_models:
@@ -139,16 +141,18 @@ def _large_results(snapshot: Snapshot) -> list[str]:
 def _described(root: Root, size: int, snapshot: Snapshot) -> str:
     if root.kind == "traceback" and not root.function:
         return f"what the failed call had made so far ({format_size(size)})"
-    outermost = min((holding for holding in snapshot.holdings if holding.root == root), key=lambda it: len(it.steps))
+    outermost = min(
+        (holding for holding in snapshot.holdings if holding.root == root), key=lambda holding: len(holding.steps)
+    )
     kind = "" if outermost.steps else f"{outermost.kind}, "
     rest = "the rest of " if any(model.root == root for model in snapshot.sole_models) else ""
     return f"{rest}{named(outermost, root.name)} ({kind}{format_size(size)})"
 
 
 COMMAND = Command(
-    "free",
-    "[--all | --cache]",
-    "Drop what only IPython keeps alive but for models, and empty the allocators' caches",
-    run,
-    ("--all", "--cache"),
+    name="free",
+    usage="[--all | --cache]",
+    summary="Drop what only IPython keeps alive but for models, and empty the allocators' caches",
+    run=run,
+    options=("--all", "--cache"),
 )

@@ -20,7 +20,7 @@ _MOST_CHARTED_CELLS = 200  # an output is saved in the notebook, and the export 
 def run(context: Context, words: list[str]) -> None:
     no_arguments("history", words)
     work = [report for report in context.recorder.reports if not is_own_command(report.cell.source)]
-    reports = [shared(it, title=True) for it in work[-_MOST_CHARTED_CELLS:]]
+    reports = [shared(report, title=True) for report in work[-_MOST_CHARTED_CELLS:]]
     if not reports:
         print("No cell has been recorded yet. Run one, then try again.")
         return
@@ -29,9 +29,9 @@ def run(context: Context, words: list[str]) -> None:
     if has_kernel(context.shell):
         figure, drawing = chart.history_figure(reports), chart.history_drawing(reports)
         words_only = "A chart of each cell's change and peak"
-        display(chart_bundle(figure, drawing, words_only, context.panels.on_colab), raw=True)
+        display(chart_bundle(figure, drawing, words_only, on_colab=context.panels.on_colab), raw=True)
     table = history_table(reports)
     show(text.table_text(table), html.page(html.table_html(table)))
 
 
-COMMAND = Command("history", "", "A chart and a table of all cells", run)
+COMMAND = Command(name="history", usage="", summary="A chart and a table of all cells", run=run)

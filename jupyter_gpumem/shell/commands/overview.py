@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from jupyter_gpumem.model.report import Finding
-from jupyter_gpumem.render.wording import where
+from jupyter_gpumem.render.wording.phrases import where
 from jupyter_gpumem.shell.command import Command, Context
 from jupyter_gpumem.shell.output.show import show_lines, show_report
 
@@ -13,8 +13,8 @@ def run(context: Context, arguments: list[str]) -> None:
     context.notices.mark_shown(report)
     show_report(report, now=True)
     listed = [finding.number for finding in report.findings]
-    earlier = [it.finding for it in context.open_findings.followed if it.finding.number not in listed]
-    if lines := [_earlier(it) for it in earlier if it.severity == "warning" and not it.standing]:
+    earlier = [entry.finding for entry in context.open_findings.followed if entry.finding.number not in listed]
+    if lines := [_earlier(finding) for finding in earlier if finding.severity == "warning" and not finding.standing]:
         show_lines(*lines)
 
 
@@ -26,4 +26,4 @@ def _earlier(finding: Finding) -> str:
     )
 
 
-COMMAND = Command("", "", "Memory now, its largest holders and the open findings", run)
+COMMAND = Command(name="", usage="", summary="Memory now, its largest holders and the open findings", run=run)

@@ -17,4 +17,6 @@ def run(context: Context, words: list[str]) -> None:
         print("On Colab this panel updates after each cell. %gpumem sidebar also updates while one runs.")
 
 
-COMMAND = Command("panel", "[--close]", "The live panel, in this cell's output", run, ("--close",))
+COMMAND = Command(
+    name="panel", usage="[--close]", summary="The live panel, in this cell's output", run=run, options=("--close",)
+)

@@ -13,7 +13,7 @@ from jupyter_gpumem.planner.jobs.options import OPTIONS, SUMMARY, add_options, k
 from jupyter_gpumem.shell.command import Command, Context, check_options
 
 
-class _Parser(argparse.ArgumentParser):
+class _MagicParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"%gpumem plan: {message}. An example: %gpumem plan openai-community/gpt2 --batch 8")
 
@@ -22,7 +22,7 @@ def run(context: Context, words: list[str]) -> None:
     from jupyter_gpumem.planner.configs.start import start
     from jupyter_gpumem.shell.output.progress import on_screen
 
-    parser = _Parser(prog="%gpumem plan", description=f"{SUMMARY}.", allow_abbrev=False)
+    parser = _MagicParser(prog="%gpumem plan", description=f"{SUMMARY}.", allow_abbrev=False)
     add_options(parser)
     if "-h" in words or "--help" in words:
         return parser.print_help()
@@ -36,4 +36,4 @@ def run(context: Context, words: list[str]) -> None:
     display(said)
 
 
-COMMAND = Command("plan", "MODEL [options]", SUMMARY, run, tuple(OPTIONS))
+COMMAND = Command(name="plan", usage="MODEL [options]", summary=SUMMARY, run=run, options=tuple(OPTIONS))

@@ -20,7 +20,7 @@ from jupyter_gpumem.shell.command import Command, Context, whole_number
 from jupyter_gpumem.shell.output.show import show_parts
 from jupyter_gpumem.shell.retry.ending import end
 from jupyter_gpumem.shell.retry.runner import Runner
-from jupyter_gpumem.shell.retry.search import Search
+from jupyter_gpumem.shell.retry.search import RetrySearch
 
 _PRECIOUS_SECONDS = 60  # a model that a cell has trained for longer is not dropped unasked
 
@@ -34,7 +34,7 @@ def run(context: Context, arguments: list[str]) -> None:
     later = _cells_after(context, cell)
     _require_a_cell_to_run(context, cell, later)
     finding = _chosen(context, failed, number)
-    is_outdated = not failed.is_current or any(bound_names(it.text) for it in later)
+    is_outdated = not failed.is_current or any(bound_names(code.text) for code in later)
     obstacle = _model_at_risk(context, failed) or ("" if is_outdated else _lack_of_code(failed, finding))
     if obstacle:  # an error of ours would take the place of the user's, and so drop what only that one keeps
         show_parts(context.typed_keys, f"Nothing has been run. {obstacle}")
@@ -45,7 +45,7 @@ def run(context: Context, arguments: list[str]) -> None:
 
     cell_result = ipython_compat.running_result()
     runner = Runner(context, cell, guards_ram=failed.evidence.failed_device == RAM)
-    search = Search(failed, runner, context.recorder.workspace.sources, on_try)
+    search = RetrySearch(failed, runner, context.recorder.workspace.sources, on_try)
     end(context, search, runner, failed, search.run(None if is_outdated else finding), cell_result)
 
 
@@ -61,12 +61,13 @@ def _last_failure(context: Context) -> Failed:
 
 def _cells_after(context: Context, cell: Code) -> list[Code]:
     sources = context.recorder.workspace.sources
-    return [it for it in sources.cells[sources.cells.index(sources.latest(cell)) + 1 :] if not is_own_command(it.text)]
+    start = sources.cells.index(sources.latest(cell)) + 1
+    return [code for code in sources.cells[start:] if not is_own_command(code.text)]
 
 
 def _require_a_cell_to_run(context: Context, cell: Code, later: Sequence[Code]) -> None:
     name = f"cell [{cell.execution_count}]"
-    if again := next((it for it in later if is_run_of(cell, it)), None):
+    if again := next((code for code in later if is_run_of(cell, code)), None):
         raise UsageError(
             f"%gpumem retry has nothing to do: {name} has run again as [{again.execution_count}],"
             " and did not run out of memory."
@@ -104,13 +105,15 @@ def _lack_of_code(failed: Failed, finding: Finding | None) -> str:
 def _chosen(context: Context, failed: Failed, number: int | None) -> Finding | None:
     if number is None:
         return failed.cause
-    findings = {it.finding.number: it.finding for it in context.open_findings.followed}
+    findings = {entry.finding.number: entry.finding for entry in context.open_findings.followed}
     if number not in findings:
-        listing = ", ".join(f"{it.number} ({it.rule})" for it in findings.values())
+        listing = ", ".join(f"{finding.number} ({finding.rule})" for finding in findings.values())
         raise UsageError(
             f"%gpumem retry: there is no finding {number}." + (f" Choose from {listing}." if listing else "")
         )
     return findings[number]
 
 
-COMMAND = Command("retry", "[N]", "After running out of memory, try the fixes until the cell gets through", run)
+COMMAND = Command(
+    name="retry", usage="[N]", summary="After running out of memory, try the fixes until the cell gets through", run=run
+)

@@ -13,14 +13,14 @@ def run(context: Context, words: list[str]) -> None:
     need_notebook(context)
     panels, here = context.panels, bool(words)
     if panels.on_colab:
-        _colab_sidebar(context, here)
+        _colab_sidebar(context, here=here)
     elif here or not panels.sidebars.open():
         if not here:
             print("No JupyterLab sidebar is connected to this kernel, so the panel is shown here.")
         panels.show_widget(narrow=True)
 
 
-def _colab_sidebar(context: Context, here: bool) -> None:
+def _colab_sidebar(context: Context, *, here: bool) -> None:
     panels = context.panels
     if not here:
         # Colab asks for consent each time, which would get in the way of every "Run all".
@@ -35,4 +35,4 @@ def _colab_sidebar(context: Context, here: bool) -> None:
         print(f"The panel updates after each cell only, because its port could not be opened: {error}")
 
 
-COMMAND = Command("sidebar", "[--here]", "The live panel, at the side", run, ("--here",))
+COMMAND = Command(name="sidebar", usage="[--here]", summary="The live panel, at the side", run=run, options=("--here",))

@@ -16,8 +16,8 @@ from jupyter_gpumem.probes.describer import Describer
 from jupyter_gpumem.probes.scan_thread import on_scan_thread
 from jupyter_gpumem.recording.snapshots import summary
 from jupyter_gpumem.recording.snapshots.roots import Workspace
-from jupyter_gpumem.render import wording
-from jupyter_gpumem.render.wording import Table
+from jupyter_gpumem.render.wording.remarks import gaps, unexplained_lines
+from jupyter_gpumem.render.wording.tables import Table, holder_table
 from jupyter_gpumem.shell.command import Command, Context, whole_number
 from jupyter_gpumem.shell.output.show import show_parts
 
@@ -33,13 +33,13 @@ def run(context: Context, arguments: list[str]) -> None:
     table = on_scan_thread(partial(_table, holders[:most], snapshot or Snapshot(), context.recorder.workspace))
     parts = [table if holders else "No variable holds much memory."]
     if rest := holders[most:]:
-        parts.append(f"{len(rest)} smaller holders have {format_size(sum(it.bytes for it in rest))} in all.")
-    parts += wording.unexplained_lines(report)
-    show_parts(context.typed_keys, *parts, *wording.gaps(report))
+        parts.append(f"{len(rest)} smaller holders have {format_size(sum(holder.bytes for holder in rest))} in all.")
+    parts += unexplained_lines(report)
+    show_parts(context.typed_keys, *parts, *gaps(report))
 
 
 def _table(holders: list[Holder], snapshot: Snapshot, workspace: Workspace) -> Table:
-    table, describer = wording.holder_table(holders), Describer(workspace.readers.loaded())
+    table, describer = holder_table(holders), Describer(workspace.readers.loaded())
     holdings = {(holding.path, holding.root.function): holding for holding in snapshot.holdings}
     rows = []
     for holder, row in zip(holders, table.rows, strict=True):
@@ -63,8 +63,10 @@ def _shape_and_type(holding: Holding, describer: Describer, workspace: Workspace
         return "", ""
     # Only the start of a long list is read.
     items = describer.arrays(value) if describer.kinds.of(value).base in (list, tuple) else ()
-    first = f", the first {list(items[0].shape)}" if items and describer.describe(describer.follow(value, [0])) else ""
-    return f"{holding.length:,} item{'s' * (holding.length != 1)}{first}", items[0].dtype if first else ""
+    length = "1 item" if holding.length == 1 else f"{holding.length:,} items"
+    if items and describer.describe(describer.follow(value, [0])):
+        return f"{length}, the first {list(items[0].shape)}", items[0].dtype
+    return length, ""
 
 
 def _maker(root: Root, snapshot: Snapshot, workspace: Workspace) -> str:
@@ -77,4 +79,4 @@ def _maker(root: Root, snapshot: Snapshot, workspace: Workspace) -> str:
     return f"[{cells[-1].execution_count}]" if cells and cells[-1].execution_count else ""
 
 
-COMMAND = Command("top", "[N]", "All large holders, or the largest N", run)
+COMMAND = Command(name="top", usage="[N]", summary="All large holders, or the largest N", run=run)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from unicodedata import normalize
@@ -14,7 +14,7 @@ from IPython.core.error import UsageError
 from jupyter_gpumem.advisor.phrases import listed, named
 from jupyter_gpumem.advisor.source.parsing import parse
 from jupyter_gpumem.model.evidence import Code, Snapshot, main_device, total
-from jupyter_gpumem.model.holdings import DeletedVariable, Part
+from jupyter_gpumem.model.holdings import DeletedVariable, Holding, Part
 from jupyter_gpumem.model.paths import Root, is_within, path_text
 from jupyter_gpumem.model.report import Report
 from jupyter_gpumem.model.sizes import MIB, format_size, on_device
@@ -22,7 +22,8 @@ from jupyter_gpumem.probes.scan.kinds import Form, Kinds
 from jupyter_gpumem.probes.scan.paths import routes
 from jupyter_gpumem.probes.scan_thread import on_scan_thread
 from jupyter_gpumem.recording.snapshots.roots import Workspace
-from jupyter_gpumem.render.wording import Table, gaps, unexplained_lines
+from jupyter_gpumem.render.wording.remarks import gaps, unexplained_lines
+from jupyter_gpumem.render.wording.tables import Table
 from jupyter_gpumem.shell.command import Command, Context, unknown
 from jupyter_gpumem.shell.ipython_compat import cached_output, is_output_name
 from jupyter_gpumem.shell.output.show import show_parts
@@ -55,13 +56,22 @@ def explain(context: Context, *names: str) -> list[str | Table]:
     parts: list[str | Table] = []
     if len(together) > 1:
         parts += _of_variable(together, set().union(*holders.values()), snapshot, workspace)
-    for name in (name for name in names if len(together) < 2 or name not in together):
-        parts += _of_name(name, context, report, snapshot)
+    for name in names:
+        if len(together) < 2 or name not in together:
+            parts += _of_name(name, context, report, snapshot)
     return [*parts, *unexplained_lines(report), *gaps(report)]
 
 
 def _holders(name: str, snapshot: Snapshot) -> set[int]:
-    return {at for at, it in enumerate(snapshot.holdings) if is_within(_unquoted(it.path), _unquoted(name))}
+    return _indexes(snapshot, lambda holding: is_within(_unquoted(holding.path), _unquoted(name)))
+
+
+def _indexes(snapshot: Snapshot, is_wanted: Callable[[Holding], bool]) -> set[int]:
+    return {index for index, holding in enumerate(snapshot.holdings) if is_wanted(holding)}
+
+
+def _parts_reached(holders: set[int], snapshot: Snapshot) -> list[Part]:
+    return [part for part in snapshot.parts if not part.holders.isdisjoint(holders)]
 
 
 def _of_name(name: str, context: Context, report: Report, snapshot: Snapshot) -> list[str | Table]:
@@ -69,7 +79,7 @@ def _of_name(name: str, context: Context, report: Report, snapshot: Snapshot) ->
     if is_output_name(context.shell, name):
         return _of_output(name, cached_output(context.shell, name), snapshot, workspace)
     own = _holders(name, snapshot)
-    variable = next((it for it in snapshot.deleted if it.name == name), None)
+    variable = next((deleted for deleted in snapshot.deleted if deleted.name == name), None)
     parts: list[str | Table] = []
     if own:
         parts += _of_variable([name], own, snapshot, workspace)
@@ -81,10 +91,12 @@ def _of_name(name: str, context: Context, report: Report, snapshot: Snapshot) ->
 
 
 def names(context: Context) -> list[str]:
-    """Those that there is something to say about, without a new scan."""
+    """The names that tab completion offers. It takes no new scan."""
     snapshot = context.recorder.snapshot or Snapshot()
     variables = (holding.root.name for holding in snapshot.holdings if holding.root.kind == "global")
-    return sorted({*variables, *(it.name for it in snapshot.deleted), *context.shell.run_line_magic("who_ls", "")})
+    return sorted(
+        {*variables, *(deleted.name for deleted in snapshot.deleted), *context.shell.run_line_magic("who_ls", "")}
+    )
 
 
 def _as_python_reads(path: str) -> str:
@@ -100,40 +112,45 @@ def _unquoted(path: str) -> str:
 
 def _amount(parts: Collection[Part]) -> str:
     amounts = total(parts)
-    return " and ".join(f"{format_size(size)} {on_device(it)}" for it, size in amounts.items()) or "nothing"
+    return " and ".join(f"{format_size(size)} {on_device(device)}" for device, size in amounts.items()) or "nothing"
 
 
 def _of_variable(names: list[str], own: set[int], snapshot: Snapshot, workspace: Workspace) -> list[str | Table]:
-    parts = [part for part in snapshot.parts if not part.holders.isdisjoint(own)]
+    """`own` has the indexes of the holdings under those names."""
+    parts = _parts_reached(own, snapshot)
     graph = [part for part in parts if part.is_graph]
     keeps, them = ("keeps", "it") if len(names) == 1 else ("together keep", "them all")
     lead = f"{listed([f'`{name}`' for name in names])} {keeps} {_amount(parts)} alive"
     lead += f", with {_amount(graph)} of autograd graph." if graph else "."
     shared = [replace(part, holders=rest) for part in parts if (rest := snapshot.keepers(part) - own)]
     freed = _amount([part for part in parts if snapshot.keepers(part) <= own]) if shared else "all of that"
-    if all(snapshot.holdings[at].root.is_pin for at in own):
-        way = f"IPython keeps it under several names, so `del` is not enough. `%gpumem free` gives back {freed}."
-        way += " Add `--all`, since it keeps the only copy of a model." * any(
-            model.root == snapshot.holdings[at].root for model in snapshot.sole_models for at in own
-        )
+    roots = [snapshot.holdings[index].root for index in own]
+    if all(root.is_pin for root in roots):
+        way = _way_past_ipython(roots, freed, snapshot)
+    elif shared:
+        way = f"Deleting {them} gives back {freed}."
     else:
-        way = (
-            f"Deleting {them} gives back {freed}."
-            if shared
-            else f"No other path leads there, so deleting {them} gives {freed} back."
-        )
+        way = f"No other path leads there, so deleting {them} gives {freed} back."
     if not shared:
         return [lead, way]
     return [lead, f"{way} These paths lead to the rest:", _paths(shared, snapshot, workspace)]
 
 
+def _way_past_ipython(roots: list[Root], freed: str, snapshot: Snapshot) -> str:
+    way = f"IPython keeps it under several names, so `del` is not enough. `%gpumem free` gives back {freed}."
+    if any(model.root in roots for model in snapshot.sole_models):
+        way += " Add `--all`, since it keeps the only copy of a model."
+    return way
+
+
 def _of_output(name: str, root: Root | None, snapshot: Snapshot, workspace: Workspace) -> list[str | Table]:
     if root is None:
         return [f"IPython's output cache has no `{name}`, so that name keeps nothing alive."]
-    same = [f"`{name}` is the same object as `{root.name}`."] * (root.name != name)
-    if own := {at for at, it in enumerate(snapshot.holdings) if it.root == root}:
+    same = [] if root.name == name else [f"`{name}` is the same object as `{root.name}`."]
+    if own := _indexes(snapshot, lambda holding: holding.root == root):
         return [*same, *_of_variable([name], own, snapshot, workspace)]
-    return [*same, _without_holding(name, next(it for at, it in workspace.outputs() if at == root), snapshot)]
+    value = next(value for output, value in workspace.outputs() if output == root)
+    return [*same, _without_holding(name, value, snapshot)]
 
 
 def _without_holding(name: str, value: object, snapshot: Snapshot) -> str:
@@ -145,22 +162,25 @@ def _without_holding(name: str, value: object, snapshot: Snapshot) -> str:
 
 def _of_deleted(variable: DeletedVariable, snapshot: Snapshot, workspace: Workspace) -> list[str | Table]:
     blocks = {**variable.kept, **variable.likely}
-    shared = ((part, {at: size for at, size in part.blocks.items() if at in blocks}) for part in snapshot.parts)
-    parts = [replace(part, bytes=sum(its.values()), blocks=its) for part, its in shared if its]
+    parts = []
+    for part in snapshot.parts:
+        if common := {address: size for address, size in part.blocks.items() if address in blocks}:
+            parts.append(replace(part, bytes=sum(common.values()), blocks=common))
     fate = "deleted" if variable.is_deleted else "replaced"
     lead = f"`{variable.name}` reached {format_size(variable.bytes)} before it was {fate}."
     if not parts:
         return [lead, "No path leads to that memory now. It is free, unless it is part of the unexplained rest."]
-    found: list[str | Table] = [f"{lead} These paths still hold {_amount(parts)}:", _paths(parts, snapshot, workspace)]
+    lead += f" These paths still hold {_amount(parts)}:"
+    answer: list[str | Table] = [lead, _paths(parts, snapshot, workspace)]
     if sum(variable.likely.values()) >= MIB:
         size = format_size(sum(variable.likely.values()))
-        found.append(f"Of that, {size} is matched only by address and size. It may be new data in the same place.")
-    return found
+        answer.append(f"Of that, {size} is matched only by address and size. It may be new data in the same place.")
+    return answer
 
 
 def _of_other_name(name: str, report: Report, snapshot: Snapshot, workspace: Workspace) -> list[str | Table]:
     namespace = workspace.namespace
-    if name in ("Out", "_oh") and (own := {at for at, it in enumerate(snapshot.holdings) if it.root.kind == "output"}):
+    if name in ("Out", "_oh") and (own := _indexes(snapshot, lambda holding: holding.root.kind == "output")):
         return _of_variable([name], own, snapshot, workspace)
     if name in namespace:
         return [_without_holding(name, namespace[name], snapshot)]
@@ -175,14 +195,18 @@ def _of_other_name(name: str, report: Report, snapshot: Snapshot, workspace: Wor
             return [lead, *_of_variable([outer.path], {index}, snapshot, workspace)]
     if split_path(name)[0] in namespace:
         return [f"The scan has nothing large under the name `{name}`."]
-    # It went before any scan had seen it, so only the source can tell.
+    return _of_unscanned_name(name, report, snapshot, workspace)
+
+
+def _of_unscanned_name(name: str, report: Report, snapshot: Snapshot, workspace: Workspace) -> list[str | Table]:
+    """If there was such a variable, it went before any scan had seen it. So only the source can tell."""
     for finding in report.findings:
         if finding.holder and name in finding.deleted:
-            own = {at for at, it in enumerate(snapshot.holdings) if is_within(it.path, finding.holder)}
-            parts = [part for part in snapshot.parts if not part.holders.isdisjoint(own)]
-            return [f"{finding.message}.", _paths(parts, snapshot, workspace)]
+            own = {index for index, holding in enumerate(snapshot.holdings) if is_within(holding.path, finding.holder)}
+            return [f"{finding.message}.", _paths(_parts_reached(own, snapshot), snapshot, workspace)]
     if not any(name in _deleted_in(cell) for cell in workspace.sources.cells[:-1] if "del" in cell.text):
-        known = [*(it.name for it in snapshot.deleted), *(it for it in namespace if not it.startswith("_"))]
+        known = [variable.name for variable in snapshot.deleted]
+        known += [variable for variable in workspace.namespace if not variable.startswith("_")]
         raise UsageError(f"%gpumem why: {unknown('variable', name, known)}")
     return [f"`{name}` was deleted before a scan had seen much in it. `%gpumem top` lists all that holds memory now."]
 
@@ -190,12 +214,11 @@ def _of_other_name(name: str, report: Report, snapshot: Snapshot, workspace: Wor
 def _deleted_in(code: Code) -> set[str]:
     """The names in those of its top-level `del` statements that ran."""
     parsed = parse(code.text)
-    ran = (
-        (statement for statement in parsed.tree.body if code.stopped_at is None or statement.lineno < code.stopped_at)
-        if parsed
-        else ()
-    )
-    nodes = (node for it in ran if isinstance(it, ast.Delete) for node in ast.walk(it))
+    nodes: list[ast.AST] = []
+    for statement in parsed.tree.body if parsed else ():
+        has_run = code.stopped_at is None or statement.lineno < code.stopped_at
+        if has_run and isinstance(statement, ast.Delete):
+            nodes += ast.walk(statement)
     return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del)}
 
 
@@ -203,28 +226,35 @@ def _paths(parts: list[Part], snapshot: Snapshot, workspace: Workspace) -> Table
     reach: Counter[int] = Counter()
     for part in parts:
         reach.update(dict.fromkeys(part.holders, part.bytes))
-    addresses, device = {at for part in parts for at in part.blocks}, main_device(total(parts))
+    addresses = {address for part in parts for address in part.blocks}
+    device = main_device(total(parts))
     rows: list[tuple[str, ...]] = []
     traced: dict[Root, bool] = {}
     ran_out = False
-    for at, size in reach.most_common():
-        holding = snapshot.holdings[at]
+    for index, size in reach.most_common():
+        holding = snapshot.holdings[index]
         root = holding.root
         if root not in traced and root.kind == "global" and not holding.graph and len(traced) < _MOST_TRACED:
             found, truncated = on_scan_thread(
                 partial(routes, workspace.namespace.get(root.name), addresses, workspace.readers.loaded(), _BUDGET_S)
             )
             ran_out |= truncated
-            rows += [(f"`{path_text(root, steps)}`", format_size(its), "") for steps, its in found]
+            rows += [(f"`{path_text(root, steps)}`", format_size(reached), "") for steps, reached in found]
             traced[root] = bool(found)
         if holding.graph or not traced.get(root):
             remark = "a tensor with its autograd graph" if holding.graph else holding.kind
             rows.append((named(holding), format_size(size), _REMARKS.get(root.kind, remark)))
-    rest = [(f"{len(rows) - _MOST_ROWS} more", "", "")] * (len(rows) > _MOST_ROWS)
-    rest += [("and maybe others", "", "the time ran out, so a path above may also end early")] * ran_out
-    return Table(("Path", f"Reaches {on_device(device)}", ""), [*rows[:_MOST_ROWS], *rest], (1,))
+    if len(rows) > _MOST_ROWS:
+        rows[_MOST_ROWS:] = [(f"{len(rows) - _MOST_ROWS} more", "", "")]
+    if ran_out:
+        rows.append(("and maybe others", "", "the time ran out, so a path above may also end early"))
+    return Table(("Path", f"Reaches {on_device(device)}", ""), rows, numeric=(1,))
 
 
 COMMAND = Command(
-    "why", "NAME ...", "Every path that keeps NAME's memory alive, even after `del NAME`", run, complete=names
+    name="why",
+    usage="NAME ...",
+    summary="Every path that keeps NAME's memory alive, even after `del NAME`",
+    run=run,
+    complete=names,
 )

@@ -119,8 +119,8 @@ class EarlyNotice:
                     self._lock.release()
 
     @contextmanager
-    def _around_clear(self, waits: bool) -> Iterator[None]:
-        """After a clear that waits, our output would set it off before the user's. So ours then goes before it."""
+    def _around_clear(self, *, waits: bool) -> Iterator[None]:
+        """`clear_output(wait=True)` takes effect at the next output, which must be the user's. So ours goes first."""
         with self._lock:
             place = _IN_CELL
             with self._contained(_WHAT):
@@ -129,13 +129,13 @@ class EarlyNotice:
                     self._display()
             yield
             with self._contained(_WHAT):
-                self._after_clear(place, waits)
+                self._after_clear(place, waits=waits)
 
     def _is_missing_from(self, place: frozenset[int]) -> bool:
         """A widget gets it only if the cell's own output was out of reach, as in a loop inside `with output:`."""
         return self._display_id is None and (place == _IN_CELL or place == self._place)
 
-    def _after_clear(self, place: frozenset[int], waits: bool) -> None:
+    def _after_clear(self, place: frozenset[int], *, waits: bool) -> None:
         is_hit = self._place in (None, place)
         if self._place is None:  # it may have survived this clear, and must not show twice
             self._update(_BLANK)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from jupyter_gpumem.model.findings import Announced
-from jupyter_gpumem.model.report import EarlyWarning, Followed, Report
+from jupyter_gpumem.model.report import EarlyWarning, Finding, Followed, Report
 from jupyter_gpumem.model.sharing import shared, shared_finding
 from jupyter_gpumem.recording.follow_up.open_findings import OpenFindings
 
@@ -67,11 +67,13 @@ class Notices:
             early, self._early, self._warning, self._cell_context = self._early, None, None, None
         return early
 
-    def after_cell(self, report: Report, asked: bool = False, now: bool = False) -> None:
+    def after_cell(self, report: Report, *, asked: bool = False, now: bool = False) -> None:
         """With `now`, the report is of the present state, and the cell goes on."""
-        early, outputs = None if now else self._take_early(), []
+        early = None if now else self._take_early()
+        outputs = []
         try:
-            outputs = self._outputs(report, asked, now, was_warned=early is not None and early.is_warning)
+            was_warned = early is not None and early.is_warning
+            outputs = self._outputs(report, asked=asked, now=now, was_warned=was_warned)
         finally:
             if early is not None and early.close(outputs):
                 outputs = []
@@ -81,65 +83,99 @@ class Notices:
             for output in outputs:
                 announce(self._publisher, output)
 
-    def _outputs(self, report: Report, asked: bool, now: bool, was_warned: bool) -> list[Output]:
+    def _outputs(self, report: Report, *, asked: bool, now: bool, was_warned: bool) -> list[Output]:
         followed = self._open_findings.followed
-        dismissed = [it.finding.number for it in followed if it.is_dismissed]
-        new = [it for it in self._announced.add(report) if it.severity == "warning" and it.number not in dismissed]
+        warnings = self._take_new_warnings(report, followed)
+        spills = self._take_new_spills(report)
+        problems = self._take_new_problems(report)
         in_full = asked or report.out_of_memory is not None
-        spilling = {device for device, it in report.memory.items() if it.spilled}
-        spills, self._spilling = sorted(spilling - self._spilling), spilling
-        problems = [problem for problem in report.problems if problem not in self._told]
-        self._told.update(problems)
-        has_caught = any(it.caught_errors for it in report.memory.values())
+        has_caught = any(usage.caught_errors for usage in report.memory.values())
         has_outcomes = bool(report.resolved or report.unresolved)
-        if not (has_caught or was_warned or in_full or new or spills or problems or has_outcomes):
+        if not any((has_caught, was_warned, in_full, warnings, spills, problems, has_outcomes)):
             return []
-        from jupyter_gpumem.render.wording import caught_errors, children_lines, headline, spill
-        from jupyter_gpumem.shell.output.show import (
-            answer_output,
-            findings_output,
-            lines_output,
-            outcomes_output,
-            report_output,
-        )
+        from jupyter_gpumem.shell.output.show import answer_output, report_output
 
         if in_full:
-            return [report_output(report, now) if asked else answer_output(report, is_late=now)]
-        if was_warned:
-            new = [finding for finding in report.findings if finding.severity == "warning"]
-        outputs = []
-        if has_outcomes:
-            outputs.append(outcomes_output(report, *_what_is_left(report, followed)))
-            # The cell's new output has taken the place of the old, which had the warning.
-            is_left_over = {(it.rule, it.holder): it.is_left_over for it in report.unresolved}
-            new = [
-                finding
-                for finding in report.findings
-                if not is_left_over.get((finding.rule, finding.holder), finding not in new)
-            ]
-        if new or was_warned:
-            new = [shared_finding(it, report.typed_keys) for it in new]
-            lead = " ".join([headline(shared(report)), *children_lines(report)]) if was_warned else ""
-            outputs.append(findings_output(new, lead))
-        lines = [
-            *(spill(it, report.memory[it]) for it in spills),
-            *(f"jupyter-gpumem: {problem}" for problem in problems),
-        ]
-        lines += [text for text, has_left_memory in caught_errors(report) if has_left_memory]
-        return [*outputs, lines_output(*lines)] if lines else outputs
+            return [report_output(report, now=now) if asked else answer_output(report, is_late=now)]
+        about_findings = _about_findings(report, warnings, followed, was_warned=was_warned)
+        return [*about_findings, *_about_troubles(report, spills, problems)]
+
+    def _take_new_warnings(self, report: Report, followed: Iterable[Followed]) -> list[Finding]:
+        dismissed = [entry.finding.number for entry in followed if entry.is_dismissed]
+        new = self._announced.add(report)
+        return [finding for finding in new if finding.severity == "warning" and finding.number not in dismissed]
+
+    def _take_new_spills(self, report: Report) -> list[str]:
+        """The devices that have begun to spill into RAM."""
+        before = self._spilling
+        self._spilling = {device for device, usage in report.memory.items() if usage.spilled}
+        return sorted(self._spilling - before)
+
+    def _take_new_problems(self, report: Report) -> list[str]:
+        problems = [problem for problem in report.problems if problem not in self._told]
+        self._told.update(problems)
+        return problems
+
+
+def _about_findings(
+    report: Report, new_warnings: list[Finding], followed: Iterable[Followed], *, was_warned: bool
+) -> list[Output]:
+    from jupyter_gpumem.render.wording.headline import report_headline
+    from jupyter_gpumem.render.wording.remarks import children_lines
+    from jupyter_gpumem.shell.output.show import findings_output, outcomes_output
+
+    findings = new_warnings
+    if was_warned:
+        findings = [finding for finding in report.findings if finding.severity == "warning"]
+    outputs = []
+    if report.resolved or report.unresolved:
+        outputs.append(outcomes_output(report, *_what_is_left(report, followed)))
+        findings = _with_unresolved(findings, report)
+    if findings or was_warned:
+        shown = [shared_finding(finding, report.typed_keys) for finding in findings]
+        lead = " ".join([report_headline(shared(report)), *children_lines(report)]) if was_warned else ""
+        outputs.append(findings_output(shown, lead))
+    return outputs
+
+
+def _with_unresolved(findings: list[Finding], report: Report) -> list[Finding]:
+    """A finding that a change has not mended is shown again, since the rerun has wiped the output that had it.
+
+    One whose memory is only left over from the old code is not shown.
+    """
+    outcomes = {(outcome.rule, outcome.holder): outcome for outcome in report.unresolved}
+
+    def is_shown(finding: Finding) -> bool:
+        outcome = outcomes.get((finding.rule, finding.holder))
+        return finding in findings if outcome is None else not outcome.is_left_over
+
+    return list(filter(is_shown, report.findings))
+
+
+def _about_troubles(report: Report, spills: list[str], problems: list[str]) -> list[Output]:
+    from jupyter_gpumem.render.wording.remarks import caught_errors, spill
+    from jupyter_gpumem.shell.output.show import lines_output
+
+    lines = [spill(device, report.memory[device]) for device in spills]
+    lines += [f"jupyter-gpumem: {problem}" for problem in problems]
+    lines += [text for text, has_left_memory in caught_errors(report) if has_left_memory]
+    return [lines_output(*lines)] if lines else []
 
 
 def _what_is_left(report: Report, followed: Iterable[Followed]) -> list[str]:
+    """The steps that would release what the old code has left behind, and what the allocator keeps."""
     from jupyter_gpumem.render.outcomes import RETURN_COMMAND, kept_memory
-    from jupyter_gpumem.render.wording import next_steps
+    from jupyter_gpumem.render.wording.fixes import next_steps
 
-    waiting = [(it.rule, it.holder) for it in report.unresolved if it.is_left_over]
-    lines = [
-        next_steps(replace(fix, remark=""), it.finding.number)
-        for it in followed
-        if (it.finding.rule, it.finding.holder) in waiting
-        for fix in shared_finding(it.finding, report.typed_keys).fixes
-        if fix.title == it.chosen
-    ]
-    kept = kept_memory(report.memory) if report.resolved else ""
-    return [*filter(None, lines), *[f"{kept} {RETURN_COMMAND}"] * bool(kept)]
+    left_over = [(outcome.rule, outcome.holder) for outcome in report.unresolved if outcome.is_left_over]
+    lines = []
+    for entry in followed:
+        finding = entry.finding
+        if (finding.rule, finding.holder) not in left_over:
+            continue
+        for fix in shared_finding(finding, report.typed_keys).fixes:
+            if fix.title == entry.chosen and (steps := next_steps(replace(fix, remark=""), finding.number)):
+                lines.append(steps)
+    if report.resolved and (kept := kept_memory(report.memory)):
+        lines.append(f"{kept} {RETURN_COMMAND}")
+    return lines

@@ -18,12 +18,13 @@ from jupyter_gpumem.model.sharing import shared, shared_finding
 from jupyter_gpumem.render import early_warning, html, text
 from jupyter_gpumem.render.outcomes import outcome_lines
 from jupyter_gpumem.render.post_mortem.answer import answer_to
-from jupyter_gpumem.render.wording import Table, fix_hint
+from jupyter_gpumem.render.wording.fixes import fix_hint
+from jupyter_gpumem.render.wording.tables import Table
 
 Output = dict[str, str]  # by media type
 
 
-def announce(publisher: Any, output: Output, display_id: str | None = None, update: bool = False) -> None:
+def announce(publisher: Any, output: Output, display_id: str | None = None, *, update: bool = False) -> None:
     """For what the user did not ask for, which must not land in output that they capture or redirect."""
     if type(publisher) is not DisplayPublisher:
         publisher.publish(output, transient={"display_id": display_id} if display_id else None, update=update)
@@ -43,7 +44,8 @@ def findings_output(findings: Sequence[Finding], lead: str = "") -> Output:
 def early_output(warning: EarlyWarning, typed_keys: Container[str]) -> Output:
     lead = masked_sentence(early_warning.early_warning_sentence(warning), typed_keys)
     code, advice = early_warning.code_line(warning), early_warning.advice(warning)
-    plain = "\n".join(filter(None, [lead, f"    {code}" if code else "", advice]))
+    lines = [lead, f"    {code}", advice] if code else [lead, advice]
+    plain = "\n".join(line for line in lines if line)
     output = _output(plain, html.early_warning_html(lead, code, advice))
     if warning.finding is None:
         return output
@@ -65,13 +67,13 @@ def outcomes_output(report: Report, *lines: str) -> Output:
     return _output(plain, html.page(html.outcomes_html(report), *map(html.paragraph, lines)))
 
 
-def report_output(report: Report, now: bool = False) -> Output:
-    return _output(text.report_text(report, now), html.report_html(report, now, fix_hint(report.findings)))
+def report_output(report: Report, *, now: bool = False) -> Output:
+    return _output(text.report_text(report, now=now), html.report_html(report, now=now, hint=fix_hint(report.findings)))
 
 
-def answer_output(report: Report, is_late: bool = False) -> Output:
-    answer = answer_to(report, is_late)
-    return _output(text.answer_text(answer), html.answer_html(answer, is_late))
+def answer_output(report: Report, *, is_late: bool = False) -> Output:
+    answer = answer_to(report, is_late=is_late)
+    return _output(text.answer_text(answer), html.answer_html(answer, is_late=is_late))
 
 
 def _output(plain: str, markup: str) -> Output:
@@ -105,5 +107,5 @@ def show_parts(typed_keys: Container[str], *unmasked: str | Table) -> None:
     show(text.parts_text(parts), html.page(*markup))
 
 
-def show_report(report: Report, now: bool = False) -> None:
-    display(report_output(report, now), raw=True)
+def show_report(report: Report, *, now: bool = False) -> None:
+    display(report_output(report, now=now), raw=True)

@@ -14,17 +14,18 @@ from jupyter_gpumem.recording.diagnosis import Failed
 from jupyter_gpumem.render import html, text
 from jupyter_gpumem.render.post_mortem import retries
 from jupyter_gpumem.render.post_mortem.changes import essential_lines, is_incomplete
-from jupyter_gpumem.render.post_mortem.tries import Ending, Retry
+from jupyter_gpumem.render.post_mortem.tries import Ending, FinishedRetry
+from jupyter_gpumem.render.wording.fixes import is_cell
 from jupyter_gpumem.shell.command import Context
 from jupyter_gpumem.shell.output.show import show, show_code, show_lines
 from jupyter_gpumem.shell.retry.runner import Runner
-from jupyter_gpumem.shell.retry.search import Search, untried
+from jupyter_gpumem.shell.retry.search import RetrySearch, untried
 
 # Any other error may come from an edit, as when half-precision weights meet float32 inputs further down the cell.
 _OWN_MISTAKES = (NameError, FileNotFoundError)
 
 
-def end(context: Context, search: Search, runner: Runner, first: Failed, ending: Ending, cell_result: Any) -> None:
+def end(context: Context, search: RetrySearch, runner: Runner, first: Failed, ending: Ending, cell_result: Any) -> None:
     """`first` is the failure that the retry began with, and `cell_result` IPython's record of the command's cell."""
     error = runner.error if ending in ("worked", "error") else None
     if error is not None:
@@ -32,7 +33,7 @@ def end(context: Context, search: Search, runner: Runner, first: Failed, ending:
     is_put_back = _put_back(search, runner, ending)
     kept = search.edits.to_keep()
     may_be_harmful = bool(kept.title) and ending == "error" and not isinstance(error, _OWN_MISTAKES)
-    retry = Retry(
+    retry = FinishedRetry(
         ending=ending,
         rule=first.cause.rule if first.cause else "out-of-memory",
         device=first.evidence.failed_device or RAM,
@@ -55,7 +56,7 @@ def end(context: Context, search: Search, runner: Runner, first: Failed, ending:
         cell_result.error_in_exec = error or stop
 
 
-def _put_back(search: Search, runner: Runner, ending: Ending) -> bool:
+def _put_back(search: RetrySearch, runner: Runner, ending: Ending) -> bool:
     if search.tries and ending in ("no-fix", "interrupted"):
         runner.free()
     try:
@@ -66,7 +67,7 @@ def _put_back(search: Search, runner: Runner, ending: Ending) -> bool:
         runner.error = None
 
 
-def _update_findings(context: Context, search: Search, first: Failed, retry: Retry) -> None:
+def _update_findings(context: Context, search: RetrySearch, first: Failed, retry: FinishedRetry) -> None:
     """Brings the open findings up to date, and the failure that another retry would begin with."""
     diagnosis = context.recorder.diagnosis
     if search.is_at_last_try and search.result:
@@ -78,7 +79,7 @@ def _update_findings(context: Context, search: Search, first: Failed, retry: Ret
         diagnosis.last_failed = search.failed._replace(cause=None, is_current=False)
 
 
-def _follow_up(context: Context, search: Search, retry: Retry) -> None:
+def _follow_up(context: Context, search: RetrySearch, retry: FinishedRetry) -> None:
     """The kernel is as the last try has left it, so that try counts as the cell's run."""
     recorder = context.recorder
     context.open_findings.close_causes(search.cell)
@@ -105,7 +106,7 @@ def _follow_up(context: Context, search: Search, retry: Retry) -> None:
         recorder.reports[-1] = replace(report, resolved=(outcome, *report.resolved))
 
 
-def _show(context: Context, retry: Retry) -> None:
+def _show(context: Context, retry: FinishedRetry) -> None:
     keys = context.typed_keys
     headline = masked_sentence(retries.headline(retry), keys)
     details = [masked_sentence(sentence, keys) for sentence in retries.details(retry)]
@@ -113,7 +114,7 @@ def _show(context: Context, retry: Retry) -> None:
     changes = [(name, essential_lines(lines)) for name, lines in changes_of(fix)]
     parts = (headline, details, fix if fix.title else None, changes, retries.next_step(retry))
     show(text.retry_text(*parts), html.retry_html(*parts, is_good=retry.ending == "fixed"))
-    in_cells = (lines for name, lines in changes if name.startswith("cell ["))
+    in_cells = (lines for name, lines in changes if is_cell(name))
     if not retry.is_written and any(map(is_incomplete, in_cells)):
         _give_true_lines(context, retry.kept.edits)
 

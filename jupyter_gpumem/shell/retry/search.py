@@ -36,7 +36,7 @@ class _Passed(Exception):
     """The failed statement has run to its end, and a later one has run out."""
 
 
-class Search:
+class RetrySearch:
     def __init__(self, failed: Failed, runner: Runner, sources: Sources, on_try: Callable[[Sequence[Try]], None]):
         """`on_try` is called before each try, with those so far and then that one."""
         self._runner, self._sources, self._on_try = runner, sources, on_try
@@ -85,7 +85,7 @@ class Search:
         is_shown = finding is not None
         if finding is None:
             with suppress(_Passed):
-                if self._try((), Try("Run it as it is")) is None:
+                if self._try((), Try(title="Run it as it is")) is None:
                     return
             self.failed = self._latest
         while finding := finding or self.failed.cause:
@@ -109,7 +109,7 @@ class Search:
                 self._apply(failed, Applied(fix, trial), below)
 
     def _apply(self, failed: Failed, applied: Applied, below: tuple[Applied, ...]) -> None:
-        after = self._try((*below, applied), Try(applied.fix.title))
+        after = self._try((*below, applied), Try(title=applied.fix.title))
         if after and after.cause and (applied.is_final or not changed_nothing(failed, after)):
             self._mend(after, after.cause, (*below, applied))
 
@@ -123,7 +123,11 @@ class Search:
                 continue
             applied = Applied(fix, failed.evidence.trials.of(fix) or Trial())
             is_lowered = number < size.failed
-            record = Try(fix.title, size.name, number, size.failed) if is_lowered else Try(fix.title)
+            record = (
+                Try(title=fix.title, size_name=size.name, size=number, failed_size=size.failed)
+                if is_lowered
+                else Try(title=fix.title)
+            )
             after = self._try((*below, applied), record)
             if after is None:
                 return

@@ -7,7 +7,7 @@ import pytest
 from jupyter_gpumem.model.findings import name_of
 from jupyter_gpumem.model.report import Cell, EarlyWarning, Edit, Finding, Fix, Holder, Live, Location, Report, Usage
 from jupyter_gpumem.panel import frame
-from jupyter_gpumem.panel.curve import Trail
+from jupyter_gpumem.panel.curve import RecentSamples
 from jupyter_gpumem.panel.findings import id_of, place_of
 from jupyter_gpumem.panel.scripts import script
 from tests.support.kernel import GIB
@@ -29,7 +29,7 @@ def test_a_crowded_frame_fits_250_pixels_and_markup_stays_text(page):
     retry = {"finding": id_of(name_of(finding)), "command": "%gpumem retry 1", "cell": place_of(Cell(1)), "to_edit": []}
     state = {
         "_esm": script("widget"),
-        "now": frame.now(live, None, lambda device: Trail().curve(device, reports, live)),
+        "now": frame.now(live, None, lambda device: RecentSamples().curve(device, reports, live)),
         "details": frame.details(live, reports, retry=retry),
     }
     page.set_viewport_size({"width": 266, "height": 700})

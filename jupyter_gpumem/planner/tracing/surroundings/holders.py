@@ -17,7 +17,7 @@ from jupyter_gpumem.probes.scan.kinds import class_variables
 _ABSENT = object()
 
 
-class Holder:
+class ValueHolder:
     """By itself, one that cannot change, such as a tuple."""
 
     can_replace = False
@@ -36,7 +36,7 @@ class Holder:
         pass
 
 
-class Items(Holder):
+class Elements(ValueHolder):
     """A list, a deque or a set."""
 
     def __init__(self, container: Any, base: Any) -> None:
@@ -53,7 +53,7 @@ class Items(Holder):
             (base.update if base is set else base.extend)(self._container, self.values)
 
 
-class Entries(Holder):
+class Entries(ValueHolder):
     """A dict, which may be an object's attributes."""
 
     can_replace = True
@@ -78,7 +78,7 @@ class Entries(Holder):
                 base.__setitem__(mapping, key, value)
 
 
-class _Named(Holder):
+class _Named(ValueHolder):
     """Variables that are read and written one by one. One that did not exist is deleted again."""
 
     can_replace = True

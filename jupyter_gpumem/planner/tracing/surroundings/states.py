@@ -66,7 +66,7 @@ def _undo_for_tensor(tensor: torch.Tensor) -> Undo | None:
 
 def _restore_tensor(tensor: torch.Tensor, alias: torch.Tensor | None) -> None:
     if tensor.requires_grad and tensor.grad_fn is None:
-        tensor.requires_grad_(False)
+        tensor.requires_grad = False
     elif tensor.requires_grad and tensor._base is None:
         tensor.detach_()
     if alias is not None and _place_of(tensor) != _place_of(alias):

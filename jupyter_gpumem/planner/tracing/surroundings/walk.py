@@ -15,7 +15,7 @@ import torch
 
 from jupyter_gpumem.planner.tracing.surroundings import holders, iterators, states
 from jupyter_gpumem.planner.tracing.surroundings.arrays import Arrays, is_array, read_only_view
-from jupyter_gpumem.planner.tracing.surroundings.holders import Holder
+from jupyter_gpumem.planner.tracing.surroundings.holders import ValueHolder
 from jupyter_gpumem.probes.scan.kinds import Form, Kind, Kinds, ancestry, class_variables, is_namespace, variables_of
 from jupyter_gpumem.probes.user_code import is_user_file, module_variables
 
@@ -53,8 +53,8 @@ class Surroundings:
         self._seen: dict[int, object] = {}
         self._pending: list[deque[object]] = [deque() for _ in _Rank]
         self._makers: dict[int, Callable[[str | None], object]] = {}  # of the stand-in for an object, by its id
-        self._holders: list[tuple[Holder, _Rank]] = []
-        self._hold(Holder([step, *others]), _Rank.NAMED)
+        self._holders: list[tuple[ValueHolder, _Rank]] = []
+        self._hold(ValueHolder([step, *others]), _Rank.NAMED)
         while (rank := next((rank for rank in _Rank if self._pending[rank]), None)) is not None:
             self._enter(self._pending[rank].popleft(), rank)
         self._replaced = list(self._places_of_stand_ins())
@@ -76,7 +76,7 @@ class Surroundings:
         for undo in self._undos:
             undo()
 
-    def _places_of_stand_ins(self) -> Iterator[tuple[Holder, int]]:
+    def _places_of_stand_ins(self) -> Iterator[tuple[ValueHolder, int]]:
         for holder, rank in self._holders if self._makers else ():
             for index, value in enumerate(holder.values):
                 if id(value) not in self._makers:
@@ -88,7 +88,7 @@ class Surroundings:
                 else:
                     self.is_whole = False
 
-    def _hold(self, holder: Holder, rank: _Rank) -> None:
+    def _hold(self, holder: ValueHolder, rank: _Rank) -> None:
         self._holders.append((holder, rank))
         if _SCALARS.issuperset(map(type, holder.values)):
             return
@@ -117,22 +117,28 @@ class Surroundings:
         elif cls in _WRAPPERS:
             self._enter_wrapper(value, rank)
         elif kind.form is Form.CLASS:
-            if self._kinds.is_users(value):
-                self._hold(holders.ClassVariables(value), rank)
-                self._hold(Holder(type.mro(value)), rank)
+            self._enter_class(value, rank)
         elif kind.form in (Form.COLLECTION, Form.MAPPING):
             self._enter_container(value, kind, rank)
         elif not kind.is_users and iterators.is_iterator(cls):
-            if not (states.is_file(cls) and states.is_output(value)):
-                self._makers[id(value)] = partial(iterators.stand_in_for, value)
-                self._hold(Holder(iterators.sources_of(value)), rank)
+            self._enter_iterator(value, rank)
         elif kind.form is Form.OBJECT and not issubclass(cls, torch.Tensor):
             self._enter_object(value, kind, rank)
+
+    def _enter_class(self, cls: type, rank: _Rank) -> None:
+        if self._kinds.is_users(cls):
+            self._hold(holders.ClassVariables(cls), rank)
+            self._hold(ValueHolder(type.mro(cls)), rank)
+
+    def _enter_iterator(self, iterator: Any, rank: _Rank) -> None:
+        if not (states.is_file(type(iterator)) and states.is_output(iterator)):
+            self._makers[id(iterator)] = partial(iterators.stand_in_for, iterator)
+            self._hold(ValueHolder(iterators.sources_of(iterator)), rank)
 
     def _enter_function(self, function: FunctionType, rank: _Rank) -> None:
         code = function.__code__
         if not (function is self._step or function.__module__ == "__main__" or is_user_file(code.co_filename)):
-            self._hold(Holder([vars(function).get("__wrapped__")]), rank)
+            self._hold(ValueHolder([vars(function).get("__wrapped__")]), rank)
             return
         codes = [code]
         for inner in codes:
@@ -140,7 +146,7 @@ class Surroundings:
         names = list(dict.fromkeys(name for inner in codes for name in inner.co_names))
         named = holders.Globals(function.__globals__, names)
         closure = holders.Closure(code.co_freevars, function.__closure__ or ())
-        for holder in (named, closure, Holder([function.__defaults__, function.__kwdefaults__])):
+        for holder in (named, closure, ValueHolder([function.__defaults__, function.__kwdefaults__])):
             self._hold(holder, rank)
         self._hold(holders.Entries(vars(function), has_names=True), rank)
         for scope in map(module_variables, [*named.values, *closure.values]):  # as in `config.calls += 1`
@@ -151,7 +157,7 @@ class Surroundings:
         parts = gc.get_referents(wrapper)
         if type(wrapper) is BuiltinMethodType and wrapper.__name__ not in ("send", "throw"):
             parts = [part for part in parts if not iterators.is_iterator(type(part))]  # such as `log.write`
-        self._hold(Holder(parts), rank)
+        self._hold(ValueHolder(parts), rank)
 
     def _enter_container(self, container: Any, kind: Kind, rank: _Rank) -> None:
         base = kind.base
@@ -164,9 +170,9 @@ class Surroundings:
         elif base is dict:
             self._hold(holders.Entries(container, has_names=False), rank)
         elif base in (list, deque, set):
-            self._hold(holders.Items(container, base), rank)
+            self._hold(holders.Elements(container, base), rank)
         else:
-            self._hold(Holder(base.__iter__(container)), rank)
+            self._hold(ValueHolder(base.__iter__(container)), rank)
         if kind.is_users:
             self._enter_object(container, kind, rank)
 
@@ -181,7 +187,7 @@ class Surroundings:
             return
         if is_model and rank is _Rank.NAMED:
             self.models.append(value)
-        self._hold(Holder([cls]), rank)
+        self._hold(ValueHolder([cls]), rank)
         if is_model or not (kind.is_users or kind.name == "SimpleNamespace"):
             rank = max(rank, _Rank.INNER)
         if kind.has_dict:
@@ -200,7 +206,7 @@ class Surroundings:
             return
         self._makers[id(manager)] = lambda name: manager.copy(deep=False)
         columns = [getattr(block.values, "_ndarray", block.values) for block in manager.blocks]
-        self._hold(Holder(columns), max(rank, _Rank.INNER))
+        self._hold(ValueHolder(columns), max(rank, _Rank.INNER))
 
 
 def _is_left_alone(cls: type, variables: dict[str, Any]) -> bool:

@@ -1,0 +1,1 @@
+"""The sentences and tables of a report. Text and HTML both show these, so they carry the same facts."""
