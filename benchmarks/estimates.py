@@ -14,6 +14,7 @@ import re
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 MIB = 2**20
@@ -36,6 +37,16 @@ def resident_bytes(field):
 
 def reset_resident_peak():
     Path("/proc/self/clear_refs").write_text("5")
+
+
+def cost_of(estimate):
+    reset_resident_peak()
+    before, seconds = resident_bytes("VmRSS"), []
+    for size in (2, 64, 100_000):
+        start = time.process_time()
+        estimate(batch=size)
+        seconds.append(time.process_time() - start)
+    return {"seconds": max(seconds), "bytes": resident_bytes("VmHWM") - before}
 
 
 def trial(kind, name, optimizer_name):
@@ -76,13 +87,7 @@ def trial(kind, name, optimizer_name):
         more = max(batch + 2, -(-batch * 5 // 4))
         return {"batch": batch, "runs": runs(batch), "more": more, "more_runs": runs(more)}
     if kind == "cost":
-        reset_resident_peak()
-        before, seconds = resident_bytes("VmRSS"), []
-        for size in (2, 64, 100_000):
-            start = time.process_time()
-            estimate(step, batch=size, **given)
-            seconds.append(time.process_time() - start)
-        return {"seconds": max(seconds), "bytes": resident_bytes("VmHWM") - before}
+        return cost_of(partial(estimate, step, **given))
 
     said = estimate(step, batch=batch, target="cuda" if kind == "laptop" else None, **given).peak_bytes
     if kind == "laptop":

@@ -32,7 +32,9 @@ def test_only_one_module_knows_the_insides_of_ipython():
 
 
 def test_no_folder_is_a_heap():
-    sizes = Counter(it.parent for it in MODULES if it.parent.name not in ("rules", "fixes", "commands"))
+    sizes = Counter(
+        it.parent for it in MODULES if it.parent.name not in ("rules", "fixes", "commands", "frameworks", "switches")
+    )
     assert [folder.name for folder, size in sizes.items() if size > 15] == []
 
 

@@ -83,7 +83,7 @@ class Session:
             )
         except DeadKernelError:
             crash = Folder(self._journals).last_crash()
-            report = crash.report if crash else Report(Cell(index + 1, "killed"), {})
+            report = crash.report if crash else Report(Cell(index + 1, status="killed"), {})
             report = replace(report, cell=replace(report.cell, source=cell.source))
             return CellResult(report=report, death=self._ending(), crash=crash)
 

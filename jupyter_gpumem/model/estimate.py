@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import KW_ONLY, astuple, dataclass
 from typing import Any
 
 from jupyter_gpumem.model.plain import to_plain
@@ -55,6 +55,7 @@ class Way:
     kind: str  # their names in the table of switches, joined with "+"
     title: str
     how: str  # code stands between backticks; where the peak is unknown, this says why
+    _: KW_ONLY
     peak_bytes: int | None = None
     fits: bool | None = None
     tight: bool = False
@@ -69,6 +70,7 @@ class Prediction:
     peak_bytes: int
     device: str  # `ram`, a device of this machine, or `cuda` for a card that is only planned for
     sizes: Mapping[str, str]
+    _: KW_ONLY
     phase: str  # where the peak lies: forward, backward, optimizer, prompt or token
     breakdown: Breakdown
     activations: tuple[Activation, ...] = ()

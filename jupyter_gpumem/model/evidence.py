@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from jupyter_gpumem.model.report import RAM, Activation, Breakdown
@@ -22,6 +22,7 @@ class Code:
     """One run of a cell, or one of the user's files."""
 
     text: str
+    _: KW_ONLY
     execution_count: int | None = None
     cell_id: str | None = None
     file: str | None = None
@@ -43,6 +44,7 @@ class Failure:
     """What an out-of-memory error says."""
 
     device: str | None  # None for an accelerator that the error does not name
+    _: KW_ONLY
     requested_bytes: int | None = None
     allocated_bytes: int | None = None
     cached_bytes: int | None = None  # reserved by the allocator, and free
@@ -61,6 +63,7 @@ class CopiedList:
     path: str
     kind: str  # the name of its type
     item_kind: str  # the same for its items, if a sample shows only one
+    _: KW_ONLY
     length: int
     workers: int
     bytes: int  # in all of them together, estimated from a sample
@@ -100,7 +103,7 @@ class Process:
     gpu_bytes: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Snapshot:
     holdings: tuple[Holding, ...] = ()
     parts: tuple[Part, ...] = ()

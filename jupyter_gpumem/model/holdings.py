@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import chain, count
 from typing import Literal
 
@@ -22,6 +22,7 @@ class GraphFacts:
 
     nodes: int
     tensors: int  # held tensors that lead into it
+    _: KW_ONLY
     passes: int | None = None  # forward passes through the same weights
     chained: bool = False  # each pass takes state from the one before
     shared_start: bool = False  # the passes branch from one earlier computation
@@ -68,6 +69,7 @@ class Holding:
     root: Root
     steps: tuple[Step, ...]
     kind: str  # the name of its type
+    _: KW_ONLY
     identity: int  # its id(), to tell in a later scan that the name was rebound
     length: int | None  # of a collection
     owned: Mapping[str, int]  # by device, its share when each byte is given to one holding
@@ -121,6 +123,7 @@ class DeletedVariable:
     name: str
     is_deleted: bool
     was_model: bool
+    _: KW_ONLY
     bytes: int  # that it reached
     kept: Blocks  # of those, what the same holders have had ever since
     likely: Blocks  # and what a new holder has at the same address and size, which the allocator may have reused
@@ -133,6 +136,7 @@ class SoleModel:
     kind: str  # the name of its class
     bytes: int  # of a network's weights, or of all that only an estimator or a checkpoint has
     root: Root
+    _: KW_ONLY
     path: str | None  # None if it lies where no name leads
     is_sized: bool = True  # False if `bytes` lacks memory that cannot be read
     is_unread: bool = False  # it is a result that was too large to look through, and so may have a model inside

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, NamedTuple
 
 RootKind = Literal[
@@ -23,6 +23,7 @@ class Root:
     """Where a reference path starts."""
 
     name: str
+    _: KW_ONLY
     kind: RootKind = "global"
     function: str | None = None  # of a local, also in a traceback
     module: str | None = None
@@ -36,8 +37,8 @@ class Root:
         return self.kind in ("output", "traceback")
 
 
-FIGURES = Root("plt.get_fignums()", "library")
-TEMPORARIES = Root("(values in flight)", "temporary")
+FIGURES = Root("plt.get_fignums()", kind="library")
+TEMPORARIES = Root("(values in flight)", kind="temporary")
 
 
 class Step(NamedTuple):

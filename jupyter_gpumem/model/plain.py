@@ -44,8 +44,8 @@ def _build(kind: Any, data: Any, where: str) -> Any:
 
 
 def _build_record(kind: Any, data: Mapping[str, Any], where: str) -> Any:
-    hints = _hints(kind)
+    hints, keys = _hints(kind), [field.name for field in fields(kind) if field.name in data]
     try:
-        return kind(**{key: _build(hints[key], data[key], f"{where}.{key}") for key in hints if key in data})
+        return kind(**{key: _build(hints[key], data[key], f"{where}.{key}") for key in keys})
     except TypeError as error:
         raise ValueError(f"{where} is incomplete: {error}") from None

@@ -28,6 +28,7 @@ class Cell:
     """One run of a cell."""
 
     execution_count: int | None
+    _: KW_ONLY
     status: Status = "ok"
     seconds: float | None = None
     started: float | None = None  # seconds since the epoch
@@ -36,7 +37,7 @@ class Cell:
     is_whole: bool = True  # False if the cell itself loaded the extension, which saw only the rest of it
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Usage:
     """RAM or one device over a cell: bytes in use for RAM, the framework's allocated bytes for a device."""
 
@@ -126,6 +127,7 @@ class Holder:
 
     path: str
     bytes: int
+    _: KW_ONLY
     device: str = RAM  # where most of those bytes are
     graph_bytes: int | None = 0  # the part that is autograd graph
     kind: str = ""  # the name of its type
@@ -150,6 +152,7 @@ class Line:
     location: Location
     device: str
     bytes: int  # by which the peak rose while it ran
+    _: KW_ONLY
     call: str | None = None  # the library's function that it was in, such as `Tokenizer.encode_batch`
     is_exact: bool = False  # from the allocator's history, and not from samples
     seconds: float | None = None  # into the cell, when it last raised the peak
@@ -170,6 +173,7 @@ class Fix:
     """One way to end a finding, as code where that is safe. One with no code is a suggestion."""
 
     title: str
+    _: KW_ONLY
     keeps_results: bool | None = None
     reason: str = ""  # why results stay, what changes, or why that is unknown
     edits: tuple[Edit, ...] = ()
@@ -192,6 +196,7 @@ class Finding:
     rule: str
     severity: Severity
     message: str  # code in messages, reasons and titles stands between backticks
+    _: KW_ONLY
     why: str = ""
     bytes: int | None = None
     device: str = RAM
@@ -227,6 +232,7 @@ class Outcome:
     rule: str
     holder: str | None
     bytes_before: int | None
+    _: KW_ONLY
     bytes_after: int | None
     device: str = RAM
     # "peak" is what the cell took for a while, and "limit" its whole peak, after a run that ran out of memory.
@@ -236,7 +242,7 @@ class Outcome:
     caught_errors: int = 0  # allocations that failed without ending the cell, so that it may have skipped some work
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class OutOfMemory:
     """The allocation that failed. `cause` is that of the first finding, or None if it is unknown."""
 
@@ -260,6 +266,7 @@ class Report:
 
     cell: Cell
     memory: Mapping[str, Usage]
+    _: KW_ONLY
     graph: GraphSize = GraphSize()
     breakdown: Mapping[str, Breakdown | None] = field(default_factory=dict)
     breakdown_at_peak: Mapping[str, Breakdown | None] = field(default_factory=dict)
@@ -306,6 +313,7 @@ class EarlyWarning:
     device: str
     holder: str | None
     bytes_per_second: int
+    _: KW_ONLY
     seconds_left: float
     limit: int
     finding: Finding | None = None
@@ -361,6 +369,7 @@ class Live:
 
     running: Cell | None
     memory: Mapping[str, Usage]
+    _: KW_ONLY
     graph: GraphSize = GraphSize()
     holders: tuple[Holder, ...] = ()
     findings: tuple[Finding, ...] = ()

@@ -7,15 +7,15 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
+from jupyter_gpumem.panel.hosts.sidebar import Send, Sidebars
 from jupyter_gpumem.panel.protocol import Answer, Request
-from jupyter_gpumem.panel.sidebar import Send, Sidebars
 
 if TYPE_CHECKING:
     from jupyter_gpumem.model.crash import Crash
     from jupyter_gpumem.model.report import Edit
     from jupyter_gpumem.panel.feed import Feed
-    from jupyter_gpumem.panel.server import PanelServer
-    from jupyter_gpumem.panel.widget import OutputPanel
+    from jupyter_gpumem.panel.hosts.server import PanelServer
+    from jupyter_gpumem.panel.hosts.widget import OutputPanel
     from jupyter_gpumem.recording.recorder import Recorder
 
 
@@ -67,7 +67,7 @@ class Panels:
         return self._server is not None
 
     def show_widget(self, *, narrow: bool) -> None:
-        from jupyter_gpumem.panel.widget import OutputPanel
+        from jupyter_gpumem.panel.hosts.widget import OutputPanel
 
         if narrow not in self._outputs:
             # Colab drops a widget's updates from other threads, and would then miss what they changed.
@@ -78,8 +78,8 @@ class Panels:
 
     def show_live_page(self) -> None:
         """On Colab. Raises OSError when no port can be opened."""
-        from jupyter_gpumem.panel import colab
-        from jupyter_gpumem.panel.server import PanelServer
+        from jupyter_gpumem.panel.hosts import colab
+        from jupyter_gpumem.panel.hosts.server import PanelServer
 
         self._server = self._server or PanelServer(self._feed)
         colab.show_live_page(self._server.port, self._server.path)

@@ -30,7 +30,7 @@ class Devices:
     def exact_cost_s(self) -> float:
         return self._ram.exact_cost_s
 
-    def read(self, exact: bool = True) -> dict[str, Reading]:
+    def read(self, *, exact: bool = True) -> dict[str, Reading]:
         readings: dict[str, Reading] = {}
         cached_bytes = 0
         for backend in self._backends:
@@ -53,7 +53,7 @@ class Devices:
         return {RAM: ram, **readings}
 
     def describe(
-        self, device: str, reading: Reading, configured_limit: int | None, children: int = 0, fresh: bool = False
+        self, device: str, reading: Reading, configured_limit: int | None, children: int = 0, *, fresh: bool = False
     ) -> Usage:
         """`children` are the bytes of RAM that child processes use."""
         returnable = self._returnable(device, reading)

@@ -61,6 +61,7 @@ class Diagnosis:
         snapshot: Snapshot,
         cell: Cell,
         memory: Mapping[str, Usage],
+        *,
         is_asked: bool,
         untouched: Collection[str],
         recent_cells: int | None = None,

@@ -95,7 +95,7 @@ class Recorder:
             with self.contained("Updating a view"):
                 listener(event)
 
-    def start(self, code: Code, thorough: bool = False, outside: Collection[tuple[str, int]] = ()) -> None:
+    def start(self, code: Code, *, thorough: bool = False, outside: Collection[tuple[str, int]] = ()) -> None:
         """`outside` are the files and lines that are running around a block, or around a second try."""
         self.workspace.outside = outside
         self.workspace.sources.add(code)

@@ -99,7 +99,7 @@ class Sources:
             self._program = (model_names, Program(analyse(self.cells, self._module, model_names)))
         return self._program[1]
 
-    def frame(self, frame: FrameType, line: int, in_notebook: bool) -> Frame | None:
+    def frame(self, frame: FrameType, line: int, *, in_notebook: bool) -> Frame | None:
         """None unless the frame runs a cell, a function from one, or one of the user's files."""
         match = self.match(frame.f_code.co_filename, in_notebook=in_notebook)
         function = "<module>" if is_top_level(frame) else frame.f_code.co_name

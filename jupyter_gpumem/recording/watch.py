@@ -97,7 +97,14 @@ def _workspace(caller: FrameType, notebook: Workspace | None) -> tuple[Workspace
         sources = Sources()
         *earlier, latest = notebook.sources.cells
         sources.cells.extend(earlier)
-        return _BlockWorkspace(notebook.namespace, notebook.hidden, notebook.outputs, notebook.errors, sources), latest
+        workspace = _BlockWorkspace(
+            notebook.namespace,
+            hidden=notebook.hidden,
+            outputs=notebook.outputs,
+            errors=notebook.errors,
+            sources=sources,
+        )
+        return workspace, latest
     frames = [frame for frame, _ in running_stack(caller)]
     top = next((frame for frame in frames if is_user_file(frame.f_code.co_filename)), caller)
     if is_ours(top.f_code.co_filename):  # a worker that we launched, before the user's function is called

@@ -162,16 +162,18 @@ class Extension:
             elif info.store_history or arguments is not None:
                 self._start(info)
 
-    def _start(self, info: Any, is_whole: bool = True) -> None:
+    def _start(self, info: Any, *, is_whole: bool = True) -> None:
         self._thread, self._arguments = threading.get_ident(), cell_magic.arguments(info.raw_cell)
         collector.stock_up()
         self._old_error = id(ipython_compat.last_shown_error())
         self.notices.begin_cell(self.shell.display_pub)
         count = ipython_compat.running_count(self.shell) if info.store_history else None
-        code = Code(info.raw_cell, count, ipython_compat.cell_id(self.shell, info), is_whole=is_whole)
+        code = Code(
+            info.raw_cell, execution_count=count, cell_id=ipython_compat.cell_id(self.shell, info), is_whole=is_whole
+        )
         if self._arguments is None and self.settings.always_report and is_whole and not is_own_command(code.text):
             self._arguments = ""
-        self.recorder.start(code, self._arguments is not None)
+        self.recorder.start(code, thorough=self._arguments is not None)
 
     def _after_cell(self, result: Any) -> None:
         run = self.recorder.run

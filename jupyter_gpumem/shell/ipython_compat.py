@@ -38,12 +38,14 @@ def hidden_variables(shell: Any) -> Mapping[str, Any]:
 def outputs(shell: Any) -> list[tuple[Root, object]]:
     """The values in the output cache. `Out` lacks some: `_` is kept in two more places."""
     cache = shell.history_manager.output_hist if shell.history_manager else {}
-    found = {id(value): (Root(f"Out[{count}]", "output"), value) for count, value in list(cache.items())}
+    found = {id(value): (Root(f"Out[{count}]", kind="output"), value) for count, value in list(cache.items())}
     for name in _UNDERSCORES:
         for value in (getattr(shell.displayhook, name, None), shell.user_ns_hidden.get(name)):
-            found.setdefault(id(value), (Root(name, "output"), value))
+            found.setdefault(id(value), (Root(name, kind="output"), value))
     for frames in _colab_frames():
-        found.update({id(frame): (Root("(the last table shown)", "output"), frame) for frame in list(frames.values())})
+        found.update(
+            {id(frame): (Root("(the last table shown)", kind="output"), frame) for frame in list(frames.values())}
+        )
     return list(found.values())
 
 

@@ -11,10 +11,12 @@ from jupyter_gpumem.shell.ipython_compat import errors, hidden_variables, output
 
 
 def workspace_of(shell: Any) -> Workspace:
-    return Workspace(shell.user_ns, hidden_variables(shell), partial(outputs, shell), partial(errors, shell))
+    return Workspace(
+        shell.user_ns, hidden=hidden_variables(shell), outputs=partial(outputs, shell), errors=partial(errors, shell)
+    )
 
 
 def add_earlier_cells(workspace: Workspace, inputs: list[str]) -> None:
     for count, source in enumerate(inputs):
         if count and source:
-            workspace.sources.add(Code(source, count))
+            workspace.sources.add(Code(source, execution_count=count))

@@ -1,4 +1,4 @@
-// The panel as an anywidget module. jupyter_gpumem/panel/widget.py is its other half.
+// The panel as an anywidget module. jupyter_gpumem/panel/hosts/widget.py is its other half.
 import { page, Requests } from "./host";
 import type { Details, WidgetMessage, WidgetState } from "./protocol";
 import { draw, erase } from "./view/panel";

@@ -50,7 +50,7 @@ def chain(rng, data):
 
 
 def survivors(code, library, narrowings):
-    cells = [Code("import numpy as np\nx = np.load('x')", 1), Code(code, 2)]
+    cells = [Code("import numpy as np\nx = np.load('x')", execution_count=1), Code(code, execution_count=2)]
     program = Program(analyse(cells, lambda _: None, frozenset()))
     evidence = Evidence(Snapshot(), 0, lambda _: program, cell=None)
     ruled_out = obstacles(evidence, program.record.notebook.history["x"], Contents("x", library, tuple(narrowings)))
@@ -79,7 +79,7 @@ def are_same(old, new):
 def test_what_is_said_to_survive_does(column):
     rng, narrowed = random.Random(0), 0
     if column is None:
-        wide, narrowings = FRAME, [Narrowing("", it, 1, name) for name, it in NARROWER.items()]
+        wide, narrowings = FRAME, [Narrowing("", it, 1, column=name) for name, it in NARROWER.items()]
     else:
         wide, narrowings = FRAME[column].to_numpy().reshape(-1, 2), [Narrowing("", NARROWER[column], 1)]
     with warnings.catch_warnings():

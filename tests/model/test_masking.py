@@ -87,8 +87,8 @@ def test_a_path_names_no_user(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("code", UNQUOTED)
 def test_the_title_of_a_failed_cell_has_no_word_that_could_be_a_password(code):
-    title = cell_title(Cell(1, "error", source=code.replace("SECRET", "swordfish")))
-    assert "swordfish" not in title and cell_title(Cell(1, "error", source=title)) == title
+    title = cell_title(Cell(1, status="error", source=code.replace("SECRET", "swordfish")))
+    assert "swordfish" not in title and cell_title(Cell(1, status="error", source=title)) == title
 
 
 def test_the_title_of_a_failed_cell_still_says_which_cell_it_was():
@@ -98,7 +98,7 @@ def test_the_title_of_a_failed_cell_still_says_which_cell_it_was():
         "for x in loader:\n    pass": "for …",
         "from torch import nn": "from torch import nn",
     }
-    assert {code: cell_title(Cell(1, "error", source=code)) for code in titles} == titles
+    assert {code: cell_title(Cell(1, status="error", source=code)) for code in titles} == titles
 
 
 MESSAGES = {

@@ -42,7 +42,7 @@ class Session:
 
     def run(self, source, *, cell_id=None, change_mib=0, has_finding=False, truncated=False):
         count = len(self._sources.cells) + 1
-        code = Code(source, count, cell_id or f"cell-{count}")
+        code = Code(source, execution_count=count, cell_id=cell_id or f"cell-{count}")
         self._sources.add(code)
         after = (500 + change_mib) * MIB
         report = Report(

@@ -7,7 +7,7 @@ from dataclasses import replace
 from jupyter_gpumem.model.report import Cell, Edit, Finding, Fix, GraphSize, Holder, Live, Location, Report, Usage
 from jupyter_gpumem.panel import frame
 from jupyter_gpumem.panel.curve import SHOWN_CELLS, RecentSamples
-from jupyter_gpumem.panel.picture import picture_html, picture_text
+from jupyter_gpumem.panel.hosts.picture import picture_html, picture_text
 from tests.support.kernel import GIB, MIB
 
 MARKUP = "<script>alert(1)</script>"
@@ -31,7 +31,7 @@ def test_the_ram_meter_goes_by_resident_memory_and_says_when_it_is_nearly_full()
 def test_unknown_is_not_shown_as_zero():
     [meter] = meters(ram=Usage())
     assert (meter["text"], meter["percent"], meter["parts"]) == ("unknown", None, [])
-    now = frame.now(Live(None, {}, GraphSize(nodes=40)), None, lambda device: None)
+    now = frame.now(Live(None, {}, graph=GraphSize(nodes=40)), None, lambda device: None)
     assert now["graph"] == "40 nodes, saved bytes unknown"
 
 
@@ -70,7 +70,7 @@ def test_a_frame_stays_small_whatever_the_notebook_holds():
     fix = Fix("Rewrite it.", edits=(Edit(2, huge + "y", huge),))
     findings = tuple(Finding("rule", "warning", "message", holder=str(n), fixes=(fix,) * 9) for n in range(500))
     holders = tuple(Holder("d['" + "k" * 10_000 + f"{n}']", n) for n in range(5_000))
-    reports = [Report(Cell(n, source="y" * 10_000), {"ram": Usage(0, n * MIB)}) for n in range(1, 5_000)]
+    reports = [Report(Cell(n, source="y" * 10_000), {"ram": Usage(before=0, after=n * MIB)}) for n in range(1, 5_000)]
     details = frame.details(Live(None, {}, holders=holders, findings=findings), reports)
     assert len(json.dumps(details)) < 30_000
     assert details["more_findings"] == 495 and details["cells"][0]["place"]["count"] == 4999
@@ -96,7 +96,7 @@ def test_every_kind_of_fix_has_something_to_copy():
 def test_the_picture_keeps_the_users_text_as_text():
     fix = Fix(MARKUP, edits=(Edit(1, MARKUP, "old"),))
     finding = Finding("rule", "warning", f"`{MARKUP}`", location=Location(None, 1, file=MARKUP), fixes=(fix,))
-    memory = {"cuda:0": Usage(0, GIB, GIB, name=MARKUP, limit=2 * GIB)}
+    memory = {"cuda:0": Usage(before=0, after=GIB, peak=GIB, name=MARKUP, limit=2 * GIB)}
     live = Live(None, memory, holders=(Holder(MARKUP, GIB),), findings=(finding,))
     reports = [Report(Cell(1, source=MARKUP), memory)]
     now = frame.now(live, reports[0].cell, lambda device: RecentSamples().curve(device, reports, live))

@@ -126,7 +126,7 @@ def test_unloading_leaves_nothing_behind(kernel):
 def test_the_port_is_on_loopback_read_only_and_needs_the_secret(kernel):
     kernel.ok("""
         from jupyter_gpumem.shell.extension import current
-        from jupyter_gpumem.panel.server import PanelServer
+        from jupyter_gpumem.panel.hosts.server import PanelServer
         server = PanelServer(current().panels._feed)
     """)
     port, path = kernel.value("[server.port, server.path]")

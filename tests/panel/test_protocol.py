@@ -1,7 +1,7 @@
 import runpy
 
+from jupyter_gpumem.panel.hosts.widget import PanelWidget
 from jupyter_gpumem.panel.protocol import WidgetState
-from jupyter_gpumem.panel.widget import PanelWidget
 from tests.support.kernel import ROOT
 
 

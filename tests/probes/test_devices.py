@@ -251,7 +251,7 @@ def test_jax_on_the_same_card_is_ours_and_not_another_process(card, monkeypatch)
     found = report()
     assert (found.memory["jax:0"].after, found.memory["jax:0"].limit) == (GIB, 12 * GIB)
     assert "context with JAX's reserve and other processes 13.0 GiB" in str(found)
-    snapshot = Snapshot(failure=Failure("cuda:0", GIB))
+    snapshot = Snapshot(failure=Failure("cuda:0", requested_bytes=GIB))
     alone = {"cuda:0": replace(found.memory["cuda:0"], shared_with=None)}
     claims = [list(other_process.check(Evidence(snapshot, MIB, None, Cell(1), it))) for it in (alone, found.memory)]
     assert list(map(len, claims)) == [1, 0]

@@ -30,27 +30,42 @@ OLD_CUDA = (
     " 1.00 GiB free; 13.00 GiB reserved in total by PyTorch)"
 )
 FORMS = [
-    (torch.cuda.OutOfMemoryError(CUDA), Failure("cuda:1", 20 * MIB, 14 * GIB, 512 * MIB)),
-    (RuntimeError(OLD_CUDA), Failure("cuda:0", 2 * GIB, 12 * GIB, GIB)),
+    (
+        torch.cuda.OutOfMemoryError(CUDA),
+        Failure("cuda:1", requested_bytes=20 * MIB, allocated_bytes=14 * GIB, cached_bytes=512 * MIB),
+    ),
+    (RuntimeError(OLD_CUDA), Failure("cuda:0", requested_bytes=2 * GIB, allocated_bytes=12 * GIB, cached_bytes=GIB)),
     (
         RuntimeError("Allocation on device 0 would exceed allowed memory.\nRequested   : 1.00 GiB"),
-        Failure("cuda:0", GIB),
+        Failure("cuda:0", requested_bytes=GIB),
     ),
     (
         RuntimeError("XPU out of memory. Tried to allocate 1.00 GiB. GPU 0 has"),
-        Failure("xpu:0", GIB, can_expand_segments=False),
+        Failure("xpu:0", requested_bytes=GIB, can_expand_segments=False),
     ),
-    (RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 4096 bytes."), Failure("ram", 4096)),
-    (RuntimeError("MPS backend out of memory. Tried to allocate 256 MB on private pool."), Failure("mps:0", 256 * MIB)),
+    (
+        RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 4096 bytes."),
+        Failure("ram", requested_bytes=4096),
+    ),
+    (
+        RuntimeError("MPS backend out of memory. Tried to allocate 256 MB on private pool."),
+        Failure("mps:0", requested_bytes=256 * MIB),
+    ),
     (RuntimeError("CUDA error: out of memory"), Failure(None)),
-    (RuntimeError("HIP out of memory. Tried to allocate 2.00 MiB. GPU 0 has"), Failure("cuda:0", 2 * MIB)),
+    (
+        RuntimeError("HIP out of memory. Tried to allocate 2.00 MiB. GPU 0 has"),
+        Failure("cuda:0", requested_bytes=2 * MIB),
+    ),
     (
         ResourceExhaustedError("OOM when allocating tensor with shape[32,512] and type float on /device:GPU:0"),
-        Failure("gpu:0", 32 * 512 * 4, shape=(32, 512), dtype="float32"),
+        Failure("gpu:0", requested_bytes=32 * 512 * 4, shape=(32, 512), dtype="float32"),
     ),
-    (CupyError("Out of memory allocating 1,073,741,824 bytes (allocated so far: 0 bytes)."), Failure(None, GIB)),
+    (
+        CupyError("Out of memory allocating 1,073,741,824 bytes (allocated so far: 0 bytes)."),
+        Failure(None, requested_bytes=GIB),
+    ),
     (MemoryError(), Failure("ram")),
-    (RuntimeError("Invalid buffer size: 16.00 GB"), Failure("mps:0", 16 * GIB)),
+    (RuntimeError("Invalid buffer size: 16.00 GB"), Failure("mps:0", requested_bytes=16 * GIB)),
     (RuntimeError("CUDA driver error: out of memory"), Failure(None)),
     (RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"), Failure(None)),
     (
@@ -83,7 +98,7 @@ def test_each_form_is_read_bare_chained_and_wrapped(error, expected):
 def test_real_failures_give_the_size_that_was_asked_for(allocate):
     with pytest.raises((RuntimeError, MemoryError)) as caught:
         allocate(2**58)
-    assert replace(describe_failure(caught.value), shape=None, dtype=None) == Failure("ram", 2**58)
+    assert replace(describe_failure(caught.value), shape=None, dtype=None) == Failure("ram", requested_bytes=2**58)
 
 
 @pytest.mark.parametrize(

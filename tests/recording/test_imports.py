@@ -29,7 +29,7 @@ def test_only_what_is_taken_during_an_import_counts_for_it(tmp_path, monkeypatch
 
 
 def test_an_estimate_of_unread_nodes_leaves_imports_out():
-    losses = Holding(Root("losses"), (), "list", 1, 40, {})
+    losses = Holding(Root("losses"), (), "list", identity=1, length=40, owned={})
     unread = Part(frozenset([0]), "ram", 100 * MIB, is_graph=True)
     last = Snapshot(levels={"ram": 300 * MIB}, imported_bytes=200 * MIB)
     now = Snapshot(holdings=(losses,), unread=(unread,), levels={"ram": 380 * MIB}, imported_bytes=270 * MIB)
@@ -37,7 +37,7 @@ def test_an_estimate_of_unread_nodes_leaves_imports_out():
 
 
 def test_the_size_of_a_tape_leaves_imports_out():
-    tapes, tape = Tapes(), Holding(Root("tape"), (), "GradientTape", 1, None, {}, has_tape=True)
+    tapes, tape = Tapes(), Holding(Root("tape"), (), "GradientTape", identity=1, length=None, owned={}, has_tape=True)
     tapes.sized(Snapshot(levels={"ram": 300 * MIB}, imported_bytes=200 * MIB))
     now = Snapshot(holdings=(tape,), levels={"ram": 380 * MIB}, imported_bytes=270 * MIB)
     assert tapes.sized(now).saved_bytes == 10 * MIB

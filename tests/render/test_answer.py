@@ -31,20 +31,32 @@ SHARES = {"parameters": GIB, "pile": 8 * GIB, "activations": 2 * GIB, "temporari
 
 def edit(old="rows = 64\nfit(rows)", new="rows = 16\nfit(rows)", **more):
     settings = {"run": FREE, "rerun": (3,), **more}
-    return Fix("Use a batch of 16", False, "training takes another path", (Edit(3, new, old),), **settings)
+    return Fix(
+        "Use a batch of 16",
+        keeps_results=False,
+        reason="training takes another path",
+        edits=(Edit(3, new, old),),
+        **settings,
+    )
 
 
 def failed(*fixes, why="Each row needs its activations.", others=(), **failure):
     place = Location(3, 2, text="fit(rows)")
     fixes = fixes or (edit(),)
-    cause = Finding("oversized-batch", "warning", "One step is too large", why, device=GPU, location=place, fixes=fixes)
+    cause = Finding(
+        "oversized-batch", "warning", "One step is too large", why=why, device=GPU, location=place, fixes=fixes
+    )
     return Report(
-        Cell(3, "oom"),
-        {GPU: Usage(GIB, 13 * GIB, 13 * GIB, limit=29 * GIB // 2, reserved=14 * GIB)},
+        Cell(3, status="oom"),
+        {GPU: Usage(before=GIB, after=13 * GIB, peak=13 * GIB, limit=29 * GIB // 2, reserved=14 * GIB)},
         breakdown={GPU: Breakdown(GIB, 0, 0, 10 * GIB, 2 * GIB)},
-        holders=(Holder("sys.last_traceback", 10 * GIB, GPU), Holder("photos", 3 * GIB), Holder("model", GIB, GPU)),
+        holders=(
+            Holder("sys.last_traceback", 10 * GIB, device=GPU),
+            Holder("photos", 3 * GIB),
+            Holder("model", GIB, device=GPU),
+        ),
         findings=(replace(cause, cause="step", number=1), PINS, *others),
-        out_of_memory=OutOfMemory(GPU, GIB, "step", shares=SHARES, **failure),
+        out_of_memory=OutOfMemory(device=GPU, requested_bytes=GIB, cause="step", shares=SHARES, **failure),
     )
 
 

@@ -16,7 +16,14 @@ from tests.support.kernel import MIB
 CODE = "kept.append(net(x, token='hunter2'))"
 MASKED = CODE.replace("hunter2", "…")
 DIFF = f"--- a.py\n+++ a.py\n@@ -1 +0,0 @@\n-{CODE}"
-FIX = Fix(f"Detach `{CODE}`.", True, f"`{CODE}` is not trained", (Edit(2, f"{CODE} # new", CODE),), DIFF, CODE)
+FIX = Fix(
+    f"Detach `{CODE}`.",
+    keeps_results=True,
+    reason=f"`{CODE}` is not trained",
+    edits=(Edit(2, f"{CODE} # new", CODE),),
+    diff=DIFF,
+    run=CODE,
+)
 FINDING = Finding(
     "missing-detach",
     "warning",
@@ -27,13 +34,15 @@ FINDING = Finding(
     location=Location(2, 1, text=CODE),
     fixes=(FIX,),
 )
-GPUS = {"cuda:0": Usage(0, 0, 0), "cuda:1": Usage(0, 300 * MIB, 400 * MIB)}
+GPUS = {"cuda:0": Usage(before=0, after=0, peak=0), "cuda:1": Usage(before=0, after=300 * MIB, peak=400 * MIB)}
 REPORTS = [
-    Report(Cell(1, source="import torch"), {"ram": Usage(100 * MIB, 150 * MIB, 160 * MIB)}),
+    Report(Cell(1, source="import torch"), {"ram": Usage(before=100 * MIB, after=150 * MIB, peak=160 * MIB)}),
     Report(
-        Cell(2, source=f"%%gpumem\n{CODE}"), {"ram": Usage(150 * MIB, 50 * MIB, 150 * MIB), **GPUS}, findings=(FINDING,)
+        Cell(2, source=f"%%gpumem\n{CODE}"),
+        {"ram": Usage(before=150 * MIB, after=50 * MIB, peak=150 * MIB), **GPUS},
+        findings=(FINDING,),
     ),
-    Report(Cell(3, "oom", source="<b>x</b>"), {"ram": Usage()}, findings=(FINDING,)),
+    Report(Cell(3, status="oom", source="<b>x</b>"), {"ram": Usage()}, findings=(FINDING,)),
 ]
 
 

@@ -151,7 +151,10 @@ def test_in_one_process_the_function_is_simply_called(notebook):
 
 
 def on_gpus(*peaks_gib):
-    usages = ({f"cuda:{at}": Usage(0, 0, round(it * GIB)), "ram": Usage(0, 0, GIB)} for at, it in enumerate(peaks_gib))
+    usages = (
+        {f"cuda:{at}": Usage(before=0, after=0, peak=round(it * GIB)), "ram": Usage(before=0, after=0, peak=GIB)}
+        for at, it in enumerate(peaks_gib)
+    )
     return jupyter_gpumem.compare_ranks([Report(Cell(1), memory).to_dict() for memory in usages])
 
 

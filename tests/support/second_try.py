@@ -39,7 +39,9 @@ class Session:
 
     def run(self, *cells, cell_id=None):
         for cell in cells:
-            self.sources.add(Code(textwrap.dedent(cell).strip("\n"), len(self.sources.cells) + 1, cell_id))
+            self.sources.add(
+                Code(textwrap.dedent(cell).strip("\n"), execution_count=len(self.sources.cells) + 1, cell_id=cell_id)
+            )
             exec(compile(self.sources.cells[-1].text, "<cell>", "exec"), self.variables)
 
     def run_out(self, *cells, cell_id=None):

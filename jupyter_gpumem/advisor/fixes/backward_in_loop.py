@@ -226,6 +226,8 @@ def _factors(program: Program, layout: _StepLayout, term: Term) -> tuple[Factor,
     match layout.backward:
         case ast.Expr(ast.Call(ast.Attribute(loss, "backward"), [], [])) if total := sums.after(layout.between, loss):
             return total.factors
+        case ast.Expr(ast.Call(ast.Attribute(_, "backward"), arguments, keywords)) if arguments or keywords:
+            raise CannotRewrite("the arguments of `backward()` may not hold for each term by itself")
     raise CannotRewrite("the loss is not a sum of the terms")
 
 

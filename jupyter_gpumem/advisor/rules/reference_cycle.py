@@ -62,6 +62,7 @@ from jupyter_gpumem.advisor.phrases import form_of_hold
 from jupyter_gpumem.advisor.proof.commands import has_no_finalizer
 from jupyter_gpumem.advisor.proof.conditions import doubt, offer
 from jupyter_gpumem.advisor.rule import LEAK, Claim, Rule
+from jupyter_gpumem.advisor.source.names import bound_names
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite
 from jupyter_gpumem.advisor.source.syntax import is_call_of, is_switched_on
 from jupyter_gpumem.advisor.switches.table import fixes_for
@@ -71,7 +72,6 @@ from jupyter_gpumem.model.sizes import format_size, on_device
 
 CODE = "reference-cycle"
 
-_COLLECT = "import gc; gc.collect();"
 _BREAK = "%gpumem detach --cycles"
 _LEAST_OBJECT_SHARE = 1 / 8  # of `warn_above`; a smaller object is not worth a collection of its own
 
@@ -144,7 +144,7 @@ def _of_objects(cycle: Cycle, evidence: Evidence) -> Description:
     way = f" through `.{cycle.attribute}`" if cycle.attribute else ""
     why = f"Each refers back to itself{way}, so it stays until Python's garbage collector happens to run."
     location, condition = _location_of(_store(cycle, evidence)), has_no_finalizer(evidence)
-    run = None if evidence.snapshot.running else _COLLECT
+    run = None if evidence.snapshot.running else _code_to_collect(evidence)
     try:
         if sum(cycle.amounts.values()) < cycle.count * _LEAST_OBJECT_SHARE * evidence.warn_above:
             raise CannotRewrite("a collection for each of these small objects would take too long")
@@ -157,6 +157,12 @@ def _of_objects(cycle: Cycle, evidence: Evidence) -> Description:
         title = "Call `gc.collect()` when you are done with one, or break the circle, as with `weakref`"
         fix = offer(title, condition, run=run, refusal=refusal if cycle.count > 1 else None)
     return Description(subject, why, location, fix)
+
+
+def _code_to_collect(evidence: Evidence) -> str:
+    """`import gc` would overwrite a variable of that name."""
+    is_taken = any("gc" in cell.text and "gc" in bound_names(cell.text) for cell in evidence.cells)
+    return '__import__("gc").collect();' if is_taken else "import gc; gc.collect();"
 
 
 def _of_gradients(cycle: Cycle, evidence: Evidence) -> Description:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import TypeVar
 
 from jupyter_gpumem.advisor.source.graphs import reachable
@@ -104,10 +105,11 @@ def method_statement(statement: ast.stmt, name: str) -> ast.expr | None:
     return None
 
 
-def own_calls(statement: ast.stmt) -> list[ast.Call]:
+@lru_cache(maxsize=2048)  # each scan has the interpreter read the latest cells again
+def own_calls(statement: ast.stmt) -> tuple[ast.Call, ...]:
     """The calls that the statement itself makes: not its inner statements, a lambda's body or an annotation."""
     starts: list[ast.AST] = [statement]
-    return [node for node in reachable(starts, _evaluated_with) if isinstance(node, ast.Call)]
+    return tuple(node for node in reachable(starts, _evaluated_with) if isinstance(node, ast.Call))
 
 
 def _evaluated_with(node: ast.AST) -> list[ast.AST]:

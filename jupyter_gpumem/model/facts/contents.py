@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,6 +12,7 @@ class Narrowing:
     dtype: str
     narrower: str  # as NumPy spells it, or "category"
     saved_bytes: int
+    _: KW_ONLY
     column: str | int | None = None
     position: int = 0  # of that column
     is_whole: bool = False  # its floats are all whole numbers

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 from jupyter_gpumem.model.facts.operands import Operands
@@ -43,6 +43,7 @@ class Generation:
     model: Model
     prompts: int
     rows: int  # one for each beam or returned sequence of each prompt
+    _: KW_ONLY
     prompt_tokens: int  # for a model with an encoder, those of its input
     tokens: int  # so far, the prompt included
     most_tokens: int  # 0 if that is not known
@@ -70,7 +71,7 @@ class Call:
     is_one_sample: bool = False  # the input lacks its first axis, since the run does not show the batch
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Facts:
     """After a failure it has all fields. After a high peak it has only `notebook`, and during a cell `outermost`."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from jupyter_gpumem.model.report import RAM
 
@@ -20,6 +20,7 @@ class Array:
     shape: Shape
     dtype: str  # as NumPy spells it
     item_bytes: int
+    _: KW_ONLY
     device: str = RAM
     library: str = "numpy"
     has_graph: bool = False
@@ -57,6 +58,7 @@ class Transformer:
     layers: int
     hidden: int
     heads: int
+    _: KW_ONLY
     key_heads: int
     head_size: int
     intermediate: int  # the width of its feed-forward layers
@@ -80,6 +82,7 @@ class Layer:
 
     kind: str  # the name of its class, or of the nearest library class that the user's class extends
     module: str  # where that class is defined
+    _: KW_ONLY
     users_class: str | None = None
     parts: Mapping[str, Layer] = field(default_factory=dict)  # of a library's model, one of each sort
     settings: Mapping[str, int | bool | None] = field(default_factory=dict)  # such as `training` and `batch_first`
@@ -109,6 +112,7 @@ class Model:
     """A model or one layer."""
 
     kind: str  # the name of its class
+    _: KW_ONLY
     parameters: int = 0
     bytes: int = 0  # of its weights, wherever they are or are to be
     dtype: str = "float32"  # that most of them have
@@ -148,6 +152,7 @@ class Model:
 class Optimizer:
     kind: str  # the name of its class
     weight_bytes: int
+    _: KW_ONLY
     has_momentum: bool = False
     is_amsgrad: bool = False
     is_foreach: bool = False  # its step works on all weights at once, and so needs a temporary as large as they are
@@ -175,6 +180,7 @@ class Trainer:
     """A library's object that runs the loops."""
 
     library: str
+    _: KW_ONLY
     model: Model | None = None
     optimizer: Optimizer | None = None
     batch: int | None = None

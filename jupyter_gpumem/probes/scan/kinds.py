@@ -7,7 +7,7 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -73,6 +73,7 @@ class Opaque:
 class Kind:
     form: Form
     name: str
+    _: KW_ONLY
     is_users: bool = False
     size: int = 0
     base: Any = None  # the built-in container or the library's type that it is or extends

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from enum import IntEnum
 from functools import cache
 from typing import Any
@@ -37,6 +37,7 @@ class ModelState:
     model: object
     kind: str
     tally: Tally
+    _: KW_ONLY
     steps: tuple[Step, ...] | None
     training: bool = False
     stateful: bool = False
@@ -54,6 +55,7 @@ class Estimator:
     value: object
     kind: str
     steps: tuple[Step, ...] | None
+    _: KW_ONLY
     is_dict: bool
     tallies: list[Tally]  # together they have all that lies inside it, and nothing else
     members: dict[int, bool | None] = field(default_factory=dict)  # by id, whether each estimator in it is fitted
@@ -66,6 +68,7 @@ class Tally:
     root: Root
     steps: tuple[Step, ...]
     kind: str
+    _: KW_ONLY
     identity: int
     length: int | None = None
     is_model: bool = False
@@ -93,7 +96,7 @@ class Tally:
     pile: Pile | None = None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Ledger:
     tallies: list[Tally] = field(default_factory=list)
     # A block is a storage, an array's buffer or a large Python object. Its address names it.
@@ -164,7 +167,9 @@ class Ledger:
     def open_tally(self, root: Root, steps: tuple[Step, ...], value: object, kind: Kind) -> Tally:
         length = kind.base.__len__(value) if kind.form in (Form.COLLECTION, Form.MAPPING) else None
         is_model, is_optimizer = kind.form is Form.MODEL, kind.form is Form.OPTIMIZER
-        tally = Tally(root, steps, kind.name, id(value), length, is_model, is_optimizer)
+        tally = Tally(
+            root, steps, kind.name, identity=id(value), length=length, is_model=is_model, is_optimizer=is_optimizer
+        )
         if kind.base is deque:
             tally.capacity = deque.maxlen.__get__(value)
         elif type(value) is _CACHED_FUNCTION:
@@ -191,7 +196,7 @@ class Ledger:
         if not tally.root.is_pin:
             self.own_estimators.add(id(value))
         elif tally.estimator is None:
-            tally.estimator = Estimator(value, kind.name, steps, is_dict, [tally])
+            tally.estimator = Estimator(value, kind.name, steps, is_dict=is_dict, tallies=[tally])
             self.pinned_estimators.append(tally.estimator)
         if is_dict:
             return
@@ -206,6 +211,6 @@ class Ledger:
         if tally.is_error or tally.root.is_pin:
             return tally
         if tally.errors is None:
-            tally.errors = Tally(tally.root, tally.steps, tally.kind, tally.identity, is_error=True)
+            tally.errors = Tally(tally.root, tally.steps, tally.kind, identity=tally.identity, is_error=True)
             self.tallies.append(tally.errors)
         return tally.errors

@@ -70,10 +70,14 @@ def _is_list_of_arrays(container: object, items: list[object], kinds: Kinds) -> 
 def _named_parts(value: Any, kinds: Kinds) -> list[tuple[Step, object]]:
     kind = kinds.of(value)
     if kind.form in (Form.OBJECT, Form.OPTIMIZER) and kind.name not in ("DataFrame", "Series"):
-        return [(Step(True, name), member) for name, member in variables_of(value, kind).items() if type(name) is str]
+        return [
+            (Step(is_attribute=True, key=name), member)
+            for name, member in variables_of(value, kind).items()
+            if type(name) is str
+        ]
     if kind.form is Form.MAPPING and all(type(key) in (str, int) for key in dict.keys(value)):
         is_record = dict.__len__(value) <= 4 * _MOST_ITEMS
-        return [(Step(False, key), member) for key, member in dict.items(value)] if is_record else []
+        return [(Step(is_attribute=False, key=key), member) for key, member in dict.items(value)] if is_record else []
     if kind.base in (list, tuple) and kind.base.__len__(value) <= _MOST_ITEMS:
-        return [(Step(False, at), member) for at, member in enumerate(kind.base.__iter__(value))]
+        return [(Step(is_attribute=False, key=at), member) for at, member in enumerate(kind.base.__iter__(value))]
     return []

@@ -45,7 +45,7 @@ class Position(NamedTuple):
         if not ledger.is_estimator(child, kind, may_be_dict=is_unclaimed):
             return position
         if is_unclaimed and position.tally is outer:  # so that its bytes are known apart from its neighbours'
-            position = position._replace(tally=Tally(outer.root, outer.steps, outer.kind, outer.identity))
+            position = position._replace(tally=Tally(outer.root, outer.steps, outer.kind, identity=outer.identity))
             ledger.tallies.append(position.tally)
         ledger.note_estimator(child, kind, position.tally, position.steps)
         return position
@@ -78,7 +78,7 @@ class Position(NamedTuple):
         if self.steps is not None and type(name) is str:
             ledger.model_names.add(name)
         self.tally.has_model = True
-        ledger.met_models.append(ModelState(model, kind.name, self.tally, self.steps))
+        ledger.met_models.append(ModelState(model, kind.name, self.tally, steps=self.steps))
         return self._replace(model=ledger.met_models[-1])
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
@@ -18,7 +18,10 @@ from jupyter_gpumem.probes.scan.graphs import Graphs
 from jupyter_gpumem.probes.scan.kinds import Kinds, LibraryType
 from jupyter_gpumem.probes.scan.ledger import Ledger
 
-OnSteps = Callable[[int, bool], None]  # takes the number of steps, and whether they are being taken right now
+
+class OnSteps(Protocol):
+    def __call__(self, count: int, *, is_now: bool) -> None:
+        """`is_now` says that these optimizer steps are being taken at this moment."""
 
 
 class Circle(NamedTuple):

@@ -115,7 +115,10 @@ class Walk:
             self.unnamed(list(variables.values()), position)
         elif variables:
             items = list(variables.items())
-            self.named([(Step(True, name) if type(name) is str else None, member) for name, member in items], position)
+            self.named(
+                [(Step(is_attribute=True, key=name) if type(name) is str else None, member) for name, member in items],
+                position,
+            )
 
     def unnamed(self, values: Iterable[Any], position: Position) -> None:
         """Go on to objects that no path could name. They count for the present holder."""
@@ -141,22 +144,25 @@ class Walk:
             self.ledger.hold_scattered(position.tally, value.identity, value.size)
         elif form is not Form.SKIP and not is_namespace(value):
             self._seen.add(id(value))
-            if form in (Form.COLLECTION, Form.MAPPING):
-                self._container(value, kind, position)
-            elif form is Form.FUNCTION:
-                self.unnamed([value.__closure__, value.__defaults__, value.__kwdefaults__], position)
-                self.attributes(value.__dict__, position)
-            elif type(value) is TracebackType:
-                frames = position._replace(tally=self.ledger.errors_of(position.tally), steps=None, split=Split.NEVER)
-                self.unnamed([value.tb_frame, value.tb_next], frames)
-            elif type(value) is FrameType:
-                if not is_running(value):  # or else its variables would be alive without the traceback too
-                    self.unnamed(kept_by(value), position)
-            elif form is Form.CLASS:
-                if self.kinds.is_users(value):
-                    self.attributes(class_variables(value), position)
-            else:
-                self._object(value, kind, position)
+            self._enter(value, kind, position)
+
+    def _enter(self, value: Any, kind: Kind, position: Position) -> None:
+        if kind.form in (Form.COLLECTION, Form.MAPPING):
+            self._container(value, kind, position)
+        elif kind.form is Form.FUNCTION:
+            self.unnamed([value.__closure__, value.__defaults__, value.__kwdefaults__], position)
+            self.attributes(value.__dict__, position)
+        elif type(value) is TracebackType:
+            frames = position._replace(tally=self.ledger.errors_of(position.tally), steps=None, split=Split.NEVER)
+            self.unnamed([value.tb_frame, value.tb_next], frames)
+        elif type(value) is FrameType:
+            if not is_running(value):  # or else its variables would be alive without the traceback too
+                self.unnamed(kept_by(value), position)
+        elif kind.form is Form.CLASS:
+            if self.kinds.is_users(value):
+                self.attributes(class_variables(value), position)
+        else:
+            self._object(value, kind, position)
 
     def _loose(self, value: object, kind: Kind, tally: Tally) -> None:
         if id(value) not in self.ledger.counted:
@@ -188,11 +194,15 @@ class Walk:
         if is_record and kind.form is Form.MAPPING:
             split = Split.CONTAINERS if position.split is Split.ALL else Split.LATER
             items = [
-                (Step(False, key) if type(key) in (str, int) else None, item) for key, item in dict.items(container)
+                (Step(is_attribute=False, key=key) if type(key) in (str, int) else None, item)
+                for key, item in dict.items(container)
             ]
             self.named(items, position._replace(split=split))
         elif is_record and position.split is Split.LATER and kind.base in (list, tuple):
-            self.named([(Step(False, at), item) for at, item in enumerate(kind.base.__iter__(container))], position)
+            self.named(
+                [(Step(is_attribute=False, key=at), item) for at, item in enumerate(kind.base.__iter__(container))],
+                position,
+            )
         elif length:
             self.unnamed(plain_data.members(container, kind), position)
         if kind.form is Form.MAPPING and length and type(next(dict.__iter__(container))) not in (str, int):

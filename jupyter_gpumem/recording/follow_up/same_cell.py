@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import ast
 import keyword
 import re
 from collections import Counter
-from collections.abc import Iterator
 from difflib import SequenceMatcher
 from enum import IntEnum
 from functools import lru_cache
 
-from jupyter_gpumem.advisor.source.parsing import parse
+from jupyter_gpumem.advisor.source.names import bound_names
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.report import Finding
 
@@ -23,8 +21,6 @@ _ABOUT_MEMORY = re.compile(
     r"grad|\b(del|None|collect|empty_cache|inference_mode|eval|detach_?|item|cpu|numpy|clone|copy|clear\w*|close|clf"
     r"|remove|backward|half|autocast)\b"
 )
-_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _ALIKE = 0.6
 _MOST_COMPARED = 2000  # tokens
 _LONGEST_LINE = 2000
@@ -96,22 +92,3 @@ def fills(text: str, name: str) -> bool:
         return False
     emptied = re.compile(rf"\s*({name} = (None|0|\[ \]|\{{ \}}|\w+ \( \))|del .*)")
     return any(name in line.split() and not emptied.fullmatch(line) for line in code_lines(text))
-
-
-@lru_cache(maxsize=64)
-def bound_names(text: str) -> frozenset[str]:
-    """The notebook's variables that a cell sets."""
-    parsed = parse(text)
-    return frozenset(_bound(parsed.tree)) if parsed else frozenset()
-
-
-def _bound(tree: ast.AST) -> Iterator[str]:
-    nodes = [tree]
-    while nodes:
-        node = nodes.pop()
-        if isinstance(node, _DEFINITIONS):
-            yield node.name
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            yield node.id
-        elif not isinstance(node, _SCOPES):
-            nodes += ast.iter_child_nodes(node)

@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from jupyter_gpumem.advisor.source.names import bound_names
 from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.model.paths import is_within
 from jupyter_gpumem.model.report import Finding, Outcome, Report, Usage
 from jupyter_gpumem.recording.follow_up.open_finding import OpenFinding
-from jupyter_gpumem.recording.follow_up.same_cell import Change, bound_names
+from jupyter_gpumem.recording.follow_up.same_cell import Change
 
 
 class Verdict(NamedTuple):

@@ -61,7 +61,7 @@ class Folder:
                     return contents.crash
         return None
 
-    def take_news(self, leaves_damaged: bool = False) -> tuple[Crash | None, str | None]:
+    def take_news(self, *, leaves_damaged: bool = False) -> tuple[Crash | None, str | None]:
         """The latest crash that no kernel has told of, and one line if a journal could not be read."""
         crash = problem = None
         for path, _ in self._journals(self._key):

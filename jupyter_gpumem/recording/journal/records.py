@@ -140,7 +140,7 @@ def parse(data: bytes) -> Contents:
     report = Report(
         replace(records["running"][number][-1], status="killed", seconds=last_counters.seconds),
         last_counters.memory,
-        last_scan.graph,
+        graph=last_scan.graph,
         holders=last_scan.holders,
         lines=records["rises"].get(number, [Rises()])[-1].lines,
         truncated=last_scan.truncated,

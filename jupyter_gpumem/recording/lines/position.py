@@ -31,7 +31,7 @@ class Call(NamedTuple):
 Position = Sequence[tuple[CodeType, int, bool, str]]
 
 
-def position_of(thread: int, namespace: dict[str, Any], was_held_up: bool) -> Position:
+def position_of(thread: int, namespace: dict[str, Any], *, was_held_up: bool) -> Position:
     """Nothing here gives up the interpreter lock, since the thread would then leave the frames that we hold."""
     frame = sys._current_frames().get(thread)
     if was_held_up and frame is not None and (statement := _statement_just_run(frame)):

@@ -22,7 +22,7 @@ class Search:
     _samples: int = 0
     _caught: int = 0
 
-    def add(self, risen_bytes: int, is_caught: bool, is_idle: bool, since_rise_s: float) -> None:
+    def add(self, risen_bytes: int, *, is_caught: bool, is_idle: bool, since_rise_s: float) -> None:
         """`is_idle` and `since_rise_s` are about the time since the rise before this sample."""
         if self.is_on:
             self._samples += 1

@@ -98,7 +98,7 @@ class Tally:
                 self._spots.location(spot),
                 self._device,
                 sizes.total(),
-                main_call(sizes),
+                call=main_call(sizes),
                 seconds=self._seconds.get(spot),
             )
             for spot, sizes in calls.items()

@@ -77,7 +77,7 @@ class LineTracker:
         """Adds a reading to the span. For the sampler's thread, which had meant to wait `waited_s`."""
         seconds, worked_s, start = self._span.seconds, self._worked_s(), self._last
         was_held_up = _was_held_up(seconds - start.seconds, waited_s, worked_s - start.worked_s)
-        look = partial(position_of, self._thread, self._workspace.namespace, was_held_up)
+        look = partial(position_of, self._thread, self._workspace.namespace, was_held_up=was_held_up)
         position = look()
         self._span.add(read())
         if self._span.seconds - seconds > _TORN_S and look()[:1] != position[:1]:

@@ -110,7 +110,7 @@ class ChildWatch:
             self._latest_bytes = 0
         return self._latest_bytes
 
-    def seen(self, fresh: bool, own_peak: int) -> tuple[Children | None, tuple[CopiedList, ...]]:
+    def seen(self, *, fresh: bool, own_peak: int) -> tuple[Children | None, tuple[CopiedList, ...]]:
         """In this cell so far. With `fresh`, living children are read first. `own_peak` is the kernel's highest RSS."""
         log = self._log
         with self._contained(_WHAT):

@@ -16,7 +16,7 @@ _USUAL_WAIT_S, _LONGEST_WAIT_S = 0.06, 0.25
 
 
 class Pacer:
-    def __init__(self, span: Span, warn_above: int, thorough: bool) -> None:
+    def __init__(self, span: Span, warn_above: int, *, thorough: bool) -> None:
         self._span, self._thorough = span, thorough
         self._first_bytes = max(MIB, warn_above * 9 // 8)
         self._allowance_s, self._share = (0.07, 0.02) if thorough else (0.05, 0.01)
@@ -76,7 +76,7 @@ class Pacer:
             abs(rise - saved.get(device, 0)) <= max(rise, self._first_bytes) / 4 for device, rise in rises.items()
         )
 
-    def scanned(self, cost_s: float, snapshot: Snapshot, has_warned: bool, room_bytes: int) -> None:
+    def scanned(self, cost_s: float, snapshot: Snapshot, *, has_warned: bool, room_bytes: int) -> None:
         piles_up = any(holding.graph and holding.graph.passes != 1 for holding in snapshot.holdings)
         self._suspects = piles_up and not has_warned
         # One slow scan, such as the one that reads the source, must not use up the budget of all the rest.

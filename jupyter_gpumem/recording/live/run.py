@@ -48,7 +48,7 @@ class Run:
         code = self.code
         return Cell(
             code.execution_count,
-            status,
+            status=status,
             seconds=self.span.seconds,
             started=self.started,
             id=code.cell_id,

@@ -42,7 +42,7 @@ def running_facts(stack: Stack, readers: Sequence[Reader]) -> Facts:
 def peak_facts(cell: Code, namespace: Mapping[str, Any], readers: Sequence[Reader]) -> Facts:
     with describing(readers) as describer:
         variables = _mentioned(cell, 0, [namespace], describer)
-        return Facts(variables, operands=Operands(aliases=_aliases(cell, [namespace])))
+        return Facts(notebook=variables, operands=Operands(aliases=_aliases(cell, [namespace])))
 
 
 def failure_facts(

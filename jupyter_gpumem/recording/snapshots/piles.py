@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from itertools import islice, zip_longest
 from types import FrameType
@@ -41,7 +41,7 @@ _MOST_PILES = 16
 _MOST_FRAMES = 200
 _DEEPEST_ARGUMENT = 3  # as from `kwargs` by way of a cache to its list of layers
 _MOST_ARGUMENTS = 2000
-_FREED = Root("(an unfinished list)", "traceback", in_library=True)
+_FREED = Root("(an unfinished list)", kind="traceback", in_library=True)
 _MODEL_CALLS = ("_call_impl", "__call__", "forward", "call")
 _JOINS = {"cat", "concat", "concatenate", "vstack", "hstack", "concat_v2"}
 
@@ -53,6 +53,7 @@ class FailedRun:
     error: BaseException
     failure: Failure
     levels: Amounts
+    _: KW_ONLY
     stack: Stack
     users: Collection[FrameType]  # the frames of the user's own code
     readers: Sequence[Reader]
@@ -160,7 +161,7 @@ class FailedRun:
         elif package_of(frame) != "IPython":
             for name, value in self._frames[frame].items():
                 if name.isidentifier():
-                    yield Root(name, "traceback", function, in_library=True), value
+                    yield Root(name, kind="traceback", function=function, in_library=True), value
 
     def _frames_of_the_step(self, kinds: Kinds) -> list[FrameType]:
         """From the outermost call of a model or of backward on. What a pass collects is needed for that one pass."""

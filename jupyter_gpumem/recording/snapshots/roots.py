@@ -5,7 +5,7 @@ from __future__ import annotations
 import linecache
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from itertools import dropwhile, islice
 from types import FrameType
@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # `%load_ext` does without these
 
 Roots = list[tuple[Root, object]]
 
-TRACEBACK = Root("sys.last_traceback", "traceback")
+TRACEBACK = Root("sys.last_traceback", kind="traceback")
 
 _ABSENT = object()
 # Merely opening a variable takes about 12 µs, which no deadline cuts short. So a budget has room for only so many.
@@ -38,6 +38,7 @@ _FEWEST_VARIABLES = 1500
 @dataclass
 class Workspace:
     namespace: dict[str, Any]
+    _: KW_ONLY
     hidden: Mapping[str, Any] = field(default_factory=dict)  # what the host put into the namespace
     outputs: Callable[[], Roots] = list
     errors: Callable[[], list[BaseException]] = list  # that the host keeps, latest first
@@ -94,7 +95,9 @@ class Workspace:
             from jupyter_gpumem.recording.snapshots.piles import FailedRun
 
             users = self._users_frames(failed)
-            found = FailedRun(error, failure, levels, failed, users, readers).scan(roots, scan_roots, budget_s)
+            found = FailedRun(error, failure, levels, stack=failed, users=users, readers=readers).scan(
+                roots, scan_roots, budget_s
+            )
         else:
             found = scan_roots(budget_s=budget_s)
         if rescued is not None:
@@ -151,7 +154,7 @@ class Workspace:
     def user_stack(self, stack: Stack) -> tuple[Frame, ...]:
         found: list[Frame] = []
         for frame, line in reversed(stack):
-            if (user := self.sources.frame(frame, line, frame.f_globals is self.namespace)) is None:
+            if (user := self.sources.frame(frame, line, in_notebook=frame.f_globals is self.namespace)) is None:
                 continue
             is_outer = found and (found[-1].code, found[-1].function) == (user.code, "<module>")
             # The call that stands for a whole cell under `%%time` has no line of its own.
@@ -172,7 +175,9 @@ class Workspace:
                 return running_facts(running, readers)
             if error is None:
                 return peak_facts(self.sources.cells[-1], self.namespace, readers)
-            users = [self.sources.frame(frame, line, frame.f_globals is self.namespace) for frame, line in failed]
+            users = [
+                self.sources.frame(frame, line, in_notebook=frame.f_globals is self.namespace) for frame, line in failed
+            ]
             return failure_facts(failed, users, traceback_of(out_of_memory_cause(error) or error), readers)
         except Exception as fault:  # one odd object costs these descriptions, and not the scan
             if is_interruption(fault):
@@ -229,15 +234,15 @@ class Workspace:
                 continue
             for name, value in list(variables.items()):
                 if not name.startswith("__"):
-                    yield Root(name, "module", module=module), value
+                    yield Root(name, kind="module", module=module), value
 
     def _locals(self, stack: Stack, kind: RootKind) -> Iterable[tuple[Root, object]]:
         for frame, line in dict(reversed(stack)).items():
             in_notebook = frame.f_globals is self.namespace
-            if in_notebook or self.sources.frame(frame, line, in_notebook):
+            if in_notebook or self.sources.frame(frame, line, in_notebook=in_notebook):
                 for name, value in locals_of(frame).items():
                     if name.isidentifier():
-                        yield Root(name, kind, frame.f_code.co_name), value
+                        yield Root(name, kind=kind, function=frame.f_code.co_name), value
 
 
 def _stacks_of(error: BaseException) -> list[Stack]:

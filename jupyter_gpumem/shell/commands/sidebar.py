@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from jupyter_gpumem.panel import colab
+from jupyter_gpumem.panel.hosts import colab
 from jupyter_gpumem.shell.command import Command, Context, check_options, need_notebook
 
 _MIRROR = 'choose "Mirror cell in tab" in this cell\'s menu'

@@ -51,7 +51,7 @@ def early_output(warning: EarlyWarning, typed_keys: Container[str]) -> Output:
         return output
     # Nothing can be edited or run until the cell ends, and then the whole finding follows.
     finding = shared_finding(warning.finding, typed_keys)
-    fixes = tuple(Fix(fix.title, fix.keeps_results) for fix in finding.fixes[:1])
+    fixes = tuple(Fix(fix.title, keeps_results=fix.keeps_results) for fix in finding.fixes[:1])
     return joined([output, findings_output([replace(finding, why="", fixes=fixes)])])
 
 

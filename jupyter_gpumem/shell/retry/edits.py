@@ -122,7 +122,7 @@ def _joined(fixes: Sequence[Fix]) -> Fix:
     title = ", and ".join([first, *(other[0].lower() + other[1:] for other in others)])
     worst = min((fix.keeps_results for fix in fixes), key=[False, None, True].index)
     reasons = dict.fromkeys(fix.reason for fix in fixes if fix.keeps_results is worst and fix.reason)
-    return Fix(title, worst, ", and ".join(reasons))
+    return Fix(title, keeps_results=worst, reason=", and ".join(reasons))
 
 
 def _key(code: Code) -> _Key:

@@ -139,7 +139,7 @@ class Runner:
 
     @contextmanager
     def _counting(self, steps: Counter[int | None]) -> Iterator[None]:
-        def on_steps(count: int, is_now: bool) -> None:
+        def on_steps(count: int, *, is_now: bool) -> None:
             steps[self._running_line() if is_now else None] += count
 
         with ExitStack() as stack:

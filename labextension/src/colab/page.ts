@@ -1,4 +1,4 @@
-// The page that jupyter_gpumem/panel/server.py serves. It runs in a frame, behind Colab's port proxy.
+// The page that jupyter_gpumem/panel/hosts/server.py serves. It runs in a frame, behind Colab's port proxy.
 import { Requests } from "../host";
 import type { PageUpdate, Update } from "../protocol";
 import { draw } from "../view/panel";

@@ -1,4 +1,4 @@
-// One notebook's line to its kernel. jupyter_gpumem/panel/sidebar.py is the other half, and describes the protocol.
+// One notebook's line to its kernel. jupyter_gpumem/panel/hosts/sidebar.py is the other half, and describes the protocol.
 import type { NotebookPanel } from "@jupyterlab/notebook";
 import type { Kernel, KernelMessage } from "@jupyterlab/services";
 

@@ -57,6 +57,11 @@ def test_a_count_that_is_known_only_after_the_loop_divides_the_gradients():
     ("start", "backward", "reason"),
     [
         ("0", "total.sqrt().backward()", "the loss is not a sum of the terms"),
+        (
+            "0",
+            "total.backward(retain_graph=True)",
+            "the arguments of `backward()` may not hold for each term by itself",
+        ),
         ("net(batches[0]).sum()", "total.backward()", "the sum has other terms"),
     ],
 )

@@ -28,11 +28,11 @@ def follow(source, shape):
     namespace = {"__name__": "__main__"}
     torch.manual_seed(0)
     exec(source, namespace)
-    program = Program(analyse([Code(source, 1)], lambda name: None, frozenset()))
+    program = Program(analyse([Code(source, execution_count=1)], lambda name: None, frozenset()))
     with describing(Readers().loaded()) as describer:
         layer = describer.model(namespace["model"]).layer
     call = parse("model(x)").tree.body[0].value
-    checker = Checker(program, CheckedFrame(Code("model(x)", 2), program.record.notebook, seen={}))
+    checker = Checker(program, CheckedFrame(Code("model(x)", execution_count=2), program.record.notebook, seen={}))
     checker.assumed = {call.func: layer, call.args[0]: Tensor(len(shape), 0, is_input=True)}
     return namespace["model"], torch.randn(shape), checker.evaluate(call), checker
 

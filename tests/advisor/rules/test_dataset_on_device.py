@@ -62,7 +62,7 @@ def test_data_that_leaves_room_is_not_mentioned_and_a_step_that_would_fail_anywa
 
 def test_a_failed_move_in_a_file_that_the_analysis_has_not_read_gets_a_suggestion():
     sources, script = Sources(), Code("X = X.cuda()", file="train.py")
-    sources.add(Code("%run train.py", 1))
+    sources.add(Code("%run train.py", execution_count=1))
     data = Array((2**18, 1024), "float32", 4, library="torch")
     snapshot = Snapshot(
         stack=(Frame(script, 1, "<module>"),),
@@ -70,7 +70,7 @@ def test_a_failed_move_in_a_file_that_the_analysis_has_not_read_gets_a_suggestio
         facts=Facts(frames=({"X": data},)),
     )
     memory = {"cuda:0": Usage(before=0, after=0, peak=0, limit=GIB)}
-    evidence = Evidence(snapshot, 0, sources.program, Cell(1, "oom"), memory, cells=sources.cells)
+    evidence = Evidence(snapshot, 0, sources.program, Cell(1, status="oom"), memory, cells=sources.cells)
     (claim,) = dataset_on_device.check(evidence)
     (fix,) = claim.finding.fixes
     assert (claim.finding.holder, claim.finding.bytes) == ("X", GIB)

@@ -114,3 +114,9 @@ def test_a_gradient_that_an_optimizer_needs_is_not_taken_off(notebook):
     finding = only_finding(notebook.play(SETUP, cell), "reference-cycle", None)
     assert not finding["fixes"][0]["edits"] and "line 7 of cell [3] needs `mixed.grad`" in finding["fixes"][0]["remark"]
     run_fix(notebook, finding)
+
+
+def test_the_code_to_collect_leaves_a_variable_called_gc_alone(notebook):
+    played = notebook.play(SETUP, ENGINE, "collector, gc = gc, 0.41", FOLDS)
+    notebook.ok(only_finding(played, "reference-cycle", "Engine")["fixes"][0]["run"])
+    assert notebook.value("[gc, sum(type(one) is Engine for one in collector.get_objects())]") == [0.41, 1]

@@ -74,7 +74,7 @@ class Styles:
         for count, text in enumerate(_cells(style, side), 1):
             name = f"<cell {count}>"
             linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
-            sources.add(Code(text, count))
+            sources.add(Code(text, execution_count=count))
             try:
                 exec(compile(text, name, "exec"), namespace)
             except torch.OutOfMemoryError as error:
@@ -84,10 +84,10 @@ class Styles:
     def _evidence(self, sources, traceback, namespace):
         stack = [it for it in failed_stack(traceback) if it[0].f_code.co_filename != __file__]
         sources.stop(stack[0][1])
-        users = [sources.frame(frame, line, frame.f_globals is namespace) for frame, line in stack]
+        users = [sources.frame(frame, line, in_notebook=frame.f_globals is namespace) for frame, line in stack]
         facts = failure_facts(stack, users, traceback, Readers().loaded())
         snapshot = Snapshot(stack=tuple(filter(None, users)), facts=facts, model_names=frozenset({"model"}))
-        return Evidence(snapshot, 0, sources.program, Cell(len(sources.cells), "oom"), cells=sources.cells)
+        return Evidence(snapshot, 0, sources.program, Cell(len(sources.cells), status="oom"), cells=sources.cells)
 
     def limit(self, layer, inputs):
         if isinstance(layer, torch.nn.Linear):

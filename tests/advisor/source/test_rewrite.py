@@ -74,13 +74,15 @@ def notebooks(draw):
 
 def findings_for(source, name):
     sources = Sources()
-    sources.add(Code("import torch", 1))
-    sources.add(Code(source, 2))
+    sources.add(Code("import torch", execution_count=1))
+    sources.add(Code(source, execution_count=2))
     facts = GraphFacts(nodes=900, tensors=9, passes=9, repeated_share=1.0)
-    holding = Holding(Root(name), (), "list", 1, 9, {"ram": GIB}, GIB, graph=facts)
+    holding = Holding(
+        Root(name), (), "list", identity=1, length=9, owned={"ram": GIB}, owned_graph_bytes=GIB, graph=facts
+    )
     snapshot = Snapshot(
-        (holding,),
-        (Part(frozenset({0}), "ram", GIB, True),),
+        holdings=(holding,),
+        parts=(Part(frozenset({0}), "ram", GIB, True),),
         nodes=900,
         saved_bytes=GIB,
         model_names=frozenset({"model"}),

@@ -9,7 +9,7 @@ from jupyter_gpumem.model.report import Cell, EarlyWarning, Edit, Finding, Fix, 
 from jupyter_gpumem.panel import frame
 from jupyter_gpumem.panel.curve import RecentSamples
 from jupyter_gpumem.panel.findings import id_of, place_of
-from jupyter_gpumem.panel.scripts import script
+from jupyter_gpumem.panel.hosts.scripts import script
 from tests.support.kernel import GIB
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -18,12 +18,12 @@ MARKUP = "<img src=x onerror=alert(1)>" + "_long" * 20
 
 
 def test_a_crowded_frame_fits_250_pixels_and_markup_stays_text(page):
-    card = Usage(0, 15 * GIB, 15 * GIB, limit=16 * GIB, reserved=16 * GIB, name=MARKUP)
+    card = Usage(before=0, after=15 * GIB, peak=15 * GIB, limit=16 * GIB, reserved=16 * GIB, name=MARKUP)
     memory = {"ram": Usage(), **{f"cuda:{index}": card for index in range(8)}}
     fix = Fix(MARKUP, reason=MARKUP, edits=(Edit(1, " " * 80 + MARKUP, "old"),), run=MARKUP)
-    finding = Finding("rule", "warning", f"`{MARKUP}`", MARKUP, location=Location(None, 1, MARKUP), fixes=(fix,))
+    finding = Finding("rule", "warning", f"`{MARKUP}`", why=MARKUP, location=Location(None, 1, MARKUP), fixes=(fix,))
     holder = Holder(MARKUP, GIB, kind=MARKUP, function=MARKUP)
-    warning = EarlyWarning("ram", MARKUP, GIB, 5.0, 8 * GIB)
+    warning = EarlyWarning("ram", MARKUP, GIB, seconds_left=5.0, limit=8 * GIB)
     live = Live(Cell(2, seconds=4000), memory, holders=(holder,), findings=(finding,), early_warning=warning)
     reports = [Report(Cell(1, source=MARKUP), memory)]
     retry = {"finding": id_of(name_of(finding)), "command": "%gpumem retry 1", "cell": place_of(Cell(1)), "to_edit": []}

@@ -89,12 +89,12 @@ def test_old_and_surplus_journals_go_and_other_files_stay(tmp_path):
 
 
 def test_the_file_stays_under_two_mebibytes_and_keeps_the_latest(tmp_path):
-    file, memory = Folder(tmp_path, KEY).create(), {"ram": Usage(GIB, GIB, GIB)}
+    file, memory = Folder(tmp_path, KEY).create(), {"ram": Usage(before=GIB, after=GIB, peak=GIB)}
     for number in range(1, 7001):
-        file.begin(records.running(number, Code("x = 1", number), 0.0, {}))
+        file.begin(records.running(number, Code("x = 1", execution_count=number), 0.0, {}))
         file.finish(records.finished(number, Report(Cell(number, seconds=0.001, started=time.time()), memory)))
     huge = "é" * 500_000
-    file.begin(records.running(7001, Code(huge, 7001), 0.0, {}))
+    file.begin(records.running(7001, Code(huge, execution_count=7001), 0.0, {}))
     for step in range(3000):
         file.update("counters", records.counters(7001, Counters(step, memory)))
         if step % 100 == 0:
@@ -129,7 +129,7 @@ def test_a_key_stays_only_if_the_code_spells_it_out(path, kept):
         "rule",
         "warning",
         f"`{path}` grows",
-        f"In `{path}`",
+        why=f"In `{path}`",
         holder=path,
         location=location,
         fixes=(fix,),
@@ -145,7 +145,9 @@ def test_a_key_stays_only_if_the_code_spells_it_out(path, kept):
     [(15 * GIB, 9 * GIB, True), (8 * GIB, 100 * MIB, True), (8 * GIB, 7 * GIB, False), (None, None, False)],
 )
 def test_memory_is_blamed_only_on_the_figures(rss, available, blamed):
-    memory = {"ram": Usage(after=rss, rss=rss, limit=16 * GIB), "cuda:0": Usage(0, GIB, limit=GIB)}
-    crash = Crash(Report(Cell(3, "killed", source="<script>alert(1)</script>"), memory), available_bytes=available)
+    memory = {"ram": Usage(after=rss, rss=rss, limit=16 * GIB), "cuda:0": Usage(before=0, after=GIB, limit=GIB)}
+    crash = Crash(
+        Report(Cell(3, status="killed", source="<script>alert(1)</script>"), memory), available_bytes=available
+    )
     assert ("lack of RAM" in crash_text(crash)) == blamed
     assert "<script>" not in crash_html(crash)

@@ -23,7 +23,7 @@ def waits(monkeypatch):
 
     def play(level_at, thorough=False):
         span = Span({"ram": Reading(0)})
-        pacer, found = Pacer(span, 32 * MIB, thorough), []
+        pacer, found = Pacer(span, 32 * MIB, thorough=thorough), []
         while clock.now < 10:
             span.add({"ram": Reading(round(level_at(clock.now) * MIB))})
             found.append((clock.now, pacer.wait_s))

@@ -24,7 +24,9 @@ def is_behind(caller):
     from jupyter_gpumem.recording.live.interrupter import is_good_moment
 
     sampled = run.span.levels
-    if any(it.level - sampled.get(device, 0) >= MOST_LAG_BYTES for device, it in recorder.devices.read(False).items()):
+    if any(
+        it.level - sampled.get(device, 0) >= MOST_LAG_BYTES for device, it in recorder.devices.read(exact=False).items()
+    ):
         return True
     stack = recorder.workspace.from_users_code(running_stack(caller))
     is_traced = sys.gettrace() or sys.getprofile()

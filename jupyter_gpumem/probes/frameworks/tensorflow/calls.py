@@ -60,7 +60,7 @@ def _describe(model: object, first: Any, kinds: Kinds) -> Call | None:
     described = describe_model(model, kinds)
     if is_tensor(first):
         buffer = tensor_buffer(first)
-        array = Array(buffer.shape, first.dtype.name, first.dtype.size, buffer.device, "tensorflow")
+        array = Array(buffer.shape, first.dtype.name, first.dtype.size, device=buffer.device, library="tensorflow")
     else:
         array = Array(first.shape, first.dtype.name, first.itemsize)
     if described is None or not array.shape:

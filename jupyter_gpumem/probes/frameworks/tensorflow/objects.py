@@ -76,7 +76,7 @@ def array_of(tensor: Any) -> Array | None:
     if not (tensor.dtype.is_numeric or tensor.dtype.is_bool):
         return None
     shape, device = tensor._shape_tuple() or (), _device(tensor.backing_device)
-    return Array(shape, tensor.dtype.name, tensor.dtype.size, device, library="tensorflow")
+    return Array(shape, tensor.dtype.name, tensor.dtype.size, device=device, library="tensorflow")
 
 
 def tensor_buffer(tensor: Any) -> Buffer:

@@ -48,7 +48,7 @@ class TensorFlowReader(Reader):
         finally:
             after = steps_so_far(variables.values())
             steps = sum(max(0, count - before.get(optimizer, 0)) for optimizer, count in after.items())
-            on_steps(steps, False)
+            on_steps(steps, is_now=False)
 
     def with_hidden_memory(self, snapshot: Snapshot) -> Snapshot:
         return self._tapes.sized(snapshot)

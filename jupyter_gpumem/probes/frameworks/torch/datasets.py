@@ -63,7 +63,9 @@ def long_lists(dataset: object, loader: object, names: Mapping[int, str]) -> lis
 def _parts(value: Any, kind: Kind, path: str) -> Iterator[tuple[str, Any]]:
     if kind.form is Form.MAPPING:
         items = islice(dict.items(value), _WIDEST)
-        yield from ((f"{path}{Step(False, key)}", member) for key, member in items if type(key) in (str, int))
+        yield from (
+            (f"{path}{Step(is_attribute=False, key=key)}", member) for key, member in items if type(key) in (str, int)
+        )
     elif kind.base in (list, tuple):
         yield from ((f"{path}[{at}]", member) for at, member in enumerate(islice(kind.base.__iter__(value), _WIDEST)))
     elif kind.form is Form.OBJECT:

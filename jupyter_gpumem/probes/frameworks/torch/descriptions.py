@@ -56,7 +56,7 @@ def layers_of(module: object, kinds: Kinds, seen: set[int], path: str = "") -> I
             yield from layers_of(inner, kinds, seen, path + step)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _Survey:
     """What the shapes of a model's weights show. The numbers are those of `Model`."""
 

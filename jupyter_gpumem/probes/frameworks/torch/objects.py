@@ -181,5 +181,8 @@ def _enter_submodules(walk: Walk, variables: Any, kind: Kind, position: Position
         submodules = table(variables_of(inner, walk.kinds.of(inner)), "_python_modules")
     if submodules:
         is_attribute = kind.name != "ModuleDict"
-        steps = [Step(False, int(name)) if name.isdecimal() else Step(is_attribute, name) for name in submodules]
+        steps = [
+            Step(is_attribute=False, key=int(name)) if name.isdecimal() else Step(is_attribute, name)
+            for name in submodules
+        ]
         walk.named(list(zip(steps, submodules.values(), strict=True)), position)

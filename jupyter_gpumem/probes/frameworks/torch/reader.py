@@ -73,12 +73,15 @@ class TorchReader(Reader):
     @contextmanager
     def counting_steps(self, variables: Mapping[str, object], on_steps: OnSteps) -> Iterator[None]:
         optimizers = sys.modules["torch.optim.optimizer"]
-        with optimizers.register_optimizer_step_post_hook(lambda *_: on_steps(1, True)):
+        with optimizers.register_optimizer_step_post_hook(lambda *_: on_steps(1, is_now=True)):
             yield
 
     def typed_steps(self, holding: Holding, root_kind: str) -> tuple[Step, ...]:
         """A compiled model hands its attributes on."""
-        return tuple(step for step in holding.steps[:-1] if step != Step(True, "_orig_mod")) + holding.steps[-1:]
+        return (
+            tuple(step for step in holding.steps[:-1] if step != Step(is_attribute=True, key="_orig_mod"))
+            + holding.steps[-1:]
+        )
 
     def describe(self, value: object, describer: Describer) -> Described | None:
         return descriptions.describe(value, self._torch, describer)

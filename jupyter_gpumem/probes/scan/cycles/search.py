@@ -79,7 +79,7 @@ def _sized(circles: list[Circle], known: Container[int], kinds: Kinds, readers: 
     graphs = graphs_for(readers, ledger, kinds)
     for circle in circles:
         earlier_blocks, first_tally = set(ledger.blocks), len(ledger.tallies)
-        _finish(Walk(ledger, kinds, thorough=False).run(Root(circle.kind, "library"), circle.objects), deadline)
+        _finish(Walk(ledger, kinds, thorough=False).run(Root(circle.kind, kind="library"), circle.objects), deadline)
         tallies = ledger.tallies[first_tally:]
         if graphs:
             _finish(graphs.run([tip for tally in tallies for tip in tally.tips]), deadline)

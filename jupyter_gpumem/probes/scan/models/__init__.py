@@ -60,7 +60,7 @@ class _Search:
             new = self._weights[state] - self._taken
             if id(state.model) not in self._seen and (new or (truncated and not self._weights[state])):
                 path = None if state.steps is None else path_text(state.root, state.steps)
-                yield SoleModel(state.kind, self._bytes(new), state.root, path), state.model
+                yield SoleModel(state.kind, self._bytes(new), state.root, path=path), state.model
                 self._seen.add(id(state.model))
                 self._taken |= new
 

@@ -91,10 +91,16 @@ def parts_of(value: Any, kinds: Kinds) -> Iterator[tuple[Step, object]]:
 def _members(value: Any, kinds: Kinds) -> list[tuple[Step, object]]:
     kind = kinds.of(value)
     if kind.form is Form.COLLECTION:
-        return [(Step(False, at), item) for at, item in enumerate(islice(kind.base.__iter__(value), _MOST_MEMBERS))]
+        return [
+            (Step(is_attribute=False, key=at), item)
+            for at, item in enumerate(islice(kind.base.__iter__(value), _MOST_MEMBERS))
+        ]
     if kind.form is Form.MAPPING and not is_namespace(value):
         entries = list(islice(dict.items(value), _MOST_MEMBERS))
-        return [(Step(False, key if type(key) in (str, int) else at), item) for at, (key, item) in enumerate(entries)]
+        return [
+            (Step(is_attribute=False, key=key if type(key) in (str, int) else at), item)
+            for at, (key, item) in enumerate(entries)
+        ]
     if kind.form not in _WITH_ATTRIBUTES:
         return []
     variables = dict(variables_of(value, kind))
@@ -103,7 +109,10 @@ def _members(value: Any, kinds: Kinds) -> list[tuple[Step, object]]:
         for name in ("_modules", "_buffers", "_parameters"):
             variables.pop(name, None)
     named = ((name, part) for name, part in variables.items() if type(name) is str)
-    return [(Step(False, int(name)) if name.isdecimal() else Step(True, name), part) for name, part in named]
+    return [
+        (Step(is_attribute=False, key=int(name)) if name.isdecimal() else Step(is_attribute=True, key=name), part)
+        for name, part in named
+    ]
 
 
 def _is_record(mapping: Any) -> bool:

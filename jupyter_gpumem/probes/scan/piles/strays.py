@@ -76,13 +76,13 @@ def _roots(owner: Any, below: Container[int], kinds: Kinds) -> Iterator[tuple[Ro
         outer = kinds.of_type(owner).name if kind.form is Form.CLASS else variables.get("__name__")
         for name, value in list(variables.items()):
             if id(value) in below and type(name) is str and type(outer) is str:
-                yield Root(name, "library", module=outer, in_library=True), value
+                yield Root(name, kind="library", module=outer, in_library=True), value
     elif kind.form in (Form.OBJECT, Form.MODEL):
         variables = variables_of(owner, kind)
         if type(function := variables.get("__qualname__")) is not str:
-            yield Root(kind.name, "library", in_library=True), owner
+            yield Root(kind.name, kind="library", in_library=True), owner
             return
         # A cached function keeps its results in a dict that has no name.
         for value in gc.get_referents(owner):
             if id(value) in below:
-                yield Root(function, "library", in_library=True), value
+                yield Root(function, kind="library", in_library=True), value

@@ -6,4 +6,4 @@ from pathlib import Path
 
 
 def script(name: str) -> str:
-    return (Path(__file__).parent / "static" / f"{name}.js").read_text(encoding="utf-8")
+    return (Path(__file__).parents[1] / "static" / f"{name}.js").read_text(encoding="utf-8")

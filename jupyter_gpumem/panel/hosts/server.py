@@ -16,8 +16,8 @@ from urllib.parse import parse_qs, urlsplit
 from uuid import uuid4
 
 from jupyter_gpumem.panel.feed import Feed
+from jupyter_gpumem.panel.hosts.scripts import script
 from jupyter_gpumem.panel.protocol import Frame, PageUpdate
-from jupyter_gpumem.panel.scripts import script
 
 _LONGEST_WAIT_S = 20.0  # below the time after which proxies give up on a request
 _PAGE = (

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from IPython.display import Javascript, display
 
-from jupyter_gpumem.panel.scripts import script
+from jupyter_gpumem.panel.hosts.scripts import script
 
 
 def show_live_page(port: int, path: str) -> None:

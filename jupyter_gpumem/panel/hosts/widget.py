@@ -13,9 +13,9 @@ from traitlets import Bool, Dict, Unicode
 
 from jupyter_gpumem.panel.feed import Feed
 from jupyter_gpumem.panel.frame import without_true_text
-from jupyter_gpumem.panel.picture import picture_html, picture_text
+from jupyter_gpumem.panel.hosts.picture import picture_html, picture_text
+from jupyter_gpumem.panel.hosts.scripts import script
 from jupyter_gpumem.panel.protocol import Answer, Details, Frame, Request, WidgetMessage
-from jupyter_gpumem.panel.scripts import script
 
 
 class PanelWidget(AnyWidget):
