@@ -18,8 +18,10 @@ demo: .venv/ready
 test: .venv/ready
 	.venv/bin/python $(PYTEST) -m "not cuda and not tensorflow"
 
+# The planner's tests trace real models, which takes twice as long as all of these.
 test-fast: .venv/ready
-	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -n 2 --dist worksteal -m "not kernel and not browser"
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest -n 2 --dist worksteal --ignore tests/planner \
+		-m "not kernel and not browser and (recorded or not cuda)"
 
 # One test at a time, since they share the card.
 test-cuda: .venv-cuda/ready

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jupyter_gpumem.advisor.source.identifiers import identifiers
+from jupyter_gpumem.advisor.source.names import bound_names
 from jupyter_gpumem.advisor.source.own_commands import is_own_command
 from jupyter_gpumem.model.report import Holder, Report
-from jupyter_gpumem.recording.follow_up.same_cell import bound_names
 
 _Key = tuple[str, str | None, str]
 

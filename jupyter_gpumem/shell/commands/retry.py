@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from IPython.core.error import UsageError
 
 from jupyter_gpumem.advisor.fixes.retry_offer import against_retry
+from jupyter_gpumem.advisor.source.names import bound_names
 from jupyter_gpumem.advisor.source.own_commands import is_own_command
 from jupyter_gpumem.model.evidence import Code
 from jupyter_gpumem.model.report import RAM, Finding
 from jupyter_gpumem.probes.failures import status_of
 from jupyter_gpumem.recording.diagnosis import Failed
-from jupyter_gpumem.recording.follow_up.same_cell import bound_names, is_run_of
+from jupyter_gpumem.recording.follow_up.same_cell import is_run_of
 from jupyter_gpumem.render.post_mortem.retries import next_try
 from jupyter_gpumem.render.post_mortem.tries import Try
 from jupyter_gpumem.shell import ipython_compat
