@@ -4,7 +4,7 @@
 VERSION_TESTS = tests/advisor/rules tests/advisor/source tests/advisor/test_healthy.py tests/probes/frameworks/torch \
 	tests/probes/scan tests/probes/test_failures.py tests/recording/test_recorder.py tests/recording/test_untouched.py \
 	tests/probes/test_scan_thread.py tests/recording/test_users_state.py tests/advisor/test_odd_code.py \
-	tests/recording/live tests/recording/lines tests/shell/test_early_notice.py \
+	tests/recording/live tests/recording/lines tests/shell/output \
 	tests/shell/commands tests/shell/retry tests/shell/test_cell_magic.py tests/shell/test_dispatch.py
 
 # The oldest stack that the project supports. PyPI has only the CUDA build of this torch, which takes several GB.

@@ -14,7 +14,7 @@ import torch
 from jupyter_gpumem.model.sizes import KIB
 
 # Per layer and direction, in multiples of the layer's output. oneDNN keeps the gates, the states and the gradients
-# of both, and pads the states to the input's width. `tests/planner/test_workspaces.py` holds the LSTM's against real
+# of both, and pads the states to the input's width. `test_workspaces.py` holds the LSTM's against real
 # steps. cuDNN keeps the gates and the states, and has not been measured.
 RECURRENT = {torch.lstm: 16, torch.gru: 12, torch.rnn_tanh: 6, torch.rnn_relu: 6}
 
