@@ -10,7 +10,6 @@ from typing import Any
 
 from jupyter_gpumem.advisor.flow.access import Access
 from jupyter_gpumem.advisor.flow.values import (
-    Box,
     ClassValue,
     Const,
     Data,
@@ -33,7 +32,8 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Is: operator.eq,
     ast.IsNot: operator.ne,
 }
-_NEVER_NONE = (Box, ClassValue, FunctionValue, Instance)
+# Not `Box`, which also stands in for an unknown attribute that some branch has filled.
+_NEVER_NONE = (ClassValue, FunctionValue, Instance)
 
 
 class Expressions(Access):

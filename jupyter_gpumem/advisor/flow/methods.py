@@ -143,7 +143,9 @@ class Methods(Libraries):
             return self.item(receiver, key, node)
         if name in vocabulary.TAKES_ITEM and _is_box(receiver):
             key = constant_key(arguments[0]) if arguments else None
-            return either([self.item(receiver, key, node), *arguments[1:]])
+            may_be_missing = name == "get" and any(key not in target.slots for target in receiver.objects)
+            default = arguments[1:] or ([constant(None)] if may_be_missing else [])
+            return either([self.item(receiver, key, node), *default])
         if name == "items" and not arguments:
             return self.zipped([Data(cut=True), receiver], node)
         if name in ("values", "copy") and _is_box(receiver):

@@ -22,6 +22,8 @@ from jupyter_gpumem.advisor.source.syntax import called_names, last_name, nodes_
 
 _ALIKE_FOR_ANY_BATCH = words("class_indices class_names class_to_idx classes dataset num_classes")
 _MAKE_FILES = {APPENDS, ERASES, *WRITES_FILES}
+# `json.dump(config, log)` and `log.write(text)` are given what to write, and their file is open already.
+_TAKE_A_PATH = _MAKE_FILES - words("dump write")
 _SETTERS = ("compile", "configure", "set_")
 
 
@@ -218,7 +220,8 @@ class Selection:
             return False
         if self._work.makes_loader(statement) or self._work.binds_weights(statement):
             return False
-        users = filter(_makes_files, self._history.done_since(statement.position + 1))
+        since = self._history.done_since(statement.position + 1)
+        users = (later for later in since if not _TAKE_A_PATH.isdisjoint(later.usage.called))
         return any(statement in self._work.upstream([user]) for user in users)
 
     def _counts_by_itself(self, statement: StatementRun) -> bool:

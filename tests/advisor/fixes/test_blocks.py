@@ -41,6 +41,7 @@ IN_NUMPY = [
     "out = np.exp(-((x[:, None] - y) ** 2) / (2 * np.pi * radius**2)) @ y",
     "s = a @ b.T\nbest = s.argmax(1)\nout = best, s[np.arange(s.shape[0]), best].sum()",
     "out = np.outer(x, y).clip(0, None).max(axis=0)",
+    "d = a @ b.T\nout = d.min(axis=1)\nlabels = [0 for d in range(3)]\ndel d",
     """
     gap = a[:, None] - b  # (N, M, 3)
     size = gap.shape

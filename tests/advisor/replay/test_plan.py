@@ -397,3 +397,12 @@ def test_a_trained_model_with_layers_for_the_size_is_neither_made_anew_nor_left_
     session.run_out(build, "net(rows[:size].T).sum().backward()", "out = net(fit_in(rows[:size]).T)")
     with pytest.raises(CannotRewrite, match="`net` would have to be made anew"):
         session.retry("size = 16", "size = 8")
+
+
+def test_a_config_that_was_written_to_a_log_still_gets_the_edit(session):
+    config = "config = dict(batch=size, name=f'run{size}')"
+    session.run_out(
+        "import io, json\nsize = 16", config, "json.dump(config, io.StringIO())", "fit_in(rows[:config['batch']])"
+    )
+    session.retry("size = 16", "size = 8")
+    assert session["config['batch']"] == 8

@@ -18,6 +18,7 @@ from jupyter_gpumem.advisor.shapes.links import (
     is_new_axis,
     keys_of,
 )
+from jupyter_gpumem.advisor.source.names import maybe_rebound_by
 from jupyter_gpumem.advisor.source.parsing import bare_lines
 from jupyter_gpumem.advisor.source.rewrite import CannotRewrite, Position, Rewrite
 from jupyter_gpumem.advisor.source.syntax import BINDS_TIGHTLY, PATHS, last_name, nodes_of, root_name, walk
@@ -205,7 +206,9 @@ class Loop:
                 if piece.name:
                     latest[piece.name] = piece
                 continue
-            for name in (node for node in nodes_of(ast.Name, statement) if not isinstance(node.ctx, ast.Load)):
+            rebound = maybe_rebound_by(statement)  # not a comprehension's or a function's own variable
+            targets = (node for node in nodes_of(ast.Name, statement) if not isinstance(node.ctx, ast.Load))
+            for name in (node for node in targets if node.id in rebound):
                 piece = latest.pop(name.id, None)
                 if piece and not piece.is_joined and isinstance(name.ctx, ast.Del):
                     if statement.lineno < self._plan.results[0].statement.lineno:
