@@ -84,12 +84,15 @@ def _what_came_back(followed: Followed, shown: Finding) -> str:
 
 
 def _about_a_changed_cell(followed: Followed) -> tuple[str, bool]:
-    """The notice, and whether to offer a run. There is none for a cell that the fix would not run again,
-    such as one that trains.
+    """The notice, and whether to offer a run.
+
+    There is one only if running that one cell is all that the fix itself would do. So a cell that trains gets none,
+    and nor does one that needs another cell or a command before it.
     """
     fix = followed.fix
     news = "The cell has changed since it ran, and this finding is about its old code."
-    if fix.rerun and all(edit.execution_count in fix.rerun for edit in fix.edits):
+    edited = tuple(edit.execution_count for edit in fix.edits)
+    if len(edited) == 1 and fix.rerun == edited and not (fix.run or followed.finding.cause):
         return f"{news} Run it to have the new code checked.", True
     return f"{news} The new code is checked the next time that you run it.", False
 

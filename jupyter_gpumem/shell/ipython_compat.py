@@ -115,7 +115,8 @@ def drop_outputs_but(shell: Any, values: list[object]) -> list[str]:
     """Drop the outputs and errors, and keep those values in `Out`. Gives the expression for each.
 
     A value that is an output, or an item of one that is a tuple, stays where it is, so that the expression that an
-    earlier call gave for it goes on working. The others go under the latest number that is free.
+    earlier call gave for it goes on working. The others go under a free number below the present cell's, since
+    that cell's own result would take their place.
     """
     kept = _outputs_to_keep(shell, values)
     drop_outputs_and_errors(shell)
@@ -139,7 +140,7 @@ def _outputs_to_keep(shell: Any, values: list[object]) -> dict[int, object]:
         elif type(output) is tuple and any(id(item) in wanted for item in output):
             kept[count] = tuple(wanted.pop(id(item), None) for item in output)
     if moved := tuple(wanted.values()):
-        free_count = next(count for count in itertools.count(len(inputs(shell)) - 1, -1) if count not in kept)
+        free_count = next(count for count in itertools.count(len(inputs(shell)) - 2, -1) if count not in kept)
         kept[free_count] = moved[0] if len(moved) == 1 else moved
     return kept
 

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import inspect
 import re
+import threading
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Mapping
+from types import FunctionType, MethodType, ModuleType
 
 from jupyter_gpumem.model.paths import Step
 
 # The quotes of `log['scores']` are gone by the time that the words of the command arrive here.
 _STEP = re.compile(r"\.(\w+)|\[(.*?)](?=[.[]|$)")
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")  # all that a torch module's `__getattr__` looks in
+_FORWARDING = (ModuleType, MethodType, threading.local, *weakref.ProxyTypes)  # they find attributes elsewhere
 _MISSING, _UNKNOWN = object(), object()
 
 
@@ -33,6 +37,8 @@ def exists(namespace: Mapping[str, object], path: str) -> bool | None:
     name, steps = split_path(path)
     if steps is None or name not in namespace:
         return None
+    if any(not step.is_attribute and step.key in namespace for step in steps):  # `log[key]` may mean that variable
+        return None
     value = namespace[name]
     for step in steps:
         value = _attribute(value, str(step.key)) if step.is_attribute else _item(value, str(step.key))
@@ -45,6 +51,9 @@ def _attribute(owner: object, name: str) -> object:
     value = inspect.getattr_static(owner, name, _MISSING)
     if value is not _MISSING:
         return _UNKNOWN if hasattr(type(value), "__get__") else value
+    look_up = inspect.getattr_static(type(owner), "__getattribute__", None)
+    if issubclass(type(owner), _FORWARDING) or type(look_up) is FunctionType:
+        return _UNKNOWN
     fallback = inspect.getattr_static(type(owner), "__getattr__", None)
     if fallback is None:
         return _MISSING

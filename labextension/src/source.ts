@@ -50,8 +50,35 @@ export function withEdit(parts: string[], { place, source }: Edit): string[] | n
   const next = change.removed ? "" : (old.slice(change.before).split(/^/m)[0] ?? "");
   const last = change.removed || next ? "" : (old.split(/^/m).at(-1) ?? "");
   const [removed, added] = [last + change.removed + next, last + change.added + next];
-  const edited = parts.map((part) =>
-    `\n${part}\n`.split(`\n${removed}`).join(`\n${added}`).slice(1).replace(/\n$/, ""),
-  );
+  const edited = parts.map((part) => withLinesReplaced(part, removed, added));
   return isSameCode(edited.join("\n"), source) ? edited : null;
+}
+
+/** Comments that the user has put into those lines move to just above the new ones. */
+function withLinesReplaced(text: string, removed: string, added: string): string {
+  const lines = text.split(/^/m);
+  const wanted = codeOf(removed);
+  for (const start of lines.keys()) {
+    let [end, code] = [start, ""];
+    while (end < lines.length && code.length < wanted.length && wanted.startsWith(code)) {
+      code += codeOf(lines[end++] ?? "");
+    }
+    const first = lines[start] ?? "";
+    if (wanted && code === wanted && codeOf(first) && !lines[start - 1]?.trimEnd().endsWith("\\")) {
+      const indent = first.slice(0, first.length - first.trimStart().length);
+      const own = commentsIn(lines.slice(start, end).join("")).filter((comment) => !removed.includes(comment));
+      const edited = [
+        ...lines.slice(0, start),
+        ...own.map((comment) => `${indent}${comment}\n`),
+        added,
+        ...lines.slice(end),
+      ];
+      return text.endsWith("\n") ? edited.join("") : edited.join("").replace(/\n$/, "");
+    }
+  }
+  return text;
+}
+
+function commentsIn(source: string): string[] {
+  return [...source.matchAll(STRING_OR_COMMENT)].flatMap(([comment, text]) => (text ? [] : comment));
 }

@@ -6,6 +6,7 @@ import pytest
 
 from jupyter_gpumem.model.evidence import Code, Snapshot
 from jupyter_gpumem.model.findings import name_of
+from jupyter_gpumem.model.holdings import DeletedVariable
 from jupyter_gpumem.model.report import Cell, Edit, Finding, FindingState, Fix, Live, Location, Report, Usage
 from jupyter_gpumem.model.sizes import MIB
 from jupyter_gpumem.panel.findings import findings_for_view
@@ -40,7 +41,7 @@ class Session:
         )
         self.run(OLD, cell_id="loop", change_mib=96, has_finding=True)
 
-    def run(self, source, *, cell_id=None, change_mib=0, has_finding=False, truncated=False):
+    def run(self, source, *, cell_id=None, change_mib=0, has_finding=False, truncated=False, deleted=()):
         count = len(self._sources.cells) + 1
         code = Code(source, execution_count=count, cell_id=cell_id or f"cell-{count}")
         self._sources.add(code)
@@ -52,7 +53,7 @@ class Session:
             is_scanned=True,
             truncated=truncated,
         )
-        return self.findings.after_cell(code, report, Snapshot(truncated=truncated), faint=list)
+        return self.findings.after_cell(code, report, Snapshot(truncated=truncated, deleted=deleted), faint=list)
 
     def choose(self):
         self.findings.choose(name_of(self.finding), "Detach it", returns_memory=True)
@@ -109,6 +110,42 @@ def test_freed_memory_with_a_step_left_is_no_warning_and_is_not_called_held():
     assert [step["is_done"] for step in session.views[0]["fixes"][0]["steps"]] == [True, False]
 
 
+def test_a_step_for_a_variable_that_has_gone_is_no_longer_offered():
+    session = Session(IN_PLACE)
+    session.choose()
+    session.variables.clear()
+    session.run("del losses", change_mib=-96)
+    assert session.state is FindingState.DONE
+
+
+def test_memory_that_another_variable_has_taken_over_is_not_called_free():
+    session = Session(BY_RERUN)
+    session.choose()
+    session.variables.clear()
+    moved = DeletedVariable("losses", is_deleted=True, was_model=False, bytes=96 * MIB, kept={1: 96 * MIB}, likely={})
+    session.run("kept = losses\ndel losses", deleted=(moved,))
+    assert session.state is FindingState.UNSEEN
+
+
+def test_a_copy_of_the_old_cell_does_not_become_the_cell_to_run():
+    session = Session(BY_RERUN)
+    session.choose()
+    session.variables.clear()
+    session.run("del losses", change_mib=-96)
+    session.run(OLD, cell_id="backup", truncated=True)
+    assert session.views[0]["fixes"][0]["steps"][-1]["place"]["cell_id"] == "loop"
+
+
+def test_a_cell_that_ran_ahead_of_its_turn_must_run_again():
+    session = Session(replace(BY_RERUN, rerun=(1, 2)))
+    session.run("result = train()", cell_id="call", has_finding=True)
+    session.choose()
+    session.run("result = train()", cell_id="call", truncated=True)
+    assert session.findings.followed[0].done == {2}
+    session.run(NEW, cell_id="loop", truncated=True)
+    assert session.findings.followed[0].done == {1}
+
+
 def test_steps_that_free_nothing_leave_the_warning():
     session = Session(IN_PLACE)
     session.choose()
@@ -134,7 +171,10 @@ def test_a_peak_is_done_only_while_the_page_sees_the_edit():
     assert [sight for sight in SIGHTS if session.card(sight)["tone"] == "done"] == ["fixed"]
 
 
-@pytest.mark.parametrize(("fix", "runs_cell"), [(IN_PLACE, False), (BY_RERUN, True)])
+@pytest.mark.parametrize(
+    ("fix", "runs_cell"),
+    [(IN_PLACE, False), (BY_RERUN, True), (replace(BY_RERUN, rerun=(1, 2), is_lossless=False), False)],
+)
 def test_a_changed_cell_is_offered_for_a_run_only_if_the_fix_would_run_it(fix, runs_cell):
     session = Session(fix)
     assert [sight for sight in SIGHTS if session.card(sight)["runs_cell"]] == (["changed"] if runs_cell else [])

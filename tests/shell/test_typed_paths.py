@@ -1,3 +1,4 @@
+import weakref
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -22,7 +23,9 @@ NAMES = {
     "log": defaultdict(list, loss=[1, 2], **{"3": 0}),
     "by_pair": {(1, 2): 0},
     "run": SimpleNamespace(lazy=Lazy(), count=3),
+    "torch": torch,
 }
+NAMES["proxy"] = weakref.proxy(NAMES["layer"])
 
 
 @pytest.mark.parametrize(
@@ -41,6 +44,9 @@ NAMES = {
         ("run.lazy[0].anything", None),
         ("run.lazy.other", False),
         ("run.count()", None),
+        ("log[layer]", None),
+        ("torch.a_lazy_module", None),
+        ("proxy.weight", None),
     ],
 )
 def test_a_path_is_looked_up_without_running_the_users_code(path, expected):

@@ -161,7 +161,11 @@ class OpenFinding:
     def note_run(self, code: Code, report: Report, variables: Container[str]) -> None:
         self._first_part = ""
         runs = dict(self._runs_in(code))
-        self._latest.update(dict.fromkeys(runs, code))
+        for count, change in runs.items():
+            own_id = self.cells[count].cell_id
+            is_another_cell = None not in (own_id, code.cell_id) and own_id != code.cell_id
+            if change or not is_another_cell:  # a copy of the old code does not take the cell's place
+                self._latest[count] = code
         if not runs and self.is_decided_by(code):
             self.note_change(change_between(self.last.text, code.text) if self.last else Change.CODE)
         for count, change in runs.items():
@@ -186,12 +190,21 @@ class OpenFinding:
             self._done.add("release")
         if wanted := code_lines(fix.run or ""):
             self._lines_run.update(set(wanted).intersection(code_lines(code.text)))
+            if self.variable is not None and self.variable not in variables:  # so a line that names it could only fail
+                self._lines_run.update(line for line in wanted if self.variable in line.split())
             if self._lines_run.issuperset(wanted):
                 self._done.add("run")
         if progress != (len(self._done), len(self._lines_run)):
             self._freed_bytes += max(0, -(usage.change or 0))
-        edited = {edit.execution_count for edit in fix.edits}
-        self._done.update(count for count in fix.rerun if count in runs and (runs[count] or count not in edited))
+        self._note_reruns(runs)
+
+    def _note_reruns(self, runs: dict[int, Change]) -> None:
+        """A cell that ran before an earlier one of the steps has used the old code, and must run again."""
+        rerun, edited = self.fix.rerun, {edit.execution_count for edit in self.fix.edits}
+        for position, count in enumerate(rerun):
+            if count in runs and (runs[count] or count not in edited):
+                self._done.difference_update(rerun[position + 1 :])
+                self._done.add(count)
 
     def _edited_sources(self, count: int | None) -> list[str]:
         """That cell, as each of the fixes would have it."""

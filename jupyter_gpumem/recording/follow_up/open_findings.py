@@ -233,7 +233,14 @@ def _note_report(entry: OpenFinding, report: Report, snapshot: Snapshot, *, has_
     if entry.is_current:
         entry.is_freed = False
     elif report.is_scanned:
-        entry.is_freed = not snapshot.truncated and not is_held(entry.finding, snapshot)
+        entry.is_freed = not (snapshot.truncated or is_held(entry.finding, snapshot) or _has_moved(entry, snapshot))
+
+
+def _has_moved(entry: OpenFinding, snapshot: Snapshot) -> bool:
+    """Whether its variable has gone, and another still has the memory, as after `kept = losses; del losses`."""
+    deleted = (variable for variable in snapshot.deleted if variable.name == entry.variable)
+    still_held = sum(size for variable in deleted for size in (*variable.kept.values(), *variable.likely.values()))
+    return 2 * still_held >= (entry.finding.bytes or 1)
 
 
 def _is_of_use(entry: OpenFinding) -> bool:

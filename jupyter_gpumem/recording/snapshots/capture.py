@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from jupyter_gpumem.model.evidence import Snapshot
 from jupyter_gpumem.probes.frames import Stack
-from jupyter_gpumem.recording.snapshots.deleted_variables import with_deleted_variables
+from jupyter_gpumem.recording.snapshots.deleted_variables import has_deleted_a_variable, with_deleted_variables
 from jupyter_gpumem.recording.snapshots.roots import Workspace
 from jupyter_gpumem.recording.snapshots.unexplained import Unexplained
 from jupyter_gpumem.recording.snapshots.unread_nodes import with_estimates
@@ -36,11 +36,16 @@ def capture(
         was_searched = unexplained.wants_search(found, span, is_running=bool(running), is_asked=thorough)
         return was_searched
 
+    # Any variable may be what keeps a deleted one's memory, so none is left out then.
+    follows_deletion = (
+        not running and previous is not None and has_deleted_a_variable(previous, workspace.namespace, mentioned)
+    )
     found = workspace.scan(
         budget_s=budget_s,
         thorough=thorough,
         first=mentioned,
         known={holding.root.name for holding in previous.holdings} if previous else (),
+        every_variable=follows_deletion,
         running=running,
         enclosing=enclosing,
         error=error,

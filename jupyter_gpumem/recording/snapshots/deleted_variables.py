@@ -35,6 +35,10 @@ def with_deleted_variables(
     return replace(now, deleted=tuple(remembered[-_MOST_REMEMBERED:]))
 
 
+def has_deleted_a_variable(before: Snapshot, namespace: Mapping[str, object], mentioned: Collection[str]) -> bool:
+    return bool(_newly_deleted(before, namespace, mentioned))
+
+
 class _Follower:
     """Tells which blocks of a deleted variable have lasted from one snapshot to the next."""
 

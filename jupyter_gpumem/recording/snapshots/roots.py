@@ -54,6 +54,7 @@ class Workspace:
         thorough: bool,
         first: Collection[str] = (),
         known: Collection[str] = (),
+        every_variable: bool = False,
         running: Stack = (),
         enclosing: Stack = (),
         error: BaseException | None = None,
@@ -74,7 +75,7 @@ class Workspace:
         stacks = _stacks_of(errors[0]) if errors else []
         failed = [entry for stack in stacks for entry in stack]
         live = running or enclosing
-        most = sys.maxsize if thorough else max(_FEWEST_VARIABLES, int(budget_s * _VARIABLES_PER_S))
+        most = sys.maxsize if thorough or every_variable else max(_FEWEST_VARIABLES, int(budget_s * _VARIABLES_PER_S))
         variables, is_partial = self._variables(most, wanted={*first, *known})
         roots = self._roots(live, sorted(variables, key=lambda entry: entry[0].name not in first), readers)
         if errors:

@@ -29,8 +29,7 @@ export function sightOfFinding(finding: Finding, host: Host): Sight {
     return "changed";
   }
   const fix = leadingFix(finding, host);
-  const sight = fix ? sightOfFix(fix, host) : "as_ran";
-  return sight === "changed" ? "as_ran" : sight; // the changed cell has run, or its edit cannot be placed
+  return fix ? sightOfFix(fix, host) : "as_ran";
 }
 
 /** Those that the user has edited in their own way since they ran. */

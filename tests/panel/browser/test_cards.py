@@ -82,10 +82,11 @@ def test_typing_goes_on_in_its_cell_while_apply_and_run_goes_through_two_others(
 def test_a_fix_keeps_a_new_comment_and_an_edited_cell_can_be_dismissed(page, server, host):
     notebook, sidebar = opened(server, page, host, [LOAD, NUMPY, VIEWS], 0, 1, 2)
     card = sidebar.locator(".gpumem-finding")
-    notebook.set_source(2, f"# mine\n{VIEWS}\n\n# also mine")
+    notebook.set_source(2, f"# mine\n{VIEWS}  # a leak?\n\n# also mine")
     button(card, "Apply fix").click()
     expect(card).to_contain_text("Applied")
-    assert notebook.source(2) == f"# mine\n{FIXED_VIEWS}\n\n# also mine"
+    fixed = FIXED_VIEWS.replace("    rows", "    # a leak?\n    rows")
+    assert notebook.source(2) == f"# mine\n{fixed}\n\n# also mine"
 
     notebook.set_source(2, f"{VIEWS}\nlast = k")
     expect(card).to_contain_text("The cell has changed since it ran")

@@ -15,7 +15,7 @@ SCANS = {
 
 @pytest.fixture(params=SCANS)
 def leaking(notebook, request):
-    notebook.play(MODEL, NO_TIME, LEAK)
+    notebook.play(MODEL, "%gpumem help", NO_TIME, LEAK)  # so that no command imports the scan while it is replaced
     notebook.value(f"exec({SCANS[request.param]!r})")
     yield notebook
     notebook.value("exec('_scanner._GRACE_S, _scanner.scan = _grace, _scan')")
@@ -45,3 +45,12 @@ def test_a_small_cell_among_many_variables_reads_the_newest_and_the_known_holder
     assert findings(notebook, "newest = model(batches[0])") == [("missing-no-grad", "scores", before["bytes"])]
     assert {"old", "scores", "newest"} <= {holder["path"] for holder in notebook.report()["holders"]}
     assert not notebook.play("%gpumem").report["truncated"]
+
+
+def test_among_many_variables_an_old_one_is_still_found_to_keep_a_deleted_one(notebook):
+    notebook.play(MODEL, "old = []\ndef remember(value):\n    old.append(value)")
+    notebook.play(
+        "globals().update({f'crowd_{number}': [number] for number in range(5000)})", "big = torch.ones(2**22)"
+    )
+    notebook.play("remember(big)", "del big")
+    assert "old[0]" in notebook.ok("%gpumem why big").shown

@@ -286,3 +286,10 @@ def test_the_headline_says_when_the_allocator_keeps_freed_memory_and_it_can_be_h
         assert "handed back to the system" in kernel.ok("%gpumem free --cache").shown
         assert before["rss"] - kernel.report()["memory"]["ram"]["rss"] == pytest.approx(before["returnable"], rel=0.1)
         assert "allocator" not in kernel.ok("%gpumem").shown and kernel.value("Out[2]") == 42
+
+
+def test_the_result_of_the_cell_does_not_take_the_place_of_a_kept_model(notebook):
+    notebook.play(SETUP, TRAIN.format(end="1 / 0"))
+    notebook.run("train()")
+    place = re.search(r"run `model = (.+?)`", notebook.ok("%gpumem free\n1 + 1").shown)[1]
+    assert notebook.value(f"{place} is alive[0]()")
