@@ -8,12 +8,13 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.error
 import urllib.request
 from pathlib import Path
 
 import nbformat
 
-from tests.support.kernel import QUIET, ROOT
+from tests.support.kernel import QUIET, ROOT, wait_until
 
 LOAD = "%load_ext jupyter_gpumem"
 # Keeps changing for as long as the test wants, in bounded space, so that nothing depends on the machine's speed.
@@ -76,6 +77,13 @@ class Server:
             time.sleep(0.1)
         [info] = Path(self._runtime.name).glob("jpserver-*.json")
         self.url = f"http://127.0.0.1:{json.loads(info.read_text())['port']}"
+        wait_until(self._answers)  # it logs its address before it listens there
+
+    def _answers(self):
+        try:
+            return self.request("GET", "status")
+        except urllib.error.URLError:
+            return False
 
     def add_kernel(self, name, python, env=None):
         argv = [*map(str, python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]

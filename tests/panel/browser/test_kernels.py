@@ -139,15 +139,17 @@ def test_two_tabs_on_one_kernel_agree_and_one_goes_on_when_the_other_closes(page
 
 
 def test_the_guard_does_not_take_the_servers_log_for_a_save(page, server):
-    limit = "used = psutil.Process().memory_info()\nget_ipython().run_line_magic('config', f'GpuMem.ram_limit = {0}')"
-    guard = limit.format(f"{{used.rss - used.shared + {small_net.ROOM}}}") + "\n%config GpuMem.guard = True"
+    guard = f"""used = psutil.Process().memory_info()
+limit = used.rss - used.shared + {small_net.ROOM}
+%config GpuMem.ram_limit = limit
+%config GpuMem.guard = True"""
     notebook = server.open(page, [LOAD, small_net.SETUP, guard, small_net.LEAK.format(steps=200)])
     notebook.run(0, 1, 2)
     notebook.run(3, wait=False)
     logged_bytes = server.log.stat().st_size
-    while "MemoryGuardError" not in notebook.cell(3).inner_text():
-        notebook.js("await panel.context.save()")  # the server logs each
-        assert notebook.js("return cells[3].model.executionCount") is None or "Error" in notebook.cell(3).inner_text()
+    notebook.save()
+    while notebook.js("return cells[3].model.executionCount") is None:
+        notebook.save()  # the server logs each
     assert server.log.stat().st_size > logged_bytes
     expect(notebook.cell(3)).to_contain_text("Your variables are still there")
     expect(notebook.cell(3)).not_to_contain_text("no room to finish")
