@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import types
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
@@ -9,8 +10,6 @@ from functools import cache
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
-
-_hints = cache(get_type_hints)
 
 
 def to_plain(value: Any) -> Any:
@@ -44,8 +43,15 @@ def _build(kind: Any, data: Any, where: str) -> Any:
 
 
 def _build_record(kind: Any, data: Mapping[str, Any], where: str) -> Any:
-    hints, keys = _hints(kind), [field.name for field in fields(kind) if field.name in data]
+    hints = _types_of_fields(kind)
     try:
-        return kind(**{key: _build(hints[key], data[key], f"{where}.{key}") for key in keys})
+        return kind(**{key: _build(hints[key], data[key], f"{where}.{key}") for key in hints if key in data})
     except TypeError as error:
         raise ValueError(f"{where} is incomplete: {error}") from None
+
+
+@cache
+def _types_of_fields(kind: Any) -> dict[str, Any]:
+    """Python 3.10's `get_type_hints` fails on the class itself, at its `KW_ONLY`."""
+    annotated = types.SimpleNamespace(__annotations__={field.name: field.type for field in fields(kind)})
+    return get_type_hints(annotated, vars(sys.modules[kind.__module__]))
