@@ -1,11 +1,12 @@
 import json
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import get_args, get_type_hints
+from typing import get_args
 
 import pytest
 
 from jupyter_gpumem import Report
+from jupyter_gpumem.model.plain import _types_of_fields
 
 ROOT = Path(__file__).parents[2]
 SAMPLE = json.loads((ROOT / "tests" / "samples" / "report-1.json").read_text())
@@ -23,7 +24,7 @@ def as_far_as(written, sample):
 def keys_of(kind):
     if not is_dataclass(kind):
         return {key for inner in get_args(kind) for key in keys_of(inner)}
-    return {it.name for it in fields(kind)}.union(*map(keys_of, get_type_hints(kind).values()))
+    return {it.name for it in fields(kind)}.union(*map(keys_of, _types_of_fields(kind).values()))
 
 
 def test_a_report_of_format_1_opens_whole():
